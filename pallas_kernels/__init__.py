@@ -1,0 +1,1 @@
+"""Accelerator kernels: arrays in, arrays out. Each op has an XLA version that defines it."""

@@ -1,0 +1,65 @@
+"""Ragged paged attention: decodes and prompt chunks in one flat batch, read through a page table."""
+
+from importlib import import_module
+from types import ModuleType
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.paged_attention import reference
+from pallas_kernels.paged_attention.layout import MASKED, Rows, View, write_cells
+
+__all__ = ["MASKED", "Rows", "View", "paged_attention", "unsupported"]
+
+
+def paged_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    pool: Array,
+    rows: Rows,
+    view: View = View(),  # noqa: B008 - frozen
+    *,
+    backend: str,
+    scale: float | None = None,
+) -> tuple[Array, Array, Array]:
+    """Store the batch's keys and values in the pool, then attend causally over each row's cells.
+
+    Args:
+        queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
+        keys, values: `[tokens, kv_heads, head_dim]`.
+        pool: `[pages, kv_heads, page_size, 2 * head_dim]`.
+        backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
+
+    Returns:
+        The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
+        and the pool. Padding, and a query that sees no cell, give zeros and `MASKED`.
+    """
+    _, heads, head_dim = queries.shape
+    _, kv_heads, page_size, _ = pool.shape
+    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, pool.dtype):
+        raise ValueError(f"{backend} attention {reason}")
+    scale = head_dim**-0.5 if scale is None else scale
+    pool = write_cells(pool, keys, values, rows, view)
+    if backend == "xla":
+        return *reference.attend(queries, pool, rows, view, scale), pool
+    kernel, interpret = _kernel(backend)
+    output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
+    return output, log_sum_exp, pool
+
+
+def unsupported(backend: str, group: int, head_dim: int, page_size: int, dtype: DTypeLike) -> str | None:
+    """Why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None."""
+    if backend == "xla":
+        return None
+    if head_dim not in (64, 128, 256):
+        return f"needs a head size of 64, 128 or 256, not {head_dim}"
+    kernel, interpret = _kernel(backend)
+    reason: str | None = kernel.unsupported(group, page_size, dtype, interpret=interpret)
+    return reason
+
+
+def _kernel(backend: str) -> tuple[ModuleType, bool]:
+    """The kernel's module, imported on first use since Pallas is slow to load, and whether to interpret it."""
+    platform = backend.removesuffix("-interpret")
+    return import_module(f"{__name__}.{platform}"), platform != backend

@@ -1,0 +1,97 @@
+"""Where a ragged batch's queries and keys lie. Every backend reads the batch through this file.
+
+    queries  [ row 0: one decode | row 1: a prompt chunk | row 2: one decode | padding ]
+    pool     [pages, kv_heads, page_size, 2 * head_dim], K beside V, so one copy moves both
+    cell i   of a row is pool[page_table[slot, i // page_size], :, i % page_size]
+
+Cell `i` holds the key of position `offset + i * stride`. With the defaults, cells are positions.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+MASKED = -1e30
+"""The score of a hidden key, and the log-sum-exp of a query that sees none. Finite, since inf - inf is NaN."""
+
+
+class Rows(NamedTuple):
+    """The rows of a batch. Their tokens are packed in row order, and a row may have none."""
+
+    count: Array  # [rows] new tokens
+    position: Array  # [rows] position of the first new token
+    slot: Array  # [rows] which line of the page table
+    page_table: Array  # [slots, pages]; entries that a row does not need may name any page of the pool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class View:
+    """Which positions the cells hold, and which of them a query sees."""
+
+    offset: Array | int = 0  # below `stride`; may be traced, such as a device's index
+    stride: int = field(default=1, metadata={"static": True})
+    window: int | None = field(default=None, metadata={"static": True})  # counts the query's own position
+
+    def cells_before(self, position: Array) -> Array:
+        """How many cells hold a position below this one."""
+        return jnp.maximum(position - self.offset + self.stride - 1, 0) // self.stride
+
+    def first_cell(self, position: Array) -> Array:
+        """The first cell that a query at this position sees."""
+        if self.window is None:
+            return jnp.zeros_like(position)
+        return self.cells_before(position - self.window + 1)
+
+
+class Tiles(NamedTuple):
+    """Runs of queries from one row each, `[tiles]` a field. Unused tiles come last, and are all zero."""
+
+    slot: Array
+    token: Array  # index of the first query in the batch
+    count: Array
+    position: Array  # of the first query
+    first_cell: Array  # the tile's queries see cells in [first_cell, end_cell); the rest may hold NaN
+    end_cell: Array
+
+
+def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:
+    """Locate `items` in groups of sizes `counts` laid end to end: (group, index within it, whether it exists)."""
+    ends = jnp.cumsum(counts)
+    group = jnp.minimum(jnp.searchsorted(ends, items, side="right", method="compare_all"), len(counts) - 1)
+    return group, items - (ends - counts)[group], items < ends[-1]
+
+
+def cut_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array | bool = True) -> tuple[Tiles, Array]:
+    """Cut the `chosen` rows of a batch of `tokens` into tiles of at most `size` queries.
+
+    Also returns each token's place, `tile * size + index in the tile`, or -1 for a token in no tile.
+    """
+    per_row = jnp.where(chosen, -(-rows.count // size), 0)
+    capacity = min(tokens, len(rows.count) + tokens // size)
+    row, index, used = expand(per_row, jnp.arange(capacity))
+    skipped = index * size
+    count = jnp.minimum(rows.count[row] - skipped, size)
+    position = rows.position[row] + skipped
+    token = (jnp.cumsum(rows.count) - rows.count)[row] + skipped
+    fields = rows.slot[row], token, count, position, view.first_cell(position), view.cells_before(position + count)
+
+    row, index, real = expand(rows.count, jnp.arange(tokens))
+    place = jnp.where(real & (per_row[row] > 0), (jnp.cumsum(per_row) - per_row)[row] * size + index, -1)
+    return Tiles(*(jnp.where(used, values, 0) for values in fields)), place
+
+
+def write_cells(pool: Array, keys: Array, values: Array, rows: Rows, view: View) -> Array:
+    """Store `[tokens, kv_heads, head_dim]` keys and values, but for padding and positions that no cell holds."""
+    pages, kv_heads, page_size, width = pool.shape
+    row, index, real = expand(rows.count, jnp.arange(len(keys)))
+    cell, remainder = jnp.divmod(rows.position[row] + index - view.offset, view.stride)
+    # A page past the end is dropped. An index of -1 would wrap round and overwrite the last page.
+    page = jnp.where(real & (remainder == 0), rows.page_table[rows.slot[row], cell // page_size], pages)
+    # Scattering whole lines of a flat view leaves the pool's layout alone; a scatter over two axes transposes it.
+    lines = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (cell % page_size)[:, None]
+    new = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
+    return pool.reshape(-1, width).at[lines.ravel()].set(new.reshape(-1, width), mode="drop").reshape(pool.shape)

@@ -1,0 +1,62 @@
+"""Random inputs for checking one backend against another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.paged_attention.layout import Rows, View
+
+
+class Sample(NamedTuple):
+    """The positional arguments of `paged_attention`."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    pool: Array
+    rows: Rows
+    view: View
+
+
+def sample_batch(
+    spans: Sequence[tuple[int, int]],
+    *,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    dtype: DTypeLike,
+    view: View = View(),  # noqa: B008 - frozen
+    padding: int = 3,
+) -> Sample:
+    """A batch with a row for each (position, count), in shuffled slots and pages.
+
+    Every cell that no query may see holds NaN, as a reused page might.
+    """
+    random = np.random.default_rng(0)
+    position, count = np.array(spans, np.int32).T
+    first, written, end = (
+        np.asarray(cells)
+        for cells in (view.first_cell(position), view.cells_before(position), view.cells_before(position + count))
+    )
+    needs = -(-end // page_size)
+    pool = np.full((needs.sum() + 1, kv_heads, page_size, 2 * head_dim), np.nan, np.float32)
+    spare, *pages = random.permutation(len(pool))
+    slots = random.permutation(len(spans) + 1)[1:].astype(np.int32)
+    table = np.full((len(spans) + 1, needs.max() + 1), spare, np.int32)
+    for row, slot in enumerate(slots):
+        table[slot, : needs[row]] = [pages.pop() for _ in range(needs[row])]
+        cells = np.arange(first[row], written[row])
+        pool[table[slot, cells // page_size], :, cells % page_size] = random.normal(
+            size=(len(cells), *pool.shape[1::2])
+        )
+
+    def fresh(heads: int) -> Array:
+        return jnp.asarray(random.normal(size=(count.sum() + padding, heads, head_dim)).astype(dtype))
+
+    rows = Rows(*map(jnp.asarray, (count, position, slots, table)))
+    return Sample(fresh(heads), fresh(kv_heads), fresh(kv_heads), jnp.asarray(pool.astype(dtype)), rows, view)
