@@ -1,0 +1,33 @@
+"""An LLM serving engine in JAX. The names below are the whole public Python API; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.outputs import Chunk, Output
+from jaxserve.core.params import SamplingParams
+from jaxserve.core.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from jaxserve.client import AsyncClient, Client
+    from jaxserve.llm import LLM
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Chunk",
+    "Client",
+    "Error",
+    "InvalidArgument",
+    "Output",
+    "SamplingParams",
+    "__version__",
+]
+
+_LAZY = {"LLM": "llm", "Client": "client", "AsyncClient": "client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
+    return getattr(import_module(f"jaxserve.{_LAZY[name]}"), name)

@@ -1,0 +1,44 @@
+import sys
+from argparse import Namespace
+from contextlib import closing, suppress
+
+from jaxserve.cli.parser import given_sampling
+from jaxserve.cli.terminal import connect, show
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.params import SamplingParams
+from jaxserve.generator import TextGenerator
+
+HELP = "/clear forgets the conversation, Ctrl-C cuts an answer short, and /exit or Ctrl-D leaves."
+
+
+def run(arguments: Namespace) -> None:
+    params = given_sampling(arguments)
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    interactive = sys.stdin.isatty()
+    with connect(arguments) as generator, suppress(EOFError):
+        if interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401 - gives `input` line editing and history
+            print(HELP, file=sys.stderr)
+        messages = opening
+        while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
+            if line == "/clear":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    messages = [*asked, {"role": "assistant", "content": _answer(generator, asked, params)}]
+                except InvalidArgument as error:
+                    if not interactive:
+                        raise
+                    print(f"{error}\nThe conversation so far is kept; /clear starts again.", file=sys.stderr)
+
+
+def _answer(generator: TextGenerator, messages: list[dict[str, str]], params: SamplingParams) -> str:
+    answer = ""
+    with suppress(KeyboardInterrupt), closing(generator.stream(messages, params)) as chunks:
+        for chunk in chunks:
+            answer += chunk.text
+            show(chunk.text)
+    print(flush=True)
+    return answer

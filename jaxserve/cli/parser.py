@@ -1,0 +1,118 @@
+"""The commands' flags, made from the fields of `Options` and `SamplingParams`."""
+
+import argparse
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, flag
+from jaxserve.core.params import SamplingParams
+from jaxserve.core.settings import choices, spellings
+from jaxserve.core.version import VERSION
+
+_SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXSERVE_MAX_NUM_SEQS, or from --config."
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False)  # or a new flag could break someone's shortened one
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxserve: error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxserve", description="An LLM serving engine in JAX.")
+    parser.add_argument("--version", action="version", version=f"jaxserve {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, operands: str, help: str) -> argparse.ArgumentParser:
+        usage = f"jaxserve {name} [options] {operands}"
+        return commands.add_parser(name, help=help, description=help, usage=usage, epilog=_SOURCES)
+
+    serve = command("serve", "[MODEL]", "Serve a model over gRPC.")
+    serve.add_argument("operand", nargs="?", metavar="MODEL", help=f"the same as --model (default: {DEFAULT_MODEL})")
+    _add_options(serve, GROUPS)
+
+    generate = command("generate", "[PROMPT ...]", "Continue prompts, in this process or on a server.")
+    generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="text to continue; it streams to the terminal")
+    generate.add_argument(
+        "--input", metavar="FILE", help="read prompts from .txt, .jsonl or .csv, and print JSON Lines"
+    )
+    generate.add_argument("--json", action="store_true", help="print JSON Lines for PROMPTs too")
+    generate.add_argument("--chat", action="store_true", help="send each text as a user's message")
+
+    chat = command("chat", "", "Hold a conversation, in this process or with a server.")
+    chat.add_argument("--system", metavar="TEXT", help="a system message")
+
+    for talker, left_out in (generate, ()), (chat, ("n", "logprobs", "prompt_logprobs")):
+        talker.add_argument("--server", metavar="HOST:PORT", help="use a running server, and load no model")
+        _add_sampling(talker, left_out)
+        _add_options(talker, [group for group in GROUPS if group != SERVER], left_out=["seed"])
+    return parser
+
+
+def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_out: Collection[str] = ()) -> None:
+    parser.add_argument("--config", dest="option.config", metavar="FILE", help="read options from TOML or YAML")
+    sections = {group: parser.add_argument_group(f"{group} options") for group in groups}
+    for option in fields(Options):
+        if option.metadata["group"] not in sections or option.name in left_out:
+            continue
+        add, help = sections[option.metadata["group"]].add_argument, option.metadata["help"]
+        dest = f"option.{option.name}"
+        if option.type is bool:
+            for name, spelling in spellings(option).items():
+                shown = f"do not {help}" if name == f"no_{option.name}" else argparse.SUPPRESS
+                add(flag(name), dest=dest, action="store_const", const=not spelling.negated, help=shown)
+            continue
+        metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()
+        default = "" if option.default is None else f" (default: {option.default})"
+        add(*map(flag, spellings(option)), dest=dest, metavar=metavar, help=help + default)
+
+
+def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) -> None:
+    group = parser.add_argument_group("sampling", "Unset values come from the model's generation_config.json.")
+    for entry in fields(SamplingParams):
+        if entry.name in left_out:
+            continue
+        settings: dict[str, Any] = {
+            "stop": {"action": "append", "metavar": "TEXT"},
+            "stop_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
+            "logit_bias": {"action": "append", "type": _bias, "metavar": "ID=BIAS"},
+        }.get(entry.name) or (
+            {"action": argparse.BooleanOptionalAction}
+            if entry.type is bool
+            else {"type": entry.metadata["range"].kind, "metavar": "N"}
+        )
+        group.add_argument(flag(entry.name), dest=f"sampling.{entry.name}", help=entry.metadata["help"], **settings)
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(id) for id in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected token ids, such as 2,13") from None
+
+
+def _bias(text: str) -> tuple[int, float]:
+    id, _, bias = text.partition("=")
+    try:
+        return int(id), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected a token id and a number, such as 198=-100") from None
+
+
+def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
+    entries = vars(arguments).items()
+    return {
+        name.removeprefix(prefix): value for name, value in entries if name.startswith(prefix) and value is not None
+    }
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, "option.")
+
+
+def given_sampling(arguments: argparse.Namespace) -> SamplingParams:
+    values = _given(arguments, "sampling.")
+    return SamplingParams(**values | {"logit_bias": dict(values.get("logit_bias", ())) or None})

@@ -1,0 +1,36 @@
+"""What `generate` and `chat` share: where the text comes from, and how it is shown."""
+
+import sys
+from argparse import Namespace
+
+from jaxserve.cli.parser import given_options
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.options import flag
+from jaxserve.generator import TextGenerator
+
+# A model can be made to write escape sequences, which a terminal would obey.
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+
+
+def connect(arguments: Namespace) -> TextGenerator:
+    options = given_options(arguments)
+    if arguments.server is None:
+        from jaxserve.llm import LLM
+
+        return LLM(**options)
+    if options:
+        raise InvalidArgument(f"{flag(next(iter(options)))} has no effect with --server; give it to `jaxserve serve`")
+    if not arguments.server.rpartition(":")[2].isdigit() or "/" in arguments.server:
+        raise InvalidArgument(f"--server must be HOST:PORT, such as localhost:50051, not {arguments.server!r}")
+    from jaxserve.client import Client
+
+    client = Client(arguments.server)
+    try:
+        client.info()
+    except Error as error:
+        raise Error(f"{error}\nStart a server with `jaxserve serve`, and wait for SERVING.", error.code) from None
+    return client
+
+
+def show(text: str) -> None:
+    print(text.translate(_VISIBLE) if sys.stdout.isatty() else text, end="", flush=True)

@@ -1,0 +1,156 @@
+"""Clients for a running server. They import neither JAX nor transformers."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import grpc
+
+from jaxserve.core.errors import Error, brief, error_for
+from jaxserve.core.outputs import Chunk, Output, collect
+from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.generator import Ask, Params, Prompts, TextGenerator, blame, make_ask, make_asks
+from jaxserve.rpc import convert
+from jaxserve.v1 import inference_pb2 as pb
+from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
+
+DEFAULT_ADDRESS = "localhost:50051"
+MOST_OPEN = 256  # calls of one batch: enough to fill a server's slots, and far from filling its queue
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs
+    ("grpc.keepalive_time_ms", 30_000),  # so that a stream from a vanished machine ends
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class Client(TextGenerator):
+    """`timeout` is the deadline of each call, in seconds. Every failure is a `jaxserve.Error`."""
+
+    _most_open = MOST_OPEN
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._address, self._timeout = address, timeout
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def abort(self, request_id: str) -> None:
+        self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id))
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return list(self._call(self._stub.Tokenize, convert.tokenize_request(prompt)).ids)
+
+    def info(self) -> pb.GetInfoResponse:
+        return self._call(self._stub.GetInfo, pb.GetInfoRequest())
+
+    def stats(self) -> pb.GetStatsResponse:
+        return self._call(self._stub.GetStats, pb.GetStatsRequest())
+
+    def _call(self, method: Any, request: Any) -> Any:
+        with _own_errors(self._address):
+            return method(request, timeout=self._timeout)
+
+    @contextmanager
+    def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
+        call = self._stub.Generate(_generate_request(ask), timeout=self._timeout)
+        try:
+            with _own_errors(self._address):
+                yield map(convert.chunk_from_proto, call)
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._address, self._timeout = address, timeout
+        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        priority: int = 0,
+        cache_salt: str = "",
+    ) -> AsyncGenerator[Chunk]:
+        return self._stream(make_ask(prompt, sampling_params, request_id, priority, cache_salt))
+
+    async def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, priority: int = 0, cache_salt: str = ""
+    ) -> list[Output]:
+        asks = make_asks(prompts, sampling_params, priority, cache_salt)
+        room = asyncio.Semaphore(MOST_OPEN)
+
+        async def answer(index: int) -> Output:
+            try:
+                async with room:
+                    return collect([chunk async for chunk in self._stream(asks[index])])
+            except Error as error:
+                raise blame(error, index, len(asks)) from None
+
+        tasks = [asyncio.create_task(answer(index)) for index in range(len(asks))]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def abort(self, request_id: str) -> None:
+        await self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id))
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return list((await self._call(self._stub.Tokenize, convert.tokenize_request(prompt))).ids)
+
+    async def info(self) -> pb.GetInfoResponse:
+        return await self._call(self._stub.GetInfo, pb.GetInfoRequest())
+
+    async def stats(self) -> pb.GetStatsResponse:
+        return await self._call(self._stub.GetStats, pb.GetStatsRequest())
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        with _own_errors(self._address):
+            return await method(request, timeout=self._timeout)
+
+    async def _stream(self, ask: Ask) -> AsyncGenerator[Chunk]:
+        call = self._stub.Generate(_generate_request(ask), timeout=self._timeout)
+        try:
+            with _own_errors(self._address):
+                async for message in call:
+                    yield convert.chunk_from_proto(message)
+        finally:
+            call.cancel()
+
+
+def _generate_request(ask: Ask) -> pb.GenerateRequest:
+    return pb.GenerateRequest(
+        **convert.prompt_to_proto(ask.prompt),
+        sampling=convert.sampling_to_proto(ask.params),
+        request_id=ask.request_id,
+        priority=ask.priority,
+        cache_salt=ask.cache_salt,
+    )
+
+
+@contextmanager
+def _own_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        code, details = error.code().name, error.details() or ""
+        raise error_for(code, f"{address}: {brief(details)}" if code == "UNAVAILABLE" else details) from None

@@ -1,0 +1,27 @@
+"""The errors that users see. Any other exception is a bug."""
+
+
+class Error(Exception):
+    """A failure whose text names the cause. `code` is the name of its gRPC status, such as "UNAVAILABLE"."""
+
+    def __init__(self, message: str, code: str = "INTERNAL") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidArgument(Error, ValueError):
+    """A mistake in a request, an option, a file or a model."""
+
+    def __init__(self, message: str, code: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(message, code)
+
+
+def error_for(code: str, message: str) -> Error:
+    """Rebuild an error that came over a wire."""
+    return InvalidArgument(message) if code == "INVALID_ARGUMENT" else Error(message, code)
+
+
+def brief(cause: object, limit: int = 240) -> str:
+    """Someone else's error text as one short line."""
+    line = " ".join(str(cause).split())
+    return line if len(line) <= limit else line[:limit] + "..."

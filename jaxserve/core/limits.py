@@ -1,0 +1,11 @@
+"""The stated limits on input. The protos and docs/api.md repeat them."""
+
+MESSAGE_BYTES = 16 * 2**20
+STOP_STRINGS = 64
+STOP_STRING_CHARACTERS = 256
+STOP_TOKEN_IDS = 1024
+ALTERNATIVES = 20
+SAMPLES = 128
+LOGIT_BIAS_ENTRIES = 1024
+LABEL_CHARACTERS = 256  # of a request id or a cache salt
+INT32 = 2**31 - 1

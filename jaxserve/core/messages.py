@@ -1,0 +1,103 @@
+"""What the front and the engine say to each other. No text crosses here, only token ids."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.options import Options
+from jaxserve.core.outputs import Logprob
+from jaxserve.core.shapes import Shapes
+
+
+class Start(Struct, frozen=True, tag=True):
+    """The front's first message: the model to load."""
+
+    options: Options
+    spec: ModelSpec
+    vocab_size: int  # ids below this exist in both the model and the tokenizer
+    shards: list[str]  # safetensors files; none for dummy weights
+
+
+class Sampling(Struct, frozen=True):
+    """Sampling values with every default filled in."""
+
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class RequestSpec(Struct, frozen=True, tag=True):
+    """One sample to make. The front has checked it against the engine's `Shapes`."""
+
+    id: int  # rises with arrival
+    prompt: list[int]
+    limit: int  # of prompt plus output
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+    priority: int = 0
+    salt: str = ""
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """Every step is compiled."""
+
+    shapes: Shapes
+    platform: str
+    attention: str
+    devices: int
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The engine's last words."""
+
+    code: str
+    message: str
+
+
+type Ending = Literal["stop", "length", "non_finite"]
+
+
+class Event(Struct, frozen=True, array_like=True):
+    """What one step did for one request. A cancelled request gets no last event, since the front ended it."""
+
+    id: int
+    tokens: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # with the first token, from the prompt's second position on
+    cached_tokens: int
+    ending: Ending | None
+
+
+class Stats(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    pages_total: int = 0
+    pages_used: int = 0
+    pages_cached: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    compilations_after_warmup: int = 0
+
+
+class Report(Struct, frozen=True, tag=True):
+    """One a step."""
+
+    events: list[Event]
+    stats: Stats
+
+
+type Command = RequestSpec | Cancel

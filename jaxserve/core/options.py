@@ -1,0 +1,85 @@
+"""Every option, defined once. `settings.py` reads them from keywords, variables and files, and `cli` makes flags."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EVERYDAY, SERVER, MODEL, MEMORY, STEPS = GROUPS = "everyday", "server", "model", "memory", "scheduling and kernels"
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "aliases": aliases})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None means "chosen at start", from the model or the machine."""
+
+    model: str = _option(EVERYDAY, DEFAULT_MODEL, "a Hugging Face id or folder")
+    dtype: Literal["auto", "bfloat16", "float32"] = _option(
+        EVERYDAY, "auto", "auto is bfloat16 on an accelerator and float32 on a CPU"
+    )
+    max_model_len: Count | None = _option(
+        EVERYDAY, None, "longest prompt plus output (default: the model's, cut to what the pool holds)"
+    )
+    max_num_seqs: Count | None = _option(EVERYDAY, None, "most requests running at once (default: 256; 64 on a CPU)")
+    max_num_batched_tokens: Count | None = _option(
+        EVERYDAY, None, "most tokens in a step (default: 2048; 256 on a CPU)"
+    )
+    tensor_parallel_size: Count | None = _option(
+        EVERYDAY, None, "devices that share the model (default: as many accelerators as its heads allow)"
+    )
+
+    host: str = _option(SERVER, "127.0.0.1", "address to listen on")
+    port: Port = _option(SERVER, 50051, "gRPC port; 0 picks a free one")
+    http_port: Port = _option(SERVER, 8000, "HTTP port, for /health; 0 picks a free one")
+    max_waiting: Annotated[int, Meta(ge=0)] = _option(SERVER, 4096, "most requests in the waiting queue")
+    watchdog_seconds: Annotated[float, Meta(gt=0)] = _option(
+        SERVER, 300, "how long a step may take before the engine counts as lost"
+    )
+
+    revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")
+    download_dir: str | None = _option(MODEL, None, "where downloads go (default: Hugging Face's cache)")
+    served_model_name: str | None = _option(MODEL, None, "the name that clients see (default: the model)")
+    tokenizer: str | None = _option(MODEL, None, "a Hugging Face id or folder (default: the model's own)")
+    chat_template: str | None = _option(MODEL, None, "a Jinja file, or the template itself")
+    generation_config: str = _option(
+        MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
+    )
+    load_format: Literal["auto", "dummy"] = _option(MODEL, "auto", "dummy makes random weights from config.json")
+    seed: Annotated[int, Meta(ge=0)] | None = _option(
+        MODEL, None, "seeds dummy weights, and the seeds of requests that bring none"
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _option(
+        MODEL, "raw_logprobs", "logprobs from before or after penalties, temperature and filters"
+    )
+
+    page_size: Count | None = _option(
+        MEMORY, None, "tokens in a page (default: 16; 32 on a GPU, 128 on a TPU)", "block_size"
+    )
+    num_pages: Count | None = _option(MEMORY, None, "pages in the pool (default: from free memory)")
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = _option(
+        MEMORY,
+        None,
+        "share of an accelerator's memory to use (default: 0.9), or of a CPU's free memory for the pool (0.1)",
+        "gpu_memory_utilization",
+    )
+
+    chunked_prefill: bool = _option(STEPS, True, "split prompts over steps")
+    prefix_caching: bool = _option(STEPS, True, "reuse the pages of earlier prompts")
+    async_scheduling: bool = _option(STEPS, True, "plan the next step while this one runs")
+    attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
+        STEPS, "auto", "the attention kernel"
+    )
+    compilation_cache_dir: str | None = _option(
+        STEPS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

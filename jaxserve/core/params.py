@@ -1,0 +1,167 @@
+"""What a caller asks for: a prompt, and how to sample after it."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, NamedTuple, cast
+
+from jaxserve.core import limits
+from jaxserve.core.errors import InvalidArgument
+
+type Message = Mapping[str, str]
+type Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class Chat(NamedTuple):
+    """A conversation, as {"role", "content"} dictionaries."""
+
+    messages: list[dict[str, str]]
+
+
+type CheckedPrompt = str | list[int] | Chat
+
+
+class Range(NamedTuple):
+    """The values that a number may take."""
+
+    kind: type
+    low: float
+    high: float = math.inf
+    above_low: bool = False
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return the value as a plain `int` or `float`."""
+        typed = isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool)
+        if (
+            typed
+            and self.low <= value <= self.high
+            and value != math.inf
+            and not (self.above_low and value == self.low)
+        ):
+            return self.kind(value)
+        noun = "a whole number" if self.kind is int else "a finite number"
+        low = f"above {self.low}" if self.above_low else f"at least {self.low}"
+        high = "" if self.high == math.inf else f" and at most {self.high}"
+        raise InvalidArgument(f"{name} must be {noun} {low}{high}, not {value if typed else type(value).__name__}")
+
+
+TOKEN_ID = Range(int, 0, limits.INT32)
+PRIORITY = Range(int, -limits.INT32 - 1, limits.INT32)
+
+
+def _field(help: str, allowed: Range | None = None, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": help, "range": allowed})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to sample. A value left as None comes from the model's `generation_config.json`, else is neutral.
+
+    Raises:
+        InvalidArgument: A value is out of range, or past a stated limit.
+    """
+
+    max_tokens: int | None = _field("most tokens to make (default: fill the context)", Range(int, 1, limits.INT32))
+    min_tokens: int | None = _field("tokens to make before any stop applies", Range(int, 0, limits.INT32))
+    temperature: float | None = _field("0 is greedy", Range(float, 0))
+    top_p: float | None = _field("keep the likeliest tokens up to this probability", Range(float, 0, 1, True))
+    top_k: int | None = _field("keep this many of the likeliest tokens; 0 is off", Range(int, 0, limits.INT32))
+    min_p: float | None = _field("drop tokens below this share of the best one's probability", Range(float, 0, 1))
+    seed: int | None = _field("makes sampling repeatable", Range(int, 0, 2**64 - 1))
+    repetition_penalty: float | None = _field("for tokens in the prompt or output", Range(float, 0, above_low=True))
+    presence_penalty: float | None = _field("for tokens in the output", Range(float, -2, 2))
+    frequency_penalty: float | None = _field("for each use of a token in the output", Range(float, -2, 2))
+    logit_bias: Mapping[int, float] | None = _field("added to a token's logit")
+    stop: str | Sequence[str] | None = _field("text that ends the output", default=())
+    stop_token_ids: Sequence[int] | None = _field("tokens that end the output", default=())
+    ignore_eos: bool = _field("go on past the model's end tokens", default=False)
+    n: int | None = _field("how many samples", Range(int, 1, limits.SAMPLES))
+    skip_special_tokens: bool = _field("leave special tokens out of the text", default=True)
+    logprobs: int | None = _field("give logprobs, with this many alternatives", Range(int, 0, limits.ALTERNATIVES))
+    prompt_logprobs: int | None = _field("the same for the prompt's tokens", Range(int, 0, limits.ALTERNATIVES))
+
+    def __post_init__(self) -> None:
+        checked = {
+            "stop": _check_stop(self.stop),
+            "stop_token_ids": _check_stop_ids(self.stop_token_ids),
+            "logit_bias": _check_bias(self.logit_bias),
+        }
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if entry.metadata["range"] and value is not None:
+                checked[entry.name] = entry.metadata["range"].check(entry.name, value)
+            elif entry.type is bool and not isinstance(value, bool):
+                raise InvalidArgument(f"{entry.name} must be true or false")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise InvalidArgument(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+
+
+def _at_most(name: str, items: Any, limit: int) -> tuple[Any, ...]:
+    if items is None:
+        return ()
+    if not isinstance(items, Sized):
+        raise InvalidArgument(f"{name} must be a list")
+    if len(items) > limit:
+        raise InvalidArgument(f"{name} has {len(items)} entries; the limit is {limit}")
+    return tuple(cast(Iterable[Any], items))
+
+
+def _check_stop(stop: Any) -> tuple[str, ...]:
+    strings = _at_most("stop", [stop] if isinstance(stop, str) else stop, limits.STOP_STRINGS)
+    if not all(0 < len(check_text("stop", string)) <= limits.STOP_STRING_CHARACTERS for string in strings):
+        raise InvalidArgument(f"each stop string must have 1 to {limits.STOP_STRING_CHARACTERS} characters")
+    return strings
+
+
+def _check_stop_ids(ids: Any) -> tuple[int, ...]:
+    return tuple(TOKEN_ID.check("stop_token_ids", id) for id in _at_most("stop_token_ids", ids, limits.STOP_TOKEN_IDS))
+
+
+def _check_bias(bias: Any) -> dict[int, float] | None:
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping):
+        raise InvalidArgument("logit_bias must map token ids to numbers")
+    return {
+        TOKEN_ID.check("a logit_bias id", id): Range(float, -100, 100).check("a logit_bias value", bias[id])
+        for id in _at_most("logit_bias", bias, limits.LOGIT_BIAS_ENTRIES)
+    }
+
+
+def check_text(name: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise InvalidArgument(f"{name} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{name} is not valid Unicode at character {error.start}") from None
+    return text
+
+
+def check_labels(request_id: Any, priority: Any, cache_salt: Any) -> None:
+    PRIORITY.check("priority", priority)
+    for name, label in ("request_id", request_id), ("cache_salt", cache_salt):
+        if len(check_text(name, label)) > limits.LABEL_CHARACTERS:
+            raise InvalidArgument(f"{name} has {len(label)} characters; the limit is {limits.LABEL_CHARACTERS}")
+
+
+def check_prompt(prompt: Any) -> CheckedPrompt:
+    """Tell text, token ids and chat messages apart."""
+    if isinstance(prompt, str):
+        return check_text("prompt", prompt)
+    if isinstance(prompt, Iterable) and not isinstance(prompt, Mapping | bytes):
+        items = list(prompt)
+        if items and all(isinstance(item, Mapping) for item in items):
+            keys = "role", "content"
+            return Chat([{key: check_text(f"a message's {key}", item.get(key)) for key in keys} for item in items])
+        with suppress(TypeError):
+            ids = list(map(operator.index, items))
+            for extreme in min(ids, default=0), max(ids, default=0):
+                TOKEN_ID.check("a token id of the prompt", extreme)
+            return ids
+    raise InvalidArgument("a prompt must be a string, a list of token ids or a list of chat messages")

@@ -1,0 +1,55 @@
+"""What the scheduler asks of the device, and what comes back."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from jaxserve.core.messages import RequestSpec
+from jaxserve.core.outputs import Logprob
+
+
+class Bind(NamedTuple):
+    """Put a request in a slot. Its cursor starts after the pages that it found in the prefix cache."""
+
+    slot: int
+    spec: RequestSpec
+    tokens: Sequence[int]  # the prompt, and the output so far
+    cached_pages: Sequence[int]
+
+
+class Row(NamedTuple):
+    """Advance a slot by `count` tokens. A prompt chunk, a decode and a recompute differ only in that number."""
+
+    slot: int
+    spec: RequestSpec
+    count: int
+    samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
+    first_page: int  # the place of `pages` in the slot's page table
+    pages: Sequence[int]  # those that the row writes to
+    scored: range  # the row's tokens whose successor in the prompt needs a logprob
+
+
+class Plan(NamedTuple):
+    binds: Sequence[Bind] = ()
+    rows: Sequence[Row] = ()
+
+
+class Result(NamedTuple):
+    """One a row."""
+
+    cursor: int  # how many of the slot's tokens now have KV
+    tokens: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]
+    finite: bool
+
+
+class Executor(Protocol):
+    """Runs plans in order. Neither call waits for the device."""
+
+    def forward(self, plan: Plan) -> None: ...
+
+    def sample(self, plan: Plan) -> Callable[[], list[Result]]:
+        """Finish the plan last given to `forward`. The returned function waits for its results."""
+
+    @property
+    def compilations_after_warmup(self) -> int: ...

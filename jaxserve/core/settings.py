@@ -1,0 +1,127 @@
+"""Gathers `Options`. A flag or keyword beats a `JAXSERVE_*` variable, which beats the config file."""
+
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import Field, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+import msgspec
+import yaml
+
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.files import plain_name, read_text
+from jaxserve.core.options import SERVER, Options, flag
+
+_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+
+
+class Spelling(NamedTuple):
+    option: Field[Any]
+    negated: bool = False
+
+
+def spellings(option: Field[Any]) -> dict[str, Spelling]:
+    """Every name that an option goes by, its own first."""
+    names = {name: Spelling(option) for name in (option.name, *option.metadata["aliases"])}
+    if option.type is bool:
+        names[f"enable_{option.name}"] = Spelling(option)
+        names |= {f"no_{name}": Spelling(option, negated=True) for name in names}
+    return names
+
+
+def choices(option: Field[Any]) -> tuple[str, ...]:
+    return get_args(option.type) if get_origin(option.type) is Literal else ()
+
+
+_SPELLINGS = {name: spelling for option in fields(Options) for name, spelling in spellings(option).items()}
+
+
+def load_options(given: Mapping[str, Any], *, serving: bool = False) -> Options:
+    """Read options from `given`, which may name a `config` file, and from the environment."""
+    given = {name: value for name, value in given.items() if value is not None}
+    config = given.pop("config", None) or os.environ.get("JAXSERVE_CONFIG")
+    variables = {name: os.environ.get(f"JAXSERVE_{name.upper()}") or None for name in _SPELLINGS}
+    explicit = _parse(given, flag)
+    if not serving and (
+        misplaced := [name for name in explicit if _SPELLINGS[name].option.metadata["group"] == SERVER]
+    ):
+        raise InvalidArgument(f"{misplaced[0]} is an option of `jaxserve serve` only")
+    return Options(
+        **(_parse(_read_config(Path(config)), lambda name: f"{name} in {config}") if config else {})
+        | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}")
+        | explicit
+    )
+
+
+def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for name, value in values.items():
+        if (spelling := _SPELLINGS.get(plain_name(name))) is None:
+            near = get_close_matches(plain_name(name), _SPELLINGS, n=1)
+            raise InvalidArgument(f"unknown option {label(name)}" + (f"; did you mean {near[0]}?" if near else ""))
+        if value is None:
+            continue
+        value = _convert(spelling, value, label(name))
+        if parsed.setdefault(spelling.option.name, value) != value:
+            raise InvalidArgument(f"{label(name)} contradicts another spelling of the same option; keep one")
+    return parsed
+
+
+def _convert(spelling: Spelling, value: Any, label: str) -> Any:
+    option = spelling.option
+    word = str(value).strip().lower()
+    if option.type is bool:
+        if word not in _TRUTH:
+            raise InvalidArgument(f"{label} must be true or false, not {brief(value, 40)!r}")
+        return _TRUTH[word] != spelling.negated
+    if allowed := choices(option):
+        if word not in allowed:
+            raise InvalidArgument(f"{label} must be one of {', '.join(allowed)}, not {brief(value, 40)!r}")
+        return word
+    try:
+        # Through text, so that a Path, a NumPy number and a quoted number all read as meant.
+        if not isinstance(value, list | dict):
+            value = str(value).strip()
+        return msgspec.convert(value, option.type, strict=False)
+    except msgspec.ValidationError as error:
+        expected = str(error).split(", got")[0].replace(" | null", "").replace("`", "").lower()
+        raise InvalidArgument(f"{label} cannot be {brief(value, 40)!r}: {expected}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """The file's keys. Sections, such as `[serve]`, only group them."""
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise InvalidArgument(f"the config file {path} must end in .toml, .yaml or .yml")
+    try:
+        content = tomllib.loads(read_text(path)) if suffix == ".toml" else _read_yaml(read_text(path))
+    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        raise InvalidArgument(f"cannot parse {path}: {brief(error)}") from None
+    if not isinstance(content, dict):
+        raise InvalidArgument(f"{path} must hold options by name, such as `max-num-seqs: 8`")
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        for name, entry in value.items() if isinstance(value, dict) else [(key, value)]:
+            if flat.setdefault(name, entry) != entry:
+                raise InvalidArgument(f"{path} sets {name} twice; keep one")
+    return flat
+
+
+def _read_yaml(text: str) -> Any:
+    """Scalars stay text, so that YAML 1.1 does not turn `off` into False or a revision `0123` into 83."""
+
+    def build(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            names = [str(key.value) for key, _ in node.value]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise yaml.YAMLError(f"{twice[0]} is set twice; keep one")
+            return {name: build(value) for name, (_, value) in zip(names, node.value, strict=True)}
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item) for item in node.value]
+        return None if node.tag.endswith(":null") else node.value
+
+    root = yaml.compose(text, yaml.SafeLoader)
+    return {} if root is None else build(root)

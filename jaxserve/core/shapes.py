@@ -1,0 +1,40 @@
+"""The fixed sizes of one engine, and the buckets that a step is padded to."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    context: int  # longest prompt plus output; never more than the pool holds
+    slots: int  # requests that can run at once
+    budget: int  # tokens in a step
+    page_size: int
+    pages: int
+
+    @property
+    def rows(self) -> int:
+        """The most rows in a step: each takes a slot and at least one token."""
+        return min(self.slots, self.budget)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    @cached_property
+    def token_buckets(self) -> list[int]:
+        return _buckets(self.budget)
+
+    @cached_property
+    def row_buckets(self) -> list[int]:
+        return _buckets(self.rows)
+
+
+def _buckets(limit: int) -> list[int]:
+    """1, then doubling from 8. Past 256 padding costs real compute, so there is a size between each pair."""
+    sizes = [1, *(2**power for power in range(3, 31)), *(3 * 2**power for power in range(7, 30))]
+    return [*sorted(size for size in sizes if size < limit), limit]
+
+
+def bucket_for(size: int, buckets: list[int]) -> int:
+    return buckets[bisect_left(buckets, size)]

@@ -1,0 +1,54 @@
+"""The engine's side of the socket to the front."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from jaxserve.core import wire
+from jaxserve.core.errors import Error, brief
+from jaxserve.core.messages import Failed, Start
+from jaxserve.engine.loop import Engine
+
+logger = logging.getLogger(__name__)
+
+
+def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
+    """Build the engine that the front asks for, and step it until the front goes away."""
+    link = socket.socket(fileno=descriptor)
+    link.setblocking(True)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(link, inbox), daemon=True).start()
+    try:
+        engine = build(inbox.get())
+        link.sendall(wire.encode(engine.ready))
+        while True:
+            link.sendall(wire.encode(engine.step()))
+            if engine.scheduler.idle:
+                engine.handle(inbox.get())
+            for _ in range(inbox.qsize()):
+                engine.handle(inbox.get())
+    except ConnectionError:
+        pass
+    except Error as error:
+        link.sendall(wire.encode(Failed(error.code, str(error))))
+    except Exception as error:
+        logger.exception("The engine failed")
+        link.sendall(wire.encode(Failed("INTERNAL", f"{type(error).__name__}: {brief(error)}")))
+    os._exit(1)
+
+
+def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
+    """Queue the front's messages. When it is gone, so is the engine, even in the middle of a compile or a step."""
+    stream = link.makefile("rb")
+    try:
+        while header := stream.read(wire.HEADER.size):
+            inbox.put(wire.decode_for_engine(stream.read(*wire.HEADER.unpack(header))))
+    except ConnectionError:
+        pass
+    except Exception:
+        logger.exception("The engine could not read the front's message")
+    os._exit(0)

@@ -1,0 +1,129 @@
+"""The live requests. It does no I/O, so the server and the in-process `LLM` both run on it."""
+
+import itertools
+import uuid
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from jaxserve.core.errors import Error
+from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
+from jaxserve.core.outputs import Chunk, FinishReason, join
+from jaxserve.core.shapes import Shapes
+from jaxserve.front.intake import Job
+from jaxserve.front.sample import Sample
+from jaxserve.front.tokenizer import Tokenizer
+
+MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
+
+
+class Call:
+    """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds at most its own output."""
+
+    def __init__(self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[[], None]) -> None:
+        self.request_id, self.job = request_id, job
+        self.unfinished = samples  # by engine id
+        self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
+        self.error: Error | None = None
+        self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
+        self.wake = wake
+
+    @property
+    def done(self) -> bool:
+        return not (self.unfinished or self.unread or self.error)
+
+    def read(self) -> Chunk | None:
+        """The next chunk, or None if there is none yet. An error is raised after the chunks that came before it."""
+        if self.unread:
+            index = next(iter(self.unread))
+            chunks = self.unread.pop(index)
+            merged = join([chunks.popleft() for _ in range(min(len(chunks), MOST_MERGED))])
+            if chunks:
+                self.unread[index] = chunks
+            return merged
+        if self.error:
+            raise Error(str(self.error), self.error.code)
+        return None
+
+
+class Calls:
+    def __init__(self, send: Callable[[Command], None], tokenizer: Tokenizer | None, shapes: Shapes) -> None:
+        self._send, self._tokenizer, self._slots = send, tokenizer, shapes.slots
+        self._ids = itertools.count()
+        self._by_name: dict[str, Call] = {}
+        self._by_id: dict[int, Call] = {}  # unfinished samples
+        self._stats = Stats(pages_total=shapes.pages)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._by_id)
+
+    def stats(self) -> Stats:
+        """The engine's last, but for `waiting`, which also counts what it has not seen yet."""
+        return replace(self._stats, waiting=max(len(self._by_id) - self._stats.running, 0))
+
+    def has_room(self, samples: int, max_waiting: int) -> bool:
+        # Until the engine reports a queue, a burst may count on every slot.
+        can_run = self._stats.running if self._stats.waiting and self.busy else self._slots
+        return len(self._by_id) + samples <= can_run + max_waiting
+
+    def open(self, job: Job, request_id: str = "", wake: Callable[[], None] = lambda: None) -> Call:
+        """Start a request. `wake` is called whenever it has something new to read."""
+        if request_id in self._by_name:
+            raise Error("a live request already has this request_id", "ALREADY_EXISTS")
+        samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
+        call = Call(request_id or uuid.uuid4().hex, job, samples, wake)
+        self._by_name[call.request_id] = call
+        self._by_id |= dict.fromkeys(samples, call)
+        self._send(job.spec_for(0, next(iter(samples))))
+        return call
+
+    def close(self, call: Call) -> None:
+        """Free whatever the call still holds. Safe to repeat."""
+        for id in list(call.unfinished):
+            self._retire(call, id, cancel=True)
+
+    def abort(self, request_id: str) -> None:
+        if call := self._by_name.get(request_id):
+            for sample in call.unfinished.values():
+                self._post(call, sample.end(FinishReason.ABORT))
+            self.close(call)
+
+    def fail_all(self, error: Error) -> None:
+        for call in list(self._by_name.values()):
+            self._fail(call, error)
+
+    def deliver(self, report: Report) -> None:
+        self._stats = report.stats
+        for event in report.events:
+            if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
+                self._advance(call, event)
+
+    def _advance(self, call: Call, event: Event) -> None:
+        if event.ending == "non_finite":
+            self._fail(call, Error("the model gave non-finite logits for this request"))
+            return
+        for id in call.unsent:
+            self._send(call.job.spec_for(call.unfinished[id].index, id))
+        call.unsent = []
+        chunk = call.unfinished[event.id].advance(event)
+        if chunk.finish_reason:
+            self._retire(call, event.id, cancel=event.ending is None)
+        self._post(call, chunk)
+
+    def _post(self, call: Call, chunk: Chunk) -> None:
+        call.unread.setdefault(chunk.index, deque()).append(chunk)
+        call.wake()
+
+    def _fail(self, call: Call, error: Error) -> None:
+        self.close(call)
+        call.error = error
+        call.wake()
+
+    def _retire(self, call: Call, id: int, *, cancel: bool) -> None:
+        if cancel:
+            self._send(Cancel(id))
+        del self._by_id[id], call.unfinished[id]
+        if not call.unfinished:
+            del self._by_name[call.request_id]

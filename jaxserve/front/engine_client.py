@@ -1,0 +1,95 @@
+"""The engine as the protocols see it. Each protocol is a thin adapter over this."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from jaxserve.core.errors import Error
+from jaxserve.core.messages import Ready, Report
+from jaxserve.core.outputs import Chunk
+from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.front.calls import Call, Calls
+from jaxserve.front.engine_process import EngineProcess
+from jaxserve.front.intake import Intake
+from jaxserve.front.model import Model
+
+
+class Stream:
+    """An open request's chunks."""
+
+    def __init__(self, call: Call, news: asyncio.Event) -> None:
+        self.request_id = call.request_id
+        self._call, self._news = call, news
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while not self._call.done:
+            if chunk := self._call.read():
+                return chunk
+            self._news.clear()
+            await self._news.wait()
+        raise StopAsyncIteration
+
+
+class EngineClient:
+    def __init__(self, process: EngineProcess, model: Model, ready: Ready) -> None:
+        self.model, self.ready = model, ready
+        self.calls = Calls(process.send, model.tokenizer, ready.shapes)
+        self._process = process
+        self._options = model.start.options
+        self._intake = Intake(model, ready.shapes)
+        self._silent_seconds = 0.0
+        self._closed: Error | None = None
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await asyncio.to_thread(self._intake.encode, prompt)
+
+    @asynccontextmanager
+    async def generate(
+        self, prompt: Prompt, params: SamplingParams, *, request_id: str, priority: int, cache_salt: str
+    ) -> AsyncIterator[Stream]:
+        """Leaving the block, for any reason, frees the request."""
+        check_labels(request_id, priority, cache_salt)
+        self._check_room(params)
+        job = self._intake.accept(await self.tokenize(prompt), params, priority, cache_salt)
+        self._check_room(params)  # others may have come meanwhile
+        news = asyncio.Event()
+        call = self.calls.open(job, request_id, news.set)
+        try:
+            yield Stream(call, news)
+        finally:
+            self.calls.close(call)
+
+    def _check_room(self, params: SamplingParams) -> None:
+        if self._closed:
+            raise Error(str(self._closed), self._closed.code)
+        if not self.calls.has_room(params.n or 1, self._options.max_waiting):
+            limit = self._options.max_waiting
+            raise Error(f"the waiting queue is full (--max-waiting {limit}); try again shortly", "RESOURCE_EXHAUSTED")
+
+    def close(self, reason: str) -> None:
+        """End every stream, and refuse new ones."""
+        self._closed = Error(reason, "UNAVAILABLE")
+        self.calls.fail_all(self._closed)
+
+    async def listen(self) -> NoReturn:
+        """Fan the engine's reports out to the streams. Raises when the engine is lost."""
+        while True:
+            report = await self._process.receive()
+            assert isinstance(report, Report)
+            self._silent_seconds = 0
+            self.calls.deliver(report)
+
+    async def watch(self) -> NoReturn:
+        """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
+        patience = self._options.watchdog_seconds
+        tick = min(patience / 4, 1)
+        while self._silent_seconds <= patience:
+            await asyncio.sleep(tick)
+            # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
+            working = self.calls.busy or self._silent_seconds > 0
+            self._silent_seconds += tick if working else 0
+        raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")

@@ -1,0 +1,64 @@
+"""Starts the engine's process, and carries frames to and from it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+
+from jaxserve.core import wire
+from jaxserve.core.errors import Error, error_for
+from jaxserve.core.messages import Failed, Ready, Report
+
+
+class EngineProcess:
+    def __init__(
+        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._process, self._reader, self._writer = process, reader, writer
+
+    def send(self, message: wire.ToEngine) -> None:
+        if not self._writer.is_closing():  # otherwise `receive` is about to say why
+            self._writer.write(wire.encode(message))
+
+    async def receive(self) -> Ready | Report:
+        """Raises the reason if the engine has failed or is gone."""
+        try:
+            (size,) = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            message: wire.ToFront = wire.decode_for_front(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise Error(_describe_exit(await asyncio.to_thread(self._process.wait))) from None
+        if isinstance(message, Failed):
+            raise error_for(message.code, message.message)
+        return message
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"the engine's process exited with status {status}"
+    hint = ", which often means that the machine ran out of memory" if -status == signal.SIGKILL else ""
+    return f"the engine's process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+@asynccontextmanager
+async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]:
+    """Run Python with `arguments` and a socket's descriptor. The engine ends by itself if that socket closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", *arguments, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same modules as ours
+            process_group=0,  # Ctrl-C is for the front
+        )
+    try:
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**20)
+        with closing(writer):
+            yield EngineProcess(process, reader, writer)
+    finally:
+        process.kill()
+        process.wait()

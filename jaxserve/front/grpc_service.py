@@ -1,0 +1,106 @@
+"""`jaxserve.v1.InferenceService`, and the gRPC server that carries it."""
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from msgspec.structs import asdict
+
+from jaxserve.core import limits
+from jaxserve.core.errors import Error
+from jaxserve.core.version import VERSION
+from jaxserve.front.readiness import SERVICE, Readiness
+from jaxserve.rpc import convert
+from jaxserve.v1 import inference_pb2 as pb
+from jaxserve.v1 import inference_pb2_grpc
+
+type Context = grpc.aio.ServicerContext[Any, Any]
+
+PUSHBACK_MS = 1000
+# gRPC ignores a misspelt name, so each of these has a test of its effect.
+OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server binds the same port without an error
+    "grpc.max_receive_message_length": limits.MESSAGE_BYTES,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 5000,  # half the promised 10 s, for jitter
+    # Past these, gRPC cancels part of a burst. The waiting queue is our limit, and it refuses with a reason.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
+}
+
+
+def _rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[Any, Any, Context], Awaitable[R]]:
+    """Turn our errors into statuses."""
+
+    @wraps(handler)
+    async def guarded(self: Any, request: Any, context: Context) -> R:
+        try:
+            return await handler(self, request, context)
+        except Error as error:
+            full = error.code == "RESOURCE_EXHAUSTED"
+            trailers = (("grpc-retry-pushback-ms", str(PUSHBACK_MS)),) if full else ()
+            await context.abort(grpc.StatusCode[error.code], str(error), trailers)
+
+    return guarded
+
+
+class InferenceService:
+    def __init__(self, readiness: Readiness) -> None:
+        self._readiness = readiness
+
+    @_rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        # This writes and does not yield: gRPC never closes a cancelled generator, which would leave its request live.
+        engine = self._readiness.engine
+        async with engine.generate(
+            convert.prompt_from_proto(request, engine.ready.shapes.context),
+            convert.sampling_from_proto(request.sampling),
+            request_id=request.request_id,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+        ) as stream:
+            untold = not request.request_id
+            async for chunk in stream:
+                message = convert.chunk_to_proto(chunk)
+                if untold:
+                    message.request_id, untold = stream.request_id, False
+                await context.write(message)
+
+    @_rpc
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        self._readiness.engine.calls.abort(request.request_id)
+        return pb.AbortResponse()
+
+    @_rpc
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        engine = self._readiness.engine
+        prompt = convert.prompt_from_proto(request, engine.ready.shapes.context)
+        return pb.TokenizeResponse(ids=await engine.tokenize(prompt))
+
+    @_rpc
+    async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
+        engine = self._readiness.engine
+        return pb.GetInfoResponse(
+            model=engine.model.name,
+            max_model_len=engine.ready.shapes.context,
+            vocab_size=engine.model.start.vocab_size,
+            platform=engine.ready.platform,
+            attention=engine.ready.attention,
+            devices=engine.ready.devices,
+            version=VERSION,
+        )
+
+    @_rpc
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        return pb.GetStatsResponse(**asdict(self._readiness.engine.calls.stats()))
+
+
+def make_server(readiness: Readiness) -> grpc.aio.Server:
+    server = grpc.aio.server(options=list(OPTIONS.items()))
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(readiness), server)
+    health_pb2_grpc.add_HealthServicer_to_server(readiness.health, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return server

@@ -1,0 +1,90 @@
+"""Checks a request against the model and the engine's shapes, and fills in its defaults."""
+
+import random
+from collections.abc import Iterable, Sized
+from hashlib import blake2b
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.messages import RequestSpec, Sampling
+from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt
+from jaxserve.core.shapes import Shapes
+from jaxserve.front.model import Model
+
+
+class Job(NamedTuple):
+    """An accepted request."""
+
+    spec: RequestSpec  # of sample 0, without its id
+    params: SamplingParams
+
+    @property
+    def samples(self) -> int:
+        return self.params.n or 1
+
+    def spec_for(self, index: int, id: int) -> RequestSpec:
+        sampling = self.spec.sampling
+        if index:
+            digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=8).digest()
+            sampling = replace(sampling, seed=int.from_bytes(digest), prompt_logprobs=None)
+        return replace(self.spec, id=id, sampling=sampling)
+
+
+class Intake:
+    def __init__(self, model: Model, shapes: Shapes) -> None:
+        self.context = shapes.context
+        self._model = model
+        self._vocab_size = model.start.vocab_size
+        self._seeds = random.Random(model.start.options.seed)
+        by_pool = ", all that the KV pool holds" if shapes.context == shapes.pages * shapes.page_size else ""
+        self._limit = f"the context of {shapes.context} tokens (max_model_len{by_pool})"
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Slow for long text, and safe to call from any thread."""
+        if not isinstance(prompt, str) and isinstance(prompt, Sized) and len(prompt) > self.context:
+            raise InvalidArgument(f"the prompt is longer than {self._limit}")
+        checked = check_prompt(prompt)
+        if isinstance(checked, list):
+            return checked
+        tokenizer = self._model.tokenizer
+        if tokenizer is None:
+            raise InvalidArgument("this model has no tokenizer, so the prompt must be token ids; or use --tokenizer")
+        texts = (
+            [text for entry in checked.messages for text in entry.values()] if isinstance(checked, Chat) else [checked]
+        )
+        characters = sum(map(len, texts))
+        if characters > self.context * tokenizer.longest_token:
+            raise InvalidArgument(f"the prompt has {characters} characters, which cannot fit {self._limit}")
+        return tokenizer.encode(checked) if checked else []
+
+    def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str) -> Job:
+        if not ids:
+            raise InvalidArgument("the prompt is empty")
+        stop_ids = frozenset(params.stop_token_ids or ())
+        self._check_ids("the prompt", ids)
+        self._check_ids("stop_token_ids", stop_ids)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if params.stop and self._model.tokenizer is None:
+            raise InvalidArgument("stop needs a tokenizer and this model has none; use stop_token_ids")
+
+        layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
+        values = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
+        limit = len(ids) + self._output_room(len(ids), params)
+        stop_ids |= frozenset() if params.ignore_eos else self._model.end_ids
+        return Job(RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt), params)
+
+    def _output_room(self, prompt: int, params: SamplingParams) -> int:
+        room = self.context - prompt
+        if room < 1:
+            raise InvalidArgument(f"the prompt has {prompt} tokens, which leaves no room for output in {self._limit}")
+        for name, count in ("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens):
+            if count and count > room:
+                raise InvalidArgument(f"the prompt's {prompt} tokens plus {name} {count} exceed {self._limit}")
+        return params.max_tokens or max(min(self._model.defaults.max_tokens or room, room), params.min_tokens or 0)
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (highest := max(ids, default=0)) >= self._vocab_size:
+            raise InvalidArgument(f"{name} has token id {highest}, outside the vocabulary of {self._vocab_size}")

@@ -1,0 +1,92 @@
+"""Reads what the front needs of a model, and refuses an unusable one before its weights are fetched."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.families import describe_model, find_family
+from jaxserve.core.files import read_json_object, read_text
+from jaxserve.core.messages import Start
+from jaxserve.core.options import Options
+from jaxserve.core.params import SamplingParams
+from jaxserve.front.hub import TOKENIZER_FILES, Repository
+from jaxserve.front.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+GENERATION_CONFIG = "generation_config.json"
+_DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    tokenizer: Tokenizer | None
+    end_ids: frozenset[int]
+    defaults: SamplingParams
+    start: Start
+
+
+def open_model(options: Options) -> Model:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
+    repository = Repository(options.model, options.revision, options.download_dir)
+    config = _read_config(repository)
+    spec = describe_model(config)
+    tokenizer = _open_tokenizer(repository, options)
+    vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
+
+    own = repository.folder / GENERATION_CONFIG
+    generation = read_json_object(own) if own.exists() else {}
+    named = generation.get("eos_token_id"), config.eos_token_id, tokenizer and tokenizer.end_id
+    end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
+    defaults = _sampling_defaults(generation, options.generation_config)
+
+    shards = [] if options.load_format == "dummy" else repository.shards()
+    return Model(
+        name=options.served_model_name or options.model,
+        tokenizer=tokenizer,
+        end_ids=frozenset(id for id in end_ids if 0 <= id < vocab_size),
+        defaults=defaults,
+        start=Start(options, spec, vocab_size, shards),
+    )
+
+
+def _read_config(repository: Repository) -> Any:
+    if not (repository.folder / "config.json").exists():
+        raise InvalidArgument(f"{repository.name} has no config.json; give a Hugging Face model's folder or id")
+    stored = read_json_object(repository.folder / "config.json")
+    find_family(stored.get("model_type"))
+    from transformers import AutoConfig
+
+    try:  # transformers knows each family's defaults, and every spelling of rope's values
+        return AutoConfig.for_model(**stored)
+    except Exception as error:
+        raise InvalidArgument(f"cannot use the config.json of {repository.name}: {brief(error)}") from None
+
+
+def _open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:
+    if options.tokenizer:
+        repository = Repository(options.tokenizer, None, options.download_dir)
+    if any((repository.folder / name).exists() for name in TOKENIZER_FILES):
+        template = options.chat_template
+        return Tokenizer(repository.folder, read_text(template) if template and "{" not in template else template)
+    if options.tokenizer:
+        raise InvalidArgument(f"--tokenizer {options.tokenizer} has no tokenizer.json")
+    logger.info("%s has no tokenizer, so it takes and gives token ids only", repository.name)
+    return None
+
+
+def _sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParams:
+    if choice in ("vllm", "none"):
+        return SamplingParams()
+    if choice != "auto":
+        path = Path(choice).expanduser()
+        generation = read_json_object(path if path.is_file() else path / GENERATION_CONFIG)
+    try:
+        values = {name: generation.get(name) for name in _DEFAULTED}
+        return SamplingParams(max_tokens=generation.get("max_new_tokens"), **values)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{GENERATION_CONFIG}: {error}; mend it, or use --generation-config vllm") from None

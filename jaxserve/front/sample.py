@@ -1,0 +1,56 @@
+"""One sample of a request: turns the engine's events into chunks."""
+
+from dataclasses import replace
+
+from jaxserve.core.messages import Event
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
+from jaxserve.front.detokenizer import Detokenizer
+from jaxserve.front.intake import Job
+from jaxserve.front.stops import StopStrings
+from jaxserve.front.tokenizer import Tokenizer
+
+
+class Sample:
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
+        self.index = index
+        self.generated = 0
+        self._spec = job.spec
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params.skip_special_tokens)
+        self._stops = StopStrings(job.params.stop or ())
+        self._cached_tokens = 0
+
+    def advance(self, event: Event) -> Chunk:
+        """The chunk may end the sample before the engine does, at a stop string."""
+        prompt_logprobs = []
+        if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:
+            prompt_logprobs = [Logprob(self._spec.prompt[0], None), *event.prompt_logprobs]
+        self._cached_tokens = event.cached_tokens
+        text, tokens = "", []
+        for token in event.tokens:
+            tokens.append(token)
+            self.generated += 1
+            if self._detokenizer and token not in self._spec.stop_ids:
+                text += self._release(self._detokenizer.push(token))
+            if self._stops.matched:
+                break
+        chunk = Chunk(self.index, text, tokens, event.logprobs[: len(tokens)], prompt_logprobs)
+        if self._stops.matched:
+            return self.end(FinishReason.STOP, chunk)
+        return self.end(FinishReason(event.ending), chunk) if event.ending else chunk
+
+    def end(self, reason: FinishReason, chunk: Chunk | None = None) -> Chunk:
+        """The last chunk, with whatever text was held back."""
+        chunk = chunk or Chunk(self.index)
+        text = chunk.text
+        if self._detokenizer and not self._stops.matched:
+            text += self._release(self._detokenizer.flush()) + self._stops.held
+        return replace(
+            chunk,
+            text=text,
+            finish_reason=FinishReason.STOP if self._stops.matched else reason,
+            matched_stop=self._stops.matched,
+            usage=Usage(len(self._spec.prompt), self.generated, self._cached_tokens),
+        )
+
+    def _release(self, text: str) -> str:
+        return self._stops.push(text, armed=self.generated > self._spec.sampling.min_tokens)

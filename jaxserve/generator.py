@@ -1,0 +1,123 @@
+"""`stream` and `generate`, which `LLM` and `Client` share. They differ only in how a request is opened."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+from jaxserve.core.console import progress as with_progress
+from jaxserve.core.errors import Error, InvalidArgument, error_for
+from jaxserve.core.outputs import Chunk, Output, collect
+from jaxserve.core.params import Prompt, SamplingParams, check_labels
+
+type Prompts = Prompt | Sequence[Prompt]
+type Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Ask(NamedTuple):
+    """One request."""
+
+    prompt: Prompt
+    params: SamplingParams
+    request_id: str = ""
+    priority: int = 0
+    cache_salt: str = ""
+
+
+def make_ask(prompt: Prompt, params: object, request_id: str, priority: int, cache_salt: str) -> Ask:
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidArgument(f"sampling values must be a SamplingParams, not {type(params).__name__}")
+    check_labels(request_id, priority, cache_salt)
+    return Ask(prompt, params or SamplingParams(), request_id, priority, cache_salt)
+
+
+def make_asks(prompts: Prompts, params: Params, priority: int, cache_salt: str) -> list[Ask]:
+    many: list[Any] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    if (many and isinstance(many[0], Integral | Mapping)) or isinstance(prompts, Mapping):
+        many = [prompts if isinstance(prompts, Mapping) else many]  # these are the parts of a single prompt
+    each = list(params) if isinstance(params, Sequence) else [params] * len(many)
+    if len(each) != len(many):
+        raise InvalidArgument(
+            f"there are {len(many)} prompts and {len(each)} SamplingParams; give one, or one a prompt"
+        )
+    return [make_ask(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
+
+
+def blame(error: Error, index: int, total: int) -> Error:
+    return error_for(error.code, f"prompts[{index}]: {error}") if total > 1 else error
+
+
+class TextGenerator(ABC):
+    _most_open: float  # requests of one batch
+
+    @abstractmethod
+    def _open(self, ask: Ask) -> AbstractContextManager[Iterator[Chunk]]:
+        """Entering starts the request, and leaving frees it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        priority: int = 0,
+        cache_salt: str = "",
+    ) -> Generator[Chunk]:
+        """Yield the answer to a string, a list of token ids or a list of chat messages. Leaving early cancels it."""
+        with self._open(make_ask(prompt, sampling_params, request_id, priority, cache_salt)) as chunks:
+            yield from chunks
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        progress: bool = True,
+    ) -> list[Output]:
+        """Answer prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
+        asks = make_asks(prompts, sampling_params, priority, cache_salt)
+        with closing(answer_all(self, asks, keep_going=False)) as outcomes:
+            shown = with_progress(outcomes, "Generating", len(asks)) if progress else outcomes
+            return [outcome for outcome in shown if isinstance(outcome, Output)]
+
+
+def answer_all(generator: TextGenerator, asks: Sequence[Ask], *, keep_going: bool) -> Generator[Output | Error]:
+    """Yield each request's outcome, in order. Unless `keep_going`, the first error is raised and the rest cancelled."""
+    ahead: deque[tuple[ExitStack, Iterator[Chunk] | Error]] = deque()
+
+    def failure(index: int, error: Error) -> Error:
+        if keep_going:
+            return error
+        raise blame(error, index, len(asks)) from None
+
+    try:
+        for index in range(len(asks)):
+            while (opened := index + len(ahead)) < len(asks) and len(ahead) < generator._most_open:
+                stack = ExitStack()
+                try:
+                    ahead.append((stack, stack.enter_context(generator._open(asks[opened]))))
+                except Error as error:
+                    ahead.append((stack, failure(opened, error)))
+            stack, chunks = ahead.popleft()
+            try:
+                with stack:
+                    outcome = chunks if isinstance(chunks, Error) else collect(chunks)
+            except Error as error:
+                outcome = failure(index, error)
+            yield outcome
+    finally:
+        for stack, _ in ahead:
+            stack.close()

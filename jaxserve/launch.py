@@ -1,0 +1,39 @@
+"""Joins the step loop to the devices. Run as a module, it is the server's engine process."""
+
+import os
+import sys
+from typing import NoReturn
+
+from jaxserve.core.console import show_logs
+from jaxserve.core.messages import Start
+from jaxserve.engine.loop import Engine
+from jaxserve.engine.process import run_engine
+
+
+def build_engine(start: Start) -> Engine:
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
+        # JAX would keep to 75% of a GPU. The rest is for CUDA itself. This counts only if JAX has no devices yet.
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
+    from jaxserve.runtime.startup import start_runner
+
+    return Engine(*start_runner(start), start.options)
+
+
+def main() -> NoReturn:
+    show_logs()
+    # Imported now, while the front reads the tokenizer, and not after its first message.
+    import jax
+
+    import jaxserve.runtime.startup  # noqa: F401
+
+    def build(start: Start) -> Engine:
+        # A CPU can stand in for several devices, which lets anyone try tensor parallelism.
+        if (start.options.tensor_parallel_size or 1) > 1:
+            jax.config.update("jax_num_cpu_devices", start.options.tensor_parallel_size)
+        return build_engine(start)
+
+    run_engine(int(sys.argv[1]), build)
+
+
+if __name__ == "__main__":
+    main()

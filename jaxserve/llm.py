@@ -1,0 +1,93 @@
+"""The engine in the caller's own process."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any
+
+from jaxserve.core.errors import Error, brief
+from jaxserve.core.outputs import Chunk
+from jaxserve.core.settings import load_options
+from jaxserve.engine.loop import Engine
+from jaxserve.front.calls import Call, Calls
+from jaxserve.front.intake import Intake, Job
+from jaxserve.front.model import Model, open_model
+from jaxserve.generator import Ask, TextGenerator
+from jaxserve.launch import build_engine
+
+
+class LLM(TextGenerator):
+    """Loads a model and compiles its steps. The keywords are the engine options, such as `dtype` or `max_num_seqs`.
+
+    It may be shared between threads, whose requests are then batched together.
+    """
+
+    _most_open = math.inf
+
+    def __init__(self, model: str | PathLike[str] | None = None, **options: Any) -> None:
+        opened = open_model(load_options({"model": model, **options}))
+        engine = build_engine(opened.start)
+        self._intake = Intake(opened, engine.ready.shapes)
+        self._stepper: _Stepper | None = _Stepper(engine, opened)
+
+    def close(self) -> None:
+        """Give the weights' and the pool's memory back, once open streams have ended."""
+        self._stepper = None
+
+    @contextmanager
+    def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
+        if (stepper := self._stepper) is None:
+            raise Error("this LLM is closed", "UNAVAILABLE")
+        job = self._intake.accept(self._intake.encode(ask.prompt), ask.params, ask.priority, ask.cache_salt)
+        call = stepper.open(job, ask.request_id)
+        try:
+            yield stepper.read(call)
+        finally:
+            stepper.abandoned.append(call)
+
+
+class _Stepper:
+    """Steps the engine whenever a reader has nothing to read.
+
+    All state is touched on one thread of its own. Ctrl-C reaches only the caller's, so it cannot cut a step in two.
+    """
+
+    def __init__(self, engine: Engine, model: Model) -> None:
+        self.engine = engine
+        self.abandoned: deque[Call] = deque()  # a queue, since the garbage collector may close a stream at any moment
+        self._calls = Calls(engine.handle, model.tokenizer, engine.ready.shapes)
+        self._thread = ThreadPoolExecutor(1, "jaxserve")
+        self._failure: str | None = None
+
+    def open(self, job: Job, request_id: str) -> Call:
+        def open() -> Call:
+            self._tidy()
+            return self._calls.open(job, request_id)
+
+        return self._thread.submit(open).result()
+
+    def read(self, call: Call) -> Iterator[Chunk]:
+        done = False
+        while not done:
+            chunk, done = self._thread.submit(self._read_or_step, call).result()
+            if chunk:
+                yield chunk
+
+    def _read_or_step(self, call: Call) -> tuple[Chunk | None, bool]:
+        if not call.unread and call.unfinished:
+            self._tidy()
+            try:
+                self._calls.deliver(self.engine.step())
+            except Exception as error:  # the step had the pool donated, so nothing can go on
+                self._failure = f"the engine failed, so make a new LLM: {brief(error)}"
+                raise Error(self._failure, "UNAVAILABLE") from error
+        return call.read(), call.done
+
+    def _tidy(self) -> None:
+        if self._failure:
+            raise Error(self._failure, "UNAVAILABLE")
+        while self.abandoned:
+            self._calls.close(self.abandoned.popleft())

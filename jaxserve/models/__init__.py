@@ -1,0 +1,1 @@
+"""The decoder in Flax NNX, how it is split over devices, and how its weights load."""

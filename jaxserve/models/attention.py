@@ -1,0 +1,42 @@
+"""Grouped-query attention over the paged pool."""
+
+from functools import partial
+
+import jax
+from flax import nnx
+from jax import Array
+
+from jaxserve.models.layers import Blueprint, Linear
+from jaxserve.models.rope import rotate
+from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
+from pallas_kernels.paged_attention import Rows, paged_attention
+
+
+class Attention(nnx.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        spec = blueprint.spec
+        self.blueprint = blueprint
+        hidden, kv_heads = {"hidden": spec.hidden_size}, stored_kv_heads(spec, blueprint.mesh)
+        # A KV head's queries, key and value lie together, so that one split of the fused matrix suits all three.
+        fused = {"kv_heads": kv_heads, "parts": spec.heads // kv_heads + 2, "head_dim": spec.head_dim}
+        self.qkv = Linear(blueprint, hidden, fused, bias=spec.attention_bias)
+        self.out = Linear(blueprint, {"heads": spec.heads * spec.head_dim}, hidden, bias=spec.attention_bias)
+
+    def __call__(self, x: Array, pool: Array, positions: Array, rows: Rows) -> tuple[Array, Array]:
+        """`x` is `[tokens, hidden]`. Returns the output and the pool, with this batch's KV in it."""
+        spec = self.blueprint.spec
+        fused = self.qkv(x)
+        queries = fused[:, :, :-2].reshape(len(x), spec.heads, spec.head_dim)
+        keys, values = fused[:, :, -2], fused[:, :, -1]
+        if spec.rope:
+            queries, keys = rotate(queries, positions, spec.rope), rotate(keys, positions, spec.rope)
+
+        by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
+        output, _, pool = jax.shard_map(
+            partial(paged_attention, backend=self.blueprint.attention),
+            mesh=self.blueprint.mesh,
+            in_specs=(by_head, by_head, by_head, by_page, partition()),
+            out_specs=(by_head, by_head, by_page),
+            check_vma=False,
+        )(queries, keys, values, pool, rows)
+        return self.out(output.reshape(len(x), -1)), pool

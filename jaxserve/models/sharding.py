@@ -1,0 +1,62 @@
+"""Tensor parallelism: one table from an array's named axes to the mesh."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.model_spec import ModelSpec
+
+TENSOR = "tensor"
+RULES: dict[str, str | None] = {
+    "heads": TENSOR,
+    "kv_heads": TENSOR,
+    "mlp": TENSOR,
+    "vocab": TENSOR,
+    "hidden": None,
+    "head_dim": None,
+    "parts": None,  # of a fused projection
+    "tokens": None,
+    "positions": None,
+    "pages": None,
+    "cells": None,
+}
+POOL_AXES = "pages", "kv_heads", "cells", "head_dim"
+
+
+def partition(*axes: str) -> PartitionSpec:
+    return PartitionSpec(*(RULES[axis] for axis in axes))
+
+
+def placement(mesh: Mesh, *axes: str) -> NamedSharding:
+    """With no axes, a whole copy on every device."""
+    return NamedSharding(mesh, partition(*axes))
+
+
+def stored_kv_heads(spec: ModelSpec, mesh: Mesh) -> int:
+    """With more devices than KV heads, each head is repeated (0, 0, 1, 1), so that every device has its own."""
+    return max(spec.kv_heads, mesh.shape[TENSOR])
+
+
+def possible_splits(spec: ModelSpec) -> list[int]:
+    return [
+        size
+        for size in range(1, spec.heads + 1)
+        if spec.heads % size == spec.mlp_size % size == 0 and (spec.kv_heads % size == 0 or size % spec.kv_heads == 0)
+    ]
+
+
+def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) -> Mesh:
+    splits = possible_splits(spec)
+    if size is None:
+        size = 1 if devices[0].platform == "cpu" else max(split for split in splits if split <= len(devices))
+    if size not in splits:
+        raise InvalidArgument(
+            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and an MLP of "
+            f"{spec.mlp_size}; use one of {', '.join(map(str, splits))}"
+        )
+    if size > len(devices):
+        raise InvalidArgument(f"--tensor-parallel-size {size} needs that many devices, and JAX sees {len(devices)}")
+    return Mesh(np.array(devices[:size]), (TENSOR,))

@@ -1,0 +1,47 @@
+"""Keeps compiled programs between starts, and counts compilations."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from platformdirs import user_cache_path
+
+from jaxserve.core.errors import InvalidArgument
+
+logger = logging.getLogger(__name__)
+_compilations = 0
+
+
+def compilations() -> int:
+    """How many programs this process has compiled or read from the cache."""
+    return _compilations
+
+
+def _count(event: str, duration_secs: float, **_: Any) -> None:
+    global _compilations
+    _compilations += event.endswith("/backend_compile_duration")
+
+
+jax.monitoring.register_event_duration_secs_listener(_count)
+
+
+def use_cache(folder: str | None) -> None:
+    """`folder` is the option's value: a place, "off", or None for the default."""
+    place = None if folder == "off" else folder or jax.config.jax_compilation_cache_dir
+    if folder != "off" and "://" not in (place or ""):
+        path = Path(place).expanduser() if place else user_cache_path("jaxserve") / "compiled"
+        try:  # JAX would go on without a word
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+            place = str(path.resolve())
+        except OSError as error:
+            if folder:
+                raise InvalidArgument(f"cannot write to --compilation-cache-dir {path}: {error.strerror}") from None
+            logger.warning("Cannot write to %s, so every start will compile; set --compilation-cache-dir", path)
+            place = None
+    jax.config.update("jax_compilation_cache_dir", place)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick compiles are not kept
+    compilation_cache.reset_cache()

@@ -1,0 +1,70 @@
+"""Picks the attention kernel, and checks it on the real chip before any request depends on it."""
+
+import logging
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from pallas_kernels.paged_attention import paged_attention, unsupported
+from pallas_kernels.paged_attention.samples import sample_batch
+
+logger = logging.getLogger(__name__)
+
+# (position, count) of the rows in the check: long and short decodes, a first chunk and a later one.
+CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1)
+TOLERANCE = 0.04  # outputs are of order 1; bfloat16 rounding stays under half of this, and a wrong cell far above
+
+
+def choose_kernel(asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype: DTypeLike) -> str:
+    device = mesh.devices.flat[0]
+    backend = device.platform if asked == "auto" else asked
+    if backend in ("cpu", "xla"):
+        return "xla"
+    platform = "cpu" if backend.endswith("-interpret") else backend
+    reason: str | None
+    if device.platform != platform:
+        reason = f"runs on a {platform.upper()}, and JAX is using a {device.platform.upper()}"
+    elif backend == "gpu" and getattr(device, "compute_capability", None) != "9.0":
+        reason = f"needs a Hopper GPU, and this is {device.device_kind}"
+    else:
+        reason = unsupported(backend, spec.heads // stored_kv_heads(spec, mesh), spec.head_dim, page_size, dtype)
+    if reason is None:
+        return backend
+    if asked != "auto":
+        raise InvalidArgument(f"--attention {asked} {reason}; use --attention xla")
+    logger.warning("Using the slower XLA attention, because the %s kernel %s", backend, reason)
+    return "xla"
+
+
+def check_kernel(blueprint: Blueprint, page_size: int) -> None:
+    """Compare the kernel with the XLA version, at the shape that each device will see."""
+    spec, mesh, backend = blueprint.spec, blueprint.mesh, blueprint.attention
+    split = mesh.shape[TENSOR]
+    shape = {"heads": spec.heads // split, "kv_heads": stored_kv_heads(spec, mesh) // split, "head_dim": spec.head_dim}
+    with jax.default_device(mesh.local_devices[0]), jax.default_matmul_precision(blueprint.precision):
+        sample = sample_batch(CHECK_ROWS, **shape, page_size=page_size, dtype=blueprint.dtype)
+
+        def run(backend: str) -> np.ndarray:
+            output, log_sum_exp, _ = jax.jit(partial(paged_attention, backend=backend))(*sample)
+            return np.concatenate([np.asarray(output, np.float32).ravel(), np.asarray(log_sum_exp).ravel()])
+
+        expected = run("xla")
+        try:
+            difference = np.abs(run(backend) - expected).max()
+        except Exception as error:
+            raise Error(
+                f"the {backend} attention kernel failed; start with --attention xla ({brief(error)})"
+            ) from error
+    if not difference <= TOLERANCE:  # NaN fails too
+        raise Error(
+            f"the {backend} attention kernel differs from the XLA version by {difference:.3g} on this device; "
+            "start with --attention xla"
+        )
+    logger.info("The %s attention kernel agrees with the XLA version, to %.1e", backend, difference)

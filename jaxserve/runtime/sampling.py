@@ -1,0 +1,102 @@
+"""Sampling on the device, each row with its own values. Logits are float32 `[rows, vocab]`.
+
+The order is bias and penalties, temperature, min-p, top-k, top-p. Each stage is skipped when no row uses it, and leaves
+the rows that do not use it exactly as they were, so a row's token never depends on its neighbours.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.core import limits
+from jaxserve.runtime.slots import Slots
+
+DROPPED = -1e30  # the logit of a token that cannot be drawn; finite, so that no row becomes NaN
+
+
+class Choice(NamedTuple):
+    token: Array  # [rows]
+    logprob: Array  # [rows]
+    top_tokens: Array  # [rows, alternatives]
+    top_logprobs: Array  # [rows, alternatives]
+    finite: Array  # [rows]
+
+
+def choose(logits: Array, slots: Slots, slot: Array, position: Array, live: Array, *, processed: bool) -> Choice:
+    """Pick the token at `position` for each `live` row."""
+    temperature = slots.temperature[slot]
+    random = live & (temperature > 0)
+
+    def stage(rows: Array, change: Callable[[Array], Array], scores: Array) -> Array:
+        return lax.cond(rows.any(), lambda: jnp.where(rows[:, None], change(scores), scores), lambda: scores)
+
+    def draw(scores: Array) -> tuple[Array, Array]:
+        min_p, top_k, top_p = slots.min_p[slot], slots.top_k[slot], slots.top_p[slot]
+        scores /= jnp.where(random, temperature, 1)[:, None]
+        scores = stage(random & (min_p > 0), lambda x: _keep_min_p(x, min_p), scores)
+        scores = stage(random & (top_k > 0), lambda x: _keep_best(x, jnp.ones_like(x), top_k), scores)
+        scores = stage(random & (top_p < 1), lambda x: _keep_best(x, jax.nn.softmax(x), top_p), scores)
+        noise = _noise(slots.key[slot], position, scores.shape[1])
+        return jnp.argmax(scores + jnp.where(random[:, None], noise, 0), axis=-1), scores
+
+    scores = stage(live & slots.adjusted[slot], lambda x: _adjust(x, slots, slot, position), logits)
+    token, scores = lax.cond(random.any(), draw, lambda x: (jnp.argmax(x, axis=-1), x), scores)
+    wanted = jnp.where(live, slots.logprobs[slot], -1).max()
+    return describe(scores if processed else logits, token, wanted)._replace(finite=jnp.isfinite(logits).all(axis=-1))
+
+
+def describe(logits: Array, token: Array, wanted: Array) -> Choice:
+    """Logprobs of `token` if `wanted` is 0 or more, and of the alternatives if it is above 0."""
+    rows, count = len(logits), min(limits.ALTERNATIVES, logits.shape[1])
+    total = lax.cond(wanted >= 0, lambda: jax.nn.logsumexp(logits, axis=-1), lambda: jnp.zeros(rows))
+    top, top_tokens = lax.cond(
+        wanted > 0,
+        lambda: tuple(lax.top_k(logits, count)),
+        lambda: (jnp.zeros((rows, count)), jnp.zeros((rows, count), jnp.int32)),
+    )
+    logprob = logits[jnp.arange(rows), token] - total
+    return Choice(token, logprob, top_tokens, top - total[:, None], jnp.isfinite(logprob))
+
+
+def _adjust(logits: Array, slots: Slots, slot: Array, position: Array) -> Array:
+    """Repetition sees the prompt and the output; presence and frequency see the output only."""
+    uses, repetition = slots.in_output[slot], slots.repetition_penalty[slot, None]
+    logits += slots.bias[slot]
+    penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(slots.in_prompt[slot] | (uses > 0), penalised, logits)
+    logits -= slots.frequency_penalty[slot, None] * uses + slots.presence_penalty[slot, None] * (uses > 0)
+    return jnp.where(slots.is_stop[slot] & (position < slots.stops_from[slot])[:, None], DROPPED, logits)
+
+
+def _keep_min_p(scores: Array, min_p: Array) -> Array:
+    return jnp.where(scores >= (scores.max(axis=-1) + jnp.log(min_p))[:, None], scores, DROPPED)
+
+
+def _keep_best(scores: Array, weights: Array, enough: Array) -> Array:
+    """Keep the fewest best tokens whose weights add up to `enough`, and any that tie with the last of them.
+
+    There is no sort. The cut-off is found a bit at a time, on integers that are ordered as the scores are.
+    """
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
+    order = jnp.where(bits >> 31 == 0, bits | jnp.uint32(2**31), ~bits)
+
+    def raise_cut(turn: Array, cut: Array) -> Array:
+        trial = cut | (jnp.uint32(2**31) >> turn.astype(jnp.uint32))
+        weight = jnp.where(order >= trial[:, None], weights, 0).sum(axis=-1)
+        return jnp.where((weight >= enough) & (weight > 0), trial, cut)  # one token survives even if `enough` is 0
+
+    cut = lax.fori_loop(0, 32, raise_cut, jnp.zeros(len(scores), jnp.uint32))
+    return jnp.where(order >= cut[:, None], scores, DROPPED)
+
+
+def _noise(keys: Array, positions: Array, vocab_size: int) -> Array:
+    """Gumbel noise that depends on the seed and the position alone, so that scheduling cannot change a draw."""
+
+    def one(key: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (vocab_size,), jnp.float32)
+
+    return jax.vmap(one)(keys, positions)

@@ -1,0 +1,136 @@
+"""Turns options, a model and the machine's free memory into fixed shapes."""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.options import Options
+from jaxserve.core.shapes import Shapes
+from jaxserve.models.layers import Blueprint
+from jaxserve.runtime.programs import SCORE_TILE, describe_pool
+
+logger = logging.getLogger(__name__)
+
+
+class Defaults(NamedTuple):
+    dtype: str
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    memory_fraction: float
+
+
+DEFAULTS = {
+    "cpu": Defaults("float32", 64, 256, 16, 0.1),
+    "gpu": Defaults("bfloat16", 256, 2048, 32, 0.9),
+    "tpu": Defaults("bfloat16", 256, 2048, 128, 0.9),
+}
+
+
+def with_defaults(options: Options, platform: str) -> Options:
+    unset = {
+        name: value for name, value in DEFAULTS[platform]._asdict().items() if getattr(options, name) in (None, "auto")
+    }
+    return replace(options, **unset)
+
+
+class Memory(NamedTuple):
+    """Bytes on each device, before the weights load."""
+
+    free: int
+    total: int | None  # None on a CPU, whose memory belongs to other programs too
+
+
+def measure_memory(blueprint: Blueprint) -> Memory:
+    stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
+    if all(stats):
+        total = min(entry["bytes_limit"] for entry in stats)
+        return Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return Memory(free // len(stats), None)
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory) -> Shapes:
+    """`options` has been through `with_defaults`."""
+    assert options.max_num_seqs and options.max_num_batched_tokens and options.page_size and options.memory_fraction
+    spec = blueprint.spec
+    context = options.max_model_len or spec.context
+    if not 2 <= context <= spec.context:
+        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
+    wanted = Shapes(
+        context=context,
+        slots=options.max_num_seqs,
+        budget=options.max_num_batched_tokens,
+        page_size=options.page_size,
+        pages=0,
+    )
+    page_bytes = spec.layers * bytes_per_device(describe_pool(blueprint, 1, wanted.page_size))
+    needed = weight_bytes + _workspace_bytes(_fit_budget(wanted, options), blueprint)
+    spare = memory.free - needed
+    if spare < page_bytes:
+        raise InvalidArgument(
+            f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use more "
+            "devices, bfloat16, or a lower --max-num-seqs or --max-num-batched-tokens"
+        )
+
+    pages = options.num_pages
+    if pages is None:
+        fraction = options.memory_fraction
+        share = spare * fraction if memory.total is None else spare - memory.total * (1 - fraction)
+        # The pool's shape is in the compile cache's key, so it must not follow every small change in free memory.
+        pages = _round_down(int(share // page_bytes), bits=1 if memory.total is None else 6)
+        pages = min(pages, wanted.slots * wanted.pages_for(context) * 2)  # full slots, and as much again to cache
+        if pages * wanted.page_size < 2:
+            raise InvalidArgument(f"--memory-fraction {fraction} leaves no room for the KV pool; raise it")
+    elif pages * page_bytes > spare:
+        raise InvalidArgument(
+            f"--num-pages {pages} needs {_gib(pages * page_bytes)} on each device, and {_gib(spare)} is left after the "
+            f"weights; use at most {spare // page_bytes}"
+        )
+
+    capacity = pages * wanted.page_size
+    logger.info("KV pool: %d pages of %d tokens, %s on each device", pages, wanted.page_size, _gib(pages * page_bytes))
+    if capacity < context:
+        logger.warning("The context is cut from %d to %d tokens, which is what the KV pool holds", context, capacity)
+    shapes = _fit_budget(replace(wanted, pages=pages, context=min(context, capacity)), options)
+    if shapes.budget > wanted.budget:
+        logger.info("Without chunked prefill a step must hold any prompt, so its budget is %d tokens", shapes.budget)
+    return shapes
+
+
+def _fit_budget(shapes: Shapes, options: Options) -> Shapes:
+    """Unchunked, the longest prompt has to fit beside every other slot's decode."""
+    least = 0 if options.chunked_prefill else shapes.context + shapes.slots - 2
+    return replace(shapes, budget=max(shapes.budget, least))
+
+
+def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+    """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
+    spec = blueprint.spec
+    slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * shapes.pages_for(shapes.context))
+    activations = shapes.budget * 4 * (4 * spec.mlp_size // blueprint.mesh.size + 16 * spec.hidden_size)
+    logits = max(shapes.rows, SCORE_TILE) * 4 * spec.vocab_size * 6
+    return slots + activations + logits
+
+
+def _round_down(number: int, bits: int) -> int:
+    """Keep the leading `bits` binary digits."""
+    spare_bits = max(number.bit_length() - bits, 0)
+    return number >> spare_bits << spare_bits
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,58 @@
+"""From a `Start` message to a warm runner. Whatever can be refused is refused before the weights load."""
+
+import logging
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.core.errors import Error, brief
+from jaxserve.core.families import FAMILIES
+from jaxserve.core.messages import Ready, Start
+from jaxserve.models.checkpoint import RandomWeights, Safetensors, Source
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.sharding import make_mesh
+from jaxserve.models.weights import load_weights, settle_head
+from jaxserve.runtime import compile_cache
+from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
+from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory, with_defaults
+
+logger = logging.getLogger(__name__)
+
+
+def start_runner(start: Start) -> tuple[Runner, Ready]:
+    devices = _devices()
+    platform = devices[0].platform
+    options, spec = with_defaults(start.options, platform), start.spec
+    assert options.page_size
+    compile_cache.use_cache(options.compilation_cache_dir)
+    dtype = jnp.dtype(options.dtype)
+    mesh = make_mesh(spec, devices, options.tensor_parallel_size)
+    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype)
+    logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
+
+    source: Source
+    if options.load_format == "dummy":
+        source = RandomWeights(options.seed or 0, dtype)
+    else:
+        source = Safetensors(start.shards, FAMILIES[spec.family])
+        spec = settle_head(spec, source)
+    blueprint = Blueprint(spec, mesh, dtype, attention)
+    model = Decoder(blueprint)
+    shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
+    if attention == platform:
+        check_kernel(blueprint, shapes.page_size)
+    load_weights(model, spec, source)
+    processed = options.logprobs_mode == "processed_logprobs"
+    runner = Runner(model, Programs(blueprint, shapes, start.vocab_size, processed_logprobs=processed))
+    return runner, Ready(shapes, platform, attention, mesh.size)
+
+
+def _devices() -> Sequence[jax.Device]:
+    try:
+        return jax.devices()
+    except RuntimeError as error:
+        raise Error(f"JAX cannot use this machine's accelerator; is another program on it? ({brief(error)})") from error

@@ -1,0 +1,99 @@
+"""A step as pure functions: `begin`, `run_layers` for each block of layers, then `sample` and perhaps `score`.
+
+The first two are compiled for each bucket of tokens, and `sample` for each bucket of rows. What passes between them
+has the largest bucket's shape, so that the numbers of programs add and do not multiply.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxserve.models.decoder import Layer, Stem
+from jaxserve.runtime.batch import Batch
+from jaxserve.runtime.sampling import Choice, choose, describe
+from jaxserve.runtime.slots import Slots
+from pallas_kernels.paged_attention import Rows
+from pallas_kernels.paged_attention.layout import expand
+
+
+class Step(NamedTuple):
+    """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
+
+    slot: Array  # of a row
+    count: Array
+    start: Array
+    samples: Array
+    token_slot: Array  # of a token
+    token_position: Array
+
+
+def bind(slots: Slots, slot: Array, values: Slots) -> Slots:
+    return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, values)
+
+
+def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slots, Step, Array]:
+    """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
+    batch = Batch(*packed)
+    budget = len(batch.slot)
+    start = slots.cursor[batch.slot]
+    row, index, real = expand(batch.count[: len(slots.cursor)], jnp.arange(tokens))
+    slot, position = jnp.where(real, batch.slot[row], 0), jnp.where(real, start[row] + index, 0)
+    hidden = stem.embed(slots.tokens[slot, position], position)
+    slots = slots._replace(
+        cursor=slots.cursor.at[batch.slot].add(batch.count, mode="drop"),
+        page_table=slots.page_table.at[batch.table_slot[:tokens], batch.table_index[:tokens]].set(
+            batch.page[:tokens], mode="drop"
+        ),
+    )
+
+    def padded(array: Array) -> Array:
+        return jnp.zeros((budget, *array.shape[1:]), array.dtype).at[:tokens].set(array)
+
+    return (
+        slots,
+        Step(batch.slot, batch.count, start, batch.samples > 0, padded(slot), padded(position)),
+        padded(hidden),
+    )
+
+
+def run_layers(
+    layers: Sequence[Layer], pools: Sequence[Array], hidden: Array, step: Step, page_table: Array, *, tokens: int
+) -> tuple[list[Array], Array]:
+    most = min(tokens, len(page_table))
+    rows = Rows(step.count[:most], step.start[:most], step.slot[:most], page_table)
+    x, written = hidden[:tokens], []
+    for layer, pool in zip(layers, pools, strict=True):
+        x, pool = _run_layer(layer, x, pool, step.token_position[:tokens], rows)
+        written.append(pool)
+    return written, hidden.at[:tokens].set(x)
+
+
+_run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use
+
+
+def sample(
+    stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int, processed: bool
+) -> tuple[Slots, tuple[Array, Choice]]:
+    """Append a token to each slot whose row samples. Also returns the cursors.
+
+    A row in the middle of its prompt gets logits too: they show whether the KV that it wrote is finite.
+    """
+    slot, count, samples = step.slot[:rows], step.count[:rows], step.samples[:rows]
+    cursor = step.start[:rows] + count
+    logits = stem.logits(hidden[jnp.cumsum(count) - 1], slots.bias.shape[1])
+    choice = choose(logits, slots, slot, cursor, samples, processed=processed)
+    slot = jnp.where(samples, slot, len(slots.cursor))
+    slots = slots._replace(
+        tokens=slots.tokens.at[slot, cursor].set(choice.token, mode="drop"),
+        in_output=slots.in_output.at[slot, choice.token].add(1, mode="drop"),
+    )
+    return slots, (cursor, choice)
+
+
+def score(stem: Stem, slots: Slots, hidden: Array, step: Step, tile: Array, alternatives: Array) -> Choice:
+    """Logprobs of the tokens that follow those of the batch listed in `tile`."""
+    logits = stem.logits(hidden[tile], slots.bias.shape[1])
+    return describe(logits, slots.tokens[step.token_slot[tile], step.token_position[tile] + 1], alternatives)

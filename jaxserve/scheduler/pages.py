@@ -1,0 +1,70 @@
+"""The pool's pages: who holds them, and which can be found again by the key of their content."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+
+
+class PagePool:
+    """Each page is held (it has references), cached (it has none, but has a key) or free."""
+
+    def __init__(self, size: int) -> None:
+        self.references = [0] * size
+        self.free = list(reversed(range(size)))
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.key_of: dict[int, bytes] = {}
+        self._page_of: dict[bytes, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.cached)
+
+    def take(self, count: int) -> list[int]:
+        """Hold `count` pages to write to, evicting cached ones when none is free."""
+        while len(self.free) < count:
+            self.forget([next(iter(self.cached))])
+        pages = [self.free.pop() for _ in range(count)]
+        for page in pages:
+            self.references[page] = 1
+        return pages
+
+    def take_cached(self, keys: Iterable[bytes]) -> list[int]:
+        """Hold the pages of the longest run of `keys` that is published."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            self.cached.pop(page, None)
+            self.references[page] += 1
+            pages.append(page)
+        return pages
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end and what remains of it can still be found.
+        for page in reversed(pages):
+            self.references[page] -= 1
+            if self.references[page] == 0:
+                if page in self.key_of:
+                    self.cached[page] = None
+                else:
+                    self.free.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Let others find a full page. If two requests computed the same page, the first one's stays."""
+        if self._page_of.setdefault(key, page) == page:
+            self.key_of[page] = key
+
+    def forget(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if page in self.key_of:
+                del self._page_of[self.key_of.pop(page)]
+            if page in self.cached:
+                del self.cached[page]
+                self.free.append(page)
+
+    def available_after(self, holdings: Iterable[Sequence[int]]) -> Iterator[int]:
+        """How many pages would be available after each of `holdings` is released in turn."""
+        available, released = self.available, Counter[int]()
+        for pages in holdings:
+            released.update(pages)
+            available += sum(released[page] == self.references[page] for page in pages)
+            yield available
