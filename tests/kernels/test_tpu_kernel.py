@@ -1,0 +1,180 @@
+"""What the shared suite cannot see in the TPU kernel: its copies, its two cores, and the real compiler's verdict."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pallas_kernels.paged_attention import Rows, View, paged_attention, unsupported
+from pallas_kernels.paged_attention.samples import sample_batch
+from tests.tpu import TOPOLOGIES, tpu_devices
+
+SHAPE = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": jnp.float32}
+# Each core gets several tiles of each sweep, and tiles of one, two and three blocks.
+BUSY = [(1100, 1), (0, 1), (500, 140), (0, 0), (30, 1), (7, 2), (64, 1), (0, 3), (1030, 2), (5, 1)]
+
+# The interpreter misses a race between copies that share an entry of the vector clock, so it gets many. An eager copy
+# that nobody awaits leaves its semaphore raised, where a lazy one would never run.
+STRICT = pltpu.InterpretParams(
+    detect_races=True, dma_execution_mode="eager", num_cores_or_threads=2, vector_clock_size=1024
+)
+
+
+def run(backend, sample):
+    with jax.default_matmul_precision("highest"):
+        return jax.block_until_ready(jax.jit(functools.partial(paged_attention, backend=backend))(*sample))
+
+
+def assert_same(actual, expected):
+    for one, other in zip(actual[:2], expected[:2], strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-5, rtol=2e-5, equal_nan=False)
+
+
+def faults(capsys):
+    """The interpreter raises for neither fault. It prints them, and resets its `races_found` flag at each launch."""
+    return set(re.findall("RACE DETECTED|non-zero count", capsys.readouterr().out))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("view", [View(), View(offset=2, stride=3, window=2)], ids=["causal", "tiles_with_no_cells"])
+def test_two_cores_neither_race_nor_leave_a_copy_unawaited(view, capsys):
+    sample = sample_batch(BUSY, **SHAPE, view=view)
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        actual = run("tpu-interpret", sample)
+    assert faults(capsys) == set()
+    assert_same(actual, run("xla", sample))
+
+
+@pytest.mark.parametrize(
+    ("order", "expected"),
+    [("wait read", set()), ("read wait", {"RACE DETECTED"}), ("", {"non-zero count"})],
+    ids=["sound", "read_too_soon", "never_awaited"],
+)
+def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
+    def kernel(source, output, buffer, semaphore):
+        copy = pltpu.async_copy(source.at[0], buffer.at[0], semaphore)
+        for action in order.split():
+            if action == "wait":
+                copy.wait()
+            else:
+                output[...] = buffer[0]
+
+    source = jnp.ones((1, 8, 128))
+    pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct(source.shape[1:], source.dtype),
+        in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
+        scratch_shapes=[pltpu.VMEM(source.shape, source.dtype), pltpu.SemaphoreType.DMA(())],
+        interpret=STRICT,
+    )(source).block_until_ready()
+    jax.effects_barrier()
+    assert faults(capsys) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spans", "changes"),
+    [
+        ([(530, 1), (505, 20)], {"page_size": 4}),
+        ([(800, 1), (370, 20)], {"page_size": 48, "heads": 14}),
+        ([(40, 1), (3, 40)], {"heads": 48, "kv_heads": 3}),
+    ],
+    ids=["table_in_two_pieces", "pages_of_48_and_groups_of_7", "heads_in_three_turns"],
+)
+def test_kernel_matches_the_xla_version_across_its_own_boundaries(spans, changes, capsys):
+    sample = sample_batch(spans, **SHAPE | changes)
+    assert_same(run("tpu-interpret", sample), run("xla", sample))
+    assert faults(capsys) == set()
+
+
+@pytest.mark.slow
+def test_the_last_cell_of_a_131072_token_table_is_read_in_bounds():
+    sample = sample_batch([(131071, 1), (131068, 4)], **SHAPE | {"heads": 2, "kv_heads": 1}, view=View(window=40))
+    sample = sample._replace(rows=sample.rows._replace(page_table=sample.rows.page_table[:, :8192]))
+    assert_same(run("tpu-interpret", sample), run("xla", sample))
+
+
+@pytest.mark.slow
+def test_layers_run_in_one_program_with_heads_split_over_devices(capsys):
+    mesh, by_head = Mesh(jax.devices()[:2], ("heads",)), P(None, "heads")
+    *arrays, rows, _ = sample_batch([(40, 1), (3, 9)], **SHAPE)
+    arguments = *jax.device_put(arrays, NamedSharding(mesh, by_head)), jax.device_put(rows, NamedSharding(mesh, P()))
+
+    def two_layers(backend):
+        attention = functools.partial(paged_attention, backend=backend)
+        layer = jax.shard_map(attention, mesh=mesh, in_specs=(*[by_head] * 4, P()), out_specs=by_head, check_vma=False)
+
+        def model(queries, keys, values, pool, rows):
+            queries, _, pool = layer(queries, keys, values, pool, rows)
+            return layer(queries, keys, values, pool, rows)
+
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(model).lower(*arguments).compile()(*arguments)
+
+    assert_same(two_layers("tpu-interpret"), two_layers("xla"))
+    assert faults(capsys) == set()
+
+
+def test_pages_that_do_not_fill_registers_are_refused_on_hardware_only():
+    assert unsupported("tpu", 4, 128, 8, jnp.bfloat16) == "needs a page size that is a multiple of 16, not 8"
+    assert unsupported("tpu", 4, 128, 8, jnp.float32) is None
+    assert unsupported("tpu-interpret", 4, 128, 8, jnp.bfloat16) is None
+
+
+def test_float16_and_huge_pages_are_refused():
+    assert unsupported("tpu", 4, 128, 16, jnp.float16) == "needs bfloat16 or float32, not float16"
+    assert unsupported("tpu", 4, 128, 512, jnp.bfloat16) == "needs a page size of at most 256, not 512"
+
+
+def compile_for(
+    topology, *, heads=32, kv_heads=8, head_dim=128, tokens=2048, page_size=16, dtype=jnp.bfloat16, **view_options
+):
+    """`paged_attention` for 256 rows of up to 131,072 tokens, and the donated pool of about 1 GiB that it takes."""
+    mesh = Mesh(tpu_devices(topology)[:1], ("device",))
+
+    def array(*shape, dtype=jnp.int32):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
+
+    page = kv_heads, page_size, 2 * head_dim
+    pool = array(2**30 // (math.prod(page) * jnp.dtype(dtype).itemsize), *page, dtype=dtype)
+    fresh = [array(tokens, count, head_dim, dtype=dtype) for count in (heads, kv_heads, kv_heads)]
+    rows = Rows(array(256), array(256), array(256), array(256, 131072 // page_size))
+    step = jax.jit(functools.partial(paged_attention, backend="tpu"), donate_argnums=3)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_matmul_precision("highest"):
+        return step.lower(*fresh, pool, rows, View(array(), **view_options)).compile(), pool
+
+
+V5E, V5P, V6E, TPU7X = TOPOLOGIES
+COMPILES = {
+    "llama_8b": (V6E, {}),
+    "llama_8b_16_tokens": (TPU7X, {"tokens": 16, "page_size": 128}),
+    "groups_of_3": (V5E, {"heads": 9, "kv_heads": 3, "head_dim": 64, "tokens": 200, "page_size": 32}),
+    "no_grouping": (V5P, {"heads": 12, "kv_heads": 12, "head_dim": 64, "tokens": 5, "page_size": 64}),
+    "heads_of_256": (V6E, {"heads": 8, "kv_heads": 4, "head_dim": 256, "tokens": 128, "window": 1024}),
+    "32_kv_heads": (TPU7X, {"kv_heads": 32, "tokens": 128, "page_size": 256}),
+    "stride_and_window": (V5E, {"heads": 8, "kv_heads": 2, "tokens": 16, "stride": 4, "window": 4096}),
+    "float32": (V5P, {"heads": 4, "kv_heads": 1, "tokens": 16, "page_size": 8, "dtype": jnp.float32}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", COMPILES)
+def test_real_compiler_takes_the_kernel_and_updates_the_pool_in_place(case):
+    topology, options = COMPILES[case]
+    compiled, pool = compile_for(topology, **options)
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
+    results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    pool_sized = {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == pool.size}
+    assert pool_sized <= {"parameter", "bitcast", "fusion", "scatter"}
+    assert "scatter" in pool_sized
+    assert re.search(r'"cost_estimate":\{"flops":"[1-9]', text)
