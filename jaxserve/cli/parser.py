@@ -72,18 +72,18 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
 
 def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) -> None:
     group = parser.add_argument_group("sampling", "Unset values come from the model's generation_config.json.")
+    lists: dict[str, dict[str, Any]] = {
+        "stop": {"action": "append", "metavar": "TEXT"},
+        "stop_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
+        "logit_bias": {"action": "append", "type": _bias, "metavar": "ID=BIAS"},
+    }
     for entry in fields(SamplingParams):
         if entry.name in left_out:
             continue
-        settings: dict[str, Any] = {
-            "stop": {"action": "append", "metavar": "TEXT"},
-            "stop_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
-            "logit_bias": {"action": "append", "type": _bias, "metavar": "ID=BIAS"},
-        }.get(entry.name) or (
-            {"action": argparse.BooleanOptionalAction}
-            if entry.type is bool
-            else {"type": entry.metadata["range"].kind, "metavar": "N"}
-        )
+        if entry.metadata["range"]:
+            settings = {"type": entry.metadata["range"].kind, "metavar": "N"}
+        else:
+            settings = lists.get(entry.name, {"action": argparse.BooleanOptionalAction})
         group.add_argument(flag(entry.name), dest=f"sampling.{entry.name}", help=entry.metadata["help"], **settings)
 
 
@@ -115,4 +115,6 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def given_sampling(arguments: argparse.Namespace) -> SamplingParams:
     values = _given(arguments, "sampling.")
-    return SamplingParams(**values | {"logit_bias": dict(values.get("logit_bias", ())) or None})
+    if "logit_bias" in values:
+        values["logit_bias"] = dict(values["logit_bias"])
+    return SamplingParams(**values)

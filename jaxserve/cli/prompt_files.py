@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -16,7 +15,7 @@ import msgspec
 
 from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import plain_name, read_text
+from jaxserve.core.files import parse_number, plain_name, read_text
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
 
 logger = logging.getLogger(__name__)
@@ -74,16 +73,13 @@ def _value(name: str, value: Any) -> Any:
     """A sampling value from JSON or from a cell, where everything is text."""
     allowed = _SAMPLING[name].metadata["range"]
     try:
-        if isinstance(value, str) and allowed:
-            if allowed.kind is int and re.search(r"[.,]\d{3}\b", value):
-                raise InvalidArgument(f"{name} {brief(value, 40)!r} is ambiguous; write it without separators")
-            value = value.strip().replace(",", ".")
-        elif isinstance(value, str) and name in ("stop_token_ids", "logit_bias"):
-            value = msgspec.json.decode(value)
-        kind = allowed.kind if allowed else _SAMPLING[name].type
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.MsgspecError:
-        raise InvalidArgument(f"{name} cannot be {brief(value, 40)!r}") from None
+        if allowed:
+            return parse_number(str(value), allowed.kind)
+        if isinstance(value, str) and name in ("stop_token_ids", "logit_bias"):
+            value = json.loads(value)
+        return msgspec.convert(value, _SAMPLING[name].type, strict=False, str_keys=True)
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise InvalidArgument(f"{name} cannot be {brief(value, 40)!r}: {error}") from None
 
 
 def _numbered(text: str) -> Iterator[tuple[int, str]]:
@@ -113,10 +109,10 @@ def _table(text: str) -> Records:
     number = start + 1
     try:
         for row in rows:
-            cells = [cell.strip() for cell in row]
-            if any(cell for cell, name in zip_longest(cells, header) if name is None):
+            cells = _trimmed(row)
+            if len(cells) > len(header):
                 raise InvalidArgument(f"line {number} has more cells than the header; put quotes round its text")
-            if any(cells) and cells != header:
+            if cells and cells != header:
                 yield number, [(name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name]
             number = start + rows.line_num + 1
     except csv.Error as error:
@@ -127,7 +123,15 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     # With a single column no separator is tried, so that a prompt may have commas without quotes.
     for index, line in enumerate(lines):
         for separator in _NO_SEPARATOR, *",;\t|":
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+            cells = _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
             if "prompt" in map(plain_name, cells):
                 return index, separator, cells
     raise InvalidArgument("no row has a column named prompt; add a header, or use a .txt file with one prompt a line")
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    """Without spaces round a cell, or the empty cells that spreadsheets leave at the end."""
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

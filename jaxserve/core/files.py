@@ -1,6 +1,9 @@
 """Reading a file that the user named."""
 
 import json
+import re
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,17 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InvalidArgument(f"{path} must hold a JSON object")
     return content
+
+
+def parse_number(text: str, kind: type) -> Any:
+    """A number as someone typed it, with a decimal point or comma. The `ValueError` says what is wrong."""
+    if kind is int and re.search(r"[.,]\d{3}\b", text):
+        raise ValueError("it is ambiguous, so write it without separators")
+    with suppress(ArithmeticError):
+        number = Decimal(text.replace(",", "."))
+        if kind is float or (abs(number) < 10**30 and number == int(number)):
+            return kind(number)
+    raise ValueError("expected a whole number" if kind is int else "expected a number")
 
 
 def plain_name(name: object) -> str:

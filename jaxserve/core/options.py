@@ -60,7 +60,7 @@ class Options:
     )
 
     page_size: Count | None = _option(
-        MEMORY, None, "tokens in a page (default: 16; 32 on a GPU, 128 on a TPU)", "block_size"
+        MEMORY, None, "tokens in a page (default: 16; 64 on a GPU, 128 on a TPU)", "block_size"
     )
     num_pages: Count | None = _option(MEMORY, None, "pages in the pool (default: from free memory)")
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = _option(

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -9,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple, cast
 
 from jaxserve.core import limits
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.errors import InvalidArgument, brief
 
 type Message = Mapping[str, str]
 type Prompt = str | Sequence[int] | Sequence[Message]
@@ -35,17 +36,15 @@ class Range(NamedTuple):
     def check(self, name: str, value: Any) -> Any:
         """Return the value as a plain `int` or `float`."""
         typed = isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool)
-        if (
-            typed
-            and self.low <= value <= self.high
-            and value != math.inf
-            and not (self.above_low and value == self.low)
-        ):
-            return self.kind(value)
+        if typed and abs(value) <= sys.float_info.max:  # so neither NaN nor infinite
+            number = self.kind(value)
+            if self.low <= number <= self.high and not (self.above_low and number == self.low):
+                return number
         noun = "a whole number" if self.kind is int else "a finite number"
         low = f"above {self.low}" if self.above_low else f"at least {self.low}"
         high = "" if self.high == math.inf else f" and at most {self.high}"
-        raise InvalidArgument(f"{name} must be {noun} {low}{high}, not {value if typed else type(value).__name__}")
+        given = brief(value, 30) if typed else type(value).__name__
+        raise InvalidArgument(f"{name} must be {noun}, {low}{high}, not {given}")
 
 
 TOKEN_ID = Range(int, 0, limits.INT32)

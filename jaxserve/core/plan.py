@@ -1,13 +1,15 @@
 """What the scheduler asks of the device, and what comes back."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from jaxserve.core.messages import RequestSpec
 from jaxserve.core.outputs import Logprob
 
 
-class Bind(NamedTuple):
+class Bind(Struct, frozen=True):
     """Put a request in a slot. Its cursor starts after the pages that it found in the prefix cache."""
 
     slot: int
@@ -16,7 +18,7 @@ class Bind(NamedTuple):
     cached_pages: Sequence[int]
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True):
     """Advance a slot by `count` tokens. A prompt chunk, a decode and a recompute differ only in that number."""
 
     slot: int
@@ -28,12 +30,12 @@ class Row(NamedTuple):
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
 
 
-class Plan(NamedTuple):
+class Plan(Struct, frozen=True):
     binds: Sequence[Bind] = ()
     rows: Sequence[Row] = ()
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True):
     """One a row."""
 
     cursor: int  # how many of the slot's tokens now have KV

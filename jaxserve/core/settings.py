@@ -12,7 +12,7 @@ import msgspec
 import yaml
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import plain_name, read_text
+from jaxserve.core.files import parse_number, plain_name, read_text
 from jaxserve.core.options import SERVER, Options, flag
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -72,7 +72,9 @@ def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, 
 
 def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     option = spelling.option
-    word = str(value).strip().lower()
+    # Everything goes through text, so that a Path, a dtype, a NumPy number and a quoted number all read as meant.
+    text = value.__name__ if isinstance(value, type) else str(value)
+    word = text.strip().lower()
     if option.type is bool:
         if word not in _TRUTH:
             raise InvalidArgument(f"{label} must be true or false, not {brief(value, 40)!r}")
@@ -82,13 +84,18 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
             raise InvalidArgument(f"{label} must be one of {', '.join(allowed)}, not {brief(value, 40)!r}")
         return word
     try:
-        # Through text, so that a Path, a NumPy number and a quoted number all read as meant.
-        if not isinstance(value, list | dict):
-            value = str(value).strip()
-        return msgspec.convert(value, option.type, strict=False)
-    except msgspec.ValidationError as error:
-        expected = str(error).split(", got")[0].replace(" | null", "").replace("`", "").lower()
-        raise InvalidArgument(f"{label} cannot be {brief(value, 40)!r}: {expected}") from None
+        if kind := _number_kind(option):
+            return msgspec.convert(parse_number(text, kind), option.type)
+        return msgspec.convert(value if isinstance(value, list | dict) else text, option.type)
+    except (ValueError, msgspec.ValidationError) as error:
+        reason = str(error).replace(" | null", "").replace("`", "").lower()
+        raise InvalidArgument(f"{label} cannot be {brief(value, 40)!r}: {reason}") from None
+
+
+def _number_kind(option: Field[Any]) -> type | None:
+    described = msgspec.inspect.type_info(option.type)
+    kinds = {msgspec.inspect.IntType: int, msgspec.inspect.FloatType: float}
+    return kinds.get(type(getattr(described, "types", [described])[0]))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -98,7 +105,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InvalidArgument(f"the config file {path} must end in .toml, .yaml or .yml")
     try:
         content = tomllib.loads(read_text(path)) if suffix == ".toml" else _read_yaml(read_text(path))
-    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
         raise InvalidArgument(f"cannot parse {path}: {brief(error)}") from None
     if not isinstance(content, dict):
         raise InvalidArgument(f"{path} must hold options by name, such as `max-num-seqs: 8`")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Sized
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -70,7 +70,7 @@ class Intake:
             raise InvalidArgument("stop needs a tokenizer and this model has none; use stop_token_ids")
 
         layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
-        values = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
         limit = len(ids) + self._output_room(len(ids), params)
         stop_ids |= frozenset() if params.ignore_eos else self._model.end_ids

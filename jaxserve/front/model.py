@@ -86,7 +86,7 @@ def _sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParam
         path = Path(choice).expanduser()
         generation = read_json_object(path if path.is_file() else path / GENERATION_CONFIG)
     try:
-        values = {name: generation.get(name) for name in _DEFAULTED}
+        values: dict[str, Any] = {name: generation.get(name) for name in _DEFAULTED}
         return SamplingParams(max_tokens=generation.get("max_new_tokens"), **values)
     except InvalidArgument as error:
         raise InvalidArgument(f"{GENERATION_CONFIG}: {error}; mend it, or use --generation-config vllm") from None

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,7 +26,7 @@ ENGINE = "-m", "jaxserve.launch"
 GOODBYE_SECONDS = 2  # for the last statuses to reach their clients
 
 
-async def serve(options: Options, engine_arguments: Sequence[str] = ENGINE) -> None:
+async def serve(options: Options) -> None:
     """Serve until SIGINT or SIGTERM. Raises if the server cannot start, or loses its engine."""
     stop = asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
@@ -43,7 +43,7 @@ async def serve(options: Options, engine_arguments: Sequence[str] = ENGINE) -> N
         addresses = f"gRPC on {host}:{port}, HTTP on {host}:{http_socket.getsockname()[1]}"
         await grpc_server.start()
         logger.info("Starting %s: %s", options.model, addresses)
-        async with serve_http(readiness, http_socket), spawn_engine(engine_arguments) as process:
+        async with serve_http(readiness, http_socket), spawn_engine(ENGINE) as process:
             reason = "the server is stopping"
             try:
                 await _first(stop.wait(), _run(options, process, readiness, addresses))

@@ -1,6 +1,7 @@
 """Keeps compiled programs between starts, and counts compilations."""
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 
 def use_cache(folder: str | None) -> None:
     """`folder` is the option's value: a place, "off", or None for the default."""
-    place = None if folder == "off" else folder or jax.config.jax_compilation_cache_dir
+    place = None if folder == "off" else folder or os.environ.get("JAX_COMPILATION_CACHE_DIR")
     if folder != "off" and "://" not in (place or ""):
         path = Path(place).expanduser() if place else user_cache_path("jaxserve") / "compiled"
         try:  # JAX would go on without a word

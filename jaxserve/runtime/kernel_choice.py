@@ -33,6 +33,8 @@ def choose_kernel(asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype
         reason = f"runs on a {platform.upper()}, and JAX is using a {device.platform.upper()}"
     elif backend == "gpu" and getattr(device, "compute_capability", None) != "9.0":
         reason = f"needs a Hopper GPU, and this is {device.device_kind}"
+    elif backend == "gpu-interpret" and mesh.size > 1:
+        reason = "runs on one device only"  # the interpreter's devices do not wait for one another
     else:
         reason = unsupported(backend, spec.heads // stored_kv_heads(spec, mesh), spec.head_dim, page_size, dtype)
     if reason is None:

@@ -82,21 +82,21 @@ class Programs:
         stem, layers = self._model.stem, list(self._model.layers[: self.block])
         budget, number = self.shapes.budget, self._describe(np.int32(0))
         hidden = self._describe(np.zeros(self.blueprint.spec.hidden_size, self.blueprint.dtype), budget)
-        rows = self._describe(step.Step(*[np.int32(0)] * 3, np.False_, *[np.int32(0)] * 2), budget)
+        rows = step.Step(*self._describe([number] * len(step.Step._fields), budget))
         match key.name:
             case "bind":
                 return self._jit(step.bind, donate=(0,)).trace(self.slots, number, self._slot)
             case "begin":
-                function = partial(step.begin, tokens=key.bucket)
-                return self._trace_with(stem, function, self.slots, self._describe(pack(Plan(), self.shapes)))
+                batch = self._describe(pack(Plan(), self.shapes))
+                return self._trace_with(stem, partial(step.begin, tokens=key.bucket), self.slots, batch)
             case "layers":
-                function = partial(step.run_layers, tokens=key.bucket)
+                run_layers = partial(step.run_layers, tokens=key.bucket)
                 arguments = [self.pool] * self.block, hidden, rows, self.slots.page_table
                 outputs = [self.pool.sharding] * self.block, self._everywhere
-                return self._trace_with(layers, function, *arguments, donate=(1, 2), outputs=outputs)
+                return self._trace_with(layers, run_layers, *arguments, donate=(1, 2), outputs=outputs)
             case "sample":
-                function = partial(step.sample, rows=key.bucket, processed=self._processed)
-                return self._trace_with(stem, function, self.slots, hidden, rows)
+                sample = partial(step.sample, rows=key.bucket, processed=self._processed)
+                return self._trace_with(stem, sample, self.slots, hidden, rows)
             case _:
                 tile = self._describe(number, SCORE_TILE)
                 return self._trace_with(stem, step.score, self.slots, hidden, rows, tile, number, donate=())
@@ -113,7 +113,7 @@ class Programs:
         weights, structure = jax.tree.flatten(modules)
 
         def program(weights: list[jax.Array], *arguments: Any) -> Any:
-            return function(structure.unflatten(weights), *arguments)
+            return function(jax.tree.unflatten(structure, weights), *arguments)
 
         program.__name__ = getattr(function, "func", function).__name__  # for profiles
         return self._jit(program, donate, outputs).trace(weights, *arguments)

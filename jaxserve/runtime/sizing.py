@@ -29,7 +29,7 @@ class Defaults(NamedTuple):
 
 DEFAULTS = {
     "cpu": Defaults("float32", 64, 256, 16, 0.1),
-    "gpu": Defaults("bfloat16", 256, 2048, 32, 0.9),
+    "gpu": Defaults("bfloat16", 256, 2048, 64, 0.9),
     "tpu": Defaults("bfloat16", 256, 2048, 128, 0.9),
 }
 

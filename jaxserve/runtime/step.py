@@ -23,7 +23,7 @@ class Step(NamedTuple):
     """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
 
     slot: Array  # of a row
-    count: Array
+    count: Array  # type: ignore[assignment]
     start: Array
     samples: Array
     token_slot: Array  # of a token
@@ -54,7 +54,7 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slot
 
     return (
         slots,
-        Step(batch.slot, batch.count, start, batch.samples > 0, padded(slot), padded(position)),
+        Step(batch.slot, batch.count, start, batch.samples, padded(slot), padded(position)),
         padded(hidden),
     )
 
@@ -81,7 +81,7 @@ def sample(
 
     A row in the middle of its prompt gets logits too: they show whether the KV that it wrote is finite.
     """
-    slot, count, samples = step.slot[:rows], step.count[:rows], step.samples[:rows]
+    slot, count, samples = step.slot[:rows], step.count[:rows], step.samples[:rows] > 0
     cursor = step.start[:rows] + count
     logits = stem.logits(hidden[jnp.cumsum(count) - 1], slots.bias.shape[1])
     choice = choose(logits, slots, slot, cursor, samples, processed=processed)

@@ -21,7 +21,7 @@ MASKED = -1e30
 class Rows(NamedTuple):
     """The rows of a batch. Their tokens are packed in row order, and a row may have none."""
 
-    count: Array  # [rows] new tokens
+    count: Array  # type: ignore[assignment]  # [rows] new tokens
     position: Array  # [rows] position of the first new token
     slot: Array  # [rows] which line of the page table
     page_table: Array  # [slots, pages]; entries that a row does not need may name any page of the pool
@@ -52,7 +52,7 @@ class Tiles(NamedTuple):
 
     slot: Array
     token: Array  # index of the first query in the batch
-    count: Array
+    count: Array  # type: ignore[assignment]
     position: Array  # of the first query
     first_cell: Array  # the tile's queries see cells in [first_cell, end_cell); the rest may hold NaN
     end_cell: Array

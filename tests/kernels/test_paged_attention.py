@@ -38,6 +38,14 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_races(capfd):
+    """The interpreters only print a race. Each kernel's own tests show that they do."""
+    yield
+    jax.effects_barrier()
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
 def make(case):
     spans, changes = CASES[case]
     return sample_batch(spans, **SHAPE | changes)

@@ -1,0 +1,72 @@
+"""A model that cannot be served is refused with its cause."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers import AutoConfig
+
+from jaxserve import LLM, InvalidArgument
+from jaxserve.core.options import DEFAULT_MODEL, Options
+from jaxserve.front.model import open_model
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use a llama or gpt2"),
+        (tiny.LLAMA | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
+        (tiny.LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        (tiny.LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
+        (tiny.LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (tiny.LLAMA | {"hidden_act": "mish"}, "mish"),
+        (tiny.LLAMA | {"num_key_value_heads": 3}, "3 KV heads"),
+        (tiny.LLAMA | {"num_hidden_layers": 0}, "layers"),
+        (tiny.LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        (tiny.GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ([], "JSON object"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsupported_config_is_refused_before_weights_are_looked_for(tmp_path, config, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InvalidArgument, match=reason):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"lm_head.weight": None}, "no tensor lm_head.weight"),
+        ({"model.layers.1.self_attn.v_proj.weight": None}, "no tensor layers.1.self_attn.v_proj.weight"),
+        ({"model.norm.weight": np.ones(5, "f")}, r"norm.weight: the checkpoint has \(5,\), but .* \(32,\)"),
+        ({"model.norm.weight": np.ones(32, "b")}, "norm.weight .* is I8"),
+    ],
+)
+def test_wrong_tensor_is_named(tmp_path, change, reason):
+    weights = {name: values for name, values in (tiny.make_weights() | change).items() if values is not None}
+    with pytest.raises(InvalidArgument, match=reason):
+        LLM(tiny.write_model(tmp_path, weights=weights))
+
+
+def test_missing_or_cut_files_are_named(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(InvalidArgument, match=r"model\.safetensors is damaged"):
+        LLM(folder)
+    for name, reason in ("model.safetensors", "--load-format dummy"), ("config.json", "no config.json"):
+        (folder / name).unlink()
+        with pytest.raises(InvalidArgument, match=reason):
+            LLM(folder)
+    with pytest.raises(InvalidArgument, match="no folder"):
+        LLM(folder / "absent")
+
+
+def test_rope_theta_is_read_as_published_and_as_saved_again(tmp_path):
+    AutoConfig.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
+    assert "rope_theta" not in json.loads((tmp_path / "config.json").read_text())
+    published, saved = (open_model(Options(model=str(name), load_format="dummy")) for name in (DEFAULT_MODEL, tmp_path))
+    assert published.start.spec == saved.start.spec
+    assert published.start.spec.rope.theta == 100000

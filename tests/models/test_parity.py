@@ -1,0 +1,97 @@
+"""Tiny checkpoints against the logprobs that transformers gives for them."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from jaxserve import LLM, InvalidArgument, SamplingParams
+from jaxserve.core.model_spec import Rope
+from jaxserve.models.rope import rotate
+from jaxserve.models.sharding import make_mesh
+from scripts.bench.configs import TOY, write_config
+from tests import tiny
+
+
+def assert_matches(folder, variant, tolerance=2e-3, **options):
+    llm = LLM(folder, **tiny.OPTIONS | options)
+    (output,) = llm.generate([tiny.PROMPT], SamplingParams(max_tokens=20, temperature=0, prompt_logprobs=0))
+    logprobs = [entry.logprob for entry in output.prompt_logprobs[1:]]
+    np.testing.assert_allclose(logprobs, tiny.expected_logprobs(variant), atol=tolerance)
+    return output.token_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_logprobs_match_transformers(tmp_path, variant):
+    assert_matches(tiny.write_variant(tmp_path, variant), variant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "split"), [("biases", 2), ("biases", 4), ("gpt2", 4)])
+def test_tensor_parallelism_changes_nothing_even_with_fewer_kv_heads_than_devices(tmp_path, variant, split):
+    folder = tiny.write_variant(tmp_path, variant)
+    assert assert_matches(folder, variant, tensor_parallel_size=split) == assert_matches(folder, variant)
+
+
+@pytest.mark.slow
+def test_bfloat16_stays_close(tiny_llama):
+    assert_matches(tiny_llama, "untied", tolerance=0.3, dtype="bfloat16")
+
+
+def test_impossible_split_is_refused_with_those_that_work():
+    spec = tiny.spec_of(tiny.LLAMA | {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3})
+    with pytest.raises(InvalidArgument, match="2 cannot split 9 heads, 3 KV heads .* one of 1, 3$"):
+        make_mesh(spec, jax.devices(), 2)
+    with pytest.raises(InvalidArgument, match="JAX sees 4"):
+        make_mesh(tiny.spec_of(tiny.LLAMA), jax.devices(), 8)
+
+
+@pytest.mark.slow
+def test_shards_load_as_the_index_lists_them_and_other_files_are_ignored(tmp_path):
+    weights, weight_map = tiny.make_weights(), {}
+    folder = tiny.write_model(tmp_path, weights={name: -values for name, values in weights.items()})
+    for number in range(3):
+        part = dict(list(weights.items())[number::3])
+        save_file(part, folder / f"part-{number}.safetensors")
+        weight_map |= dict.fromkeys(part, f"part-{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert_matches(folder, "untied")
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(InvalidArgument, match=r"no part-1\.safetensors"):
+        LLM(folder)
+
+
+@pytest.mark.slow
+def test_rows_that_only_pad_the_vocabulary_are_never_given(tmp_path):
+    config = tiny.GPT2 | {"vocab_size": 320}
+    weights = tiny.make_weights(config, "embedding")
+    weights["ln_f.bias"][0], weights["wte.weight"][:, 0] = 10, -2  # every real logit is negative
+    weights["wte.weight"][tiny.VOCAB :] = 0
+    llm = LLM(tiny.write_model(tmp_path, config, weights), **tiny.OPTIONS)
+    params = SamplingParams(max_tokens=50, temperature=2, seed=0, ignore_eos=True, logprobs=20, prompt_logprobs=20)
+    (output,) = llm.generate([tiny.PROMPT], params)
+    entries = [*output.logprobs, *output.prompt_logprobs]
+    assert max(other.token_id for entry in entries for other in (entry, *entry.top)) < tiny.VOCAB
+
+
+@pytest.mark.slow
+def test_dummy_weights_follow_the_seed_and_the_prompt(tmp_path):
+    def tokens(seed):
+        llm = LLM(write_config(tmp_path, TOY), **tiny.OPTIONS, load_format="dummy", seed=seed)
+        params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+        return [output.token_ids for output in llm.generate([[3, 4, 5], [9, 8, 5]], params)]
+
+    first = tokens(0)
+    assert first == tokens(0) != tokens(1) and first[0] != first[1]
+
+
+@pytest.mark.parametrize("position", [257, 4095])
+def test_rope_angles_are_float32_in_a_bfloat16_model(position):
+    angles = position * 100000.0 ** (-np.arange(32) / 32)
+    rotated = rotate(jnp.ones((1, 1, 64), jnp.bfloat16), jnp.array([position]), Rope(theta=100000.0))
+    expected = np.concatenate([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])
+    np.testing.assert_allclose(np.asarray(rotated, np.float32)[0, 0], expected, atol=2**-7)

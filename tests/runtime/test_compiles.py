@@ -1,0 +1,80 @@
+"""The whole step at Llama-3.1-8B's shape, through the real TPU compiler and the CUDA lowering. Nothing runs."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxserve.core.options import Options
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime.programs import Key, Programs
+from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes, with_defaults
+from scripts.bench.configs import LLAMA_8B
+from tests import tiny
+from tests.tpu import TOPOLOGIES, tpu_devices
+
+pytestmark = pytest.mark.slow
+
+GIB_A_DEVICE = {"v5e": 15.75, "v5p": 95, "v6e": 31.25, "tpu7x": 94, "h100": 75, "cpu": 64}
+
+
+def programs_for(devices, platform, chip, split=None, **options):
+    """With the default options, as `serve` would make them."""
+    spec, size = tiny.spec_of(LLAMA_8B), int(GIB_A_DEVICE[chip] * 2**30)
+    options = with_defaults(Options(**options), platform)
+    attention = "xla" if platform == "cpu" else platform
+    blueprint = Blueprint(spec, make_mesh(spec, devices, split), jnp.dtype(options.dtype), attention)
+    weights = bytes_per_device(Decoder(blueprint))
+    shapes = choose_shapes(options, blueprint, weights, Memory(size, size))
+    return Programs(blueprint, shapes, spec.vocab_size, processed_logprobs=False), size - weights
+
+
+def assert_pool_stays_in_place(programs, compiled):
+    memory, pool = compiled.memory_analysis(), programs.pool
+    assert memory.alias_size_in_bytes >= programs.block * bytes_per_device(pool)
+    assert memory.temp_size_in_bytes < bytes_per_device(pool)
+    cells = math.prod(pool.sharding.shard_shape(pool.shape))
+    copied = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|copy-start|transpose)\(", compiled.as_text())
+    assert cells not in [math.prod(map(int, shape.split(","))) for shape in copied]
+
+
+@pytest.mark.parametrize(("topology", "split"), [*((name, None) for name in TOPOLOGIES), ("v6e:2x2", 1)])
+def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
+    devices = tpu_devices(topology)
+    programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
+    assert (programs.block, programs.blueprint.mesh.size) == (32, split or len(devices))
+    keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", 256), Key("score")
+    compiled = {key.name: programs.lower(key).compile() for key in keys}
+
+    assert_pool_stays_in_place(programs, compiled["layers"])
+    assert compiled["layers"].as_text().count('custom_call_target="tpu_custom_call"') == 32
+    for name in "bind", "begin", "sample":
+        assert compiled[name].memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots)
+    temporary = max(program.memory_analysis().temp_size_in_bytes for program in compiled.values())
+    assert bytes_per_device([programs.slots, [programs.pool] * 32]) + temporary < spare
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_whole_step_lowers_for_cuda(split):
+    programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
+    programs.block = 32  # as on a GPU
+    for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
+        assert "@main" in programs.lower(key, "cuda").as_text()
+    for tokens in 1, 128, 2048:
+        text = programs.lower(Key("layers", tokens), "cuda").as_text()
+        assert "mosaic_gpu" in text
+        assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 32 + 1  # the pools, and the hidden state
+
+
+def test_cpu_step_copies_no_pool_and_its_work_does_not_grow_with_the_longest_context():
+    costs = []
+    for context in 1024, 131072:
+        programs, _ = programs_for(jax.devices(), "cpu", "cpu", max_model_len=context, num_pages=8192)
+        compiled = programs.lower(Key("layers", 16)).compile()
+        assert_pool_stays_in_place(programs, compiled)
+        costs.append((compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes))
+    assert costs[1] == pytest.approx(costs[0], rel=0.001)

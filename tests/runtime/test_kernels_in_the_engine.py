@@ -1,0 +1,47 @@
+"""The whole server on each Pallas kernel, against the same server on the XLA version."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve import Client, SamplingParams
+from scripts.bench.server import Server
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+ON_CPU = jax.default_backend() == "cpu"
+KERNELS = ["tpu-interpret", "gpu-interpret"] if ON_CPU else [jax.default_backend()]
+CONFIG = tiny.LLAMA | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+OPTIONS = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 16, "num_pages": 8}
+PROMPTS = [tiny.PROMPT[:3], tiny.PROMPT[:21], tiny.PROMPT[5:14]]
+COUNT = 4 if ON_CPU else 20
+# A chip runs bfloat16, where rounding can flip a close choice. So the kernel's tokens are scored by the XLA server,
+# and each must be the best one there, or within rounding of it. In float32 that means the same tokens.
+TOLERANCE = 1e-4 if ON_CPU else 0.15
+
+
+def serve(folder, attention):
+    return Server(folder, *tiny.flags(OPTIONS), "--attention", attention, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+
+
+@pytest.mark.parametrize("attention", KERNELS)
+def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
+    folder = tiny.write_model(tmp_path, CONFIG)
+    params = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True, logprobs=0)
+    with serve(folder, attention) as server, Client(server.address) as client:
+        outputs = client.generate(PROMPTS, params)
+        assert (client.info().attention, client.stats().compilations_after_warmup) == (attention, 0)
+        assert f"with {attention} attention" in server.log and "RACE DETECTED" not in server.log
+        assert ON_CPU or "agrees with the XLA version" in server.log
+
+    whole = [prompt + output.token_ids for prompt, output in zip(PROMPTS, outputs, strict=True)]
+    with serve(folder, "xla") as server, Client(server.address) as client:
+        scored = client.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=1))
+    for output, reference in zip(outputs, scored, strict=True):
+        expected = reference.prompt_logprobs[-COUNT:]
+        logprobs = [entry.logprob for entry in expected]
+        np.testing.assert_allclose([entry.logprob for entry in output.logprobs], logprobs, atol=TOLERANCE)
+        np.testing.assert_allclose([entry.top[0].logprob for entry in expected], logprobs, atol=TOLERANCE)

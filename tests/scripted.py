@@ -1,0 +1,73 @@
+"""An engine with no JAX, for testing the front. A request's cache salt scripts what the device does for it.
+
+Run as a program, this is `jaxserve serve` on that engine.
+"""
+
+import json
+import sys
+import time
+
+from jaxserve.core.messages import Ready
+from jaxserve.core.outputs import Logprob
+from jaxserve.core.plan import Result
+from jaxserve.core.shapes import Shapes
+from jaxserve.engine.loop import Engine
+
+COMMAND = sys.executable, "-P", __file__, "serve"
+
+
+def script(**actions):
+    """`force`: the output's ids. `delay`: seconds a step. `crash`, `hang`, `nan`: at which output token."""
+    return json.dumps(actions)
+
+
+def usual_token(position):
+    return 40 + position % 50
+
+
+class ScriptedDevice:
+    compilations_after_warmup = 0
+
+    def __init__(self, shapes):
+        self.page_size, self.cursors = shapes.page_size, {}
+
+    def forward(self, plan):
+        self.cursors |= {bind.slot: len(bind.cached_pages) * self.page_size for bind in plan.binds}
+        for row in plan.rows:
+            self.cursors[row.slot] += row.count
+
+    def sample(self, plan):
+        cursors = [self.cursors[row.slot] for row in plan.rows]
+        return lambda: list(map(self.result, plan.rows, cursors))
+
+    def result(self, row, cursor):
+        actions = json.loads(row.spec.salt) if row.spec.salt.startswith("{") else {}
+        index, forced = cursor - len(row.spec.prompt), actions.get("force", [])
+        if actions.get("crash") == index:
+            raise RuntimeError("scripted crash")
+        time.sleep(3600 if actions.get("hang") == index else actions.get("delay", 0))
+        tokens = [forced[index] if index < len(forced) else usual_token(index)] if row.samples else []
+        alternatives = row.spec.sampling.logprobs
+        top = [Logprob(id, -1.0 - id) for id in range(alternatives or 0)]
+        logprobs = [Logprob(token, -0.5, top) for token in tokens if alternatives is not None]
+        scores = [Logprob(row.spec.prompt[cursor - row.count + offset + 1], -2.0) for offset in row.scored]
+        return Result(cursor, tokens, logprobs, scores, actions.get("nan") != index)
+
+
+def build_engine(start):
+    options, pages = start.options, start.options.num_pages or 4096
+    context = min(options.max_model_len or start.spec.context, pages * 16)
+    shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)
+    return Engine(ScriptedDevice(shapes), Ready(shapes, "cpu", "xla", 1), options)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        from jaxserve.cli import main
+        from jaxserve.front import server
+
+        server.ENGINE = (__file__,)
+        sys.exit(main())
+    from jaxserve.engine.process import run_engine
+
+    run_engine(int(sys.argv[1]), build_engine)
