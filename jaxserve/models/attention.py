@@ -16,16 +16,16 @@ class Attention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         spec = blueprint.spec
         self.blueprint = blueprint
-        hidden, kv_heads = {"hidden": spec.hidden_size}, stored_kv_heads(spec, blueprint.mesh)
+        self.kv_heads = stored_kv_heads(spec, blueprint.mesh)
         # A KV head's queries, key and value lie together, so that one split of the fused matrix suits all three.
-        fused = {"kv_heads": kv_heads, "parts": spec.heads // kv_heads + 2, "head_dim": spec.head_dim}
+        hidden, fused = {"hidden": spec.hidden_size}, {"kv_heads": (spec.heads + 2 * self.kv_heads) * spec.head_dim}
         self.qkv = Linear(blueprint, hidden, fused, bias=spec.attention_bias)
         self.out = Linear(blueprint, {"heads": spec.heads * spec.head_dim}, hidden, bias=spec.attention_bias)
 
     def __call__(self, x: Array, pool: Array, positions: Array, rows: Rows) -> tuple[Array, Array]:
         """`x` is `[tokens, hidden]`. Returns the output and the pool, with this batch's KV in it."""
         spec = self.blueprint.spec
-        fused = self.qkv(x)
+        fused = self.qkv(x).reshape(len(x), self.kv_heads, -1, spec.head_dim)
         queries = fused[:, :, :-2].reshape(len(x), spec.heads, spec.head_dim)
         keys, values = fused[:, :, -2], fused[:, :, -1]
         if spec.rope:

@@ -33,6 +33,8 @@ class Stem(nnx.Module):
     def logits(self, x: Array, vocab_size: int) -> Array:
         """`[tokens, hidden]` to float32 `[tokens, vocab_size]`, without the rows that only pad the vocabulary."""
         logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32)
+        # Split first and whole after, or XLA gathers the head's weights in place of its logits.
+        logits = lax.with_sharding_constraint(logits, placement(self.mesh, "tokens", "vocab"))
         return lax.with_sharding_constraint(logits, placement(self.mesh))[:, :vocab_size]
 
 

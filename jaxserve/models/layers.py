@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.core.model_spec import ModelSpec
-from jaxserve.models.sharding import placement
+from jaxserve.models.sharding import TENSOR, placement
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -44,15 +44,18 @@ class Blueprint:
 
 
 class Linear(nnx.Module):
-    """The model's one matmul. The weight is `[*outputs, inputs]`."""
+    """The model's one matmul. Each argument is an axis's name and size, and the weight is `[outputs, inputs]`.
+
+    A fused weight stays a plain matrix, since XLA's CPU backend would transpose any other shape at every step.
+    """
 
     def __init__(self, blueprint: Blueprint, inputs: dict[str, int], outputs: dict[str, int], *, bias: bool) -> None:
         self.weight = blueprint.weight(**outputs, **inputs)
         self.bias = blueprint.weight(**outputs) if bias else None
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
-        """`[tokens, inputs]` to `[tokens, *outputs]`."""
-        y = jnp.einsum("ti,...i->t...", x, self.weight[...], preferred_element_type=dtype)
+        """`[tokens, inputs]` to `[tokens, outputs]`."""
+        y = jnp.einsum("ti,oi->to", x, self.weight[...], preferred_element_type=dtype)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -74,14 +77,18 @@ class Norm(nnx.Module):
 
 
 class Mlp(nnx.Module):
+    """With a gate, the rows of `up` are each device's share of the gate followed by its share of the rest."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         spec = blueprint.spec
-        hidden, inner = {"hidden": spec.hidden_size}, {"mlp": spec.mlp_size}
-        self.activation, self.gated = spec.activation, spec.gated_mlp
-        self.up = Linear(blueprint, hidden, {"parts": 2 if self.gated else 1} | inner, bias=spec.mlp_bias)
-        self.down = Linear(blueprint, inner, hidden, bias=spec.mlp_bias)
+        hidden = {"hidden": spec.hidden_size}
+        self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, blueprint.mesh.shape[TENSOR]
+        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * spec.mlp_size}, bias=spec.mlp_bias)
+        self.down = Linear(blueprint, {"mlp": spec.mlp_size}, hidden, bias=spec.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
-        parts = self.up(x)  # [tokens, gate and up, mlp]
-        y = ACTIVATIONS[self.activation](parts[:, 0])
-        return self.down(y * parts[:, 1] if self.gated else y)
+        activate, y = ACTIVATIONS[self.activation], self.up(x)
+        if not self.gated:
+            return self.down(activate(y))
+        gate, rest = jnp.split(y.reshape(len(x), self.devices, -1), 2, axis=-1)
+        return self.down((activate(gate) * rest).reshape(len(x), -1))

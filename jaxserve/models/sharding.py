@@ -17,7 +17,6 @@ RULES: dict[str, str | None] = {
     "vocab": TENSOR,
     "hidden": None,
     "head_dim": None,
-    "parts": None,  # of a fused projection
     "tokens": None,
     "positions": None,
     "pages": None,

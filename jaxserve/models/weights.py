@@ -1,6 +1,5 @@
 """Fills a decoder with weights, a tensor at a time, each sent straight to the devices that hold it."""
 
-import math
 from dataclasses import replace
 
 import jax
@@ -11,6 +10,8 @@ from jaxserve.core.console import progress
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.checkpoint import Name, Safetensors, Source
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.sharding import TENSOR, stored_kv_heads
 
 EMBEDDING, HEAD = Name("stem.tokens", None, "weight"), Name("stem.head", None, "weight")
 
@@ -24,26 +25,31 @@ def settle_head(spec: ModelSpec, checkpoint: Safetensors) -> ModelSpec:
     return replace(spec, tied_head=np.array_equal(checkpoint.read(HEAD, shape), checkpoint.read(EMBEDDING, shape)))
 
 
-def load_weights(model: Decoder, spec: ModelSpec, source: Source) -> None:
+def load_weights(model: Decoder, blueprint: Blueprint, source: Source) -> None:
     for path, param in progress(list(nnx.to_flat_state(nnx.state(model))), "Loading weights"):
         module = ".".join("{}" if isinstance(part, int) else str(part) for part in path[:-1])
         layer = next((part for part in path if isinstance(part, int)), None)
         target = param.get_value()
-        values = _read(source, Name(module, layer, str(path[-1])), spec, target.shape).astype(target.dtype, copy=False)
+        values = _read(source, Name(module, layer, str(path[-1])), blueprint, target.shape).astype(
+            target.dtype, copy=False
+        )
         # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
         param.set_value(jax.device_put(values, target.sharding).block_until_ready())
 
 
-def _read(source: Source, name: Name, spec: ModelSpec, shape: tuple[int, ...]) -> np.ndarray:
-    """Read a tensor, and lay it out as the decoder holds it."""
-    outputs, inputs = (shape[:-1], shape[-1:]) if name.kind == "weight" and len(shape) > 1 else (shape, ())
+def _read(source: Source, name: Name, blueprint: Blueprint, shape: tuple[int, ...]) -> np.ndarray:
+    """Read a tensor, and put its rows in the decoder's order."""
+    spec, mesh, inputs = blueprint.spec, blueprint.mesh, shape[1:]
     if name in (EMBEDDING, HEAD):
         stored = source.read(name, (spec.vocab_size, *inputs))
         return stored if stored.shape == shape else np.pad(stored, [(0, shape[0] - spec.vocab_size), (0, 0)])
     if name.module.endswith(".qkv"):
         stored = source.read(name, ((spec.heads + 2 * spec.kv_heads) * spec.head_dim, *inputs))
-        return stored.reshape(-1, spec.head_dim, *inputs)[_heads_by_group(spec, groups=shape[0])]
-    return source.read(name, (math.prod(outputs), *inputs)).reshape(shape)
+        order = _heads_by_group(spec, stored_kv_heads(spec, mesh))
+        return stored.reshape(-1, spec.head_dim, *inputs)[order].reshape(shape)
+    if name.module.endswith(".up") and spec.gated_mlp:
+        return source.read(name, shape).reshape(2, mesh.shape[TENSOR], -1, *inputs).swapaxes(0, 1).reshape(shape)
+    return source.read(name, shape)
 
 
 def _heads_by_group(spec: ModelSpec, groups: int) -> np.ndarray:

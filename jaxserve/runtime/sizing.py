@@ -122,7 +122,7 @@ def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
     spec = blueprint.spec
     slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * shapes.pages_for(shapes.context))
     activations = shapes.budget * 4 * (4 * spec.mlp_size // blueprint.mesh.size + 16 * spec.hidden_size)
-    logits = max(shapes.rows, SCORE_TILE) * 4 * spec.vocab_size * 6
+    logits = max(shapes.rows, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 
 

@@ -45,7 +45,7 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
     if attention == platform:
         check_kernel(blueprint, shapes.page_size)
-    load_weights(model, spec, source)
+    load_weights(model, blueprint, source)
     processed = options.logprobs_mode == "processed_logprobs"
     runner = Runner(model, Programs(blueprint, shapes, start.vocab_size, processed_logprobs=processed))
     return runner, Ready(shapes, platform, attention, mesh.size)

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
+from jaxserve.core.options import Options
 from jaxserve.front.detokenizer import Detokenizer
 from jaxserve.front.model import open_model
-from jaxserve.core.options import Options
 from jaxserve.front.stops import StopStrings
 from tests import tiny
 from tests.scripted import script

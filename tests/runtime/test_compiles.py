@@ -42,7 +42,7 @@ def assert_pool_stays_in_place(programs, compiled):
     assert cells not in [math.prod(map(int, shape.split(","))) for shape in copied]
 
 
-@pytest.mark.parametrize(("topology", "split"), [*((name, None) for name in TOPOLOGIES), ("v6e:2x2", 1)])
+@pytest.mark.parametrize(("topology", "split"), list(zip(TOPOLOGIES, (None, None, 1, 2), strict=True)))
 def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     devices = tpu_devices(topology)
     programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
@@ -52,6 +52,8 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
 
     assert_pool_stays_in_place(programs, compiled["layers"])
     assert compiled["layers"].as_text().count('custom_call_target="tpu_custom_call"') == 32
+    head = programs.blueprint.spec.vocab_size * programs.blueprint.spec.hidden_size * 2
+    assert compiled["score"].memory_analysis().temp_size_in_bytes < head / 4  # logits are gathered, not weights
     for name in "bind", "begin", "sample":
         assert compiled[name].memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots)
     temporary = max(program.memory_analysis().temp_size_in_bytes for program in compiled.values())
@@ -70,11 +72,13 @@ def test_whole_step_lowers_for_cuda(split):
         assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 32 + 1  # the pools, and the hidden state
 
 
-def test_cpu_step_copies_no_pool_and_its_work_does_not_grow_with_the_longest_context():
+def test_cpu_step_copies_nothing_large_and_its_work_does_not_grow_with_the_longest_context():
     costs = []
     for context in 1024, 131072:
         programs, _ = programs_for(jax.devices(), "cpu", "cpu", max_model_len=context, num_pages=8192)
         compiled = programs.lower(Key("layers", 16)).compile()
         assert_pool_stays_in_place(programs, compiled)
+        weights = bytes_per_device(Decoder(programs.blueprint).layers[0].attention.qkv)
+        assert compiled.memory_analysis().temp_size_in_bytes < weights  # nor a weight
         costs.append((compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes))
     assert costs[1] == pytest.approx(costs[0], rel=0.001)

@@ -47,16 +47,19 @@ def assert_same(output, expected):
     np.testing.assert_allclose(values(output.logprobs), values(expected.logprobs), atol=1e-4)
 
 
+def fill_every_slot_and_page(llm):
+    llm.generate([[id] for id in range(4)], replace(GREEDY, max_tokens=127), progress=False)
+
+
 def preempted(llm, prompt, params, after_steps):
-    """Run a request, and evict it part of the way through by filling every slot with more urgent ones."""
+    """Run a request, and evict it part of the way through with more urgent ones, which overwrite its pages."""
     engine = engine_of(llm)
     job = llm._intake.accept(prompt, params, 1, str(np.random.random()))
     call = llm._stepper.open(job, "")
     for _ in range(after_steps):
         llm._stepper._calls.deliver(engine.step())
     before = engine.scheduler.stats().preemptions
-    # These fill the pool too, so that the victim's pages are really lost.
-    llm.generate([[id] * 100 for id in range(4)], replace(GREEDY, max_tokens=28), progress=False)
+    fill_every_slot_and_page(llm)
     assert engine.scheduler.stats().preemptions == before + 1
     return collect(llm._stepper.read(call))
 
@@ -149,7 +152,7 @@ def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeyp
 
 def test_padding_writes_touch_nothing(llm):
     runner = runner_of(llm)
-    llm.generate([[id] * 100 for id in range(4)], replace(GREEDY, max_tokens=28), progress=False)  # every slot and page
+    fill_every_slot_and_page(llm)
     before = jax.tree.map(np.array, (runner.slots, runner.pools))
     runner.forward(Plan(), tokens=8)
     runner.sample(Plan(), rows=4)()

@@ -33,7 +33,8 @@ def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
     params = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True, logprobs=0)
     with serve(folder, attention) as server, Client(server.address) as client:
         outputs = client.generate(PROMPTS, params)
-        assert (client.info().attention, client.stats().compilations_after_warmup) == (attention, 0)
+        assert client.info().attention == attention
+        assert ON_CPU or client.stats().compilations_after_warmup == 0  # an interpreter compiles helpers as it goes
         assert f"with {attention} attention" in server.log and "RACE DETECTED" not in server.log
         assert ON_CPU or "agrees with the XLA version" in server.log
 
