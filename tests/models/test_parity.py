@@ -44,7 +44,7 @@ def test_bfloat16_stays_close(tiny_llama):
 
 def test_impossible_split_is_refused_with_those_that_work():
     spec = tiny.spec_of(tiny.LLAMA | {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3})
-    with pytest.raises(InvalidArgument, match="2 cannot split 9 heads, 3 KV heads .* one of 1, 3$"):
+    with pytest.raises(InvalidArgument, match=r"2 cannot split 9 heads, 3 KV heads .* one of 1, 3$"):
         make_mesh(spec, jax.devices(), 2)
     with pytest.raises(InvalidArgument, match="JAX sees 4"):
         make_mesh(tiny.spec_of(tiny.LLAMA), jax.devices(), 8)
