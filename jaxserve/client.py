@@ -1,22 +1,23 @@
 """Clients for a running server. They import neither JAX nor transformers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Self
 
 import grpc
 
-from jaxserve.core.errors import Error, brief, error_for
+from jaxserve.core.errors import Error, QueueFull, brief, error_for
 from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
-from jaxserve.generator import Ask, Params, Prompts, TextGenerator, blame, make_ask, make_asks
+from jaxserve.generator import Ask, Params, Pending, Prompts, TextGenerator, blame, make_ask, make_asks
 from jaxserve.rpc import convert
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
-MOST_OPEN = 256  # calls of one batch: enough to fill a server's slots, and far from filling its queue
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs
     ("grpc.keepalive_time_ms", 30_000),  # so that a stream from a vanished machine ends
@@ -26,8 +27,6 @@ _OPTIONS = [
 
 class Client(TextGenerator):
     """`timeout` is the deadline of each call, in seconds. Every failure is a `jaxserve.Error`."""
-
-    _most_open = MOST_OPEN
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         self._address, self._timeout = address, timeout
@@ -54,13 +53,35 @@ class Client(TextGenerator):
             return method(request, timeout=self._timeout)
 
     @contextmanager
-    def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
-        call = self._stub.Generate(_generate_request(ask), timeout=self._timeout)
+    def _open(self, ask: Ask, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
+        call = (stub or self._stub).Generate(_generate_request(ask), timeout=self._timeout)
         try:
             with _own_errors(self._address):
                 yield map(convert.chunk_from_proto, call)
         finally:
             call.cancel()
+
+    @contextmanager
+    def _start_all(self, asks: Sequence[Ask]) -> Iterator[list[Pending]]:
+        # The batch has a channel of its own on the same connection. Closing it cancels whatever is left.
+        channel, threads = grpc.insecure_channel(self._address, _OPTIONS), ThreadPoolExecutor(_most_open(asks))
+        stub = InferenceServiceStub(channel)
+
+        def answer(ask: Ask, retries: int) -> Output:
+            try:
+                with self._open(ask, stub) as chunks:
+                    return collect(chunks)
+            except QueueFull as full:
+                if not retries:
+                    raise
+                time.sleep(full.retry_seconds)
+            return answer(ask, retries - 1)
+
+        try:
+            yield [threads.submit(answer, ask, _retries(asks)).result for ask in asks]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            channel.close()
 
 
 class AsyncClient:
@@ -95,16 +116,25 @@ class AsyncClient:
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int = 0, cache_salt: str = ""
     ) -> list[Output]:
         asks = make_asks(prompts, sampling_params, priority, cache_salt)
-        room = asyncio.Semaphore(MOST_OPEN)
+        room = asyncio.Semaphore(_most_open(asks))
 
-        async def answer(index: int) -> Output:
+        async def answer(ask: Ask, retries: int) -> Output:
+            try:
+                return collect([chunk async for chunk in self._stream(ask)])
+            except QueueFull as full:
+                if not retries:
+                    raise
+                await asyncio.sleep(full.retry_seconds)
+            return await answer(ask, retries - 1)
+
+        async def take_turn(index: int) -> Output:
             try:
                 async with room:
-                    return collect([chunk async for chunk in self._stream(asks[index])])
+                    return await answer(asks[index], _retries(asks))
             except Error as error:
                 raise blame(error, index, len(asks)) from None
 
-        tasks = [asyncio.create_task(answer(index)) for index in range(len(asks))]
+        tasks = [asyncio.create_task(take_turn(index)) for index in range(len(asks))]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -137,6 +167,16 @@ class AsyncClient:
             call.cancel()
 
 
+def _most_open(asks: Sequence[Ask]) -> int:
+    """Calls of a batch at once: enough to fill a server's slots, and with all their samples far below its queue."""
+    return min(256, 1024 // max((ask.params.n or 1 for ask in asks), default=1))
+
+
+def _retries(asks: Sequence[Ask]) -> int:
+    """A batch may be what fills the queue, so it waits for room. A single call reports a full queue at once."""
+    return 60 if len(asks) > 1 else 0
+
+
 def _generate_request(ask: Ask) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         **convert.prompt_to_proto(ask.prompt),
@@ -153,4 +193,7 @@ def _own_errors(address: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         code, details = error.code().name, error.details() or ""
+        trailers: Any = error.trailing_metadata() or ()
+        if pushback := [value for key, value in trailers if key == convert.PUSHBACK]:
+            raise QueueFull(details, retry_seconds=int(pushback[0]) / 1000) from None
         raise error_for(code, f"{address}: {brief(details)}" if code == "UNAVAILABLE" else details) from None

@@ -1,19 +1,19 @@
-"""`stream` and `generate`, which `LLM` and `Client` share. They differ only in how a request is opened."""
+"""`stream` and `generate`, which `LLM` and `Client` share. They differ only in how requests are started."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from jaxserve.core.console import progress as with_progress
 from jaxserve.core.errors import Error, InvalidArgument, error_for
-from jaxserve.core.outputs import Chunk, Output, collect
+from jaxserve.core.outputs import Chunk, Output
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Pending = Callable[[], Output] | Error  # what waits for an answer, or why it was refused
 
 
 class Ask(NamedTuple):
@@ -50,11 +50,13 @@ def blame(error: Error, index: int, total: int) -> Error:
 
 
 class TextGenerator(ABC):
-    _most_open: float  # requests of one batch
-
     @abstractmethod
     def _open(self, ask: Ask) -> AbstractContextManager[Iterator[Chunk]]:
         """Entering starts the request, and leaving frees it."""
+
+    @abstractmethod
+    def _start_all(self, asks: Sequence[Ask]) -> AbstractContextManager[list[Pending]]:
+        """The same for a batch."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -96,28 +98,16 @@ class TextGenerator(ABC):
 
 def answer_all(generator: TextGenerator, asks: Sequence[Ask], *, keep_going: bool) -> Generator[Output | Error]:
     """Yield each request's outcome, in order. Unless `keep_going`, the first error is raised and the rest cancelled."""
-    ahead: deque[tuple[ExitStack, Iterator[Chunk] | Error]] = deque()
 
-    def failure(index: int, error: Error) -> Error:
-        if keep_going:
-            return error
-        raise blame(error, index, len(asks)) from None
+    def checked[T](index: int, outcome: T) -> T:
+        if isinstance(outcome, Error) and not keep_going:
+            raise blame(outcome, index, len(asks))
+        return outcome
 
-    try:
-        for index in range(len(asks)):
-            while (opened := index + len(ahead)) < len(asks) and len(ahead) < generator._most_open:
-                stack = ExitStack()
-                try:
-                    ahead.append((stack, stack.enter_context(generator._open(asks[opened]))))
-                except Error as error:
-                    ahead.append((stack, failure(opened, error)))
-            stack, chunks = ahead.popleft()
+    with generator._start_all(asks) as started:
+        for index, pending in enumerate([checked(*numbered) for numbered in enumerate(started)]):
             try:
-                with stack:
-                    outcome = chunks if isinstance(chunks, Error) else collect(chunks)
+                outcome = pending if isinstance(pending, Error) else pending()
             except Error as error:
-                outcome = failure(index, error)
-            yield outcome
-    finally:
-        for stack, _ in ahead:
-            stack.close()
+                outcome = error
+            yield checked(index, outcome)

@@ -25,10 +25,11 @@ def main() -> NoReturn:
     import jax
 
     import jaxserve.runtime.startup  # noqa: F401
+    from jaxserve.models.sharding import possible_splits
 
     def build(start: Start) -> Engine:
         # A CPU can stand in for several devices, which lets anyone try tensor parallelism.
-        if (start.options.tensor_parallel_size or 1) > 1:
+        if start.options.tensor_parallel_size in possible_splits(start.spec):
             jax.config.update("jax_num_cpu_devices", start.options.tensor_parallel_size)
         return build_engine(start)
 

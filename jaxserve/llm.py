@@ -1,21 +1,21 @@
 """The engine in the caller's own process."""
 
-import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from os import PathLike
 from typing import Any
 
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.outputs import Chunk
+from jaxserve.core.outputs import Chunk, collect
 from jaxserve.core.settings import load_options
 from jaxserve.engine.loop import Engine
 from jaxserve.front.calls import Call, Calls
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model, open_model
-from jaxserve.generator import Ask, TextGenerator
+from jaxserve.generator import Ask, Pending, TextGenerator
 from jaxserve.launch import build_engine
 
 
@@ -24,8 +24,6 @@ class LLM(TextGenerator):
 
     It may be shared between threads, whose requests are then batched together.
     """
-
-    _most_open = math.inf
 
     def __init__(self, model: str | PathLike[str] | None = None, **options: Any) -> None:
         opened = open_model(load_options({"model": model, **options}))
@@ -47,6 +45,18 @@ class LLM(TextGenerator):
             yield stepper.read(call)
         finally:
             stepper.abandoned.append(call)
+
+    @contextmanager
+    def _start_all(self, asks: Sequence[Ask]) -> Iterator[list[Pending]]:
+        with ExitStack() as streams:
+
+            def start(ask: Ask) -> Pending:
+                try:
+                    return partial(collect, streams.enter_context(self._open(ask)))
+                except Error as error:
+                    return error
+
+            yield list(map(start, asks))
 
 
 class _Stepper:

@@ -75,7 +75,7 @@ def _value(name: str, value: Any) -> Any:
     try:
         if allowed:
             return parse_number(str(value), allowed.kind)
-        if isinstance(value, str) and name in ("stop_token_ids", "logit_bias"):
+        if isinstance(value, str) and (name in ("stop_token_ids", "logit_bias") or value.startswith('["')):
             value = json.loads(value)
         return msgspec.convert(value, _SAMPLING[name].type, strict=False, str_keys=True)
     except (ValueError, msgspec.MsgspecError) as error:
@@ -109,10 +109,10 @@ def _table(text: str) -> Records:
     number = start + 1
     try:
         for row in rows:
-            cells = _trimmed(row)
+            cells = _trimmed(row, "\n".join(lines[number - 1 : start + rows.line_num]))
             if len(cells) > len(header):
                 raise InvalidArgument(f"line {number} has more cells than the header; put quotes round its text")
-            if cells and cells != header:
+            if number > start + 1 and any(map(str.strip, cells)) and (cells != header or len(header) == 1):
                 yield number, [(name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name]
             number = start + rows.line_num + 1
     except csv.Error as error:
@@ -129,9 +129,9 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     raise InvalidArgument("no row has a column named prompt; add a header, or use a .txt file with one prompt a line")
 
 
-def _trimmed(row: list[str]) -> list[str]:
-    """Without spaces round a cell, or the empty cells that spreadsheets leave at the end."""
-    cells = [cell.strip() for cell in row]
+def _trimmed(row: list[str], source: str = "") -> list[str]:
+    """Without spaces round a cell, unless `source` has them in quotes, or the empty cells at a row's end."""
+    cells = [cell if '"' + cell.replace('"', '""') + '"' in source else cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
     return cells

@@ -33,4 +33,5 @@ def connect(arguments: Namespace) -> TextGenerator:
 
 
 def show(text: str) -> None:
+    text = text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
     print(text.translate(_VISIBLE) if sys.stdout.isatty() else text, end="", flush=True)

@@ -16,6 +16,12 @@ class InvalidArgument(Error, ValueError):
         super().__init__(message, code)
 
 
+class QueueFull(Error):
+    def __init__(self, message: str, code: str = "RESOURCE_EXHAUSTED", retry_seconds: float = 0) -> None:
+        super().__init__(message, code)
+        self.retry_seconds = retry_seconds
+
+
 def error_for(code: str, message: str) -> Error:
     """Rebuild an error that came over a wire."""
     return InvalidArgument(message) if code == "INVALID_ARGUMENT" else Error(message, code)

@@ -1,6 +1,7 @@
 """Reading a file that the user named."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from decimal import Decimal
@@ -10,9 +11,13 @@ from typing import Any
 from jaxserve.core.errors import InvalidArgument
 
 
+def user_path(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))  # `Path.expanduser` raises for an unknown user
+
+
 def read_text(path: str | Path) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        return user_path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:

@@ -8,4 +8,5 @@ ALTERNATIVES = 20
 SAMPLES = 128
 LOGIT_BIAS_ENTRIES = 1024
 LABEL_CHARACTERS = 256  # of a request id or a cache salt
+UNREAD_TOKENS = 500_000  # of one stream, counting alternatives; about 100 MB
 INT32 = 2**31 - 1

@@ -35,6 +35,19 @@ class Sampling(Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+    @property
+    def argmax_only(self) -> bool:
+        return self.greedy and self.logprobs is None and not self.adjusts_logits
+
 
 class RequestSpec(Struct, frozen=True, tag=True):
     """One sample to make. The front has checked it against the engine's `Shapes`."""

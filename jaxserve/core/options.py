@@ -52,7 +52,7 @@ class Options:
         MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
     )
     load_format: Literal["auto", "dummy"] = _option(MODEL, "auto", "dummy makes random weights from config.json")
-    seed: Annotated[int, Meta(ge=0)] | None = _option(
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = _option(
         MODEL, None, "seeds dummy weights, and the seeds of requests that bring none"
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _option(

@@ -149,6 +149,13 @@ def check_labels(request_id: Any, priority: Any, cache_salt: Any) -> None:
             raise InvalidArgument(f"{name} has {len(label)} characters; the limit is {limits.LABEL_CHARACTERS}")
 
 
+def prompt_size(prompt: Any) -> int:
+    """Characters, or token ids."""
+    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], Mapping):
+        return len(prompt)
+    return sum(len(entry["role"]) + len(entry["content"]) + 1 for entry in prompt)
+
+
 def check_prompt(prompt: Any) -> CheckedPrompt:
     """Tell text, token ids and chat messages apart."""
     if isinstance(prompt, str):

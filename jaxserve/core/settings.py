@@ -1,7 +1,6 @@
 """Gathers `Options`. A flag or keyword beats a `JAXSERVE_*` variable, which beats the config file."""
 
 import os
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from difflib import get_close_matches
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
-import yaml
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import parse_number, plain_name, read_text
+from jaxserve.core.files import parse_number, plain_name
 from jaxserve.core.options import SERVER, Options, flag
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -44,16 +42,19 @@ def load_options(given: Mapping[str, Any], *, serving: bool = False) -> Options:
     given = {name: value for name, value in given.items() if value is not None}
     config = given.pop("config", None) or os.environ.get("JAXSERVE_CONFIG")
     variables = {name: os.environ.get(f"JAXSERVE_{name.upper()}") or None for name in _SPELLINGS}
+    if (variables["port"] or "").startswith("tcp://"):  # Kubernetes sets this for a Service named jaxserve
+        del variables["port"]
     explicit = _parse(given, flag)
     if not serving and (
         misplaced := [name for name in explicit if _SPELLINGS[name].option.metadata["group"] == SERVER]
     ):
         raise InvalidArgument(f"{misplaced[0]} is an option of `jaxserve serve` only")
-    return Options(
-        **(_parse(_read_config(Path(config)), lambda name: f"{name} in {config}") if config else {})
-        | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}")
-        | explicit
-    )
+    stored = {}
+    if config:
+        from jaxserve.core.config_file import read_config  # YAML is slow to import, and `--help` needs this module
+
+        stored = _parse(read_config(Path(config)), lambda name: f"{name} in {config}")
+    return Options(**stored | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}") | explicit)
 
 
 def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, Any]:
@@ -96,39 +97,3 @@ def _number_kind(option: Field[Any]) -> type | None:
     described = msgspec.inspect.type_info(option.type)
     kinds = {msgspec.inspect.IntType: int, msgspec.inspect.FloatType: float}
     return kinds.get(type(getattr(described, "types", [described])[0]))
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """The file's keys. Sections, such as `[serve]`, only group them."""
-    suffix = path.suffix.lower()
-    if suffix not in (".toml", ".yaml", ".yml"):
-        raise InvalidArgument(f"the config file {path} must end in .toml, .yaml or .yml")
-    try:
-        content = tomllib.loads(read_text(path)) if suffix == ".toml" else _read_yaml(read_text(path))
-    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
-        raise InvalidArgument(f"cannot parse {path}: {brief(error)}") from None
-    if not isinstance(content, dict):
-        raise InvalidArgument(f"{path} must hold options by name, such as `max-num-seqs: 8`")
-    flat: dict[str, Any] = {}
-    for key, value in content.items():
-        for name, entry in value.items() if isinstance(value, dict) else [(key, value)]:
-            if flat.setdefault(name, entry) != entry:
-                raise InvalidArgument(f"{path} sets {name} twice; keep one")
-    return flat
-
-
-def _read_yaml(text: str) -> Any:
-    """Scalars stay text, so that YAML 1.1 does not turn `off` into False or a revision `0123` into 83."""
-
-    def build(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            names = [str(key.value) for key, _ in node.value]
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise yaml.YAMLError(f"{twice[0]} is set twice; keep one")
-            return {name: build(value) for name, (_, value) in zip(names, node.value, strict=True)}
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item) for item in node.value]
-        return None if node.tag.endswith(":null") else node.value
-
-    root = yaml.compose(text, yaml.SafeLoader)
-    return {} if root is None else build(root)

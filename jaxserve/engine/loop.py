@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, Ready, Report
+from jaxserve.core.messages import Cancel, Command, Ready, Report
 from jaxserve.core.options import Options
-from jaxserve.core.plan import Executor, Result
+from jaxserve.core.plan import Executor, Plan, Result
 from jaxserve.scheduler.scheduler import Scheduler
 
 
@@ -18,7 +18,7 @@ class Engine:
         )
         self._executor = executor
         self._overlap = options.async_scheduling
-        self._wait: Callable[[], list[Result]] | None = None  # for the step in flight
+        self._forwarded: Plan | None = None  # the step on the device, which has yet to sample
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Cancel):
@@ -27,18 +27,21 @@ class Engine:
             self.scheduler.submit(command)
 
     def step(self) -> Report:
-        """Start step N+1, then wait for step N. Without overlap, wait for N+1 too."""
+        """Start step N+1, then wait for step N. Without overlap, wait for N+1 itself.
+
+        N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
+        """
+        wait = self._sample()
         plan = self.scheduler.plan()
         if plan.rows:
             self._executor.forward(plan)
-        events = self._commit()
-        if plan.rows:
-            self._wait = self._executor.sample(plan)
+            self._forwarded = plan
         if not self._overlap:
-            events += self._commit()
+            wait = self._sample()
+        events = self.scheduler.commit(wait()) if wait else []
         compilations = self._executor.compilations_after_warmup
         return Report(events, replace(self.scheduler.stats(), compilations_after_warmup=compilations))
 
-    def _commit(self) -> list[Event]:
-        wait, self._wait = self._wait, None
-        return self.scheduler.commit(wait()) if wait else []
+    def _sample(self) -> Callable[[], list[Result]] | None:
+        plan, self._forwarded = self._forwarded, None
+        return self._executor.sample(plan) if plan else None

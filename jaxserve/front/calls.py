@@ -1,6 +1,7 @@
 """The live requests. It does no I/O, so the server and the in-process `LLM` both run on it."""
 
 import itertools
+import math
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,7 @@ MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below
 
 
 class Call:
-    """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds at most its own output."""
+    """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds up nobody."""
 
     def __init__(self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[[], None]) -> None:
         self.request_id, self.job = request_id, job
@@ -27,6 +28,7 @@ class Call:
         self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
         self.error: Error | None = None
         self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
+        self.unread_tokens = 0
         self.wake = wake
 
     @property
@@ -39,6 +41,7 @@ class Call:
             index = next(iter(self.unread))
             chunks = self.unread.pop(index)
             merged = join([chunks.popleft() for _ in range(min(len(chunks), MOST_MERGED))])
+            self.unread_tokens -= len(merged.token_ids)
             if chunks:
                 self.unread[index] = chunks
             return merged
@@ -48,7 +51,14 @@ class Call:
 
 
 class Calls:
-    def __init__(self, send: Callable[[Command], None], tokenizer: Tokenizer | None, shapes: Shapes) -> None:
+    def __init__(
+        self,
+        send: Callable[[Command], None],
+        tokenizer: Tokenizer | None,
+        shapes: Shapes,
+        most_unread: float = math.inf,
+    ) -> None:
+        self._most_unread = most_unread
         self._send, self._tokenizer, self._slots = send, tokenizer, shapes.slots
         self._ids = itertools.count()
         self._by_name: dict[str, Call] = {}
@@ -63,10 +73,11 @@ class Calls:
         """The engine's last, but for `waiting`, which also counts what it has not seen yet."""
         return replace(self._stats, waiting=max(len(self._by_id) - self._stats.running, 0))
 
-    def has_room(self, samples: int, max_waiting: int) -> bool:
+    def has_room(self, max_waiting: int) -> bool:
+        """For one more request. Its `n` may overshoot the limit, or a large one could never enter."""
         # Until the engine reports a queue, a burst may count on every slot.
         can_run = self._stats.running if self._stats.waiting and self.busy else self._slots
-        return len(self._by_id) + samples <= can_run + max_waiting
+        return len(self._by_id) < can_run + max_waiting
 
     def open(self, job: Job, request_id: str = "", wake: Callable[[], None] = lambda: None) -> Call:
         """Start a request. `wake` is called whenever it has something new to read."""
@@ -111,9 +122,13 @@ class Calls:
         if chunk.finish_reason:
             self._retire(call, event.id, cancel=event.ending is None)
         self._post(call, chunk)
+        if call.unfinished and call.unread_tokens * (1 + (call.job.params.logprobs or 0)) > self._most_unread:
+            message = f"the reader is more than {self._most_unread} tokens and alternatives behind; read sooner"
+            self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
 
     def _post(self, call: Call, chunk: Chunk) -> None:
         call.unread.setdefault(chunk.index, deque()).append(chunk)
+        call.unread_tokens += len(chunk.token_ids)
         call.wake()
 
     def _fail(self, call: Call, error: Error) -> None:

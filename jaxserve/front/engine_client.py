@@ -2,17 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from jaxserve.core.errors import Error
+from jaxserve.core import limits
+from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.messages import Ready, Report
 from jaxserve.core.outputs import Chunk
-from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.core.params import Prompt, SamplingParams, check_labels, prompt_size
 from jaxserve.front.calls import Call, Calls
 from jaxserve.front.engine_process import EngineProcess
 from jaxserve.front.intake import Intake
 from jaxserve.front.model import Model
+
+SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
+RETRY_SECONDS = 1.0
 
 
 class Stream:
@@ -37,15 +42,24 @@ class Stream:
 class EngineClient:
     def __init__(self, process: EngineProcess, model: Model, ready: Ready) -> None:
         self.model, self.ready = model, ready
-        self.calls = Calls(process.send, model.tokenizer, ready.shapes)
+        self.calls = Calls(process.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._process = process
         self._options = model.start.options
         self._intake = Intake(model, ready.shapes)
         self._silent_seconds = 0.0
+        self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
         self._closed: Error | None = None
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(self._intake.encode, prompt)
+        """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
+        if prompt_size(prompt) <= SHORT_PROMPT:
+            return self._intake.encode(prompt)
+        self._check_room()
+        self._tokenizing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._intake.encode, prompt)
+        finally:
+            self._tokenizing -= 1
 
     @asynccontextmanager
     async def generate(
@@ -53,9 +67,9 @@ class EngineClient:
     ) -> AsyncIterator[Stream]:
         """Leaving the block, for any reason, frees the request."""
         check_labels(request_id, priority, cache_salt)
-        self._check_room(params)
+        self._check_room()
         job = self._intake.accept(await self.tokenize(prompt), params, priority, cache_salt)
-        self._check_room(params)  # others may have come meanwhile
+        self._check_room()  # others may have come meanwhile
         news = asyncio.Event()
         call = self.calls.open(job, request_id, news.set)
         try:
@@ -63,12 +77,12 @@ class EngineClient:
         finally:
             self.calls.close(call)
 
-    def _check_room(self, params: SamplingParams) -> None:
+    def _check_room(self) -> None:
         if self._closed:
             raise Error(str(self._closed), self._closed.code)
-        if not self.calls.has_room(params.n or 1, self._options.max_waiting):
-            limit = self._options.max_waiting
-            raise Error(f"the waiting queue is full (--max-waiting {limit}); try again shortly", "RESOURCE_EXHAUSTED")
+        if not self.calls.has_room((limit := self._options.max_waiting) - self._tokenizing):
+            message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
+            raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""

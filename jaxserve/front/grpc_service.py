@@ -1,5 +1,6 @@
 """`jaxserve.v1.InferenceService`, and the gRPC server that carries it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
@@ -10,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from msgspec.structs import asdict
 
 from jaxserve.core import limits
-from jaxserve.core.errors import Error
+from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.version import VERSION
 from jaxserve.front.readiness import SERVICE, Readiness
 from jaxserve.rpc import convert
@@ -19,7 +20,6 @@ from jaxserve.v1 import inference_pb2_grpc
 
 type Context = grpc.aio.ServicerContext[Any, Any]
 
-PUSHBACK_MS = 1000
 # gRPC ignores a misspelt name, so each of these has a test of its effect.
 OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server binds the same port without an error
@@ -40,9 +40,8 @@ def _rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[A
         try:
             return await handler(self, request, context)
         except Error as error:
-            full = error.code == "RESOURCE_EXHAUSTED"
-            trailers = (("grpc-retry-pushback-ms", str(PUSHBACK_MS)),) if full else ()
-            await context.abort(grpc.StatusCode[error.code], str(error), trailers)
+            trailers = [(convert.PUSHBACK, f"{error.retry_seconds * 1000:.0f}")] if isinstance(error, QueueFull) else []
+            await context.abort(grpc.StatusCode[error.code], str(error), tuple(trailers))
 
     return guarded
 
@@ -64,7 +63,10 @@ class InferenceService:
         ) as stream:
             untold = not request.request_id
             async for chunk in stream:
-                message = convert.chunk_to_proto(chunk)
+                if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
+                    message = await asyncio.to_thread(convert.chunk_to_proto, chunk)
+                else:
+                    message = convert.chunk_to_proto(chunk)
                 if untold:
                     message.request_id, untold = stream.request_id, False
                 await context.write(message)

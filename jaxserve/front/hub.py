@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import read_json_object
+from jaxserve.core.files import read_json_object, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ class Repository:
     """`folder` has every file but the weights, which are fetched only once the rest has been accepted."""
 
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
-        self.name, self.folder = name, Path(name).expanduser()
-        self._cache = download_dir and Path(download_dir).expanduser()
+        self.name, self.folder = name, user_path(name)
+        self._cache = download_dir and user_path(download_dir)
         self._remote = not self.folder.is_dir()
         if "://" in name:
             raise InvalidArgument(f"cannot load {name}: give a local folder or a Hugging Face id, not a URL")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.messages import RequestSpec, Sampling
-from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt
+from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
 from jaxserve.front.model import Model
 
@@ -51,13 +51,16 @@ class Intake:
         tokenizer = self._model.tokenizer
         if tokenizer is None:
             raise InvalidArgument("this model has no tokenizer, so the prompt must be token ids; or use --tokenizer")
-        texts = (
-            [text for entry in checked.messages for text in entry.values()] if isinstance(checked, Chat) else [checked]
-        )
-        characters = sum(map(len, texts))
-        if characters > self.context * tokenizer.longest_token:
-            raise InvalidArgument(f"the prompt has {characters} characters, which cannot fit {self._limit}")
-        return tokenizer.encode(checked) if checked else []
+        if not checked:
+            return []
+        size = prompt_size(checked.messages if isinstance(checked, Chat) else checked)
+        # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
+        if (
+            size > self.context * tokenizer.longest_token
+            or (ids := tokenizer.encode(checked, 2 * self.context)) is None
+        ):
+            raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {self._limit}")
+        return ids
 
     def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str) -> Job:
         if not ids:

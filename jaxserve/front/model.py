@@ -3,12 +3,11 @@
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.families import describe_model, find_family
-from jaxserve.core.files import read_json_object, read_text
+from jaxserve.core.files import read_json_object, read_text, user_path
 from jaxserve.core.messages import Start
 from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
@@ -83,7 +82,7 @@ def _sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParam
     if choice in ("vllm", "none"):
         return SamplingParams()
     if choice != "auto":
-        path = Path(choice).expanduser()
+        path = user_path(choice)
         generation = read_json_object(path if path.is_file() else path / GENERATION_CONFIG)
     try:
         values: dict[str, Any] = {name: generation.get(name) for name in _DEFAULTED}

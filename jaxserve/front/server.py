@@ -32,6 +32,8 @@ async def serve(options: Options) -> None:
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
+    if options.port == options.http_port != 0:
+        raise InvalidArgument(f"--port is for gRPC and --http-port for HTTP, and both are {options.port}; change one")
     # The ports come first, so that a busy one is reported at once and probes get an answer during the start.
     readiness = Readiness()
     await readiness.set("the server is warming up")

@@ -1,9 +1,12 @@
 """Text and chats to token ids, and back."""
 
+from itertools import accumulate
 from pathlib import Path
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.params import Chat
+
+PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
 
 class Tokenizer:
@@ -36,9 +39,17 @@ class Tokenizer:
             except Exception:  # it parses; whether it takes a given conversation is that request's affair
                 pass
 
-    def encode(self, prompt: str | Chat) -> list[int]:
+    def encode(self, prompt: str | Chat, most: int) -> list[int] | None:
+        """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if len(text) > PIECE:
+            counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
+            if any(total > most for total in accumulate(counts)):
+                return None
         # A template writes its own start token, so the tokenizer must not add a second.
-        text, add_start = (prompt, True) if isinstance(prompt, str) else (self._render(prompt), False)
+        return self._ids(text, add_start=isinstance(prompt, str))
+
+    def _ids(self, text: str, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch form lets other threads run.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_start)[0].ids)
 

@@ -1,6 +1,7 @@
 """Building blocks. A module is built with descriptions of its weights, which `weights.py` then fills in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,10 +33,11 @@ class Blueprint:
     dtype: DTypeLike
     attention: str
 
-    @property
-    def precision(self) -> str:
-        """By default an accelerator multiplies float32 matrices with fewer bits."""
-        return "highest" if self.dtype == jnp.float32 else "default"
+    @contextmanager
+    def numerics(self) -> Iterator[None]:
+        """Trace under this, whatever the host program has set. By default accelerators round float32 in matmuls."""
+        with jax.enable_x64(False), jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default"):
+            yield
 
     def weight(self, **axes: int) -> nnx.Param:
         """Describe a weight by the names and sizes of its axes."""

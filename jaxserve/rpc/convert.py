@@ -6,6 +6,8 @@ from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
 from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt
 from jaxserve.v1 import inference_pb2 as pb
 
+PUSHBACK = "grpc-retry-pushback-ms"
+
 _REASON_TO_PROTO = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     FinishReason.STOP: pb.FINISH_REASON_STOP,

@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from platformdirs import user_cache_path
 
 from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.files import user_path
 
 logger = logging.getLogger(__name__)
 _compilations = 0
@@ -33,7 +33,7 @@ def use_cache(folder: str | None) -> None:
     """`folder` is the option's value: a place, "off", or None for the default."""
     place = None if folder == "off" else folder or os.environ.get("JAX_COMPILATION_CACHE_DIR")
     if folder != "off" and "://" not in (place or ""):
-        path = Path(place).expanduser() if place else user_cache_path("jaxserve") / "compiled"
+        path = user_path(place) if place else user_cache_path("jaxserve") / "compiled"
         try:  # JAX would go on without a word
             path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path).close()

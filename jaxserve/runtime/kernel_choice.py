@@ -19,7 +19,9 @@ logger = logging.getLogger(__name__)
 
 # (position, count) of the rows in the check: long and short decodes, a first chunk and a later one.
 CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1)
-TOLERANCE = 0.04  # outputs are of order 1; bfloat16 rounding stays under half of this, and a wrong cell far above
+# Of a token's error to its output, since outputs shrink as contexts grow. Rounding to bfloat16 gives about 0.003, and
+# one cell missing in a thousand about 0.03.
+TOLERANCE = 0.015
 
 
 def choose_kernel(asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype: DTypeLike) -> str:
@@ -50,20 +52,22 @@ def check_kernel(blueprint: Blueprint, page_size: int) -> None:
     spec, mesh, backend = blueprint.spec, blueprint.mesh, blueprint.attention
     split = mesh.shape[TENSOR]
     shape = {"heads": spec.heads // split, "kv_heads": stored_kv_heads(spec, mesh) // split, "head_dim": spec.head_dim}
-    with jax.default_device(mesh.local_devices[0]), jax.default_matmul_precision(blueprint.precision):
+    with jax.default_device(mesh.local_devices[0]), blueprint.numerics():
         sample = sample_batch(CHECK_ROWS, **shape, page_size=page_size, dtype=blueprint.dtype)
 
-        def run(backend: str) -> np.ndarray:
+        def run(backend: str) -> tuple[np.ndarray, np.ndarray]:
             output, log_sum_exp, _ = jax.jit(partial(paged_attention, backend=backend))(*sample)
-            return np.concatenate([np.asarray(output, np.float32).ravel(), np.asarray(log_sum_exp).ravel()])
+            return np.asarray(output, np.float32).reshape(len(output), -1), np.asarray(log_sum_exp)
 
-        expected = run("xla")
+        expected, expected_sums = run("xla")
         try:
-            difference = np.abs(run(backend) - expected).max()
+            output, sums = run(backend)
         except Exception as error:
             raise Error(
                 f"the {backend} attention kernel failed; start with --attention xla ({brief(error)})"
             ) from error
+    errors = np.linalg.norm(output - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-9)
+    difference = np.maximum(errors.max(), np.abs(sums - expected_sums).max())
     if not difference <= TOLERANCE:  # NaN fails too
         raise Error(
             f"the {backend} attention kernel differs from the XLA version by {difference:.3g} on this device; "

@@ -17,7 +17,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import POOL_AXES, placement, stored_kv_heads
-from jaxserve.runtime import step
+from jaxserve.runtime import sampling, step
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
 
@@ -66,12 +66,11 @@ class Programs:
 
     def keys(self) -> Iterator[Key]:
         yield from (Key(name, tokens) for name in ("layers", "begin") for tokens in self.shapes.token_buckets)
-        yield from (Key("sample", rows) for rows in self.shapes.row_buckets)
+        yield from (Key(name, rows) for name in ("sample", "argmax") for rows in self.shapes.row_buckets)
         yield from (Key("score"), Key("bind"))
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
-        mesh, precision = self.blueprint.mesh.abstract_mesh, self.blueprint.precision
-        with jax.default_matmul_precision(precision), jax.sharding.use_abstract_mesh(mesh):
+        with self.blueprint.numerics(), jax.sharding.use_abstract_mesh(self.blueprint.mesh.abstract_mesh):
             return self._trace(key).lower(lowering_platforms=(platform,) if platform else None)
 
     @cached_property
@@ -94,8 +93,11 @@ class Programs:
                 arguments = [self.pool] * self.block, hidden, rows, self.slots.page_table
                 outputs = [self.pool.sharding] * self.block, self._everywhere
                 return self._trace_with(layers, run_layers, *arguments, donate=(1, 2), outputs=outputs)
-            case "sample":
-                sample = partial(step.sample, rows=key.bucket, processed=self._processed)
+            case "sample" | "argmax":
+                choose = partial(sampling.choose, processed=self._processed)
+                sample = partial(
+                    step.sample, rows=key.bucket, choose=choose if key.name == "sample" else sampling.argmax
+                )
                 return self._trace_with(stem, sample, self.slots, hidden, rows)
             case _:
                 tile = self._describe(number, SCORE_TILE)

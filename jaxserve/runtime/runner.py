@@ -50,8 +50,9 @@ class Runner:
                 weights, self.pools[index], self._hidden, self._step, self.slots.page_table
             )
 
-    def sample(self, plan: Plan, rows: int = 0) -> Callable[[], list[Result]]:
-        program = self._compiled[Key("sample", rows or bucket_for(len(plan.rows), self._shapes.row_buckets))]
+    def sample(self, plan: Plan, key: Key | None = None) -> Callable[[], list[Result]]:
+        name = "argmax" if all(row.spec.sampling.argmax_only for row in plan.rows) else "sample"
+        program = self._compiled[key or Key(name, bucket_for(len(plan.rows), self._shapes.row_buckets))]
         self.slots, sampled = program(self._stem, self.slots, self._hidden, self._step)
         starts = accumulate((row.count for row in plan.rows), initial=0)
         scored = [(start + index, row) for start, row in zip(starts, plan.rows, strict=False) for index in row.scored]
@@ -72,7 +73,8 @@ class Runner:
         for tokens in self._shapes.token_buckets:
             self.forward(plan, tokens)
         for rows in self._shapes.row_buckets:
-            self.sample(plan, rows)()
+            for name in "sample", "argmax":
+                self.sample(plan, Key(name, rows))()
         jax.block_until_ready(self._score([0], 1))
 
 

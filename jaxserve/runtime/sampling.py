@@ -48,6 +48,12 @@ def choose(logits: Array, slots: Slots, slot: Array, position: Array, live: Arra
     return describe(scores if processed else logits, token, wanted)._replace(finite=jnp.isfinite(logits).all(axis=-1))
 
 
+def argmax(logits: Array, *_: object) -> Choice:
+    """`choose` for a batch that asks for nothing else. It has no conditions, each of which makes a GPU's host wait."""
+    nothing = jnp.zeros((len(logits), 0))
+    return Choice(jnp.argmax(logits, axis=-1), nothing, nothing, nothing, jnp.isfinite(logits).all(axis=-1))
+
+
 def describe(logits: Array, token: Array, wanted: Array) -> Choice:
     """Logprobs of `token` if `wanted` is 0 or more, and of the alternatives if it is above 0."""
     rows, count = len(logits), min(limits.ALTERNATIVES, logits.shape[1])

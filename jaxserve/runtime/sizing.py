@@ -71,7 +71,7 @@ def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, mem
     if not 2 <= context <= spec.context:
         raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
     wanted = Shapes(
-        context=context,
+        context=min(context, (options.num_pages or context) * options.page_size),
         slots=options.max_num_seqs,
         budget=options.max_num_batched_tokens,
         page_size=options.page_size,
@@ -81,9 +81,10 @@ def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, mem
     needed = weight_bytes + _workspace_bytes(_fit_budget(wanted, options), blueprint)
     spare = memory.free - needed
     if spare < page_bytes:
+        size = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
         raise InvalidArgument(
             f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use more "
-            "devices, bfloat16, or a lower --max-num-seqs or --max-num-batched-tokens"
+            f"devices, bfloat16, or a lower {size} or --max-num-seqs"
         )
 
     pages = options.num_pages

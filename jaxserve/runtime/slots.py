@@ -8,7 +8,6 @@ from jaxserve.core.messages import RequestSpec
 from jaxserve.core.plan import Bind
 from jaxserve.core.shapes import Shapes
 
-GREEDY_BELOW = 1e-5
 _SAFE = 1e-15, 1e15  # divisors in this range keep float32 logits finite
 
 
@@ -42,18 +41,17 @@ def fill_slot(bind: Bind, shapes: Shapes, vocab_size: int) -> Slots:
     spec, sampling = bind.spec, bind.spec.sampling
     tokens = _array(shapes.context, np.int32, slice(len(bind.tokens)), bind.tokens)
     prompt, output = np.split(tokens[: len(bind.tokens)], [len(spec.prompt)])
-    penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     return Slots(
         tokens=tokens,
         cursor=np.int32(len(bind.cached_pages) * shapes.page_size),
         page_table=_array(shapes.pages_for(shapes.context), np.int32, slice(len(bind.cached_pages)), bind.cached_pages),
         key=np.array(divmod(sampling.seed, 2**32), np.uint32),
-        temperature=np.float32(0 if sampling.temperature < GREEDY_BELOW else min(sampling.temperature, _SAFE[1])),
+        temperature=np.float32(0 if sampling.greedy else min(sampling.temperature, _SAFE[1])),
         top_k=np.int32(sampling.top_k if sampling.top_k < vocab_size else 0),
         top_p=np.float32(sampling.top_p),
         min_p=np.float32(sampling.min_p),
         logprobs=np.int32(-1 if sampling.logprobs is None else sampling.logprobs),
-        adjusted=np.bool_(penalised or sampling.logit_bias or sampling.min_tokens),
+        adjusted=np.bool_(sampling.adjusts_logits),
         repetition_penalty=np.float32(np.clip(sampling.repetition_penalty, *_SAFE)),
         presence_penalty=np.float32(sampling.presence_penalty),
         frequency_penalty=np.float32(sampling.frequency_penalty),

@@ -43,11 +43,17 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     blueprint = Blueprint(spec, mesh, dtype, attention)
     model = Decoder(blueprint)
     shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
+    programs = Programs(blueprint, shapes, start.vocab_size, processed_logprobs=options.logprobs_mode != "raw_logprobs")
     if attention == platform:
         check_kernel(blueprint, shapes.page_size)
-    load_weights(model, blueprint, source)
-    processed = options.logprobs_mode == "processed_logprobs"
-    runner = Runner(model, Programs(blueprint, shapes, start.vocab_size, processed_logprobs=processed))
+    try:
+        load_weights(model, blueprint, source)
+        runner = Runner(model, programs)
+    except jax.errors.JaxRuntimeError as error:
+        remedy = "lower --memory-fraction, and see that no other program is on the device"
+        if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
+            remedy = "try --attention xla" if attention != "xla" else "this is a bug"
+        raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
     return runner, Ready(shapes, platform, attention, mesh.size)
 
 

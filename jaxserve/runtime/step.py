@@ -4,7 +4,7 @@ The first two are compiled for each bucket of tokens, and `sample` for each buck
 has the largest bucket's shape, so that the numbers of programs add and do not multiply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxserve.models.decoder import Layer, Stem
 from jaxserve.runtime.batch import Batch
-from jaxserve.runtime.sampling import Choice, choose, describe
+from jaxserve.runtime.sampling import Choice, describe
 from jaxserve.runtime.slots import Slots
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
@@ -75,7 +75,7 @@ _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered on
 
 
 def sample(
-    stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int, processed: bool
+    stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int, choose: Callable[..., Choice]
 ) -> tuple[Slots, tuple[Array, Choice]]:
     """Append a token to each slot whose row samples. Also returns the cursors.
 
@@ -84,7 +84,7 @@ def sample(
     slot, count, samples = step.slot[:rows], step.count[:rows], step.samples[:rows] > 0
     cursor = step.start[:rows] + count
     logits = stem.logits(hidden[jnp.cumsum(count) - 1], slots.bias.shape[1])
-    choice = choose(logits, slots, slot, cursor, samples, processed=processed)
+    choice = choose(logits, slots, slot, cursor, samples)
     slot = jnp.where(samples, slot, len(slots.cursor))
     slots = slots._replace(
         tokens=slots.tokens.at[slot, cursor].set(choice.token, mode="drop"),

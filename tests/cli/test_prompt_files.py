@@ -45,6 +45,12 @@ def test_line_may_bring_its_own_sampling_values_and_other_keys_are_kept(tmp_path
     assert (entry.prompt, entry.params, entry.extra) == ("a\nb", params, {"id": "x"})
 
 
+def test_csv_keeps_what_is_in_quotes_and_takes_a_list_of_stops(tmp_path):
+    entries = read(tmp_path, "a.csv", 'prompt,stop\n"def f():\n    ","\n"\nb ,"[""x"", ""y""]"')
+    assert [(entry.prompt, entry.params.stop) for entry in entries] == [("def f():\n    ", ("\n",)), ("b", ("x", "y"))]
+    assert [entry.prompt for entry in read(tmp_path, "a.csv", "prompt\nprompt")] == ["prompt"]
+
+
 def test_json_lines_take_ids_and_chats(tmp_path):
     entries = read(tmp_path, "a.jsonl", '{"tokens": [1, 2]}\n[3]\n{"messages": [{"role": "user", "content": "a"}]}')
     assert [entry.prompt for entry in entries] == [[1, 2], [3], [{"role": "user", "content": "a"}]]

@@ -99,6 +99,8 @@ def test_bad_config_names_the_cause(tmp_path, name, text, reason):
 def test_bad_variable_and_misplaced_keyword_are_named(monkeypatch):
     with pytest.raises(InvalidArgument, match="`jaxserve serve` only"):
         load_options({"port": 1})
-    monkeypatch.setenv("JAXSERVE_PORT", "tcp://service:50051")
+    monkeypatch.setenv("JAXSERVE_PORT", "tcp://service:50051")  # from Kubernetes
+    assert load_options({}).port == 50051
+    monkeypatch.setenv("JAXSERVE_PORT", "grpc")
     with pytest.raises(InvalidArgument, match="JAXSERVE_PORT cannot be"):
         load_options({})

@@ -95,6 +95,14 @@ def test_xla_version_is_dense_attention(case):
     assert_same(run("xla", sample), dense(sample), sample.pool.dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["mixed", "long_chunk", "window"])
+def test_xla_version_is_right_with_an_accelerator_s_sizes_too(case, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sample = make(case)
+    assert_same(run("xla", sample), dense(sample), sample.pool.dtype)
+
+
 @pytest.mark.parametrize("page_size", [1, 5, 100])
 def test_xla_version_takes_any_page_and_head_size(page_size):
     sample = sample_batch(MIXED, **SHAPE | {"page_size": page_size, "head_dim": 24, "dtype": jnp.float32})

@@ -47,7 +47,7 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     devices = tpu_devices(topology)
     programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
     assert (programs.block, programs.blueprint.mesh.size) == (32, split or len(devices))
-    keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", 256), Key("score")
+    keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", 256), Key("argmax", 256), Key("score")
     compiled = {key.name: programs.lower(key).compile() for key in keys}
 
     assert_pool_stays_in_place(programs, compiled["layers"])
@@ -60,13 +60,21 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     assert bytes_per_device([programs.slots, [programs.pool] * 32]) + temporary < spare
 
 
+@pytest.mark.parametrize(("topology", "tokens"), list(zip(TOPOLOGIES, (1, 8, 37, 384), strict=True)))
+def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
+    programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
+    programs.block = 1
+    assert_pool_stays_in_place(programs, programs.lower(Key("layers", tokens)).compile())
+
+
 @pytest.mark.parametrize("split", [1, 2])
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
     programs.block = 32  # as on a GPU
     for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
         assert "@main" in programs.lower(key, "cuda").as_text()
-    for tokens in 1, 128, 2048:
+    assert not re.search("stablehlo.(case|if|while)", programs.lower(Key("argmax", 128), "cuda").as_text())
+    for tokens in programs.shapes.token_buckets:
         text = programs.lower(Key("layers", tokens), "cuda").as_text()
         assert "mosaic_gpu" in text
         assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 32 + 1  # the pools, and the hidden state

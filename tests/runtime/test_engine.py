@@ -14,6 +14,7 @@ import pytest
 from jaxserve import LLM, Error, SamplingParams
 from jaxserve.core.outputs import collect
 from jaxserve.core.plan import Plan
+from jaxserve.runtime.programs import Key
 from tests import tiny
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
@@ -68,6 +69,7 @@ def test_greedy_tokens_are_the_likeliest_and_their_logprobs_equal_those_of_a_pro
     output = ask(llm, tiny.PROMPT, replace(GREEDY, logprobs=3))
     assert [entry.top[0].token_id for entry in output.logprobs] == output.token_ids
     assert all(len(entry.top) == 3 and entry.top[0].logprob == entry.logprob for entry in output.logprobs)
+    assert ask(llm, tiny.PROMPT, replace(GREEDY, logprobs=None)).token_ids == output.token_ids
     scored = ask(llm, tiny.PROMPT + output.token_ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
     np.testing.assert_allclose(values(scored.prompt_logprobs[-12:]), values(output.logprobs), atol=1e-4)
 
@@ -133,19 +135,21 @@ def test_nan_in_unused_cells_reaches_no_output(llm):
     assert_same(ask(llm, tiny.PROMPT[:13], GREEDY), expected)
 
 
-def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeypatch):
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeypatch, logprobs):
+    params, salt = replace(GREEDY, logprobs=logprobs), f"nan {logprobs}"
     runner, bad = runner_of(llm), tiny.PROMPT[20]
     expected, neighbour_expected = ask(llm, tiny.PROMPT, GREEDY), ask(llm, [1], GREEDY)
-    neighbour = llm.stream([1], GREEDY)
+    neighbour = llm.stream([1], params)
     tokens = next(neighbour).token_ids
     with monkeypatch.context() as patch:
         embedding = runner._stem[-1]
         patch.setattr(runner, "_stem", [*runner._stem[:-1], embedding.at[bad].set(jnp.nan)])
         with pytest.raises(Error, match="non-finite") as caught:
-            ask(llm, tiny.PROMPT, GREEDY, "nan")
+            ask(llm, tiny.PROMPT, params, salt)
     assert caught.value.code == "INTERNAL"
     assert tokens + collect(neighbour).token_ids == neighbour_expected.token_ids
-    again = ask(llm, tiny.PROMPT, GREEDY, "nan")
+    again = ask(llm, tiny.PROMPT, GREEDY, salt)
     assert_same(again, expected)
     assert again.usage.cached_tokens == 0
 
@@ -155,7 +159,8 @@ def test_padding_writes_touch_nothing(llm):
     fill_every_slot_and_page(llm)
     before = jax.tree.map(np.array, (runner.slots, runner.pools))
     runner.forward(Plan(), tokens=8)
-    runner.sample(Plan(), rows=4)()
+    for name in "sample", "argmax":
+        runner.sample(Plan(), Key(name, 4))()
     jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.pools)))
 
 
@@ -198,6 +203,16 @@ def test_nothing_compiles_after_warm_up_with_limits_that_are_no_buckets(tiny_lla
 
     scored = ask(llm, tiny.PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0)).prompt_logprobs
     np.testing.assert_allclose(values(scored[1:]), tiny.expected_logprobs("untied"), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_runs_in_a_program_that_has_64_bit_jax_on(tiny_llama, llm):
+    expected = ask(llm, tiny.PROMPT, SEEDED)
+    jax.config.update("jax_enable_x64", True)
+    try:
+        assert_same(ask(LLM(tiny_llama, **tiny.OPTIONS), tiny.PROMPT, SEEDED), expected)
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 @pytest.mark.slow

@@ -69,20 +69,20 @@ def test_start_check_passes_a_sound_kernel(attention, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["one_cell_short", "nan", "raises"])
+@pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "raises"])
 def test_start_check_stops_a_faulty_kernel_and_names_the_way_out(fault, monkeypatch):
     def faulty(queries, keys, values, pool, rows, view, *, backend):
         if backend != "xla" and fault == "raises":
             raise RuntimeError("launch failed")
         if backend != "xla" and fault == "nan":
             queries = queries.at[0, 0, 0].set(jnp.nan)
-        if backend != "xla" and fault == "one_cell_short":
-            rows = rows._replace(position=jnp.maximum(rows.position - 1, 0))
+        if backend != "xla" and fault == "longest_row_a_cell_short":
+            rows = rows._replace(position=rows.position.at[0].add(-1))
         return paged_attention(queries, keys, values, pool, rows, view, backend="xla")
 
     monkeypatch.setattr(kernel_choice, "paged_attention", faulty)
     with pytest.raises(Error, match="--attention xla"):
-        check_kernel(blueprint(TOY, "gpu"), 64)
+        check_kernel(blueprint(LLAMA_8B, "gpu"), 64)
 
 
 def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):
@@ -111,6 +111,7 @@ def test_cpu_pool_is_a_modest_share_and_no_more_than_the_slots_can_use():
         (15, {}, "more devices"),
         (75, {"num_pages": 10**6}, r"--num-pages 1000000 needs .* use at most \d+"),
         (75, {"memory_fraction": 0.1}, "--memory-fraction 0.1 leaves no room"),
+        (75, {"chunked_prefill": False}, "lower --max-model-len"),
         (75, {"max_model_len": 131073}, "131072 positions"),
     ],
 )

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 import grpc
@@ -20,6 +21,7 @@ from tests.server.helpers import eventually, health, scripted_server
 
 SLOTS, MAX_WAITING, CONTEXT = 8, 2100, 40000
 SLOW = script(delay=0.02)
+SMALL_WINDOW = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +124,7 @@ def test_async_client(server, client):
         ({"chat": {"messages": [{}] * 50_000}}, "context of 40000"),
         ({"prompt": "secret " * 2_000_000}, "characters"),  # and above gRPC's own limit of 4 MiB
         ({"prompt": "secret " * 10_000}, "70000 tokens"),
+        ({"prompt": "secret " * 20_000}, "140000 characters"),  # found from its first piece
         ({"prompt": "secret", "sampling": {"max_tokens": 0, "logprobs": 1}}, "max_tokens"),
         ({"prompt": "secret", "sampling": {"temperature": math.nan}}, "temperature"),
         ({"prompt": "secret", "sampling": {"n": 0}}, "n must"),
@@ -202,8 +205,8 @@ def test_non_finite_logits_fail_one_request_after_its_good_tokens(client):
 
 def test_stalled_reader_gets_every_token_in_order_and_holds_up_nobody(server, client):
     """With a tiny window the server's writes really block, and what piles up has to be merged."""
-    count, options = 5000, [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
-    with grpc.insecure_channel(server.address, options) as channel:
+    count = 5000
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         request = pb.GenerateRequest(prompt="a", sampling={"max_tokens": count, "logprobs": 20})
         call = InferenceServiceStub(channel).Generate(request)
         messages = [next(call)]
@@ -212,6 +215,55 @@ def test_stalled_reader_gets_every_token_in_order_and_holds_up_nobody(server, cl
         messages += call
     assert [id for message in messages for id in message.token_ids] == list(map(usual_token, range(count)))
     assert max(len(message.token_ids) for message in messages) == 1024
+
+
+@pytest.mark.slow
+def test_reader_that_never_catches_up_is_cut_off_after_a_bounded_backlog(server, client):
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
+        request = pb.GenerateRequest(prompt="a", sampling={"n": SLOTS, "logprobs": 20, "ignore_eos": True})
+        call = InferenceServiceStub(channel).Generate(request)
+        tokens = len(next(call).token_ids)
+        eventually(lambda: client.stats().pages_used == 0, 120)
+        with pytest.raises(grpc.RpcError, match="behind") as caught:
+            for message in call:
+                tokens += len(message.token_ids)
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert 500_000 / 21 <= tokens < 2 * 500_000 / 21
+
+
+def test_batch_keeps_going_past_a_long_answer(client):
+    lengths = ([3000] + [1] * 299) * 2
+    before = client.stats().steps
+    outputs = client.generate(
+        [[5]] * 600, [SamplingParams(max_tokens=length) for length in lengths], cache_salt=script(delay=0.0005)
+    )
+    assert [len(output.token_ids) for output in outputs] == lengths
+    assert client.stats().steps - before < 6000  # the two long ones ran side by side
+
+
+def test_failed_batch_cancels_its_other_calls(client):
+    with pytest.raises(InvalidArgument, match=r"prompts\[0\]"):
+        client.generate(["", "a", "b"], cache_salt=SLOW)  # the fixture sees that nothing is left running
+
+
+@pytest.mark.slow
+def test_batch_waits_for_room_in_a_small_queue_and_any_n_can_enter(tiny_llama):
+    async def run(address):
+        async with AsyncClient(address) as twin:
+            return await twin.generate(["a"] * 3, params, cache_salt=SLOW)
+
+    params = SamplingParams(max_tokens=2, n=8)
+    with (
+        scripted_server(tiny_llama, "--max-num-seqs", 2, "--max-waiting", 2) as server,
+        Client(server.address) as client,
+    ):
+        for outputs in client.generate(["a"] * 3, params, cache_salt=SLOW), asyncio.run(run(server.address)):
+            assert [[sample.text for sample in output.samples] for output in outputs] == [["FG"] * 8] * 3
+
+
+def test_another_grpc_server_cannot_share_the_port(server):
+    with pytest.raises(RuntimeError, match="bind"):
+        grpc.server(ThreadPoolExecutor(1)).add_insecure_port(server.address)
 
 
 @pytest.mark.slow
