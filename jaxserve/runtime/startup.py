@@ -60,5 +60,6 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
 def _devices() -> Sequence[jax.Device]:
     try:
         return jax.devices()
-    except RuntimeError as error:
-        raise Error(f"JAX cannot use this machine's accelerator; is another program on it? ({brief(error)})") from error
+    except (RuntimeError, AssertionError) as error:  # the second is for a JAX_PLATFORMS that has no plug-in
+        remedy = "check JAX_PLATFORMS, the [tpu] or [cuda] extra, and that no other program is on it"
+        raise Error(f"JAX cannot use the accelerator; {remedy} ({brief(repr(error))})") from error

@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 from contextlib import aclosing, suppress
+from statistics import median
 
 import psutil
 
@@ -14,8 +15,10 @@ from scripts.bench.load import random_prompt
 from scripts.bench.server import Server
 
 ROUNDS, STREAMS, REQUESTS_A_STREAM = 10, 50, 20
-SETTLING_ROUNDS = 2  # in which the allocators and the prefix cache fill
-LEVEL_MIB = 8  # about 1 KiB a request
+# The first round fills the allocators and the prefix cache. One reading may include a freed buffer of some MiB that
+# malloc has kept, so medians of three are compared; they lie 6,000 requests apart.
+EARLY, LATE = slice(1, 4), slice(-3, None)
+LEVEL_MIB = 6  # about 1 KiB a request
 
 
 async def send_requests(client: AsyncClient, generator: random.Random) -> None:
@@ -46,8 +49,8 @@ async def measure(server: Server) -> bool:
             print(f"{number * STREAMS * REQUESTS_A_STREAM:8} {sizes[-1][0]:10.1f} {sizes[-1][1]:11.1f}", flush=True)
         await asyncio.sleep(1)  # for the last cancels
         pages_used = (await client.stats()).pages_used
-    growth = [last - settled for settled, last in zip(sizes[SETTLING_ROUNDS - 1], sizes[-1], strict=True)]
-    print(f"Growth after settling: front {growth[0]:.1f} MiB, engine {growth[1]:.1f} MiB. Pages held: {pages_used}")
+    growth = [median(readings[LATE]) - median(readings[EARLY]) for readings in zip(*sizes, strict=True)]
+    print(f"Growth: front {growth[0]:.1f} MiB, engine {growth[1]:.1f} MiB. Pages held: {pages_used}")
     return max(growth) < LEVEL_MIB and pages_used == 0
 
 

@@ -49,7 +49,9 @@ def main() -> int:
     print(json.dumps(result, indent=2))
     if arguments.json:
         arguments.json.write_text(json.dumps(result) + "\n")
-    return int(rate < arguments.target or stats.compilations_after_warmup > 0)
+    # An interpreter compiles its own helpers as it goes.
+    recompiled = stats.compilations_after_warmup > 0 and not info.attention.endswith("-interpret")
+    return int(rate < arguments.target or recompiled)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ def no_races(capfd):
     assert "RACE DETECTED" not in capfd.readouterr().out
 
 
+@functools.cache
 def make(case):
     spans, changes = CASES[case]
     return sample_batch(spans, **SHAPE | changes)
@@ -55,6 +56,11 @@ def run(backend, sample, **options):
     with jax.default_matmul_precision("highest" if sample.pool.dtype == jnp.float32 else "default"):
         results = jax.jit(functools.partial(paged_attention, backend=backend, **options))(*sample)
     return [np.asarray(result, np.float32) for result in results]
+
+
+@functools.cache
+def defined(case):
+    return run("xla", make(case))
 
 
 def dense(sample):
@@ -92,7 +98,7 @@ def quick_first(cases):
 @pytest.mark.parametrize("case", quick_first(CASES))
 def test_xla_version_is_dense_attention(case):
     sample = make(case)
-    assert_same(run("xla", sample), dense(sample), sample.pool.dtype)
+    assert_same(defined(case), dense(sample), sample.pool.dtype)
 
 
 @pytest.mark.slow
@@ -115,7 +121,7 @@ def test_kernel_matches_the_xla_version(backend, case):
     sample = make(case)
     if backend == "gpu" and sample.pool.dtype == jnp.float32:
         pytest.skip("the GPU kernel takes 16-bit inputs")
-    assert_same(run(backend, sample), run("xla", sample), sample.pool.dtype)
+    assert_same(run(backend, sample), defined(case), sample.pool.dtype)
 
 
 @pytest.mark.slow
