@@ -81,8 +81,8 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """The ids that Generate would use for this text. They may exceed the context, but text that is
-        too long for any tokens to fit the context is refused unread.
+        """The ids that Generate would use for this text. They may exceed the context, but a text that is
+        far beyond it is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
