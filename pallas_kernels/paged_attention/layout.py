@@ -89,9 +89,12 @@ def write_cells(pool: Array, keys: Array, values: Array, rows: Rows, view: View)
     pages, kv_heads, page_size, width = pool.shape
     row, index, real = expand(rows.count, jnp.arange(len(keys)))
     cell, remainder = jnp.divmod(rows.position[row] + index - view.offset, view.stride)
-    # A page past the end is dropped. An index of -1 would wrap round and overwrite the last page.
-    page = jnp.where(real & (remainder == 0), rows.page_table[rows.slot[row], cell // page_size], pages)
+    page = rows.page_table[rows.slot[row], cell // page_size]
     # Scattering whole lines of a flat view leaves the pool's layout alone; a scatter over two axes transposes it.
     lines = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (cell % page_size)[:, None]
-    new = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
-    return pool.reshape(-1, width).at[lines.ravel()].set(new.reshape(-1, width), mode="drop").reshape(pool.shape)
+    # A line past the end is dropped, where -1 would wrap round and overwrite the last. Each is a different line,
+    # since a GPU needs atomic writes unless it is promised that.
+    past_the_end = pages * kv_heads * page_size + jnp.arange(lines.size).reshape(lines.shape)
+    lines = jnp.where((real & (remainder == 0))[:, None], lines, past_the_end).ravel()
+    new = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype).reshape(-1, width)
+    return pool.reshape(-1, width).at[lines].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
