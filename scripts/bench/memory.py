@@ -1,24 +1,25 @@
 """Host memory of both processes over 10,000 varied requests to a tiny model. Exits 1 if it does not stay level."""
 
 import asyncio
+import os
 import random
 import sys
 import tempfile
 from contextlib import aclosing, suppress
-from statistics import median
 
 import psutil
 
 from jaxserve import AsyncClient, InvalidArgument, SamplingParams
 from scripts.bench.configs import TOY, write_config
-from scripts.bench.load import random_prompt
+from scripts.bench.load import os
+import random_prompt
 from scripts.bench.server import Server
 
 ROUNDS, STREAMS, REQUESTS_A_STREAM = 10, 50, 20
-# The first round fills the allocators and the prefix cache. One reading may include a freed buffer of some MiB that
-# malloc has kept, so medians of three are compared; they lie 6,000 requests apart.
-EARLY, LATE = slice(1, 4), slice(-3, None)
-LEVEL_MIB = 6  # about 1 KiB a request
+SETTLING_ROUNDS = 2  # in which the allocators and the prefix cache fill
+LEVEL_MIB = 8  # about 1 KiB a request
+# By default glibc keeps up to 64 MiB of freed memory in each arena, which moves a reading more than a leak would.
+GIVE_BACK_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**17)}
 
 
 async def send_requests(client: AsyncClient, generator: random.Random) -> None:
@@ -49,11 +50,14 @@ async def measure(server: Server) -> bool:
             print(f"{number * STREAMS * REQUESTS_A_STREAM:8} {sizes[-1][0]:10.1f} {sizes[-1][1]:11.1f}", flush=True)
         await asyncio.sleep(1)  # for the last cancels
         pages_used = (await client.stats()).pages_used
-    growth = [median(readings[LATE]) - median(readings[EARLY]) for readings in zip(*sizes, strict=True)]
+    growth = [last - settled for settled, last in zip(sizes[SETTLING_ROUNDS - 1], sizes[-1], strict=True)]
     print(f"Growth: front {growth[0]:.1f} MiB, engine {growth[1]:.1f} MiB. Pages held: {pages_used}")
     return max(growth) < LEVEL_MIB and pages_used == 0
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, Server(write_config(folder, TOY), "--load-format", "dummy") as server:
-        sys.exit(0 if asyncio.run(measure(server)) else 1)
+    env = os.environ | GIVE_BACK_FREED_MEMORY
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_config(folder, TOY)
+        with Server(model, "--load-format", "dummy", env=env) as server:
+            sys.exit(0 if asyncio.run(measure(server)) else 1)
