@@ -47,7 +47,8 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     devices = tpu_devices(topology)
     programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
     assert (programs.block, programs.blueprint.mesh.size) == (32, split or len(devices))
-    keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", 256), Key("argmax", 256), Key("score")
+    rows = 256 if topology.startswith("v5e") else 1  # many rows compile slowly, and matter where memory is tightest
+    keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", rows), Key("argmax", rows), Key("score")
     compiled = {key.name: programs.lower(key).compile() for key in keys}
 
     assert_pool_stays_in_place(programs, compiled["layers"])
@@ -74,7 +75,7 @@ def test_whole_step_lowers_for_cuda(split):
     for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
         assert "@main" in programs.lower(key, "cuda").as_text()
     assert not re.search("stablehlo.(case|if|while)", programs.lower(Key("argmax", 128), "cuda").as_text())
-    for tokens in programs.shapes.token_buckets:
+    for tokens in 1, 128, 2048:
         text = programs.lower(Key("layers", tokens), "cuda").as_text()
         assert "mosaic_gpu" in text
         assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 32 + 1  # the pools, and the hidden state

@@ -34,7 +34,8 @@ def check(client, cases, salt):
 @pytest.mark.parametrize("model", MODELS)
 def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
     cases = cases_of(model)
-    with Server(model, "--dtype", "float32", "--num-pages", 256, overlap) as server, Client(server.address) as client:
+    options = {"dtype": "float32", "max_num_seqs": len(cases), "num_pages": 256}
+    with Server(model, *tiny.flags(options), overlap) as server, Client(server.address) as client:
         for case in cases:
             assert client.tokenize(case["messages"] or case["prompt"]) == case["prompt_token_ids"]
             check(client, [case], case["case"])
