@@ -11,8 +11,7 @@ import psutil
 
 from jaxserve import AsyncClient, InvalidArgument, SamplingParams
 from scripts.bench.configs import TOY, write_config
-from scripts.bench.load import os
-import random_prompt
+from scripts.bench.load import random_prompt
 from scripts.bench.server import Server
 
 ROUNDS, STREAMS, REQUESTS_A_STREAM = 10, 50, 20
