@@ -17,7 +17,7 @@ from scripts.bench.server import Server
 ROUNDS, STREAMS, REQUESTS_A_STREAM = 10, 50, 20
 SETTLING_ROUNDS = 2  # in which the allocators and the prefix cache fill
 LEVEL_MIB = 8  # about 1 KiB a request
-# By default glibc keeps up to 64 MiB of freed memory in each arena, which moves a reading more than a leak would.
+# By default glibc may keep up to 64 MiB of freed memory in each arena, which would hide a small leak.
 GIVE_BACK_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**17)}
 
 
@@ -45,9 +45,9 @@ async def measure(server: Server) -> bool:
     async with AsyncClient(server.address, timeout=120) as client:
         for number in range(1, ROUNDS + 1):
             await asyncio.gather(*(send_requests(client, generator) for _ in range(STREAMS)))
+            await asyncio.sleep(1.5)  # a cancelled request's last step may still be running, with its buffers
             sizes.append([process.memory_info().rss / 2**20 for process in processes])
             print(f"{number * STREAMS * REQUESTS_A_STREAM:8} {sizes[-1][0]:10.1f} {sizes[-1][1]:11.1f}", flush=True)
-        await asyncio.sleep(1)  # for the last cancels
         pages_used = (await client.stats()).pages_used
     growth = [last - settled for settled, last in zip(sizes[SETTLING_ROUNDS - 1], sizes[-1], strict=True)]
     print(f"Growth: front {growth[0]:.1f} MiB, engine {growth[1]:.1f} MiB. Pages held: {pages_used}")
