@@ -16,7 +16,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.programs import SCORE_TILE, Key, Programs
-from jaxserve.runtime.sampling import DROPPED, Choice
+from jaxserve.runtime.sampling import IMPOSSIBLE, Choice
 from jaxserve.runtime.slots import EMPTY, fill_slot
 
 
@@ -105,5 +105,5 @@ def _read_results(rows: Sequence[Row], sampled: tuple[jax.Array, Choice], scores
 def _logprob(choice: Choice, index: int, alternatives: int) -> Logprob:
     """Tokens that could not have been drawn are left out of the alternatives."""
     tokens, values = choice.top_tokens[index, :alternatives].tolist(), choice.top_logprobs[index].tolist()
-    top = [Logprob(token, value) for token, value in zip(tokens, values, strict=False) if value > DROPPED * 1e-16]
+    top = [Logprob(token, value) for token, value in zip(tokens, values, strict=False) if value > IMPOSSIBLE]
     return Logprob(int(choice.token[index]), float(choice.logprob[index]), top)

@@ -15,6 +15,7 @@ from jaxserve.core import limits
 from jaxserve.runtime.slots import Slots
 
 DROPPED = -1e30  # the logit of a token that cannot be drawn; finite, so that no row becomes NaN
+IMPOSSIBLE = -1e14  # a dropped token's logprob is below this, even at the highest temperature that `slots.py` allows
 
 
 class Choice(NamedTuple):
