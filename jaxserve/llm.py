@@ -1,5 +1,6 @@
 """The engine in the caller's own process."""
 
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,8 @@ class _Stepper:
     def _read_or_step(self, call: Call) -> tuple[Chunk | None, bool]:
         if not call.unread and call.unfinished:
             self._tidy()
+            if pause := self.engine.pause:  # a batch is filling, perhaps from other threads, which need this one
+                time.sleep(min(pause, 0.002))
             try:
                 self._calls.deliver(self.engine.step())
             except Exception as error:  # the step had the pool donated, so nothing can go on

@@ -28,11 +28,11 @@ def usual_token(position):
 class ScriptedDevice:
     compilations_after_warmup = 0
 
-    def __init__(self, shapes):
-        self.page_size, self.cursors = shapes.page_size, {}
+    def __init__(self):
+        self.cursors = {}
 
     def forward(self, plan):
-        self.cursors |= {bind.slot: len(bind.cached_pages) * self.page_size for bind in plan.binds}
+        self.cursors |= {bind.slot: bind.cursor for bind in plan.binds}
         for row in plan.rows:
             self.cursors[row.slot] += row.count
 
@@ -58,7 +58,7 @@ def build_engine(start):
     options, pages = start.options, start.options.num_pages or 4096
     context = min(options.max_model_len or start.spec.context, pages * 16)
     shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)
-    return Engine(ScriptedDevice(shapes), Ready(shapes, "cpu", "xla", 1), options)
+    return Engine(ScriptedDevice(), Ready(shapes, "cpu", "xla", 1), options)
 
 
 if __name__ == "__main__":

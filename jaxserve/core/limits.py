@@ -9,4 +9,5 @@ SAMPLES = 128
 LOGIT_BIAS_ENTRIES = 1024
 LABEL_CHARACTERS = 256  # of a request id or a cache salt
 UNREAD_TOKENS = 500_000  # of one stream, counting alternatives; about 100 MB
+UNREAD_STEPS = 10_000  # of one watcher
 INT32 = 2**31 - 1

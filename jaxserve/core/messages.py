@@ -8,6 +8,7 @@ from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
+from jaxserve.core.steps import Step
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -72,6 +73,9 @@ class Ready(Struct, frozen=True, tag=True):
     platform: str
     attention: str
     devices: int
+    dtype: str = "float32"
+    weight_bytes: int = 0  # over all devices
+    kv_bytes_per_token: int = 0
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -101,8 +105,10 @@ class Stats(Struct, frozen=True):
     pages_total: int = 0
     pages_used: int = 0
     pages_cached: int = 0
+    pages_on_host: int = 0
     steps: int = 0
     preemptions: int = 0
+    pages_swapped_in: int = 0
     compilations_after_warmup: int = 0
 
 
@@ -111,6 +117,7 @@ class Report(Struct, frozen=True, tag=True):
 
     events: list[Event]
     stats: Stats
+    step: Step | None = None  # the one that ended, if any did
 
 
 type Command = RequestSpec | Cancel

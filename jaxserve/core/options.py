@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EVERYDAY, SERVER, MODEL, MEMORY, STEPS = GROUPS = "everyday", "server", "model", "memory", "scheduling and kernels"
+GROUPS = "everyday", "server", "model", "memory", "scheduling", "kernel"
+EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS = GROUPS
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -70,14 +71,27 @@ class Options:
         "gpu_memory_utilization",
     )
 
+    batching: Literal["continuous", "dynamic", "static"] = _option(
+        STEPS, "continuous", "whether requests join and leave at every step, or run as whole, padded batches"
+    )
+    max_batch_delay_ms: Annotated[float, Meta(ge=0, le=3_600_000)] | None = _option(
+        STEPS, None, "how long a batch waits to fill (default: 10 for dynamic, 1000 for static)"
+    )
+    preemption: Literal["recompute", "swap"] = _option(
+        STEPS, "recompute", "how a preempted request gets its KV back", "preemption_mode"
+    )
+    swap_space: Annotated[float, Meta(ge=0, le=2**20)] = _option(STEPS, 4, "GiB of host memory for --preemption swap")
+    target_tpot_ms: Annotated[float, Meta(gt=0, le=3_600_000)] | None = _option(
+        STEPS, None, "size each step's prompt chunks to hold this gap between tokens"
+    )
     chunked_prefill: bool = _option(STEPS, True, "split prompts over steps")
     prefix_caching: bool = _option(STEPS, True, "reuse the pages of earlier prompts")
     async_scheduling: bool = _option(STEPS, True, "plan the next step while this one runs")
     attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
-        STEPS, "auto", "the attention kernel"
+        KERNELS, "auto", "the attention kernel"
     )
     compilation_cache_dir: str | None = _option(
-        STEPS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
+        KERNELS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
     )
 
 

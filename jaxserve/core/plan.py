@@ -7,15 +7,17 @@ from msgspec import Struct
 
 from jaxserve.core.messages import RequestSpec
 from jaxserve.core.outputs import Logprob
+from jaxserve.core.steps import Work
 
 
 class Bind(Struct, frozen=True):
-    """Put a request in a slot. Its cursor starts after the pages that it found in the prefix cache."""
+    """Put a request in a slot. Its cursor starts after the KV that came from the prefix cache or the host."""
 
     slot: int
     spec: RequestSpec
     tokens: Sequence[int]  # the prompt, and the output so far
-    cached_pages: Sequence[int]
+    cursor: int = 0
+    pages: Sequence[int] = ()  # that hold that KV
 
 
 class Row(Struct, frozen=True):
@@ -23,16 +25,28 @@ class Row(Struct, frozen=True):
 
     slot: int
     spec: RequestSpec
+    start: int  # where the host expects the cursor; the device reads its own
     count: int
+    padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
     first_page: int  # the place of `pages` in the slot's page table
     pages: Sequence[int]  # those that the row writes to
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
 
 
+class Copy(Struct, frozen=True):
+    """Copy a page of the pool to a place in host memory, or back."""
+
+    page: int
+    place: int
+    to_host: bool
+
+
 class Plan(Struct, frozen=True):
     binds: Sequence[Bind] = ()
     rows: Sequence[Row] = ()
+    copies: Sequence[Copy] = ()  # made in order, before the rows run
+    work: Work = Work()
 
 
 class Result(Struct, frozen=True):

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
+from jaxserve.core.steps import Work
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shapes:
@@ -12,6 +14,7 @@ class Shapes:
     budget: int  # tokens in a step
     page_size: int
     pages: int
+    host_pages: int = 0  # that fit the swap space
 
     @property
     def rows(self) -> int:
@@ -28,6 +31,16 @@ class Shapes:
     @cached_property
     def row_buckets(self) -> list[int]:
         return _buckets(self.rows)
+
+    def work(self, tokens: int, rows: int, context: int, pairs: int) -> Work:
+        return Work(
+            tokens=tokens,
+            token_bucket=bucket_for(tokens, self.token_buckets),
+            rows=rows,
+            row_bucket=bucket_for(rows, self.row_buckets),
+            context=context,
+            pairs=pairs,
+        )
 
 
 def _buckets(limit: int) -> list[int]:

@@ -5,7 +5,8 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from jaxserve.core import wire
@@ -14,6 +15,8 @@ from jaxserve.core.messages import Failed, Start
 from jaxserve.engine.loop import Engine
 
 logger = logging.getLogger(__name__)
+
+HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
 
 
 def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
@@ -27,8 +30,9 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
         link.sendall(wire.encode(engine.ready))
         while True:
             link.sendall(wire.encode(engine.step()))
-            if engine.scheduler.idle:
-                engine.handle(inbox.get())
+            if pause := engine.pause:
+                with suppress(Empty):
+                    engine.handle(inbox.get(timeout=None if engine.scheduler.idle else min(pause, HEARTBEAT)))
             for _ in range(inbox.qsize()):
                 engine.handle(inbox.get())
     except ConnectionError:

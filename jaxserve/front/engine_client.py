@@ -1,9 +1,9 @@
 """The engine as the protocols see it. Each protocol is a thin adapter over this."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import NoReturn
 
 from jaxserve.core import limits
@@ -15,6 +15,7 @@ from jaxserve.front.calls import Call, Calls
 from jaxserve.front.engine_process import EngineProcess
 from jaxserve.front.intake import Intake
 from jaxserve.front.model import Model
+from jaxserve.front.step_watch import StepWatch
 
 SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
 RETRY_SECONDS = 1.0
@@ -48,6 +49,7 @@ class EngineClient:
         self._intake = Intake(model, ready.shapes)
         self._silent_seconds = 0.0
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
+        self._watches: set[StepWatch] = set()
         self._closed: Error | None = None
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
@@ -77,9 +79,21 @@ class EngineClient:
         finally:
             self.calls.close(call)
 
-    def _check_room(self) -> None:
+    @contextmanager
+    def watch_steps(self) -> Iterator[StepWatch]:
+        self._check_open()
+        self._watches.add(watch := StepWatch())
+        try:
+            yield watch
+        finally:
+            self._watches.remove(watch)
+
+    def _check_open(self) -> None:
         if self._closed:
             raise Error(str(self._closed), self._closed.code)
+
+    def _check_room(self) -> None:
+        self._check_open()
         if not self.calls.has_room((limit := self._options.max_waiting) - self._tokenizing):
             message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
@@ -88,6 +102,8 @@ class EngineClient:
         """End every stream, and refuse new ones."""
         self._closed = Error(reason, "UNAVAILABLE")
         self.calls.fail_all(self._closed)
+        for watch in self._watches:
+            watch.fail(Error(reason, "UNAVAILABLE"))
 
     async def listen(self) -> NoReturn:
         """Fan the engine's reports out to the streams. Raises when the engine is lost."""
@@ -96,6 +112,9 @@ class EngineClient:
             assert isinstance(report, Report)
             self._silent_seconds = 0
             self.calls.deliver(report)
+            if report.step:
+                for watch in self._watches:
+                    watch.add(report.step)
 
     async def watch(self) -> NoReturn:
         """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""

@@ -8,9 +8,11 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from jaxserve.core import limits
+from jaxserve.core.defaults import options_in_force
 from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.version import VERSION
 from jaxserve.front.readiness import SERVICE, Readiness
@@ -85,19 +87,30 @@ class InferenceService:
     @_rpc
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
         engine = self._readiness.engine
+        ready = engine.ready
         return pb.GetInfoResponse(
             model=engine.model.name,
-            max_model_len=engine.ready.shapes.context,
+            max_model_len=ready.shapes.context,
             vocab_size=engine.model.start.vocab_size,
-            platform=engine.ready.platform,
-            attention=engine.ready.attention,
-            devices=engine.ready.devices,
+            platform=ready.platform,
+            attention=ready.attention,
+            devices=ready.devices,
             version=VERSION,
+            options=options_in_force(engine.model.start.options, ready.shapes, ready.dtype),
+            weight_bytes=ready.weight_bytes,
+            kv_bytes_per_token=ready.kv_bytes_per_token,
         )
 
     @_rpc
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
         return pb.GetStatsResponse(**asdict(self._readiness.engine.calls.stats()))
+
+    @_rpc
+    async def WatchSteps(self, request: pb.WatchStepsRequest, context: Context) -> None:
+        with self._readiness.engine.watch_steps() as watch:
+            await context.send_initial_metadata(())
+            while True:
+                await context.write(pb.WatchStepsResponse(steps=to_builtins(await watch.read())))
 
 
 def make_server(readiness: Readiness) -> grpc.aio.Server:

@@ -1,6 +1,7 @@
 """Tensor parallelism: one table from an array's named axes to the mesh."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -59,3 +60,8 @@ def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) 
     if size > len(devices):
         raise InvalidArgument(f"--tensor-parallel-size {size} needs that many devices, and JAX sees {len(devices)}")
     return Mesh(np.array(devices[:size]), (TENSOR,))
+
+
+def total_bytes(tree: Any) -> int:
+    """Of one whole copy, however it is spread over devices."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

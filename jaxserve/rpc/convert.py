@@ -1,9 +1,12 @@
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
 from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt
+from jaxserve.core.steps import Step
 from jaxserve.v1 import inference_pb2 as pb
 
 PUSHBACK = "grpc-retry-pushback-ms"
@@ -89,3 +92,8 @@ def _logprob_to_proto(entry: Logprob) -> pb.Logprob:
 def _logprob_from_proto(entry: pb.Logprob) -> Logprob:
     top = [Logprob(other.token_id, other.logprob) for other in entry.top]
     return Logprob(entry.token_id, entry.logprob if entry.HasField("logprob") else None, top)
+
+
+def step_from_proto(step: pb.Step) -> Step:
+    values = {name: getattr(step, name) for name in Step.__struct_fields__}
+    return msgspec.convert(values | {"victims": list(step.victims)}, Step, from_attributes=True)

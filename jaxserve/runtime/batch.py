@@ -9,11 +9,12 @@ from jaxserve.core.shapes import Shapes
 
 
 class Batch(NamedTuple):
-    """The lines of the array, each `[budget]`. Padding names a slot past the end, so that its writes are dropped."""
+    """The lines of the array, each `[budget]`. A spare entry names a slot past the end, so its writes are dropped."""
 
     # One entry a row.
     slot: Any
-    count: Any
+    count: Any  # padding included
+    advance: Any
     samples: Any
     # One entry for each page that a row writes to: page_table[table_slot, table_index] = page.
     table_slot: Any
@@ -27,8 +28,8 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     batch = Batch(*packed)
     batch.slot[:] = batch.table_slot[:] = shapes.slots
     if plan.rows:
-        rows = [(row.slot, row.count, row.samples) for row in plan.rows]
+        rows = [(row.slot, row.count + row.padding, row.count, row.samples) for row in plan.rows]
         pages = [(row.slot, index, page) for row in plan.rows for index, page in enumerate(row.pages, row.first_page)]
-        packed[:3, : len(rows)] = np.transpose(rows)
-        packed[3:, : len(pages)] = np.transpose(pages)
+        packed[:4, : len(rows)] = np.transpose(rows)
+        packed[4:, : len(pages)] = np.transpose(pages)
     return packed

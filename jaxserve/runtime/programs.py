@@ -23,6 +23,7 @@ from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
 CPU_BLOCK = 3
+COPY_TILES = 8, 1  # pages that one call copies to or from the host
 
 
 class Key(NamedTuple):
@@ -37,6 +38,11 @@ def describe_pool(blueprint: Blueprint, pages: int, page_size: int) -> jax.Shape
     return jax.ShapeDtypeStruct(shape, blueprint.dtype, sharding=placement(mesh, *POOL_AXES))
 
 
+def describe_page(blueprint: Blueprint, page_size: int) -> jax.ShapeDtypeStruct:
+    """One page of every layer's pool: the layers stand where the pages did."""
+    return describe_pool(blueprint, blueprint.spec.layers, page_size)
+
+
 class Programs:
     """The step's programs for one model and one set of shapes. It needs no weights, and no real devices."""
 
@@ -47,6 +53,8 @@ class Programs:
         self._slot = self._describe(fill_slot(EMPTY, shapes, vocab_size))
         self.slots: Slots = self._describe(self._slot, shapes.slots)
         self.pool = describe_pool(blueprint, shapes.pages, shapes.page_size)
+        self.page = describe_page(blueprint, shapes.page_size)
+        self.copy_tiles = COPY_TILES if shapes.host_pages else ()
         # A CPU compiles slowly and dispatches cheaply, so it calls one short program many times. An accelerator is
         # the other way round, and gets all the layers in one.
         layers = blueprint.spec.layers
@@ -68,6 +76,7 @@ class Programs:
         yield from (Key(name, tokens) for name in ("layers", "begin") for tokens in self.shapes.token_buckets)
         yield from (Key(name, rows) for name in ("sample", "argmax") for rows in self.shapes.row_buckets)
         yield from (Key("score"), Key("bind"))
+        yield from (Key(name, pages) for name in ("export", "import") for pages in self.copy_tiles)
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
         with self.blueprint.numerics(), jax.sharding.use_abstract_mesh(self.blueprint.mesh.abstract_mesh):
@@ -82,7 +91,14 @@ class Programs:
         budget, number = self.shapes.budget, self._describe(np.int32(0))
         hidden = self._describe(np.zeros(self.blueprint.spec.hidden_size, self.blueprint.dtype), budget)
         rows = step.Step(*self._describe([number] * len(step.Step._fields), budget))
+        pools, pages = [[self.pool] * self.block] * (len(self._model.layers) // self.block), [self.page] * key.bucket
         match key.name:
+            case "export":
+                export = self._jit(step.export_pages, donate=(), outputs=self.page.sharding)
+                return export.trace(pools, self._describe(number, key.bucket))
+            case "import":
+                load = self._jit(step.import_pages, donate=(0,), outputs=(self.pool.sharding, self._everywhere))
+                return load.trace(pools, self._describe(number, key.bucket), pages)
             case "bind":
                 return self._jit(step.bind, donate=(0,)).trace(self.slots, number, self._slot)
             case "begin":

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Plan, Result, Row
-from jaxserve.core.shapes import bucket_for
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.programs import SCORE_TILE, Key, Programs
 from jaxserve.runtime.sampling import IMPOSSIBLE, Choice
 from jaxserve.runtime.slots import EMPTY, fill_slot
+from jaxserve.runtime.swap import HostPages
 
 
 class Runner:
@@ -31,6 +31,7 @@ class Runner:
         self._compiled = programs.compile()
         self.slots = _zeros(programs.slots)
         self.pools = _zeros([[programs.pool] * programs.block for _ in self._blocks])
+        self._host = HostPages(programs, self._compiled)
         self._warm_up()
         self._compilations_at_warmup = compile_cache.compilations()
 
@@ -39,10 +40,11 @@ class Runner:
         return compile_cache.compilations() - self._compilations_at_warmup
 
     def forward(self, plan: Plan, tokens: int = 0) -> None:
+        self.pools = self._host.copy(self.pools, plan.copies)
         for bind in plan.binds:
             values = fill_slot(bind, self._shapes, self._vocab_size)
             self.slots = self._compiled[Key("bind")](self.slots, np.int32(bind.slot), values)
-        tokens = tokens or bucket_for(sum(row.count for row in plan.rows), self._shapes.token_buckets)
+        tokens = tokens or plan.work.token_bucket
         begin, run_layers = self._compiled[Key("begin", tokens)], self._compiled[Key("layers", tokens)]
         self.slots, self._step, self._hidden = begin(self._stem, self.slots, pack(plan, self._shapes))
         for index, weights in enumerate(self._blocks):
@@ -52,9 +54,9 @@ class Runner:
 
     def sample(self, plan: Plan, key: Key | None = None) -> Callable[[], list[Result]]:
         name = "argmax" if all(row.spec.sampling.argmax_only for row in plan.rows) else "sample"
-        program = self._compiled[key or Key(name, bucket_for(len(plan.rows), self._shapes.row_buckets))]
+        program = self._compiled[key or Key(name, plan.work.row_bucket)]
         self.slots, sampled = program(self._stem, self.slots, self._hidden, self._step)
-        starts = accumulate((row.count for row in plan.rows), initial=0)
+        starts = accumulate((row.count + row.padding for row in plan.rows), initial=0)
         scored = [(start + index, row) for start, row in zip(starts, plan.rows, strict=False) for index in row.scored]
         scores = [
             self._score([token for token, _ in tile], max(row.spec.sampling.prompt_logprobs or 0 for _, row in tile))
@@ -70,6 +72,7 @@ class Runner:
     def _warm_up(self) -> None:
         """Run an empty plan through every program, so that the first request pays for no loading or allocation."""
         plan = Plan(binds=[EMPTY])
+        self.pools = self._host.warm_up(self.pools)
         for tokens in self._shapes.token_buckets:
             self.forward(plan, tokens)
         for rows in self._shapes.row_buckets:

@@ -3,42 +3,22 @@
 import logging
 import math
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import psutil
 
+from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.layers import Blueprint
-from jaxserve.runtime.programs import SCORE_TILE, describe_pool
+from jaxserve.models.sharding import total_bytes
+from jaxserve.runtime.programs import SCORE_TILE, describe_page
+from jaxserve.runtime.swap import staging_pages
 
 logger = logging.getLogger(__name__)
-
-
-class Defaults(NamedTuple):
-    dtype: str
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    page_size: int
-    memory_fraction: float
-
-
-DEFAULTS = {
-    "cpu": Defaults("float32", 64, 256, 16, 0.1),
-    "gpu": Defaults("bfloat16", 256, 2048, 64, 0.9),
-    "tpu": Defaults("bfloat16", 256, 2048, 128, 0.9),
-}
-
-
-def with_defaults(options: Options, platform: str) -> Options:
-    unset = {
-        name: value for name, value in DEFAULTS[platform]._asdict().items() if getattr(options, name) in (None, "auto")
-    }
-    return replace(options, **unset)
 
 
 class Memory(NamedTuple):
@@ -53,10 +33,14 @@ def measure_memory(blueprint: Blueprint) -> Memory:
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
         return Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
+    return Memory(free_host_memory() // len(stats), None)
+
+
+def free_host_memory() -> int:
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return Memory(free // len(stats), None)
+    return free
 
 
 def bytes_per_device(tree: Any) -> int:
@@ -65,20 +49,17 @@ def bytes_per_device(tree: Any) -> int:
 
 def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory) -> Shapes:
     """`options` has been through `with_defaults`."""
-    assert options.max_num_seqs and options.max_num_batched_tokens and options.page_size and options.memory_fraction
+    assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
     spec = blueprint.spec
     context = options.max_model_len or spec.context
     if not 2 <= context <= spec.context:
         raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
-    wanted = Shapes(
-        context=min(context, (options.num_pages or context) * options.page_size),
-        slots=options.max_num_seqs,
-        budget=options.max_num_batched_tokens,
-        page_size=options.page_size,
-        pages=0,
-    )
-    page_bytes = spec.layers * bytes_per_device(describe_pool(blueprint, 1, wanted.page_size))
-    needed = weight_bytes + _workspace_bytes(_fit_budget(wanted, options), blueprint)
+    page = describe_page(blueprint, options.page_size)
+    page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
+    _check_swap_space(options, host_page_bytes)
+    wanted = make_shapes(options, context, options.num_pages or context, host_page_bytes)
+    staging = min(staging_pages(page), wanted.host_pages, wanted.pages) * page_bytes
+    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + staging
     spare = memory.free - needed
     if spare < page_bytes:
         size = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
@@ -106,16 +87,20 @@ def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, mem
     logger.info("KV pool: %d pages of %d tokens, %s on each device", pages, wanted.page_size, _gib(pages * page_bytes))
     if capacity < context:
         logger.warning("The context is cut from %d to %d tokens, which is what the KV pool holds", context, capacity)
-    shapes = _fit_budget(replace(wanted, pages=pages, context=min(context, capacity)), options)
-    if shapes.budget > wanted.budget:
+    shapes = make_shapes(options, context, pages, host_page_bytes)
+    if shapes.budget > options.max_num_batched_tokens:
         logger.info("Without chunked prefill a step must hold any prompt, so its budget is %d tokens", shapes.budget)
+    if shapes.host_pages:
+        logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
     return shapes
 
 
-def _fit_budget(shapes: Shapes, options: Options) -> Shapes:
-    """Unchunked, the longest prompt has to fit beside every other slot's decode."""
-    least = 0 if options.chunked_prefill else shapes.context + shapes.slots - 2
-    return replace(shapes, budget=max(shapes.budget, least))
+def _check_swap_space(options: Options, page_bytes: int) -> None:
+    """It fills only as it is used, so a size that the host lacks would otherwise show as a crash under load."""
+    if (wanted := swap_bytes(options)) > (free := free_host_memory()):
+        raise InvalidArgument(f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free; lower it")
+    if options.preemption == "swap" and wanted < page_bytes:
+        logger.warning("--swap-space holds no page of %d bytes, so preempted requests will recompute", page_bytes)
 
 
 def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:

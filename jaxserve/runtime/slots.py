@@ -34,7 +34,7 @@ class Slots(NamedTuple):
     bias: Any  # [vocab]
 
 
-EMPTY = Bind(slot=0, spec=RequestSpec(id=0, prompt=[], limit=0), tokens=(), cached_pages=())
+EMPTY = Bind(slot=0, spec=RequestSpec(id=0, prompt=[], limit=0), tokens=())
 
 
 def fill_slot(bind: Bind, shapes: Shapes, vocab_size: int) -> Slots:
@@ -43,8 +43,8 @@ def fill_slot(bind: Bind, shapes: Shapes, vocab_size: int) -> Slots:
     prompt, output = np.split(tokens[: len(bind.tokens)], [len(spec.prompt)])
     return Slots(
         tokens=tokens,
-        cursor=np.int32(len(bind.cached_pages) * shapes.page_size),
-        page_table=_array(shapes.pages_for(shapes.context), np.int32, slice(len(bind.cached_pages)), bind.cached_pages),
+        cursor=np.int32(bind.cursor),
+        page_table=_array(shapes.pages_for(shapes.context), np.int32, slice(len(bind.pages)), bind.pages),
         key=np.array(divmod(sampling.seed, 2**32), np.uint32),
         temperature=np.float32(0 if sampling.greedy else min(sampling.temperature, _SAFE[1])),
         top_k=np.int32(sampling.top_k if sampling.top_k < vocab_size else 0),

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxserve.core.defaults import idle_options, with_defaults
 from jaxserve.core.errors import Error, brief
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Ready, Start
 from jaxserve.models.checkpoint import RandomWeights, Safetensors, Source
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import make_mesh
+from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.models.weights import load_weights, settle_head
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory, with_defaults
+from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     platform = devices[0].platform
     options, spec = with_defaults(start.options, platform), start.spec
     assert options.page_size
+    for warning in idle_options(options):
+        logger.warning(warning)
     compile_cache.use_cache(options.compilation_cache_dir)
     dtype = jnp.dtype(options.dtype)
     mesh = make_mesh(spec, devices, options.tensor_parallel_size)
@@ -54,7 +57,8 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
         if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
             remedy = "try --attention xla" if attention != "xla" else "this is a bug"
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
-    return runner, Ready(shapes, platform, attention, mesh.size)
+    kv_bytes = total_bytes(programs.page) // shapes.page_size
+    return runner, Ready(shapes, platform, attention, mesh.size, options.dtype, total_bytes(model), kv_bytes)
 
 
 def _devices() -> Sequence[jax.Device]:

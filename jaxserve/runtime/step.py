@@ -18,12 +18,15 @@ from jaxserve.runtime.slots import Slots
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 
+type Pools = list[list[Array]]  # by block, then by layer
+
 
 class Step(NamedTuple):
     """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
 
     slot: Array  # of a row
     count: Array  # type: ignore[assignment]
+    advance: Array  # how many of those tokens move the cursor
     start: Array
     samples: Array
     token_slot: Array  # of a token
@@ -32,6 +35,17 @@ class Step(NamedTuple):
 
 def bind(slots: Slots, slot: Array, values: Slots) -> Slots:
     return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, values)
+
+
+def export_pages(pools: Pools, pages: Array) -> list[Array]:
+    """A copy of each page, `[layers, kv_heads, page_size, 2 * head_dim]`."""
+    return list(jnp.stack([pool[pages] for pool in jax.tree.leaves(pools)], axis=1))
+
+
+def import_pages(pools: Pools, pages: Array, contents: list[Array]) -> tuple[Pools, Array]:
+    """Also returns something to wait on, since the pools are donated to the next program."""
+    layers = iter(jnp.stack(contents, axis=1))
+    return jax.tree.map(lambda pool: pool.at[pages].set(next(layers)), pools), pages + 1
 
 
 def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slots, Step, Array]:
@@ -43,7 +57,7 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slot
     slot, position = jnp.where(real, batch.slot[row], 0), jnp.where(real, start[row] + index, 0)
     hidden = stem.embed(slots.tokens[slot, position], position)
     slots = slots._replace(
-        cursor=slots.cursor.at[batch.slot].add(batch.count, mode="drop"),
+        cursor=slots.cursor.at[batch.slot].add(batch.advance, mode="drop"),
         page_table=slots.page_table.at[batch.table_slot[:tokens], batch.table_index[:tokens]].set(
             batch.page[:tokens], mode="drop"
         ),
@@ -54,7 +68,7 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slot
 
     return (
         slots,
-        Step(batch.slot, batch.count, start, batch.samples, padded(slot), padded(position)),
+        Step(batch.slot, batch.count, batch.advance, start, batch.samples, padded(slot), padded(position)),
         padded(hidden),
     )
 
@@ -81,9 +95,10 @@ def sample(
 
     A row in the middle of its prompt gets logits too: they show whether the KV that it wrote is finite.
     """
-    slot, count, samples = step.slot[:rows], step.count[:rows], step.samples[:rows] > 0
-    cursor = step.start[:rows] + count
-    logits = stem.logits(hidden[jnp.cumsum(count) - 1], slots.bias.shape[1])
+    slot, count, advance, samples = step.slot[:rows], step.count[:rows], step.advance[:rows], step.samples[:rows] > 0
+    cursor = step.start[:rows] + advance
+    last = jnp.cumsum(count) - count + jnp.maximum(advance - 1, 0)
+    logits = stem.logits(hidden[last], slots.bias.shape[1])
     choice = choose(logits, slots, slot, cursor, samples)
     slot = jnp.where(samples, slot, len(slots.cursor))
     slots = slots._replace(

@@ -1,13 +1,15 @@
-"""The pool's pages: who holds them, and which can be found again by the key of their content."""
+"""A pool's pages: who holds them, and which can be found again by the key of their content."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 class PagePool:
     """Each page is held (it has references), cached (it has none, but has a key) or free."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, spill: Callable[[int, bytes], None] | None = None) -> None:
+        """`spill` is told of each page that is evicted, with its key."""
+        self._spill = spill
         self.references = [0] * size
         self.free = list(reversed(range(size)))
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -21,7 +23,10 @@ class PagePool:
     def take(self, count: int) -> list[int]:
         """Hold `count` pages to write to, evicting cached ones when none is free."""
         while len(self.free) < count:
-            self.forget([next(iter(self.cached))])
+            page = next(iter(self.cached))
+            if self._spill:
+                self._spill(page, self.key_of[page])
+            self.forget([self.key_of[page]])
         pages = [self.free.pop() for _ in range(count)]
         for page in pages:
             self.references[page] = 1
@@ -53,10 +58,11 @@ class PagePool:
         if self._page_of.setdefault(key, page) == page:
             self.key_of[page] = key
 
-    def forget(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            if page in self.key_of:
-                del self._page_of[self.key_of.pop(page)]
+    def forget(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if (page := self._page_of.pop(key, None)) is None:
+                continue
+            del self.key_of[page]
             if page in self.cached:
                 del self.cached[page]
                 self.free.append(page)

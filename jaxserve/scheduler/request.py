@@ -1,6 +1,7 @@
 """The scheduler's record of a request. It holds confirmed facts only, so nothing ever rolls back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxserve.core.messages import Ending, RequestSpec
 from jaxserve.core.outputs import Logprob
@@ -8,12 +9,14 @@ from jaxserve.scheduler.prefix import PageKeys
 
 
 class Request:
-    def __init__(self, spec: RequestSpec, page_size: int) -> None:
-        self.spec = spec
+    def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
+        self.spec, self.arrival = spec, arrival
         self.rank = spec.priority, spec.id  # lower runs first
         self.tokens = list(spec.prompt)  # append-only
         self.keys = PageKeys(self.tokens, page_size, spec.salt)
         self.lease: Lease | None = None
+        self.snapshot: Snapshot | None = None  # while it waits after a preemption
+        self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
 
@@ -22,6 +25,10 @@ class Request:
         """The positions whose logits are still needed for prompt logprobs."""
         wanted = self.spec.sampling.prompt_logprobs is not None
         return range(len(self.prompt_logprobs), len(self.spec.prompt) - 1 if wanted else 0)
+
+    def unscored_within(self, start: int, count: int) -> range:
+        """Those among `count` positions from `start`, counted from there."""
+        return range(max(self.unscored.start - start, 0), min(self.unscored.stop - start, count))
 
     @property
     def reusable(self) -> int:
@@ -43,7 +50,23 @@ class Lease:
     slot: int
     pages: list[int]
     computed: int  # tokens whose KV is confirmed
+    resumed: bool  # after a preemption
 
     @property
     def open(self) -> bool:
         return self.request.lease is self
+
+
+class Snapshot(NamedTuple):
+    """The leading pages of a victim, in host memory. There may be none."""
+
+    lease: Lease
+    places: list[int]
+
+    def length(self, page_size: int) -> int:
+        """Read on resuming, when the row that was in flight has been committed."""
+        return min(self.lease.computed, len(self.places) * page_size)
+
+
+# A lease, where its cursor will stand after the plan in flight, and how many tokens it wants computed from there.
+type Demand = tuple[Lease, int, int]

@@ -1,195 +1,230 @@
-"""Continuous batching: `plan` chooses a step and `commit` accounts for it. One more plan may be made in between."""
+"""`plan` chooses a step and `commit` accounts for it. One more plan may be made in between."""
 
+import math
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import attrgetter
+from typing import NamedTuple
 
 from jaxserve.core.messages import Event, RequestSpec, Stats
+from jaxserve.core.options import Options
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.scheduler.budget import share_budget
-from jaxserve.scheduler.pages import PagePool
-from jaxserve.scheduler.request import Lease, Request
+from jaxserve.core.steps import Step, Work
+from jaxserve.scheduler import record
+from jaxserve.scheduler.memory import Memory
+from jaxserve.scheduler.policy import make_policy
+from jaxserve.scheduler.request import Demand, Lease, Request
 
 _request_rank = attrgetter("rank")
 _lease_rank = attrgetter("request.rank")
 
 
+class Flight(NamedTuple):
+    """A plan that is not yet committed."""
+
+    rows: dict[Lease, Row]
+    work: Work
+    victims: list[int]  # their slots
+    planned_at: float
+
+
 class Scheduler:
-    def __init__(self, shapes: Shapes, *, chunked_prefill: bool = True, prefix_caching: bool = True) -> None:
+    def __init__(self, shapes: Shapes, options: Options) -> None:
         self.shapes = shapes
-        self.pool = PagePool(shapes.pages)
+        self.memory = Memory(shapes, prefix_caching=options.prefix_caching)
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting: list[Request] = []  # best rank first
-        self.running: list[Lease] = []  # likewise
-        self._in_flight: deque[dict[Lease, Row]] = deque()  # plans not yet committed, oldest first
-        self._chunked_prefill = chunked_prefill
-        self._prefix_caching = prefix_caching
-        self._steps = 0
-        self._preemptions = 0
+        self.running: list[Lease] = []  # likewise; a policy may keep a finished request's here
+        self._policy = make_policy(shapes, options)
+        self._in_flight: deque[Flight] = deque()  # oldest first
+        self._victim_slots: list[int] = []  # since the last step that had rows
+        self._last_end = -math.inf
+        self._steps = self._preemptions = self._pages_swapped_in = 0
 
     @property
     def idle(self) -> bool:
         return not self.requests and not self._in_flight
 
+    @property
+    def due(self) -> float:
+        """The time from which there is work to do, if no request comes or goes."""
+        if self.running or self._in_flight:
+            return -math.inf
+        return self._policy.due(self.waiting) if self.waiting else math.inf
+
     def stats(self) -> Stats:
+        pool, host = self.memory.pool, self.memory.host.pool
         return Stats(
-            running=len(self.running),
+            running=len(self.requests) - len(self.waiting),
             waiting=len(self.waiting),
             pages_total=self.shapes.pages,
-            pages_used=self.shapes.pages - self.pool.available,
-            pages_cached=len(self.pool.cached),
+            pages_used=self.shapes.pages - pool.available,
+            pages_cached=len(pool.cached),
+            pages_on_host=self.shapes.host_pages - len(host.free),
             steps=self._steps,
             preemptions=self._preemptions,
+            pages_swapped_in=self._pages_swapped_in,
         )
 
-    def submit(self, spec: RequestSpec) -> None:
+    def submit(self, spec: RequestSpec, now: float) -> None:
         # The context never exceeds the pool, so whatever passes here can finish once it ranks first.
         if not 0 < len(spec.prompt) < spec.limit <= self.shapes.context:
             raise ValueError(f"request {spec.id} does not fit the context")
-        request = self.requests[spec.id] = Request(spec, self.shapes.page_size)
+        request = self.requests[spec.id] = Request(spec, self.shapes.page_size, now)
         insort(self.waiting, request, key=_request_rank)
 
     def finish(self, id: int) -> None:
         """End a request for any reason, a cancel included. An id that has already ended is ignored."""
         if (request := self.requests.pop(id, None)) is None:
             return
+        request.finished = True
         if request.lease:
-            self._close(request.lease)
+            for lease in self._policy.leaving(request.lease, self.running):
+                self._close(lease)
         else:
+            self.memory.drop_snapshot(request)
             del self.waiting[bisect_left(self.waiting, request.rank, key=_request_rank)]
 
     # Planning
 
-    def plan(self) -> Plan:
+    def plan(self, now: float) -> Plan:
         """Settle who is on the device, then share the step's tokens among them. No decision is undone."""
-        binds = self._settle_residency()
-        wants = [self._want(lease) for lease in self.running]
-        grants = share_budget(wants, self.shapes.budget, chunked=self._chunked_prefill)
+        if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
+            self._policy.gather(self.waiting)
+        binds, demands = self._settle_residency()
         rows = {
-            lease: self._row(lease, grant, samples=grant == want)
-            for lease, want, grant in zip(self.running, wants, grants, strict=True)
-            if grant
+            lease: self._row(lease, cursor, count, padding, count == want > 0)
+            for (lease, cursor, want), count, padding in zip(demands, *self._policy.share(demands), strict=True)
+            if count or padding
         }
-        if rows:
-            self._in_flight.append(rows)
-        return Plan(binds, list(rows.values()))
+        if not rows:
+            return Plan()  # copies can wait, since no page is written before the next step
+        copies, self.memory.host.copies = self.memory.host.copies, []
+        victims, self._victim_slots = self._victim_slots, []
+        work = record.measure(rows.values(), copies, self.shapes)
+        self._in_flight.append(Flight(rows, work, victims, now))
+        return Plan(binds, list(rows.values()), copies, work)
 
-    def _cursor(self, lease: Lease) -> int:
-        """Where the device's cursor will stand after the plan in flight."""
-        row = self._in_flight[-1].get(lease) if self._in_flight else None
-        return lease.computed + (row.count if row else 0)
-
-    def _want(self, lease: Lease) -> int:
-        """The tokens that lack KV, counting one that the plan in flight is making. The last never needs any."""
-        request, cursor = lease.request, self._cursor(lease)
-        return min(max(len(request.tokens) - cursor, 1), request.spec.limit - 1 - cursor)
-
-    def _pages_lacking(self, lease: Lease) -> int:
-        return self.shapes.pages_for(self._cursor(lease) + self._want(lease)) - len(lease.pages)
-
-    def _settle_residency(self) -> list[Bind]:
+    def _settle_residency(self) -> tuple[list[Bind], list[Demand]]:
         """Walk running and waiting requests together, best rank first. Victims come from the far end only."""
         binds: list[Bind] = []
+        settled: list[Demand] = []
         victims: set[Request] = set()
-        settled = backlog = 0
-        admitting = True
+        running, waiting = self.running, self.waiting
+        backlog, admitting = 0, True
         while True:
-            lease = self.running[settled] if settled < len(self.running) else None
-            if admitting and self.waiting and (lease is None or self.waiting[0].rank < lease.request.rank):
-                # Nobody overtakes the head of the queue. It stays there if it could get no tokens in this step, since
-                # it would hold pages for nothing, or if it was just evicted, since its last row may be in flight.
-                head = self.waiting[0]
-                bind = None if head in victims or backlog >= self.shapes.budget else self._admit(head, victims)
+            lease = running[len(settled)] if len(settled) < len(running) else None
+            if admitting and waiting and (lease is None or waiting[0].rank < lease.request.rank):
+                # Nobody overtakes the head of the queue. It stays there if it was just evicted, since its last row may
+                # be in flight.
+                reach = 0 if waiting[0] in victims else self._policy.reach(waiting[0], backlog)
+                bind = self._admit(waiting[0], reach, victims) if reach else None
                 admitting = bind is not None
                 binds += [bind] if bind else []
             elif lease is None:
-                return binds
-            elif self._grow(lease, victims):
-                settled += 1
-                backlog += want if (want := self._want(lease)) > 1 else 0
+                return binds, settled
+            else:
+                _, cursor, want = demand = self._demand(lease)
+                if self._cover(lease, cursor + want, victims):
+                    settled.append(demand)
+                    backlog += want if want > 1 else 0
 
-    def _grow(self, lease: Lease, victims: set[Request]) -> bool:
-        """Cover a lease's next tokens with pages. False if it had to give way itself."""
-        if (lacking := self._pages_lacking(lease)) > 0:
-            while lease.open and lacking > self.pool.available:
-                victims.add(self._preempt_last())
-            if lease.open:
-                lease.pages += self.pool.take(lacking)
+    def _demand(self, lease: Lease) -> Demand:
+        """A lease wants the tokens that lack KV, counting one that the plan in flight is making, but never its last."""
+        request, cursor = lease.request, lease.computed
+        if self._in_flight and (row := self._in_flight[-1].rows.get(lease)):
+            cursor += row.count
+        if request.finished or cursor == request.spec.limit - 1:
+            return lease, cursor, 0
+        return lease, cursor, len(request.tokens) - cursor or 1
+
+    def _cover(self, lease: Lease, tokens: int, victims: set[Request]) -> bool:
+        """Give a lease pages for so many tokens. False if it had to give way itself."""
+        if tokens <= len(lease.pages) * self.shapes.page_size:
+            return True
+        lacking = self.shapes.pages_for(tokens) - len(lease.pages)
+        while lease.open and lacking > self.memory.pool.available:
+            victims.add(self._preempt_last())
+        if lease.open:
+            lease.pages += self.memory.pool.take(lacking)
         return lease.open
 
-    def _admit(self, request: Request, victims: set[Request]) -> Bind | None:
+    def _admit(self, request: Request, reach: int, victims: set[Request]) -> Bind | None:
         outranked = list(
             takewhile(lambda lease: lease.request.spec.priority > request.spec.priority, reversed(self.running))
         )
         if not self.free_slots and not outranked:
             return None
         # The hit is held before pages are counted, or its own pages would count as available.
-        reusable = request.reusable // self.shapes.page_size if self._prefix_caching else 0
-        hit = self.pool.take_cached(request.keys[page] for page in range(reusable))
-        lacking = self.shapes.pages_for(len(request.tokens)) - len(hit)
-        after_evictions = self.pool.available_after(lease.pages for lease in outranked)
-        if lacking > self.pool.available and not any(lacking <= available for available in after_evictions):
-            self.pool.release(hit)
+        pool, hit = self.memory.pool, self.memory.take_hit(request)
+        lacking = self.shapes.pages_for(reach) - len(hit)
+        after_evictions = pool.available_after(lease.pages for lease in outranked)
+        if lacking > pool.available and not any(lacking <= available for available in after_evictions):
+            pool.release(hit)
             return None
-        while not self.free_slots or lacking > self.pool.available:
+        while not self.free_slots or lacking > pool.available:
             victims.add(self._preempt_last())
 
-        computed = len(hit) * self.shapes.page_size
-        request.lease = Lease(request, self.free_slots.pop(), hit + self.pool.take(lacking), computed)
+        lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, lacking)
         if request.cached_tokens is None:
-            request.cached_tokens = computed
+            request.cached_tokens = lease.computed
         del self.waiting[0]
-        insort(self.running, request.lease, key=_lease_rank)
-        return Bind(request.lease.slot, request.spec, tuple(request.tokens), hit)
+        insort(self.running, lease, key=_lease_rank)
+        filled = lease.pages[: self.shapes.pages_for(lease.computed)]
+        return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
 
     def _preempt_last(self) -> Request:
-        """Send the worst-ranked running request back to the queue. It keeps its tokens, and recomputes their KV."""
-        request = self.running[-1].request
-        self._close(self.running[-1])
-        insort(self.waiting, request, key=_request_rank)
+        """Send the worst-ranked running request back to the queue. It keeps its tokens, and what KV the host takes."""
+        lease, cursor, _ = self._demand(self.running[-1])
+        self.memory.take_snapshot(lease, cursor)
+        self._close(lease)
+        insort(self.waiting, lease.request, key=_request_rank)
+        self._victim_slots.append(lease.slot)
         self._preemptions += 1
-        return request
+        return lease.request
 
     def _close(self, lease: Lease) -> None:
         # Device work has one order, so the slot and pages can be handed out at once, even with a row in flight.
         del self.running[bisect_left(self.running, lease.request.rank, key=_lease_rank)]
-        self.pool.release(lease.pages)
+        self.memory.pool.release(lease.pages)
         self.free_slots.append(lease.slot)
         lease.request.lease = None
 
-    def _row(self, lease: Lease, count: int, *, samples: bool) -> Row:
-        start, unscored = self._cursor(lease), lease.request.unscored
-        first_page = start // self.shapes.page_size
-        pages = lease.pages[first_page : self.shapes.pages_for(start + count)]
-        scored = range(max(unscored.start - start, 0), min(unscored.stop - start, count))
-        return Row(lease.slot, lease.request.spec, count, samples, first_page, pages, scored)
+    def _row(self, lease: Lease, start: int, count: int, padding: int, samples: bool) -> Row:
+        spec, size = lease.request.spec, self.shapes.page_size
+        pages = lease.pages[start // size : (start + count + padding - 1) // size + 1]
+        scored = range(0) if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
+        return Row(lease.slot, spec, start, count, padding, samples, start // size, pages, scored)
 
     # Accounting
 
-    def commit(self, results: Sequence[Result]) -> list[Event]:
+    def commit(self, results: Sequence[Result], now: float) -> tuple[list[Event], Step]:
         """Take in the results of the oldest plan in flight."""
-        self._steps += 1
+        flight = self._in_flight.popleft()
+        step = self._record(flight, now)
         events = []
-        for lease, result in zip(self._in_flight.popleft(), results, strict=True):
-            if lease.request.spec.id in self.requests and (event := self._commit_row(lease, result)):
+        for lease, result in zip(flight.rows, results, strict=True):
+            if event := self._commit_row(lease, result):
                 events.append(event)
                 if event.ending:
                     self.finish(event.id)
-        return events
+        return events, step
 
     def _commit_row(self, lease: Lease, result: Result) -> Event | None:
-        request = lease.request
+        request, before = lease.request, lease.computed
+        lease.computed = result.cursor
+        if request.finished:
+            return None
         if not result.finite:
-            if lease.open:
-                self.pool.forget(lease.pages)  # the bad values may have come from its prefix hit
+            self.memory.distrust(lease)
             return Event(request.spec.id, [], [], [], 0, "non_finite")
         # A closed lease's pages may be someone else's by now, but what it computed for the request still counts.
-        if lease.open:
-            self._confirm(lease, result.cursor)
+        if before // self.shapes.page_size < result.cursor // self.shapes.page_size and lease.open:
+            self.memory.publish(lease, before)
         request.prompt_logprobs += result.prompt_logprobs
         if not result.tokens:
             return None
@@ -198,9 +233,19 @@ class Scheduler:
         cached_tokens = request.cached_tokens or 0
         return Event(request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached_tokens, request.ending)
 
-    def _confirm(self, lease: Lease, cursor: int) -> None:
-        """Move a lease's cursor on, and publish the pages that it has filled."""
-        if self._prefix_caching:
-            for index in range(lease.computed // self.shapes.page_size, cursor // self.shapes.page_size):
-                self.pool.publish(lease.pages[index], lease.request.keys[index])
-        lease.computed = cursor
+    def _record(self, flight: Flight, now: float) -> Step:
+        step = Step(
+            end=now,
+            seconds=now - max(self._last_end, flight.planned_at),
+            work=flight.work,
+            padding=sum([row.padding for row in flight.rows.values()]),
+            slots=record.activities(flight.rows, self.shapes.slots),
+            victims=flight.victims,
+            waiting=len(self.waiting),
+            pages_used=self.shapes.pages - self.memory.pool.available,
+        )
+        self._last_end = now
+        self._steps += 1
+        self._pages_swapped_in += flight.work.pages_in
+        self._policy.observe(step)
+        return step

@@ -182,7 +182,14 @@ class GetInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("model", "max_model_len", "vocab_size", "platform", "attention", "devices", "version")
+    __slots__ = ("model", "max_model_len", "vocab_size", "platform", "attention", "devices", "version", "options", "weight_bytes", "kv_bytes_per_token")
+    class OptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +197,9 @@ class GetInfoResponse(_message.Message):
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     model: str
     max_model_len: int
     vocab_size: int
@@ -197,19 +207,23 @@ class GetInfoResponse(_message.Message):
     attention: str
     devices: int
     version: str
-    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., platform: _Optional[str] = ..., attention: _Optional[str] = ..., devices: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    options: _containers.ScalarMap[str, str]
+    weight_bytes: int
+    kv_bytes_per_token: int
+    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., platform: _Optional[str] = ..., attention: _Optional[str] = ..., devices: _Optional[int] = ..., version: _Optional[str] = ..., options: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("running", "waiting", "pages_total", "pages_used", "pages_cached", "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup")
+    __slots__ = ("running", "waiting", "pages_total", "pages_used", "pages_cached", "pages_on_host", "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     PAGES_USED_FIELD_NUMBER: _ClassVar[int]
     PAGES_CACHED_FIELD_NUMBER: _ClassVar[int]
+    PAGES_ON_HOST_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     PAGES_SWAPPED_IN_FIELD_NUMBER: _ClassVar[int]
@@ -219,8 +233,59 @@ class GetStatsResponse(_message.Message):
     pages_total: int
     pages_used: int
     pages_cached: int
+    pages_on_host: int
     steps: int
     preemptions: int
     pages_swapped_in: int
     compilations_after_warmup: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_used: _Optional[int] = ..., pages_cached: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., pages_swapped_in: _Optional[int] = ..., compilations_after_warmup: _Optional[int] = ...) -> None: ...
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_used: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_on_host: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., pages_swapped_in: _Optional[int] = ..., compilations_after_warmup: _Optional[int] = ...) -> None: ...
+
+class WatchStepsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchStepsResponse(_message.Message):
+    __slots__ = ("steps",)
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("end", "seconds", "work", "padding", "slots", "victims", "waiting", "pages_used")
+    END_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    VICTIMS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    PAGES_USED_FIELD_NUMBER: _ClassVar[int]
+    end: float
+    seconds: float
+    work: Work
+    padding: int
+    slots: str
+    victims: _containers.RepeatedScalarFieldContainer[int]
+    waiting: int
+    pages_used: int
+    def __init__(self, end: _Optional[float] = ..., seconds: _Optional[float] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., padding: _Optional[int] = ..., slots: _Optional[str] = ..., victims: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., pages_used: _Optional[int] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("tokens", "token_bucket", "rows", "row_bucket", "context", "pairs", "pages_out", "pages_in")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROW_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_OUT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_IN_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    token_bucket: int
+    rows: int
+    row_bucket: int
+    context: int
+    pairs: int
+    pages_out: int
+    pages_in: int
+    def __init__(self, tokens: _Optional[int] = ..., token_bucket: _Optional[int] = ..., rows: _Optional[int] = ..., row_bucket: _Optional[int] = ..., context: _Optional[int] = ..., pairs: _Optional[int] = ..., pages_out: _Optional[int] = ..., pages_in: _Optional[int] = ...) -> None: ...

@@ -59,6 +59,11 @@ class InferenceServiceStub:
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.WatchSteps = channel.unary_stream(
+                '/jaxserve.v1.InferenceService/WatchSteps',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -100,6 +105,15 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchSteps(self, request, context):
+        """Streams a record of each step that ends from now on, until the call is cancelled. The headers
+        come at once, and say that the watch has begun. A record has sizes and times, and no tokens.
+        A reader that falls 10,000 steps behind gets RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +141,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'WatchSteps': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchSteps,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +283,33 @@ class InferenceService:
             '/jaxserve.v1.InferenceService/GetStats',
             jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/WatchSteps',
+            jaxserve_dot_v1_dot_inference__pb2.WatchStepsRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.WatchStepsResponse.FromString,
             options,
             channel_credentials,
             insecure,

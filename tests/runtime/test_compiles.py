@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.programs import Key, Programs
-from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes, with_defaults
+from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
 from scripts.bench.configs import LLAMA_8B
 from tests import tiny
 from tests.tpu import TOPOLOGIES, tpu_devices
@@ -66,6 +67,17 @@ def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
     programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
     programs.block = 1
     assert_pool_stays_in_place(programs, programs.lower(Key("layers", tokens)).compile())
+
+
+@pytest.mark.parametrize("topology", [TOPOLOGIES[0], TOPOLOGIES[-1]])
+def test_page_copies_compile_for_tpu_and_leave_the_pool_in_place(topology):
+    programs, _ = programs_for(
+        tpu_devices(topology), "tpu", topology.partition(":")[0], preemption="swap", swap_space=1
+    )
+    assert_pool_stays_in_place(programs, programs.lower(Key("import", 8)).compile())
+    export = programs.lower(Key("export", 8)).compile()
+    assert export.memory_analysis().temp_size_in_bytes <= 8 * bytes_per_device(programs.page)
+    assert not re.search("all-(gather|reduce)", export.as_text())
 
 
 @pytest.mark.parametrize("split", [1, 2])

@@ -21,7 +21,7 @@ sample = jax.jit(choose, static_argnames="processed")
 def draw(*samplings, logits=LOGITS, prompt=(0,), output=(), stop_ids=(), position=None, processed=True):
     """Row i uses sampling i % len(samplings), at a position of its own unless one is given."""
     specs = [RequestSpec(0, list(prompt), 16, sampling, frozenset(stop_ids)) for sampling in (samplings * 4)[:4]]
-    filled = [fill_slot(Bind(0, spec, (*prompt, *output), ()), SHAPES, VOCAB) for spec in specs]
+    filled = [fill_slot(Bind(0, spec, (*prompt, *output)), SHAPES, VOCAB) for spec in specs]
     slots = jax.tree.map(lambda *values: np.stack(values), *filled)
     rows = np.arange(ROWS, dtype=np.int32)
     positions = rows if position is None else np.full_like(rows, position)
@@ -144,7 +144,7 @@ def test_non_finite_logits_are_flagged_for_their_own_row(bad):
 
 
 def test_sampling_has_no_sort_and_does_its_optional_work_behind_conditions():
-    slots = jax.tree.map(lambda value: value[None], fill_slot(Bind(0, RequestSpec(0, [0], 2), (0,), ()), SHAPES, VOCAB))
+    slots = jax.tree.map(lambda value: value[None], fill_slot(Bind(0, RequestSpec(0, [0], 2), (0,)), SHAPES, VOCAB))
     index = np.zeros(1, np.int32)
     program = jax.make_jaxpr(functools.partial(choose, processed=False))(LOGITS[None], slots, index, index, index == 0)
     assert " sort[" not in str(program)

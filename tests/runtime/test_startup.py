@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from jaxserve import Error, InvalidArgument
+from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime import compile_cache, kernel_choice
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
-from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes, with_defaults
+from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, TOY
 from tests import tiny

@@ -1,13 +1,16 @@
 """Random mixes of submits, cancels, NaN and steps over tiny pools. `world.py` holds the invariants."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from jaxserve.core.plan import Bind
+from jaxserve.core.plan import Plan
 from jaxserve.scheduler.scheduler import Scheduler
 from tests.scheduler.world import VOCAB, World
 
+AMPLE = 12 * 10  # every request of a workload could be swapped out with the whole pool
 SETUPS = st.fixed_dictionaries(
     {
         "slots": st.integers(1, 5),
@@ -17,6 +20,11 @@ SETUPS = st.fixed_dictionaries(
         "overlap": st.sampled_from([True, True, False]),
         "chunked": st.sampled_from([True, True, False]),
         "caching": st.sampled_from([True, True, False]),
+        "host_pages": st.sampled_from([0, 1, 3, 6, AMPLE]),
+        "policy": st.sampled_from(
+            [{}] * 4
+            + [{"target_tpot_ms": 0.5}, {"batching": "static"}, {"batching": "dynamic", "max_batch_delay_ms": 2}]
+        ),
     }
 )
 SUBMIT = st.fixed_dictionaries(
@@ -58,6 +66,8 @@ def exercise(scheduler, examples, phases=tuple(Phase)):
             elif mishap is not None:
                 world.cancel(max(newest - mishap, 0))
         world.drain()
+        if setup["host_pages"] == AMPLE:
+            assert world.device.recomputed == 0, "a swapped request lost some of its KV"
 
     run()
 
@@ -68,32 +78,38 @@ def test_invariants_hold_under_any_workload(examples):
 
 
 class SizesPagesFromComputed(Scheduler):
-    def _pages_lacking(self, lease):
-        return self.shapes.pages_for(max(len(lease.request.tokens), lease.computed + 1)) - len(lease.pages)
+    def _cover(self, lease, tokens, victims):
+        return super()._cover(lease, max(len(lease.request.tokens), lease.computed + 1), victims)
 
 
 class PublishesFromAClosedLease(Scheduler):
     def _commit_row(self, lease, result):
+        before, event = lease.computed, super()._commit_row(lease, result)
         if result.finite and not lease.open:
-            self._confirm(lease, result.cursor)
-        return super()._commit_row(lease, result)
+            self.memory.publish(lease, before)
+        return event
 
 
 class FixesSnapshotLengthAtPlanTime(Scheduler):
-    """With preemption by recompute, a victim's snapshot is its tokens. Taken too early, it lacks the one in flight."""
-
     def _preempt_last(self):
         request = super()._preempt_last()
-        request.snapshot_length = len(request.tokens)
+        request.snapshot = request.snapshot._replace(lease=replace(request.snapshot.lease))
         return request
 
-    def _admit(self, request, victims):
-        bind = super()._admit(request, victims)
-        length = getattr(request, "snapshot_length", None)
-        return bind and Bind(bind.slot, bind.spec, bind.tokens[:length], bind.cached_pages)
+
+class SwapsOutAfterTheStep(Scheduler):
+    def plan(self, now):
+        host = self.memory.host
+        earlier, host.copies = host.copies, []
+        plan = super().plan(now)
+        host.copies += [copy for copy in plan.copies if copy.to_host]
+        return Plan(plan.binds, plan.rows, earlier + [copy for copy in plan.copies if not copy.to_host], plan.work)
 
 
-@pytest.mark.parametrize("planted", [SizesPagesFromComputed, PublishesFromAClosedLease, FixesSnapshotLengthAtPlanTime])
+PLANTED = SizesPagesFromComputed, PublishesFromAClosedLease, FixesSnapshotLengthAtPlanTime, SwapsOutAfterTheStep
+
+
+@pytest.mark.parametrize("planted", PLANTED)
 def test_a_planted_bug_is_caught(planted):
     with pytest.raises(AssertionError):
         exercise(planted, 300, phases=[Phase.generate])

@@ -33,10 +33,9 @@ def run_alone(spec):
 
 
 class Slot:
-    def __init__(self, bind, page_size):
+    def __init__(self, bind):
         self.spec, self.tokens = bind.spec, list(bind.tokens)
-        self.table = dict(enumerate(bind.cached_pages))
-        self.cursor = len(bind.cached_pages) * page_size
+        self.table, self.cursor = dict(enumerate(bind.pages)), bind.cursor
 
 
 class Device:
@@ -44,35 +43,50 @@ class Device:
 
     def __init__(self, shapes, published):
         self.shapes, self.published = shapes, published
-        self.slots, self.cells = {}, {}
+        self.slots, self.cells, self.host = {}, {}, {}
+        self.reached, self.recomputed = Counter(), 0  # the furthest cursor of each request, and tokens done again
         self.poison_next = False
         self.poisoned = set()
 
     def forward(self, plan):
-        tokens = sum(row.count for row in plan.rows)
+        tokens = sum(row.count + row.padding for row in plan.rows)
+        assert (plan.work.tokens, plan.work.rows) == (tokens, len(plan.rows))
         assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.budget
         assert bucket_for(len(plan.rows), self.shapes.row_buckets) <= self.shapes.slots
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
         assert sum(len(row.pages) for row in plan.rows) <= tokens
+        for copy in plan.copies:
+            assert 0 <= copy.place < self.shapes.host_pages
+            cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
+            if copy.to_host:
+                self.host[copy.place] = list(map(self.cells.get, cells))
+            else:
+                self.cells.update(zip(cells, self.host.get(copy.place, cells), strict=True))
         for bind in plan.binds:
             assert 0 <= bind.slot < self.shapes.slots
-            self.slots[bind.slot] = Slot(bind, self.shapes.page_size)
+            self.slots[bind.slot] = Slot(bind)
         for row in plan.rows:
             self.write(row, self.slots[row.slot])
 
     def write(self, row, slot):
         assert slot.spec is row.spec
-        assert 0 < row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
+        assert row.count + row.padding and row.start == slot.cursor
+        assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
+        assert slot.cursor + row.count + row.padding <= self.shapes.context
         slot.table.update(enumerate(row.pages, row.first_page))
-        for position in range(slot.cursor, slot.cursor + row.count):
+        end = slot.cursor + row.count
+        for position in range(slot.cursor, end + row.padding):
             page, offset = self.place(slot, position)
             assert page not in self.published, "a published page was written"
-            self.cells[page, offset] = NAN if self.poison_next else (slot.spec.salt, position, slot.tokens[position])
+            cell = (slot.spec.salt, position, slot.tokens[position]) if position < end else "padding"
+            self.cells[page, offset] = NAN if self.poison_next else cell
         if self.poison_next:
             self.poisoned.add(slot.spec.id)
         self.poison_next = False
-        slot.cursor += row.count
-        assert row.samples == (slot.cursor == len(slot.tokens))
+        self.recomputed += max(min(end, self.reached[slot.spec.id]) - slot.cursor, 0)
+        self.reached[slot.spec.id] = max(end, self.reached[slot.spec.id])
+        slot.cursor = end
+        assert row.samples == (row.count > 0 and slot.cursor == len(slot.tokens))
 
     def place(self, slot, position):
         index, offset = divmod(position, self.shapes.page_size)
@@ -96,16 +110,27 @@ class Device:
         return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite)
 
 
+def check_pool(pool, holdings):
+    holders, size = Counter(page for pages in holdings for page in pages), len(pool.references)
+    assert pool.references == [holders[page] for page in range(size)]
+    assert sorted([*pool.free, *pool.cached, *holders]) == list(range(size))
+    assert not set(pool.free) & set(pool.key_of) and set(pool.cached) <= set(pool.key_of)
+
+
 class World:
-    def __init__(self, scheduler=Scheduler, *, overlap=True, chunked=True, caching=True, **sizes):
+    """A step takes a millisecond on its clock."""
+
+    def __init__(self, scheduler=Scheduler, *, overlap=True, chunked=True, caching=True, policy=None, **sizes):
         sizes = {"slots": 4, "budget": 16, "page_size": 4, "pages": 32} | sizes
         context = sizes["pages"] * sizes["page_size"]
         if not chunked:
             sizes["budget"] = max(sizes["budget"], context + sizes["slots"] - 2)
         self.shapes = Shapes(context=context, **sizes)
-        self.scheduler = scheduler(self.shapes, chunked_prefill=chunked, prefix_caching=caching)
-        self.device = Device(self.shapes, self.scheduler.pool.key_of)
-        self.engine = Engine(self.device, Ready(self.shapes, "cpu", "xla", 1), Options(async_scheduling=overlap))
+        options = Options(async_scheduling=overlap, chunked_prefill=chunked, prefix_caching=caching, **policy or {})
+        self.scheduler, self.atomic = scheduler(self.shapes, options), options.batching != "continuous"
+        self.pool, self.host = self.scheduler.memory.pool, self.scheduler.memory.host.pool
+        self.device, self.now = Device(self.shapes, self.pool.key_of), 0.0
+        self.engine = Engine(self.device, Ready(self.shapes, "cpu", "xla", 1), options, lambda: self.now)
         self.engine.scheduler = self.scheduler
         self.specs, self.plans, self.endings = [], [], {}
         self.outputs, self.cached_tokens = defaultdict(list), {}
@@ -129,16 +154,18 @@ class World:
             for event in self.engine.step().events:
                 self.check_event(event, self.specs[event.id])
             self.check_resources()
+            self.now += 0.001
 
     def drain(self):
         # In the worst case every token of every request is recomputed alone, a token a step.
         for _ in range(sum(spec.limit**2 for spec in self.specs) + 2):
             if self.scheduler.idle:
                 break
+            self.now += self.engine.pause
             self.step()
         assert self.scheduler.idle, "the requests did not finish"
         assert len(self.endings) == len(self.specs)
-        assert self.scheduler.pool.available == self.shapes.pages
+        assert (self.pool.available, self.host.available) == (self.shapes.pages, self.shapes.host_pages)
         assert len(self.scheduler.free_slots) == self.shapes.slots
 
     def check_event(self, event, spec):
@@ -158,33 +185,40 @@ class World:
         assert event.ending == (None if output != alone else "stop" if alone[-1] in spec.stop_ids else "length")
 
     def check_resources(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        holders = Counter(page for lease in scheduler.running for page in lease.pages)
-        assert pool.references == [holders[page] for page in range(self.shapes.pages)]
-        assert sorted([*pool.free, *pool.cached, *holders]) == list(range(self.shapes.pages))
-        assert not set(pool.free) & set(pool.key_of) and set(pool.cached) <= set(pool.key_of)
+        scheduler = self.scheduler
+        check_pool(self.pool, [lease.pages for lease in scheduler.running])
+        check_pool(self.host, [request.snapshot.places for request in scheduler.waiting if request.snapshot])
         slots = [*scheduler.free_slots, *(lease.slot for lease in scheduler.running)]
         assert sorted(slots) == list(range(self.shapes.slots))
-        live = [*scheduler.waiting, *(lease.request for lease in scheduler.running)]
+        live = [*scheduler.waiting, *(lease.request for lease in scheduler.running if not lease.request.finished)]
+        assert self.atomic or len(live) == len(scheduler.waiting) + len(scheduler.running)
         assert sorted(request.spec.id for request in live) == sorted(scheduler.requests)
         assert scheduler.requests.keys() == set(range(len(self.specs))) - self.endings.keys()
         for lease in scheduler.running:
             cursor = self.device.slots[lease.slot].cursor
             assert lease.computed <= cursor <= len(lease.pages) * self.shapes.page_size
 
-    def checked_plan(self):
+    def checked_plan(self, now):
+        due = self.scheduler.due <= now
         before = list(self.scheduler.running)
         cursors = {lease: self.device.slots[lease.slot].cursor for lease in before}
         full = [lease for lease in before if cursors[lease] == len(lease.pages) * self.shapes.page_size]
-        plan = self._plan()
+        plan = self._plan(now)
         self.plans.append(plan)
         after = self.scheduler.running
         for victim in (lease.request for lease in before if not lease.open):
             assert all(lease.request.rank < victim.rank for lease in after), "a victim outranks one that stays"
             for_growth = any(lease.request.rank <= victim.rank for lease in full)
             assert for_growth or any(bind.spec.priority < victim.spec.priority for bind in plan.binds)
-        if after and cursors.get(after[0], 0) < after[0].request.spec.limit - 1:
+        if self.atomic:
+            assert all(lease.open for lease in before) and not (before and plan.binds), "a batch changed"
+            if any(row.samples for row in plan.rows):
+                assert len(plan.rows) == len(after) and all(row.samples or not row.count for row in plan.rows)
+        elif after and cursors.get(after[0], 0) < after[0].request.spec.limit - 1:
             assert plan.rows[0].slot == after[0].slot, "the best-ranked request did not advance"
-        assert after or not self.scheduler.waiting, "requests wait for an empty device"
+        if self.atomic and not after:
+            assert not (due and self.scheduler.waiting and not self.scheduler._in_flight), "a batch is overdue"
+        else:
+            assert after or not self.scheduler.waiting, "requests wait for an empty device"
         assert plan.rows or not plan.binds
         return plan

@@ -1,0 +1,85 @@
+"""What the options that were left unset come to, for the server and the simulator alike."""
+
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+from jaxserve.core.options import STEPS, Options
+from jaxserve.core.shapes import Shapes
+
+MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which matters only for a toy model
+
+
+class Defaults(NamedTuple):
+    dtype: str
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    memory_fraction: float
+
+
+DEFAULTS = {
+    "cpu": Defaults("float32", 64, 256, 16, 0.1),
+    "gpu": Defaults("bfloat16", 256, 2048, 64, 0.9),
+    "tpu": Defaults("bfloat16", 256, 2048, 128, 0.9),
+}
+
+
+def with_defaults(options: Options, platform: str) -> Options:
+    unset = {
+        name: value for name, value in DEFAULTS[platform]._asdict().items() if getattr(options, name) in (None, "auto")
+    }
+    return replace(options, **unset)
+
+
+def batch_delay_ms(options: Options) -> float:
+    """A static batch would sooner be full, and a dynamic one sooner be on time."""
+    if options.max_batch_delay_ms is not None:
+        return options.max_batch_delay_ms
+    return 1000 if options.batching == "static" else 10
+
+
+def swap_bytes(options: Options) -> int:
+    return int(options.swap_space * 2**30) if options.preemption == "swap" else 0
+
+
+def make_shapes(options: Options, context: int, pages: int, page_bytes: int) -> Shapes:
+    """`options` has been through `with_defaults`. The context is cut to what the pool holds."""
+    assert options.max_num_seqs and options.max_num_batched_tokens and options.page_size
+    context = min(context, pages * options.page_size)
+    # Unchunked, the longest prompt has to fit beside every other slot's decode.
+    least_budget = 0 if options.chunked_prefill else context + options.max_num_seqs - 2
+    return Shapes(
+        context=context,
+        slots=options.max_num_seqs,
+        budget=max(options.max_num_batched_tokens, least_budget),
+        page_size=options.page_size,
+        pages=pages,
+        host_pages=min(swap_bytes(options) // page_bytes, MOST_HOST_PAGES),
+    )
+
+
+def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, str]:
+    """All that decides what the scheduler does, spelt so that `load_options` reads it back."""
+    values = {entry.name: getattr(options, entry.name) for entry in fields(options) if entry.metadata["group"] == STEPS}
+    values |= {
+        "dtype": dtype,
+        "max_model_len": shapes.context,
+        "max_num_seqs": shapes.slots,
+        "max_num_batched_tokens": shapes.budget,
+        "page_size": shapes.page_size,
+        "num_pages": shapes.pages,
+    }
+    return {name: str(value).lower() for name, value in values.items() if value is not None}
+
+
+def idle_options(options: Options) -> list[str]:
+    """A warning for each option that was set, and that another leaves with nothing to do."""
+    atomic, batching = options.batching != "continuous", f"--batching {options.batching}"
+    paced, swaps = options.target_tpot_ms is not None, options.preemption == "swap"
+    cases = [
+        ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not atomic, batching),
+        ("--target-tpot-ms", paced and atomic, batching),
+        ("--target-tpot-ms", paced and not options.chunked_prefill, "--no-chunked-prefill"),
+        ("--swap-space", options.swap_space != Options.swap_space and not swaps, "--preemption recompute"),
+    ]
+    return [f"{name} has no effect with {cause}" for name, idle, cause in cases if idle]

@@ -1,0 +1,41 @@
+"""What a step was made of and how long it took: what pacing, calibration and reports all read."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+# What a slot does in a step, as one letter.
+IDLE, PROMPT, DECODE, PADDING, PREEMPTED = ACTIVITIES = ".pd-x"
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """The sizes that a step's time depends on."""
+
+    tokens: int = 0  # padding included
+    token_bucket: int = 0
+    rows: int = 0  # likewise
+    row_bucket: int = 0
+    context: int = 0  # tokens of KV that the rows read
+    pairs: int = 0  # of a query and a key that it sees
+    pages_out: int = 0  # copied to host memory
+    pages_in: int = 0
+
+
+def attended_pairs(start: int, tokens: int) -> int:
+    return tokens * start + tokens * (tokens + 1) // 2
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    end: float  # on the engine's clock, in seconds
+    seconds: float  # since the step before it ended, or since it was planned if that is later
+    work: Work
+    padding: int  # tokens computed only to be thrown away
+    slots: str  # one of `ACTIVITIES` a slot, up to the last busy one. A victim is PREEMPTED while it catches up
+    victims: Sequence[int]  # the slots whose requests were preempted for this step
+    waiting: int
+    pages_used: int
+
+    @property
+    def mixed(self) -> bool:
+        """Whether streams waited while it computed prompts."""
+        return DECODE in self.slots and (PROMPT in self.slots or PREEMPTED in self.slots)

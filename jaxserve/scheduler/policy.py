@@ -1,0 +1,122 @@
+"""Batching policies: when a request may start, how a step's tokens are shared, and when a slot is given back."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Protocol
+
+from jaxserve.core.defaults import batch_delay_ms
+from jaxserve.core.options import Options
+from jaxserve.core.shapes import Shapes
+from jaxserve.core.steps import Step
+from jaxserve.scheduler.budget import share_budget
+from jaxserve.scheduler.pace import Pacer
+from jaxserve.scheduler.request import Demand, Lease, Request
+
+
+class Policy(Protocol):
+    def due(self, waiting: Sequence[Request]) -> float:
+        """The time at which an empty device should start on this queue."""
+
+    def gather(self, waiting: Sequence[Request]) -> None:
+        """That time has come."""
+
+    def reach(self, request: Request, backlog: int) -> int:
+        """How many tokens to find pages for now, or 0 if the request waits. `backlog` prompt tokens rank ahead."""
+
+    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
+        """The tokens that each lease advances by, and the padding that it computes besides."""
+
+    def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
+        """The leases that close now that this one's request has ended."""
+
+    def observe(self, step: Step) -> None: ...
+
+
+def make_policy(shapes: Shapes, options: Options) -> Policy:
+    return Continuous(shapes, options) if options.batching == "continuous" else Atomic(shapes, options)
+
+
+class Continuous:
+    """Requests join and leave at every step."""
+
+    def __init__(self, shapes: Shapes, options: Options) -> None:
+        self._budget, self._chunked = shapes.budget, options.chunked_prefill
+        target = options.target_tpot_ms
+        self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
+
+    def due(self, waiting: Sequence[Request]) -> float:
+        return -math.inf
+
+    def gather(self, waiting: Sequence[Request]) -> None:
+        pass
+
+    def reach(self, request: Request, backlog: int) -> int:
+        # A request that could get no tokens in this step would hold pages for nothing.
+        return len(request.tokens) if backlog < self._budget else 0
+
+    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
+        room = self._pacer.prompt_room(demands) if self._pacer else self._budget
+        wants = [want for _, _, want in demands]
+        return share_budget(wants, self._budget, room, chunked=self._chunked), [0] * len(wants)
+
+    def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
+        return [finished]
+
+    def observe(self, step: Step) -> None:
+        if self._pacer:
+            self._pacer.observe(step)
+
+
+class Atomic:
+    """Static and dynamic batching. A batch starts together, moves in lockstep and ends together.
+
+    It has pages for its whole life from the start, so nobody is preempted.
+    """
+
+    def __init__(self, shapes: Shapes, options: Options) -> None:
+        self._shapes, self._delay = shapes, batch_delay_ms(options) / 1000
+        self._width = 0  # the batch's longest prompt
+        self._padding: dict[Request, int] = {}  # what each of the batch has yet to compute, to be as long as that
+
+    def due(self, waiting: Sequence[Request]) -> float:
+        size = self._batch_size(waiting)
+        full = size == self._shapes.rows or size < len(waiting)
+        return -math.inf if full else min(request.arrival for request in waiting) + self._delay
+
+    def gather(self, waiting: Sequence[Request]) -> None:
+        batch = waiting[: self._batch_size(waiting)]
+        self._width = max(len(request.tokens) for request in batch)
+        self._padding = {request: self._width - len(request.tokens) for request in batch}
+
+    def _batch_size(self, waiting: Sequence[Request]) -> int:
+        def pages(size: int) -> int:
+            width = max(len(request.tokens) for request in waiting[:size])
+            return sum(self._shapes.pages_for(max(request.spec.limit, width)) for request in waiting[:size])
+
+        return bisect_right(range(1, min(len(waiting), self._shapes.rows) + 1), self._shapes.pages, key=pages)
+
+    def reach(self, request: Request, backlog: int) -> int:
+        return max(request.spec.limit, self._width) if request in self._padding else 0
+
+    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
+        counts = [want for _, _, want in demands]
+        if not any(counts):
+            return counts, counts
+        # A row whose answer has ended is computed all the same, one token a step.
+        paddings = [self._padding[lease.request] if want else 1 for lease, _, want in demands]
+        if sum(counts) + sum(paddings) > (left := self._shapes.budget):
+            # The prompts take several steps. Each keeps its last token back, so that they all sample in one.
+            for index, (_, _, want) in enumerate(demands):
+                counts[index] = min(max(want - 1, 0), left)
+                paddings[index] = min(paddings[index], left - counts[index]) if want else 0
+                left -= counts[index] + paddings[index]
+        for (lease, _, want), padding in zip(demands, paddings, strict=True):
+            self._padding[lease.request] -= padding if want else 0
+        return counts, paddings
+
+    def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
+        return list(running) if all(lease.request.finished for lease in running) else []
+
+    def observe(self, step: Step) -> None:
+        pass

@@ -1,0 +1,34 @@
+"""Describes a planned step, for whoever prices it or draws it."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from jaxserve.core.plan import Copy, Row
+from jaxserve.core.shapes import Shapes
+from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Work, attended_pairs
+from jaxserve.scheduler.request import Lease
+
+
+def measure(rows: Collection[Row], copies: Sequence[Copy], shapes: Shapes) -> Work:
+    tokens = context = pairs = 0
+    for row in rows:
+        size = row.count + row.padding
+        tokens += size
+        context += row.start + size
+        pairs += row.start + 1 if size == 1 else attended_pairs(row.start, size)
+    pages_out = sum(copy.to_host for copy in copies)
+    work = shapes.work(tokens, len(rows), context, pairs)
+    return replace(work, pages_out=pages_out, pages_in=len(copies) - pages_out)
+
+
+def activities(rows: Mapping[Lease, Row], slots: int) -> str:
+    letters = [IDLE] * slots
+    for lease, row in rows.items():
+        if not row.count:
+            letters[row.slot] = PADDING
+        elif row.count == 1 and row.samples and row.start >= len(row.spec.prompt):
+            letters[row.slot] = DECODE
+        else:
+            letters[row.slot] = PREEMPTED if lease.resumed else PROMPT
+    return "".join(letters).rstrip(IDLE)
