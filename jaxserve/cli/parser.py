@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from jaxserve.cli import load_flags
+from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, flag
 from jaxserve.core.params import SamplingParams
 from jaxserve.core.settings import choices, spellings
@@ -26,9 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jaxserve {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, operands: str, help: str) -> argparse.ArgumentParser:
-        usage = f"jaxserve {name} [options] {operands}"
-        return commands.add_parser(name, help=help, description=help, usage=usage, epilog=_SOURCES)
+    def command(name: str, operands: str, help: str, epilog: str = _SOURCES) -> argparse.ArgumentParser:
+        usage = " ".join(["jaxserve", name, *operands.split(), "[options]"])
+        return commands.add_parser(name, help=help, description=help, usage=usage, epilog=epilog)
 
     serve = command("serve", "[MODEL]", "Serve a model over gRPC.")
     serve.add_argument("operand", nargs="?", metavar="MODEL", help=f"the same as --model (default: {DEFAULT_MODEL})")
@@ -49,6 +51,13 @@ def build_parser() -> argparse.ArgumentParser:
         talker.add_argument("--server", metavar="HOST:PORT", help="use a running server, and load no model")
         _add_sampling(talker, left_out)
         _add_options(talker, [group for group in GROUPS if group != SERVER], left_out=["seed"])
+
+    load_flags.add_bench(command("bench", "", "Measure a running server under load.", epilog=""))
+
+    simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
+    simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")
+    load_flags.add_simulate(simulate)
+    _add_options(simulate, GROUPS, left_out=["seed"])
     return parser
 
 
@@ -102,7 +111,7 @@ def _bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError("expected a token id and a number, such as 198=-100") from None
 
 
-def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
     entries = vars(arguments).items()
     return {
         name.removeprefix(prefix): value for name, value in entries if name.startswith(prefix) and value is not None
@@ -110,11 +119,19 @@ def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _given(arguments, "option.")
+    return given(arguments, "option.")
+
+
+def given_model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For a command that takes MODEL."""
+    values = given_options(arguments)
+    if arguments.operand and values.setdefault("model", arguments.operand) != arguments.operand:
+        raise InvalidArgument(f"two models are given, {arguments.operand} and --model {values['model']}; keep one")
+    return values
 
 
 def given_sampling(arguments: argparse.Namespace) -> SamplingParams:
-    values = _given(arguments, "sampling.")
+    values = given(arguments, "sampling.")
     if "logit_bias" in values:
         values["logit_bias"] = dict(values["logit_bias"])
     return SamplingParams(**values)

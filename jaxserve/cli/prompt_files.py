@@ -1,30 +1,25 @@
 """Reads the prompts of `generate --input`. A whole file is checked before any model loads."""
 
-import csv
-import io
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import fields, replace
-from itertools import zip_longest
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name, read_text
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
+from jaxserve.core.records import Records, json_lines, table_rows, text_lines
 
 logger = logging.getLogger(__name__)
 
 PROMPT_KEYS = "prompt", "messages", "tokens"
 _SAMPLING = {entry.name: entry for entry in fields(SamplingParams)}
-_NO_SEPARATOR = "\0"
-
-type Records = Iterator[tuple[int, list[tuple[str, Any]]]]  # a line's number, and its (key, value) pairs
 
 
 class Entry(NamedTuple):
@@ -35,12 +30,13 @@ class Entry(NamedTuple):
 
 
 def read_prompts(name: str, defaults: SamplingParams) -> list[Entry]:
-    readers = {".txt": _lines, ".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _table, ".tsv": _table}
+    missing = "no row has a column named prompt; add a header, or use a .txt file with one prompt a line"
+    table = partial(table_rows, is_known=lambda cell: plain_name(cell) == "prompt", missing=missing)
+    readers: dict[str, Callable[[str], Records]] = {".txt": text_lines, ".csv": table, ".tsv": table}
+    readers |= {".jsonl": json_lines, ".ndjson": json_lines}
     if (reader := readers.get(Path(name).suffix.lower())) is None:
         raise InvalidArgument(f"--input {name} must end in .txt, .jsonl or .csv")
     text, entries = read_text(name), []
-    if _NO_SEPARATOR in text:
-        raise InvalidArgument(f"{name} is not UTF-8 text; save it again as UTF-8")
     try:
         for number, pairs in reader(text):
             try:
@@ -80,58 +76,3 @@ def _value(name: str, value: Any) -> Any:
         return msgspec.convert(value, _SAMPLING[name].type, strict=False, str_keys=True)
     except (ValueError, msgspec.MsgspecError) as error:
         raise InvalidArgument(f"{name} cannot be {brief(value, 40)!r}: {error}") from None
-
-
-def _numbered(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _lines(text: str) -> Records:
-    return ((number, [("prompt", line)]) for number, line in _numbered(text))
-
-
-def _json_lines(text: str) -> Records:
-    for number, line in _numbered(text):
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", brief(error))
-            raise InvalidArgument(f"line {number} is not one whole JSON value: {reason}") from None
-        yield number, list(value.items()) if isinstance(value, dict) else [("prompt", value)]
-
-
-def _table(text: str) -> Records:
-    """The header is the first row with a cell `prompt`. Whatever stands above it is a title."""
-    csv.field_size_limit(limits.MESSAGE_BYTES)
-    lines = text.split("\n")
-    start, separator, header = _find_header(lines)
-    rows = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True, strict=True)
-    number = start + 1
-    try:
-        for row in rows:
-            cells = _trimmed(row, "\n".join(lines[number - 1 : start + rows.line_num]))
-            if len(cells) > len(header):
-                raise InvalidArgument(f"line {number} has more cells than the header; put quotes round its text")
-            if number > start + 1 and any(map(str.strip, cells)) and (cells != header or len(header) == 1):
-                yield number, [(name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name]
-            number = start + rows.line_num + 1
-    except csv.Error as error:
-        raise InvalidArgument(f"line {number} has a stray or unclosed quote ({error})") from None
-
-
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    # With a single column no separator is tried, so that a prompt may have commas without quotes.
-    for index, line in enumerate(lines):
-        for separator in _NO_SEPARATOR, *",;\t|":
-            cells = _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-            if "prompt" in map(plain_name, cells):
-                return index, separator, cells
-    raise InvalidArgument("no row has a column named prompt; add a header, or use a .txt file with one prompt a line")
-
-
-def _trimmed(row: list[str], source: str = "") -> list[str]:
-    """Without spaces round a cell, unless `source` has them in quotes, or the empty cells at a row's end."""
-    cells = [cell if '"' + cell.replace('"', '""') + '"' in source else cell.strip() for cell in row]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells

@@ -1,12 +1,16 @@
-"""What `generate` and `chat` share: where the text comes from, and how it is shown."""
+"""What the commands share: whom they talk to, and how text is shown."""
 
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from jaxserve.cli.parser import given_options
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import flag
 from jaxserve.generator import TextGenerator
+
+if TYPE_CHECKING:
+    from jaxserve.client import Client
 
 # A model can be made to write escape sequences, which a terminal would obey.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
@@ -20,11 +24,15 @@ def connect(arguments: Namespace) -> TextGenerator:
         return LLM(**options)
     if options:
         raise InvalidArgument(f"{flag(next(iter(options)))} has no effect with --server; give it to `jaxserve serve`")
-    if not arguments.server.rpartition(":")[2].isdigit() or "/" in arguments.server:
-        raise InvalidArgument(f"--server must be HOST:PORT, such as localhost:50051, not {arguments.server!r}")
+    return open_client(arguments.server)
+
+
+def open_client(address: str) -> "Client":
+    if not address.rpartition(":")[2].isdigit() or "/" in address:
+        raise InvalidArgument(f"--server must be HOST:PORT, such as localhost:50051, not {address!r}")
     from jaxserve.client import Client
 
-    client = Client(arguments.server)
+    client = Client(address)
     try:
         client.info()
     except Error as error:

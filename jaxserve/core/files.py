@@ -17,11 +17,14 @@ def user_path(name: str | Path) -> Path:
 
 def read_text(path: str | Path) -> str:
     try:
-        return user_path(path).read_text(encoding="utf-8-sig")
+        text = user_path(path).read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise UnicodeError
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise InvalidArgument(f"{path} is not UTF-8 text; save it again as UTF-8") from None
+    return text
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -10,4 +10,7 @@ LOGIT_BIAS_ENTRIES = 1024
 LABEL_CHARACTERS = 256  # of a request id or a cache salt
 UNREAD_TOKENS = 500_000  # of one stream, counting alternatives; about 100 MB
 UNREAD_STEPS = 10_000  # of one watcher
+LOAD_REQUESTS = 1_000_000  # of one run of bench or simulate
+LOAD_TOKENS = 10_000_000  # of one of its prompts or answers
+DATASET_BYTES = 2**31
 INT32 = 2**31 - 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import Field, fields
+from dataclasses import Field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -37,8 +37,8 @@ def choices(option: Field[Any]) -> tuple[str, ...]:
 _SPELLINGS = {name: spelling for option in fields(Options) for name, spelling in spellings(option).items()}
 
 
-def load_options(given: Mapping[str, Any], *, serving: bool = False) -> Options:
-    """Read options from `given`, which may name a `config` file, and from the environment."""
+def load_options(given: Mapping[str, Any], *, serving: bool = False, base: Options | None = None) -> Options:
+    """Read options from `given`, which may name a `config` file, and from the environment. `base` has the defaults."""
     given = {name: value for name, value in given.items() if value is not None}
     config = given.pop("config", None) or os.environ.get("JAXSERVE_CONFIG")
     variables = {name: os.environ.get(f"JAXSERVE_{name.upper()}") or None for name in _SPELLINGS}
@@ -54,7 +54,11 @@ def load_options(given: Mapping[str, Any], *, serving: bool = False) -> Options:
         from jaxserve.core.config_file import read_config  # YAML is slow to import, and `--help` needs this module
 
         stored = _parse(read_config(Path(config)), lambda name: f"{name} in {config}")
-    return Options(**stored | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}") | explicit)
+    return replace(base or Options(), **stored | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}") | explicit)
+
+
+def with_values(options: Options, values: Mapping[str, Any], source: str) -> Options:
+    return replace(options, **_parse(values, lambda name: f"{name} in {source}"))
 
 
 def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, Any]:

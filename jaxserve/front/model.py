@@ -16,6 +16,8 @@ from jaxserve.front.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
+
 GENERATION_CONFIG = "generation_config.json"
 _DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
@@ -30,11 +32,10 @@ class Model:
 
 
 def open_model(options: Options) -> Model:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
     repository = Repository(options.model, options.revision, options.download_dir)
     config = _read_config(repository)
     spec = describe_model(config)
-    tokenizer = _open_tokenizer(repository, options)
+    tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
 
     own = repository.folder / GENERATION_CONFIG
@@ -58,15 +59,27 @@ def _read_config(repository: Repository) -> Any:
         raise InvalidArgument(f"{repository.name} has no config.json; give a Hugging Face model's folder or id")
     stored = read_json_object(repository.folder / "config.json")
     find_family(stored.get("model_type"))
-    from transformers import AutoConfig
+    return _complete(stored, repository.name)
+
+
+def _complete(stored: dict[str, Any], name: str) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
     try:  # transformers knows each family's defaults, and every spelling of rope's values
-        return AutoConfig.for_model(**stored)
+        known = stored.get("model_type") in CONFIG_MAPPING
+        return AutoConfig.for_model(**stored) if known else PreTrainedConfig(**stored)
     except Exception as error:
-        raise InvalidArgument(f"cannot use the config.json of {repository.name}: {brief(error)}") from None
+        raise InvalidArgument(f"cannot use the config.json of {name}: {brief(error)}") from None
 
 
-def _open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:
+def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    """The text model's values, under transformers' common names too, whether or not jaxserve has its family."""
+    config = _complete(stored, name).get_text_config()
+    values = config if isinstance(config, dict) else vars(config)
+    return values | {common: getattr(config, common, None) for common in getattr(config, "attribute_map", ())}
+
+
+def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:
     if options.tokenizer:
         repository = Repository(options.tokenizer, None, options.download_dir)
     if any((repository.folder / name).exists() for name in TOKENIZER_FILES):

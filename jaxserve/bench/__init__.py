@@ -1,0 +1,1 @@
+"""Sends a workload to a running server."""

@@ -1,0 +1,55 @@
+from argparse import Namespace
+from contextlib import ExitStack
+from functools import partial
+
+import uvloop
+
+from jaxserve.bench.driver import Target, drive
+from jaxserve.cli.experiment import conduct, load_settings
+from jaxserve.cli.terminal import open_client
+from jaxserve.client import DEFAULT_ADDRESS, Client
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.params import Prompt
+from jaxserve.load.run import Run, Subject, unique_labels
+from jaxserve.load.workload import Workload, make_workload
+from jaxserve.v1 import inference_pb2 as pb
+
+
+def run(arguments: Namespace) -> None:
+    settings, addresses = load_settings(arguments), arguments.server or [DEFAULT_ADDRESS]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(open_client(address)) for address in addresses]
+        infos = [client.info() for client in clients]
+        context = min(info.max_model_len for info in infos)
+        workload = make_workload(settings, context, partial(_encode, clients[0]))
+
+    sampling = pb.SamplingParams(temperature=arguments.temperature, top_p=arguments.top_p)
+    labels = unique_labels([_label(info, infos) for info in infos])
+    subjects = [
+        Subject(label, partial(_measure, Target(label, address, info, sampling, arguments.timeout), workload))
+        for label, address, info in zip(labels, addresses, infos, strict=True)
+    ]
+    served = dict.fromkeys(f"{info.model} on {info.devices} x {info.platform}" for info in infos)
+    runs = conduct(arguments, f"Measured: {'; '.join(served)}", workload, subjects)
+    if not all(run.completed for run in runs):
+        raise Error("every request of a run failed")
+
+
+def _measure(target: Target, workload: Workload, rate: float) -> Run:
+    return uvloop.run(drive(target, workload, rate))
+
+
+def _encode(client: Client, prompt: Prompt) -> list[int] | None:
+    try:
+        return client.tokenize(prompt)
+    except InvalidArgument as error:
+        if "max_model_len" in str(error):
+            return None
+        raise InvalidArgument(f"the server cannot tokenize the text of --dataset: {error}") from None
+
+
+def _label(info: pb.GetInfoResponse, infos: list[pb.GetInfoResponse]) -> str:
+    """Its batching, and whatever else sets it apart."""
+    others = sorted(name for name in info.options if name != "batching")
+    apart = [name for name in others if any(other.options.get(name) != info.options[name] for other in infos)]
+    return ",".join([info.options["batching"], *(f"{name}={info.options[name]}" for name in apart)])

@@ -1,0 +1,83 @@
+"""What `bench` and `simulate` share: reading the load's flags, making the runs, and handing over the results."""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxserve.cli.parser import given
+from jaxserve.cli.terminal import show
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.files import user_path
+from jaxserve.load.results import Results
+from jaxserve.load.run import Run, Subject
+from jaxserve.load.settings import LoadSettings
+from jaxserve.load.sweep import sweep
+from jaxserve.load.workload import Workload
+
+
+def load_settings(arguments: Namespace) -> LoadSettings:
+    """Whatever can be refused is refused now, and not after a long run."""
+    values = given(arguments, "load.")
+    values["goodput"] = dict(values.get("goodput", ()))
+    settings = LoadSettings(**values)
+    mistakes = {
+        "--input-len has no effect with --dataset; keep one": "input_len" in values and settings.dataset,
+        "--num-prefixes needs --prefix-len": "num_prefixes" in values and not settings.prefix_len,
+        "--attainment needs limits, such as --goodput ttft:500": "attainment" in values and not settings.goodput,
+        "--find-rate needs limits, such as --goodput ttft:500 tpot:50": settings.find_rate and not settings.goodput,
+        "--find-rate chooses the rates, so leave out --request-rate": settings.find_rate and settings.request_rate,
+        "--find-rate needs an open loop, so leave out --max-concurrency": settings.find_rate
+        and settings.max_concurrency,
+        "--burstiness needs --request-rate": settings.burstiness
+        and not (settings.request_rate or settings.find_rate or settings.dataset),
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise InvalidArgument(message)
+    inputs = [settings.dataset, getattr(arguments, "calibrate", None), getattr(arguments, "option.config", None)]
+    taken = {user_path(name).resolve() for name in inputs if name}
+    for flag, name in ("--json", arguments.json), ("--report", arguments.report):
+        if name is not None:
+            _check_output(flag, name, path := user_path(name).resolve(), taken)
+            taken.add(path)
+    return settings
+
+
+def _check_output(flag: str, name: str, path: Path, taken: set[Path]) -> None:
+    if path in taken:
+        raise InvalidArgument(f"{flag} {name} would overwrite another file of this command; choose a new name")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {flag} {name}; name a file in a folder that you can write to")
+
+
+def conduct(arguments: Namespace, title: str, workload: Workload, subjects: Sequence[Subject]) -> list[Run]:
+    """The runs that have ended are handed over even if a later one is interrupted."""
+    ended: list[list[Run]] = [[] for _ in subjects]
+    try:
+        for subject, runs in zip(subjects, ended, strict=True):
+            for run in sweep(subject, workload):
+                runs.append(run)
+    finally:
+        if any(ended):
+            _hand_over(arguments, Results(title, arguments.command == "bench", workload, list(filter(None, ended))))
+    return [run for runs in ended for run in runs]
+
+
+def _hand_over(arguments: Namespace, results: Results) -> None:
+    try:
+        show(results.text() + "\n")
+    finally:  # the reader of a pipe may have gone
+        if arguments.json:
+            _write(arguments.json, results.json())
+        if arguments.report:
+            from jaxserve.load.report import render  # matplotlib is slow to import
+
+            _write(arguments.report, render(results).encode(errors="replace"))
+
+
+def _write(name: str, content: bytes) -> None:
+    try:
+        user_path(name).write_bytes(content)
+    except OSError as error:
+        raise Error(f"cannot write {name}: {error.strerror}") from None

@@ -1,0 +1,100 @@
+"""The flags of `bench` and `simulate`. Where `vllm bench serve` has one for the same thing, its name works too."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxserve.core import limits
+from jaxserve.core.errors import brief
+from jaxserve.core.files import parse_number
+from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS
+from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
+from jaxserve.sim.policies import POLICIES, USUAL
+
+
+def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if not low <= (number := parse_number(text, kind)) <= high:
+                raise ValueError(f"it must be from {low} to {high}")
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"cannot be {brief(text, 40)!r}: {error}") from None
+        return number
+
+    return parse
+
+
+def _rate(text: str) -> float:
+    if "," in text:
+        raise argparse.ArgumentTypeError(f"{brief(text, 40)!r} is ambiguous; write 0.5, and put spaces between rates")
+    return float(_number(float, 0.0001, math.inf)(text))
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, value = text.lower().replace("=", ":").partition(":")
+    if name not in ("ttft", "tpot", "e2el") or not value:
+        raise argparse.ArgumentTypeError("expected ttft:MS, tpot:MS or e2el:MS")
+    return name, _number(float, 0, 1e9)(value.removesuffix("ms"))
+
+
+def _section(parser: argparse.ArgumentParser, title: str, prefix: str, text: str | None = None) -> Callable[..., None]:
+    group = parser.add_argument_group(title, text)
+
+    def add(flags: str, metavar: str, help: str, **settings: Any) -> None:
+        dest = prefix + flags.split()[0].removeprefix("--").replace("-", "_")
+        group.add_argument(*flags.split(), dest=dest, help=help, metavar=metavar or None, **settings)
+
+    return add
+
+
+def add_load(parser: argparse.ArgumentParser) -> None:
+    count, many = _number(int, 1, limits.LOAD_REQUESTS), {"nargs": "+", "action": "extend"}
+    add = _section(parser, "requests", "load.", f"LENGTHS is {FORMS}")
+    add("--num-prompts", "N", f"how many (default: {DEFAULT_REQUESTS}, or a whole file)", type=count)
+    add("--input-len --random-input-len", "LENGTHS", "tokens in a prompt (default: 128)")
+    add("--output-len --random-output-len", "LENGTHS", "tokens in an answer (default: a file's own, or 128)")
+    add("--dataset --dataset-path", "FILE", "take them from ShareGPT JSON, JSON Lines or a CSV trace")
+    tokens = _number(int, 0, limits.LOAD_TOKENS)
+    add("--prefix-len --random-prefix-len", "N", "shared tokens to put before each prompt", type=tokens)
+    add("--num-prefixes", "N", "how many different ones (default: 1)", type=count)
+    add("--seed", "N", "of the lengths, prompts and arrivals (default: 0)", type=_number(int, 0, 2**63 - 1))
+
+    add = _section(parser, "arrivals", "load.")
+    add("--request-rate", "RATE", "a second, with a run for each (default: a trace's own, or inf)", type=_rate, **many)
+    add("--burstiness", "SHAPE", "1 is Poisson, lower is burstier and inf is even", type=_number(float, 0.01, math.inf))
+    add("--max-concurrency", "N", "most requests open at once; without a rate, a closed loop", type=count)
+
+    add = _section(parser, "latency target", "load.")
+    add("--goodput", "NAME:MS", "limits on a request's ttft, tpot and e2el", type=_limit, **many)
+    add("--find-rate", "", "search for the highest rate that keeps to them", action="store_const", const=True)
+    add("--attainment", "SHARE", "of requests that have to keep to them (default: 0.9)", type=_number(float, 0.01, 1))
+
+    add = _section(parser, "output", "")
+    add("--json", "FILE", "write every figure")
+    add("--report", "FILE.html", "write a page of charts")
+
+
+def add_bench(parser: argparse.ArgumentParser) -> None:
+    add = _section(parser, "server", "")
+    add("--server", "HOST:PORT", "one, or several to compare (default: localhost:50051)", nargs="+", action="extend")
+    add("--temperature", "N", "(default: 0)", type=_number(float, 0, 1e9), default=0)
+    add("--top-p", "N", "(default: the model's)", type=_number(float, 1e-9, 1))
+    add("--timeout", "SECONDS", "of each request (default: 3600)", type=_number(float, 0.001, 1e6), default=3600)
+    add_load(parser)
+
+
+def add_simulate(parser: argparse.ArgumentParser) -> None:
+    policies = f"{', '.join(POLICIES)} or OPTION=VALUE, or several with commas (alone: {' '.join(USUAL)})"
+    parser.add_argument("--compare", nargs="*", action="extend", metavar="POLICY", help=f"side by side: {policies}")
+    figure = _number(float, 1e-9, 1e9)
+    add = _section(parser, "hardware", "", "A figure replaces that of the chip or the model.")
+    add("--chip", "", f"(default: {DEFAULT_CHIP})", type=str.lower, choices=CHIPS)
+    add("--tflops", "N", "peak TFLOP/s in 16 bits", type=figure)
+    add("--bandwidth-tb", "N", "of memory, in TB/s", type=figure)
+    add("--memory-gb", "N", "for the weights and the pool, all of it unless --memory-fraction is given", type=figure)
+    add("--host-link-gb", "N", "to and from the swap space, in GB/s", type=figure)
+    add("--weights-gb", "N", "the size of a dense model's weights", type=figure)
+    add("--kv-mib", "N", "its KV for one token", type=figure)
+    add("--calibrate", "FILE", "take step times, sizes and options from a file of `jaxserve bench --json`")
+    add_load(parser)

@@ -1,0 +1,113 @@
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from jaxserve.cli.experiment import conduct, load_settings
+from jaxserve.cli.parser import given_model_options
+from jaxserve.core.defaults import idle_options
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.files import read_json_object, user_path
+from jaxserve.core.options import Options, flag
+from jaxserve.core.params import Prompt, check_prompt
+from jaxserve.core.settings import load_options, with_values
+from jaxserve.front.hub import Repository
+from jaxserve.front.model import any_config, open_tokenizer
+from jaxserve.front.tokenizer import Tokenizer
+from jaxserve.load.run import Subject, unique_labels
+from jaxserve.load.workload import make_workload
+from jaxserve.sim.calibration import read_calibration
+from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
+from jaxserve.sim.machine import as_measured, on_chip
+from jaxserve.sim.model_size import ModelSize, size_from_config, size_from_figures
+from jaxserve.sim.policies import USUAL, parse_policy
+from jaxserve.sim.simulation import Modelled, simulate
+
+logger = logging.getLogger(__name__)
+
+CHIP_FIGURES = "tflops", "bandwidth_tb", "memory_gb", "host_link_gb"
+CONTEXT = 4096  # of a model that is given by its figures alone
+
+type Builder = Callable[[str, Options, bool], Modelled]  # from a label, options, and whether memory is reserved
+
+
+def run(arguments: Namespace) -> None:
+    settings, given = load_settings(arguments), given_model_options(arguments)
+    title, options, build = (_calibrated if arguments.calibrate else _roofline)(arguments, given)
+    if arguments.compare is None:
+        engines = [build(options.batching, options, False)]
+        for warning in idle_options(options):
+            logger.warning(warning)
+    else:
+        spellings = arguments.compare or USUAL
+        engines = [
+            build(label, with_values(options, values, "--compare"), reserved)
+            for label, (values, reserved) in zip(unique_labels(spellings), map(parse_policy, spellings), strict=True)
+        ]
+    context = min(engine.shapes.context for engine in engines)
+    workload = make_workload(settings, context, partial(_encode, options, context))
+    subjects = [Subject(engine.label, partial(simulate, engine, workload)) for engine in engines]
+    conduct(arguments, title, workload, subjects)
+
+
+def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options, Builder]:
+    options, name = load_options(given, serving=True), arguments.chip or DEFAULT_CHIP
+    figures = {figure: value for figure in CHIP_FIGURES if (value := getattr(arguments, figure))}
+    chip = CHIPS[name]._replace(**figures)
+    if "memory_gb" in figures:
+        options = replace(options, memory_fraction=options.memory_fraction or 1)
+    if bool(arguments.weights_gb) != bool(arguments.kv_mib) or (arguments.weights_gb and "model" in given):
+        raise InvalidArgument("give either MODEL, or both --weights-gb and --kv-mib")
+
+    @cache
+    def size(model: str, width: int) -> ModelSize:
+        if arguments.weights_gb:
+            return size_from_figures(arguments.weights_gb * 1e9, arguments.kv_mib * 2**20, CONTEXT, width)
+        file = user_path(model) if user_path(model).is_file() else _repository(model, options).folder / "config.json"
+        return size_from_config(any_config(read_json_object(file), model), width)
+
+    def build(label: str, own: Options, reserved: bool) -> Modelled:
+        return on_chip(label, own, chip, size(own.model, 4 if own.dtype == "float32" else 2), reserved=reserved)
+
+    model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
+    devices = f"{options.tensor_parallel_size} devices of " if options.tensor_parallel_size else ""
+    peaks = f"{chip.tflops:g} TFLOP/s, {chip.bandwidth_tb:g} TB/s and {chip.memory_gb:g} GB"
+    return f"Modelled by roofline: {model} on {devices}{'a chip' if figures else name} with {peaks}", options, build
+
+
+def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options, Builder]:
+    for name in "chip", *CHIP_FIGURES, "weights_gb", "kv_mib":
+        if getattr(arguments, name):
+            raise InvalidArgument(f"{flag(name)} has no effect with --calibrate, which has the measured times")
+    calibration = read_calibration(arguments.calibrate)
+    server = calibration.server
+    own = {name: value for name, value in server.options.items() if name != "num_pages"} | {"model": server.model}
+    measured = with_values(Options(), own, arguments.calibrate)
+
+    def build(label: str, options: Options, reserved: bool) -> Modelled:
+        for name in "model", "dtype", "tensor_parallel_size", "memory_fraction":
+            if getattr(options, name) != getattr(measured, name):
+                raise InvalidArgument(f"{flag(name)} cannot change under --calibrate; measure that server in its place")
+        return as_measured(label, options, calibration, reserved=reserved)
+
+    title = f"Modelled from measured steps: {server.model} on {server.platform}"
+    return title, load_options(given, serving=True, base=measured), build
+
+
+def _repository(name: str, options: Options) -> Repository:
+    return Repository(name, options.revision, options.download_dir)
+
+
+@cache
+def _tokenizer(options: Options) -> Tokenizer:
+    folder = options.tokenizer or (None if user_path(options.model).is_file() else options.model)
+    if not folder or not (tokenizer := open_tokenizer(_repository(folder, options), options)):
+        raise InvalidArgument(f"--dataset has text, and {options.model} has no tokenizer; give --tokenizer")
+    return tokenizer
+
+
+def _encode(options: Options, context: int, prompt: Prompt) -> list[int] | None:
+    checked = check_prompt(prompt)
+    return checked if isinstance(checked, list) else _tokenizer(options).encode(checked, context)

@@ -1,0 +1,24 @@
+"""What a user says about the load. It imports little, since `--help` needs it."""
+
+from dataclasses import dataclass, field
+
+LATENCIES = "ttft", "tpot", "itl", "e2el"
+DEFAULT_REQUESTS = 100
+FORMS = "N, uniform:LOW:HIGH, exponential:MEAN, lognormal:MEAN:SIGMA or cycle:N,N,..."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings:
+    num_prompts: int | None = None
+    input_len: str = "128"
+    output_len: str | None = None  # a file's own, or else 128
+    dataset: str | None = None
+    prefix_len: int = 0
+    num_prefixes: int = 1
+    request_rate: list[float] = field(default_factory=list)  # a run for each
+    burstiness: float | None = None
+    max_concurrency: int | None = None
+    goodput: dict[str, float] = field(default_factory=dict)  # the most milliseconds, by latency
+    find_rate: bool = False
+    attainment: float = 0.9
+    seed: int = 0

@@ -1,0 +1,1 @@
+"""Runs a workload through the production step loop, on a modelled chip with a virtual clock."""

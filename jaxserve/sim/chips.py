@@ -1,0 +1,28 @@
+"""Peak figures of a chip. Those of the TPUs are from JAX's own table, and those of the GPUs are for the SXM parts."""
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    platform: str  # whose defaults the engine takes
+    tflops: float  # dense, in bfloat16
+    bandwidth_tb: float  # a second
+    memory_gb: float
+    host_link_gb: float  # a second; an assumption, from the generation of PCIe
+    devices: int = 1  # that JAX sees in one chip
+
+    def times(self, chips: float) -> "Chip":
+        """As if tensor parallelism cost nothing."""
+        tflops, bandwidth, memory, link = (figure * chips for figure in self[1:5])
+        return Chip(self.platform, tflops, bandwidth, memory, link, round(self.devices * chips))
+
+
+CHIPS = {
+    "v5e": Chip("tpu", 197, 0.82, 17.2, 16),
+    "v5p": Chip("tpu", 459, 2.46, 103, 16),
+    "v6e": Chip("tpu", 920, 1.64, 34.4, 32),
+    "tpu7x": Chip("tpu", 2310, 7.4, 206, 32, devices=2),
+    "h100": Chip("gpu", 989, 3.35, 80, 64),
+    "h200": Chip("gpu", 989, 4.8, 141, 64),
+}
+DEFAULT_CHIP = "v6e"

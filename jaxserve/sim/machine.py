@@ -1,0 +1,59 @@
+"""A model on a chip, and the engine that some options make of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from jaxserve.core.defaults import make_shapes, with_defaults
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.options import Options
+from jaxserve.sim.calibration import Calibration
+from jaxserve.sim.chips import Chip
+from jaxserve.sim.model_size import ModelSize
+from jaxserve.sim.roofline import Cost, Roofline
+from jaxserve.sim.simulation import Modelled
+
+MOST_PAGES = 2**22  # the scheduler keeps a few numbers for each
+
+
+def on_chip(label: str, options: Options, chip: Chip, size: ModelSize, *, reserved: bool) -> Modelled:
+    options = with_defaults(options, chip.platform)
+    assert options.page_size and options.memory_fraction
+    chip = chip.times((options.tensor_parallel_size or chip.devices) / chip.devices)
+    if options.dtype == "float32":
+        chip = chip._replace(tflops=chip.tflops / 2)
+    usable = chip.memory_gb * 1e9 * options.memory_fraction
+    if (tokens := int((usable - size.weight_bytes) / size.kv_bytes)) < max(options.page_size, 2):
+        raise InvalidArgument(
+            f"the weights take {size.weight_bytes / 1e9:.3g} GB of {usable / 1e9:.3g} GB, which leaves no room for the "
+            "KV pool; raise --tensor-parallel-size, or use another --chip"
+        )
+    if (options.num_pages or 0) > (pages := tokens // options.page_size):
+        raise InvalidArgument(f"--num-pages {options.num_pages} does not fit; use at most {pages}")
+    pool = _Pool(size.context, options.num_pages or pages, size.kv_bytes)
+    return pool.engine(label, options, reserved, lambda page_size: Roofline(chip, size, page_size))
+
+
+def as_measured(label: str, options: Options, calibration: Calibration, *, reserved: bool) -> Modelled:
+    """`options` has been laid over the measured server's. The pool keeps its size in tokens if the pages change."""
+    server = calibration.server
+    assert options.page_size and options.max_model_len
+    tokens = int(server.options["num_pages"]) * int(server.options["page_size"])
+    pool = _Pool(options.max_model_len, options.num_pages or tokens // options.page_size, server.kv_bytes_per_token)
+    return pool.engine(label, options, reserved, lambda _: calibration)
+
+
+@dataclass(frozen=True)
+class _Pool:
+    context: int
+    pages: int
+    token_bytes: float
+
+    def engine(self, label: str, options: Options, reserved: bool, cost: Callable[[int], Cost]) -> Modelled:
+        assert options.page_size
+        page_size, pages = options.page_size, min(self.pages, MOST_PAGES)
+        context = min(options.max_model_len or self.context, pages * page_size)
+        if reserved and context:
+            page_size, pages = context, pages * page_size // context
+        options = replace(options, page_size=page_size)
+        shapes = make_shapes(options, context, pages, max(round(page_size * self.token_bytes), 1))
+        return Modelled(label, options, shapes, cost(page_size))

@@ -1,0 +1,52 @@
+"""A step takes the longer of its arithmetic and its memory traffic."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Protocol
+
+from jaxserve.core.steps import Step, Work
+from jaxserve.sim.chips import Chip
+from jaxserve.sim.model_size import ModelSize
+
+
+class Cost(Protocol):
+    def seconds(self, work: Work) -> float: ...
+
+    def doubts(self, steps: list[Step]) -> list[str]:
+        """Reasons to trust the times of these steps less than usual."""
+
+    @property
+    def compute_batch(self) -> int:
+        """The batch of decodes from which arithmetic takes longer than reading the weights."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    chip: Chip
+    size: ModelSize
+    page_size: int
+
+    def seconds(self, work: Work) -> float:
+        """The step is padded to its buckets, as a real one is. Pages from the host have to arrive before it starts."""
+        size = self.size
+        flops = work.token_bucket * size.token_flops + work.row_bucket * size.row_flops + work.pairs * size.pair_flops
+        traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes
+        page = self.page_size * size.kv_bytes / (self.chip.host_link_gb * 1e9)
+        return work.pages_in * page + max(self._compute(flops), self._read(traffic), work.pages_out * page)
+
+    def doubts(self, steps: list[Step]) -> list[str]:
+        return []
+
+    @property
+    def compute_batch(self) -> int:
+        def binds(batch: int) -> bool:
+            flops = batch * (self.size.token_flops + self.size.row_flops)
+            return self._compute(flops) >= self._read(self.size.bytes_read(batch))
+
+        return bisect_left(range(1, 2**31), True, key=binds) + 1
+
+    def _compute(self, flops: float) -> float:
+        return flops / (self.chip.tflops * 1e12)
+
+    def _read(self, size: float) -> float:
+        return size / (self.chip.bandwidth_tb * 1e12)
