@@ -58,7 +58,7 @@ def build_engine(start):
     options, pages = start.options, start.options.num_pages or 4096
     context = min(options.max_model_len or start.spec.context, pages * 16)
     shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)
-    return Engine(ScriptedDevice(), Ready(shapes, "cpu", "xla", 1), options)
+    return Engine(ScriptedDevice(), Ready(shapes, "cpu", "xla", 1, "float32", 10**6, 512), options)
 
 
 if __name__ == "__main__":

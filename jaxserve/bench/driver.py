@@ -5,6 +5,7 @@ import math
 import time
 import uuid
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -58,9 +59,13 @@ class _Driver:
         with suppress(grpc.RpcError, TimeoutError):  # the requests will say what is wrong
             await asyncio.wait_for(watch.initial_metadata(), self._target.timeout)  # this also connects
         watcher = asyncio.create_task(self._watch(watch))
+        arrivals = self._workload.arrivals(rate)
+        self._request(0)  # whatever loads on first use does so before the clock starts
+        done = iter(progress(arrivals, self._target.label))
+        next(done)
         self._began, processor = time.perf_counter(), time.thread_time()
         try:
-            await self._send_all(rate)
+            await self._send_all(arrivals, done)
             duration = self._now()
             busy = (time.thread_time() - processor) / duration
             await asyncio.sleep(LAST_STEPS)
@@ -75,19 +80,17 @@ class _Driver:
         run.warnings = self._warnings + self._failures() + bottleneck_warnings(run)
         return run
 
-    async def _send_all(self, rate: float) -> None:
+    async def _send_all(self, arrivals: list[float], done: Iterator[object]) -> None:
+        """`done` is advanced for each request that ends."""
         # A place holds the time at which it came free. A request that waited for one is due only from then.
         places: asyncio.Queue[float] = asyncio.Queue()
-        arrivals = self._workload.arrivals(rate)
         for _ in range(min(self._workload.settings.max_concurrency or len(arrivals), len(arrivals))):
             places.put_nowait(0)
-        done = iter(progress(range(len(arrivals) + 1), self._target.label, len(arrivals)))
-        next(done)
 
         async def send(request: pb.GenerateRequest, due: float) -> None:
             await self._send(request, due)
             places.put_nowait(self._now())
-            next(done)
+            next(done, None)
 
         async with asyncio.TaskGroup() as requests:
             for index, arrival in enumerate(arrivals):
@@ -97,7 +100,6 @@ class _Driver:
                     await asyncio.sleep(wait)
                 requests.create_task(send(request, due))
                 await asyncio.sleep(0)  # so that it goes out before the next is built
-        next(done, None)
 
     def _request(self, index: int) -> pb.GenerateRequest:
         item, ids = self._workload.items[index], self._workload.prompt(index, self._target.info.vocab_size)

@@ -80,7 +80,7 @@ class Options:
     preemption: Literal["recompute", "swap"] = _option(
         STEPS, "recompute", "how a preempted request gets its KV back", "preemption_mode"
     )
-    swap_space: Annotated[float, Meta(ge=0, le=2**20)] = _option(STEPS, 4, "GiB of host memory for --preemption swap")
+    swap_space: Annotated[float, Meta(ge=0, le=2**20)] = _option(STEPS, 4.0, "GiB of host memory for --preemption swap")
     target_tpot_ms: Annotated[float, Meta(gt=0, le=3_600_000)] | None = _option(
         STEPS, None, "size each step's prompt chunks to hold this gap between tokens"
     )

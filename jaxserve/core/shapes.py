@@ -1,6 +1,7 @@
 """The fixed sizes of one engine, and the buckets that a step is padded to."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,13 +33,21 @@ class Shapes:
     def row_buckets(self) -> list[int]:
         return _buckets(self.rows)
 
-    def work(self, tokens: int, rows: int, context: int, pairs: int) -> Work:
+    def work(self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = ()) -> Work:
+        """Of a step with a row of one token at each of `decodes`, and a longer row for each `(start, tokens)`."""
+        rows, read = len(decodes) + len(chunks), sum(decodes) + len(decodes)
+        tokens, prompt_context, pairs = len(decodes), 0, read
+        for start, count in chunks:
+            tokens += count
+            prompt_context += start + count
+            pairs += count * start + count * (count + 1) // 2
         return Work(
             tokens=tokens,
-            token_bucket=bucket_for(tokens, self.token_buckets),
+            token_bucket=bucket_for(min(tokens, self.budget), self.token_buckets),
             rows=rows,
-            row_bucket=bucket_for(rows, self.row_buckets),
-            context=context,
+            row_bucket=bucket_for(min(rows, self.rows), self.row_buckets),
+            context=read + prompt_context,
+            prompt_context=prompt_context,
             pairs=pairs,
         )
 

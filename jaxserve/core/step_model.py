@@ -8,10 +8,11 @@ from jaxserve.core.steps import Work
 
 # Among fits that are equally good, this leaves the time with the bucket, and invents no slope.
 _SLOPE_PENALTY = 0.02
+_SHORTEST = 1e-6  # seconds
 
 
 def _loads(work: Work) -> tuple[int, ...]:
-    return work.row_bucket, work.context, work.pairs, work.pages_out, work.pages_in
+    return work.row_bucket, work.context, work.prompt_context, work.pairs, work.pages_out, work.pages_in
 
 
 class StepModel:
@@ -23,7 +24,7 @@ class StepModel:
 
         buckets, place = np.unique([work.token_bucket for work, _ in steps], return_inverse=True)
         loads = np.array([_loads(work) for work, _ in steps], float)
-        seconds = np.maximum([seconds for _, seconds in steps], 1e-6)
+        seconds = np.maximum([seconds for _, seconds in steps], _SHORTEST)
         # Errors count relative to the step's time, so that a pause of the machine weighs little.
         terms = np.hstack([np.eye(len(buckets))[place], loads]) / seconds[:, None]
         scale = np.maximum(terms.max(axis=0), 1e-9)
@@ -36,7 +37,7 @@ class StepModel:
 
     def seconds(self, work: Work) -> float:
         loads = sum(slope * load for slope, load in zip(self._slopes, _loads(work), strict=True))
-        return self._bucket_seconds(work.token_bucket) + loads
+        return max(self._bucket_seconds(work.token_bucket) + loads, _SHORTEST)
 
     def _bucket_seconds(self, bucket: int) -> float:
         """A bucket that was never measured lies on the line through its neighbours."""

@@ -16,13 +16,10 @@ class Work(Struct, frozen=True, kw_only=True):
     rows: int = 0  # likewise
     row_bucket: int = 0
     context: int = 0  # tokens of KV that the rows read
+    prompt_context: int = 0  # those of them that rows of several tokens read, which they do once for each tile
     pairs: int = 0  # of a query and a key that it sees
     pages_out: int = 0  # copied to host memory
     pages_in: int = 0
-
-
-def attended_pairs(start: int, tokens: int) -> int:
-    return tokens * start + tokens * (tokens + 1) // 2
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -75,8 +75,8 @@ class Calls:
 
     def has_room(self, max_waiting: int) -> bool:
         """For one more request. Its `n` may overshoot the limit, or a large one could never enter."""
-        # Until the engine reports a queue, a burst may count on every slot.
-        can_run = self._stats.running if self._stats.waiting and self.busy else self._slots
+        # Until the engine reports a queue behind running work, a burst or a batch that is filling may use every slot.
+        can_run = (self._stats.running if self._stats.waiting and self.busy else 0) or self._slots
         return len(self._by_id) < can_run + max_waiting
 
     def open(self, job: Job, request_id: str = "", wake: Callable[[], None] = lambda: None) -> Call:

@@ -63,20 +63,22 @@ def _read_config(repository: Repository) -> Any:
 
 
 def _complete(stored: dict[str, Any], name: str) -> Any:
-    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+    from transformers import AutoConfig
 
     try:  # transformers knows each family's defaults, and every spelling of rope's values
-        known = stored.get("model_type") in CONFIG_MAPPING
-        return AutoConfig.for_model(**stored) if known else PreTrainedConfig(**stored)
+        return AutoConfig.for_model(**stored)
     except Exception as error:
         raise InvalidArgument(f"cannot use the config.json of {name}: {brief(error)}") from None
 
 
 def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
     """The text model's values, under transformers' common names too, whether or not jaxserve has its family."""
+    from transformers import CONFIG_MAPPING
+
+    if str(stored.get("model_type")) not in CONFIG_MAPPING:
+        return any_config(nested, name) if isinstance(nested := stored.get("text_config"), dict) else stored
     config = _complete(stored, name).get_text_config()
-    values = config if isinstance(config, dict) else vars(config)
-    return values | {common: getattr(config, common, None) for common in getattr(config, "attribute_map", ())}
+    return config.to_dict() | {common: getattr(config, common, None) for common in config.attribute_map}
 
 
 def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.core.step_model import StepModel
-from jaxserve.core.steps import Step, Work, attended_pairs
+from jaxserve.core.steps import Step, Work
 from jaxserve.scheduler.request import Demand
 
 KEPT = 64  # steps remembered for each bucket
 LIFETIME = 2000  # steps; after that a bucket which once seemed too slow is tried again
 REFIT = 8  # steps between fits, once a bucket has as many
-HEADROOM = 1.1  # prompts may always add a tenth to a step, or under a target out of reach they would starve
+DRIFT = 0.15  # the share of a step's error that is put down to the machine
+RECENT = 4  # steps whose worst error counts in full
+HEADROOM = 1.1  # prompts may always add a tenth to the decodes, or under a target out of reach they would starve
 
 
 class Pacer:
@@ -23,33 +25,40 @@ class Pacer:
         self._model = StepModel([(Work(token_bucket=1), 0)])  # so that its library loads before any request comes
         self._refit_at = 0
         self._errors = deque([1.0], maxlen=KEPT)  # measured over predicted, for steps that we sized
+        # The machine's own speed drifts. Times are stored without it, so that it reaches every bucket at once.
+        self._slowness = 1.0
 
     def observe(self, step: Step) -> None:
         self._steps += 1
         seen = self._seen[step.work.token_bucket]
-        seen.append((self._steps, step.work, step.seconds))
         if len(seen) < REFIT or step.work.token_bucket not in self._model.buckets:
             self._refit_at = 0
-        elif step.mixed:
-            self._errors.append(step.seconds / self._model.seconds(step.work))
+        elif step.mixed and step.seconds > 0:
+            self._errors.append(step.seconds / self._seconds(step.work))
+            self._slowness *= self._errors[-1] ** DRIFT
+        seen.append((self._steps, step.work, step.seconds / self._slowness))
+
+    def _seconds(self, work: Work) -> float:
+        return self._slowness * self._model.seconds(work)
 
     def prompt_room(self, demands: Sequence[Demand]) -> int:
         """The most prompt tokens that the next step can take within the target."""
-        decodes = [cursor + 1 for _, cursor, want in demands if want == 1]
+        decodes = [cursor for _, cursor, want in demands if want == 1]
         prompts = [(cursor, want) for _, cursor, want in demands if want > 1]
         if not (decodes and prompts and self._steps):  # no stream would wait, or nothing is known yet
             return self._shapes.budget
         self._refit()
-        buckets, read = self._shapes.token_buckets, sum(decodes)
+        buckets = self._shapes.token_buckets
 
         def seconds(room: int) -> float:
-            return self._model.seconds(self._work(len(decodes), read, prompts, room))
+            return self._seconds(self._shapes.work(decodes, _first_chunks(prompts, room)))
 
         # A bucket is tried only after the one below it, so that no guess is far from a measurement.
         least = bucket_for(min(len(decodes) + 1, self._shapes.budget), buckets)
         most = next((size for size in buckets if size >= least and size not in self._model.buckets), buckets[-1])
-        margin = max(sorted(self._errors)[len(self._errors) * 9 // 10], 1)
-        allowed = max(self._target / margin, HEADROOM * seconds(1))
+        # The margin covers the usual errors, and follows at once when the machine slows down.
+        margin = max(sorted(self._errors)[len(self._errors) * 9 // 10], *list(self._errors)[-RECENT:], 1)
+        allowed = max(self._target / margin, HEADROOM * self._seconds(self._shapes.work([*decodes, 0])))
         return max(bisect_right(range(1, most - len(decodes) + 1), allowed, key=seconds), 1)
 
     def _refit(self) -> None:
@@ -58,11 +67,12 @@ class Pacer:
             self._model = StepModel([(work, seconds) for age, work, seconds in kept if age > self._steps - LIFETIME])
             self._refit_at = self._steps + REFIT
 
-    def _work(self, decodes: int, read: int, prompts: Sequence[tuple[int, int]], room: int) -> Work:
-        """Of a step whose decodes read so much KV, and whose prompts share `room` tokens."""
-        tokens, rows, context, pairs = decodes, decodes, read, read
-        for cursor, want in prompts:
-            if count := min(want, decodes + room - tokens):
-                tokens, rows = tokens + count, rows + 1
-                context, pairs = context + cursor + count, pairs + attended_pairs(cursor, count)
-        return self._shapes.work(min(tokens, self._shapes.budget), min(rows, self._shapes.rows), context, pairs)
+
+def _first_chunks(prompts: Sequence[tuple[int, int]], room: int) -> list[tuple[int, int]]:
+    """What prompts of `(cursor, want)` get of `room` tokens, in turn."""
+    chunks = []
+    for cursor, want in prompts:
+        if room > 0:
+            chunks.append((cursor, min(want, room)))
+            room -= want
+    return chunks

@@ -6,19 +6,16 @@ from msgspec.structs import replace
 
 from jaxserve.core.plan import Copy, Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Work, attended_pairs
+from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Work
 from jaxserve.scheduler.request import Lease
 
 
 def measure(rows: Collection[Row], copies: Sequence[Copy], shapes: Shapes) -> Work:
-    tokens = context = pairs = 0
-    for row in rows:
-        size = row.count + row.padding
-        tokens += size
-        context += row.start + size
-        pairs += row.start + 1 if size == 1 else attended_pairs(row.start, size)
+    decodes = [row.start for row in rows if row.count + row.padding == 1]
+    work = shapes.work(decodes, [(row.start, size) for row in rows if (size := row.count + row.padding) > 1])
+    if not copies:
+        return work
     pages_out = sum(copy.to_host for copy in copies)
-    work = shapes.work(tokens, len(rows), context, pairs)
     return replace(work, pages_out=pages_out, pages_in=len(copies) - pages_out)
 
 

@@ -36,7 +36,7 @@ class Calibration:
     swapped: bool  # whether the cost of copying pages was seen
 
     def seconds(self, work: Work) -> float:
-        return max(self.fitted.seconds(work), 1e-6)
+        return self.fitted.seconds(work)
 
     @property
     def compute_batch(self) -> int:

@@ -271,12 +271,13 @@ class Step(_message.Message):
     def __init__(self, end: _Optional[float] = ..., seconds: _Optional[float] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., padding: _Optional[int] = ..., slots: _Optional[str] = ..., victims: _Optional[_Iterable[int]] = ..., waiting: _Optional[int] = ..., pages_used: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("tokens", "token_bucket", "rows", "row_bucket", "context", "pairs", "pages_out", "pages_in")
+    __slots__ = ("tokens", "token_bucket", "rows", "row_bucket", "context", "prompt_context", "pairs", "pages_out", "pages_in")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUCKET_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ROW_BUCKET_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     PAIRS_FIELD_NUMBER: _ClassVar[int]
     PAGES_OUT_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_FIELD_NUMBER: _ClassVar[int]
@@ -285,7 +286,8 @@ class Work(_message.Message):
     rows: int
     row_bucket: int
     context: int
+    prompt_context: int
     pairs: int
     pages_out: int
     pages_in: int
-    def __init__(self, tokens: _Optional[int] = ..., token_bucket: _Optional[int] = ..., rows: _Optional[int] = ..., row_bucket: _Optional[int] = ..., context: _Optional[int] = ..., pairs: _Optional[int] = ..., pages_out: _Optional[int] = ..., pages_in: _Optional[int] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[int] = ..., token_bucket: _Optional[int] = ..., rows: _Optional[int] = ..., row_bucket: _Optional[int] = ..., context: _Optional[int] = ..., prompt_context: _Optional[int] = ..., pairs: _Optional[int] = ..., pages_out: _Optional[int] = ..., pages_in: _Optional[int] = ...) -> None: ...

@@ -24,6 +24,17 @@ LLAMA_8B = {  # the published shape of Llama 3.1 8B
     },
 }
 
+SMALL = {  # 17 million weights: quick enough on a CPU for runs of hundreds of requests
+    "model_type": "llama",
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 4096,
+    "max_position_embeddings": 4096,
+}
+
 TOY = {
     "model_type": "llama",
     "hidden_size": 128,

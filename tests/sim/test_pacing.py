@@ -1,0 +1,60 @@
+"""`--target-tpot-ms`, on a virtual clock."""
+
+import random
+
+import numpy as np
+import pytest
+
+from jaxserve.core.options import Options
+from jaxserve.core.shapes import Shapes
+from jaxserve.load.settings import LoadSettings
+from jaxserve.load.workload import Item, Workload
+from jaxserve.sim.chips import CHIPS
+from jaxserve.sim.model_size import size_from_figures
+from jaxserve.sim.roofline import Roofline
+from jaxserve.sim.simulation import Modelled, simulate
+
+SHAPES = Shapes(context=32768, slots=32, budget=4096, page_size=64, pages=4096)
+
+
+class Noisy(Roofline):
+    """Up to a tenth either way, and after `slow_from` steps half as fast."""
+
+    def __init__(self, slow_from=10**9):
+        super().__init__(CHIPS["h100"], size_from_figures(16e9, 2**17, SHAPES.context, 2), SHAPES.page_size)
+        vars(self).update(noise=random.Random(0), steps=iter(range(10**9)), slow_from=slow_from)
+
+    def seconds(self, work):
+        return super().seconds(work) * self.noise.uniform(0.9, 1.1) * (2 if next(self.steps) > self.slow_from else 1)
+
+
+def run(target, prompt, cost=None):
+    """Eight streams, with more long prompts behind them than the engine can take."""
+    streams = [Item(64, 800, None, 0, 0.0)] * 8
+    prompts = [Item(prompt, 1, None, 0, 0.1 + 0.01 * turn) for turn in range(1_200_000 // prompt)]
+    workload = Workload(LoadSettings(), streams + prompts)
+    subject = Modelled("", Options(target_tpot_ms=target), SHAPES, cost or Noisy())
+    result = simulate(subject, workload, workload.own_rate)
+    return np.percentile(result.latencies["itl"], 99), [step for step in result.steps if step.mixed]
+
+
+def test_without_a_target_long_prompts_make_long_gaps():
+    assert run(None, 4000)[0] > 60
+
+
+@pytest.mark.parametrize(("target", "prompt"), [(8, 4000), (15, 4000), (40, 4000), (20, 30000)])
+def test_gaps_keep_to_the_target_and_prompts_get_most_of_it(target, prompt):
+    gap, steps = run(target, prompt)
+    assert gap <= 1.25 * target
+    assert 1000 * np.mean([step.seconds for step in steps]) > 0.6 * target
+    assert all(step.slots.count("d") == 8 for step in steps[5:-5])
+
+
+def test_the_budget_follows_a_machine_that_slows_down():
+    _, steps = run(30, 4000, Noisy(slow_from=200))
+    assert max(step.seconds for step in steps[250:]) <= 1.25 * 0.030
+
+
+def test_prompts_still_advance_under_a_target_out_of_reach():
+    gap, steps = run(1, 4000)
+    assert gap < 8 and len(steps) > 700 and min(step.work.tokens for step in steps[5:-5]) > 8
