@@ -1,6 +1,7 @@
 """One run against one server. It reads the raw messages, so that as little as possible of the time is its own."""
 
 import asyncio
+import logging
 import math
 import time
 import uuid
@@ -13,7 +14,7 @@ import grpc
 import numpy as np
 
 from jaxserve.core.console import progress
-from jaxserve.core.errors import brief
+from jaxserve.core.errors import Error, brief
 from jaxserve.core.steps import Step
 from jaxserve.load.run import Run, Timing
 from jaxserve.load.summary import spread
@@ -21,6 +22,8 @@ from jaxserve.load.workload import Workload
 from jaxserve.rpc import convert
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
+
+logger = logging.getLogger(__name__)
 
 BUSY = 0.8  # of a core; past this the client adds to the latencies that it measures
 LATE_MS = 25  # lateness below this, or below a tenth of the median TTFT, is no cause for a warning
@@ -48,7 +51,8 @@ class _Driver:
         self._timings: list[Timing] = []
         self._steps: list[Step] = []
         self._warnings: list[str] = []
-        self._reasons: dict[str, str] = {}  # the first error text under each status
+        # The first error text under each status.
+        self._reasons = dict.fromkeys(["CANCELLED", "NOT_SENT"], "the run was cut short")
         self._began = 0.0
 
     def _now(self) -> float:
@@ -60,25 +64,44 @@ class _Driver:
             await asyncio.wait_for(watch.initial_metadata(), self._target.timeout)  # this also connects
         watcher = asyncio.create_task(self._watch(watch))
         arrivals = self._workload.arrivals(rate)
+        logger.info("Sending %d requests, due over %.1f s", len(arrivals), arrivals[-1])
         self._request(0)  # whatever loads on first use does so before the clock starts
         done = iter(progress(arrivals, self._target.label))
         next(done)
         self._began, processor = time.perf_counter(), time.thread_time()
-        try:
-            await self._send_all(arrivals, done)
-            duration = self._now()
-            busy = (time.thread_time() - processor) / duration
-            await asyncio.sleep(LAST_STEPS)
-        finally:
-            watcher.cancel()
-            watch.cancel()
+        sender = asyncio.create_task(self._send_all(arrivals, done))
+        cut_short = await self._outcome(sender, watcher)
+        duration = self._now()
+        busy = (time.thread_time() - processor) / duration
+        await asyncio.wait([watcher], timeout=LAST_STEPS)
+        watcher.cancel()
+        for arrival, item in list(zip(arrivals, self._workload.items, strict=True))[len(self._timings) :]:
+            self._timings.append(Timing(arrival, arrival, item.input_len, error="NOT_SENT"))
+
         info = self._target.info
         run = Run(self._target.label, rate, self._timings, duration, self._steps, dict(info.options))
+        run.cut_short = cut_short
         run.facts |= spread("late", 1000 * np.array([one.sent - one.due for one in self._timings]))
         run.facts |= {"client_busy": busy, "model": info.model, "platform": info.platform}
         run.facts |= {"weight_bytes": info.weight_bytes, "kv_bytes_per_token": info.kv_bytes_per_token}
-        run.warnings = self._warnings + self._failures() + bottleneck_warnings(run)
+        run.warnings += self._warnings + self._failures() + bottleneck_warnings(run)
         return run
+
+    async def _outcome(self, sender: asyncio.Task[None], watcher: asyncio.Task[bool]) -> BaseException | None:
+        """Wait for the requests, unless Ctrl-C or the loss of the server comes first."""
+        cause: BaseException
+        try:
+            await asyncio.wait([sender, watcher], return_when=asyncio.FIRST_COMPLETED)
+            if not (watcher.done() and watcher.result()):
+                await sender
+                return None
+            await asyncio.wait([sender], timeout=LAST_STEPS)  # so that open requests end with their own status
+            cause = Error(f"{self._target.address} was lost during a run, so the figures are of a part of it")
+        except asyncio.CancelledError:
+            cause = KeyboardInterrupt()
+        sender.cancel()
+        await asyncio.wait([sender])
+        return cause
 
     async def _send_all(self, arrivals: list[float], done: Iterator[object]) -> None:
         """`done` is advanced for each request that ends."""
@@ -110,26 +133,29 @@ class _Driver:
         return request
 
     async def _send(self, request: pb.GenerateRequest, due: float) -> None:
-        self._timings.append(timing := Timing(due, self._now(), len(request.tokens.ids)))
+        self._timings.append(timing := Timing(due, self._now(), len(request.tokens.ids), error="CANCELLED"))
         try:
             async for reply in self._stub.Generate(request, timeout=self._target.timeout):
                 if tokens := len(reply.token_ids):
                     timing.chunks.append(self._now())
                     timing.output_tokens += tokens
             if timing.output_tokens == request.sampling.max_tokens:
-                timing.cached_tokens = reply.usage.cached_tokens
+                timing.error, timing.cached_tokens = None, reply.usage.cached_tokens
                 return
             timing.error, reason = "ABORTED", "the answer ended early"
         except grpc.aio.AioRpcError as error:
             timing.error, reason = error.code().name, brief(error.details(), 160)
         self._reasons.setdefault(timing.error, reason)
 
-    async def _watch(self, watch: grpc.aio.UnaryStreamCall[pb.WatchStepsRequest, pb.WatchStepsResponse]) -> None:
+    async def _watch(self, watch: grpc.aio.UnaryStreamCall[pb.WatchStepsRequest, pb.WatchStepsResponse]) -> bool:
+        """Returns only if the watch fails: whether that is because the server is gone."""
         try:
             async for message in watch:
                 self._steps += map(convert.step_from_proto, message.steps)
         except grpc.aio.AioRpcError as error:
             self._warnings.append(f"the record of steps is cut short ({error.code().name})")
+            return error.code() == grpc.StatusCode.UNAVAILABLE
+        return False
 
     def _failures(self) -> list[str]:
         counts = Counter(timing.error for timing in self._timings if timing.error)

@@ -1,6 +1,7 @@
 """What `bench` and `simulate` share: reading the load's flags, making the runs, and handing over the results."""
 
 import os
+import signal
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,8 +30,7 @@ def load_settings(arguments: Namespace) -> LoadSettings:
         "--find-rate chooses the rates, so leave out --request-rate": settings.find_rate and settings.request_rate,
         "--find-rate needs an open loop, so leave out --max-concurrency": settings.find_rate
         and settings.max_concurrency,
-        "--burstiness needs --request-rate": settings.burstiness
-        and not (settings.request_rate or settings.find_rate or settings.dataset),
+        "--dataset-name sharegpt needs --dataset FILE": arguments.dataset_name == "sharegpt" and not settings.dataset,
     }
     for message, made in mistakes.items():
         if made:
@@ -52,15 +52,20 @@ def _check_output(flag: str, name: str, path: Path, taken: set[Path]) -> None:
 
 
 def conduct(arguments: Namespace, title: str, workload: Workload, subjects: Sequence[Subject]) -> list[Run]:
-    """The runs that have ended are handed over even if a later one is interrupted."""
+    """Whatever has been measured is handed over, even if the command is interrupted or a server is lost."""
     ended: list[list[Run]] = [[] for _ in subjects]
+    whole, before = False, signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         for subject, runs in zip(subjects, ended, strict=True):
             for run in sweep(subject, workload):
                 runs.append(run)
+                if run.cut_short:
+                    raise run.cut_short
+        whole = True
     finally:
-        if any(ended):
-            _hand_over(arguments, Results(title, arguments.command == "bench", workload, list(filter(None, ended))))
+        signal.signal(signal.SIGTERM, before)
+        if some := list(filter(None, ended)):
+            _hand_over(arguments, Results(title, arguments.command == "bench", workload, some, whole))
     return [run for runs in ended for run in runs]
 
 

@@ -60,6 +60,10 @@ def add_load(parser: argparse.ArgumentParser) -> None:
     add("--num-prefixes", "N", "how many different ones (default: 1)", type=count)
     add("--seed", "N", "of the lengths, prompts and arrivals (default: 0)", type=_number(int, 0, 2**63 - 1))
 
+    # Scripts for vLLM have these. We tell a dataset by its file, and always ignore the end token.
+    parser.add_argument("--dataset-name", choices=["random", "sharegpt"], help=argparse.SUPPRESS)
+    parser.add_argument("--ignore-eos", action="store_true", help=argparse.SUPPRESS)
+
     add = _section(parser, "arrivals", "load.")
     add("--request-rate", "RATE", "a second, with a run for each (default: a trace's own, or inf)", type=_rate, **many)
     add("--burstiness", "SHAPE", "1 is Poisson, lower is burstier and inf is even", type=_number(float, 0.01, math.inf))

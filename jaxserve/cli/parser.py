@@ -19,6 +19,13 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings, allow_abbrev=False)  # or a new flag could break someone's shortened one
 
+    def parse_known_args(self, *arguments: Any, **settings: Any) -> Any:
+        """A command refuses what it does not know itself, so that the error points to its own help."""
+        namespace, unknown = super().parse_known_args(*arguments, **settings)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return namespace, unknown
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxserve: error: {message}\nSee `{self.prog} --help`.\n")
 

@@ -38,14 +38,15 @@ def run(arguments: Namespace) -> None:
     title, options, build = (_calibrated if arguments.calibrate else _roofline)(arguments, given)
     if arguments.compare is None:
         engines = [build(options.batching, options, False)]
-        for warning in idle_options(options):
-            logger.warning(warning)
     else:
         spellings = arguments.compare or USUAL
         engines = [
             build(label, with_values(options, values, "--compare"), reserved)
             for label, (values, reserved) in zip(unique_labels(spellings), map(parse_policy, spellings), strict=True)
         ]
+    for engine in engines:
+        for warning in idle_options(engine.options):
+            logger.warning("%s: %s", engine.label, warning)
     context = min(engine.shapes.context for engine in engines)
     workload = make_workload(settings, context, partial(_encode, options, context))
     subjects = [Subject(engine.label, partial(simulate, engine, workload)) for engine in engines]

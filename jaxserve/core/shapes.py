@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from jaxserve.core.steps import Work
+from jaxserve.core.steps import Copied, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Shapes:
     def row_buckets(self) -> list[int]:
         return _buckets(self.rows)
 
-    def work(self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = ()) -> Work:
+    def work(self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = (), copied: Copied = (0, 0)) -> Work:
         """Of a step with a row of one token at each of `decodes`, and a longer row for each `(start, tokens)`."""
         rows, read = len(decodes) + len(chunks), sum(decodes) + len(decodes)
         tokens, prompt_context, pairs = len(decodes), 0, read
@@ -49,6 +49,8 @@ class Shapes:
             context=read + prompt_context,
             prompt_context=prompt_context,
             pairs=pairs,
+            pages_out=copied[0],
+            pages_in=copied[1],
         )
 
 

@@ -7,6 +7,8 @@ from msgspec import Struct
 # What a slot does in a step, as one letter.
 IDLE, PROMPT, DECODE, PADDING, PREEMPTED = ACTIVITIES = ".pd-x"
 
+type Copied = tuple[int, int]  # pages to the host, and from it
+
 
 class Work(Struct, frozen=True, kw_only=True):
     """The sizes that a step's time depends on."""

@@ -1,6 +1,7 @@
 """Reads requests from ShareGPT JSON, JSON Lines or a CSV trace."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,19 +10,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dateutil.parser import parse as parse_date
+
 from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name, read_text, user_path
 from jaxserve.core.params import Prompt, check_prompt
 from jaxserve.core.records import Records, json_lines, table_rows
 
+logger = logging.getLogger(__name__)
+
+MOST_NAMED = 20  # unknown keys
 # Each meaning of a key or column, with the names that it goes by in lower case and without underscores.
 _NAMES = {
     "prompt": ["prompt", "messages", "tokens"],
     "conversations": ["conversations"],
     "input_len": ["inputlen", "inputlength", "inputtokens", "promptlen", "prompttokens", "contexttokens"],
     "output_len": ["outputlen", "outputlength", "outputtokens", "maxtokens", "completiontokens", "generatedtokens"],
-    "timestamp": ["timestamp"],
+    "timestamp": ["timestamp", "arrivaltime"],
     "priority": ["priority"],
 }
 _MEANING = {name: meaning for meaning, names in _NAMES.items() for name in names}
@@ -47,9 +53,13 @@ def read_dataset(name: str) -> Iterator[Line]:
     with suppress(OSError):  # which reading it reports
         if user_path(name).stat().st_size > limits.DATASET_BYTES:
             raise InvalidArgument(f"{name} is larger than {limits.DATASET_BYTES >> 30} GiB; use a part of it")
-    text, timed = read_text(name), None
+    text, timed, ignored = read_text(name), None, {"id"}
     try:
         for number, pairs in reader(text):
+            if unknown := [key for key, _ in pairs if key not in ignored and not _meaning(key)]:
+                if len(ignored) < MOST_NAMED:
+                    logger.warning("%s: ignoring %s; known are %s", name, brief(unknown, 80), ", ".join(_NAMES))
+                ignored.update(unknown)
             try:
                 line = _line(pairs)
                 if timed not in (None, timed := line.time is not None):
@@ -112,8 +122,21 @@ def _seconds(value: Any) -> float:
     try:
         moment = datetime.fromisoformat(str(value))
     except ValueError:
-        raise ValueError("expected seconds, or a date and time such as 2023-11-16 18:15:46.68") from None
+        moment = _written_date(str(value))
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _written_date(text: str) -> datetime:
+    remedy = "expected seconds, or a date and time such as 2023-11-16 18:15:46.68"
+    try:
+        readings = {parse_date(text, dayfirst=first) for first in (False, not text[:4].isdigit())}
+    except (ValueError, OverflowError):
+        raise ValueError(remedy) from None
+    if len(readings) > 1:
+        raise ValueError(f"the day and the month are ambiguous; {remedy}")
+    if str((moment := readings.pop()).year) not in text:  # a spreadsheet may have kept only minutes and seconds
+        raise ValueError(remedy)
+    return moment
 
 
 def _first_exchange(turns: Any) -> tuple[str | int, str | int]:

@@ -23,6 +23,7 @@ class Results:
     measured: bool
     workload: Workload
     subjects: list[list[Run]]  # the runs of each server or policy
+    whole: bool = True  # whether every run that was meant to be made ran to its end
 
     @property
     def settings(self) -> LoadSettings:
@@ -41,6 +42,8 @@ class Results:
         items, settings = self.workload.items, self.settings
         inputs, outputs = [item.input_len for item in items], [item.output_len for item in items]
         text = f"{len(items):,} requests, with prompts of {_range(inputs)} and outputs of {_range(outputs)}."
+        if span := (items[-1].time or 0) - (items[0].time or 0):
+            text += f" Their timestamps span {span:,.1f} seconds."
         return text + (f" At most {settings.max_concurrency} are open at once." if settings.max_concurrency else "")
 
     @property
@@ -55,7 +58,8 @@ class Results:
     @property
     def _swept(self) -> list[list[Run]]:
         swept = self.settings.goodput and (self.settings.find_rate or len(self.settings.request_rate) > 1)
-        return self.subjects if swept else []
+        # The wait for a place under --max-concurrency is in no latency, so there any rate would pass.
+        return self.subjects if swept and self.whole and not self.settings.max_concurrency else []
 
     def text(self) -> str:
         parts = f"{self.title}\n{self.load}", table_text(self.summaries), "\n".join(self.notes)
@@ -72,6 +76,7 @@ class Results:
             "jaxserve": VERSION,
             "source": "measured" if self.measured else "modelled",
             "title": self.title,
+            "whole": self.whole,
             "workload": asdict(self.settings),
             "highest_rates": rates,
             "runs": runs,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxserve.core.steps import DECODE, Step
 
 STALL = 3  # times the median step of decodes alone
+IDLE_SHARE = 0.1  # of a run with no gaps between arrivals
 
 
 @dataclass(slots=True)
@@ -35,6 +36,14 @@ class Run:
     options: dict[str, str]  # the engine's, as `options_in_force` gives them
     facts: dict[str, Any] = field(default_factory=dict)  # figures that only `bench`, or only `simulate`, has
     warnings: list[str] = field(default_factory=list)
+    cut_short: BaseException | None = None  # why, if it was
+
+    def __post_init__(self) -> None:
+        if self.rate == np.inf and self.steps and self.options.get("batching") in ("static", "dynamic"):
+            idle = 1 - sum(step.seconds for step in self.steps) / self.duration
+            if idle > IDLE_SHARE:
+                remedy = "for throughput alone, send whole batches or lower --max-batch-delay-ms"
+                self.warnings.append(f"{idle:.0%} of the time went on waiting for batches to fill; {remedy}")
 
     @cached_property
     def completed(self) -> list[Timing]:

@@ -38,6 +38,7 @@ _TITLES = {
     "memory_batch": "Batch that memory allows",
     "compute_batch": "Batch where compute binds",
     "binds": "Which of the two binds",
+    "compute_batch_with_kv": "Compute binds, with KV reads",
     "slot_batch": "Batch that the options allow",
 }
 _SHARES = "attainment", "padding_share", "peak_pool_share"

@@ -81,7 +81,7 @@ def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workl
     limit = f"the context of {context} tokens (--max-model-len)"
     if len(items) < (1 if settings.dataset else wanted):
         if too_long:
-            raise InvalidArgument(f"the prompts plus their outputs do not fit {limit}; use shorter ones")
+            raise InvalidArgument(f"the prompts plus their outputs do not fit {limit}; raise it or shorten them")
         raise InvalidArgument(f"{settings.dataset} has no request with both a prompt and an output")
     if len(items) > limits.LOAD_REQUESTS:
         raise InvalidArgument(f"{settings.dataset} has over {limits.LOAD_REQUESTS} requests; set --num-prompts")
@@ -91,6 +91,8 @@ def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workl
         logger.warning("Requests passed over because they have no prompt or no output: %d", empty)
     if len(items) < (settings.num_prompts or 0):
         logger.warning("%s has only %d requests, not --num-prompts %d", settings.dataset, len(items), wanted)
+    if settings.burstiness and items[0].time is None and not (settings.request_rate or settings.find_rate):
+        raise InvalidArgument("--burstiness needs --request-rate")
     return Workload(settings, sorted(items, key=lambda item: item.time or 0))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from jaxserve.core.plan import Copy
+from jaxserve.core.steps import Copied
 from jaxserve.scheduler.pages import PagePool
 
 
@@ -15,6 +16,12 @@ class HostTier:
     def __init__(self, size: int) -> None:
         self.pool = PagePool(size)
         self.copies: list[Copy] = []  # for the next step, which makes them in this order before it writes any page
+
+    @property
+    def copied(self) -> Copied:
+        """In the next step, so far."""
+        out = sum([copy.to_host for copy in self.copies])
+        return out, len(self.copies) - out
 
     def store(self, pages: Iterable[tuple[int, bytes | None]]) -> list[int]:
         """Hold a copy of each `(device page, key)`, until there is no more room. One with no key is private."""

@@ -1,5 +1,7 @@
 """Where a request's KV comes from and goes to: the device's pool, the prefix cache in it, and the host behind both."""
 
+from collections.abc import Callable
+
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.host import HostTier
 from jaxserve.scheduler.pages import PagePool
@@ -20,12 +22,26 @@ class Memory:
         """Hold the leading pages that the device still has."""
         return self.pool.take_cached(request.keys[page] for page in range(self._keyed(request.reusable)))
 
+    def _take_host_hit(self, request: Request, after: int) -> list[int]:
+        """Hold the pages that follow a hit. Do so before the device's are taken, since those may spill onto them."""
+        return self.host.pool.take_cached(request.keys[page] for page in range(after, self._keyed(request.reusable)))
+
+    def prefetch(self, request: Request, hit: list[int], room: Callable[[], float]) -> bool:
+        """If the host has more for a request than this step has room to copy, move that much into the prefix cache."""
+        places = self._take_host_hit(request, len(hit))
+        if too_many := bool(places) and len(places) > (count := room()):
+            pages = self.pool.take(int(count))
+            self.host.load(places, pages)
+            for index, page in enumerate(pages, len(hit)):
+                self.pool.publish(page, request.keys[index])
+            self.pool.release(pages)
+        self.host.pool.release(places)
+        return too_many
+
     def open(self, request: Request, slot: int, hit: list[int], lacking: int) -> Lease:
         """Add `lacking` pages to a hit, and fill as many of them as the host can."""
         size, snapshot = self._shapes.page_size, request.snapshot
-        # The host's pages are held before the device's are taken, since those may spill and push them out.
-        keys = (request.keys[page] for page in range(len(hit), self._keyed(request.reusable)))
-        held = places = self.host.pool.take_cached(keys)
+        held = places = self._take_host_hit(request, len(hit))
         computed = (len(hit) + len(places)) * size
         if snapshot and (length := snapshot.length(size)) > computed:
             places, computed = snapshot.places[len(hit) :], length

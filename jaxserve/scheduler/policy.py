@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import add
 from typing import Protocol
 
 from jaxserve.core.defaults import batch_delay_ms
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import Step
+from jaxserve.core.steps import Copied, Step
 from jaxserve.scheduler.budget import share_budget
 from jaxserve.scheduler.pace import Pacer
 from jaxserve.scheduler.request import Demand, Lease, Request
@@ -24,7 +25,10 @@ class Policy(Protocol):
     def reach(self, request: Request, backlog: int) -> int:
         """How many tokens to find pages for now, or 0 if the request waits. `backlog` prompt tokens rank ahead."""
 
-    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
+    def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
+        """How many more pages this step may bring from the host."""
+
+    def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
         """The tokens that each lease advances by, and the padding that it computes besides."""
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
@@ -55,8 +59,11 @@ class Continuous:
         # A request that could get no tokens in this step would hold pages for nothing.
         return len(request.tokens) if backlog < self._budget else 0
 
-    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
-        room = self._pacer.prompt_room(demands) if self._pacer else self._budget
+    def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
+        return self._pacer.page_room(demands, copied) if self._pacer else math.inf
+
+    def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
+        room = self._pacer.prompt_room(demands, copied) if self._pacer else self._budget
         wants = [want for _, _, want in demands]
         return share_budget(wants, self._budget, room, chunked=self._chunked), [0] * len(wants)
 
@@ -99,24 +106,35 @@ class Atomic:
     def reach(self, request: Request, backlog: int) -> int:
         return max(request.spec.limit, self._width) if request in self._padding else 0
 
-    def share(self, demands: Sequence[Demand]) -> tuple[list[int], list[int]]:
-        counts = [want for _, _, want in demands]
-        if not any(counts):
-            return counts, counts
-        # A row whose answer has ended is computed all the same, one token a step.
-        paddings = [self._padding[lease.request] if want else 1 for lease, _, want in demands]
-        if sum(counts) + sum(paddings) > (left := self._shapes.budget):
-            # The prompts take several steps. Each keeps its last token back, so that they all sample in one.
-            for index, (_, _, want) in enumerate(demands):
-                counts[index] = min(max(want - 1, 0), left)
-                paddings[index] = min(paddings[index], left - counts[index]) if want else 0
-                left -= counts[index] + paddings[index]
-        for (lease, _, want), padding in zip(demands, paddings, strict=True):
-            self._padding[lease.request] -= padding if want else 0
-        return counts, paddings
+    def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
+        return math.inf
+
+    def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
+        wants = [want for _, _, want in demands]
+        owed = [self._padding[lease.request] if want else 0 for lease, _, want in demands]
+        # A row whose answer has ended is computed all the same, for as long as another goes on.
+        ended = [int(want == 0) for want in wants] if any(wants) else [0] * len(wants)
+        if sum(wants) + sum(owed) + sum(ended) <= self._shapes.budget:
+            counts, paid = wants, owed
+        else:
+            counts, paid = _all_but_last_tokens(wants, owed, self._shapes.budget)
+            ended = [0] * len(wants)
+        for (lease, _, _), padding in zip(demands, paid, strict=True):
+            self._padding[lease.request] -= padding
+        return counts, list(map(add, paid, ended))
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
         return list(running) if all(lease.request.finished for lease in running) else []
 
     def observe(self, step: Step) -> None:
         pass
+
+
+def _all_but_last_tokens(wants: list[int], owed: list[int], budget: int) -> tuple[list[int], list[int]]:
+    """A step's worth of prompts and their padding. Each keeps its last token back, so that all sample in one step."""
+    counts, paddings = [], []
+    for want, padding in zip(wants, owed, strict=True):
+        counts.append(min(max(want - 1, 0), budget))
+        paddings.append(min(padding, budget - counts[-1]))
+        budget -= counts[-1] + paddings[-1]
+    return counts, paddings

@@ -1,22 +1,17 @@
 """Describes a planned step, for whoever prices it or draws it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from msgspec.structs import replace
-
-from jaxserve.core.plan import Copy, Row
+from jaxserve.core.plan import Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Work
+from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Work
 from jaxserve.scheduler.request import Lease
 
 
-def measure(rows: Collection[Row], copies: Sequence[Copy], shapes: Shapes) -> Work:
+def measure(rows: Collection[Row], copied: Copied, shapes: Shapes) -> Work:
     decodes = [row.start for row in rows if row.count + row.padding == 1]
-    work = shapes.work(decodes, [(row.start, size) for row in rows if (size := row.count + row.padding) > 1])
-    if not copies:
-        return work
-    pages_out = sum(copy.to_host for copy in copies)
-    return replace(work, pages_out=pages_out, pages_in=len(copies) - pages_out)
+    chunks = [(row.start, size) for row in rows if (size := row.count + row.padding) > 1]
+    return shapes.work(decodes, chunks, copied)
 
 
 def activities(rows: Mapping[Lease, Row], slots: int) -> str:

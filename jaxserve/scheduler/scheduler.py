@@ -96,16 +96,18 @@ class Scheduler:
         if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
             self._policy.gather(self.waiting)
         binds, demands = self._settle_residency()
+        copied = self.memory.host.copied
+        counts, paddings = self._policy.share(demands, copied)
         rows = {
             lease: self._row(lease, cursor, count, padding, count == want > 0)
-            for (lease, cursor, want), count, padding in zip(demands, *self._policy.share(demands), strict=True)
+            for (lease, cursor, want), count, padding in zip(demands, counts, paddings, strict=True)
             if count or padding
         }
         if not rows:
             return Plan()  # copies can wait, since no page is written before the next step
         copies, self.memory.host.copies = self.memory.host.copies, []
         victims, self._victim_slots = self._victim_slots, []
-        work = record.measure(rows.values(), copies, self.shapes)
+        work = record.measure(rows.values(), copied, self.shapes)
         self._in_flight.append(Flight(rows, work, victims, now))
         return Plan(binds, list(rows.values()), copies, work)
 
@@ -163,7 +165,11 @@ class Scheduler:
         pool, hit = self.memory.pool, self.memory.take_hit(request)
         lacking = self.shapes.pages_for(reach) - len(hit)
         after_evictions = pool.available_after(lease.pages for lease in outranked)
-        if lacking > pool.available and not any(lacking <= available for available in after_evictions):
+        if self.free_slots and lacking <= pool.available:
+            waits = self.memory.prefetch(request, hit, self._page_room)
+        else:
+            waits = lacking > pool.available and not any(lacking <= available for available in after_evictions)
+        if waits:
             pool.release(hit)
             return None
         while not self.free_slots or lacking > pool.available:
@@ -176,6 +182,9 @@ class Scheduler:
         insort(self.running, lease, key=_lease_rank)
         filled = lease.pages[: self.shapes.pages_for(lease.computed)]
         return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
+
+    def _page_room(self) -> float:
+        return self._policy.page_room([self._demand(lease) for lease in self.running], self.memory.host.copied)
 
     def _preempt_last(self) -> Request:
         """Send the worst-ranked running request back to the queue. It keeps its tokens, and what KV the host takes."""

@@ -45,6 +45,9 @@ class Calibration:
         small, large = (self.seconds(Work(token_bucket=size, row_bucket=1)) for size in sizes)
         return max(round(small / (large / sizes[1])), 1)
 
+    def compute_batch_with_kv(self, context: float) -> None:
+        return None
+
     def doubts(self, steps: list[Step]) -> list[str]:
         low, high = self.fitted.buckets[0], self.fitted.buckets[-1]
         outside = sum(step.seconds for step in steps if not low <= step.work.token_bucket <= high)

@@ -13,6 +13,7 @@ from jaxserve.sim.roofline import Cost, Roofline
 from jaxserve.sim.simulation import Modelled
 
 MOST_PAGES = 2**22  # the scheduler keeps a few numbers for each
+MOST_SLOTS = 2**16
 
 
 def on_chip(label: str, options: Options, chip: Chip, size: ModelSize, *, reserved: bool) -> Modelled:
@@ -50,6 +51,8 @@ class _Pool:
 
     def engine(self, label: str, options: Options, reserved: bool, cost: Callable[[int], Cost]) -> Modelled:
         assert options.page_size
+        if (options.max_num_seqs or 0) > MOST_SLOTS:
+            raise InvalidArgument(f"--max-num-seqs may be at most {MOST_SLOTS} in a simulation")
         page_size, pages = options.page_size, min(self.pages, MOST_PAGES)
         context = min(options.max_model_len or self.context, pages * page_size)
         if reserved and context:

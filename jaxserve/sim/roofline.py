@@ -8,6 +8,8 @@ from jaxserve.core.steps import Step, Work
 from jaxserve.sim.chips import Chip
 from jaxserve.sim.model_size import ModelSize
 
+NEVER = 2**31
+
 
 class Cost(Protocol):
     def seconds(self, work: Work) -> float: ...
@@ -19,6 +21,9 @@ class Cost(Protocol):
     def compute_batch(self) -> int:
         """The batch of decodes from which arithmetic takes longer than reading the weights."""
 
+    def compute_batch_with_kv(self, context: float) -> int | str | None:
+        """The same if each also reads so many tokens of KV, or "never". None if that is unknown."""
+
 
 @dataclass(frozen=True)
 class Roofline:
@@ -27,23 +32,30 @@ class Roofline:
     page_size: int
 
     def seconds(self, work: Work) -> float:
-        """The step is padded to its buckets, as a real one is. Pages from the host have to arrive before it starts."""
+        """A step is padded to its buckets, as a real one is. It waits for pages from the host, not those to it."""
         size = self.size
         flops = work.token_bucket * size.token_flops + work.row_bucket * size.row_flops + work.pairs * size.pair_flops
         traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes
         page = self.page_size * size.kv_bytes / (self.chip.host_link_gb * 1e9)
-        return work.pages_in * page + max(self._compute(flops), self._read(traffic), work.pages_out * page)
+        return work.pages_in * page + max(self._compute(flops), self._read(traffic))
 
     def doubts(self, steps: list[Step]) -> list[str]:
         return []
 
     @property
     def compute_batch(self) -> int:
-        def binds(batch: int) -> bool:
-            flops = batch * (self.size.token_flops + self.size.row_flops)
-            return self._compute(flops) >= self._read(self.size.bytes_read(batch))
+        return self._first_bound(0)
 
-        return bisect_left(range(1, 2**31), True, key=binds) + 1
+    def compute_batch_with_kv(self, context: float) -> int | str:
+        return batch if (batch := self._first_bound(context)) < NEVER else "never"
+
+    def _first_bound(self, context: float) -> int:
+        def binds(batch: int) -> bool:
+            flops = batch * (self.size.token_flops + self.size.row_flops + context * self.size.pair_flops)
+            traffic = self.size.bytes_read(batch) + batch * context * self.size.kv_bytes
+            return self._compute(flops) >= self._read(traffic)
+
+        return bisect_left(range(1, NEVER), True, key=binds) + 1
 
     def _compute(self, flops: float) -> float:
         return flops / (self.chip.tflops * 1e12)

@@ -5,13 +5,21 @@ Exits 1 if a target is missed. The whole takes about half an hour on 2 cores.
 
 import argparse
 import json
+import math
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from jaxserve.core.steps import Step
+from jaxserve.load import charts
+from jaxserve.load.run import Run
 from scripts.bench.configs import LLAMA_8B, SMALL, write_config
 from scripts.bench.server import Server
 
@@ -64,12 +72,14 @@ def header(*cells: str) -> None:
 def batching(lab: Lab) -> Targets:
     load = "--num-prompts 96 --input-len lognormal:32:0.5 --output-len lognormal:32:1"
     header("Batching", "Output tokens a second", "Useful slot-steps", "Median TTFT, s")
-    rates = {}
+    rates, runs = {}, []
     for policy in "static", "dynamic", "continuous":
         with lab.serve(f"--max-num-seqs 16 --batching {policy}") as server:
             got = lab.bench(server, policy, load)
         rates[policy], useful = got["output_throughput"], got["useful_slot_steps"] / got["slot_steps"]
         row(policy, f"{rates[policy]:.1f}", f"{useful:.0%}", f"{got['median_ttft_ms'] / 1000:.1f}")
+        runs.append(Run(policy, math.inf, [], got["duration"], msgspec.convert(got["steps"], list[Step]), {}))
+    (lab.folder / "timeline.png").write_bytes(charts.png(charts.timelines(runs[::2])))
     yield f"continuous is {(gain := rates['continuous'] / rates['static']):.2f} times static; at least 2", gain >= 2
 
 
@@ -100,13 +110,8 @@ def chunking(lab: Lab) -> Targets:
     load = lab.trace("long", [(0, 16, 400, 0)] * 4 + [(2 + 7 * turn, 2000, 1, 0) for turn in range(4)])
     header("Option", "Longest gap, ms", "p99 gap, ms", "Median gap, ms", "Mean TTFT of a long prompt, s")
     runs = {}
-    for flags in (
-        "--no-chunked-prefill",
-        "",
-        "--max-num-batched-tokens 64",
-        "--target-tpot-ms 400",
-        "--target-tpot-ms 200",
-    ):
+    paced = "--target-tpot-ms 400", "--target-tpot-ms 200"
+    for flags in "--no-chunked-prefill", "", "--max-num-batched-tokens 64", *paced:
         with lab.serve(f"--max-num-seqs 8 --max-model-len 2042 {flags}") as server:
             got = runs[flags] = lab.bench(server, "chunks" + flags.replace(" ", ""), load)
         waits = [request["ttft_ms"] / 1000 for request in got["requests"][4:]]
@@ -130,16 +135,19 @@ def swapping(lab: Lab) -> Targets:
         "No preemption, and no prompt repeats": "--num-prompts 256 --input-len 200 --output-len 2 --max-concurrency 8",
     }
     best: dict[tuple[str, str], Figures] = {}
-    flags = "--max-num-seqs 64 --num-pages 256 --swap-space 1 --preemption"
+    flags = "--max-num-seqs 64 --num-pages 256 --swap-space 4 --preemption"
     with lab.serve(f"{flags} recompute", small=True) as first, lab.serve(f"{flags} swap", small=True) as second:
         for name, load in loads.items():
             turns = [[lab.bench(server, "swapping", load) for server in (first, second)] for _ in range(3)]
             for mode, runs in zip(("recompute", "swap"), zip(*turns, strict=True), strict=True):
                 best[name, mode] = min(runs, key=lambda run: run["duration"])
-    header("Load", "Preemptions", "Recompute, s", "Swap, s", "Swap's speed")
-    for name in loads:
+    header("Load", "Preemptions", "Recompute, s", "Swap, s", "Swap's speed", "On an H100, modelled")
+    for name, load in loads.items():
         slow, fast = best[name, "recompute"]["duration"], best[name, "swap"]["duration"]
-        row(name, best[name, "recompute"]["preemptions"], f"{slow:.1f}", f"{fast:.1f}", f"{slow / fast:.2f}")
+        chip = f"8b --chip h100 --page-size 16 {load} {flags}"
+        modelled = [lab.run("simulate", "modelled", f"{chip} {mode}")["duration"] for mode in ("recompute", "swap")]
+        speeds = f"{slow / fast:.2f}", f"{modelled[0] / modelled[1]:.2f}"
+        row(name, best[name, "recompute"]["preemptions"], f"{slow:.1f}", f"{fast:.1f}", *speeds)
     yield from ()
 
 
@@ -165,15 +173,27 @@ def calibration(lab: Lab) -> Targets:
         yield f"{figure} is predicted within {worst[figure]:.1%}; at most {bound:.0%}", worst[figure] <= bound
 
 
+def simulator(lab: Lab) -> Targets:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    for rate in "inf", "10":
+        began = time.monotonic()
+        load = f"--num-prompts 10000 --input-len 1000 --output-len 200 --request-rate {rate}"
+        lab.run("simulate", "modelled", f"8b --chip h100 {load}")
+        seconds = time.monotonic() - began
+        yield f"10,000 requests at a rate of {rate} take {seconds:.1f} s on one core; at most 30", seconds <= 30
+    os.sched_setaffinity(0, cores)
+
+
 PARTS: dict[str, Callable[[Lab], Targets]] = {
-    part.__name__: part for part in (batching, spread, chunking, swapping, calibration)
+    part.__name__: part for part in (batching, spread, chunking, swapping, calibration, simulator)
 }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave each run's JSON here")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave each run's JSON here, and timeline.png")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)

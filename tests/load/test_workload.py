@@ -49,7 +49,7 @@ def test_lengths_have_the_mean_and_spread_of_their_form(spelling, mean, deviatio
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(None, 1), (0.25, 2), (4, 0.5), (math.inf, 0)])
 def test_gaps_vary_as_a_gamma_does_and_have_the_exact_rate(burstiness, variation):
-    gaps = np.diff(workload(num_prompts=8000, burstiness=burstiness).arrivals(20))
+    gaps = np.diff(workload(num_prompts=8000, burstiness=burstiness, request_rate=[20]).arrivals(20))
     assert gaps.mean() == pytest.approx(0.05) and gaps.std() / 0.05 == pytest.approx(variation, rel=0.06, abs=1e-6)
 
 
@@ -72,6 +72,8 @@ def test_draws_that_do_not_fit_are_replaced_and_counted(caplog, monkeypatch):
         "\ufeff" + CLEAN.replace("\n", "\r\n") + "\r\n,,\r\n",
         "Azure trace\n\n" + CLEAN.lower().replace(",", ";").replace(".", ","),
         CLEAN.replace("900,", "+00:00,").replace("Tokens", " tokens").replace(",", "\t"),
+        CLEAN.replace("2023-11-16", "16/11/2023"),
+        CLEAN.replace("2023-11-16", "2023/11/05"),
         "\n".join(AZURE[index] for index in (0, 3, 1, 2)),
         "input_len,output_len,timestamp\n374,44,10\n39,109,10.5\n879.0,55,14",
     ],
@@ -111,6 +113,7 @@ def test_json_lines_take_text_ids_or_lengths_and_the_flag_replaces_their_outputs
     ("name", "text", "message"),
     [
         ("a.csv", CLEAN.replace("2023-11-16", "11/12/2023"), "a.csv: line 2: TIMESTAMP cannot be '11/12/2023"),
+        ("a.csv", CLEAN.replace("2023-11-16 18:", ""), "line 2: TIMESTAMP cannot be '15:46.6805900': expected seconds"),
         ("a.csv", CLEAN.replace("879", '"1,879"'), "line 4: ContextTokens cannot be '1,879': it is ambiguous"),
         ("a.csv", CLEAN.replace(",44", ",-44"), "line 2: GeneratedTokens cannot be '-44'"),
         ("a.csv", CLEAN.replace(",44", ","), "line 2: GeneratedTokens is empty"),

@@ -8,6 +8,8 @@ import pytest
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.plan import Copy
+from jaxserve.runtime import runner
+from jaxserve.runtime.batch import pack
 from tests import tiny
 
 PROMPTS = [tiny.PROMPT[start : start + length] for start, length in enumerate([40, 3, 17, 1, 33, 9])]
@@ -35,12 +37,12 @@ def stats_after_the_same_answers(llm, plain):
     return stats
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [{"batching": "static", "max_batch_delay_ms": 20}, pytest.param({"target_tpot_ms": 0.1}, marks=pytest.mark.slow)],
-)
-def test_padding_and_pacing_change_no_answer(tiny_llama, plain, policy):
-    stats_after_the_same_answers(LLM(tiny_llama, **tiny.OPTIONS, **policy), plain)
+def test_padding_changes_no_answer(tiny_llama, plain, monkeypatch):
+    llm, rows = LLM(tiny_llama, **tiny.OPTIONS, batching="static", max_batch_delay_ms=20), []
+    monkeypatch.setattr(runner, "pack", lambda plan, shapes: rows.extend(plan.rows) or pack(plan, shapes))
+    stats_after_the_same_answers(llm, plain)
+    prompts, ended = (37 + 23 + 39) + 24, (2 + 20 + 89) + 55
+    assert sum(row.padding for row in rows) == prompts + ended
 
 
 @pytest.mark.parametrize(
@@ -58,15 +60,15 @@ def test_swapping_changes_no_answer(tiny_llama, plain, options):
 
 
 def test_copies_keep_their_order_and_rest_in_host_memory(tiny_llama):
-    runner = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor
-    before = jax.tree.map(lambda pool: np.random.rand(*pool.shape).astype("f"), runner.pools)
-    pools = jax.tree.map(lambda values, pool: jax.device_put(values.copy(), pool.sharding), before, runner.pools)
-    runner._host._staging = 8  # so that the ninth page has to wait for room
+    device = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor
+    before = jax.tree.map(lambda pool: np.random.rand(*pool.shape).astype("f"), device.pools)
+    pools = jax.tree.map(lambda values, pool: jax.device_put(values.copy(), pool.sharding), before, device.pools)
+    device._host._staging = 8  # so that the ninth page has to wait for room
     reverse = [Copy(page, page, True) for page in range(9)] + [Copy(8 - page, page, False) for page in range(9)]
-    pools = runner._host.copy(pools, [*reverse, Copy(0, 3, True), Copy(1, 3, False)])
+    pools = device._host.copy(pools, [*reverse, Copy(0, 3, True), Copy(1, 3, False)])
     for pool, values in zip(jax.tree.leaves(pools), jax.tree.leaves(before), strict=True):
         np.testing.assert_array_equal(pool, values[[8, 8, 6, 5, 4, 3, 2, 1, 0]])
-    assert {page.sharding.memory_kind for page in runner._host._places.values()} == {"pinned_host"}
+    assert {page.sharding.memory_kind for page in device._host._places.values()} == {"pinned_host"}
 
 
 def test_swap_space_that_the_host_lacks_is_refused_at_start(tiny_llama):

@@ -22,8 +22,9 @@ SETUPS = st.fixed_dictionaries(
         "caching": st.sampled_from([True, True, False]),
         "host_pages": st.sampled_from([0, 1, 3, 6, AMPLE]),
         "policy": st.sampled_from(
-            [{}] * 4
-            + [{"target_tpot_ms": 0.5}, {"batching": "static"}, {"batching": "dynamic", "max_batch_delay_ms": 2}]
+            [{}] * 3
+            + [{"target_tpot_ms": 0.5}] * 2
+            + [{"batching": "static"}, {"batching": "dynamic", "max_batch_delay_ms": 2}]
         ),
     }
 )

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -13,7 +15,7 @@ from jaxserve.core.steps import Step, Work
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.server.helpers import scripted_server
+from tests.server.helpers import eventually, scripted_server
 from tests.sim.helpers import command
 
 
@@ -122,3 +124,19 @@ def test_a_watcher_that_falls_behind_gets_its_steps_and_then_an_error():
     with pytest.raises(Error, match="steps behind"):
         asyncio.run(read_all())
     assert len(read) == limits.UNREAD_STEPS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "status"), [("server", 1), ("client", 130)])
+def test_a_lost_server_or_a_signal_ends_the_sweep_with_what_was_measured_and_no_verdict(
+    tmp_path, tiny_llama, victim, status
+):
+    with scripted_server(tiny_llama) as server, Client(server.address) as client:
+        flags = f"--server {server.address} --input-len 1 --output-len 2 --request-rate 2 1 --goodput ttft:900"
+        words = [sys.executable, "-m", "jaxserve", "bench", *flags.split(), "--json", tmp_path / "a.json"]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+            eventually(lambda: client.stats().steps > 4)
+            server.process.kill() if victim == "server" else process.terminate()
+            assert "rate that" not in process.communicate(timeout=30)[0] and process.returncode == status
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert run["completed"] >= 2 and run["failures"]["NOT_SENT"] > 50 and run["completed"] + run["failed"] == 100

@@ -13,6 +13,7 @@ from jaxserve.sim.chips import CHIPS
 from jaxserve.sim.model_size import size_from_figures
 from jaxserve.sim.roofline import Roofline
 from jaxserve.sim.simulation import Modelled, simulate
+from tests.sim.helpers import command
 
 SHAPES = Shapes(context=32768, slots=32, budget=4096, page_size=64, pages=4096)
 
@@ -26,6 +27,14 @@ class Noisy(Roofline):
 
     def seconds(self, work):
         return super().seconds(work) * self.noise.uniform(0.9, 1.1) * (2 if next(self.steps) > self.slow_from else 1)
+
+
+class Pausing(Noisy):
+    """The first two steps of 32 tokens take a tenth of a second more."""
+
+    def seconds(self, work):
+        pauses = vars(self).setdefault("pauses", [0.1, 0.1])
+        return super().seconds(work) + (pauses.pop() if work.token_bucket == 32 and pauses else 0)
 
 
 def run(target, prompt, cost=None):
@@ -58,3 +67,16 @@ def test_the_budget_follows_a_machine_that_slows_down():
 def test_prompts_still_advance_under_a_target_out_of_reach():
     gap, steps = run(1, 4000)
     assert gap < 8 and len(steps) > 700 and min(step.work.tokens for step in steps[5:-5]) > 8
+
+
+def test_a_pause_in_a_buckets_first_steps_does_not_rule_it_out_for_long():
+    _, steps = run(15, 4000, Pausing())
+    assert np.median([step.work.tokens for step in steps[250:]]) >= 512
+
+
+def test_long_hits_on_the_host_arrive_over_several_steps(tmp_path):
+    load = "--num-prompts 150 --request-rate 15 --prefix-len 3000 --num-prefixes 20 --input-len 500 --output-len 60"
+    engine = "--chip h100 --weights-gb 16 --kv-mib 0.125 --num-pages 600 --preemption swap --swap-space 32"
+    free, paced = command(tmp_path, f"simulate {engine} {load} --compare swap target-tpot-ms=8")["runs"]
+    assert free["p99_itl_ms"] > 1.25 * 8 >= paced["p99_itl_ms"]
+    assert paced["cached_tokens"] > 0.9 * free["cached_tokens"] and paced["pages_swapped_in"] > 1000

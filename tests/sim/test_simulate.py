@@ -16,6 +16,7 @@ from jaxserve.sim.model_size import size_from_config
 from scripts.bench.configs import LLAMA_8B, write_config
 from tests.sim.helpers import PUBLISHED, command, simulate
 
+SWEEP = "--request-rate 1 2 --goodput ttft:99"
 QWEN3_30B_A3B = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32}
 QWEN3_30B_A3B |= {"num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936, "moe_intermediate_size": 768}
 QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8}
@@ -95,6 +96,27 @@ def test_the_rate_search_brackets_the_highest_good_rate(tmp_path, capsys):
 def test_the_rate_search_says_when_there_is_no_such_rate(tmp_path, capsys, limit, said):
     simulate(tmp_path, f"--num-prompts 5 --output-len 2 --goodput ttft:{limit} --find-rate")
     assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "unsaid"),
+    [
+        ("--batching static --output-len 9", "waiting for batches to fill", "--batching static --max-num-seqs 8"),
+        ("--compare static,target-tpot-ms=5", "--target-tpot-ms has no effect", "--compare target-tpot-ms=5"),
+        (SWEEP, "highest rate", f"{SWEEP} --max-concurrency 1"),
+        ("--input-len 900", " never", "--input-len 1 --output-len 2"),
+    ],
+)
+def test_it_says_what_could_mislead_and_only_then(tmp_path, capsys, flags, said, unsaid):
+    for own in flags, unsaid:
+        simulate(tmp_path, f"--num-prompts 8 {own}")
+        assert (said in "".join(capsys.readouterr())) == (own == flags)
+
+
+def test_columns_that_it_does_not_know_are_named(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("input_len,Response tokens\n5,7\n5,7")
+    simulate(tmp_path, f"--dataset {tmp_path / 'a.csv'}")
+    assert capsys.readouterr().err.count("ignoring ['Response tokens']") == 1
 
 
 def test_a_fit_recovers_the_terms_and_shrugs_off_a_pause():
