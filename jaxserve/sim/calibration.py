@@ -1,5 +1,6 @@
 """Step times learned from a real run, in place of a roofline's."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from jaxserve.core.step_model import StepModel
 from jaxserve.core.steps import Step, Work
 
 LEAST_STEPS = 20
+FEW_STEPS = 5
 _SIZES = {"max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"}
 
 
@@ -33,6 +35,7 @@ class _File(msgspec.Struct):
 class Calibration:
     server: MeasuredRun
     fitted: StepModel
+    sizes: set[tuple[int, int]]  # of which it had a few steps at least
     swapped: bool  # whether the cost of copying pages was seen
 
     def seconds(self, work: Work) -> float:
@@ -49,14 +52,17 @@ class Calibration:
         return None
 
     def doubts(self, steps: list[Step]) -> list[str]:
-        low, high = self.fitted.buckets[0], self.fitted.buckets[-1]
-        outside = sum(step.seconds for step in steps if not low <= step.work.token_bucket <= high)
+        outside = sum(step.seconds for step in steps if _size(step.work) not in self.sizes)
         doubts = []
-        if (share := outside / sum(step.seconds for step in steps)) > 0.1:
-            doubts.append(f"{share:.0%} of the time went on steps outside the measured {low} to {high} tokens")
+        if (share := outside / sum(step.seconds for step in steps)) > 0.25:
+            doubts.append(f"{share:.0%} of the time went on steps of sizes that the measured run hardly had")
         if not self.swapped and any(step.work.pages_in for step in steps):
             doubts.append("the measured run swapped no pages in, so swapping is modelled as free")
         return doubts
+
+
+def _size(work: Work) -> tuple[int, int]:
+    return work.token_bucket, work.row_bucket
 
 
 def read_calibration(name: str) -> Calibration:
@@ -71,4 +77,5 @@ def read_calibration(name: str) -> Calibration:
     steps = [(step.work, step.seconds) for run in runs for step in run.steps]
     if len(steps) < LEAST_STEPS:
         raise InvalidArgument(f"{name} has {len(steps)} steps, and calibration needs {LEAST_STEPS}; run a longer load")
-    return Calibration(runs[0], StepModel(steps), swapped=any(work.pages_in for work, _ in steps))
+    sizes = {size for size, count in Counter(_size(work) for work, _ in steps).items() if count >= FEW_STEPS}
+    return Calibration(runs[0], StepModel(steps), sizes, swapped=any(work.pages_in for work, _ in steps))

@@ -1,6 +1,6 @@
 """What each scheduling policy buys on a real server, and how well the simulator predicts it. Prints Markdown.
 
-Exits 1 if a target is missed. The whole takes about half an hour on 2 cores.
+Exits 1 if a target is missed. The whole takes about 40 minutes on 2 cores.
 """
 
 import argparse
@@ -157,10 +157,14 @@ def calibration(lab: Lab) -> Targets:
         "Poisson, long prompts": "--num-prompts 24 --request-rate 0.3 --input-len uniform:300:700 --output-len 24",
         "All at once, shared prefix": "--num-prompts 96 --prefix-len 192 --input-len 24 --output-len exponential:48",
     }
-    first = "--num-prompts 64 --request-rate 1 --burstiness 0.2 --input-len lognormal:160:1 --output-len uniform:8:96"
+    first = "--num-prompts 128 --request-rate 1 --burstiness 0.05 --input-len lognormal:128:1 --output-len uniform:8:96"
+    # A shared machine's speed drifts, so the loads take turns, and each counts with its quickest round.
+    everything = list(enumerate([f"{first} --seed 1", *loads.values()]))
     with lab.serve("--max-num-seqs 32") as server:
-        lab.bench(server, "calibration", f"{first} --seed 1")
-        measured = {name: lab.bench(server, f"load-{place}", load) for place, (name, load) in enumerate(loads.items())}
+        rounds = [[lab.bench(server, f"load-{place}-{turn}", load) for place, load in everything] for turn in range(3)]
+    taught, *others = (min(runs, key=lambda run: run["mean_e2el_ms"]) for runs in zip(*rounds, strict=True))
+    (lab.folder / "calibration.json").write_text(json.dumps({"runs": [taught]}))
+    measured = dict(zip(loads, others, strict=True))
     bounds = {"output_throughput": 0.1, "median_ttft_ms": 0.2, "median_tpot_ms": 0.2}
     header("Load", "Output tokens a second", "Median TTFT, ms", "Median TPOT, ms")
     worst = dict.fromkeys(bounds, 0.0)

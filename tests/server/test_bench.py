@@ -98,6 +98,8 @@ def test_a_measured_run_calibrates_the_simulator_and_lends_it_the_servers_option
     path.write_text(json.dumps({"runs": [measured]}))
     same, single = command(tmp_path, f"simulate --calibrate {path} {load} --compare continuous max-num-seqs=1")["runs"]
     assert same["options"] == measured["options"] and same["mean_batch"] > 3
+    wide = command(tmp_path, f"simulate --calibrate {path} {load} --max-num-seqs 16")["runs"][0]
+    assert same["warnings"] == [] and "sizes that the measured run hardly had" in wide["warnings"][0]
     assert single["median_tpot_ms"] == pytest.approx(5, rel=0.01)
 
 
