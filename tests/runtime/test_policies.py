@@ -59,6 +59,7 @@ def test_swapping_changes_no_answer(tiny_llama, plain, options):
     assert stats.preemptions > 0 and stats.pages_swapped_in > 0
 
 
+@pytest.mark.slow
 def test_copies_keep_their_order_and_rest_in_host_memory(tiny_llama):
     device = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor
     before = jax.tree.map(lambda pool: np.random.rand(*pool.shape).astype("f"), device.pools)

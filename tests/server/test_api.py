@@ -55,7 +55,11 @@ def failure(call):
 def test_health_info_and_reflection(server, client):
     assert health(server) == health(server, "jaxserve.v1.InferenceService") == ("SERVING", 200)
     info = {"model": "tiny", "max_model_len": CONTEXT, "vocab_size": tiny.VOCAB, "platform": "cpu", "attention": "xla"}
-    assert client.info() == pb.GetInfoResponse(**info, devices=1, version=jaxserve.__version__)
+    info |= {"devices": 1, "version": jaxserve.__version__, "weight_bytes": 10**6, "kv_bytes_per_token": 512}
+    got = client.info()
+    assert got == pb.GetInfoResponse(**info, options=got.options)
+    assert (got.options["max_model_len"], got.options["batching"]) == (str(CONTEXT), "continuous")
+    assert "target_tpot_ms" not in got.options
     with grpc.insecure_channel(server.address) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "grpc.health.v1.Health" in database.get_services()

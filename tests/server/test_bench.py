@@ -84,6 +84,7 @@ def test_a_run_in_which_everything_fails_exits_1_and_keeps_its_file(tmp_path, st
     assert json.loads((tmp_path / "a.json").read_text())["runs"][0]["failures"] == {"DEADLINE_EXCEEDED": 1}
 
 
+@pytest.mark.slow
 def test_a_batch_that_never_fills_runs_after_its_delay_and_is_no_stall(static):
     with Client(static.address) as client:
         assert len(client.generate("a", SamplingParams(max_tokens=3), progress=False)[0].token_ids) == 3
@@ -103,6 +104,7 @@ def test_a_measured_run_calibrates_the_simulator_and_lends_it_the_servers_option
     assert single["median_tpot_ms"] == pytest.approx(5, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_watch_ends_with_the_server(tiny_llama):
     with scripted_server(tiny_llama) as server, grpc.insecure_channel(server.address) as channel:
         watch = InferenceServiceStub(channel).WatchSteps(pb.WatchStepsRequest(), timeout=30)

@@ -57,6 +57,7 @@ def test_one_stream_runs_at_the_speed_of_the_chips_memory(tmp_path, chip):
     assert run["median_tpot_ms"] == pytest.approx(15.01 / CHIPS[chip].bandwidth_tb / chips, rel=0.001)
 
 
+@pytest.mark.slow
 def test_it_imports_no_jax_and_says_that_it_is_a_model(tmp_path):
     code = "import sys; from jaxserve.cli import main; main(); print({'jax', 'jaxlib', 'flax'} & set(sys.modules))"
     words = ["simulate", write_config(tmp_path, LLAMA_8B) / "config.json", "--num-prompts", "2"]
