@@ -107,7 +107,7 @@ class _Driver:
         """`done` is advanced for each request that ends."""
         # A place holds the time at which it came free. A request that waited for one is due only from then.
         places: asyncio.Queue[float] = asyncio.Queue()
-        for _ in range(min(self._workload.settings.max_concurrency or len(arrivals), len(arrivals))):
+        for _ in range(self._workload.most_open):
             places.put_nowait(0)
 
         async def send(request: pb.GenerateRequest, due: float) -> None:

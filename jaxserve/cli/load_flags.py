@@ -8,7 +8,7 @@ from typing import Any
 from jaxserve.core import limits
 from jaxserve.core.errors import brief
 from jaxserve.core.files import parse_number
-from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS
+from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST
 from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
 from jaxserve.sim.policies import POLICIES, USUAL
 
@@ -33,7 +33,7 @@ def _rate(text: str) -> float:
 
 def _limit(text: str) -> tuple[str, float]:
     name, _, value = text.lower().replace("=", ":").partition(":")
-    if name not in ("ttft", "tpot", "e2el") or not value:
+    if name not in OF_A_REQUEST or not value:
         raise argparse.ArgumentTypeError("expected ttft:MS, tpot:MS or e2el:MS")
     return name, _number(float, 0, 1e9)(value.removesuffix("ms"))
 

@@ -3,9 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ import msgspec
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name, read_text
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
-from jaxserve.core.records import Records, json_lines, table_rows, text_lines
+from jaxserve.core.records import located, readers, text_lines
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +29,14 @@ class Entry(NamedTuple):
 
 def read_prompts(name: str, defaults: SamplingParams) -> list[Entry]:
     missing = "no row has a column named prompt; add a header, or use a .txt file with one prompt a line"
-    table = partial(table_rows, is_known=lambda cell: plain_name(cell) == "prompt", missing=missing)
-    readers: dict[str, Callable[[str], Records]] = {".txt": text_lines, ".csv": table, ".tsv": table}
-    readers |= {".jsonl": json_lines, ".ndjson": json_lines}
-    if (reader := readers.get(Path(name).suffix.lower())) is None:
+    by_ending = readers(lambda cell: plain_name(cell) == "prompt", missing) | {".txt": text_lines}
+    if (reader := by_ending.get(Path(name).suffix.lower())) is None:
         raise InvalidArgument(f"--input {name} must end in .txt, .jsonl or .csv")
     text, entries = read_text(name), []
-    try:
+    with located(name):
         for number, pairs in reader(text):
-            try:
-                entries.append(_entry(f"line {number}", pairs, defaults))
-            except InvalidArgument as error:
-                raise InvalidArgument(f"line {number}: {error}") from None
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{name}: {error}") from None
+            with located(place := f"line {number}"):
+                entries.append(_entry(place, pairs, defaults))
     if not entries:
         raise InvalidArgument(f"{name} has no prompts")
     if extra := sorted({key for entry in entries for key in entry.extra}):

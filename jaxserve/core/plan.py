@@ -29,8 +29,7 @@ class Row(Struct, frozen=True):
     count: int
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
-    first_page: int  # the place of `pages` in the slot's page table
-    pages: Sequence[int]  # those that the row writes to
+    pages: Sequence[int]  # those that the row writes to, from the one that holds `start`
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
 
 

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -14,6 +16,22 @@ _NO_SEPARATOR = "\0"  # `read_text` lets none through
 _TITLE_LINES = 1000
 
 type Records = Iterator[tuple[int, list[tuple[str, Any]]]]  # a line's number, and its (key, value) pairs
+type Reader = Callable[[str], Records]
+
+
+def readers(is_known: Callable[[str], bool], missing: str) -> dict[str, Reader]:
+    """By a file's ending. The arguments are those of `_table_rows`."""
+    table = partial(_table_rows, is_known=is_known, missing=missing)
+    return {".csv": table, ".tsv": table, ".jsonl": _json_lines, ".ndjson": _json_lines}
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put a file's name, or a line's number, before a mistake found there."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{place}: {error}") from None
 
 
 def _numbered(text: str) -> Iterator[tuple[int, str]]:
@@ -24,7 +42,7 @@ def text_lines(text: str) -> Records:
     return ((number, [("prompt", line)]) for number, line in _numbered(text))
 
 
-def json_lines(text: str) -> Records:
+def _json_lines(text: str) -> Records:
     for number, line in _numbered(text):
         try:
             value = json.loads(line)
@@ -34,7 +52,7 @@ def json_lines(text: str) -> Records:
         yield number, list(value.items()) if isinstance(value, dict) else [("prompt", value)]
 
 
-def table_rows(text: str, is_known: Callable[[str], bool], missing: str) -> Records:
+def _table_rows(text: str, is_known: Callable[[str], bool], missing: str) -> Records:
     """The header is the first row with a known cell; what stands above is a title. With none, `missing` is raised."""
     csv.field_size_limit(limits.MESSAGE_BYTES)
     lines = text.split("\n")

@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT
 from jaxserve.load.run import STALL, Run
+from jaxserve.load.settings import LATENCIES, OF_A_REQUEST
 
 STYLE: Any = {
     "font.size": 9,
@@ -72,13 +73,13 @@ def _logarithmic_if_wide(axis: Axis, set_scale: Callable[[str], None]) -> bool:
 def trade_off(subjects: Sequence[Sequence[Run]]) -> Figure:
     """A line for each policy, through its runs in order of rate."""
     figure, panels = _panels(1, 3, 3.3)
-    for axes, (name, title) in zip(panels, {"ttft": "TTFT", "tpot": "TPOT", "e2el": "End to end"}.items(), strict=True):
+    for axes, name in zip(panels, OF_A_REQUEST, strict=True):
         for runs, marker in zip(subjects, cycle("os^Dv<>")):  # hollow and unlike, so that equal points all show
             ordered = [run for run in sorted(runs, key=lambda run: run.rate) if len(run.latencies[name])]
             throughput = [sum(one.output_tokens for one in run.completed) / run.duration for run in ordered]
             latency = [np.percentile(run.latencies[name], 99) for run in ordered]
             axes.plot(throughput, latency, marker=marker, markerfacecolor="none", markersize=7, label=runs[0].label)
-        axes.set(title=f"{title}, p99 ms", xlabel="output tokens a second")
+        axes.set(title=f"{LATENCIES[name]}, p99 ms", xlabel="output tokens a second")
         if not _logarithmic_if_wide(axes.yaxis, axes.set_yscale):
             axes.set_ylim(0, max(1.1 * axes.dataLim.y1, 1e-3))
         axes.set_xlim(0, max(1.1 * axes.dataLim.x1, 1e-3))
@@ -91,8 +92,7 @@ def trade_off(subjects: Sequence[Sequence[Run]]) -> Figure:
 def distributions(runs: Sequence[Run]) -> Figure:
     figure, panels = _panels(1, 4, 3, sharey=True)
     shares = np.concatenate([np.linspace(0, 99, 200), np.linspace(99, 100, 21)])
-    titles = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "End to end"}
-    for axes, (name, title) in zip(panels, titles.items(), strict=True):
+    for axes, (name, title) in zip(panels, LATENCIES.items(), strict=True):
         for run, dashes in zip(runs, cycle(DASHES)):
             values = np.maximum(run.latencies[name], 0.01)
             points = np.percentile(values, shares) if len(values) else shares * np.nan

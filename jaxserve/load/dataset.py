@@ -16,7 +16,7 @@ from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name, read_text, user_path
 from jaxserve.core.params import Prompt, check_prompt
-from jaxserve.core.records import Records, json_lines, table_rows
+from jaxserve.core.records import Records, located, readers
 
 logger = logging.getLogger(__name__)
 
@@ -45,30 +45,24 @@ class Line(NamedTuple):
 def read_dataset(name: str) -> Iterator[Line]:
     """Lines are checked as they are taken, so that the start of a large file is quick to use."""
     missing = "no row has a column named ContextTokens, input_len or prompt; add a header"
-    table = partial(table_rows, is_known=lambda cell: _meaning(cell) in ("prompt", "input_len"), missing=missing)
-    readers: dict[str, Callable[[str], Records]] = {".json": _json_array, ".csv": table, ".tsv": table}
-    readers |= {".jsonl": json_lines, ".ndjson": json_lines}
-    if (reader := readers.get(Path(name).suffix.lower())) is None:
+    by_ending = readers(lambda cell: _meaning(cell) in ("prompt", "input_len"), missing) | {".json": _json_array}
+    if (reader := by_ending.get(Path(name).suffix.lower())) is None:
         raise InvalidArgument(f"--dataset {name} must end in .json, .jsonl or .csv")
     with suppress(OSError):  # which reading it reports
         if user_path(name).stat().st_size > limits.DATASET_BYTES:
             raise InvalidArgument(f"{name} is larger than {limits.DATASET_BYTES >> 30} GiB; use a part of it")
     text, timed, ignored = read_text(name), None, {"id"}
-    try:
+    with located(name):
         for number, pairs in reader(text):
             if unknown := [key for key, _ in pairs if key not in ignored and not _meaning(key)]:
                 if len(ignored) < MOST_NAMED:
                     logger.warning("%s: ignoring %s; known are %s", name, brief(unknown, 80), ", ".join(_NAMES))
                 ignored.update(unknown)
-            try:
+            with located(f"{'entry' if reader is _json_array else 'line'} {number}"):
                 line = _line(pairs)
                 if timed not in (None, timed := line.time is not None):
                     raise InvalidArgument("either every request has a timestamp or none has")
-            except InvalidArgument as error:
-                raise InvalidArgument(f"{'entry' if reader is _json_array else 'line'} {number}: {error}") from None
             yield line
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{name}: {error}") from None
 
 
 def _meaning(key: object) -> str | None:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-LATENCIES = "ttft", "tpot", "itl", "e2el"
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "End to end"}  # with their titles
+OF_A_REQUEST = "ttft", "tpot", "e2el"  # those with one value a request, which a limit can apply to
 DEFAULT_REQUESTS = 100
 FORMS = "N, uniform:LOW:HIGH, exponential:MEAN, lognormal:MEAN:SIGMA or cycle:N,N,..."
 

@@ -8,7 +8,6 @@ from typing import Any
 from jaxserve.load.settings import LATENCIES
 
 COLUMNS = 6  # of runs, in one block of text
-_LATENCY_TITLES = dict(zip(LATENCIES, ("TTFT", "TPOT", "ITL", "End to end"), strict=True))
 _TITLES = {
     "offered": "Offered, requests/s",
     "completed": "Completed",
@@ -21,7 +20,7 @@ _TITLES = {
     "attainment": "Within the limits",
     **{
         f"{statistic}_{name}_ms": f"{title} {statistic}, ms"
-        for name, title in _LATENCY_TITLES.items()
+        for name, title in LATENCIES.items()
         for statistic in ("mean", "median", "p90", "p99", *(["max"] if name == "itl" else []))
     },
     "p99_late_ms": "Sent late p99, ms",

@@ -42,6 +42,10 @@ class Workload:
         span = (self.items[-1].time or 0) - (self.items[0].time or 0)
         return (len(self.items) - 1) / span if span else math.inf
 
+    @property
+    def most_open(self) -> int:
+        return min(self.settings.max_concurrency or len(self.items), len(self.items))
+
     def arrivals(self, rate: float) -> list[float]:
         """Seconds from the first, scaled so that the mean rate is exactly `rate`."""
         burstiness, count = self.settings.burstiness, len(self.items)

@@ -29,7 +29,11 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     batch.slot[:] = batch.table_slot[:] = shapes.slots
     if plan.rows:
         rows = [(row.slot, row.count + row.padding, row.count, row.samples) for row in plan.rows]
-        pages = [(row.slot, index, page) for row in plan.rows for index, page in enumerate(row.pages, row.first_page)]
+        pages = [
+            (row.slot, index, page)
+            for row in plan.rows
+            for index, page in enumerate(row.pages, row.start // shapes.page_size)
+        ]
         packed[:4, : len(rows)] = np.transpose(rows)
         packed[4:, : len(pages)] = np.transpose(pages)
     return packed

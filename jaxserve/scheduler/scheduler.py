@@ -207,7 +207,7 @@ class Scheduler:
         spec, size = lease.request.spec, self.shapes.page_size
         pages = lease.pages[start // size : (start + count + padding - 1) // size + 1]
         scored = range(0) if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
-        return Row(lease.slot, spec, start, count, padding, samples, start // size, pages, scored)
+        return Row(lease.slot, spec, start, count, padding, samples, pages, scored)
 
     # Accounting
 

@@ -48,7 +48,7 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
     device = VirtualDevice(subject.cost)
     engine = Engine(device, Ready(subject.shapes, "modelled", "modelled", 1), subject.options, lambda: device.now)
     arrivals = deque(workload.arrivals(rate))
-    places = deque([0.0] * min(workload.settings.max_concurrency or len(arrivals), len(arrivals)))  # free since when
+    places = deque([0.0] * workload.most_open)  # free since when
     timings: list[Timing] = []
     steps: list[Step] = []
     while arrivals or not engine.scheduler.idle:

@@ -73,7 +73,7 @@ class Device:
         assert row.count + row.padding and row.start == slot.cursor
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
         assert slot.cursor + row.count + row.padding <= self.shapes.context
-        slot.table.update(enumerate(row.pages, row.first_page))
+        slot.table.update(enumerate(row.pages, row.start // self.shapes.page_size))
         end = slot.cursor + row.count
         for position in range(slot.cursor, end + row.padding):
             page, offset = self.place(slot, position)
