@@ -4,7 +4,6 @@ import os
 import sys
 from typing import NoReturn
 
-from jaxserve.core.console import show_logs
 from jaxserve.core.messages import Start
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.process import run_engine
@@ -20,7 +19,6 @@ def build_engine(start: Start) -> Engine:
 
 
 def main() -> NoReturn:
-    show_logs()
     # Imported now, while the front reads the tokenizer, and not after its first message.
     import jax
 

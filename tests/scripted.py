@@ -64,9 +64,9 @@ def build_engine(start):
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
         from jaxserve.cli import main
-        from jaxserve.front import server
+        from jaxserve.front import supervisor
 
-        server.ENGINE = (__file__,)
+        supervisor.ENGINE = (__file__,)
         sys.exit(main())
     from jaxserve.engine.process import run_engine
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from jaxserve.cli.parser import build_parser
-from jaxserve.core.console import show_logs
+from jaxserve.core.console import show_error, show_logs
 from jaxserve.core.errors import Error
 
 MISTAKE, FAILURE, INTERRUPTED, PIPE_CLOSED = 2, 1, 130, 141
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         import_module(f"jaxserve.cli.{arguments.command}").run(arguments)
     except Error as error:
-        print(f"jaxserve: error: {error}", file=sys.stderr)
+        show_error(error)
         return FAILURE if error.code == "INTERNAL" else MISTAKE
     except KeyboardInterrupt:
         print(file=sys.stderr)

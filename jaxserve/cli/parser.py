@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, flag
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, Secrets, flag
 from jaxserve.core.params import SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         usage = " ".join(["jaxserve", name, *operands.split(), "[options]"])
         return commands.add_parser(name, help=help, description=help, usage=usage, epilog=epilog)
 
-    serve = command("serve", "[MODEL]", "Serve a model over gRPC.")
+    serve = command("serve", "[MODEL]", "Serve a model over gRPC and HTTP.")
     serve.add_argument("operand", nargs="?", metavar="MODEL", help=f"the same as --model (default: {DEFAULT_MODEL})")
     _add_options(serve, GROUPS)
 
@@ -82,8 +82,9 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
                 add(flag(name), dest=dest, action="store_const", const=not spelling.negated, help=shown)
             continue
         metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()
-        default = "" if option.default is None else f" (default: {option.default})"
-        add(*map(flag, spellings(option)), dest=dest, metavar=metavar, help=help + default)
+        default = "" if option.default in (None, ()) else f" (default: {option.default})"
+        action = "append" if option.type is Secrets else "store"
+        add(*map(flag, spellings(option)), dest=dest, action=action, metavar=metavar, help=help + default)
 
 
 def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) -> None:

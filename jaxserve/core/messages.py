@@ -60,6 +60,7 @@ class RequestSpec(Struct, frozen=True, tag=True):
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0
     salt: str = ""
+    output: list[int] = []  # what an earlier engine made of it
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -97,6 +98,7 @@ class Event(Struct, frozen=True, array_like=True):
     prompt_logprobs: list[Logprob]  # with the first token, from the prompt's second position on
     cached_tokens: int
     ending: Ending | None
+    admitted_at: float = 0  # when it first got a slot, on the engine's clock
 
 
 class Stats(Struct, frozen=True):

@@ -11,6 +11,7 @@ EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS = GROUPS
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Secrets = tuple[str, ...]
 
 
 def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
@@ -38,10 +39,22 @@ class Options:
 
     host: str = _option(SERVER, "127.0.0.1", "address to listen on")
     port: Port = _option(SERVER, 50051, "gRPC port; 0 picks a free one")
-    http_port: Port = _option(SERVER, 8000, "HTTP port, for /health; 0 picks a free one")
+    http_port: Port = _option(SERVER, 8000, "HTTP port; 0 picks a free one")
     max_waiting: Annotated[int, Meta(ge=0)] = _option(SERVER, 4096, "most requests in the waiting queue")
     watchdog_seconds: Annotated[float, Meta(gt=0)] = _option(
         SERVER, 300, "how long a step may take before the engine counts as lost"
+    )
+    max_restarts: Annotated[int, Meta(ge=0)] = _option(SERVER, 5, "most engine restarts in a row; then the server ends")
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = _option(
+        SERVER, 25, "how long open streams may go on after SIGTERM"
+    )
+    api_key: Secrets = _option(SERVER, (), "a key that clients must send; repeat it, or use commas, for several")
+    tls_cert: str | None = _option(SERVER, None, "a PEM certificate chain, for TLS on both ports", "ssl_certfile")
+    tls_key: str | None = _option(SERVER, None, "its PEM private key", "ssl_keyfile")
+    tls_client_ca: str | None = _option(SERVER, None, "PEM certificates, by one of which every client must be signed")
+    log_format: Literal["text", "json"] = _option(SERVER, "text", "how log lines are written")
+    log_requests: Literal["off", "ids", "prompts"] = _option(
+        SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"
     )
 
     revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")

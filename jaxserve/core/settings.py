@@ -1,6 +1,7 @@
 """Gathers `Options`. A flag or keyword beats a `JAXSERVE_*` variable, which beats the config file."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields, replace
 from difflib import get_close_matches
@@ -11,7 +12,7 @@ import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name
-from jaxserve.core.options import SERVER, Options, flag
+from jaxserve.core.options import SERVER, Options, Secrets, flag
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
@@ -77,6 +78,8 @@ def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, 
 
 def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     option = spelling.option
+    if option.type is Secrets:
+        return _keys(value, label)
     # Everything goes through text, so that a Path, a dtype, a NumPy number and a quoted number all read as meant.
     text = value.__name__ if isinstance(value, type) else str(value)
     word = text.strip().lower()
@@ -95,6 +98,18 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     except (ValueError, msgspec.ValidationError) as error:
         reason = str(error).replace(" | null", "").replace("`", "").lower()
         raise InvalidArgument(f"{label} cannot be {brief(value, 40)!r}: {reason}") from None
+
+
+def _keys(value: Any, label: str) -> Secrets:
+    texts = value if isinstance(value, list) else [value]
+    return tuple(check_key(label, key) for text in texts or [""] for key in str(text).split(","))
+
+
+def check_key(label: str, key: str) -> str:
+    """An empty one is refused, since it is what a mistyped shell variable gives. The error does not quote it."""
+    if not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise InvalidArgument(f"{label} must be ASCII letters, digits or punctuation, with no spaces, and not empty")
+    return key
 
 
 def _number_kind(option: Field[Any]) -> type | None:

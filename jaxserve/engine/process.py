@@ -1,8 +1,11 @@
 """The engine's side of the socket to the front."""
 
+import ctypes
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from jaxserve.core import wire
+from jaxserve.core.console import show_logs
 from jaxserve.core.errors import Error, brief
 from jaxserve.core.messages import Failed, Start
 from jaxserve.engine.loop import Engine
@@ -17,16 +21,21 @@ from jaxserve.engine.loop import Engine
 logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
+SET_PARENT_DEATH_SIGNAL = 1
 
 
 def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
     """Build the engine that the front asks for, and step it until the front goes away."""
+    if sys.platform == "linux":  # `_listen` needs Python to run, which a stopped or wedged process would not
+        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     link = socket.socket(fileno=descriptor)
     link.setblocking(True)
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(link, inbox), daemon=True).start()
     try:
-        engine = build(inbox.get())
+        start = inbox.get()
+        show_logs(start.options.log_format)
+        engine = build(start)
         link.sendall(wire.encode(engine.ready))
         while True:
             link.sendall(wire.encode(engine.step()))
@@ -47,12 +56,12 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
 
 def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
     """Queue the front's messages. When it is gone, so is the engine, even in the middle of a compile or a step."""
-    stream = link.makefile("rb")
     try:
-        while header := stream.read(wire.HEADER.size):
-            inbox.put(wire.decode_for_engine(stream.read(*wire.HEADER.unpack(header))))
+        for message in wire.read_for_engine(link.makefile("rb")):
+            inbox.put(message)
     except ConnectionError:
         pass
     except Exception:
         logger.exception("The engine could not read the front's message")
+        os._exit(1)
     os._exit(0)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from jaxserve.core import limits
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
@@ -18,18 +19,26 @@ from jaxserve.front.tokenizer import Tokenizer
 
 MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
 
+type Observer = Callable[[Sample, Event], None]
+
+
+def _nothing(*_: object) -> None:
+    pass
+
 
 class Call:
     """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds up nobody."""
 
-    def __init__(self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[[], None]) -> None:
-        self.request_id, self.job = request_id, job
+    def __init__(
+        self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[["Call"], None], observe: Observer
+    ) -> None:
+        self.request_id, self.job, self.wake, self.observe = request_id, job, wake, observe
         self.unfinished = samples  # by engine id
         self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
         self.error: Error | None = None
         self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
-        self.unread_tokens = 0
-        self.wake = wake
+        self.backlog = 0  # the tokens of those, with their alternatives
+        self.token_size = 1 + (job.params.logprobs or 0)
 
     @property
     def done(self) -> bool:
@@ -41,7 +50,7 @@ class Call:
             index = next(iter(self.unread))
             chunks = self.unread.pop(index)
             merged = join([chunks.popleft() for _ in range(min(len(chunks), MOST_MERGED))])
-            self.unread_tokens -= len(merged.token_ids)
+            self.backlog -= len(merged.token_ids) * self.token_size
             if chunks:
                 self.unread[index] = chunks
             return merged
@@ -63,11 +72,9 @@ class Calls:
         self._ids = itertools.count()
         self._by_name: dict[str, Call] = {}
         self._by_id: dict[int, Call] = {}  # unfinished samples
+        self._open: set[Call] = set()  # finished ones too, until their readers close them
+        self._unweighed = 0  # what has been posted since the backlogs were last added up
         self._stats = Stats(pages_total=shapes.pages)
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._by_id)
 
     def stats(self) -> Stats:
         """The engine's last, but for `waiting`, which also counts what it has not seen yet."""
@@ -76,30 +83,39 @@ class Calls:
     def has_room(self, max_waiting: int) -> bool:
         """For one more request. Its `n` may overshoot the limit, or a large one could never enter."""
         # Until the engine reports a queue behind running work, a burst or a batch that is filling may use every slot.
-        can_run = (self._stats.running if self._stats.waiting and self.busy else 0) or self._slots
+        can_run = (self._stats.running if self._stats.waiting and self._by_id else 0) or self._slots
         return len(self._by_id) < can_run + max_waiting
 
-    def open(self, job: Job, request_id: str = "", wake: Callable[[], None] = lambda: None) -> Call:
-        """Start a request. `wake` is called whenever it has something new to read."""
+    def open(
+        self, job: Job, request_id: str = "", wake: Callable[[Call], None] = _nothing, observe: Observer = _nothing
+    ) -> Call:
+        """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens."""
         if request_id in self._by_name:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
         samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
-        call = Call(request_id or uuid.uuid4().hex, job, samples, wake)
+        call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
+        self._open.add(call)
         self._by_name[call.request_id] = call
         self._by_id |= dict.fromkeys(samples, call)
         self._send(job.spec_for(0, next(iter(samples))))
         return call
 
     def close(self, call: Call) -> None:
-        """Free whatever the call still holds. Safe to repeat."""
-        for id in list(call.unfinished):
-            self._retire(call, id, cancel=True)
+        """The reader has done with it. Safe to repeat."""
+        self._cancel(call)
+        self._open.discard(call)
 
     def abort(self, request_id: str) -> None:
         if call := self._by_name.get(request_id):
             for sample in call.unfinished.values():
                 self._post(call, sample.end(FinishReason.ABORT))
-            self.close(call)
+            self._cancel(call)
+
+    def fail(self, id: int, error: Error) -> str | None:
+        """End the request that has this sample, if it is still live, and return its name."""
+        if call := self._by_id.get(id):
+            self._fail(call, error)
+        return call.request_id if call else None
 
     def fail_all(self, error: Error) -> None:
         for call in list(self._by_name.values()):
@@ -110,6 +126,8 @@ class Calls:
         for event in report.events:
             if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
                 self._advance(call, event)
+        if self._unweighed > self._most_unread / 10:
+            self._shed_backlogs()
 
     def _advance(self, call: Call, event: Event) -> None:
         if event.ending == "non_finite":
@@ -118,23 +136,40 @@ class Calls:
         for id in call.unsent:
             self._send(call.job.spec_for(call.unfinished[id].index, id))
         call.unsent = []
-        chunk = call.unfinished[event.id].advance(event)
+        sample = call.unfinished[event.id]
+        call.observe(sample, event)
+        chunk = sample.advance(event)
         if chunk.finish_reason:
             self._retire(call, event.id, cancel=event.ending is None)
         self._post(call, chunk)
-        if call.unfinished and call.unread_tokens * (1 + (call.job.params.logprobs or 0)) > self._most_unread:
+        if call.unfinished and call.backlog > self._most_unread:
             message = f"the reader is more than {self._most_unread} tokens and alternatives behind; read sooner"
             self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
 
+    def _shed_backlogs(self) -> None:
+        """When all readers together are too far behind, the furthest lose their streams and what they had not read."""
+        self._unweighed, most = 0, self._most_unread * limits.FULL_BACKLOGS
+        total = sum(call.backlog for call in self._open)
+        for call in sorted(self._open, key=lambda call: -call.backlog) if total > most else ():
+            if total > most:
+                total, call.backlog, call.unread = total - call.backlog, 0, {}
+                message = f"readers are more than {most} tokens behind in all, and this one the furthest; read sooner"
+                self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
+
     def _post(self, call: Call, chunk: Chunk) -> None:
         call.unread.setdefault(chunk.index, deque()).append(chunk)
-        call.unread_tokens += len(chunk.token_ids)
-        call.wake()
+        call.backlog += (size := len(chunk.token_ids) * call.token_size)
+        self._unweighed += size
+        call.wake(call)
 
     def _fail(self, call: Call, error: Error) -> None:
-        self.close(call)
+        self._cancel(call)
         call.error = error
-        call.wake()
+        call.wake(call)
+
+    def _cancel(self, call: Call) -> None:
+        for id in list(call.unfinished):
+            self._retire(call, id, cancel=True)
 
     def _retire(self, call: Call, id: int, *, cancel: bool) -> None:
         if cancel:

@@ -1,56 +1,43 @@
-"""The engine as the protocols see it. Each protocol is a thin adapter over this."""
+"""The engine as the protocols see it. It outlives any one engine process."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
-from typing import NoReturn
+from contextlib import ExitStack, contextmanager
+
+from msgspec.structs import replace
 
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, QueueFull
-from jaxserve.core.messages import Ready, Report
-from jaxserve.core.outputs import Chunk
-from jaxserve.core.params import Prompt, SamplingParams, check_labels, prompt_size
-from jaxserve.front.calls import Call, Calls
-from jaxserve.front.engine_process import EngineProcess
-from jaxserve.front.intake import Intake
+from jaxserve.core.messages import Ready, Report, Stats
+from jaxserve.core.params import Prompt, SamplingParams, prompt_size
+from jaxserve.front.calls import Calls, Observer
+from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
+from jaxserve.front.replay import Replay
 from jaxserve.front.step_watch import StepWatch
+from jaxserve.front.stream import Stream
+
+logger = logging.getLogger(__name__)
 
 SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
 RETRY_SECONDS = 1.0
-
-
-class Stream:
-    """An open request's chunks."""
-
-    def __init__(self, call: Call, news: asyncio.Event) -> None:
-        self.request_id = call.request_id
-        self._call, self._news = call, news
-
-    def __aiter__(self) -> "Stream":
-        return self
-
-    async def __anext__(self) -> Chunk:
-        while not self._call.done:
-            if chunk := self._call.read():
-                return chunk
-            self._news.clear()
-            await self._news.wait()
-        raise StopAsyncIteration
+_TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
 
 
 class EngineClient:
-    def __init__(self, process: EngineProcess, model: Model, ready: Ready) -> None:
-        self.model, self.ready = model, ready
-        self.calls = Calls(process.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
-        self._process = process
-        self._options = model.start.options
+    def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None]) -> None:
+        self.model, self.ready, self._observe = model, ready, observe
+        self.replay = Replay(ready.shapes.slots)
+        self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
-        self._silent_seconds = 0.0
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
         self._watches: set[StepWatch] = set()
-        self._closed: Error | None = None
+        self._earlier = Stats()  # has the totals of the engines that were lost
+        self._closed: str | None = None
+
+    # For the protocols
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
@@ -63,21 +50,27 @@ class EngineClient:
         finally:
             self._tokenizing -= 1
 
-    @asynccontextmanager
-    async def generate(
-        self, prompt: Prompt, params: SamplingParams, *, request_id: str, priority: int, cache_salt: str
-    ) -> AsyncIterator[Stream]:
-        """Leaving the block, for any reason, frees the request."""
-        check_labels(request_id, priority, cache_salt)
+    async def accept(self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str) -> Job:
         self._check_room()
-        job = self._intake.accept(await self.tokenize(prompt), params, priority, cache_salt)
-        self._check_room()  # others may have come meanwhile
-        news = asyncio.Event()
-        call = self.calls.open(job, request_id, news.set)
-        try:
-            yield Stream(call, news)
-        finally:
-            self.calls.close(call)
+        return self._intake.accept(await self.tokenize(prompt), params, priority, cache_salt)
+
+    @contextmanager
+    def open(self, jobs: Sequence[Job], request_id: str, observe: Observer) -> Iterator[Stream]:
+        self._check_room()  # others may have come since they were accepted
+        stream = Stream(jobs)
+        with ExitStack() as calls:
+            for number, job in enumerate(jobs):
+                call = self._calls.open(job, f"{request_id}-{number}" if number else request_id, stream.wake, observe)
+                calls.callback(self._calls.close, call)
+                stream.add(call)
+            yield stream
+
+    def abort(self, request_id: str) -> None:
+        self._calls.abort(request_id)
+
+    def stats(self) -> Stats:
+        stats = self._calls.stats()
+        return replace(stats, **{name: getattr(stats, name) + getattr(self._earlier, name) for name in _TOTALS})
 
     @contextmanager
     def watch_steps(self) -> Iterator[StepWatch]:
@@ -90,39 +83,36 @@ class EngineClient:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Error(str(self._closed), self._closed.code)
+            raise Error(self._closed, "UNAVAILABLE")
 
     def _check_room(self) -> None:
         self._check_open()
-        if not self.calls.has_room((limit := self._options.max_waiting) - self._tokenizing):
+        if not self._calls.has_room((limit := self.model.start.options.max_waiting) - self._tokenizing):
             message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 
+    # For the supervisor
+
+    def deliver(self, report: Report) -> None:
+        self._observe(report)
+        self._calls.deliver(replace(report, events=list(map(self.replay.receive, report.events))))
+        if report.step:
+            for watch in self._watches:
+                watch.add(report.step)
+
+    def detach(self) -> bool:
+        """The engine is lost, and the streams wait for the next. True if a request is to blame, which then fails."""
+        self._earlier = self.stats()
+        self._calls.deliver(Report([], Stats(pages_total=self.ready.shapes.pages)))
+        if (culprit := self.replay.detach()) is not None:
+            message = "the engine died three times at the same place in this request, the last time running it alone"
+            if request_id := self._calls.fail(culprit, Error(message)):
+                logger.error("A request keeps killing the engine", extra={"fields": {"request_id": request_id}})
+        return culprit is not None
+
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""
-        self._closed = Error(reason, "UNAVAILABLE")
-        self.calls.fail_all(self._closed)
+        self._closed = reason
+        self._calls.fail_all(Error(reason, "UNAVAILABLE"))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))
-
-    async def listen(self) -> NoReturn:
-        """Fan the engine's reports out to the streams. Raises when the engine is lost."""
-        while True:
-            report = await self._process.receive()
-            assert isinstance(report, Report)
-            self._silent_seconds = 0
-            self.calls.deliver(report)
-            if report.step:
-                for watch in self._watches:
-                    watch.add(report.step)
-
-    async def watch(self) -> NoReturn:
-        """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
-        patience = self._options.watchdog_seconds
-        tick = min(patience / 4, 1)
-        while self._silent_seconds <= patience:
-            await asyncio.sleep(tick)
-            # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
-            working = self.calls.busy or self._silent_seconds > 0
-            self._silent_seconds += tick if working else 0
-        raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")

@@ -8,31 +8,55 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
+from typing import NoReturn
 
 from jaxserve.core import wire
 from jaxserve.core.errors import Error, error_for
-from jaxserve.core.messages import Failed, Ready, Report
+from jaxserve.core.messages import Failed, Ready, Report, Start
+from jaxserve.front.replay import Replay
 
 
 class EngineProcess:
+    """Every coroutine raises the reason if the engine has failed or is gone."""
+
     def __init__(
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
+        self.silent_seconds = 0.0  # for which it has had work and reported nothing
 
     def send(self, message: wire.ToEngine) -> None:
-        if not self._writer.is_closing():  # otherwise `receive` is about to say why
+        if not self._writer.is_closing():  # otherwise `report` is about to say why
             self._writer.write(wire.encode(message))
 
-    async def receive(self) -> Ready | Report:
-        """Raises the reason if the engine has failed or is gone."""
+    async def start(self, start: Start) -> Ready:
+        self.send(start)
+        return await self._receive(Ready)
+
+    async def report(self) -> Report:
+        report = await self._receive(Report)
+        self.silent_seconds = 0
+        return report
+
+    async def watch(self, patience: float, work: Replay) -> NoReturn:
+        """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
+        tick = min(patience / 4, 1)
+        while self.silent_seconds <= patience:
+            await asyncio.sleep(tick)
+            # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
+            self.silent_seconds += tick if work.busy or self.silent_seconds > 0 else 0
+        raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")
+
+    async def _receive[T](self, kind: type[T]) -> T:
         try:
-            (size,) = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
-            message: wire.ToFront = wire.decode_for_front(await self._reader.readexactly(size))
+            size = wire.body_size(await self._reader.readexactly(wire.HEADER.size))
+            message = wire.decode_for_front(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise Error(_describe_exit(await asyncio.to_thread(self._process.wait))) from None
         if isinstance(message, Failed):
             raise error_for(message.code, message.message)
+        if not isinstance(message, kind):
+            raise Error(f"the engine sent {type(message).__name__} in place of {kind.__name__}")
         return message
 
 
@@ -61,4 +85,4 @@ async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]
             yield EngineProcess(process, reader, writer)
     finally:
         process.kill()
-        process.wait()
+        await asyncio.to_thread(process.wait)  # until then it holds the devices

@@ -13,7 +13,7 @@ from jaxserve.front.tokenizer import Tokenizer
 class Sample:
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
         self.index = index
-        self.generated = 0
+        self.prompt_tokens, self.generated = len(job.spec.prompt), 0
         self._spec = job.spec
         self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params.skip_special_tokens)
         self._stops = StopStrings(job.params.stop or ())
@@ -24,7 +24,8 @@ class Sample:
         prompt_logprobs = []
         if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:
             prompt_logprobs = [Logprob(self._spec.prompt[0], None), *event.prompt_logprobs]
-        self._cached_tokens = event.cached_tokens
+        if not self.generated:  # a later engine would count the output too
+            self._cached_tokens = event.cached_tokens
         text, tokens = "", []
         for token in event.tokens:
             tokens.append(token)
@@ -49,7 +50,7 @@ class Sample:
             text=text,
             finish_reason=FinishReason.STOP if self._stops.matched else reason,
             matched_stop=self._stops.matched,
-            usage=Usage(len(self._spec.prompt), self.generated, self._cached_tokens),
+            usage=Usage(self.prompt_tokens, self.generated, self._cached_tokens),
         )
 
     def _release(self, text: str) -> str:

@@ -1,82 +1,77 @@
-"""The server's life: bind the ports, start the engine, serve, stop."""
+"""The server's life: bind the ports, serve, drain, stop."""
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
-import threading
-import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
 
 from jaxserve.core.errors import Error, InvalidArgument
-from jaxserve.core.messages import Ready
 from jaxserve.core.options import Options
-from jaxserve.front.engine_client import EngineClient
-from jaxserve.front.engine_process import EngineProcess, spawn_engine
-from jaxserve.front.grpc_service import make_server
-from jaxserve.front.http_service import serve_http
-from jaxserve.front.model import open_model
-from jaxserve.front.readiness import Readiness
+from jaxserve.front.access import read_tls, warn_if_exposed
+from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.server import add_port, make_server
+from jaxserve.front.http_api.server import serve_http
+from jaxserve.front.status_line import log_status
+from jaxserve.front.supervisor import Supervisor
+from jaxserve.front.tasks import first
 
 logger = logging.getLogger(__name__)
 
-ENGINE = "-m", "jaxserve.launch"
 GOODBYE_SECONDS = 2  # for the last statuses to reach their clients
+OPEN_FILES = 65536
 
 
 async def serve(options: Options) -> None:
-    """Serve until SIGINT or SIGTERM. Raises if the server cannot start, or loses its engine."""
-    stop = asyncio.Event()
+    """Serve until SIGINT or SIGTERM. Raises if the server cannot start, or cannot keep an engine."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if options.port == options.http_port != 0:
         raise InvalidArgument(f"--port is for gRPC and --http-port for HTTP, and both are {options.port}; change one")
+    tls = read_tls(options)
+    _allow_many_connections()
+
     # The ports come first, so that a busy one is reported at once and probes get an answer during the start.
-    readiness = Readiness()
-    await readiness.set("the server is warming up")
-    grpc_server = make_server(readiness)
+    gate = Gate(options)
+    grpc_server = make_server(gate)
+    await gate.refuse("the server is warming up")
     with _listen(options.host, options.http_port, "--http-port") as http_socket:
         _listen(options.host, options.port, "--port").close()  # gRPC's own error does not give the cause
         host = f"[{options.host}]" if ":" in options.host else options.host
-        port = grpc_server.add_insecure_port(f"{host}:{options.port}")
+        port = add_port(grpc_server, f"{host}:{options.port}", tls)
         addresses = f"gRPC on {host}:{port}, HTTP on {host}:{http_socket.getsockname()[1]}"
         await grpc_server.start()
-        logger.info("Starting %s: %s", options.model, addresses)
-        async with serve_http(readiness, http_socket), spawn_engine(ENGINE) as process:
+        logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
+        warn_if_exposed(options, http_socket.getsockname()[0])
+        async with serve_http(gate, http_socket, tls):
             reason = "the server is stopping"
             try:
-                await _first(stop.wait(), _run(options, process, readiness, addresses))
-                logger.info("Stopping")
+                supervisor = Supervisor(options, gate, addresses)
+                await first(supervisor.run(), log_status(gate.metrics), _await_stop(signals, gate, options))
             except Error as error:
                 reason = str(error)
                 raise
             finally:
-                await readiness.set(reason)
+                await gate.close(reason)
                 await grpc_server.stop(GOODBYE_SECONDS)
 
 
-async def _run(options: Options, process: EngineProcess, readiness: Readiness, addresses: str) -> None:
-    began = time.monotonic()
-    model = await _in_daemon_thread(lambda: open_model(options))
-    process.send(model.start)
-    ready = await process.receive()
-    assert isinstance(ready, Ready)
-    engine = EngineClient(process, model, ready)
-    await readiness.set(engine)
-    logger.info(
-        "SERVING %s after %.0f s, with %s attention: %s",
-        model.name,
-        time.monotonic() - began,
-        ready.attention,
-        addresses,
-    )
-    try:
-        await _first(engine.listen(), engine.watch())
-    except Error as error:
-        raise Error(f"the server lost its engine and is stopping: {error}") from None
+async def _await_stop(signals: asyncio.Queue[int], gate: Gate, options: Options) -> None:
+    if await signals.get() == signal.SIGTERM:
+        logger.info("Draining for up to %g s; another signal stops at once", options.drain_seconds)
+        await first(gate.drain(), signals.get(), asyncio.sleep(options.drain_seconds))
+    logger.info("Stopping")
+    await gate.close("the server is stopping")
+
+
+def _allow_many_connections() -> None:
+    """Each HTTP stream has a socket, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -85,28 +80,3 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise InvalidArgument(f"cannot listen on port {port} of {host}: {cause}; change {flag} or --host") from None
-
-
-async def _first(*coroutines: Coroutine[Any, Any, Any]) -> None:
-    """Run until one returns or raises, and cancel the rest."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        await next(asyncio.as_completed(tasks))
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _in_daemon_thread[T](function: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this does not make Ctrl-C wait for a download to end."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)

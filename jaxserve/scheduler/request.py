@@ -12,12 +12,13 @@ class Request:
     def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
         self.spec, self.arrival = spec, arrival
         self.rank = spec.priority, spec.id  # lower runs first
-        self.tokens = list(spec.prompt)  # append-only
+        self.tokens = [*spec.prompt, *spec.output]  # append-only
         self.keys = PageKeys(self.tokens, page_size, spec.salt)
         self.lease: Lease | None = None
         self.snapshot: Snapshot | None = None  # while it waits after a preemption
         self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
+        self.admitted_at = arrival  # and the time of that
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
 
     @property

@@ -72,7 +72,7 @@ class Scheduler:
 
     def submit(self, spec: RequestSpec, now: float) -> None:
         # The context never exceeds the pool, so whatever passes here can finish once it ranks first.
-        if not 0 < len(spec.prompt) < spec.limit <= self.shapes.context:
+        if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.limit <= self.shapes.context):
             raise ValueError(f"request {spec.id} does not fit the context")
         request = self.requests[spec.id] = Request(spec, self.shapes.page_size, now)
         insort(self.waiting, request, key=_request_rank)
@@ -95,7 +95,7 @@ class Scheduler:
         """Settle who is on the device, then share the step's tokens among them. No decision is undone."""
         if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
             self._policy.gather(self.waiting)
-        binds, demands = self._settle_residency()
+        binds, demands = self._settle_residency(now)
         copied = self.memory.host.copied
         counts, paddings = self._policy.share(demands, copied)
         rows = {
@@ -111,7 +111,7 @@ class Scheduler:
         self._in_flight.append(Flight(rows, work, victims, now))
         return Plan(binds, list(rows.values()), copies, work)
 
-    def _settle_residency(self) -> tuple[list[Bind], list[Demand]]:
+    def _settle_residency(self, now: float) -> tuple[list[Bind], list[Demand]]:
         """Walk running and waiting requests together, best rank first. Victims come from the far end only."""
         binds: list[Bind] = []
         settled: list[Demand] = []
@@ -124,7 +124,7 @@ class Scheduler:
                 # Nobody overtakes the head of the queue. It stays there if it was just evicted, since its last row may
                 # be in flight.
                 reach = 0 if waiting[0] in victims else self._policy.reach(waiting[0], backlog)
-                bind = self._admit(waiting[0], reach, victims) if reach else None
+                bind = self._admit(waiting[0], reach, victims, now) if reach else None
                 admitting = bind is not None
                 binds += [bind] if bind else []
             elif lease is None:
@@ -155,7 +155,7 @@ class Scheduler:
             lease.pages += self.memory.pool.take(lacking)
         return lease.open
 
-    def _admit(self, request: Request, reach: int, victims: set[Request]) -> Bind | None:
+    def _admit(self, request: Request, reach: int, victims: set[Request], now: float) -> Bind | None:
         outranked = list(
             takewhile(lambda lease: lease.request.spec.priority > request.spec.priority, reversed(self.running))
         )
@@ -177,7 +177,7 @@ class Scheduler:
 
         lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, lacking)
         if request.cached_tokens is None:
-            request.cached_tokens = lease.computed
+            request.cached_tokens, request.admitted_at = lease.computed, now
         del self.waiting[0]
         insort(self.running, lease, key=_lease_rank)
         filled = lease.pages[: self.shapes.pages_for(lease.computed)]
@@ -239,8 +239,8 @@ class Scheduler:
             return None
         prompt_logprobs = request.prompt_logprobs if len(request.tokens) == len(request.spec.prompt) else []
         request.tokens += result.tokens
-        cached_tokens = request.cached_tokens or 0
-        return Event(request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached_tokens, request.ending)
+        cached, admitted = request.cached_tokens or 0, request.admitted_at
+        return Event(request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached, request.ending, admitted)
 
     def _record(self, flight: Flight, now: float) -> Step:
         step = Step(

@@ -48,7 +48,7 @@ class Server:
     def wait_for(self, word: str, seconds: float = 580) -> None:
         """Wait for the log line that starts with this word and gives the ports."""
         deadline = time.monotonic() + seconds
-        while not (found := re.search(rf"INFO {word} .* gRPC on (\S+), HTTP on (\S+)\n", self.log)):
+        while not (found := re.search(rf'[ "]{word} .* gRPC on (\S+), HTTP on ([^\s"]+)["\n]', self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"the server never logged {word}:\n{self.log}")
             time.sleep(0.05)

@@ -1,0 +1,91 @@
+"""The way in to the engine, for every protocol: who may enter, whether the server takes work, and who is inside."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grpc_health.v1 import health, health_pb2
+
+from jaxserve.core.errors import Error
+from jaxserve.core.options import Options
+from jaxserve.front.access import Keys
+from jaxserve.front.engine_client import EngineClient
+from jaxserve.front.metrics import Metrics
+from jaxserve.front.visit import Visit
+
+
+class Gate:
+    def __init__(self, options: Options) -> None:
+        self.health = health.aio.HealthServicer()
+        self.services = [""]  # the names that `health` answers for
+        self.keys = Keys(options.api_key)
+        self.metrics = Metrics()
+        self._options = options
+        self._engine: EngineClient | None = None
+        self._reason: str | None = "the server is warming up"
+        self._stopping = False
+        self._visits: set[Visit] = set()
+
+    @property
+    def serving(self) -> bool:
+        return self._reason is None
+
+    @property
+    def engine(self) -> EngineClient:
+        """For new work. Raises unless the server is serving."""
+        if self._reason:
+            raise Error(self._reason, "UNAVAILABLE")
+        return self.started_engine
+
+    @property
+    def started_engine(self) -> EngineClient:
+        """For calls about open requests, which outlast a restart and a drain. Raises only during the first start."""
+        if self._engine is None:
+            raise Error(str(self._reason), "UNAVAILABLE")
+        return self._engine
+
+    def check_key(self, authorization: str) -> None:
+        if not self.keys.accept(authorization):
+            self.metrics.unauthenticated.inc()
+            raise Error("the API key is missing or wrong; send `authorization: Bearer KEY`", "UNAUTHENTICATED")
+
+    @contextmanager
+    def visit(self, protocol: str, request_id: str = "") -> Iterator[Visit]:
+        """Goes round the whole of a call that generates, so that it is counted and logged and a drain waits for it."""
+        self._visits.add(visit := Visit(protocol, request_id, lambda: self.engine, self.metrics, self._options))
+        try:
+            with visit:
+                yield visit
+        finally:
+            self._visits.remove(visit)
+
+    async def open(self, engine: EngineClient) -> None:
+        self._engine = self.metrics.engine = engine
+        if not self._stopping:
+            await self._announce(None)
+
+    async def refuse(self, reason: str) -> None:
+        """Until `open`. Open streams are left alone."""
+        if not self._stopping:
+            await self._announce(reason)
+
+    async def drain(self) -> None:
+        """Refuse for good, and return when the open calls have ended."""
+        await self.refuse("the server is stopping")
+        self._stopping = True
+        while self._visits:
+            await asyncio.sleep(0.05)
+
+    async def close(self, reason: str) -> None:
+        """Refuse for good, and end the open calls. Health flips first."""
+        self._stopping = True
+        await self._announce(reason)
+        if self._engine:
+            self._engine.close(reason)
+
+    async def _announce(self, reason: str | None) -> None:
+        self._reason = reason
+        self.metrics.ready.set(self.serving)
+        status = health_pb2.HealthCheckResponse
+        for name in self.services:
+            await self.health.set(name, status.SERVING if self.serving else status.NOT_SERVING)

@@ -1,0 +1,76 @@
+"""`jaxserve.v1.InferenceService`."""
+
+import asyncio
+
+from msgspec import to_builtins
+from msgspec.structs import asdict
+
+from jaxserve.core.defaults import options_in_force
+from jaxserve.core.version import VERSION
+from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.rpc import convert
+from jaxserve.v1 import inference_pb2 as pb
+
+
+class InferenceService:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        with self._gate.visit("grpc", request.request_id) as visit:
+            async with visit.generate(
+                [convert.prompt_from_proto(request, visit.engine.ready.shapes.context)],
+                convert.sampling_from_proto(request.sampling),
+                priority=request.priority,
+                cache_salt=request.cache_salt,
+            ) as stream:
+                untold = not request.request_id
+                async for chunk in stream:
+                    if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
+                        message = await asyncio.to_thread(convert.chunk_to_proto, chunk)
+                    else:
+                        message = convert.chunk_to_proto(chunk)
+                    if untold:
+                        message.request_id, untold = visit.request_id, False
+                    await write(context, message)
+
+    @rpc
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        self._gate.started_engine.abort(request.request_id)
+        return pb.AbortResponse()
+
+    @rpc
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        engine = self._gate.engine
+        prompt = convert.prompt_from_proto(request, engine.ready.shapes.context)
+        return pb.TokenizeResponse(ids=await engine.tokenize(prompt))
+
+    @rpc
+    async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
+        engine = self._gate.engine
+        ready = engine.ready
+        return pb.GetInfoResponse(
+            model=engine.model.name,
+            max_model_len=ready.shapes.context,
+            vocab_size=engine.model.start.vocab_size,
+            platform=ready.platform,
+            attention=ready.attention,
+            devices=ready.devices,
+            version=VERSION,
+            options=options_in_force(engine.model.start.options, ready.shapes, ready.dtype),
+            weight_bytes=ready.weight_bytes,
+            kv_bytes_per_token=ready.kv_bytes_per_token,
+        )
+
+    @rpc
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        return pb.GetStatsResponse(**asdict(self._gate.started_engine.stats()))
+
+    @rpc
+    async def WatchSteps(self, request: pb.WatchStepsRequest, context: Context) -> None:
+        with self._gate.engine.watch_steps() as watch:
+            await context.send_initial_metadata(())
+            while True:
+                await write(context, pb.WatchStepsResponse(steps=to_builtins(await watch.read())))

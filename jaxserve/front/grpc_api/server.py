@@ -1,0 +1,73 @@
+"""The gRPC server, with every service on the one port."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from jaxserve.core import limits
+from jaxserve.core.errors import Error
+from jaxserve.front.access import Tls
+from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.inference import InferenceService
+from jaxserve.front.grpc_api.statuses import Context
+from jaxserve.v1 import inference_pb2_grpc
+
+# name: (the adapter, and the generated function that adds it)
+SERVICES: dict[str, tuple[Callable[[Gate], Any], Callable[[Any, Any], None]]] = {
+    "jaxserve.v1.InferenceService": (InferenceService, inference_pb2_grpc.add_InferenceServiceServicer_to_server),
+}
+# The methods that need no key, by the start of their path. Reflection gives only the published protos.
+OPEN = f"/{health.SERVICE_NAME}/", "/grpc.reflection."
+
+# gRPC ignores a misspelt name, so each of these has a test of its effect.
+OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server binds the same port without an error
+    "grpc.max_receive_message_length": limits.MESSAGE_BYTES,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 5000,  # half the promised 10 s, for jitter
+    "grpc.keepalive_time_ms": 1000 * limits.QUIET_SECONDS,  # by default a vanished client is noticed after two hours
+    # Past these, gRPC cancels part of a burst. The waiting queue is our limit, and it refuses with a reason.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
+}
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses before the request's message is read."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        try:
+            if not details.method.startswith(OPEN):
+                self._gate.check_key(dict(details.invocation_metadata).get("authorization", ""))
+        except Error as error:
+            reason = str(error)
+
+            async def refuse(requests: Any, context: Context) -> None:
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+def make_server(gate: Gate) -> grpc.aio.Server:
+    interceptors = [_KeyCheck(gate)] if gate.keys.required else []
+    server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=interceptors)
+    for adapter, add in SERVICES.values():
+        add(adapter(gate), server)
+    gate.services += SERVICES
+    health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
+    reflection.enable_server_reflection([*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return server
+
+
+def add_port(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
+    if tls is None:
+        return server.add_insecure_port(address)
+    credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)], tls.client_ca, tls.client_ca is not None)
+    return server.add_secure_port(address, credentials)

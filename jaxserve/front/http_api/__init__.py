@@ -1,0 +1,1 @@
+"""The HTTP port: OpenAI's API, probes, metrics and the status page."""
