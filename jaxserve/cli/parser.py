@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, Secrets, flag
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, Words, flag
 from jaxserve.core.params import SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
@@ -83,7 +83,7 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
             continue
         metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
-        action = "append" if option.type is Secrets else "store"
+        action = "append" if option.type is Words else "store"
         add(*map(flag, spellings(option)), dest=dest, action=action, metavar=metavar, help=help + default)
 
 

@@ -1,4 +1,4 @@
-"""The stated limits on input. The protos and docs/api.md repeat them."""
+"""The stated limits on input. The protos and the docs repeat them."""
 
 MESSAGE_BYTES = 16 * 2**20
 STOP_STRINGS = 64
@@ -8,6 +8,13 @@ ALTERNATIVES = 20
 SAMPLES = 128
 LOGIT_BIAS_ENTRIES = 1024
 LABEL_CHARACTERS = 256  # of a request id or a cache salt
+JSON_VALUES = 2_000_000  # of an HTTP body, counted as commas
+JSON_BRACKETS = 200_000
+HTTP_CHOICES = 2048  # prompts times n
+HTTP_MESSAGES = 10_000
+HTTP_ANSWER_TOKENS = 2_000_000  # counting alternatives
+TEMPLATE_VARIABLE_BYTES = 2**16
+DETOKENIZED = 2**17  # tokens, or the context if that is longer
 UNREAD_TOKENS = 500_000  # of one stream, counting alternatives; about 100 MB
 FULL_BACKLOGS = 4  # all streams together may have this many times as much
 QUIET_SECONDS = 60  # after which a client is asked whether it is still there

@@ -11,7 +11,7 @@ EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS = GROUPS
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Secrets = tuple[str, ...]
+Words = tuple[str, ...]  # may be secret, so no error quotes one
 
 
 def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
@@ -48,10 +48,11 @@ class Options:
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = _option(
         SERVER, 25, "how long open streams may go on after SIGTERM"
     )
-    api_key: Secrets = _option(SERVER, (), "a key that clients must send; repeat it, or use commas, for several")
+    api_key: Words = _option(SERVER, (), "a key that clients must send; repeat it, or use commas, for several")
     tls_cert: str | None = _option(SERVER, None, "a PEM certificate chain, for TLS on both ports", "ssl_certfile")
     tls_key: str | None = _option(SERVER, None, "its PEM private key", "ssl_keyfile")
     tls_client_ca: str | None = _option(SERVER, None, "PEM certificates, by one of which every client must be signed")
+    allowed_origins: Words = _option(SERVER, (), "a web origin whose pages may call the HTTP API, or *; repeatable")
     log_format: Literal["text", "json"] = _option(SERVER, "text", "how log lines are written")
     log_requests: Literal["off", "ids", "prompts"] = _option(
         SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"

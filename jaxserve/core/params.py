@@ -17,7 +17,7 @@ type Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class Chat(NamedTuple):
-    """A conversation, as {"role", "content"} dictionaries."""
+    """A conversation, as dictionaries of "role", "content" and perhaps "name"."""
 
     messages: list[dict[str, str]]
 
@@ -153,7 +153,12 @@ def prompt_size(prompt: Any) -> int:
     """Characters, or token ids."""
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], Mapping):
         return len(prompt)
-    return sum(len(entry["role"]) + len(entry["content"]) + 1 for entry in prompt)
+    return sum(len(entry["role"]) + len(entry["content"]) + len(entry.get("name", "")) + 1 for entry in prompt)
+
+
+def _check_message(message: Message) -> dict[str, str]:
+    keys = "role", "content", *(["name"] if message.get("name") else [])
+    return {key: check_text(f"a message's {key}", message.get(key)) for key in keys}
 
 
 def check_prompt(prompt: Any) -> CheckedPrompt:
@@ -163,8 +168,7 @@ def check_prompt(prompt: Any) -> CheckedPrompt:
     if isinstance(prompt, Iterable) and not isinstance(prompt, Mapping | bytes):
         items = list(prompt)
         if items and all(isinstance(item, Mapping) for item in items):
-            keys = "role", "content"
-            return Chat([{key: check_text(f"a message's {key}", item.get(key)) for key in keys} for item in items])
+            return Chat(list(map(_check_message, items)))
         with suppress(TypeError):
             ids = list(map(operator.index, items))
             for extreme in min(ids, default=0), max(ids, default=0):

@@ -12,7 +12,7 @@ import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name
-from jaxserve.core.options import SERVER, Options, Secrets, flag
+from jaxserve.core.options import SERVER, Options, Words, flag
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
@@ -78,8 +78,8 @@ def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, 
 
 def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     option = spelling.option
-    if option.type is Secrets:
-        return _keys(value, label)
+    if option.type is Words:
+        return _words(value, label)
     # Everything goes through text, so that a Path, a dtype, a NumPy number and a quoted number all read as meant.
     text = value.__name__ if isinstance(value, type) else str(value)
     word = text.strip().lower()
@@ -100,7 +100,7 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
         raise InvalidArgument(f"{label} cannot be {brief(value, 40)!r}: {reason}") from None
 
 
-def _keys(value: Any, label: str) -> Secrets:
+def _words(value: Any, label: str) -> Words:
     texts = value if isinstance(value, list) else [value]
     return tuple(check_key(label, key) for text in texts or [""] for key in str(text).split(","))
 

@@ -1,7 +1,8 @@
-"""Who may connect: API keys and TLS."""
+"""Who may connect: API keys, TLS and web origins."""
 
 import hmac
 import logging
+import re
 import ssl
 from collections.abc import Sequence
 from hashlib import sha256
@@ -69,6 +70,16 @@ def read_tls(options: Options) -> Tls | None:
 
 def _pem(path: str) -> bytes:
     return read_text(path).encode()
+
+
+def read_origins(options: Options) -> list[str]:
+    """As a browser sends them. vLLM takes a JSON list, whose punctuation is dropped."""
+    origins = [origin.strip('[]"').rstrip("/").lower() for origin in options.allowed_origins]
+    if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
+        raise InvalidArgument(
+            "each of --allowed-origins must be *, or a scheme and a host such as http://localhost:3000"
+        )
+    return origins
 
 
 def warn_if_exposed(options: Options, address: str) -> None:

@@ -18,6 +18,7 @@ from jaxserve.front.model import Model
 from jaxserve.front.replay import Replay
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
+from jaxserve.front.tokenizer import USUAL, Encoding
 
 logger = logging.getLogger(__name__)
 
@@ -39,20 +40,22 @@ class EngineClient:
 
     # For the protocols
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
         if prompt_size(prompt) <= SHORT_PROMPT:
-            return self._intake.encode(prompt)
+            return self._intake.encode(prompt, encoding)
         self._check_room()
         self._tokenizing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._intake.encode, prompt)
+            return await asyncio.wrap_future(self._threads.submit(self._intake.encode, prompt, encoding))
         finally:
             self._tokenizing -= 1
 
-    async def accept(self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str) -> Job:
+    async def accept(
+        self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding
+    ) -> Job:
         self._check_room()
-        return self._intake.accept(await self.tokenize(prompt), params, priority, cache_salt)
+        return self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt)
 
     @contextmanager
     def open(self, jobs: Sequence[Job], request_id: str, observe: Observer) -> Iterator[Stream]:

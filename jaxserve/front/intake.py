@@ -12,6 +12,7 @@ from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
 from jaxserve.front.model import Model
+from jaxserve.front.tokenizer import USUAL, Encoding
 
 
 class Job(NamedTuple):
@@ -41,7 +42,7 @@ class Intake:
         by_pool = ", all that the KV pool holds" if shapes.context == shapes.pages * shapes.page_size else ""
         self._limit = f"the context of {shapes.context} tokens (max_model_len{by_pool})"
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """Slow for long text, and safe to call from any thread."""
         if not isinstance(prompt, str) and isinstance(prompt, Sized) and len(prompt) > self.context:
             raise InvalidArgument(f"the prompt is longer than {self._limit}")
@@ -57,7 +58,7 @@ class Intake:
         # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
         if (
             size > self.context * tokenizer.longest_token
-            or (ids := tokenizer.encode(checked, 2 * self.context)) is None
+            or (ids := tokenizer.encode(checked, 2 * self.context, encoding)) is None
         ):
             raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {self._limit}")
         return ids

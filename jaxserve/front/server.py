@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import Options
-from jaxserve.front.access import read_tls, warn_if_exposed
+from jaxserve.front.access import read_origins, read_tls, warn_if_exposed
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.server import add_port, make_server
+from jaxserve.front.http_api.app import make_app
 from jaxserve.front.http_api.server import serve_http
 from jaxserve.front.status_line import log_status
 from jaxserve.front.supervisor import Supervisor
@@ -30,7 +31,7 @@ async def serve(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if options.port == options.http_port != 0:
         raise InvalidArgument(f"--port is for gRPC and --http-port for HTTP, and both are {options.port}; change one")
-    tls = read_tls(options)
+    tls, origins = read_tls(options), read_origins(options)
     _allow_many_connections()
 
     # The ports come first, so that a busy one is reported at once and probes get an answer during the start.
@@ -45,7 +46,7 @@ async def serve(options: Options) -> None:
         await grpc_server.start()
         logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
         warn_if_exposed(options, http_socket.getsockname()[0])
-        async with serve_http(gate, http_socket, tls):
+        async with serve_http(make_app(gate, origins), http_socket, tls):
             reason = "the server is stopping"
             try:
                 supervisor = Supervisor(options, gate, addresses)

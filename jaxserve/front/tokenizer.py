@@ -1,12 +1,37 @@
 """Text and chats to token ids, and back."""
 
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.params import Chat
 
 PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
+
+
+class Encoding(NamedTuple):
+    """How a text or a chat becomes tokens."""
+
+    add_special_tokens: bool | None = None  # by default for a text, and not for a chat, whose template writes them
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = {}  # for the template
+
+
+USUAL = Encoding()
+
+
+class Piece(NamedTuple):
+    """One token, as it reads after another."""
+
+    text: str
+    data: bytes  # which may be a part of a character
+    special: bool
 
 
 class Tokenizer:
@@ -30,6 +55,9 @@ class Tokenizer:
         self.end_id: int | None = self._templates.eos_token_id
         # The first plain token, which stands before tokens that are decoded so that they keep their leading space.
         self.anchor = next((id for id in range(self.vocab_size) if self.decode([id], True).strip().isalpha()), None)
+        self.piece = cache(self._piece)
+        # `apply_chat_template` would take these for its own arguments, one of which is a template to run.
+        self._reserved = {*inspect.signature(self._templates.apply_chat_template).parameters, "messages"}
         if chat_template:
             self._templates.chat_template = chat_template
             try:
@@ -39,15 +67,15 @@ class Tokenizer:
             except Exception:  # it parses; whether it takes a given conversation is that request's affair
                 pass
 
-    def encode(self, prompt: str | Chat, most: int) -> list[int] | None:
+    def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
         """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
         if len(text) > PIECE:
             counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
             if any(total > most for total in accumulate(counts)):
                 return None
-        # A template writes its own start token, so the tokenizer must not add a second.
-        return self._ids(text, add_start=isinstance(prompt, str))
+        asked = encoding.add_special_tokens
+        return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
 
     def _ids(self, text: str, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch form lets other threads run.
@@ -56,15 +84,50 @@ class Tokenizer:
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens))
 
-    def _render(self, chat: Chat) -> str:
+    def names(self, ids: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._backend.id_to_token(id) or "" for id in ids]
+
+    def describe(self) -> dict[str, Any]:
+        special = {name: getattr(self._templates, name) for name in ("bos_token", "eos_token", "pad_token")}
+        facts = {"tokenizer_class": type(self._templates).__name__, "vocab_size": self.vocab_size}
+        return facts | special | {"chat_template": self._templates.chat_template}
+
+    def _piece(self, id: int) -> Piece:
+        anchor = [] if self.anchor is None else [self.anchor]
+        start = len(self.decode(anchor, False))
+        text = self.decode([*anchor, id], False)[start:]
+        data = _bytes_of(*self.names([id])) if "\ufffd" in text else text.encode()
+        return Piece(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
+
+    def _render(self, chat: Chat, encoding: Encoding) -> str:
+        if reserved := self._reserved.intersection(encoding.variables):
+            raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
         if not self._templates.chat_template:
             raise InvalidArgument(
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
         try:
-            return str(self._templates.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False))
+            text = self._templates.apply_chat_template(
+                chat.messages,
+                add_generation_prompt=encoding.add_generation_prompt,
+                continue_final_message=encoding.continue_final_message,
+                tokenize=False,
+                **encoding.variables,
+            )
+            return str(text)
         except Exception as error:  # a template is a program, and may raise anything
             reason = brief(error)
             if any(len(text := brief(entry["content"], 20)[:20]) > 3 and text in reason for entry in chat.messages):
                 reason = "its message quotes the conversation, and is withheld"
             raise InvalidArgument(f"the model's chat template refused the chat: {reason}") from None
+
+
+def _bytes_of(name: str) -> bytes:
+    """A vocabulary spells a lone byte as <0xE2>, or spells every byte with one character."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if re.fullmatch("<0x[0-9A-F]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    values = {character: byte for byte, character in bytes_to_unicode().items()}
+    return bytes(map(values.__getitem__, name)) if set(name) <= values.keys() else name.encode()

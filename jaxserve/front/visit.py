@@ -1,5 +1,6 @@
 """One call that generates, from its arrival to its last byte: what the metrics and the log say of it."""
 
+import asyncio
 import logging
 import time
 import uuid
@@ -13,9 +14,11 @@ from jaxserve.core.messages import Event
 from jaxserve.core.options import Options
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
 from jaxserve.front.engine_client import EngineClient
+from jaxserve.front.intake import Job
 from jaxserve.front.metrics import Metrics
 from jaxserve.front.sample import Sample
 from jaxserve.front.stream import Stream
+from jaxserve.front.tokenizer import USUAL, Encoding
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +42,22 @@ class Visit:
 
     @asynccontextmanager
     async def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams, *, priority: int = 0, cache_salt: str = ""
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        encoding: Encoding = USUAL,
     ) -> AsyncIterator[Stream]:
         """The prompts enter all together or not at all. Leaving the block, for any reason, frees them."""
         engine = self.engine
         check_labels(self.request_id, priority, cache_salt)
-        jobs = [await engine.accept(prompt, params, priority, cache_salt) for prompt in prompts]
+        jobs: list[Job] = []
+        for prompt in prompts:
+            if jobs:
+                await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
+            jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding))
         if self._logging == "prompts":
             self._notes["prompt"] = str(prompts[0][:LOGGED_PROMPT])[:LOGGED_PROMPT]
         self._submitted = time.monotonic()

@@ -43,7 +43,8 @@ def prompt_from_proto(request: Any, most: int) -> Prompt:
         case "tokens":
             return list(request.tokens.ids[: most + 1])
         case "chat":
-            return [{"role": entry.role, "content": entry.content} for entry in request.chat.messages[: most + 1]]
+            messages = request.chat.messages[: most + 1]
+            return [{"role": entry.role, "content": entry.content, "name": entry.name} for entry in messages]
     names = [field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields]
     raise InvalidArgument(f"the request has no prompt; set one of {', '.join(names)}")
 

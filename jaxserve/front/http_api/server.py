@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
+from starlette.applications import Starlette
 
 from jaxserve.core import limits
 from jaxserve.front.access import Tls
-from jaxserve.front.gate import Gate
-from jaxserve.front.http_api.app import make_app
 
 IDLE_SECONDS = 620  # above the 600 of Google's load balancers, so that it is the client that closes
 
@@ -23,14 +22,15 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serve_http(gate: Gate, listener: socket.socket, tls: Tls | None) -> AsyncIterator[None]:
+async def serve_http(app: Starlette, listener: socket.socket, tls: Tls | None) -> AsyncIterator[None]:
     # Connections inherit these, by which a vanished client is noticed.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in ("TCP_KEEPIDLE", limits.QUIET_SECONDS), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4):
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     config = uvicorn.Config(
-        make_app(gate),
+        app,
+        http="h11",  # httptools is faster, but takes headers of any size
         log_config=None,
         access_log=False,
         lifespan="off",

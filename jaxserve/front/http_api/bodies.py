@@ -1,0 +1,181 @@
+"""Request bodies in OpenAI's and vLLM's words. Every field is honoured or refused, unless its value is neutral."""
+
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from jaxserve.core import limits
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.front.tokenizer import Encoding
+
+# What we cannot do, and the values that ask for none of it. Null is the same as absent, for any field.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "annotations": ([],),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "echo": (False,),  # of a chat
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_obfuscation": (False,),
+    "include_reasoning": (True,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "num_beams": (1,),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask nothing of the answer
+SAMPLING = {field.name for field in fields(SamplingParams)}
+
+
+class Body(Struct, kw_only=True):
+    model: str = ""
+
+
+class Detokenize(Body):
+    tokens: list[int]
+
+
+class WithText(Body):
+    add_special_tokens: bool | None = None
+
+    def encoding(self) -> Encoding:
+        return Encoding(self.add_special_tokens)
+
+
+class WithChat(WithText):
+    messages: list[dict[str, Any]] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def encoding(self) -> Encoding:
+        if len(msgspec.json.encode(self.chat_template_kwargs)) > limits.TEMPLATE_VARIABLE_BYTES:
+            raise InvalidArgument(f"chat_template_kwargs is larger than {limits.TEMPLATE_VARIABLE_BYTES} bytes")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidArgument("add_generation_prompt and continue_final_message cannot both be true")
+        new_turn = not self.continue_final_message and self.add_generation_prompt is not False
+        return Encoding(self.add_special_tokens, new_turn, self.continue_final_message, self.chat_template_kwargs)
+
+    def chat(self) -> Prompt:
+        if not 0 < len(self.messages) <= limits.HTTP_MESSAGES:
+            raise InvalidArgument(f"messages must have 1 to {limits.HTTP_MESSAGES} entries, not {len(self.messages)}")
+        return [_message(given, f"messages[{index}].") for index, given in enumerate(self.messages)]
+
+
+class Tokenize(WithChat):
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class StreamOptions(Struct):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generate(Body):
+    """What both routes take besides the fields of `SamplingParams`."""
+
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+    request_id: str = ""
+    priority: int = 0
+    cache_salt: str = ""
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class Completion(WithText, kw_only=True):
+    prompt: str | list[Any]
+    echo: bool = False
+
+    def prompts(self) -> list[Prompt]:
+        batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts: list[Any] = list(self.prompt) if batch else [self.prompt]
+        for prompt in prompts[: limits.HTTP_CHOICES]:
+            if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict | bool)):
+                raise InvalidArgument("prompt must be a string or a list of token ids, or a list of either")
+        return prompts
+
+
+class ChatCompletion(WithChat):
+    logprobs: bool = False
+    top_logprobs: int = 0
+    max_completion_tokens: int | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[dict[str, Any]] = ""
+    name: str | None = None
+
+
+def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
+    """Removes the fields of `kind` from `given`."""
+    own = {name: value for name in kind.__struct_fields__ if (value := given.pop(name, None)) is not None}
+    try:
+        return msgspec.convert(own, kind)
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).replace("`", "").partition(" - at $.")
+        raise InvalidArgument(f"{where}{path}".rstrip(".") + f": {reason}" if where or path else reason) from None
+
+
+def refuse_rest(given: dict[str, Any], where: str = "") -> None:
+    for name, value in given.items():
+        if not (value is None or name in LABELS or value in NEUTRAL.get(name, ())):
+            remedy = f", or set it to {msgspec.json.encode(NEUTRAL[name][0]).decode()}" if name in NEUTRAL else ""
+            raise InvalidArgument(f"the field {where}{brief(name, 60)} is not supported; leave it out{remedy}")
+
+
+def parse[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
+    body = take(given, kind, where)
+    refuse_rest(given, where)
+    return body
+
+
+def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
+    """Only spellings are changed here. `SamplingParams` does the checking."""
+    values = defaults | {name: value for name in SAMPLING if (value := given.pop(name, None)) is not None}
+    if given.get("best_of") == values.get("n"):
+        given.pop("best_of", None)
+    if values.get("top_k") == -1:
+        values["top_k"] = 0
+    if isinstance(seed := values.get("seed"), int) and -(2**63) <= seed < 0:
+        values["seed"] = None if seed == -1 else seed + 2**64
+    if values.get("stop") == "":
+        del values["stop"]
+    for name in "stop", "stop_token_ids":
+        if isinstance(values.get(name), dict):
+            raise InvalidArgument(f"{name} must be a list")
+    if isinstance(bias := values.get("logit_bias"), dict) and len(bias) <= limits.LOGIT_BIAS_ENTRIES:
+        try:
+            values["logit_bias"] = {int(id): value for id, value in bias.items()}
+        except ValueError:
+            raise InvalidArgument("the keys of logit_bias must be token ids") from None
+    return SamplingParams(**values)
+
+
+def _message(given: dict[str, Any], where: str) -> dict[str, str]:
+    message = parse(given, _Message, where)
+    content = message.content
+    if isinstance(content, list):
+        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
+            raise InvalidArgument(f'{where}content may only have parts of the form {{"type": "text", "text": "..."}}')
+        content = "\n".join(part["text"] for part in content)
+    role = "system" if message.role == "developer" else message.role  # OpenAI's newer word, which templates lack
+    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})

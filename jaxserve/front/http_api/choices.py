@@ -1,0 +1,142 @@
+"""Chunks as the `choices` of OpenAI's replies. A whole answer is its chunks joined, so both forms take one path."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob
+from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.front.http_api.bodies import Generate
+from jaxserve.front.tokenizer import Piece, Tokenizer
+
+
+class Choices:
+    """Give it each sample's chunks in order, and a prompt's sample 0 before its others."""
+
+    prefix: str  # of the reply's id
+    objects: tuple[str, str]  # of a whole reply, and of an event
+
+    def __init__(
+        self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echoed: Sequence[Prompt] = ()
+    ) -> None:
+        self.prompt_ids: list[list[int]] = []  # once the prompts are tokenized
+        self._request, self._params, self._tokenizer, self._echoed = request, params, tokenizer, echoed
+        self._begun: set[int] = set()
+        self._scores: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
+        self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
+
+    def size(self, chunk: Chunk) -> int:
+        """About how many tokens and alternatives `render` will write out one by one."""
+        prompt = len(self.prompt_ids[self._prompt_of(chunk)]) if chunk.index not in self._begun else 0
+        scored = self._echoed or self._params.prompt_logprobs is not None
+        return (len(chunk.logprobs) + (prompt if scored else 0)) * (1 + (self._params.logprobs or 0))
+
+    def render(self, chunk: Chunk) -> dict[str, Any]:
+        first = chunk.index not in self._begun
+        self._begun.add(chunk.index)
+        text = chunk.text
+        stop: str | int | None = chunk.matched_stop
+        if chunk.finish_reason == FinishReason.STOP:
+            stop_ids = chunk.token_ids[-1:] if stop is None else []
+            stop = next((id for id in stop_ids if id in (self._params.stop_token_ids or ())), stop)
+            if self._request.include_stop_str_in_output:
+                text += chunk.matched_stop or "".join(self._piece(id).text for id in stop_ids if self._shows(id))
+        choice = {"index": chunk.index, **self._content(chunk, text, first)}
+        choice |= {"finish_reason": chunk.finish_reason, "stop_reason": stop}
+        if self._request.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+            choice["prompt_token_ids"] = self.prompt_ids[self._prompt_of(chunk)] if first else None
+        return choice
+
+    def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _prompt_of(self, chunk: Chunk) -> int:
+        return chunk.index // (self._params.n or 1)
+
+    def _piece(self, id: int) -> Piece:
+        return self._tokenizer.piece(id) if self._tokenizer else Piece("", b"", False)
+
+    def _shows(self, id: int) -> bool:
+        return not (self._piece(id).special and self._params.skip_special_tokens)
+
+    def _name(self, id: int) -> str:
+        as_id = self._request.return_tokens_as_token_ids or not self._tokenizer
+        return f"token_id:{id}" if as_id else self._piece(id).text
+
+    def _ranked(self, entries: Sequence[Logprob], count: int) -> list[dict[int, Any] | None]:
+        """vLLM's form of `prompt_logprobs`. A token that is not among the alternatives has no rank."""
+
+        def position(entry: Logprob) -> dict[int, Any]:
+            ranked = [(None, entry), *enumerate(entry.top[:count], 1)]
+            return {
+                one.token_id: {"logprob": one.logprob, "rank": rank, "decoded_token": self._name(one.token_id)}
+                for rank, one in ranked
+            }
+
+        return [None if entry.logprob is None else position(entry) for entry in entries]
+
+
+class ChatChoices(Choices):
+    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
+        message = ({"role": "assistant"} if first else {}) | {"content": text}
+        content: dict[str, Any] = {"delta" if self._request.stream else "message": message, "logprobs": None}
+        if self._params.logprobs is not None:
+            entries = [self._entry(one) | {"top_logprobs": list(map(self._entry, one.top))} for one in chunk.logprobs]
+            content["logprobs"] = {"content": entries}
+        if chunk.prompt_logprobs:
+            content["prompt_logprobs"] = self._ranked(chunk.prompt_logprobs, self._params.prompt_logprobs or 0)
+        return content
+
+    def _entry(self, entry: Logprob) -> dict[str, Any]:
+        id = entry.token_id
+        return {"token": self._name(id), "logprob": entry.logprob, "bytes": list(self._piece(id).data)}
+
+
+class TextChoices(Choices):
+    prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
+        content: dict[str, Any] = {"logprobs": None}
+        echo, entries, offsets = "", [], []
+        if first:
+            scores = self._scores.setdefault(prompt := self._prompt_of(chunk), chunk.prompt_logprobs)
+            if self._params.prompt_logprobs is not None:
+                content["prompt_logprobs"] = self._ranked(scores, self._params.prompt_logprobs)
+            if self._echoed:
+                echo, entries = self._echo(prompt), scores
+                offsets = [min(offset, len(echo)) for offset in self._advance(chunk.index, scores)]
+                self._offsets[chunk.index] = len(echo)
+        if self._params.logprobs is not None:
+            entries = entries + chunk.logprobs
+            content["logprobs"] = {
+                "tokens": [self._name(entry.token_id) for entry in entries],
+                "token_logprobs": [entry.logprob for entry in entries],
+                "top_logprobs": [None if entry.logprob is None else self._top(entry) for entry in entries],
+                "text_offset": offsets + self._advance(chunk.index, chunk.logprobs),
+            }
+        return {"text": echo + text} | content
+
+    def _echo(self, prompt: int) -> str:
+        if isinstance(given := self._echoed[prompt], str):
+            return given
+        ids = self.prompt_ids[prompt]
+        return self._tokenizer.decode(ids, self._params.skip_special_tokens) if self._tokenizer else ""
+
+    def _advance(self, index: int, entries: Sequence[Logprob]) -> list[int]:
+        """Where each token's text starts. A character that is split over tokens counts with its first byte."""
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[index])
+            if self._shows(entry.token_id):
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._piece(entry.token_id).data)
+        return offsets
+
+    def _top(self, entry: Logprob) -> dict[str, float | None]:
+        """The alternatives and the token itself. Of two with one name, the likelier stays."""
+        top: dict[str, float | None] = {}
+        for one in *entry.top[: self._params.logprobs], entry:
+            top.setdefault(self._name(one.token_id), one.logprob)
+        return top

@@ -1,0 +1,159 @@
+"""`/v1/completions` and `/v1/chat/completions`."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from jaxserve.core import limits
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.outputs import Chunk, FinishReason, join
+from jaxserve.core.params import Prompt, Range, SamplingParams
+from jaxserve.front.gate import Gate
+from jaxserve.front.http_api import bodies
+from jaxserve.front.http_api.choices import ChatChoices, Choices, TextChoices
+from jaxserve.front.http_api.exchange import Exchange
+from jaxserve.front.http_api.lookups import check_model
+from jaxserve.front.stream import Stream
+from jaxserve.front.tokenizer import Encoding, Tokenizer
+from jaxserve.front.visit import Visit
+
+DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
+INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
+
+
+class _Order(NamedTuple):
+    prompts: Sequence[Prompt]
+    encoding: Encoding
+    params: SamplingParams
+    choices: Choices
+
+
+type _Reader = Callable[[dict[str, Any], bodies.Generate, Tokenizer | None], _Order]
+
+
+def _read_completion(given: dict[str, Any], request: bodies.Generate, tokenizer: Tokenizer | None) -> _Order:
+    body = bodies.take(given, bodies.Completion)
+    params = bodies.take_sampling(given, max_tokens=None if "max_tokens" in given else DEFAULT_MAX_TOKENS)
+    prompts = body.prompts()
+    choices = TextChoices(request, params, tokenizer, prompts if body.echo else ())
+    if body.echo and params.logprobs is not None:
+        params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+    return _Order(prompts, body.encoding(), params, choices)
+
+
+def _read_chat(given: dict[str, Any], request: bodies.Generate, tokenizer: Tokenizer | None) -> _Order:
+    body = bodies.take(given, bodies.ChatCompletion)
+    if Range(int, 0, limits.ALTERNATIVES).check("top_logprobs", body.top_logprobs) and not body.logprobs:
+        raise InvalidArgument("top_logprobs needs logprobs to be true")
+    if body.max_completion_tokens is not None:
+        given["max_tokens"] = Range(int, 1, limits.INT32).check("max_completion_tokens", body.max_completion_tokens)
+    params = bodies.take_sampling(given, logprobs=body.top_logprobs if body.logprobs else None)
+    return _Order([body.chat()], body.encoding(), params, ChatChoices(request, params, tokenizer))
+
+
+def complete_text(gate: Gate, exchange: Exchange) -> Awaitable[None]:
+    return _complete(gate, exchange, _read_completion)
+
+
+def complete_chat(gate: Gate, exchange: Exchange) -> Awaitable[None]:
+    return _complete(gate, exchange, _read_chat)
+
+
+async def _complete(gate: Gate, exchange: Exchange, read: _Reader) -> None:
+    with gate.visit("openai", exchange.request_id) as visit:
+        exchange.request_id = visit.request_id
+        given = await exchange.read()
+        request = bodies.take(given, bodies.Generate)
+        exchange.request_id = visit.request_id = request.request_id or visit.request_id
+        check_model(request, visit.engine.model)
+        order = read(given, request, visit.engine.model.tokenizer)
+        bodies.refuse_rest(given)
+        if (count := len(order.prompts) * (order.params.n or 1)) > limits.HTTP_CHOICES:
+            raise InvalidArgument(f"the prompts times n make {count} choices; the limit is {limits.HTTP_CHOICES}")
+        await exchange.while_connected(_Answer(exchange, visit, request, order).send())
+
+
+class _Answer:
+    def __init__(self, exchange: Exchange, visit: Visit, request: bodies.Generate, order: _Order) -> None:
+        self._exchange, self._visit, self._request, self._order = exchange, visit, request, order
+        self._options = bodies.parse(request.stream_options, bodies.StreamOptions, "stream_options.")
+        self._head = {
+            "id": f"{order.choices.prefix}-{visit.request_id}",
+            "object": order.choices.objects[request.stream],
+            "created": int(time.time()),
+            "model": visit.engine.model.name,
+        }
+        self._samples = order.params.n or 1
+        self._prompt_tokens = self._generated = self._cached = 0
+
+    async def send(self) -> None:
+        order, request = self._order, self._request
+        async with self._visit.generate(
+            order.prompts,
+            order.params,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            encoding=order.encoding,
+        ) as stream:
+            order.choices.prompt_ids = stream.prompts
+            self._prompt_tokens = sum(map(len, stream.prompts))
+            await (self._stream if request.stream else self._send_whole)(self._read(stream))
+
+    async def _read(self, stream: Stream) -> AsyncIterator[Chunk]:
+        """Counts the usage, and bounds what is held: the prompts' logprobs, and an answer that is not streamed."""
+        params = self._order.params
+        scores = 0 if params.prompt_logprobs is None else self._prompt_tokens * (1 + params.prompt_logprobs)
+        while True:
+            held = 0 if self._request.stream else self._generated * (1 + (params.logprobs or 0))
+            if scores * self._samples + held > limits.HTTP_ANSWER_TOKENS:
+                raise InvalidArgument(
+                    f"the answer would hold more than {limits.HTTP_ANSWER_TOKENS} tokens and alternatives at once; "
+                    "send fewer prompts, ask for fewer samples or logprobs, or stream it"
+                )
+            if (chunk := await anext(stream, None)) is None:
+                return
+            if chunk.finish_reason == FinishReason.ABORT:  # for which OpenAI has no finish_reason
+                raise Error("the request was aborted", "CANCELLED")
+            self._generated += len(chunk.token_ids)
+            if chunk.usage and chunk.index % self._samples == 0:
+                self._cached += chunk.usage.cached_tokens
+            yield chunk
+
+    async def _stream(self, chunks: AsyncIterator[Chunk]) -> None:
+        async for chunk in chunks:
+            event = self._head | {"choices": [await self._render(chunk)]}
+            if self._options.include_usage:
+                event["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            await self._exchange.event(event)
+        if self._options.include_usage:
+            await self._exchange.event(self._head | {"choices": [], "usage": self._usage()})
+        await self._exchange.end_events()
+
+    async def _send_whole(self, chunks: AsyncIterator[Chunk]) -> None:
+        samples: dict[int, list[Chunk]] = defaultdict(list)
+        async for chunk in chunks:
+            samples[chunk.index].append(chunk)
+        choices = []
+        for index in sorted(samples):
+            choices.append(await self._render(join(samples.pop(index))))
+            await asyncio.sleep(0)  # there may be thousands
+        await self._exchange.reply(self._head | {"choices": choices, "usage": self._usage()})
+
+    async def _render(self, chunk: Chunk) -> msgspec.Raw:
+        def render() -> msgspec.Raw:
+            return msgspec.Raw(msgspec.json.encode(self._order.choices.render(chunk)))
+
+        return await asyncio.to_thread(render) if self._order.choices.size(chunk) > INLINE_ENTRIES else render()
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }

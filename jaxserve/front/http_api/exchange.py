@@ -1,0 +1,133 @@
+"""One HTTP request and its reply: the key, the body's limits, a client that leaves, and our errors as statuses."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from jaxserve.core import limits
+from jaxserve.core.errors import Error, InvalidArgument, QueueFull, brief
+from jaxserve.front.gate import Gate
+from jaxserve.front.tasks import first
+
+logger = logging.getLogger(__name__)
+
+# code: (status, OpenAI's type of error)
+STATUSES = {
+    "INVALID_ARGUMENT": (400, "invalid_request_error"),
+    "UNAUTHENTICATED": (401, "authentication_error"),
+    "NOT_FOUND": (404, "not_found_error"),
+    "UNIMPLEMENTED": (405, "invalid_request_error"),
+    "ALREADY_EXISTS": (409, "conflict_error"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_error"),
+    "CANCELLED": (499, "cancelled_error"),
+    "INTERNAL": (500, "server_error"),
+    "UNAVAILABLE": (503, "server_error"),
+}
+
+
+class _TooLarge(InvalidArgument):
+    pass
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request, self._send = Request(scope, receive), send
+        self.request_id = self.request.headers.get("x-request-id", "")
+        self._started = False
+
+    async def read(self) -> dict[str, Any]:
+        """The body, whatever its content type says, since `curl -d` calls JSON a form."""
+        too_large = _TooLarge(f"the body is larger than the limit of {limits.MESSAGE_BYTES} bytes")
+        if int(self.request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async for part in self.request.stream():
+                body += part
+                if len(body) > limits.MESSAGE_BYTES:
+                    raise too_large
+        except ClientDisconnect:
+            raise ConnectionError from None
+        # The decoder holds up every stream, and a list or an object costs it about ten times as much as a number.
+        if body.count(b",") > limits.JSON_VALUES or body.count(b"[") + body.count(b"{") > limits.JSON_BRACKETS:
+            raise _TooLarge(f"the body has over {limits.JSON_VALUES} commas or {limits.JSON_BRACKETS} brackets")
+        try:
+            return msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InvalidArgument(f"the body must be a JSON object in UTF-8: {brief(error)}") from None
+
+    async def while_connected(self, work: Awaitable[None]) -> None:
+        """For use after `read`."""
+
+        async def departure() -> NoReturn:
+            await self.request.receive()
+            raise ConnectionError
+
+        await first(work, departure())
+
+    async def reply(self, content: Any, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        body = msgspec.json.encode(content)
+        await self._start(status, "application/json", {"content-length": str(len(body))} | (headers or {}))
+        await self._write(body)
+        await self._write(b"", last=True)  # this waits for a slow reader, so that a drain does too
+
+    async def event(self, content: Any) -> None:
+        """The headers wait for the first event, so that a failure up to then still has its status."""
+        if not self._started:
+            await self._start(200, "text/event-stream", {"cache-control": "no-cache", "x-accel-buffering": "no"})
+        await self._write(b"data: %b\n\n" % msgspec.json.encode(content))
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", last=True)
+
+    async def fail(self, error: Error) -> None:
+        status, kind = STATUSES[error.code]
+        content = {"error": {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}}
+        if self._started:  # OpenAI's SDK takes a stream that just ends for a whole answer
+            await self.event(content)
+            await self.end_events()
+            return
+        headers = {
+            401: {"www-authenticate": "Bearer"},
+            500: {"x-should-retry": "false"},  # or the SDK sends a request that kills engines twice more
+        }.get(status, {})
+        if isinstance(error, QueueFull):
+            headers["retry-after"] = str(math.ceil(error.retry_seconds))
+        await self.reply(content, 413 if isinstance(error, _TooLarge) else status, headers)
+
+    async def _start(self, status: int, content_type: str, headers: dict[str, str]) -> None:
+        headers["content-type"] = content_type
+        if self.request_id:
+            headers["x-request-id"] = quote(self.request_id[: limits.LABEL_CHARACTERS], safe="/:;=@+,")
+        pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+        self._started = True
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _write(self, body: bytes, last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+class Guarded:
+    """A handler as an ASGI endpoint that needs the key."""
+
+    def __init__(self, gate: Gate, handler: Callable[[Gate, Exchange], Awaitable[None]]) -> None:
+        self._gate, self._handler = gate, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        try:
+            self._gate.check_key(exchange.request.headers.get("authorization", ""))
+            with suppress(ConnectionError):
+                await self._handler(self._gate, exchange)
+        except Error as error:
+            await exchange.fail(error)
+        except Exception:
+            logger.exception("A call failed")
+            await exchange.fail(Error("the server failed; its log has the cause"))

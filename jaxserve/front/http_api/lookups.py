@@ -1,0 +1,70 @@
+"""The routes that generate nothing: the model's name, and its tokenizer."""
+
+import asyncio
+import time
+from typing import Any
+
+from jaxserve.core import limits
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.params import Range
+from jaxserve.front.gate import Gate
+from jaxserve.front.http_api import bodies
+from jaxserve.front.http_api.exchange import Exchange
+from jaxserve.front.model import Model
+from jaxserve.front.tokenizer import Tokenizer
+
+STARTED = int(time.time())
+
+
+def check_model(body: bodies.Body, model: Model) -> None:
+    if body.model not in ("", model.name):
+        message = f"this server has the model {model.name!r}, not {brief(body.model, 80)!r}"
+        raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
+
+
+async def list_models(gate: Gate, exchange: Exchange) -> None:
+    await exchange.reply({"object": "list", "data": [_card(gate)]})
+
+
+async def get_model(gate: Gate, exchange: Exchange) -> None:
+    check_model(bodies.Body(model=exchange.request.path_params["name"]), gate.engine.model)
+    await exchange.reply(_card(gate))
+
+
+def _card(gate: Gate) -> dict[str, Any]:
+    model = gate.engine.model
+    card = {"id": model.name, "object": "model", "created": STARTED, "owned_by": "jaxserve"}
+    return card | {"root": model.start.options.model, "max_model_len": gate.engine.ready.shapes.context}
+
+
+async def tokenize(gate: Gate, exchange: Exchange) -> None:
+    body = bodies.parse(await exchange.read(), bodies.Tokenize)
+    engine = gate.engine
+    tokenizer = _tokenizer(engine.model, body)
+    if (body.prompt is None) != bool(body.messages):
+        raise InvalidArgument("give either prompt or messages")
+    ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, body.encoding())
+    names = await asyncio.to_thread(tokenizer.names, ids) if body.return_token_strs else None
+    context = engine.ready.shapes.context
+    await exchange.reply({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+
+
+async def detokenize(gate: Gate, exchange: Exchange) -> None:
+    body = bodies.parse(await exchange.read(), bodies.Detokenize)
+    tokenizer = _tokenizer(gate.engine.model, body)
+    if len(body.tokens) > (most := max(gate.engine.ready.shapes.context, limits.DETOKENIZED)):
+        raise InvalidArgument(f"tokens has {len(body.tokens)} entries; the limit is {most}")
+    for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
+        Range(int, 0, tokenizer.vocab_size - 1).check("each of tokens", extreme)
+    await exchange.reply({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens, False)})
+
+
+async def tokenizer_info(gate: Gate, exchange: Exchange) -> None:
+    await exchange.reply(_tokenizer(gate.engine.model, bodies.Body()).describe())
+
+
+def _tokenizer(model: Model, body: bodies.Body) -> Tokenizer:
+    check_model(body, model)
+    if model.tokenizer is None:
+        raise InvalidArgument("this model has no tokenizer; start the server with --tokenizer")
+    return model.tokenizer
