@@ -4,23 +4,31 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb2_grpc
 from jaxserve.core import limits
 from jaxserve.core.errors import Error
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.inference import InferenceService
+from jaxserve.front.grpc_api.jetstream import Orchestrator
 from jaxserve.front.grpc_api.statuses import Context
-from jaxserve.v1 import inference_pb2_grpc
+from jaxserve.front.grpc_api.vllm import VllmEngine
+from jaxserve.v1 import inference_pb2, inference_pb2_grpc
 
 # name: (the adapter, and the generated function that adds it)
 SERVICES: dict[str, tuple[Callable[[Gate], Any], Callable[[Any, Any], None]]] = {
     "jaxserve.v1.InferenceService": (InferenceService, inference_pb2_grpc.add_InferenceServiceServicer_to_server),
+    "vllm.grpc.engine.VllmEngine": (VllmEngine, vllm_pb2_grpc.add_VllmEngineServicer_to_server),
+    "jetstream_proto.Orchestrator": (Orchestrator, jetstream_pb2_grpc.add_OrchestratorServicer_to_server),
 }
+# What reflection describes, each after the files that it imports.
+PROTOS = inference_pb2, vllm_pb2, jetstream_pb2, health_pb2, reflection_pb2
 # The methods that need no key, by the start of their path. Reflection gives only the published protos.
-OPEN = f"/{health.SERVICE_NAME}/", "/grpc.reflection."
+OPEN = f"/{health.SERVICE_NAME}/", "/grpc.reflection.", *(f"/{name}/HealthCheck" for name in SERVICES)
 
 # gRPC ignores a misspelt name, so each of these has a test of its effect.
 OPTIONS = {
@@ -62,7 +70,10 @@ def make_server(gate: Gate) -> grpc.aio.Server:
         add(adapter(gate), server)
     gate.services += SERVICES
     health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
-    reflection.enable_server_reflection([*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    pool = DescriptorPool()  # the other engines' protos are not in the default one
+    for proto in PROTOS:
+        pool.AddSerializedFile(proto.DESCRIPTOR.serialized_pb)
+    reflection.enable_server_reflection([*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server, pool)
     return server
 
 

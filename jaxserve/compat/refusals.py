@@ -1,0 +1,26 @@
+"""Refuses what a request asks for and jaxserve lacks, so that no field is silently ignored."""
+
+from collections.abc import Mapping
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from jaxserve.core.errors import InvalidArgument
+
+
+def refuse_unsupported(message: Message, lacking: Mapping[str, str]) -> None:
+    """`lacking` maps a field to the feature that it needs. An empty or zero value asks for nothing, and passes."""
+    for name, feature in lacking.items():
+        value = getattr(message, name)
+        if value.ByteSize() if isinstance(value, Message) else value:
+            raise unsupported(name, feature)
+    if unknown := UnknownFieldSet(message):  # from a client with a newer proto
+        number = unknown[0].field_number
+        raise InvalidArgument(f"field {number} of {message.DESCRIPTOR.name} is unknown to jaxserve; leave it out")
+    for _, value in message.ListFields():
+        if isinstance(value, Message):
+            refuse_unsupported(value, {})
+
+
+def unsupported(name: str, feature: str) -> InvalidArgument:
+    return InvalidArgument(f"{name} is not supported, since jaxserve has no {feature}; leave it out")

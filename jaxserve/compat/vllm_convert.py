@@ -1,0 +1,97 @@
+"""vLLM's `Generate` messages, to and from ours."""
+
+from collections.abc import Sequence
+
+from jaxserve.compat import vllm_pb2 as pb
+from jaxserve.compat.refusals import refuse_unsupported, unsupported
+from jaxserve.core import limits
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob
+from jaxserve.core.params import SamplingParams
+
+ONE_RANK = "data parallelism"
+_LACKING = {
+    "data_parallel_rank": ONE_RANK,
+    "kv_transfer_params": "KV connectors",
+    **dict.fromkeys(("mm_inputs", "extra_mm_inputs", "media_refs"), "multimodal models"),
+}
+_ALIKE = "top_k", "min_p", "frequency_penalty", "presence_penalty", "min_tokens", "logit_bias", "stop", "stop_token_ids"
+_SWITCHES = "ignore_eos", "skip_special_tokens"
+_OPTIONAL = "max_tokens", "temperature", "logprobs", "prompt_logprobs"
+
+
+def sampling_of(request: pb.GenerateRequest) -> SamplingParams:
+    """As in vLLM's gRPC server, a field that is left out is neutral, and not the model's own default."""
+    given = request.sampling_params
+    refuse_unsupported(request, _LACKING)
+    if request.kv_transfer_params_json not in ("", "{}"):
+        raise unsupported("kv_transfer_params_json", "KV connectors")
+    if (constraint := given.WhichOneof("constraint")) and (constraint != "json_object" or given.json_object):
+        raise unsupported(constraint, "structured output")
+    values = {name: getattr(given, name) for name in _ALIKE + _SWITCHES}
+    values |= {name: getattr(given, name) or 1 for name in ("top_p", "repetition_penalty", "n")}
+    values |= {"temperature": 1, "top_k": min(given.top_k, limits.INT32)}
+    values |= {name: getattr(given, name) for name in _OPTIONAL if given.HasField(name)}
+    if given.HasField("seed") and given.seed != -1:
+        values["seed"] = given.seed % 2**64
+    return SamplingParams(**values)
+
+
+def tokens_to_keep(given: pb.SamplingParams, context: int) -> int:
+    """From the prompt's end. It is at most one past the context, so that refusing a huge prompt takes no time."""
+    if not given.HasField("truncate_prompt_tokens"):
+        return context + 1
+    if given.truncate_prompt_tokens == -1:
+        return max(context - max(given.max_tokens, given.min_tokens, 1), 1)
+    if given.truncate_prompt_tokens < 1:
+        raise InvalidArgument(f"truncate_prompt_tokens must be -1 or at least 1, not {given.truncate_prompt_tokens}")
+    return min(given.truncate_prompt_tokens, context + 1)
+
+
+class Replies:
+    """One call's messages. `completes` grow a chunk at a time, so that a long answer is never converted at once."""
+
+    def __init__(self, params: SamplingParams, prompt_tokens: int) -> None:
+        self._params, self._prompt_tokens = params, prompt_tokens
+        self._prompt_logprobs: pb.InputLogProbs | None = None
+        self.completes = [
+            pb.GenerateResponse(complete=pb.GenerateComplete(index=index, prompt_tokens=prompt_tokens))
+            for index in range(params.n or 1)
+        ]
+
+    def set_prompt_logprobs(self, entries: Sequence[Logprob]) -> None:
+        """Slow for a long prompt. The engine gives them once, and vLLM's clients expect them with every sample."""
+        self._prompt_logprobs = pb.InputLogProbs(
+            token_ids=[entry.token_id for entry in entries],
+            token_logprobs=[pb.InputTokenLogProb(value=entry.logprob) for entry in entries],
+            top_logprobs=list(map(_top, entries)) if self._params.prompt_logprobs else None,
+        )
+
+    def add(self, chunk: Chunk) -> pb.GenerateResponse:
+        """Return the chunk's own message."""
+        reply, whole = pb.GenerateResponse(), self.completes[chunk.index].complete
+        new = reply.chunk
+        new.index, new.prompt_tokens, new.completion_tokens = chunk.index, self._prompt_tokens, len(chunk.token_ids)
+        new.token_ids.extend(chunk.token_ids)
+        if self._prompt_logprobs and not whole.output_ids:
+            new.input_logprobs.CopyFrom(self._prompt_logprobs)
+            whole.input_logprobs.CopyFrom(self._prompt_logprobs)
+        if entries := chunk.logprobs:
+            new.output_logprobs.token_ids.extend(chunk.token_ids)
+            new.output_logprobs.token_logprobs.extend(entry.logprob or 0 for entry in entries)
+            new.output_logprobs.top_logprobs.extend(map(_top, entries) if self._params.logprobs else ())
+            whole.output_logprobs.MergeFrom(new.output_logprobs)
+        whole.output_ids.extend(chunk.token_ids)
+        if chunk.finish_reason and chunk.usage:
+            whole.finish_reason, whole.completion_tokens = chunk.finish_reason, chunk.usage.completion_tokens
+            whole.cached_tokens = new.cached_tokens = chunk.usage.cached_tokens
+        if chunk.matched_stop:
+            whole.matched_stop_str = chunk.matched_stop
+        elif chunk.finish_reason is FinishReason.STOP and whole.output_ids[-1] in (self._params.stop_token_ids or ()):
+            whole.matched_token_id = whole.output_ids[-1]
+        return reply
+
+
+def _top(entry: Logprob) -> pb.TopLogProbs:
+    ids, values = [other.token_id for other in entry.top], [other.logprob or 0 for other in entry.top]
+    return pb.TopLogProbs(token_ids=ids, values=values)

@@ -1,0 +1,68 @@
+"""`jetstream_proto.Orchestrator`, for JetStream's clients."""
+
+from functools import cache
+from itertools import takewhile
+
+from jaxserve.compat import jetstream_pb2 as pb
+from jaxserve.compat.refusals import refuse_unsupported
+from jaxserve.core import limits
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.params import Range, SamplingParams
+from jaxserve.front.engine_client import EngineClient
+from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.front.tokenizer import Tokenizer
+
+_LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapters"}
+
+
+class Orchestrator:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    @rpc
+    async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
+        with self._gate.visit("jetstream") as visit:
+            engine, with_text = visit.engine, request.HasField("text_content")
+            refuse_unsupported(request, _LACKING)
+            params = _sampling(request, engine.model.start.options.generation_config)
+            async with visit.generate([await _prompt(request, engine)], params, priority=request.priority) as stream:
+                async for chunk in stream:
+                    reply = pb.DecodeResponse()
+                    samples = [reply.stream_content.samples.add() for _ in range(params.n or 1)]
+                    samples[chunk.index].token_ids.extend(chunk.token_ids)
+                    samples[chunk.index].text = chunk.text if with_text else ""
+                    await write(context, reply)
+
+    @rpc
+    async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
+        return pb.HealthCheckResponse(is_live=self._gate.serving)
+
+
+def _sampling(request: pb.DecodeRequest, generation_config: str) -> SamplingParams:
+    """A request has no say in sampling. It is greedy, as MaxText is, unless the operator has named a config."""
+    samples = Range(int, 0, limits.SAMPLES).check("num_samples", request.num_samples) or 1
+    if generation_config in ("auto", "vllm", "none"):
+        return SamplingParams(max_tokens=request.max_tokens or None, n=samples, temperature=0, repetition_penalty=1)
+    return SamplingParams(max_tokens=request.max_tokens or None, n=samples)
+
+
+async def _prompt(request: pb.DecodeRequest, engine: EngineClient) -> list[int]:
+    start = _start_ids(engine.model.tokenizer)
+    match request.WhichOneof("content"):
+        case "text_content":
+            ids = (await engine.tokenize(request.text_content.text))[len(start) :]
+        case "token_content":  # cut, so that refusing a huge one takes no time
+            ids = list(request.token_content.token_ids[: engine.ready.shapes.context + 1])
+        case _:
+            raise InvalidArgument("the request has no prompt; set one of text_content, token_content")
+    return ids if request.has_bos or not ids else [*start, *ids]
+
+
+@cache
+def _start_ids(tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """What the tokenizer puts before any text: BOS, or nothing for a model that was trained without one."""
+    if tokenizer is None:
+        return ()
+    pairs = zip(tokenizer.encode("", 1) or (), tokenizer.encode("a", 1) or (), strict=False)
+    return tuple(id for id, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

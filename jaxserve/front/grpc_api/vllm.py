@@ -1,0 +1,194 @@
+"""`vllm.grpc.engine.VllmEngine`, for vLLM's gRPC clients and routers."""
+
+import asyncio
+import hashlib
+import json
+import time
+import uuid
+from datetime import UTC, datetime
+from itertools import batched, islice
+from typing import Any
+
+from jaxserve.compat import model_files, vllm_convert
+from jaxserve.compat import vllm_pb2 as pb
+from jaxserve.compat.refusals import refuse_unsupported
+from jaxserve.core import limits
+from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.version import VERSION
+from jaxserve.front.engine_client import EngineClient
+from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.front.metrics import Metrics
+from jaxserve.front.visit import Visit
+
+PIECE = 2**16  # bytes of the tokenizer's zip in a message
+RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
+_DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+
+
+def _lacking(name: str, feature: str) -> Any:
+    @rpc
+    async def refuse(self: object, request: pb.Unread, context: Context) -> None:
+        raise Error(f"{name} is not supported, since jaxserve has no {feature}", "UNIMPLEMENTED")
+
+    return refuse
+
+
+class VllmEngine:
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._began, self._rates = gate, time.monotonic(), _Rates(gate.metrics)
+        self._salt = ""  # a flush changes it, which puts the cached pages out of reach
+        self._unstarted: dict[Visit, int] = {}  # the prompt's length, for calls with no token yet; oldest first
+        self._zip, self._zipping = b"", asyncio.Lock()
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        with self._gate.visit("vllm", request.request_id) as visit:
+            engine, params = visit.engine, vllm_convert.sampling_of(request)
+            ids = await _prompt(request, engine)
+            replies = vllm_convert.Replies(params, len(ids))
+            self._unstarted[visit] = len(ids)
+            try:
+                async with visit.generate([ids], params, cache_salt=self._salt) as stream:
+                    async for chunk in stream:
+                        self._unstarted.pop(visit, None)
+                        if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
+                            await asyncio.to_thread(replies.set_prompt_logprobs, chunk.prompt_logprobs)
+                        message = replies.add(chunk)
+                        if not request.stream:
+                            await asyncio.sleep(0)  # there is no write to let others run
+                        elif chunk.token_ids:
+                            await write(context, message)
+                        if request.stream and chunk.finish_reason:
+                            await write(context, replies.completes[chunk.index])
+            finally:
+                self._unstarted.pop(visit, None)
+            for message in () if request.stream else replies.completes:
+                await write(context, message)
+
+    @rpc
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        engine = self._gate.started_engine
+        for batch in batched(request.request_ids, 1000):
+            for request_id in batch:
+                engine.abort(request_id)
+            await asyncio.sleep(0)
+        return pb.AbortResponse()
+
+    @rpc
+    async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
+        try:
+            return pb.HealthCheckResponse(healthy=True, message=f"serving {self._gate.engine.model.name}")
+        except Error as error:
+            return pb.HealthCheckResponse(healthy=False, message=str(error))
+
+    @rpc
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        engine = self._gate.started_engine
+        model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
+        config = await asyncio.to_thread(model_files.read_config, options)
+        defaults = {name: value for name in _DEFAULTED if (value := getattr(model.defaults, name)) is not None}
+        return pb.GetModelInfoResponse(
+            model_path=options.model,
+            tokenizer_path=options.tokenizer or options.model,
+            served_model_name=model.name,
+            is_generation=True,
+            max_context_length=length,
+            max_req_input_len=length,
+            vocab_size=model.start.vocab_size,
+            model_type=model.start.spec.family,
+            architectures=config.get("architectures"),
+            eos_token_ids=sorted(model.end_ids),
+            bos_token_id=config.get("bos_token_id"),
+            pad_token_id=config.get("pad_token_id"),
+            default_sampling_params_json=json.dumps(defaults) if defaults else "",
+        )
+
+    @rpc
+    async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
+        engine = self._gate.started_engine
+        ready, stats = engine.ready, engine.stats()
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=stats.running + stats.waiting,
+            uptime_seconds=time.monotonic() - self._began,
+            data_parallel_size=1,
+            max_num_seqs=ready.shapes.slots,
+            block_size=ready.shapes.page_size,
+            attention_backend=ready.attention,
+            kv_cache_dtype="auto",
+            model_dtype=f"torch.{ready.dtype}",
+        )
+
+    @rpc
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
+        refuse_unsupported(request, {"dp_rank": vllm_convert.ONE_RANK})
+        engine = self._gate.started_engine
+        shapes, stats, (throughput, hit_rate) = engine.ready.shapes, engine.stats(), self._rates.read()
+        queued = sum(islice(reversed(self._unstarted.values()), stats.waiting))
+        load = pb.SchedulerLoad(
+            num_running_reqs=stats.running,
+            num_waiting_reqs=stats.waiting,
+            num_total_reqs=stats.running + stats.waiting,
+            max_running_requests=shapes.slots,
+            num_used_tokens=stats.pages_used * shapes.page_size,
+            max_total_num_tokens=shapes.pages * shapes.page_size,
+            token_usage=stats.pages_used / shapes.pages,
+            utilization=stats.pages_used / shapes.pages,
+            gen_throughput=throughput,
+            cache_hit_rate=hit_rate,
+            num_waiting_uncached_tokens=min(round(queued * (1 - hit_rate)), limits.INT32),
+        )
+        return pb.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(), version=VERSION, dp_rank_count=1, loads=[load]
+        )
+
+    @rpc
+    async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:
+        model = self._gate.started_engine.model
+        if model.tokenizer is None:
+            raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
+        async with self._zipping:
+            self._zip = self._zip or await asyncio.to_thread(model_files.zip_tokenizer, model.start.options)
+        digest = hashlib.sha256()
+        for start in range(0, len(self._zip), PIECE):
+            digest.update(piece := self._zip[start : start + PIECE])
+            last = start + PIECE >= len(self._zip)
+            await write(context, pb.GetTokenizerChunk(data=piece, sha256=digest.hexdigest() if last else ""))
+
+    @rpc
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
+        self._salt = uuid.uuid4().hex
+        return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
+
+    Embed = _lacking("Embed", "embedding models")
+    StartProfile = _lacking("StartProfile", "profiler to start")
+    StopProfile = _lacking("StopProfile", "profiler to stop")
+    SubscribeKvEvents = _lacking("SubscribeKvEvents", "KV cache events")
+
+
+async def _prompt(request: pb.GenerateRequest, engine: EngineClient) -> list[int]:
+    keep = vllm_convert.tokens_to_keep(request.sampling_params, engine.ready.shapes.context)
+    match request.WhichOneof("input"):
+        case "tokenized":
+            return list(request.tokenized.input_ids[-keep:])
+        case "text":
+            return (await engine.tokenize(request.text))[-keep:]
+    raise InvalidArgument("the request has no prompt; set one of tokenized, text")
+
+
+class _Rates:
+    """The server's tokens a second and its share of cached prompt tokens, between one reading and a later one."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self._then, self._before = metrics, time.monotonic(), [0.0, 0.0, 0.0]
+        self._throughput = self._hit_rate = 0.0
+
+    def read(self) -> tuple[float, float]:
+        if (seconds := time.monotonic() - self._then) >= RATE_SECONDS:
+            names = "generated_tokens", "prompt_tokens", "cached_prompt_tokens"
+            totals = [self._metrics.registry.get_sample_value(f"jaxserve_{name}_total") or 0 for name in names]
+            generated, prompt, cached = (total - old for total, old in zip(totals, self._before, strict=True))
+            self._throughput, self._hit_rate = generated / seconds, cached / prompt if prompt else self._hit_rate
+            self._then, self._before = self._then + seconds, totals
+        return self._throughput, self._hit_rate
