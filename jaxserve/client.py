@@ -14,23 +14,34 @@ from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.generator import Ask, Params, Pending, Prompts, TextGenerator, blame, make_ask, make_asks
 from jaxserve.rpc import convert
+from jaxserve.rpc.connection import Connection
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs
-    ("grpc.keepalive_time_ms", 30_000),  # so that a stream from a vanished machine ends
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 class Client(TextGenerator):
-    """`timeout` is the deadline of each call, in seconds. Every failure is a `jaxserve.Error`."""
+    """`timeout` is the deadline of each call, in seconds. Every failure is a `jaxserve.Error`.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._address, self._timeout = address, timeout
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+    `api_key` defaults to JAXSERVE_API_KEY. `tls` trusts the public authorities, and `tls_ca` those of a PEM file
+    instead. `tls_cert` and `tls_key` are the client's own PEM files, for mutual TLS. Any of the files implies `tls`.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+    ) -> None:
+        self._connection = Connection(address, api_key, tls, tls_ca, tls_cert, tls_key)
+        self._address, self._settings = address, {"timeout": timeout, "metadata": self._connection.metadata}
+        self._channel = self._connection.open()
         self._stub = InferenceServiceStub(self._channel)
 
     def close(self) -> None:
@@ -50,11 +61,11 @@ class Client(TextGenerator):
 
     def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._address):
-            return method(request, timeout=self._timeout)
+            return method(request, **self._settings)
 
     @contextmanager
     def _open(self, ask: Ask, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
-        call = (stub or self._stub).Generate(_generate_request(ask), timeout=self._timeout)
+        call = (stub or self._stub).Generate(_generate_request(ask), **self._settings)
         try:
             with _own_errors(self._address):
                 yield map(convert.chunk_from_proto, call)
@@ -64,7 +75,7 @@ class Client(TextGenerator):
     @contextmanager
     def _start_all(self, asks: Sequence[Ask]) -> Iterator[list[Pending]]:
         # The batch has a channel of its own on the same connection. Closing it cancels whatever is left.
-        channel, threads = grpc.insecure_channel(self._address, _OPTIONS), ThreadPoolExecutor(_most_open(asks))
+        channel, threads = self._connection.open(), ThreadPoolExecutor(_most_open(asks))
         stub = InferenceServiceStub(channel)
 
         def answer(ask: Ask, retries: int) -> Output:
@@ -87,9 +98,20 @@ class Client(TextGenerator):
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._address, self._timeout = address, timeout
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+    ) -> None:
+        self._connection = Connection(address, api_key, tls, tls_ca, tls_cert, tls_key)
+        self._address, self._settings = address, {"timeout": timeout, "metadata": self._connection.metadata}
+        self._channel = self._connection.open(grpc.aio)
         self._stub = InferenceServiceStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -155,10 +177,10 @@ class AsyncClient:
 
     async def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._address):
-            return await method(request, timeout=self._timeout)
+            return await method(request, **self._settings)
 
     async def _stream(self, ask: Ask) -> AsyncGenerator[Chunk]:
-        call = self._stub.Generate(_generate_request(ask), timeout=self._timeout)
+        call = self._stub.Generate(_generate_request(ask), **self._settings)
         try:
             with _own_errors(self._address):
                 async for message in call:

@@ -20,6 +20,7 @@ from jaxserve.load.run import Run, Timing
 from jaxserve.load.summary import spread
 from jaxserve.load.workload import Workload
 from jaxserve.rpc import convert
+from jaxserve.rpc.connection import Connection
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -33,20 +34,21 @@ LAST_STEPS = 0.2  # seconds for which the watch outlives the last request, since
 @dataclass(frozen=True)
 class Target:
     label: str
-    address: str
+    connection: Connection
     info: pb.GetInfoResponse
     sampling: pb.SamplingParams
     timeout: float
 
 
 async def drive(target: Target, workload: Workload, rate: float) -> Run:
-    async with grpc.aio.insecure_channel(target.address) as channel:
+    async with target.connection.open(grpc.aio) as channel:
         return await _Driver(InferenceServiceStub(channel), target, workload).run(rate)
 
 
 class _Driver:
     def __init__(self, stub: InferenceServiceStub, target: Target, workload: Workload) -> None:
         self._stub, self._target, self._workload = stub, target, workload
+        self._metadata = target.connection.metadata
         self._salt = uuid.uuid4().hex  # so that an earlier run leaves this one nothing in the prefix cache
         self._timings: list[Timing] = []
         self._steps: list[Step] = []
@@ -59,7 +61,7 @@ class _Driver:
         return time.perf_counter() - self._began
 
     async def run(self, rate: float) -> Run:
-        watch = self._stub.WatchSteps(pb.WatchStepsRequest())
+        watch = self._stub.WatchSteps(pb.WatchStepsRequest(), metadata=self._metadata)
         with suppress(grpc.RpcError, TimeoutError):  # the requests will say what is wrong
             await asyncio.wait_for(watch.initial_metadata(), self._target.timeout)  # this also connects
         watcher = asyncio.create_task(self._watch(watch))
@@ -96,7 +98,9 @@ class _Driver:
                 await sender
                 return None
             await asyncio.wait([sender], timeout=LAST_STEPS)  # so that open requests end with their own status
-            cause = Error(f"{self._target.address} was lost during a run, so the figures are of a part of it")
+            cause = Error(
+                f"{self._target.connection.address} was lost during a run, so the figures are of a part of it"
+            )
         except asyncio.CancelledError:
             cause = KeyboardInterrupt()
         sender.cancel()
@@ -135,7 +139,7 @@ class _Driver:
     async def _send(self, request: pb.GenerateRequest, due: float) -> None:
         self._timings.append(timing := Timing(due, self._now(), len(request.tokens.ids), error="CANCELLED"))
         try:
-            async for reply in self._stub.Generate(request, timeout=self._target.timeout):
+            async for reply in self._stub.Generate(request, timeout=self._target.timeout, metadata=self._metadata):
                 if tokens := len(reply.token_ids):
                     timing.chunks.append(self._now())
                     timing.output_tokens += tokens

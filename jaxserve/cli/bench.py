@@ -6,28 +6,31 @@ import uvloop
 
 from jaxserve.bench.driver import Target, drive
 from jaxserve.cli.experiment import conduct, load_settings
+from jaxserve.cli.parser import given
 from jaxserve.cli.terminal import open_client
 from jaxserve.client import DEFAULT_ADDRESS, Client
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.params import Prompt
 from jaxserve.load.run import Run, Subject, unique_labels
 from jaxserve.load.workload import Workload, make_workload
+from jaxserve.rpc.connection import Connection
 from jaxserve.v1 import inference_pb2 as pb
 
 
 def run(arguments: Namespace) -> None:
     settings, addresses = load_settings(arguments), arguments.server or [DEFAULT_ADDRESS]
     with ExitStack() as stack:
-        clients = [stack.enter_context(open_client(address)) for address in addresses]
+        clients = [stack.enter_context(open_client(address, arguments)) for address in addresses]
         infos = [client.info() for client in clients]
         context = min(info.max_model_len for info in infos)
         workload = make_workload(settings, context, partial(_encode, clients[0]))
 
     sampling = pb.SamplingParams(temperature=arguments.temperature, top_p=arguments.top_p)
     labels = unique_labels([_label(info, infos) for info in infos])
+    connections = [Connection(address, **given(arguments, "connection.")) for address in addresses]
     subjects = [
-        Subject(label, partial(_measure, Target(label, address, info, sampling, arguments.timeout), workload))
-        for label, address, info in zip(labels, addresses, infos, strict=True)
+        Subject(label, partial(_measure, Target(label, connection, info, sampling, arguments.timeout), workload))
+        for label, connection, info in zip(labels, connections, infos, strict=True)
     ]
     served = dict.fromkeys(f"{info.model} on {info.devices} x {info.platform}" for info in infos)
     runs = conduct(arguments, f"Measured: {'; '.join(served)}", workload, subjects)

@@ -56,10 +56,13 @@ def build_parser() -> argparse.ArgumentParser:
 
     for talker, left_out in (generate, ()), (chat, ("n", "logprobs", "prompt_logprobs")):
         talker.add_argument("--server", metavar="HOST:PORT", help="use a running server, and load no model")
+        _add_connection(talker)
         _add_sampling(talker, left_out)
         _add_options(talker, [group for group in GROUPS if group != SERVER], left_out=["seed"])
 
-    load_flags.add_bench(command("bench", "", "Measure a running server under load.", epilog=""))
+    bench = command("bench", "", "Measure a running server under load.", epilog="")
+    load_flags.add_bench(bench)
+    _add_connection(bench)
 
     simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
     simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")
@@ -85,6 +88,18 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
         action = "append" if option.type is Words else "store"
         add(*map(flag, spellings(option)), dest=dest, action=action, metavar=metavar, help=help + default)
+
+
+def _add_connection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reaching --server").add_argument
+    add("--api-key", dest="connection.api_key", metavar="KEY", help="its key (default: JAXSERVE_API_KEY)")
+    add("--tls", dest="connection.tls", action="store_const", const=True, help="use TLS, and trust public authorities")
+    for name, help in (
+        ("tls_ca", "use TLS, and trust these PEM certificates"),
+        ("tls_cert", "this client's PEM certificate, for mutual TLS"),
+        ("tls_key", "its PEM private key"),
+    ):
+        add(flag(name), dest=f"connection.{name}", metavar="FILE", help=help)
 
 
 def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) -> None:

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from jaxserve.cli.parser import given_options
+from jaxserve.cli.parser import given, given_options
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import flag
 from jaxserve.generator import TextGenerator
@@ -19,24 +19,29 @@ _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if
 def connect(arguments: Namespace) -> TextGenerator:
     options = given_options(arguments)
     if arguments.server is None:
+        if misplaced := given(arguments, "connection."):
+            raise InvalidArgument(f"{flag(next(iter(misplaced)))} has no effect without --server")
         from jaxserve.llm import LLM
 
         return LLM(**options)
     if options:
         raise InvalidArgument(f"{flag(next(iter(options)))} has no effect with --server; give it to `jaxserve serve`")
-    return open_client(arguments.server)
+    return open_client(arguments.server, arguments)
 
 
-def open_client(address: str) -> "Client":
+def open_client(address: str, arguments: Namespace) -> "Client":
     if not address.rpartition(":")[2].isdigit() or "/" in address:
         raise InvalidArgument(f"--server must be HOST:PORT, such as localhost:50051, not {address!r}")
     from jaxserve.client import Client
 
-    client = Client(address)
+    client = Client(address, **given(arguments, "connection."))
     try:
         client.info()
     except Error as error:
-        raise Error(f"{error}\nStart a server with `jaxserve serve`, and wait for SERVING.", error.code) from None
+        if error.code == "UNAUTHENTICATED":
+            raise InvalidArgument(f"{address} needs the right key; set JAXSERVE_API_KEY or --api-key") from None
+        advice = "Start a server with `jaxserve serve`, and wait for SERVING. One with TLS needs --tls or --tls-ca."
+        raise Error(f"{error}\n{advice}", error.code) from None
     return client
 
 

@@ -1,9 +1,10 @@
 import time
-import urllib.error
-import urllib.request
 
 import grpc
+import httpx2
+import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from scripts.bench.server import Server
 from tests import scripted
@@ -25,9 +26,38 @@ def health(server, service=""):
     """The gRPC status and the HTTP one."""
     with grpc.insecure_channel(server.address) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=30)
-    try:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        status = opener.open(f"http://{server.http_address}/health", timeout=30).status
-    except urllib.error.HTTPError as error:
-        status = error.code
+    with http(server) as web:
+        status = web.get("/health").status_code
     return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status), status
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def http(server, **settings):
+    """Plain HTTP, for which loading the authorities would only take time."""
+    return httpx2.Client(
+        base_url=f"http://{server.http_address}", timeout=60, trust_env=False, verify=False, **settings
+    )
+
+
+def sdk(server, api_key="none"):
+    """OpenAI's own client."""
+    import openai
+
+    return openai.OpenAI(
+        base_url=f"http://{server.http_address}/v1", api_key=api_key, max_retries=0, http_client=http(server)
+    )
+
+
+def metric(server, name, **labels):
+    """The sum of the series that have these labels."""
+    with http(server) as web:
+        families = text_string_to_metric_families(web.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    assert samples, f"there is no series {name}"
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob
@@ -24,6 +25,10 @@ class Choices:
         self._begun: set[int] = set()
         self._scores: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
+
+    def events(self, chunk: Chunk) -> list[Chunk]:
+        """The parts in which to stream it."""
+        return [chunk]
 
     def size(self, chunk: Chunk) -> int:
         """About how many tokens and alternatives `render` will write out one by one."""
@@ -79,6 +84,12 @@ class Choices:
 
 class ChatChoices(Choices):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def events(self, chunk: Chunk) -> list[Chunk]:
+        """The role goes alone, since OpenAI's SDK counts the logprobs of a choice's first event twice."""
+        if chunk.index in self._begun:
+            return [chunk]
+        return [Chunk(chunk.index, prompt_logprobs=chunk.prompt_logprobs), replace(chunk, prompt_logprobs=[])]
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         message = ({"role": "assistant"} if first else {}) | {"content": text}

@@ -126,10 +126,11 @@ class _Answer:
 
     async def _stream(self, chunks: AsyncIterator[Chunk]) -> None:
         async for chunk in chunks:
-            event = self._head | {"choices": [await self._render(chunk)]}
-            if self._options.include_usage:
-                event["usage"] = self._usage() if self._options.continuous_usage_stats else None
-            await self._exchange.event(event)
+            for part in self._order.choices.events(chunk):
+                event = self._head | {"choices": [await self._render(part)]}
+                if self._options.include_usage:
+                    event["usage"] = self._usage() if self._options.continuous_usage_stats else None
+                await self._exchange.event(event)
         if self._options.include_usage:
             await self._exchange.event(self._head | {"choices": [], "usage": self._usage()})
         await self._exchange.end_events()
