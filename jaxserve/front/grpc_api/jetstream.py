@@ -7,11 +7,11 @@ from jaxserve.compat import jetstream_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported
 from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.params import Range, SamplingParams
+from jaxserve.core.params import Prompt, Range, SamplingParams
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
-from jaxserve.front.tokenizer import Tokenizer
+from jaxserve.front.tokenizer import Encoding, Tokenizer
 
 _LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapters"}
 
@@ -26,7 +26,8 @@ class Orchestrator:
             engine, with_text = visit.engine, request.HasField("text_content")
             refuse_unsupported(request, _LACKING)
             params = _sampling(request, engine.model.start.options.generation_config)
-            async with visit.generate([await _prompt(request, engine)], params, priority=request.priority) as stream:
+            prompt, encoding = _prompt(request, engine), Encoding(add_special_tokens=not request.has_bos)
+            async with visit.generate([prompt], params, priority=request.priority, encoding=encoding) as stream:
                 async for chunk in stream:
                     reply = pb.DecodeResponse()
                     samples = [reply.stream_content.samples.add() for _ in range(params.n or 1)]
@@ -47,16 +48,14 @@ def _sampling(request: pb.DecodeRequest, generation_config: str) -> SamplingPara
     return SamplingParams(max_tokens=request.max_tokens or None, n=samples)
 
 
-async def _prompt(request: pb.DecodeRequest, engine: EngineClient) -> list[int]:
-    start = _start_ids(engine.model.tokenizer)
+def _prompt(request: pb.DecodeRequest, engine: EngineClient) -> Prompt:
     match request.WhichOneof("content"):
         case "text_content":
-            ids = (await engine.tokenize(request.text_content.text))[len(start) :]
+            return request.text_content.text
         case "token_content":  # cut, so that refusing a huge one takes no time
             ids = list(request.token_content.token_ids[: engine.ready.shapes.context + 1])
-        case _:
-            raise InvalidArgument("the request has no prompt; set one of text_content, token_content")
-    return ids if request.has_bos or not ids else [*start, *ids]
+            return ids if request.has_bos or not ids else [*_start_ids(engine.model.tokenizer), *ids]
+    raise InvalidArgument("the request has no prompt; set one of text_content, token_content")
 
 
 @cache

@@ -14,12 +14,14 @@ from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.outputs import Chunk
+from jaxserve.core.params import Prompt
 from jaxserve.core.version import VERSION
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
 from jaxserve.front.metrics import Metrics
-from jaxserve.front.visit import Visit
+from jaxserve.front.stream import Stream
 
 PIECE = 2**16  # bytes of the tokenizer's zip in a message
 RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
@@ -38,33 +40,36 @@ class VllmEngine:
     def __init__(self, gate: Gate) -> None:
         self._gate, self._began, self._rates = gate, time.monotonic(), _Rates(gate.metrics)
         self._salt = ""  # a flush changes it, which puts the cached pages out of reach
-        self._unstarted: dict[Visit, int] = {}  # the prompt's length, for calls with no token yet; oldest first
+        self._unstarted: dict[Stream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
         self._zip, self._zipping = b"", asyncio.Lock()
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         with self._gate.visit("vllm", request.request_id) as visit:
             engine, params = visit.engine, vllm_convert.sampling_of(request)
-            ids = await _prompt(request, engine)
-            replies = vllm_convert.Replies(params, len(ids))
-            self._unstarted[visit] = len(ids)
-            try:
-                async with visit.generate([ids], params, cache_salt=self._salt) as stream:
-                    async for chunk in stream:
-                        self._unstarted.pop(visit, None)
-                        if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
-                            await asyncio.to_thread(replies.set_prompt_logprobs, chunk.prompt_logprobs)
-                        message = replies.add(chunk)
-                        if not request.stream:
-                            await asyncio.sleep(0)  # there is no write to let others run
-                        elif chunk.token_ids:
-                            await write(context, message)
-                        if request.stream and chunk.finish_reason:
-                            await write(context, replies.completes[chunk.index])
-            finally:
-                self._unstarted.pop(visit, None)
+            async with visit.generate([await _prompt(request, engine)], params, cache_salt=self._salt) as stream:
+                replies = vllm_convert.Replies(params, len(stream.prompts[0]))
+                chunk: Chunk | None = await self._first_chunk(stream)
+                if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
+                    await asyncio.to_thread(replies.set_prompt_logprobs, chunk.prompt_logprobs)
+                while chunk:
+                    message = replies.add(chunk)
+                    if not request.stream:
+                        await asyncio.sleep(0)  # there is no write to let others run
+                    if request.stream and chunk.token_ids:
+                        await write(context, message)
+                    if request.stream and chunk.finish_reason:
+                        await write(context, replies.completes[chunk.index])
+                    chunk = await anext(stream, None)
             for message in () if request.stream else replies.completes:
                 await write(context, message)
+
+    async def _first_chunk(self, stream: Stream) -> Chunk:
+        self._unstarted[stream] = len(stream.prompts[0])
+        try:
+            return await anext(stream)
+        finally:
+            del self._unstarted[stream]
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
@@ -167,13 +172,15 @@ class VllmEngine:
     SubscribeKvEvents = _lacking("SubscribeKvEvents", "KV cache events")
 
 
-async def _prompt(request: pb.GenerateRequest, engine: EngineClient) -> list[int]:
+async def _prompt(request: pb.GenerateRequest, engine: EngineClient) -> Prompt:
     keep = vllm_convert.tokens_to_keep(request.sampling_params, engine.ready.shapes.context)
     match request.WhichOneof("input"):
         case "tokenized":
             return list(request.tokenized.input_ids[-keep:])
-        case "text":
+        case "text" if request.sampling_params.HasField("truncate_prompt_tokens"):
             return (await engine.tokenize(request.text))[-keep:]
+        case "text":
+            return request.text
     raise InvalidArgument("the request has no prompt; set one of tokenized, text")
 
 
