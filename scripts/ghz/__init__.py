@@ -1,0 +1,1 @@
+"""The load test that `scripts/loadtest` runs, and its ready ghz configs."""
