@@ -1,0 +1,191 @@
+"""The commands of `scripts/tpu-vm`. Each can be run again, and whatever can be refused is refused before renting."""
+
+import socket
+import sys
+from argparse import Namespace
+
+import msgspec
+
+from jaxserve.core.errors import Error, InvalidArgument
+from scripts.deploy import say
+from scripts.deploy.access import grant_bucket, refuse_open_firewall
+from scripts.deploy.bundle import Source, pack
+from scripts.deploy.disk import Disk
+from scripts.deploy.gcloud import Gcloud
+from scripts.deploy.machines import Facts, Machine, Tpu, find_machine, find_tpu, machine_for
+from scripts.deploy.model import Needs, check_model, on_the_vm
+from scripts.deploy.remote import Remote
+from scripts.deploy.settings import LOOPBACK, Changes, Settings, check_complete
+
+
+def create(arguments: Namespace) -> None:
+    tpu, changes = find_tpu(arguments.tpu), Changes(arguments.server_flags, arguments.internal)
+    gcloud, source = _gcloud(arguments), Source()
+    machine, disk = machine_for(gcloud, arguments.name, tpu), Disk(gcloud, arguments.name)
+    disk.check(tpu)
+    if facts := machine.facts:
+        if not facts.ours:
+            raise InvalidArgument(f"{machine.name} was not made by this script; use `deploy`, or another name")
+        if (facts.type, facts.spot) != (tpu.google_name, arguments.spot):
+            raise InvalidArgument(f"{machine.name} is already {_describe(facts)}; `delete --keep-disk` gives it back")
+
+    settings, needs = changes.applied_to(Settings()), Needs()
+    if not disk.gb:  # otherwise the disk has the rest of the settings
+        check_complete(settings)
+        if on_the_vm(settings.options.model):
+            raise InvalidArgument(f"a new VM has no folder {settings.options.model}; start with a Hugging Face id")
+    if not machine.ready:
+        needs = _check(gcloud, settings, tpu, Facts("", "", network=arguments.network), arguments.disk_gb)
+    if arguments.bucket:
+        grant_bucket(gcloud, arguments.bucket, arguments.service_account, machine.facts)
+    if not machine.ready:
+        _rent(machine, disk, tpu, needs, arguments)
+    Remote(machine).wait_for_ssh()
+    _install(machine, disk, source, changes, arguments)
+
+
+def deploy(arguments: Namespace) -> None:
+    changes = Changes(arguments.server_flags, arguments.internal)
+    machine = _running(arguments)
+    _install(machine, Disk(machine.gcloud, machine.name), Source(), changes, arguments)
+
+
+def status(arguments: Namespace) -> None:
+    machine = _running(arguments, failure=Error)
+    assert machine.facts
+    _row("vm", f"{machine.name} in {machine.gcloud.zone}, {_describe(machine.facts)}, {machine.facts.state}")
+    settings = _deployed(machine, failure=Error)
+    options, found = settings.options, Remote(machine).status(settings)
+    if arguments.dry_run:
+        return
+    host = found["Address"].partition(" ")[0] if settings.internal else LOOPBACK
+    guards = " with TLS" * bool(options.tls_cert) + ", key required" * bool(options.api_key)
+    _row("model", options.model)
+    _row("version", found["Version"])
+    _row("listens", f"gRPC on {host}:{options.port}, HTTP on {host}:{options.http_port}{guards}")
+    _row("service", f"{found['ActiveState']} ({found['SubState']}), {found['NRestarts']} restarts")
+    if options.tls_client_ca:
+        _row("health", "not asked, since that takes a client's certificate")
+        healthy = found["ActiveState"] == "active"
+    else:
+        _row("health", found["Health"] or "no answer")
+        healthy = '"SERVING"' in found["Health"]
+    if not healthy:
+        raise Error(f"the server is not serving; see `{_command('logs', machine)}`")
+
+
+def logs(arguments: Namespace) -> None:
+    Remote(_running(arguments)).logs(arguments.lines, arguments.follow)
+
+
+def tunnel(arguments: Namespace) -> None:
+    machine = _running(arguments)
+    options = _deployed(machine).options
+    grpc, http = arguments.port or options.port, arguments.http_port or options.http_port
+    if grpc == http:
+        raise InvalidArgument(f"--port and --http-port are both {grpc}; change one")
+    for flag, port in ("--port", grpc), ("--http-port", http):
+        try:
+            socket.create_server((LOOPBACK, port)).close()
+        except OSError:
+            raise InvalidArgument(f"port {port} of this machine is not free; choose another with {flag}") from None
+    say(f"gRPC on {LOOPBACK}:{grpc}, HTTP on http{'s' * bool(options.tls_cert)}://{LOOPBACK}:{http}; Ctrl-C ends this")
+    Remote(machine).tunnel({grpc: options.port, http: options.http_port})
+
+
+def delete(arguments: Namespace) -> None:
+    gcloud = _gcloud(arguments)
+    machine, disk = find_machine(gcloud, arguments.name, arguments.tpu), Disk(gcloud, arguments.name)
+    if machine.facts and not machine.facts.ours:
+        raise InvalidArgument(f"{machine.name} was not made by this script, so delete it with gcloud")
+    doomed: list[Machine | Disk] = [machine] if machine.facts else []
+    if (disk.gb or gcloud.dry_run) and not arguments.keep_disk:
+        doomed.append(disk)
+    names = " and ".join(thing.name for thing in doomed)
+    if not doomed:
+        say(f"there is no {machine.name} to delete in {gcloud.zone} of {gcloud.project}")
+    elif not (arguments.yes or arguments.dry_run):
+        if not sys.stdin.isatty():
+            raise InvalidArgument(f"this would delete {names}; give --yes")
+        print(f"Delete {names} in {gcloud.zone} of {gcloud.project}? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise Error("nothing was deleted")
+    for thing in doomed:
+        thing.delete()
+    if disk.gb and arguments.keep_disk:
+        say(f"the disk {disk.name} is kept, and billed, until `{_command('delete', machine)}`")
+
+
+def _check(gcloud: Gcloud, settings: Settings, tpu: Tpu, place: Facts, disk_gb: int | None) -> Needs:
+    options = settings.options
+    if settings.internal:
+        refuse_open_firewall(gcloud, place.network, place.tags, (options.port, options.http_port))
+    needs = check_model(options, tpu, settings.token) if options.model else Needs()
+    return needs._replace(disk_gb=max(needs.disk_gb, disk_gb or 0))
+
+
+def _rent(machine: Machine, disk: Disk, tpu: Tpu, needs: Needs, arguments: Namespace) -> None:
+    if new_disk := not disk.gb:
+        disk.create(tpu, needs.disk_gb)
+    try:
+        machine.bring_up(tpu, disk.name, arguments)
+    except Error:
+        # The next try is likely to be in another zone, and would leave an empty disk here to be billed.
+        if new_disk and machine_for(machine.gcloud, machine.name, tpu).facts is None:
+            disk.delete()
+        raise
+
+
+def _install(machine: Machine, disk: Disk, source: Source, changes: Changes, arguments: Namespace) -> None:
+    assert machine.facts
+    tpu, remote = find_tpu(machine.facts.type), Remote(machine)
+    if machine.facts.ours:
+        remote.mount_disk()
+    old = None if arguments.reset else remote.read_settings()
+    settings = changes.applied_to(old or Settings())
+    if not arguments.dry_run:  # which does not know the old settings
+        check_complete(settings)
+    needs = _check(machine.gcloud, settings, tpu, machine.facts, arguments.disk_gb)
+    if machine.facts.ours and needs.disk_gb > disk.gb > 0:
+        disk.resize(needs.disk_gb)
+        remote.mount_disk()
+    if not arguments.dry_run:
+        secrets = ["your Hugging Face token"] * bool(needs.token) + ["an API key"] * bool(settings.options.api_key)
+        say(f"sending {' and '.join([f'version {source.version}', *secrets])}")
+    remote.install(pack(source, msgspec.structs.replace(settings, token=needs.token)))
+    if not arguments.dry_run:
+        say(f"{machine.name} is serving {settings.options.model}; reach it with `{_command('tunnel', machine)}`")
+
+
+def _gcloud(arguments: Namespace) -> Gcloud:
+    return Gcloud(arguments.project, arguments.zone, arguments.dry_run)
+
+
+def _running(arguments: Namespace, failure: type[Error] = InvalidArgument) -> Machine:
+    gcloud = _gcloud(arguments)
+    machine = find_machine(gcloud, arguments.name, arguments.tpu)
+    if machine.facts is None and Disk(gcloud, machine.name).gb:
+        raise failure(f"{machine.name} was preempted or deleted, and its disk is kept; `create` brings it back")
+    if machine.facts is None:
+        raise InvalidArgument(f"there is no {machine.name} in {gcloud.zone} of {gcloud.project}; check --zone")
+    if not machine.ready:
+        raise failure(f"{machine.name} is {machine.facts.state}; `create` waits for it or brings it back")
+    return machine
+
+
+def _deployed(machine: Machine, failure: type[Error] = InvalidArgument) -> Settings:
+    if (settings := Remote(machine).read_settings()) is None and not machine.gcloud.dry_run:
+        raise failure(f"{machine.name} has no server yet; run `{_command('deploy', machine)} --model MODEL`")
+    return settings or Settings()
+
+
+def _describe(facts: Facts) -> str:
+    return f"a {'spot ' * facts.spot}{facts.type}"
+
+
+def _command(word: str, machine: Machine) -> str:
+    return f"scripts/tpu-vm {word} {machine.name} --zone {machine.gcloud.zone} --project {machine.gcloud.project}"
+
+
+def _row(label: str, text: str) -> None:
+    print(f"{label:<8} {text}", flush=True)

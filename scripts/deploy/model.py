@@ -1,0 +1,87 @@
+"""Asks Hugging Face about a model, so that one that cannot be served costs no rent and no downtime."""
+
+import math
+import tempfile
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.families import find_family
+from jaxserve.core.files import read_json_object
+from jaxserve.core.options import Options
+from jaxserve.sim.chips import CHIPS
+from scripts.deploy.machines import Tpu
+
+BASE_GB = 50  # for the environments and the compile cache
+
+
+class Needs(NamedTuple):
+    disk_gb: int = BASE_GB
+    token: str | None = None  # only if a repository asks for it
+
+
+class _Answer(NamedTuple):
+    content: dict[str, Any]
+    info: Any
+    token: str | None
+
+
+def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
+    from huggingface_hub import get_token
+
+    tokens, needed = list(filter(None, [get_token(), earlier_token])), None
+    if options.tokenizer and not on_the_vm(options.tokenizer):
+        needed = _ask(options.tokenizer, None, "tokenizer_config.json", tokens).token
+    if on_the_vm(options.model):
+        return Needs(token=needed)
+
+    config, info, used = _ask(options.model, options.revision, "config.json", tokens)
+    find_family(config.get("model_type"))
+    if config.get("quantization_config"):
+        raise InvalidArgument(f"{options.model} is quantized; give the model that it was made from")
+    stored = sum(file.size or 0 for file in info.siblings if fnmatchcase(file.rfilename, "model*.safetensors"))
+    if options.load_format == "dummy":
+        stored = 0
+    elif not stored:
+        raise InvalidArgument(f"{options.model} has no weights in safetensors")
+
+    weights_gb = (info.safetensors.total if info.safetensors else 0) * (4 if options.dtype == "float32" else 2) / 1e9
+    if weights_gb > (memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or 8, tpu.chips)):
+        raise InvalidArgument(
+            f"the weights of {options.model} take {weights_gb:.0f} GB, and its chips would have {memory_gb:.0f}; "
+            "use a larger --tpu"
+        )
+    return Needs(BASE_GB + math.ceil(2 * stored / 2**30), used or needed)  # room for the next revision too
+
+
+def on_the_vm(name: str) -> bool:
+    return name.startswith("/")
+
+
+def _ask(repository: str, revision: str | None, file: str, tokens: list[str]) -> _Answer:
+    """With no token first. A gated model describes itself to anyone, so only a download proves access."""
+    from huggingface_hub import HfApi, errors
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    for token in None, *tokens:
+        api = HfApi(token=token or False)
+        try:
+            info = api.model_info(repository, revision=revision, files_metadata=True, timeout=30)
+            with tempfile.TemporaryDirectory() as folder:
+                path = api.hf_hub_download(repository, file, revision=revision, cache_dir=folder)
+                return _Answer(read_json_object(Path(path)), info, token)
+        except errors.GatedRepoError:
+            remedy = "with the account of your token" if token else "and set HF_TOKEN"
+            problem = f"{repository} is gated: accept its terms on huggingface.co {remedy}"
+        except errors.RevisionNotFoundError:
+            problem = f"{repository} has no revision {revision}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = f"Hugging Face has no model {repository}; check the name, or HF_TOKEN if it is private"
+        except errors.RemoteEntryNotFoundError:
+            problem = f"{repository} has no {file}"
+        except Exception as error:  # the network's errors have no common base, and one may quote a header
+            cause = str(error).replace(token, "...") if token else error
+            problem = f"could not check {repository} on Hugging Face: {brief(cause, 160)}"
+    raise InvalidArgument(problem)
