@@ -22,8 +22,11 @@ ROOT = Path(__file__).parent.parent
 
 def test_stubs_are_fresh(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/make_stubs.py", tmp_path], check=True)
-    made = {path.name: path.read_text() for path in (tmp_path / "jaxserve/v1").iterdir()}
-    assert made and made == {path.name: path.read_text() for path in (ROOT / "jaxserve/v1").glob("*_pb2*")}
+    made, kept = (
+        {path.relative_to(root): path.read_text() for path in root.glob("jaxserve/*/*_pb2*")}
+        for root in (tmp_path, ROOT)
+    )
+    assert made and made == kept
 
 
 def test_python_and_the_proto_have_the_same_sampling_fields_and_every_scalar_has_presence():

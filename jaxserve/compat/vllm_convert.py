@@ -49,15 +49,15 @@ def tokens_to_keep(given: pb.SamplingParams, context: int) -> int:
 
 
 class Replies:
-    """One call's messages. `completes` grow a chunk at a time, so that a long answer is never converted at once."""
+    """One call's messages. A sample's last one grows by chunks, so that a long answer is never converted at once."""
 
-    def __init__(self, params: SamplingParams, prompt_tokens: int) -> None:
-        self._params, self._prompt_tokens = params, prompt_tokens
-        self._prompt_logprobs: pb.InputLogProbs | None = None
-        self.completes = [
-            pb.GenerateResponse(complete=pb.GenerateComplete(index=index, prompt_tokens=prompt_tokens))
+    def __init__(self, params: SamplingParams, prompt_tokens: int, stream: bool) -> None:
+        self._params, self._prompt_tokens, self._stream = params, prompt_tokens, stream
+        self._prompt_logprobs = b""  # serialized, which is smaller and quicker to copy
+        self._wholes = {
+            index: pb.GenerateResponse(complete=pb.GenerateComplete(index=index, prompt_tokens=prompt_tokens))
             for index in range(params.n or 1)
-        ]
+        }
 
     def set_prompt_logprobs(self, entries: Sequence[Logprob]) -> None:
         """Slow for a long prompt. The engine gives them once, and vLLM's clients expect them with every sample."""
@@ -65,17 +65,16 @@ class Replies:
             token_ids=[entry.token_id for entry in entries],
             token_logprobs=[pb.InputTokenLogProb(value=entry.logprob) for entry in entries],
             top_logprobs=list(map(_top, entries)) if self._params.prompt_logprobs else None,
-        )
+        ).SerializeToString()
 
     def add(self, chunk: Chunk) -> pb.GenerateResponse:
         """Return the chunk's own message."""
-        reply, whole = pb.GenerateResponse(), self.completes[chunk.index].complete
+        reply, whole = pb.GenerateResponse(), self._wholes[chunk.index].complete
         new = reply.chunk
         new.index, new.prompt_tokens, new.completion_tokens = chunk.index, self._prompt_tokens, len(chunk.token_ids)
         new.token_ids.extend(chunk.token_ids)
-        if self._prompt_logprobs and not whole.output_ids:
-            new.input_logprobs.CopyFrom(self._prompt_logprobs)
-            whole.input_logprobs.CopyFrom(self._prompt_logprobs)
+        if self._stream and self._prompt_logprobs and not whole.output_ids:
+            new.input_logprobs.MergeFromString(self._prompt_logprobs)
         if entries := chunk.logprobs:
             new.output_logprobs.token_ids.extend(chunk.token_ids)
             new.output_logprobs.token_logprobs.extend(entry.logprob or 0 for entry in entries)
@@ -89,6 +88,13 @@ class Replies:
             whole.matched_stop_str = chunk.matched_stop
         elif chunk.finish_reason is FinishReason.STOP and whole.output_ids[-1] in (self._params.stop_token_ids or ()):
             whole.matched_token_id = whole.output_ids[-1]
+        return reply
+
+    def complete(self, index: int) -> pb.GenerateResponse:
+        """The prompt's logprobs join only now, or there would be `n` copies at once."""
+        reply = self._wholes.pop(index)
+        if self._prompt_logprobs:
+            reply.complete.input_logprobs.MergeFromString(self._prompt_logprobs)
         return reply
 
 

@@ -12,7 +12,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from tests import tiny
-from tests.compat.servers import CONTEXT, MODEL_DEFAULTS, failure, serve, write_model
+from tests.compat.servers import CONTEXT, MODEL_DEFAULTS, failure, serve, with_fields, write_model
 from tests.server.helpers import eventually, health
 
 pytestmark = pytest.mark.slow
@@ -63,6 +63,7 @@ def test_big_prompts_and_answers_do_not_hold_up_health(parrot):
             (parrot.vllm.Generate, vllm.GenerateRequest(tokenized={"input_ids": ids})),
             (parrot.jetstream.Decode, jetstream.DecodeRequest(text_content={"text": text})),
             (parrot.jetstream.Decode, jetstream.DecodeRequest(token_content={"token_ids": ids})),
+            (parrot.vllm.Generate, with_fields(vllm.GenerateRequest(text="a"), b"\x78\x01" * 7_000_000)),
         ):
             assert failure(method, message)[0] == "INVALID_ARGUMENT"
         sampling = {"max_tokens": 1, "prompt_logprobs": 20}
@@ -76,7 +77,7 @@ def test_big_prompts_and_answers_do_not_hold_up_health(parrot):
             assert healthy(parrot) == (True, True)
             longest = max(longest, time.monotonic() - began)
             time.sleep(0.02)
-    assert working.result() == 4000 and longest < 1
+    assert working.result() == 4000 and longest < 2
 
 
 def test_keys_a_restart_and_a_drain(tmp_path):

@@ -129,6 +129,7 @@ def test_a_negative_seed_is_a_seed_but_minus_one_is_none(parrot):
 def test_truncation_keeps_the_end_of_the_prompt(parrot):
     assert complete(parrot, truncate_prompt_tokens=2, max_tokens=2).output_ids == [11, 12]
     assert complete(parrot, "abc", truncate_prompt_tokens=2, max_tokens=2).output_ids == ids_of("bc")
+    assert complete(parrot, [10] * 100_000, truncate_prompt_tokens=2).prompt_tokens == 2
     assert complete(parrot, truncate_prompt_tokens=9).prompt_tokens == 3
     whole = complete(parrot, [10] * CONTEXT + [11, tiny.END], truncate_prompt_tokens=-1, max_tokens=CONTEXT - 2)
     assert (whole.prompt_tokens, whole.output_ids) == (2, [11, tiny.END])
@@ -156,6 +157,7 @@ def test_values_that_ask_for_nothing_pass(parrot):
         ("data_parallel_rank", request(fields={"data_parallel_rank": 1})),
         ("field 15 of GenerateRequest", with_fields(request(), b"\x78\x01")),
         ("field 31 of SamplingParams", with_fields(request(), b"\x22\x03\xf8\x01\x01")),
+        ("a field of GenerateRequest", with_fields(request(), b"\x78\x01" * 40000)),
         ("logprobs", request(logprobs=-1)),
         ("max_tokens", request(max_tokens=0)),
         ("max_tokens", request(max_tokens=CONTEXT)),

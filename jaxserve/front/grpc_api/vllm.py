@@ -48,7 +48,7 @@ class VllmEngine:
         with self._gate.visit("vllm", request.request_id) as visit:
             engine, params = visit.engine, vllm_convert.sampling_of(request)
             async with visit.generate([await _prompt(request, engine)], params, cache_salt=self._salt) as stream:
-                replies = vllm_convert.Replies(params, len(stream.prompts[0]))
+                replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
                     await asyncio.to_thread(replies.set_prompt_logprobs, chunk.prompt_logprobs)
@@ -59,10 +59,11 @@ class VllmEngine:
                     if request.stream and chunk.token_ids:
                         await write(context, message)
                     if request.stream and chunk.finish_reason:
-                        await write(context, replies.completes[chunk.index])
+                        await write(context, replies.complete(chunk.index))
                     chunk = await anext(stream, None)
-            for message in () if request.stream else replies.completes:
-                await write(context, message)
+            if not request.stream:
+                for index in range(params.n or 1):
+                    await write(context, replies.complete(index))
 
     async def _first_chunk(self, stream: Stream) -> Chunk:
         self._unstarted[stream] = len(stream.prompts[0])
