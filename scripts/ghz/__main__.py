@@ -44,7 +44,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--concurrency", type=_whole(10**5), metavar="N", help="calls at once; for a ramp, at its top")
     add("--json", type=user_path, metavar="FILE", help="also write the result here")
     add("--tls", action="store_true", help="use TLS; any of the next three implies it")
-    for name, help in ("ca", "the authority that signed the server"), ("cert", "a client's"), ("key", "and its key"):
+    for name, help in (
+        ("ca", "trust these certificates, and not the system's"),
+        ("cert", "this client's certificate, for mutual TLS"),
+        ("key", "its private key"),
+    ):
         add(f"--tls-{name}", type=os.path.expanduser, default="", metavar="PEM", help=help)
     return parser.parse_args(argv)
 
@@ -58,9 +62,8 @@ def _check_output(path: Path, scenario: str) -> None:
 
 def _load(arguments: argparse.Namespace) -> bool:
     scenario = Scenario(arguments.scenario, arguments.duration, arguments.rate, arguments.concurrency)
-    api_key = os.environ.get("JAXSERVE_API_KEY", "").split(",")[0].strip()  # the server's may list several
-    pems = arguments.tls_ca, arguments.tls_cert, arguments.tls_key
-    target = Target(arguments.server, arguments.http_port, api_key, arguments.tls or any(pems), *pems)
+    tls = arguments.tls, arguments.tls_ca, arguments.tls_cert, arguments.tls_key
+    target = Target(arguments.server, arguments.http_port, *tls)
     if arguments.json:
         _check_output(arguments.json, arguments.scenario)
     ghz, model = find_ghz(), target.model()

@@ -80,7 +80,7 @@ def run_ghz(ghz: str, scenario: Scenario, target: Target, before: Counts) -> Run
 
 
 def _follow(process: subprocess.Popen[bytes], scenario: Scenario, target: Target, readings: list[Reading]) -> None:
-    began, before = readings[0]
+    began = readings[0].time
     for stage in range(1, len(scenario.stages)):
         with suppress(subprocess.TimeoutExpired):
             process.wait(began + stage * scenario.stage_seconds - time.monotonic())
@@ -88,7 +88,7 @@ def _follow(process: subprocess.Popen[bytes], scenario: Scenario, target: Target
         readings.append(Reading(time.monotonic(), target.scrape()))
     process.wait()
     ended, after = time.monotonic(), target.scrape()
-    while scenario.cancels and is_idle(before) and not is_idle(after) and time.monotonic() < ended + SETTLE_SECONDS:
+    while scenario.cancels and not is_idle(after) and time.monotonic() < ended + SETTLE_SECONDS:
         time.sleep(0.05)
         after = target.scrape()
     readings.append(Reading(ended, after))

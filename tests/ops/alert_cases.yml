@@ -205,11 +205,11 @@ tests:
     interval: 1m
     input_series:
       - {series: 'jaxserve_unauthenticated_total{job="jaxserve", instance="bad"}', values: 0+600x20}
-      - {series: 'jaxserve_unauthenticated_total{job="jaxserve", instance="good"}', values: 0+50x20}
+      - {series: 'jaxserve_unauthenticated_total{job="jaxserve", instance="good"}', values: 0+59x20}
     alert_rule_test:
       - {alertname: JaxserveWrongKeys, eval_time: 10m}
       - alertname: JaxserveWrongKeys
-        eval_time: 11m
+        eval_time: 20m
         exp_alerts:
           - exp_labels: {job: jaxserve, instance: bad, severity: warning}
             exp_annotations: {summary: "bad refuses many keys. A client has an old one, or someone is guessing."}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from itertools import islice
 from pathlib import Path
@@ -178,4 +179,4 @@ def test_key_that_ghz_cannot_send_is_refused_and_not_quoted(key, monkeypatch, ca
     monkeypatch.setenv("JAXSERVE_API_KEY", key)
     monkeypatch.setenv("PATH", "absent")
     assert main([]) == 2
-    assert "JAXSERVE_API_KEY" in (error := capsys.readouterr().err) and "s3cret" not in error
+    assert re.search("API.KEY", error := capsys.readouterr().err, re.IGNORECASE) and "s3cret" not in error

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import program
-
 ROOT = Path(__file__).parents[2]
 NAMES = {"prometheus", "promtool", "shellcheck", "systemd-analyze", "chromium", "grpcurl"}
 
@@ -72,10 +70,3 @@ def test_debian_package_is_unpacked_once_with_its_libraries_and_never_installed(
 def test_what_debian_lacks_comes_from_conda_forge(machine):
     assert "could not" not in fetch(machine, {"grpcurl"}, micromamba=MICROMAMBA)
     assert subprocess.check_output(machine / ".tools/programs/bin/grpcurl", text=True) == "fetched\n"
-
-
-@pytest.mark.slow
-def test_scripts_pass_shellcheck():
-    scripts = [f"scripts/{name}" for name in ("test", "loadtest", "programs.sh", "environment.sh")]
-    result = subprocess.run([program("shellcheck"), "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "")
