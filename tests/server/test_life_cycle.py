@@ -1,32 +1,26 @@
-"""Starting, stopping, and losing the engine."""
+"""Starting and stopping."""
 
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
 import psutil
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from jaxserve import Client, Error, SamplingParams
+from jaxserve.core.outputs import collect
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from scripts.bench.server import SERVE, Server
 from tests import tiny
-from tests.scripted import script
-from tests.server.helpers import eventually, health, scripted_server
+from tests.scripted import script, usual_token
+from tests.server.helpers import eventually, gone, health, http, scripted_server
 
 pytestmark = pytest.mark.slow
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_real_server_from_warming_up_to_sigterm(tiny_llama):
@@ -61,50 +55,49 @@ def test_real_server_from_warming_up_to_sigterm(tiny_llama):
         assert server.process.wait(30) == 0 and gone(engine) and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize(
-    ("fate", "cause"), [("crash", "scripted crash"), ("hang", "no step in 3 s"), ("killed", "signal 9")]
-)
-def test_lost_engine_flips_health_and_ends_the_streams_and_the_server(tiny_llama, fate, cause):
-    with scripted_server(tiny_llama, "--watchdog-seconds", 3) as server, Client(server.address) as client:
-        engine, channel = server.engine, grpc.insecure_channel(server.address)
-        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
-        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-        with pytest.raises(Error, match=f"lost its engine .*{cause}") as caught:
-            for _ in client.stream("a", cache_salt=script(delay=0.05, **{fate: 3})):
-                if fate == "killed" and not gone(engine):
-                    engine.kill()
-        assert caught.value.code == "UNAVAILABLE"
-        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        channel.close()
-        assert server.process.wait(30) == 1 and gone(engine)
-        assert cause in server.log.splitlines()[-1]
+def test_sigterm_flips_health_refuses_new_calls_and_finishes_open_ones_through_a_restart(tiny_llama):
+    slow = script(delay=0.02)
+    with (
+        scripted_server(tiny_llama) as server,
+        Client(server.address) as client,
+        http(server) as web,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        whole = threads.submit(web.post, "/v1/completions", json={"prompt": "a", "max_tokens": 70, "cache_salt": slow})
+        eventually(lambda: client.stats().running)
+        stream = client.stream("a", SamplingParams(max_tokens=50), cache_salt=slow)
+        chunks = [next(stream) for _ in range(3)]
+        server.engine.suspend()
+        server.process.terminate()
+        eventually(lambda: health(server) == ("NOT_SERVING", 503))
+        with pytest.raises(Error, match="stopping") as caught:
+            client.generate("a")
+        assert (caught.value.code, web.post("/v1/completions", json={"prompt": "a"}).status_code) == (
+            "UNAVAILABLE",
+            503,
+        )
+        server.engine.kill()
+        assert collect([*chunks, *stream]).token_ids == list(map(usual_token, range(50)))
+        assert whole.result().json()["usage"]["completion_tokens"] == 70
+        assert server.process.wait(20) == 0 and "Traceback" not in server.log
+        assert server.log.count("SERVING") == 1
 
 
-def test_watchdog_leaves_an_idle_server_alone_but_not_a_stall_whose_caller_has_left(tiny_llama):
-    with scripted_server(tiny_llama, "--watchdog-seconds", 2) as server, Client(server.address, timeout=1) as client:
-        client.generate("a", SamplingParams(max_tokens=2))
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(4)
-        with pytest.raises(Error):
-            client.generate("a", cache_salt=script(hang=0))
-        assert server.process.wait(30) == 1
-
-
-def test_engine_ends_with_a_killed_front_even_in_mid_step(tiny_llama):
-    with scripted_server(tiny_llama) as server, Client(server.address) as client:
-        engine, stream = server.engine, client.stream("a", cache_salt=script(hang=1))
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 600), (signal.SIGTERM, 0.5)])
+def test_ctrl_c_or_the_end_of_a_drain_ends_open_streams_with_a_reason(tiny_llama, number, seconds):
+    slow = script(delay=0.2)
+    with (
+        scripted_server(tiny_llama, "--drain-seconds", seconds) as server,
+        Client(server.address) as client,
+        http(server) as web,
+        web.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True, "cache_salt": slow}) as reply,
+    ):
+        stream = client.stream("a", cache_salt=slow)
         next(stream)
-        server.process.kill()
-        eventually(lambda: gone(engine))
-
-
-def test_ctrl_c_ends_open_streams_with_a_reason(tiny_llama):
-    with scripted_server(tiny_llama) as server, Client(server.address) as client:
-        stream = client.stream("a", cache_salt=script(delay=0.2))
-        next(stream)
-        server.process.send_signal(signal.SIGINT)
+        server.process.send_signal(number)
         with pytest.raises(Error, match="stopping"):
             list(stream)
+        assert b'"message":"the server is stopping"' in reply.read()
         assert server.process.wait(30) == 0 and "Traceback" not in server.log
 
 
