@@ -63,7 +63,8 @@ from_conda_forge() {
 
 fetch_program() {
     case $1 in
-    prometheus | promtool) from_debian "$1" prometheus "usr/bin/$1" || from_conda_forge "$1" prometheus ;;
+    prometheus) from_debian "$1" prometheus usr/bin/prometheus || from_conda_forge "$1" prometheus ;;
+    promtool) from_debian "$1" prometheus usr/bin/promtool ;; # conda-forge's package leaves it out
     shellcheck) from_debian "$1" shellcheck usr/bin/shellcheck || from_conda_forge "$1" shellcheck ;;
     systemd-analyze) from_debian "$1" systemd usr/bin/systemd-analyze ;;
     chromium) from_debian "$1" chromium usr/lib/chromium/chromium ;; # usr/bin has a launcher with absolute paths
