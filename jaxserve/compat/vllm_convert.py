@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported, unsupported
 from jaxserve.core import limits
-from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob
 from jaxserve.core.params import SamplingParams
 
@@ -35,17 +34,6 @@ def sampling_of(request: pb.GenerateRequest) -> SamplingParams:
     if given.HasField("seed") and given.seed != -1:
         values["seed"] = given.seed % 2**64
     return SamplingParams(**values)
-
-
-def tokens_to_keep(given: pb.SamplingParams, context: int) -> int:
-    """From the prompt's end. It is at most one past the context, so that refusing a huge prompt takes no time."""
-    if not given.HasField("truncate_prompt_tokens"):
-        return context + 1
-    if given.truncate_prompt_tokens == -1:
-        return max(context - max(given.max_tokens, given.min_tokens, 1), 1)
-    if given.truncate_prompt_tokens < 1:
-        raise InvalidArgument(f"truncate_prompt_tokens must be -1 or at least 1, not {given.truncate_prompt_tokens}")
-    return min(given.truncate_prompt_tokens, context + 1)
 
 
 class Replies:

@@ -149,6 +149,15 @@ def check_labels(request_id: Any, priority: Any, cache_salt: Any) -> None:
             raise InvalidArgument(f"{name} has {len(label)} characters; the limit is {limits.LABEL_CHARACTERS}")
 
 
+def tokens_to_keep(truncate: int | None, params: SamplingParams, context: int) -> int | None:
+    """Reads vLLM's `truncate_prompt_tokens`, where -1 is as many as leave room for the output."""
+    if truncate == -1:
+        return max(context - max(params.max_tokens or 1, params.min_tokens or 0), 1)
+    if truncate is not None and truncate < 1:
+        raise InvalidArgument(f"truncate_prompt_tokens must be -1 or at least 1, not {brief(truncate, 30)}")
+    return truncate
+
+
 def prompt_size(prompt: Any) -> int:
     """Characters, or token ids."""
     if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], Mapping):

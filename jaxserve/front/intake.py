@@ -44,6 +44,12 @@ class Intake:
 
     def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """Slow for long text, and safe to call from any thread."""
+        if not encoding.keep:
+            return self._encode(prompt, encoding)
+        ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+        return self._encode(prompt[-encoding.keep :] if ids else prompt, encoding)[-encoding.keep :]
+
+    def _encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
         if not isinstance(prompt, str) and isinstance(prompt, Sized) and len(prompt) > self.context:
             raise InvalidArgument(f"the prompt is longer than {self._limit}")
         checked = check_prompt(prompt)

@@ -61,6 +61,10 @@ class Metrics:
             self._computed.inc(step.work.token_bucket)
             self._padding.inc(step.work.token_bucket - step.work.tokens + step.padding)
 
+    def totals(self, *counters: str) -> list[float]:
+        samples = {sample.name: sample.value for family in self.registry.collect() for sample in family.samples}
+        return [samples.get(f"jaxserve_{name}_total", 0) for name in counters]
+
     def collect(self) -> Iterator[Metric]:
         """The series that are read from the engine's last report."""
         if (engine := self.engine) is None:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
 
 GENERATION_CONFIG = "generation_config.json"
-_DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParam
         path = user_path(choice)
         generation = read_json_object(path if path.is_file() else path / GENERATION_CONFIG)
     try:
-        values: dict[str, Any] = {name: generation.get(name) for name in _DEFAULTED}
+        values: dict[str, Any] = {name: generation.get(name) for name in DEFAULTED}
         return SamplingParams(max_tokens=generation.get("max_new_tokens"), **values)
     except InvalidArgument as error:
         raise InvalidArgument(f"{GENERATION_CONFIG}: {error}; mend it, or use --generation-config vllm") from None

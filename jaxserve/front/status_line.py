@@ -17,7 +17,7 @@ async def log_status(metrics: Metrics) -> NoReturn:
     before, then = [0.0] * len(_TOTALS), time.monotonic()
     while True:
         await asyncio.sleep(INTERVAL)
-        totals = [metrics.registry.get_sample_value(f"jaxserve_{name}_total") or 0 for name in _TOTALS]
+        totals = metrics.totals(*_TOTALS)
         prompt, cached, generated, preemptions = (total - old for total, old in zip(totals, before, strict=True))
         now, engine = time.monotonic(), metrics.engine
         if engine and (generated or engine.replay.busy):

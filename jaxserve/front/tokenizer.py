@@ -15,12 +15,13 @@ PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
 
 class Encoding(NamedTuple):
-    """How a text or a chat becomes tokens."""
+    """How a prompt becomes tokens."""
 
     add_special_tokens: bool | None = None  # by default for a text, and not for a chat, whose template writes them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = {}  # for the template
+    keep: int | None = None  # tokens, from the prompt's end
 
 
 USUAL = Encoding()

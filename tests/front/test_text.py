@@ -72,6 +72,18 @@ def test_an_endless_run_of_bad_bytes_still_streams(gpt2):
     assert len(pieces[-1]) <= 17
 
 
+def test_each_tokens_bytes_add_up_to_the_text(tmp_path):
+    _, ids = pieces_model(tmp_path)
+    fallback = [ids[piece] for piece in ("▁big", "<0xC3>", "<0xA9>", "▁world", "</s>")]
+    for model, tokens, text in (
+        (tmp_path, fallback, " bigé world</s>"),
+        (GPT2, [8582, 104, 254, 4210], "\U0001fae0\ufffd"),
+    ):
+        pieces = list(map(open_model(Options(model=str(model), load_format="dummy")).tokenizer.piece, tokens))
+        assert b"".join(piece.data for piece in pieces).decode() == text
+        assert [piece.special for piece in pieces] == [piece.text == "</s>" for piece in pieces]
+
+
 def test_sentencepiece_spaces_survive_even_the_first(tmp_path):
     llm, ids = pieces_model(tmp_path)
     assert forced(llm, [ids["▁big"], ids["▁world"], ids["s"]])[0] == [" big", " world", "s"]

@@ -145,6 +145,9 @@ def test_vllm_fields_shape_the_answer(api):
     assert ((got := choice({"stop_token_ids": ids("b")})).text, [got.stop_reason]) == ("a", ids("b"))
     assert choice({"include_stop_str_in_output": True}, stop="b").text == "ab"
     assert choice({"include_stop_str_in_output": True, "stop_token_ids": ids("b")}).text == "ab"
+    assert choice({"truncate_prompt_tokens": 1}, echo=True).text == "yab"
+    long = api.completions.create(model=MODEL, prompt=[5] * 5000, extra_body={"truncate_prompt_tokens": -1})
+    assert (long.usage.prompt_tokens, long.usage.total_tokens) == (3984, 4000)
     assert choice({"return_token_ids": True}).token_ids == ids("ab</s>")
     assert choice({"return_tokens_as_token_ids": True}, logprobs=0).logprobs.tokens[-1] == "token_id:2"
     scored = {str(*ids("x")): {"logprob": -2.0, "rank": None, "decoded_token": "x"}}

@@ -1,6 +1,7 @@
 """Starting and stopping."""
 
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -120,17 +121,23 @@ def test_mistake_that_only_the_engine_can_see_is_still_a_usage_error(tiny_llama)
     assert "use one of 1, 2, 4, 8" in result.stderr.splitlines()[-1]
 
 
-def test_pings_every_10_seconds_survive_a_silent_minute_with_or_without_a_call(tiny_llama):
+def test_in_a_silent_minute_pings_every_10_seconds_survive_and_a_mute_client_is_pinged(tiny_llama):
     pings = {"keepalive_time_ms": 10_000, "keepalive_permit_without_calls": 1, "http2.max_pings_without_data": 0}
     options = [(f"grpc.{name}", value) for name, value in (pings | {"use_local_subchannel_pool": 1}).items()]
     with (
         scripted_server(tiny_llama) as server,
         grpc.insecure_channel(server.address, options) as busy,
         grpc.insecure_channel(server.address, options) as idle,
+        socket.create_connection(server.address.split(":"), timeout=30) as mute,
     ):
+        settings, acknowledged = b"\0\0\0\4\0\0\0\0\0", b"\0\0\0\4\1\0\0\0\0"
+        mute.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings + acknowledged)
         grpc.channel_ready_future(idle).result(30)
         dropped = threading.Event()
         idle.subscribe(lambda state: state == grpc.ChannelConnectivity.READY or dropped.set())
         request = pb.GenerateRequest(prompt="a", sampling={"max_tokens": 1}, cache_salt=script(delay=60))
         (message,) = InferenceServiceStub(busy).Generate(request)
         assert message.finish_reason == pb.FINISH_REASON_LENGTH and not dropped.is_set()
+        frames = mute.makefile("rb")
+        while (header := frames.read(9))[3] != 6:  # until a PING
+            frames.read(int.from_bytes(header[:3]))

@@ -15,17 +15,17 @@ from jaxserve.compat.refusals import refuse_unsupported
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk
-from jaxserve.core.params import Prompt
+from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
+from jaxserve.front.tokenizer import Encoding
 from jaxserve.core.version import VERSION
-from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
 from jaxserve.front.metrics import Metrics
+from jaxserve.front.model import DEFAULTED
 from jaxserve.front.stream import Stream
 
 PIECE = 2**16  # bytes of the tokenizer's zip in a message
 RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
-_DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 def _lacking(name: str, feature: str) -> Any:
@@ -46,8 +46,9 @@ class VllmEngine:
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         with self._gate.visit("vllm", request.request_id) as visit:
-            engine, params = visit.engine, vllm_convert.sampling_of(request)
-            async with visit.generate([await _prompt(request, engine)], params, cache_salt=self._salt) as stream:
+            length, params = visit.engine.ready.shapes.context, vllm_convert.sampling_of(request)
+            prompt, encoding = _prompt(request, params, length)
+            async with visit.generate([prompt], params, cache_salt=self._salt, encoding=encoding) as stream:
                 replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
@@ -93,7 +94,7 @@ class VllmEngine:
         engine = self._gate.started_engine
         model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
         config = await asyncio.to_thread(model_files.read_config, options)
-        defaults = {name: value for name in _DEFAULTED if (value := getattr(model.defaults, name)) is not None}
+        defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}
         return pb.GetModelInfoResponse(
             model_path=options.model,
             tokenizer_path=options.tokenizer or options.model,
@@ -173,15 +174,15 @@ class VllmEngine:
     SubscribeKvEvents = _lacking("SubscribeKvEvents", "KV cache events")
 
 
-async def _prompt(request: pb.GenerateRequest, engine: EngineClient) -> Prompt:
-    keep = vllm_convert.tokens_to_keep(request.sampling_params, engine.ready.shapes.context)
+def _prompt(request: pb.GenerateRequest, params: SamplingParams, context: int) -> tuple[Prompt, Encoding]:
+    given = request.sampling_params
+    truncate = given.truncate_prompt_tokens if given.HasField("truncate_prompt_tokens") else None
+    encoding = Encoding(keep=tokens_to_keep(truncate, params, context))
     match request.WhichOneof("input"):
-        case "tokenized":
-            return list(request.tokenized.input_ids[-keep:])
-        case "text" if request.sampling_params.HasField("truncate_prompt_tokens"):
-            return (await engine.tokenize(request.text))[-keep:]
+        case "tokenized":  # cut, so that refusing a huge one takes no time
+            return list(request.tokenized.input_ids[-context - 1 :]), encoding
         case "text":
-            return request.text
+            return request.text, encoding
     raise InvalidArgument("the request has no prompt; set one of tokenized, text")
 
 
@@ -194,8 +195,7 @@ class _Rates:
 
     def read(self) -> tuple[float, float]:
         if (seconds := time.monotonic() - self._then) >= RATE_SECONDS:
-            names = "generated_tokens", "prompt_tokens", "cached_prompt_tokens"
-            totals = [self._metrics.registry.get_sample_value(f"jaxserve_{name}_total") or 0 for name in names]
+            totals = self._metrics.totals("generated_tokens", "prompt_tokens", "cached_prompt_tokens")
             generated, prompt, cached = (total - old for total, old in zip(totals, self._before, strict=True))
             self._throughput, self._hit_rate = generated / seconds, cached / prompt if prompt else self._hit_rate
             self._then, self._before = self._then + seconds, totals

@@ -95,6 +95,7 @@ class Generate(Body):
     request_id: str = ""
     priority: int = 0
     cache_salt: str = ""
+    truncate_prompt_tokens: int | None = None
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -131,7 +131,7 @@ class TextChoices(Choices):
         return {"text": echo + text} | content
 
     def _echo(self, prompt: int) -> str:
-        if isinstance(given := self._echoed[prompt], str):
+        if isinstance(given := self._echoed[prompt], str) and not self._request.truncate_prompt_tokens:
             return given
         ids = self.prompt_ids[prompt]
         return self._tokenizer.decode(ids, self._params.skip_special_tokens) if self._tokenizer else ""

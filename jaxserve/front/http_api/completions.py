@@ -12,7 +12,7 @@ import msgspec
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, join
-from jaxserve.core.params import Prompt, Range, SamplingParams
+from jaxserve.core.params import Prompt, Range, SamplingParams, tokens_to_keep
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import bodies
 from jaxserve.front.http_api.choices import ChatChoices, Choices, TextChoices
@@ -92,13 +92,14 @@ class _Answer:
         self._prompt_tokens = self._generated = self._cached = 0
 
     async def send(self) -> None:
-        order, request = self._order, self._request
+        order, request, context = self._order, self._request, self._visit.engine.ready.shapes.context
+        keep = tokens_to_keep(request.truncate_prompt_tokens, order.params, context)
         async with self._visit.generate(
             order.prompts,
             order.params,
             priority=request.priority,
             cache_salt=request.cache_salt,
-            encoding=order.encoding,
+            encoding=order.encoding._replace(keep=keep),
         ) as stream:
             order.choices.prompt_ids = stream.prompts
             self._prompt_tokens = sum(map(len, stream.prompts))
