@@ -9,5 +9,5 @@ TOPOLOGIES = ("v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1")
 
 def tpu_devices(name: str) -> list[Device]:
     """The devices of a slice. Skips the test where there is no TPU compiler."""
-    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed; it has wheels for x86 Linux only")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed; the full scripts/test tries to")
     return list(topologies.get_topology_desc(name, "tpu").devices)
