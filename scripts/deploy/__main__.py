@@ -11,7 +11,7 @@ from scripts.deploy import commands, say
 from scripts.deploy.machines import TPUS
 
 _SERVER_FLAGS = (
-    "Any other flag is one of `jaxserve serve`, such as --model, --max-num-seqs or --config, and is kept for later "
+    "Any other flag is one of `jaxserve serve`, such as --max-num-seqs or --config, and is kept for later "
     "deploys. Secrets come from the variables HF_TOKEN and JAXSERVE_API_KEY."
 )
 _DRY_RUN = "print the gcloud commands, and run none"
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         if word == "create":
             add("--tpu", required=True, metavar="TYPE", help=f"one of {', '.join(TPUS)}")
         else:
-            add("--tpu", default="v6e-4", metavar="TYPE", help="for --dry-run alone: the type that it supposes")
+            add("--tpu", metavar="TYPE", help="for --dry-run alone: the type that it supposes (default: v6e-4)")
         return add
 
     create = command("create", "Rent a TPU VM and start the server on it.", _SERVER_FLAGS)
@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     create("--subnet", help="a subnet of it")
 
     for add in create, command("deploy", "Install this checkout, or change the server's options.", _SERVER_FLAGS):
+        add("--model", metavar="ID", help="a Hugging Face id; needed the first time")
         add("--internal", action=argparse.BooleanOptionalAction, help="serve the VPC, with a key")
         add("--disk-gb", type=_number(65536), metavar="N", help="grow the disk to this size (default: from the model)")
         add("--reset", action="store_true", help="forget the options and keys of earlier deploys")
@@ -91,23 +92,34 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _read(words: list[str]) -> argparse.Namespace:
+    for word in words:
+        if variable := _SECRET_FLAGS.get(word.partition("=")[0]):
+            raise InvalidArgument(f"others can read a command line, so put the secret in the variable {variable}")
+    parser = _parser()
+    arguments, others = parser.parse_known_args(words)
+    if arguments.command in ("create", "deploy"):
+        model = [f"--model={arguments.model}"] if arguments.model is not None else []
+        arguments.server_flags = [word for word in others if word != "--"] + model
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if arguments.tpu and arguments.command != "create" and not arguments.dry_run:
+        raise InvalidArgument("a VM's type cannot change; run `delete --keep-disk`, then `create` with this --tpu")
+    return arguments
+
+
 def main(words: list[str]) -> int:
     try:
-        for word in words:
-            if variable := _SECRET_FLAGS.get(word.partition("=")[0]):
-                raise InvalidArgument(f"others can read a command line, so put the secret in the variable {variable}")
-        parser = _parser()
-        arguments, server_flags = parser.parse_known_args(words)
-        if server_flags and arguments.command not in ("create", "deploy"):
-            parser.error(f"unrecognized arguments: {' '.join(server_flags)}")
-        arguments.server_flags = [word for word in server_flags if word != "--"]
+        arguments = _read(words)
         getattr(commands, arguments.command)(arguments)
     except Error as error:
         say(f"error: {error}")
         return 2 if isinstance(error, InvalidArgument) else 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        if words[0] == "create":
+        if "deploy" in words[:2]:
+            say("an install that has begun goes on; see `scripts/tpu-vm status`")
+        elif "create" in words[:2]:
             say("what was rented so far stays rented; run this again to go on, or `scripts/tpu-vm delete` to end it")
         return 130
     return 0

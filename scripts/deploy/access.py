@@ -16,7 +16,7 @@ def grant_bucket(gcloud: Gcloud, bucket: str, account: str | None, machine: Fact
         raise InvalidArgument("this VM was made without --bucket; run `delete --keep-disk`, and then this again")
     account = machine.account if machine else account
     account = account or gcloud.look("compute project-info describe").get("defaultServiceAccount", "ACCOUNT")
-    grant = f"--member=serviceAccount:{account}", "--role=roles/storage.objectUser"
+    grant = f"--member=serviceAccount:{account}", "--role=roles/storage.objectUser", "--condition=None"
     gcloud.change("storage buckets add-iam-policy-binding", f"gs://{bucket}", *grant)
 
 

@@ -40,7 +40,6 @@ def create(arguments: Namespace) -> None:
         grant_bucket(gcloud, arguments.bucket, arguments.service_account, machine.facts)
     if not machine.ready:
         _rent(machine, disk, tpu, needs, arguments)
-    Remote(machine).wait_for_ssh()
     _install(machine, disk, source, changes, arguments)
 
 
@@ -139,6 +138,7 @@ def _rent(machine: Machine, disk: Disk, tpu: Tpu, needs: Needs, arguments: Names
 def _install(machine: Machine, disk: Disk, source: Source, changes: Changes, arguments: Namespace) -> None:
     assert machine.facts
     tpu, remote = find_tpu(machine.facts.type), Remote(machine)
+    remote.wait_for_ssh()
     if machine.facts.ours:
         remote.mount_disk()
     old = None if arguments.reset else remote.read_settings()

@@ -47,7 +47,7 @@ install_packages() (
     fi
     # By default uv keeps the Python that it downloads in root's home, where the server could not read it.
     export UV_PYTHON_INSTALL_DIR=$home/tools/python UV_CACHE_DIR=$home/tools/cache
-    set_up .venv --compile-bytecode '.[tpu]'
+    set_up .venv --compile-bytecode '.[tpu]' || return 1
 )
 
 fetch_weights() (
@@ -71,7 +71,7 @@ await_serving() {
         [ -z "$log" ] || shown=$((${#log} + 1))
         [ "$alive" = yes ] || return 1
         if says_serving <<<"$log"; then return 0; fi
-        sleep 0.5
+        sleep 1
     done
     say "the server was not serving after $start_seconds s"
     return 1
@@ -83,7 +83,7 @@ switch_to() {
         ln -sfn "$1" "$home/current" &&
         sed "s/^TimeoutStopSec=.*/TimeoutStopSec=$(cat "$1/settings/stop-seconds")/" \
             "$1/source/scripts/deploy/jaxserve.service" >"$unit" &&
-        systemctl daemon-reload && systemctl enable --quiet jaxserve && sync "$unit" "$home" &&
+        systemctl daemon-reload && systemctl enable --quiet jaxserve && sync --file-system "$unit" "$home" &&
         systemctl start jaxserve && await_serving
 }
 
@@ -116,7 +116,10 @@ else
     add_user
     copy_release
     if install_packages && fetch_weights; then
-        switch_to "$release" || { roll_back && exit 1; }
+        if ! switch_to "$release"; then
+            roll_back
+            exit 1
+        fi
     else
         status=$?
         say "the service was left as it was"

@@ -200,9 +200,10 @@ def machine_for(gcloud: Gcloud, name: str, tpu: Tpu) -> Machine:
     return QueuedResource(gcloud, name) if tpu.chip == "v5e" else Instance(gcloud, name)
 
 
-def find_machine(gcloud: Gcloud, name: str, supposed: str) -> Machine:
+def find_machine(gcloud: Gcloud, name: str, supposed: str | None) -> Machine:
     """A dry run, which asks nothing, supposes a running machine of the given type."""
     if gcloud.dry_run:
+        supposed = supposed or "v6e-4"
         say(f"supposing that {name} is a running {supposed}; --tpu changes that")
         machine = machine_for(gcloud, name, find_tpu(supposed))
         machine.facts = Facts(machine.READY, supposed)

@@ -23,7 +23,8 @@ class Needs(NamedTuple):
 
 class _Answer(NamedTuple):
     content: dict[str, Any]
-    info: Any
+    parameters: int  # 0 if the hub does not say
+    stored_bytes: int
     token: str | None
 
 
@@ -36,17 +37,16 @@ def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
     if on_the_vm(options.model):
         return Needs(token=needed)
 
-    config, info, used = _ask(options.model, options.revision, "config.json", tokens)
+    config, parameters, stored, used = _ask(options.model, options.revision, "config.json", tokens)
     find_family(config.get("model_type"))
     if config.get("quantization_config"):
         raise InvalidArgument(f"{options.model} is quantized; give the model that it was made from")
-    stored = sum(file.size or 0 for file in info.siblings if fnmatchcase(file.rfilename, "model*.safetensors"))
     if options.load_format == "dummy":
         stored = 0
     elif not stored:
         raise InvalidArgument(f"{options.model} has no weights in safetensors")
 
-    weights_gb = (info.safetensors.total if info.safetensors else 0) * (4 if options.dtype == "float32" else 2) / 1e9
+    weights_gb = parameters * (4 if options.dtype == "float32" else 2) / 1e9
     if weights_gb > (memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or 8, tpu.chips)):
         raise InvalidArgument(
             f"the weights of {options.model} take {weights_gb:.0f} GB, and its chips would have {memory_gb:.0f}; "
@@ -68,10 +68,12 @@ def _ask(repository: str, revision: str | None, file: str, tokens: list[str]) ->
     for token in None, *tokens:
         api = HfApi(token=token or False)
         try:
-            info = api.model_info(repository, revision=revision, files_metadata=True, timeout=30)
+            counts = api.model_info(repository, revision=revision, timeout=30).safetensors
+            files = api.list_repo_tree(repository, revision=revision)
+            stored = sum(getattr(entry, "size", 0) for entry in files if fnmatchcase(entry.path, "model*.safetensors"))
             with tempfile.TemporaryDirectory() as folder:
                 path = api.hf_hub_download(repository, file, revision=revision, cache_dir=folder)
-                return _Answer(read_json_object(Path(path)), info, token)
+                return _Answer(read_json_object(Path(path)), counts.total if counts else 0, stored, token)
         except errors.GatedRepoError:
             remedy = "with the account of your token" if token else "and set HF_TOKEN"
             problem = f"{repository} is gated: accept its terms on huggingface.co {remedy}"

@@ -24,6 +24,7 @@ class Remote:
         self._machine = machine
 
     def wait_for_ssh(self) -> None:
+        """Comes before any input is sent: gcloud tries a new key with an ssh of its own, which could use that up."""
         deadline = time.monotonic() + BOOT_SECONDS
         for attempt, pause in enumerate(pauses()):
             if (result := self._ssh("--command=true", capture_output=True)).returncode == 0:

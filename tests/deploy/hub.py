@@ -49,10 +49,11 @@ def _id(content):
 
 
 def _describe(model, files, verb):
+    total = int(PARAMETERS.get(model, 0))
     if verb == "tree":
-        return [{"type": "file", "path": name, "size": len(data), "oid": _id(data)} for name, data in files.items()]
-    total = int(PARAMETERS.get(model, 1000))
-    siblings = [{"rfilename": name, "size": 2 * total if "safetensors" in name else 1} for name in files]
+        sizes = {name: len(data) for name, data in files.items()} | ({"model.safetensors": 2 * total} if total else {})
+        return [{"type": "file", "path": name, "size": sizes[name], "oid": _id(data)} for name, data in files.items()]
+    siblings = [{"rfilename": name} for name in files]
     return {"id": model, "sha": COMMIT, "siblings": siblings, "safetensors": {"total": total, "parameters": {}}}
 
 

@@ -41,7 +41,7 @@ FLAGS = {
     "network subnetwork service-account scopes",
     "compute tpus queued-resources delete": "zone force",
     "compute tpus tpu-vm ssh": "zone command",
-    "storage buckets add-iam-policy-binding": "member role",
+    "storage buckets add-iam-policy-binding": "member role condition",
 }
 NEXT_STATE = {"WAITING_FOR_RESOURCES": "ACTIVE"}
 

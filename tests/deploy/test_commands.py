@@ -74,6 +74,7 @@ def call(world, command):
         (f"{CREATE} --model acme/mamba", "mamba"),
         (f"{CREATE} --model acme/70b", "take 140 GB, and its chips would have 138"),
         ("deploy demo", "there is no demo in us-east5-b of acme"),
+        ("deploy demo --tpu v6e-8", "type cannot change"),
         ("logs demo --model acme/open", "unrecognized"),
     ],
 )
@@ -168,7 +169,7 @@ def test_a_stopped_vm_is_started_and_delete_asks_first(world, run):
 def test_a_bucket_gets_both_a_role_and_a_scope(world, run):
     run(f"{CREATE} --bucket gs://results/")
     member = "--member=serviceAccount:1-compute@developer.gserviceaccount.com"
-    assert call(world, "add-iam-policy-binding")[-3:] == ["gs://results", member, "--role=roles/storage.objectUser"]
+    assert {"gs://results", member, "--role=roles/storage.objectUser"} <= set(call(world, "add-iam-policy-binding"))
     assert "--scopes=default,storage-rw" in call(world, "instances create")
 
 

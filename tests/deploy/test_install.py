@@ -19,6 +19,7 @@ from tests.programs import program
 
 pytestmark = pytest.mark.slow
 
+FEW_SHAPES = tiny.OPTIONS | {"max_num_seqs": 1, "max_num_batched_tokens": 1}  # the VM's compile cache starts empty
 KEY = """k3y'"$(id)`\\#%n"""
 NAME = """it's "$(mkdir oops)"; `mkdir oops`  %h \\n 模型 🙂"""
 
@@ -50,7 +51,7 @@ def test_a_server_from_create_to_delete(world, hub):
     with open(world.checkout / "jaxserve/__init__.py", "a") as file:
         file.write("# an uncommitted change\n")
     port, http_port, near_port, near_http_port = free_ports(4)
-    flags = *tiny.flags(tiny.OPTIONS), "--port", port, "--http-port", http_port, "--served-model-name", NAME
+    flags = *tiny.flags(FEW_SHAPES), "--port", port, "--http-port", http_port, "--served-model-name", NAME
     create = "create", "demo", "--tpu", "v6e-4", "--model", "acme/gated", "--drain-seconds", 100, *flags
 
     # Two commands lead to a stream.
@@ -101,7 +102,7 @@ def test_a_server_from_create_to_delete(world, hub):
     deadline = time.monotonic() + 120
     while "INFO SERVING" not in (world.vm / "journal" / main_process(world)).read_text():
         assert time.monotonic() < deadline and world.systemctl("show", "--value", "--property=ActiveState") == "active"
-        time.sleep(0.1)
+        time.sleep(0.3)
     assert stream(port) == tokens
     assert '"SERVING"' in succeeds(world.tpu_vm("status", "demo"))
     assert succeeds(world.tpu_vm("logs", "demo")).count("INFO SERVING") == 3

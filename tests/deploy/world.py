@@ -43,6 +43,7 @@ class World:
         self.env = common | {"HOME": str(folder / "laptop")}
         self._vm_env = common | {name: value for name, value in os.environ.items() if name.startswith("TPU_")}
         self._vm_env |= {"DESTDIR": str(self.vm), "TMPDIR": str(self.vm / "tmp"), "JAX_PLATFORMS": "cpu"}
+        self._vm_env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         (folder / "vm-environment.json").write_text(json.dumps(self._vm_env))
         (folder / "python.json").write_text(json.dumps([sys.executable, sysconfig.get_path("purelib")]))
         empty = {kind: {} for kind in ("instances", "queued-resources", "disks", "firewall-rules", "failures")}
