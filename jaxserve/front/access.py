@@ -18,15 +18,16 @@ logger = logging.getLogger(__name__)
 
 class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
-        self.required = bool(keys)
         self._digests = list(map(_digest, keys))
 
     def accept(self, authorization: str) -> bool:
         """Digests are compared, and all of them, so the time tells neither a key's length nor which one is near."""
+        if not self._digests:
+            return True
         scheme, _, key = authorization.strip().partition(" ")
         given = _digest(key.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return not self.required or (matches > 0 and scheme.lower() == "bearer")
+        return matches > 0 and scheme.lower() == "bearer"
 
 
 def _digest(key: str) -> bytes:

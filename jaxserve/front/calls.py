@@ -70,7 +70,7 @@ class Calls:
         self._most_unread = most_unread
         self._send, self._tokenizer, self._slots = send, tokenizer, shapes.slots
         self._ids = itertools.count()
-        self._by_name: dict[str, Call] = {}
+        self._by_name: dict[str, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, Call] = {}  # unfinished samples
         self._open: set[Call] = set()  # finished ones too, until their readers close them
         self._unweighed = 0  # what has been posted since the backlogs were last added up
@@ -87,15 +87,20 @@ class Calls:
         return len(self._by_id) < can_run + max_waiting
 
     def open(
-        self, job: Job, request_id: str = "", wake: Callable[[Call], None] = _nothing, observe: Observer = _nothing
+        self,
+        job: Job,
+        request_id: str = "",
+        wake: Callable[[Call], None] = _nothing,
+        observe: Observer = _nothing,
+        shares_id: bool = False,
     ) -> Call:
         """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens."""
-        if request_id in self._by_name:
+        if request_id in self._by_name and not shares_id:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
         samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
         call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
         self._open.add(call)
-        self._by_name[call.request_id] = call
+        self._by_name.setdefault(call.request_id, {})[call] = None
         self._by_id |= dict.fromkeys(samples, call)
         self._send(job.spec_for(0, next(iter(samples))))
         return call
@@ -106,7 +111,7 @@ class Calls:
         self._open.discard(call)
 
     def abort(self, request_id: str) -> None:
-        if call := self._by_name.get(request_id):
+        for call in list(self._by_name.get(request_id, ())):
             for sample in call.unfinished.values():
                 self._post(call, sample.end(FinishReason.ABORT))
             self._cancel(call)
@@ -118,7 +123,7 @@ class Calls:
         return call.request_id if call else None
 
     def fail_all(self, error: Error) -> None:
-        for call in list(self._by_name.values()):
+        for call in dict.fromkeys(self._by_id.values()):
             self._fail(call, error)
 
     def deliver(self, report: Report) -> None:
@@ -176,4 +181,6 @@ class Calls:
             self._send(Cancel(id))
         del self._by_id[id], call.unfinished[id]
         if not call.unfinished:
-            del self._by_name[call.request_id]
+            del self._by_name[call.request_id][call]
+            if not self._by_name[call.request_id]:
+                del self._by_name[call.request_id]

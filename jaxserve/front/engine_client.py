@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
-from jaxserve.front.replay import Replay
+from jaxserve.front.replay import CANARY, Replay, fingerprint
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import USUAL, Encoding
@@ -24,6 +25,10 @@ logger = logging.getLogger(__name__)
 
 SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
 RETRY_SECONDS = 1.0
+BARRED_SECONDS = 3600
+KILLER = (
+    "the engine died three times at one place in this request, the last time running it alone; do not send it again"
+)
 _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
 
 
@@ -36,6 +41,7 @@ class EngineClient:
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
         self._watches: set[StepWatch] = set()
         self._earlier = Stats()  # has the totals of the engines that were lost
+        self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
         self._closed: str | None = None
 
     # For the protocols
@@ -55,7 +61,10 @@ class EngineClient:
         self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding
     ) -> Job:
         self._check_room()
-        return self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt)
+        job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt)
+        if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
+            raise Error(KILLER)
+        return job
 
     @contextmanager
     def open(self, jobs: Sequence[Job], request_id: str, observe: Observer) -> Iterator[Stream]:
@@ -63,7 +72,7 @@ class EngineClient:
         stream = Stream(jobs)
         with ExitStack() as calls:
             for number, job in enumerate(jobs):
-                call = self._calls.open(job, f"{request_id}-{number}" if number else request_id, stream.wake, observe)
+                call = self._calls.open(job, request_id, stream.wake, observe, shares_id=number > 0)
                 calls.callback(self._calls.close, call)
                 stream.add(call)
             yield stream
@@ -98,7 +107,7 @@ class EngineClient:
 
     def deliver(self, report: Report) -> None:
         self._observe(report)
-        self._calls.deliver(replace(report, events=list(map(self.replay.receive, report.events))))
+        self._calls.deliver(self.replay.receive(report))
         if report.step:
             for watch in self._watches:
                 watch.add(report.step)
@@ -107,11 +116,17 @@ class EngineClient:
         """The engine is lost, and the streams wait for the next. True if a request is to blame, which then fails."""
         self._earlier = self.stats()
         self._calls.deliver(Report([], Stats(pages_total=self.ready.shapes.pages)))
-        if (culprit := self.replay.detach()) is not None:
-            message = "the engine died three times at the same place in this request, the last time running it alone"
-            if request_id := self._calls.fail(culprit, Error(message)):
-                logger.error("A request keeps killing the engine", extra={"fields": {"request_id": request_id}})
-        return culprit is not None
+        if (verdict := self.replay.detach()) is None:
+            return False
+        key, ids = verdict
+        now = time.monotonic()
+        self._barred = {other: until for other, until in self._barred.items() if until > now} | {
+            key: now + BARRED_SECONDS
+        }
+        names = {self._calls.fail(id, Error(KILLER)) for id in ids} - {None}
+        if key != fingerprint(CANARY):
+            logger.error("A request keeps killing the engine", extra={"fields": {"request_ids": list(names)}})
+        return True
 
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""

@@ -62,11 +62,11 @@ class Intake:
             return []
         size = prompt_size(checked.messages if isinstance(checked, Chat) else checked)
         # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
-        if (
-            size > self.context * tokenizer.longest_token
-            or (ids := tokenizer.encode(checked, 2 * self.context, encoding)) is None
-        ):
-            raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {self._limit}")
+        room = max(self.context, encoding.room)
+        hopeless = size > room * tokenizer.longest_token and not encoding.keep
+        if hopeless or (ids := tokenizer.encode(checked, 2 * room, encoding)) is None:
+            limit = self._limit if room == self.context else f"the limit of {room} tokens"
+            raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {limit}")
         return ids
 
     def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str) -> Job:

@@ -2,25 +2,35 @@
 
 A draw depends on the seed and the position alone, so a sample that is submitted again with its output goes on as it
 would have. One under which two engines have died at the same place is a suspect. Suspects go first, one at a time, for
-a few tokens each, and one that has an engine to itself when it dies is the culprit.
+a few tokens each, and one that has an engine to itself when it dies is the culprit. Deaths are put down to a request's
+content and not its id, since a caller may well give up and send it again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from hashlib import sha256
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, RequestSpec
+from jaxserve.core.messages import Cancel, Command, Event, Report, RequestSpec
 
 TRIAL = 4  # tokens. The engine plans a step ahead, so it may die with two before the fatal one unreported
+REMEMBERED = 4096  # deaths
+# Goes on trial after each verdict. An engine that dies of this too is sick, whatever it is given.
+CANARY = RequestSpec(-1, [0], 2)
+
+
+def fingerprint(spec: RequestSpec) -> bytes:
+    """The same for a request that is sent again, which may get another seed."""
+    content = spec.prompt, spec.limit, spec.salt, replace(spec.sampling, seed=0)
+    return sha256(msgpack.encode(content, order="deterministic")).digest()
 
 
 @dataclass(eq=False, slots=True)
 class _Entry:
     spec: RequestSpec
     output: list[int] = field(default_factory=list)
-    died_at: int | None = None  # the output's length when an engine last died under it
-    suspect: bool = False
     sent: bool = False  # to the present engine
 
 
@@ -29,44 +39,68 @@ class Replay:
         self.finished = 0  # samples that an engine has seen through, which shows that it can serve
         self._slots = slots
         self._live: dict[int, _Entry] = {}
+        self._leaving: list[_Entry] = []  # cancelled since the last report, so a stuck engine still has them
+        self._deaths: dict[bytes, int] = {}  # by fingerprint, the output's length when an engine last died under it
+        self._suspects: list[_Entry] = []  # cancelled ones too. An engine has the first on trial, and nothing else
         self._send: Callable[[Command], None] | None = None
-        self._on_trial: _Entry | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live or self._suspects)
 
     def attach(self, send: Callable[[Command], None]) -> None:
         """A new engine is ready."""
         self._send = send
         self._resume()
 
-    def detach(self) -> int | None:
-        """The engine is lost. Returns the culprit's id, if there is one, and forgets it."""
-        culprit, self._on_trial, self._send = self._on_trial, None, None
-        if culprit:
-            self._live.pop(culprit.spec.id, None)
-            return culprit.spec.id
-        sent = sorted((entry for entry in self._live.values() if entry.sent), key=_rank)
-        # The engine may have admitted the head of the queue without a word, but none further back.
-        head = [entry for entry in sent if not entry.output][: self._slots]
-        for entry in [entry for entry in sent if entry.output] + head:
-            entry.suspect = entry.died_at is not None and len(entry.output) < entry.died_at + TRIAL
-            entry.died_at = len(entry.output)
-        for entry in sent:
+    def detach(self) -> tuple[bytes, list[int]] | None:
+        """The engine is lost. If there is a culprit, returns its fingerprint and the live ids that have it."""
+        self._send = None
+        if self._suspects:
+            return self._convict(fingerprint(self._suspects[0].spec))
+        places: dict[bytes, int] = {}
+        for entry in self._exposed([entry for entry in self._live.values() if entry.sent] + self._leaving):
+            key = fingerprint(entry.spec)
+            if key in self._deaths and len(entry.output) < self._deaths[key] + TRIAL:
+                self._suspects.append(entry)
+            places[key] = max(places.get(key, 0), len(entry.output))
+        earlier = [item for item in self._deaths.items() if item[0] not in places]
+        self._deaths, self._leaving = dict(earlier[-REMEMBERED:]) | places, []
+        for entry in self._live.values():
             entry.sent = False
         return None
 
+    def _convict(self, key: bytes) -> tuple[bytes, list[int]]:
+        ids = [id for id, entry in self._live.items() if fingerprint(entry.spec) == key]
+        for id in ids:
+            del self._live[id]
+        self._suspects = [_Entry(CANARY), *(entry for entry in self._suspects if fingerprint(entry.spec) != key)]
+        return key, ids
+
+    def _exposed(self, sent: Iterable[_Entry]) -> list[_Entry]:
+        """The engine may have admitted the head of the queue without a word, but none further back."""
+        ranked = sorted(sent, key=_rank)
+        head = [entry for entry in ranked if not entry.output][: self._slots]
+        return sorted([entry for entry in ranked if entry.output] + head, key=_rank)
+
     def send(self, command: Command) -> None:
-        if isinstance(command, Cancel):
-            # A trial runs its course, or a row of it that is still in flight could condemn the next suspect.
-            if self._live.pop(command.id, _UNSENT).sent and self._send:
-                self._send(command)
-            return
-        entry = self._live[command.id] = _Entry(command)
-        if self._send and not self._on_trial:
-            entry.sent = True
+        if not isinstance(command, Cancel):
+            entry = self._live[command.id] = _Entry(command, sent=bool(self._send) and not self._suspects)
+        elif (entry := self._live.pop(command.id, _UNSENT)).sent:
+            self._leaving.append(entry)
+            if len(self._leaving) > 4 * self._slots:
+                self._leaving = self._exposed(self._leaving)
+        # A trial is not `sent`. It runs its course, or a row of it that is still in flight could condemn the next.
+        if entry.sent and self._send:
             self._send(command)
 
-    def receive(self, event: Event) -> Event:
-        """The event as the calls should see it, to whom the end of a trial is no ending."""
-        entry = self._on_trial or self._live.get(event.id)
+    def receive(self, report: Report) -> Report:
+        """The report as the calls should see it, to whom the end of a trial is no ending."""
+        self._leaving = []
+        return replace(report, events=list(map(self._receive, report.events)))
+
+    def _receive(self, event: Event) -> Event:
+        entry = self._suspects[0] if self._suspects else self._live.get(event.id)
         if entry is None:
             return event
         entry.output += event.tokens
@@ -76,20 +110,15 @@ class Replay:
                 event = replace(event, ending=None)
             else:
                 self._live.pop(event.id, None)
-            if self._on_trial:
-                entry.suspect = False
+            if self._suspects:
+                del self._suspects[0]
                 self._resume()
         return event
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._live or self._on_trial)
-
     def _resume(self) -> None:
         assert self._send
-        self._on_trial = min((entry for entry in self._live.values() if entry.suspect), key=_rank, default=None)
-        if self._on_trial:
-            spec = _so_far(self._on_trial)
+        if self._suspects:
+            spec = _so_far(self._suspects[0])
             self._send(replace(spec, limit=min(spec.limit, len(spec.prompt) + len(spec.output) + TRIAL)))
             return
         for entry in sorted(self._live.values(), key=_rank):

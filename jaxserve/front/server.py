@@ -12,7 +12,6 @@ from jaxserve.core.options import Options
 from jaxserve.front.access import read_origins, read_tls, warn_if_exposed
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.server import add_port, make_server
-from jaxserve.front.http_api.app import make_app
 from jaxserve.front.http_api.server import serve_http
 from jaxserve.front.status_line import log_status
 from jaxserve.front.supervisor import Supervisor
@@ -46,7 +45,7 @@ async def serve(options: Options) -> None:
         await grpc_server.start()
         logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
         warn_if_exposed(options, http_socket.getsockname()[0])
-        async with serve_http(make_app(gate, origins), http_socket, tls):
+        async with serve_http(gate, http_socket, tls, origins):
             reason = "the server is stopping"
             try:
                 supervisor = Supervisor(options, gate, addresses)

@@ -84,6 +84,7 @@ class Supervisor:
 async def _listen(engine: EngineClient, process: EngineProcess) -> NoReturn:
     while True:
         engine.deliver(await process.report())
+        await asyncio.sleep(0)  # a report that is already here is read without letting others run
 
 
 async def _start_alike(process: EngineProcess, start: Start, before: Ready, patience: float) -> None:

@@ -22,6 +22,7 @@ class Encoding(NamedTuple):
     continue_final_message: bool = False
     variables: Mapping[str, Any] = {}  # for the template
     keep: int | None = None  # tokens, from the prompt's end
+    room: int = 0  # tokens that are sure to be allowed, if that is more than the context
 
 
 USUAL = Encoding()
@@ -71,12 +72,21 @@ class Tokenizer:
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
         """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
-        if len(text) > PIECE:
+        if encoding.keep:
+            text = self._tail(text, min(encoding.keep, most))
+        elif len(text) > PIECE:
             counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
             if any(total > most for total in accumulate(counts)):
                 return None
         asked = encoding.add_special_tokens
         return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
+
+    def _tail(self, text: str, tokens: int) -> str:
+        """Enough of the end for so many tokens, and for the cut to be far ahead of them."""
+        size = PIECE
+        while size < len(text) and len(self._ids(text[-size:], False)) < tokens + 256:
+            size *= 2
+        return text[-size:]
 
     def _ids(self, text: str, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch form lets other threads run.

@@ -16,7 +16,7 @@ from jaxserve.core.options import Options
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine.loop import Engine
-from jaxserve.front.replay import Replay
+from jaxserve.front.replay import CANARY, Replay, fingerprint
 from tests.scheduler.world import Device, run_alone
 
 SHAPES = Shapes(context=64, slots=3, budget=8, page_size=4, pages=16)
@@ -48,8 +48,11 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
             prompt = generator.choices(range(3), k=generator.randint(1, 20))
             stop_ids = frozenset(generator.sample(range(7), generator.randint(0, 1)))
             limit, priority = len(prompt) + generator.randint(1, 20), generator.choice([0, 0, 1])
-            specs.append(spec := RequestSpec(len(specs), prompt, limit, Sampling(seed=tick % 256), stop_ids, priority))
-            if generator.random() < 0.15:
+            salt = str(tick) if generator.random() < 0.15 else ""  # so that no innocent looks like a killer
+            specs.append(
+                spec := RequestSpec(len(specs), prompt, limit, Sampling(seed=tick % 256), stop_ids, priority, salt)
+            )
+            if salt:
                 fatal[spec.id] = generator.randrange(len(prompt) + len(run_alone(spec)) - 1)
             replay.send(spec)
         if (live := [spec.id for spec in specs if spec.id not in endings]) and generator.random() < 0.02:
@@ -66,21 +69,36 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
             if not fatal and outside_kills and generator.random() < 0.05:  # two can condemn nobody
                 outside_kills -= 1
                 raise Died
-            for event in map(replay.receive, engine.step().events):
+            for event in replay.receive(engine.step()).events:
+                if event.id == CANARY.id:
+                    continue
                 assert endings.get(event.id) in (None, "cancelled")
                 outputs[event.id] += event.tokens
                 if event.ending:
                     endings.setdefault(event.id, "whole")
         except Died:
             engine = None
-            if (culprit := replay.detach()) is not None:
-                assert culprit in fatal
-                endings.setdefault(culprit, "blamed")
+            if verdict := replay.detach():
+                assert verdict[0] in [fingerprint(specs[id]) for id in fatal] and set(verdict[1]) <= fatal.keys()
+                endings |= dict.fromkeys(verdict[1], "blamed")
 
     assert len(endings) == 12
     for spec in specs:
         alone = run_alone(spec)
         assert outputs[spec.id] == (alone if endings[spec.id] == "whole" else alone[: len(outputs[spec.id])])
+
+
+@pytest.mark.parametrize("leaves_first", [False, True])
+def test_killer_whose_caller_gives_up_and_resends_is_convicted_at_the_third_death(leaves_first):
+    """A hang outlasts its caller, and a restart may."""
+    replay, sent = Replay(2), []
+    for id in 0, 1:
+        replay.attach(sent.append)
+        replay.send(spec := RequestSpec(id, [1, 2], 9, Sampling(seed=id)))
+        steps = [lambda id=id: replay.send(Cancel(id)), replay.detach]
+        assert [step() for step in steps[:: 1 if leaves_first else -1]] == [None, None]
+    replay.attach(sent.append)
+    assert (sent[-1].prompt, replay.detach()) == ([1, 2], (fingerprint(spec), []))
 
 
 TO_ENGINE = [RequestSpec(1, [2, 3], 9, Sampling(logit_bias={4: 1.0}), frozenset([5]), salt="é"), Cancel(1)]

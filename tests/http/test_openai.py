@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import openai
@@ -13,9 +13,10 @@ from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import SamplingParams
 from jaxserve.front.http_api import bodies
+from jaxserve.front.http_api.holdings import Holdings
 from tests import tiny
 from tests.scripted import script
-from tests.server.helpers import eventually, metric
+from tests.server.helpers import eventually, metric, raw_post
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of completions
 
@@ -91,6 +92,21 @@ def test_completion_logprobs_have_offsets_in_characters_and_the_chosen_token(api
     assert choice.logprobs.top_logprobs[-2] == {"<pad>": -1.0, "<s>": -2.0, "x": -0.5}
 
 
+def test_offsets_count_a_special_token_that_the_prompt_spells(api):
+    (choice,) = api.completions.create(model=MODEL, prompt="</s>a", echo=True, logprobs=0, max_tokens=1).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("</s>aF", [0, 0, 4, 5])
+
+
+def test_long_text_can_be_truncated_and_tokenized(web):
+    text = "abcdefg" * 30_000
+    body = {"prompt": text, "max_tokens": 1, "return_token_ids": True}
+    assert web.post(TEXT, json=body).status_code == 400
+    (choice,) = web.post(TEXT, json=body | {"truncate_prompt_tokens": 9}).json()["choices"]
+    assert choice["prompt_token_ids"] == ids(text[-9:])
+    assert web.post("/tokenize", json={"prompt": text}).json()["count"] == 210_001
+    assert "limit of 131072" in web.post("/tokenize", json={"prompt": text * 2}).text
+
+
 def test_chat_whole_and_streamed_with_logprobs_whose_bytes_join_up(api):
     ask = {"model": MODEL, "messages": HELLO, "n": 2, "logprobs": True, "top_logprobs": 1}
     ask["extra_body"] = {"cache_salt": script(force=ids("a€</s>"), delay=0.002)}
@@ -105,7 +121,7 @@ def test_chat_whole_and_streamed_with_logprobs_whose_bytes_join_up(api):
             assert [(top.token, top.logprob) for top in entries[0].top_logprobs] == [("<pad>", -1.0)]
 
 
-PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+PARTS = ["a", {"type": "text", "text": "b"}]
 ECHOED = {"role": "assistant", "content": "x", "refusal": None, "annotations": [], "tool_calls": None}
 
 
@@ -123,7 +139,7 @@ ECHOED = {"role": "assistant", "content": "x", "refusal": None, "annotations": [
 def test_chat_and_tokenize_render_alike(web, fields, text):
     body = {"messages": HELLO} | fields
     reply = web.post("/v1/chat/completions", json=body | {"max_tokens": 1, "return_token_ids": True}).json()
-    assert reply["choices"][0]["prompt_token_ids"] == web.post("/tokenize", json=body).json()["tokens"] == ids(text)
+    assert reply["prompt_token_ids"] == web.post("/tokenize", json=body).json()["tokens"] == ids(text)
 
 
 def test_tokenizer_routes(web):
@@ -263,13 +279,13 @@ def test_request_id_is_taken_while_live_is_safe_in_a_header_and_can_be_aborted(a
     body = {"prompt": "a", "max_tokens": 1}
     stream = api.completions.create(
         model=MODEL,
-        prompt="a",
+        prompt=[[5] * 3999, [5]],  # the first ends at once
         max_tokens=None,
         stream=True,
         extra_body={"cache_salt": SLOW},
         extra_headers={"x-request-id": "mine"},
     )
-    assert next(stream).id == "cmpl-mine"
+    assert next(event for event in stream if event.choices[0].finish_reason).id == "cmpl-mine"
     assert web.post(TEXT, json=body | {"request_id": "mine"}).status_code == 409
     client.abort("mine")
     with pytest.raises(openai.APIError, match="aborted"):
@@ -289,13 +305,6 @@ def test_failure_has_a_status_before_the_first_token_and_is_an_event_after_it(ap
     assert text == "FGH"
 
 
-def raw_post(server, body):
-    host, port = server.http_address.rsplit(":", 1)
-    connection, data = socket.create_connection((host, int(port))), json.dumps(body).encode()
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
-    return connection
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_disconnect_cancels_running_and_waiting_samples(server, client, stream):
     cancelled = partial(metric, server, "jaxserve_requests_total", protocol="openai", code="CANCELLED")
@@ -312,6 +321,33 @@ def test_full_queue_is_a_429_with_a_time_to_retry(server, client, web):
         eventually(lambda: client.stats().waiting == 2100)
         reply = web.post(TEXT, json={"prompt": "a"})
     assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+
+
+def test_stalest_holders_give_way_when_all_hold_too_much():
+    async def run():
+        holdings, holders = Holdings(100), [asyncio.Future() for _ in range(4)]
+        for index, size in (0, 40), (1, 30), (2, 30), (0, 40), (3, 20), (2, 0), (3, 60):
+            holdings.set(holders[index], size)
+        return [holder.done() and holder.exception().code for holder in holders]
+
+    assert asyncio.run(run()) == [False, "RESOURCE_EXHAUSTED", False, False]
+
+
+@pytest.mark.slow
+def test_stalled_uploads_and_unread_answers_are_cut_off_past_their_bound(server, web):
+    def upload():
+        connection = raw_post(server, b" " * (limits.MESSAGE_BYTES - 1), limits.MESSAGE_BYTES)
+        return stack.enter_context(connection).makefile("rb")
+
+    body = {"prompt": [[5]] * 8, "max_tokens": 3000, "logprobs": 20, "return_tokens_as_token_ids": True}
+    with ExitStack() as stack:
+        unread = stack.enter_context(raw_post(server, body)).makefile("rb")
+        assert unread.readline().startswith(b"HTTP/1.1 200")
+        first, *_ = [upload() for _ in range(limits.HTTP_HELD_BYTES // limits.MESSAGE_BYTES + 2)]
+        assert first.readline().startswith(b"HTTP/1.1 429")
+        with suppress(ConnectionResetError):
+            assert b'"usage"' not in unread.read()
+        assert web.post(TEXT, json={"prompt": "a"}).status_code == 200
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import json
+import socket
 import time
 
 import grpc
@@ -61,3 +63,12 @@ def metric(server, name, **labels):
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     assert samples, f"there is no series {name}"
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def raw_post(server, body, length=None):
+    """A socket that has sent a completion's request, or the start of one, and has read nothing."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    connection = socket.create_connection(server.http_address.split(":"), timeout=60)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection

@@ -145,6 +145,12 @@ def test_bad_request_is_invalid_argument_and_is_not_quoted(stub, fields, reason)
     assert reason in error.details() and "secret" not in error.details()
 
 
+def test_malformed_message_is_invalid_argument(server):
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.unary_stream("/jaxserve.v1.InferenceService/Generate")(b"\xff\xff")
+        assert failure(call).code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_message_past_16_mib_is_refused(stub):
     assert failure(stub.Generate(pb.GenerateRequest(prompt="a" * 2**24))).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 

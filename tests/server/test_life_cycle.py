@@ -19,7 +19,7 @@ from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from scripts.bench.server import SERVE, Server
 from tests import tiny
 from tests.scripted import script, usual_token
-from tests.server.helpers import eventually, gone, health, http, scripted_server
+from tests.server.helpers import eventually, gone, health, http, raw_post, scripted_server
 
 pytestmark = pytest.mark.slow
 
@@ -92,6 +92,7 @@ def test_ctrl_c_or_the_end_of_a_drain_ends_open_streams_with_a_reason(tiny_llama
         Client(server.address) as client,
         http(server) as web,
         web.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True, "cache_salt": slow}) as reply,
+        raw_post(server, b"{", 100) as half_sent,
     ):
         stream = client.stream("a", cache_salt=slow)
         next(stream)
@@ -99,7 +100,8 @@ def test_ctrl_c_or_the_end_of_a_drain_ends_open_streams_with_a_reason(tiny_llama
         with pytest.raises(Error, match="stopping"):
             list(stream)
         assert b'"message":"the server is stopping"' in reply.read()
-        assert server.process.wait(30) == 0 and "Traceback" not in server.log
+        assert half_sent.recv(12) == b"HTTP/1.1 503"
+        assert server.process.wait(30) == 0 and "ERROR" not in server.log
 
 
 def test_busy_port_is_refused_at_once(tiny_llama):

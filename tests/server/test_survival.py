@@ -62,7 +62,7 @@ def test_killed_or_hung_engine_flips_health_and_its_streams_go_on(tiny_llama):
         assert "signal 9" in server.log and "no step in 3 s" in server.log
 
 
-def test_requests_that_keep_killing_the_engine_fail_alone(tiny_llama):
+def test_requests_that_keep_killing_the_engine_fail_alone_and_are_refused_if_sent_again(tiny_llama):
     def outcome(actions):
         chunks = []
         try:
@@ -71,13 +71,23 @@ def test_requests_that_keep_killing_the_engine_fail_alone(tiny_llama):
             return error.code, "died three times" in str(error)
         return collect(chunks).token_ids
 
-    with scripted_server(tiny_llama) as server, Client(server.address) as client, ThreadPoolExecutor(5) as threads:
+    blamed = "INTERNAL", True
+    with (
+        scripted_server(tiny_llama, "--max-restarts", 3) as server,
+        Client(server.address) as client,
+        ThreadPoolExecutor(4) as threads,
+    ):
         server.engine.suspend()  # so that all are in before the first crash
-        outcomes = threads.map(outcome, [{}, {"crash": 10}, {}, {"crash": 0}, {}])
-        eventually(lambda: client.stats().waiting == 5)
+        outcomes = threads.map(outcome, [{}, {"crash": 10}, {"crash": 0}, {}])
+        eventually(lambda: client.stats().waiting == 4)
         server.engine.resume()
-        assert list(outcomes) == [usual(50), ("INTERNAL", True), usual(50), ("INTERNAL", True), usual(50)]
-        assert health(server) == ("SERVING", 200) and server.log.count("A request keeps killing the engine") == 2
+        assert list(outcomes) == [usual(50), blamed, blamed, usual(50)]
+        for place in 1, 2:  # with nothing between them to show that the engine is sound
+            assert outcome({"crash": place}) == blamed
+            eventually(lambda: health(server) == ("SERVING", 200))
+        restarts = metric(server, RESTARTS)
+        assert outcome({"crash": 10}) == blamed and metric(server, RESTARTS) == restarts
+        assert server.log.count("A request keeps killing the engine") == 4
 
 
 def test_restart_loop_ends_the_server_and_its_streams_with_the_cause(tiny_llama):

@@ -10,7 +10,9 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb2_grpc
 from jaxserve.core import limits
-from jaxserve.core.errors import Error
+from jaxserve.core.errors import Error, InvalidArgument
+from functools import partial
+from google.protobuf.message import DecodeError
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.inference import InferenceService
@@ -43,8 +45,8 @@ OPTIONS = {
 }
 
 
-class _KeyCheck(grpc.aio.ServerInterceptor):
-    """Refuses before the request's message is read."""
+class _Guard(grpc.aio.ServerInterceptor):
+    """Checks the key before the request's message is read, and has a malformed message reach `rpc` as an error."""
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
@@ -60,12 +62,21 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(details)
+        handler = await continuation(details)
+        if handler and details.method.split("/")[1] in SERVICES:
+            return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
+        return handler
+
+
+def _parse(parser: Callable[[bytes], Any], data: bytes) -> Any:
+    try:
+        return parser(data)
+    except DecodeError:
+        return InvalidArgument("the message is not valid for this method; check the client's protos")
 
 
 def make_server(gate: Gate) -> grpc.aio.Server:
-    interceptors = [_KeyCheck(gate)] if gate.keys.required else []
-    server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=interceptors)
+    server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=[_Guard(gate)])
     for adapter, add in SERVICES.values():
         add(adapter(gate), server)
     gate.services += SERVICES

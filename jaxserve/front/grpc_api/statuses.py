@@ -21,6 +21,8 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
     @wraps(handler)
     async def guarded(self: Any, request: Any, context: Context) -> R:
         try:
+            if isinstance(request, Error):
+                raise request
             return await handler(self, request, context)
         except ConnectionError:
             await context.abort(grpc.StatusCode.CANCELLED, "the call was cancelled")

@@ -25,8 +25,11 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (True,),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "mm_processor_kwargs": ({},),
     "num_beams": (1,),
     "parallel_tool_calls": (True, False),
+    "reasoning": ("",),
+    "reasoning_content": ("",),
     "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True,),
@@ -35,8 +38,10 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tool_calls": ([],),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "type": ("text",),  # of a message, from older lm-evaluation-harness
     "use_beam_search": (False,),
     "verbosity": ("medium",),
+    "vllm_xargs": ({},),
 }
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask nothing of the answer
 SAMPLING = {field.name for field in fields(SamplingParams)}
@@ -122,7 +127,7 @@ class ChatCompletion(WithChat):
 
 class _Message(Struct):
     role: str
-    content: str | list[dict[str, Any]] = ""
+    content: str | list[str | dict[str, Any]] = ""
     name: str | None = None
 
 
@@ -175,8 +180,9 @@ def _message(given: dict[str, Any], where: str) -> dict[str, str]:
     message = parse(given, _Message, where)
     content = message.content
     if isinstance(content, list):
-        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in content):
+        parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
             raise InvalidArgument(f'{where}content may only have parts of the form {{"type": "text", "text": "..."}}')
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in parts)
     role = "system" if message.role == "developer" else message.role  # OpenAI's newer word, which templates lack
     return {"role": role, "content": content} | ({"name": message.name} if message.name else {})

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front.http_api.bodies import Generate
@@ -21,7 +23,9 @@ class Choices:
         self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echoed: Sequence[Prompt] = ()
     ) -> None:
         self.prompt_ids: list[list[int]] = []  # once the prompts are tokenized
+        self.outer: dict[str, Any] = {}  # what `render` has left for the object round the choices
         self._request, self._params, self._tokenizer, self._echoed = request, params, tokenizer, echoed
+        self._samples = params.n or 1
         self._begun: set[int] = set()
         self._scores: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
@@ -37,8 +41,10 @@ class Choices:
         return (len(chunk.logprobs) + (prompt if scored else 0)) * (1 + (self._params.logprobs or 0))
 
     def render(self, chunk: Chunk) -> dict[str, Any]:
-        first = chunk.index not in self._begun
-        self._begun.add(chunk.index)
+        prompt = self._prompt_of(chunk)
+        if first := chunk.index not in self._begun:
+            self._begun.add(chunk.index)
+            self._scores.setdefault(prompt, chunk.prompt_logprobs)
         text = chunk.text
         stop: str | int | None = chunk.matched_stop
         if chunk.finish_reason == FinishReason.STOP:
@@ -50,14 +56,23 @@ class Choices:
         choice |= {"finish_reason": chunk.finish_reason, "stop_reason": stop}
         if self._request.return_token_ids:
             choice["token_ids"] = chunk.token_ids
-            choice["prompt_token_ids"] = self.prompt_ids[self._prompt_of(chunk)] if first else None
+        if first:
+            self._tell_of_prompt(choice, prompt)
+            if self._begun.issuperset(range(prompt * self._samples, (prompt + 1) * self._samples)):
+                del self._scores[prompt]
         return choice
+
+    def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = self.prompt_ids[prompt]
+        if (count := self._params.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(self._ranked(self._scores[prompt], count)))
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         raise NotImplementedError
 
     def _prompt_of(self, chunk: Chunk) -> int:
-        return chunk.index // (self._params.n or 1)
+        return chunk.index // self._samples
 
     def _piece(self, id: int) -> Piece:
         return self._tokenizer.piece(id) if self._tokenizer else Piece("", b"", False)
@@ -97,9 +112,12 @@ class ChatChoices(Choices):
         if self._params.logprobs is not None:
             entries = [self._entry(one) | {"top_logprobs": list(map(self._entry, one.top))} for one in chunk.logprobs]
             content["logprobs"] = {"content": entries}
-        if chunk.prompt_logprobs:
-            content["prompt_logprobs"] = self._ranked(chunk.prompt_logprobs, self._params.prompt_logprobs or 0)
         return content
+
+    def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
+        """A chat has one prompt, so vLLM tells of it once, beside the choices."""
+        if len(self._begun) == 1:
+            super()._tell_of_prompt(self.outer, prompt)
 
     def _entry(self, entry: Logprob) -> dict[str, Any]:
         id = entry.token_id
@@ -112,14 +130,10 @@ class TextChoices(Choices):
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         content: dict[str, Any] = {"logprobs": None}
         echo, entries, offsets = "", [], []
-        if first:
-            scores = self._scores.setdefault(prompt := self._prompt_of(chunk), chunk.prompt_logprobs)
-            if self._params.prompt_logprobs is not None:
-                content["prompt_logprobs"] = self._ranked(scores, self._params.prompt_logprobs)
-            if self._echoed:
-                echo, entries = self._echo(prompt), scores
-                offsets = [min(offset, len(echo)) for offset in self._advance(chunk.index, scores)]
-                self._offsets[chunk.index] = len(echo)
+        if first and self._echoed:
+            echo, entries = self._echo(prompt := self._prompt_of(chunk)), self._scores[prompt]
+            offsets = [min(offset, len(echo)) for offset in self._advance(chunk.index, entries, echo)]
+            self._offsets[chunk.index] = len(echo)
         if self._params.logprobs is not None:
             entries = entries + chunk.logprobs
             content["logprobs"] = {
@@ -136,12 +150,12 @@ class TextChoices(Choices):
         ids = self.prompt_ids[prompt]
         return self._tokenizer.decode(ids, self._params.skip_special_tokens) if self._tokenizer else ""
 
-    def _advance(self, index: int, entries: Sequence[Logprob]) -> list[int]:
+    def _advance(self, index: int, entries: Sequence[Logprob], echo: str = "") -> list[int]:
         """Where each token's text starts. A character that is split over tokens counts with its first byte."""
         offsets = []
         for entry in entries:
             offsets.append(self._offsets[index])
-            if self._shows(entry.token_id):
+            if self._shows(entry.token_id) or echo.startswith(self._piece(entry.token_id).text, offsets[-1]):
                 self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._piece(entry.token_id).data)
         return offsets
 

@@ -24,6 +24,7 @@ from jaxserve.front.visit import Visit
 
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
+INLINE_BYTES = 2**16
 
 
 class _Order(NamedTuple):
@@ -128,7 +129,7 @@ class _Answer:
     async def _stream(self, chunks: AsyncIterator[Chunk]) -> None:
         async for chunk in chunks:
             for part in self._order.choices.events(chunk):
-                event = self._head | {"choices": [await self._render(part)]}
+                event = self._envelope([await self._render(part)])
                 if self._options.include_usage:
                     event["usage"] = self._usage() if self._options.continuous_usage_stats else None
                 await self._exchange.event(event)
@@ -137,20 +138,31 @@ class _Answer:
         await self._exchange.end_events()
 
     async def _send_whole(self, chunks: AsyncIterator[Chunk]) -> None:
-        samples: dict[int, list[Chunk]] = defaultdict(list)
+        # Packed, a chunk takes a sixth of the memory and none of the garbage collector's time.
+        samples: dict[int, list[bytes]] = defaultdict(list)
+        held = 0
         async for chunk in chunks:
-            samples[chunk.index].append(chunk)
-        choices = []
+            samples[chunk.index].append(packed := msgspec.msgpack.encode(chunk))
+            self._exchange.hold(held := held + len(packed))
+        choices: list[msgspec.Raw] = []
         for index in sorted(samples):
-            choices.append(await self._render(join(samples.pop(index))))
+            small = sum(map(len, samples[index])) <= INLINE_BYTES
+            parts = samples.pop(index)
+            choices.append(await self._render(_unpack(parts) if small else await asyncio.to_thread(_unpack, parts)))
             await asyncio.sleep(0)  # there may be thousands
-        await self._exchange.reply(self._head | {"choices": choices, "usage": self._usage()})
+        body = msgspec.json.encode(self._envelope(choices) | {"usage": self._usage()})
+        del choices
+        await self._exchange.reply(body)
 
     async def _render(self, chunk: Chunk) -> msgspec.Raw:
         def render() -> msgspec.Raw:
             return msgspec.Raw(msgspec.json.encode(self._order.choices.render(chunk)))
 
         return await asyncio.to_thread(render) if self._order.choices.size(chunk) > INLINE_ENTRIES else render()
+
+    def _envelope(self, choices: list[msgspec.Raw]) -> dict[str, Any]:
+        outer, self._order.choices.outer = self._order.choices.outer, {}
+        return self._head | {"choices": choices} | outer
 
     def _usage(self) -> dict[str, Any]:
         return {
@@ -159,3 +171,7 @@ class _Answer:
             "total_tokens": self._prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
+
+
+def _unpack(parts: list[bytes]) -> Chunk:
+    return join([msgspec.msgpack.decode(part, type=Chunk) for part in parts])

@@ -1,5 +1,6 @@
 """One HTTP request and its reply: the key, the body's limits, a client that leaves, and our errors as statuses."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -14,10 +15,13 @@ from starlette.types import Receive, Scope, Send
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument, QueueFull, brief
 from jaxserve.front.gate import Gate
+from jaxserve.front.http_api.holdings import Holder, Holdings
 from jaxserve.front.tasks import first
 
 logger = logging.getLogger(__name__)
 
+EVENTS = "text/event-stream"
+SLICE = 2**18  # bytes written at once
 # code: (status, OpenAI's type of error)
 STATUSES = {
     "INVALID_ARGUMENT": (400, "invalid_request_error"),
@@ -37,24 +41,26 @@ class _TooLarge(InvalidArgument):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.request, self._send = Request(scope, receive), send
+    def __init__(self, scope: Scope, receive: Receive, send: Send, holdings: Holdings) -> None:
+        self.request, self._send, self._holdings = Request(scope, receive), send, holdings
         self.request_id = self.request.headers.get("x-request-id", "")
-        self._started = False
+        self._content_type = ""  # of the reply, once it has begun
+        self._ended: Holder = asyncio.Future()
+
+    def hold(self, size: int) -> None:
+        """Say how many bytes wait on this client. `read` or `while_connected` raises if it has to give way."""
+        self._holdings.set(self._ended, size)
+
+    async def _unless_ended(self, *work: Awaitable[None]) -> None:
+        try:
+            await first(*work, asyncio.shield(self._ended))
+        finally:
+            self.hold(0)
 
     async def read(self) -> dict[str, Any]:
         """The body, whatever its content type says, since `curl -d` calls JSON a form."""
-        too_large = _TooLarge(f"the body is larger than the limit of {limits.MESSAGE_BYTES} bytes")
-        if int(self.request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
-            raise too_large
         body = bytearray()
-        try:
-            async for part in self.request.stream():
-                body += part
-                if len(body) > limits.MESSAGE_BYTES:
-                    raise too_large
-        except ClientDisconnect:
-            raise ConnectionError from None
+        await self._unless_ended(self._receive(body))
         # The decoder holds up every stream, and a list or an object costs it about ten times as much as a number.
         if body.count(b",") > limits.JSON_VALUES or body.count(b"[") + body.count(b"{") > limits.JSON_BRACKETS:
             raise _TooLarge(f"the body has over {limits.JSON_VALUES} commas or {limits.JSON_BRACKETS} brackets")
@@ -63,6 +69,18 @@ class Exchange:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidArgument(f"the body must be a JSON object in UTF-8: {brief(error)}") from None
 
+    async def _receive(self, body: bytearray) -> None:
+        declared, parts = int(self.request.headers.get("content-length", 0)), self.request.stream()
+        while max(declared, len(body)) <= limits.MESSAGE_BYTES:
+            self.hold(1 + len(body))
+            try:
+                body += await anext(parts)
+            except StopAsyncIteration:
+                return
+            except ClientDisconnect:
+                raise ConnectionError from None
+        raise _TooLarge(f"the body is larger than the limit of {limits.MESSAGE_BYTES} bytes")
+
     async def while_connected(self, work: Awaitable[None]) -> None:
         """For use after `read`."""
 
@@ -70,18 +88,23 @@ class Exchange:
             await self.request.receive()
             raise ConnectionError
 
-        await first(work, departure())
+        await self._unless_ended(work, departure())
 
     async def reply(self, content: Any, status: int = 200, headers: dict[str, str] | None = None) -> None:
-        body = msgspec.json.encode(content)
+        """Bytes are taken for JSON that is already encoded."""
+        body = content if isinstance(content, bytes) else msgspec.json.encode(content)
         await self._start(status, "application/json", {"content-length": str(len(body))} | (headers or {}))
-        await self._write(body)
+        for start in range(0, len(body), SLICE):
+            if start:
+                self.hold(len(body))
+            await self._write(body[start : start + SLICE])
+        self.hold(0)
         await self._write(b"", last=True)  # this waits for a slow reader, so that a drain does too
 
     async def event(self, content: Any) -> None:
         """The headers wait for the first event, so that a failure up to then still has its status."""
-        if not self._started:
-            await self._start(200, "text/event-stream", {"cache-control": "no-cache", "x-accel-buffering": "no"})
+        if not self._content_type:
+            await self._start(200, EVENTS, {"cache-control": "no-cache", "x-accel-buffering": "no"})
         await self._write(b"data: %b\n\n" % msgspec.json.encode(content))
 
     async def end_events(self) -> None:
@@ -90,9 +113,13 @@ class Exchange:
     async def fail(self, error: Error) -> None:
         status, kind = STATUSES[error.code]
         content = {"error": {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}}
-        if self._started:  # OpenAI's SDK takes a stream that just ends for a whole answer
+        if self._content_type == EVENTS:  # OpenAI's SDK takes a stream that just ends for a whole answer
             await self.event(content)
             await self.end_events()
+            return
+        if self._content_type:
+            self.request.state.transport.abort()
+            await self.request.receive()  # until the server has noticed, or it logs an unfinished reply
             return
         headers = {
             401: {"www-authenticate": "Bearer"},
@@ -103,11 +130,10 @@ class Exchange:
         await self.reply(content, 413 if isinstance(error, _TooLarge) else status, headers)
 
     async def _start(self, status: int, content_type: str, headers: dict[str, str]) -> None:
-        headers["content-type"] = content_type
+        headers["content-type"] = self._content_type = content_type
         if self.request_id:
             headers["x-request-id"] = quote(self.request_id[: limits.LABEL_CHARACTERS], safe="/:;=@+,")
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-        self._started = True
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, body: bytes, last: bool = False) -> None:
@@ -117,17 +143,19 @@ class Exchange:
 class Guarded:
     """A handler as an ASGI endpoint that needs the key."""
 
-    def __init__(self, gate: Gate, handler: Callable[[Gate, Exchange], Awaitable[None]]) -> None:
-        self._gate, self._handler = gate, handler
+    def __init__(self, gate: Gate, holdings: Holdings, handler: Callable[[Gate, Exchange], Awaitable[None]]) -> None:
+        self._gate, self._holdings, self._handler = gate, holdings, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._holdings)
         try:
             self._gate.check_key(exchange.request.headers.get("authorization", ""))
             with suppress(ConnectionError):
                 await self._handler(self._gate, exchange)
+            return
         except Error as error:
-            await exchange.fail(error)
+            failure = error.with_traceback(None)  # whose frames would keep a large body while the client stalls
         except Exception:
             logger.exception("A call failed")
-            await exchange.fail(Error("the server failed; its log has the cause"))
+            failure = Error("the server failed; its log has the cause")
+        await exchange.fail(failure)

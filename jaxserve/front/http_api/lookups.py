@@ -43,20 +43,23 @@ async def tokenize(gate: Gate, exchange: Exchange) -> None:
     tokenizer = _tokenizer(engine.model, body)
     if (body.prompt is None) != bool(body.messages):
         raise InvalidArgument("give either prompt or messages")
-    ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, body.encoding())
+    encoding = body.encoding()._replace(room=limits.TOKENIZED)
+    ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, encoding)
     names = await asyncio.to_thread(tokenizer.names, ids) if body.return_token_strs else None
     context = engine.ready.shapes.context
-    await exchange.reply({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+    reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+    await exchange.while_connected(exchange.reply(reply))
 
 
 async def detokenize(gate: Gate, exchange: Exchange) -> None:
     body = bodies.parse(await exchange.read(), bodies.Detokenize)
     tokenizer = _tokenizer(gate.engine.model, body)
-    if len(body.tokens) > (most := max(gate.engine.ready.shapes.context, limits.DETOKENIZED)):
+    if len(body.tokens) > (most := max(gate.engine.ready.shapes.context, limits.TOKENIZED)):
         raise InvalidArgument(f"tokens has {len(body.tokens)} entries; the limit is {most}")
     for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
         Range(int, 0, tokenizer.vocab_size - 1).check("each of tokens", extreme)
-    await exchange.reply({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens, False)})
+    text = await asyncio.to_thread(tokenizer.decode, body.tokens, False)
+    await exchange.while_connected(exchange.reply({"prompt": text}))
 
 
 async def tokenizer_info(gate: Gate, exchange: Exchange) -> None:

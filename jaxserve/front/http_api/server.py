@@ -4,13 +4,19 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jaxserve.core import limits
+from jaxserve.core.errors import Error
 from jaxserve.front.access import Tls
+from jaxserve.front.gate import Gate
+from jaxserve.front.http_api.app import make_app
+from jaxserve.front.http_api.holdings import Holdings
 
+GOODBYE_SECONDS = 1  # for the last errors to reach their clients
 IDLE_SECONDS = 620  # above the 600 of Google's load balancers, so that it is the client that closes
 
 
@@ -21,16 +27,24 @@ class _Server(uvicorn.Server):
         yield
 
 
+class _Protocol(H11Protocol):
+    """httptools is faster than h11, but takes headers of any size."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {"transport": transport}  # ASGI has no way to hang up on a client that does not read
+
+
 @asynccontextmanager
-async def serve_http(app: Starlette, listener: socket.socket, tls: Tls | None) -> AsyncIterator[None]:
+async def serve_http(gate: Gate, listener: socket.socket, tls: Tls | None, origins: list[str]) -> AsyncIterator[None]:
     # Connections inherit these, by which a vanished client is noticed.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in ("TCP_KEEPIDLE", limits.QUIET_SECONDS), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4):
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     config = uvicorn.Config(
-        app,
-        http="h11",  # httptools is faster, but takes headers of any size
+        make_app(gate, holdings := Holdings(), origins),
+        http=_Protocol,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -38,7 +52,6 @@ async def serve_http(app: Starlette, listener: socket.socket, tls: Tls | None) -
         proxy_headers=False,
         backlog=8192,
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=1,
     )
     config.load()
     config.ssl = tls.context if tls else None
@@ -47,5 +60,9 @@ async def serve_http(app: Starlette, listener: socket.socket, tls: Tls | None) -
     try:
         yield
     finally:
+        holdings.end_all(Error("the server is stopping", "UNAVAILABLE"))
         server.should_exit = True
+        await asyncio.wait([task], timeout=GOODBYE_SECONDS)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
         await task
