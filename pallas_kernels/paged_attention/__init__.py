@@ -22,6 +22,7 @@ def paged_attention(
     *,
     backend: str,
     scale: float | None = None,
+    invariant: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Store the batch's keys and values in the pool, then attend causally over each row's cells.
 
@@ -30,6 +31,7 @@ def paged_attention(
         keys, values: `[tokens, kv_heads, head_dim]`.
         pool: `[pages, kv_heads, page_size, 2 * head_dim]`.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
+        invariant: Give a query the same bits wherever it stands, in a decode or a chunk, among any other rows.
 
     Returns:
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
@@ -37,21 +39,26 @@ def paged_attention(
     """
     _, heads, head_dim = queries.shape
     _, kv_heads, page_size, _ = pool.shape
-    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, pool.dtype):
+    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, pool.dtype, invariant):
         raise ValueError(f"{backend} attention {reason}")
     scale = head_dim**-0.5 if scale is None else scale
     pool = write_cells(pool, keys, values, rows, view)
     if backend == "xla":
-        return *reference.attend(queries, pool, rows, view, scale), pool
+        return *reference.attend(queries, pool, rows, view, scale, invariant), pool
     kernel, interpret = _kernel(backend)
-    output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
+    settings = {"invariant": True} if invariant else {}
+    output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret, **settings)
     return output, log_sum_exp, pool
 
 
-def unsupported(backend: str, group: int, head_dim: int, page_size: int, dtype: DTypeLike) -> str | None:
+def unsupported(
+    backend: str, group: int, head_dim: int, page_size: int, dtype: DTypeLike, invariant: bool = False
+) -> str | None:
     """Why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None."""
     if backend == "xla":
         return None
+    if invariant and backend.startswith("tpu"):
+        return "is not batch-invariant"
     if head_dim not in (64, 128, 256):
         return f"needs a head size of 64, 128 or 256, not {head_dim}"
     kernel, interpret = _kernel(backend)

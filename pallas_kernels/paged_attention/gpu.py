@@ -79,9 +79,9 @@ def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool
 
 
 # Under its own jit, the kernel is traced and lowered once for all of a model's layers.
-@functools.partial(jax.jit, static_argnames=("scale", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "interpret", "invariant"))
 def attend(
-    queries: Array, pool: Array, rows: Rows, view: View, scale: float, *, interpret: bool
+    queries: Array, pool: Array, rows: Rows, view: View, scale: float, *, interpret: bool, invariant: bool = False
 ) -> tuple[Array, Array]:
     """The output and log-sum-exp of `paged_attention`, over a pool that already holds the batch's keys and values."""
     tokens, heads, head_dim = queries.shape

@@ -35,7 +35,7 @@ def _sweeps() -> tuple[Sweep, Sweep]:
     return Sweep(1, 256, 128), Sweep(128, 256, 16)
 
 
-def attend(queries: Array, pool: Array, rows: Rows, view: View, scale: float) -> tuple[Array, Array]:
+def attend(queries: Array, pool: Array, rows: Rows, view: View, scale: float, invariant: bool) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
