@@ -1,18 +1,18 @@
 """The gRPC server, with every service on the one port."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb2_grpc
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
-from functools import partial
-from google.protobuf.message import DecodeError
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.inference import InferenceService

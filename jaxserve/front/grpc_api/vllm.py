@@ -16,13 +16,13 @@ from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
-from jaxserve.front.tokenizer import Encoding
 from jaxserve.core.version import VERSION
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
 from jaxserve.front.metrics import Metrics
 from jaxserve.front.model import DEFAULTED
 from jaxserve.front.stream import Stream
+from jaxserve.front.tokenizer import Encoding
 
 PIECE = 2**16  # bytes of the tokenizer's zip in a message
 RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
