@@ -3,6 +3,8 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TOOLS=$ROOT/.tools
+# Many images set this. uv installs no bytecode, so every process would then compile JAX and transformers again.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { echo "jaxserve: $*" >&2; }
 

@@ -1,4 +1,6 @@
 import os
+import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,22 @@ ROOT = Path(__file__).parent.parent
 for name in [name for name in os.environ if name.startswith("JAXSERVE_")]:
     del os.environ[name]
 os.environ["JAXSERVE_COMPILATION_CACHE_DIR"] = str(ROOT / ".jax_cache")  # many tests run the same shapes
+# A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_sessionstart():
+    """Tiny models spend their time on compiling. Servers, being other processes, compile as they do for users."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", os.environ["JAX_PLATFORMS"] == "cpu")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with the largest share of slow tests go first, so that no worker is left with one at the end."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    total = Counter(item.path for item in items)
+    items.sort(key=lambda item: -slow[item.path] / total[item.path])
 
 
 @pytest.fixture(scope="session")
