@@ -1,4 +1,6 @@
-"""What only the GPU kernel needs: its race check, its lowering for CUDA, and the shapes at its limits."""
+"""What only the GPU kernel needs: its race check, its sharing of work, its lowering, and the shapes at its limits."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +9,14 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged_attention import Rows, View, gpu, paged_attention
+from pallas_kernels.paged_attention import Rows, View, gpu, gpu_kernel, gpu_work, paged_attention
+from pallas_kernels.paged_attention.layout import cut_tiles, write_cells
 from pallas_kernels.paged_attention.samples import sample_batch
 
 SHAPE = {"heads": 2, "kv_heads": 1, "head_dim": 64, "page_size": 32, "dtype": jnp.float32}
 
-interpreted = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter runs on a CPU")
+ON_CPU = jax.default_backend() == "cpu"
+interpreted = pytest.mark.skipif(not ON_CPU, reason="the interpreter runs on a CPU")
 
 
 def races(run):
@@ -31,7 +35,80 @@ def attend(backend, sample):
 def test_kernel_has_no_race():
     # Four blocks and both ends ragged, so that a stage is refilled after its values were zeroed.
     sample = sample_batch([(290, 2)], **SHAPE, view=View(window=200), padding=0)
-    assert not races(lambda: attend("gpu-interpret", sample))
+    whole = functools.partial(paged_attention, backend="gpu-interpret", invariant=True)  # or it would be split
+    assert not races(lambda: jax.jit(whole)(*sample))
+
+
+@interpreted
+@pytest.mark.slow
+def test_warpgroups_that_share_blocks_have_no_race_and_match_the_xla_version(capfd):
+    # A full tile, and one that leaves the second warpgroup a single token. Each has four blocks with ragged ends. The
+    # decode is split, and goes through the other launch.
+    sample = sample_batch([(700, 1), (450, 97)], **SHAPE | {"page_size": 64}, view=View(window=340))
+    for actual, expected in zip(attend("gpu-interpret", sample)[:2], attend("xla", sample)[:2], strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=2e-5, equal_nan=False)
+    jax.effects_barrier()
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.slow
+def test_invariant_query_gets_the_same_bits_as_a_decode_and_in_any_chunk():
+    sample = sample_batch([(0, 330), (0, 200)], **SHAPE | {"page_size": 64, "dtype": jnp.bfloat16}, padding=0)
+    pool = jax.jit(write_cells)(sample.pool, sample.keys, sample.values, sample.rows, sample.view)
+
+    @functools.partial(jax.jit, static_argnames="invariant")
+    def run(queries, rows, invariant):
+        return gpu.attend(queries, pool, rows, View(), 0.125, interpret=ON_CPU, invariant=invariant)
+
+    def bits(tokens, *spans, invariant=True):
+        """Of position 255 of the first sequence, in a batch with a row for each (sequence, position, count)."""
+        sequence, position, count = np.array(spans, np.int32).T
+        taken = np.concatenate([330 * row + np.arange(first, first + n) for row, first, n in spans])
+        rows = Rows(count, position, np.asarray(sample.rows.slot)[sequence], sample.rows.page_table)
+        results = run(np.asarray(sample.queries)[np.resize(taken, tokens)], rows, invariant)
+        return [np.asarray(result)[list(taken).index(255)].tobytes() for result in results]
+
+    alone = bits(1, (0, 255, 1))
+    assert bits(96, (1, 199, 1), (0, 255, 1)) == alone
+    assert bits(96, (1, 10, 7), (0, 250, 80)) == alone  # its tile goes on to a block that it does not see
+    assert bits(96, (0, 185, 71), (1, 0, 3)) == alone  # it ends a chunk, so its own block is masked
+    assert bits(1, (0, 255, 1), invariant=False) != alone
+
+
+@jax.jit
+def cut(rows):
+    """As for 128 tokens at Llama-3.1-8B's shape."""
+    tiles, place = cut_tiles(rows, View(), 128, 16)
+    lines = gpu_work.lay_out(jnp.zeros((128, 8, 4, 1)), rows, 4, 0)
+    return gpu_work.cut_pieces(tiles, place, lines, 16, 64, gpu_work.Split(33, 2, 16))[0]
+
+
+def blocks_of_pieces(contexts):
+    """(slot, first block, end block) for each piece of a batch of decodes."""
+
+    def padded(values):
+        return np.pad(np.array(values, np.int32), (0, 128 - len(contexts)))
+
+    for_each = [1] * len(contexts), np.array(contexts) - 1, range(len(contexts))
+    pieces = cut(Rows(*map(padded, for_each), np.zeros((128, 1), np.int32)))
+    return [piece for piece in np.transpose([pieces.slot, pieces.first_block, pieces.end_block]).tolist() if piece[2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("contexts", "pieces", "longest"),
+    [
+        pytest.param([32768], 33, 16, id="one long decode fills the chip"),
+        pytest.param([1024] * 128, 128, 16, id="an even batch stays whole"),
+        pytest.param([500] * 127 + [32768], 138, 47, id="a long tail is cut to a fair share"),
+    ],
+)
+def test_pieces_cover_each_block_once_with_the_longest_row_first(contexts, pieces, longest):
+    found = blocks_of_pieces(contexts)
+    covered = sorted((slot, block) for slot, first, end in found for block in range(first, end))
+    assert covered == [(slot, block) for slot, context in enumerate(contexts) for block in range(-(-context // 64))]
+    assert (len(found), max(end - first for _, first, end in found)) == (pieces, longest)
+    assert contexts[found[0][0]] == max(contexts)
 
 
 @interpreted
@@ -48,7 +125,7 @@ def test_race_check_catches_a_missing_fence(fenced):
         body,
         out_type=jax.ShapeDtypeStruct((128,), jnp.float32),
         scratch_types=[plgpu.SMEM((128,), jnp.float32)],
-        interpret=gpu.INTERPRETER,
+        interpret=gpu_kernel.INTERPRETER,
     )
     assert races(jax.jit(kernel)) == (not fenced)
 
@@ -91,6 +168,11 @@ def test_kernel_lowers_for_cuda(tokens, heads, kv_heads, head_dim, page_size, vi
     pool = jax.ShapeDtypeStruct((4096, kv_heads, page_size, 2 * head_dim), dtype)
     traced = gpu.attend.trace(queries, pool, rows, view, head_dim**-0.5, interpret=False)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_scale_that_would_turn_the_mask_round_is_refused():
+    with pytest.raises(ValueError, match="positive scale"):
+        gpu.attend(*sample_batch([(0, 1)], **SHAPE)[::3], None, View(), 0.0, interpret=True)
 
 
 def test_float32_is_for_the_interpreter_alone():
