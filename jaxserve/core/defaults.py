@@ -7,6 +7,8 @@ from jaxserve.core.options import STEPS, Options
 from jaxserve.core.shapes import Shapes
 
 MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which matters only for a toy model
+# At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
+INVARIANT_BUDGET = 256
 
 
 class Defaults(NamedTuple):
@@ -25,9 +27,10 @@ DEFAULTS = {
 
 
 def with_defaults(options: Options, platform: str) -> Options:
-    unset = {
-        name: value for name, value in DEFAULTS[platform]._asdict().items() if getattr(options, name) in (None, "auto")
-    }
+    defaults = DEFAULTS[platform]
+    if options.batch_invariant:
+        defaults = defaults._replace(max_num_batched_tokens=INVARIANT_BUDGET)
+    unset = {name: value for name, value in defaults._asdict().items() if getattr(options, name) in (None, "auto")}
     return replace(options, **unset)
 
 

@@ -31,7 +31,7 @@ class Options:
     )
     max_num_seqs: Count | None = _option(EVERYDAY, None, "most requests running at once (default: 256; 64 on a CPU)")
     max_num_batched_tokens: Count | None = _option(
-        EVERYDAY, None, "most tokens in a step (default: 2048; 256 on a CPU)"
+        EVERYDAY, None, "most tokens in a step (default: 2048; 256 on a CPU or with --batch-invariant)"
     )
     tensor_parallel_size: Count | None = _option(
         EVERYDAY, None, "devices that share the model (default: as many accelerators as its heads allow)"
@@ -57,6 +57,7 @@ class Options:
     log_requests: Literal["off", "ids", "prompts"] = _option(
         SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"
     )
+    profile_dir: str | None = _option(SERVER, None, "where POST /start_profile and /stop_profile put a trace")
 
     revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")
     download_dir: str | None = _option(MODEL, None, "where downloads go (default: Hugging Face's cache)")
@@ -104,6 +105,7 @@ class Options:
     attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
         KERNELS, "auto", "the attention kernel"
     )
+    batch_invariant: bool = _option(KERNELS, False, "give a request bit-identical logprobs, whatever else is running")
     compilation_cache_dir: str | None = _option(
         KERNELS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
     )

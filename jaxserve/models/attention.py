@@ -33,7 +33,7 @@ class Attention(nnx.Module):
 
         by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
         output, _, pool = jax.shard_map(
-            partial(paged_attention, backend=self.blueprint.attention),
+            partial(paged_attention, backend=self.blueprint.attention, invariant=self.blueprint.invariant),
             mesh=self.blueprint.mesh,
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(by_head, by_head, by_page),

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.matmul import matmul
 from jaxserve.models.sharding import TENSOR, placement
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -32,6 +33,11 @@ class Blueprint:
     mesh: Mesh
     dtype: DTypeLike
     attention: str
+    invariant: bool = False  # whether a token must get the same bits in any batch
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.mesh.devices.flat[0].platform == "cpu")
 
     @contextmanager
     def numerics(self) -> Iterator[None]:
@@ -54,10 +60,11 @@ class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, inputs: dict[str, int], outputs: dict[str, int], *, bias: bool) -> None:
         self.weight = blueprint.weight(**outputs, **inputs)
         self.bias = blueprint.weight(**outputs) if bias else None
+        self.on_cpu = blueprint.on_cpu
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
-        y = jnp.einsum("ti,oi->to", x, self.weight[...], preferred_element_type=dtype)
+        y = matmul(x, self.weight[...], dtype, on_cpu=self.on_cpu)
         return y if self.bias is None else y + self.bias[...]
 
 

@@ -24,7 +24,9 @@ CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1)
 TOLERANCE = 0.015
 
 
-def choose_kernel(asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype: DTypeLike) -> str:
+def choose_kernel(
+    asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype: DTypeLike, invariant: bool = False
+) -> str:
     device = mesh.devices.flat[0]
     backend = device.platform if asked == "auto" else asked
     if backend in ("cpu", "xla"):
@@ -38,7 +40,8 @@ def choose_kernel(asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype
     elif backend == "gpu-interpret" and mesh.size > 1:
         reason = "runs on one device only"  # the interpreter's devices do not wait for one another
     else:
-        reason = unsupported(backend, spec.heads // stored_kv_heads(spec, mesh), spec.head_dim, page_size, dtype)
+        group = spec.heads // stored_kv_heads(spec, mesh)
+        reason = unsupported(backend, group, spec.head_dim, page_size, dtype, invariant)
     if reason is None:
         return backend
     if asked != "auto":
@@ -56,7 +59,8 @@ def check_kernel(blueprint: Blueprint, page_size: int) -> None:
         sample = sample_batch(CHECK_ROWS, **shape, page_size=page_size, dtype=blueprint.dtype)
 
         def run(backend: str) -> tuple[np.ndarray, np.ndarray]:
-            output, log_sum_exp, _ = jax.jit(partial(paged_attention, backend=backend))(*sample)
+            attend = partial(paged_attention, backend=backend, invariant=blueprint.invariant)
+            output, log_sum_exp, _ = jax.jit(attend)(*sample)
             return np.asarray(output, np.float32).reshape(len(output), -1), np.asarray(log_sum_exp)
 
         expected, expected_sums = run("xla")

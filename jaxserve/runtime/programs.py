@@ -58,7 +58,7 @@ class Programs:
         # A CPU compiles slowly and dispatches cheaply, so it calls one short program many times. An accelerator is
         # the other way round, and gets all the layers in one.
         layers = blueprint.spec.layers
-        most = CPU_BLOCK if blueprint.mesh.devices.flat[0].platform == "cpu" else layers
+        most = CPU_BLOCK if blueprint.on_cpu else layers
         self.block = max(size for size in range(1, most + 1) if layers % size == 0)
 
     def compile(self) -> dict[Key, Compiled]:

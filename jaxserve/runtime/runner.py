@@ -39,6 +39,10 @@ class Runner:
     def compilations_after_warmup(self) -> int:
         return compile_cache.compilations() - self._compilations_at_warmup
 
+    def stand_in(self, key: Key, other: Key) -> None:
+        """From now on run `other` where `key` is due. Any bucket's program can take a smaller one's step."""
+        self._compiled[key] = self._compiled[other]
+
     def forward(self, plan: Plan, tokens: int = 0) -> None:
         self.pools = self._host.copy(self.pools, plan.copies)
         for bind in plan.binds:
@@ -46,16 +50,16 @@ class Runner:
             self.slots = self._compiled[Key("bind")](self.slots, np.int32(bind.slot), values)
         tokens = tokens or plan.work.token_bucket
         begin, run_layers = self._compiled[Key("begin", tokens)], self._compiled[Key("layers", tokens)]
-        self.slots, self._step, self._hidden = begin(self._stem, self.slots, pack(plan, self._shapes))
+        self.slots, self._step, self.hidden = begin(self._stem, self.slots, pack(plan, self._shapes))
         for index, weights in enumerate(self._blocks):
-            self.pools[index], self._hidden = run_layers(
-                weights, self.pools[index], self._hidden, self._step, self.slots.page_table
+            self.pools[index], self.hidden = run_layers(
+                weights, self.pools[index], self.hidden, self._step, self.slots.page_table
             )
 
     def sample(self, plan: Plan, key: Key | None = None) -> Callable[[], list[Result]]:
         name = "argmax" if all(row.spec.sampling.argmax_only for row in plan.rows) else "sample"
         program = self._compiled[key or Key(name, plan.work.row_bucket)]
-        self.slots, sampled = program(self._stem, self.slots, self._hidden, self._step)
+        self.slots, sampled = program(self._stem, self.slots, self.hidden, self._step)
         starts = accumulate((row.count + row.padding for row in plan.rows), initial=0)
         scored = [(start + index, row) for start, row in zip(starts, plan.rows, strict=False) for index in row.scored]
         scores = [
@@ -67,7 +71,7 @@ class Runner:
     def _score(self, tokens: list[int], alternatives: int) -> Choice:
         tile = np.resize(np.array(tokens, np.int32), SCORE_TILE)
         program = self._compiled[Key("score")]
-        return program(self._stem, self.slots, self._hidden, self._step, tile, np.int32(alternatives))
+        return program(self._stem, self.slots, self.hidden, self._step, tile, np.int32(alternatives))
 
     def _warm_up(self) -> None:
         """Run an empty plan through every program, so that the first request pays for no loading or allocation."""

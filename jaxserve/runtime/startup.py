@@ -16,6 +16,7 @@ from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.models.weights import load_weights, settle_head
 from jaxserve.runtime import compile_cache
+from jaxserve.runtime.invariance import keep_agreeing_programs
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
@@ -34,7 +35,7 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     compile_cache.use_cache(options.compilation_cache_dir)
     dtype = jnp.dtype(options.dtype)
     mesh = make_mesh(spec, devices, options.tensor_parallel_size)
-    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype)
+    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, options.batch_invariant)
     logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
 
     source: Source
@@ -43,7 +44,7 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     else:
         source = Safetensors(start.shards, FAMILIES[spec.family])
         spec = settle_head(spec, source)
-    blueprint = Blueprint(spec, mesh, dtype, attention)
+    blueprint = Blueprint(spec, mesh, dtype, attention, options.batch_invariant)
     model = Decoder(blueprint)
     shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
     programs = Programs(blueprint, shapes, start.vocab_size, processed_logprobs=options.logprobs_mode != "raw_logprobs")
@@ -52,6 +53,8 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
     try:
         load_weights(model, blueprint, source)
         runner = Runner(model, programs)
+        if options.batch_invariant:
+            keep_agreeing_programs(runner, programs)
     except jax.errors.JaxRuntimeError as error:
         remedy = "lower --memory-fraction, and see that no other program is on the device"
         if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():

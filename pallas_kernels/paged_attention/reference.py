@@ -3,8 +3,13 @@
 The work is a flat list of (tile of queries, block of cells) items, taken a few at a time and merged by an online
 softmax. The list is never stored, and the loop stops at its real end, so the cost follows the contexts in the
 batch and not the width of the page table.
+
+Items of one tile that share a turn are scaled by one peak, so the rounding depends on what else is in the list. With
+`invariant`, all rows have tiles of one size, and a turn has at most one item of a tile. A query then folds the same
+blocks in the same order, wherever it stands.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,6 +23,7 @@ class Sweep(NamedTuple):
     queries: int  # a tile
     cells: int  # a block
     items: int  # a turn of the loop
+    apart: bool = False  # whether they are all of different tiles
 
 
 class Softmax(NamedTuple):
@@ -28,39 +34,51 @@ class Softmax(NamedTuple):
     weighted: Array  # [..., head_dim]
 
 
-def _sweeps() -> tuple[Sweep, Sweep]:
-    """Sizes for decodes and for prompts. A CPU wants a turn to fit its cache, an accelerator wants few turns."""
+def _sweeps() -> tuple[Sweep, Sweep, Sweep]:
+    """Sizes for decodes, for prompts and for both. A CPU wants a turn to fit its cache, an accelerator few turns."""
     if jax.default_backend() == "cpu":
-        return Sweep(1, 64, 8), Sweep(32, 128, 1)
-    return Sweep(1, 256, 128), Sweep(128, 256, 16)
+        return Sweep(1, 64, 8), Sweep(32, 128, 1), Sweep(4, 64, 4, apart=True)
+    return Sweep(1, 256, 128), Sweep(128, 256, 16), Sweep(8, 256, 64, apart=True)
 
 
 def attend(queries: Array, pool: Array, rows: Rows, view: View, scale: float, invariant: bool) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
-    decodes, prompts = _sweeps()
-    state = _sweep(decodes, rows.count == 1, state, grouped, pool, rows, view, scale)
-    if tokens > 1:
-        state = _sweep(prompts, rows.count > 1, state, grouped, pool, rows, view, scale)
+    decodes, prompts, both = _sweeps()
+    if invariant:
+        state = _sweep(both, True, state, grouped, pool, rows, view, scale)
+    else:
+        state = _sweep(decodes, rows.count == 1, state, grouped, pool, rows, view, scale)
+        if tokens > 1:
+            prompts = prompts._replace(queries=min(prompts.queries, tokens))
+            state = _sweep(prompts, rows.count > 1, state, grouped, pool, rows, view, scale)
     total = jnp.maximum(state.total, 1.0)  # 0 for a query that saw nothing, otherwise at least 1
     output = (state.weighted / total[..., None]).astype(queries.dtype)
     return output.reshape(queries.shape), (state.peak + jnp.log(total)).reshape(tokens, heads)
 
 
 def _sweep(
-    sweep: Sweep, chosen: Array, state: Softmax, queries: Array, pool: Array, rows: Rows, view: View, scale: float
+    sweep: Sweep,
+    chosen: Array | bool,
+    state: Softmax,
+    queries: Array,
+    pool: Array,
+    rows: Rows,
+    view: View,
+    scale: float,
 ) -> Softmax:
     """Fold in every cell of the `chosen` rows. Scores are `[items, kv_heads, queries, group, cells]`."""
     tokens, page_size = len(queries), pool.shape[2]
-    query = jnp.arange(min(sweep.queries, tokens))
+    query = jnp.arange(sweep.queries)
     block_size = -(-sweep.cells // page_size) * page_size
-    tiles, _ = cut_tiles(rows, view, tokens, len(query), chosen)
+    tiles, _ = cut_tiles(rows, view, tokens, sweep.queries, chosen)
     first_block = tiles.first_cell // block_size
     blocks = -(-tiles.end_cell // block_size) - first_block
+    turns, items_of = (_apart if sweep.apart else _in_order)(blocks, sweep.items)
 
     def turn(number: Array, state: Softmax) -> Softmax:
-        tile, index, real = expand(blocks, number * sweep.items + jnp.arange(sweep.items))
+        tile, index, real = expand(blocks, items_of(number))
         own = Tiles(*(values[tile, None] for values in tiles))
         token = jnp.where(real[:, None] & (query < own.count), own.token + query, tokens)  # past the end is dropped
         cell = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
@@ -72,10 +90,23 @@ def _sweep(
         scores = _matmul("ihld,ihcd->ihlc", jnp.concatenate([tiled, jnp.zeros_like(tiled)], axis=-1), kv) * scale
         position = (own.position + query)[..., None]
         seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
-        leads = (index == 0) | (jnp.arange(sweep.items) == 0)
+        leads = (index == 0) | (jnp.arange(sweep.items) == 0) | sweep.apart
         return _merge(state, token, leads, scores, seen[:, None, :, None], kv)
 
-    return lax.fori_loop(0, -(-blocks.sum() // sweep.items), turn, state)
+    return lax.fori_loop(0, turns, turn, state)
+
+
+def _in_order(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
+    """How many turns the tiles' `blocks` take, and the items of a turn."""
+    return -(-blocks.sum() // items), lambda turn: turn * items + jnp.arange(items)
+
+
+def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
+    """Likewise, but the list is cut between tiles into runs of much the same length, and a turn takes one of each."""
+    edges = jnp.append(0, jnp.cumsum(blocks))
+    marks = jnp.arange(items + 1) * -(-edges[-1] // items)
+    cuts = jnp.where(edges >= marks[:, None], edges, edges[-1]).min(axis=1)
+    return jnp.diff(cuts).max(), lambda turn: jnp.where(cuts[:-1] + turn < cuts[1:], cuts[:-1] + turn, edges[-1])
 
 
 def _fetch(pool: Array, page_table: Array, slot: Array, cell: Array) -> Array:

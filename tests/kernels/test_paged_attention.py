@@ -30,6 +30,7 @@ CASES = {
     "page_edges": ([(15, 1), (16, 1), (63, 2), (127, 1), (128, 1)], {"padding": 0}),
     "long_chunk": ([(500, 150)], {"heads": 2, "kv_heads": 1}),
     "long_decode": ([(2200, 1)], {"heads": 2, "kv_heads": 1}),
+    "long_rows_among_short": ([(3, 20), (900, 3), (70, 1), (500, 1)], {"heads": 2, "kv_heads": 1, "page_size": 64}),
     "only_padding": ([(0, 0), (0, 0)], {}),
     "window": ([(600, 1), (130, 40), (0, 30)], {"view": View(window=20)}),
     "window_of_1": (MIXED, {"view": View(window=1)}),
@@ -107,6 +108,13 @@ def test_xla_version_is_right_with_an_accelerator_s_sizes_too(case, monkeypatch)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     sample = make(case)
     assert_same(run("xla", sample), dense(sample), sample.pool.dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["long_rows_among_short", "window", "only_padding"])
+def test_invariant_xla_version_is_dense_attention(case):
+    sample = make(case)
+    assert_same(run("xla", sample, invariant=True), dense(sample), sample.pool.dtype)
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 100])

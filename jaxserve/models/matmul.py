@@ -1,0 +1,28 @@
+"""`[tokens, inputs]` times a weight `[outputs, inputs]`, in the form that is fast on the device."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+LANES = 16  # float32 values in the widest vector
+MOST_SLICES = 128  # of `_by_lanes`, which bounds its time to compile
+
+
+def matmul(x: Array, weight: Array, dtype: DTypeLike | None, *, on_cpu: bool) -> Array:
+    if not on_cpu:
+        return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
+    # XLA's CPU backend widens a bfloat16 weight, at every step, unless it has several tokens and sums in float32.
+    if weight.dtype == jnp.bfloat16 and len(x) == 1:
+        y = _by_lanes(x, weight)
+    else:
+        y = jnp.einsum("ti,oi->to", x, weight, preferred_element_type=jnp.float32)
+    return y.astype(dtype or x.dtype)
+
+
+def _by_lanes(x: Array, weight: Array) -> Array:
+    """A sum of slices a vector wide, which fuses into one loop that reads the weight once, at the memory's speed."""
+    inputs = weight.shape[1]
+    lanes = next((n for n in range(max(LANES, inputs // MOST_SLICES), inputs) if inputs % n == 0), inputs)
+    x = lax.optimization_barrier(x.astype(jnp.float32))  # or whatever made it is computed again for each output
+    sums = sum(x[:, None, at : at + lanes] * weight[:, at : at + lanes] for at in range(0, inputs, lanes))
+    return lax.optimization_barrier(sums).sum(axis=-1)
