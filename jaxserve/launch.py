@@ -13,9 +13,11 @@ def build_engine(start: Start) -> Engine:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
         # JAX would keep to 75% of a GPU. The rest is for CUDA itself. This counts only if JAX has no devices yet.
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
+    from jaxserve.runtime.profiler import JaxProfiler
     from jaxserve.runtime.startup import start_runner
 
-    return Engine(*start_runner(start), start.options)
+    profiler = JaxProfiler(folder) if (folder := start.options.profile_dir) else None
+    return Engine(*start_runner(start), start.options, profiler=profiler)
 
 
 def main() -> NoReturn:

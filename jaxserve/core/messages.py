@@ -67,6 +67,12 @@ class Cancel(Struct, frozen=True, tag=True):
     id: int
 
 
+class Trace(Struct, frozen=True, tag=True):
+    """Start or stop the profiler. The next report answers."""
+
+    on: bool
+
+
 class Ready(Struct, frozen=True, tag=True):
     """Every step is compiled."""
 
@@ -120,6 +126,7 @@ class Report(Struct, frozen=True, tag=True):
     events: list[Event]
     stats: Stats
     step: Step | None = None  # the one that ended, if any did
+    traces: list[str] = []  # for each `Trace` since the last report, why it failed, or nothing
 
 
 type Command = RequestSpec | Cancel

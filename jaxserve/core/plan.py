@@ -1,6 +1,7 @@
 """What the scheduler asks of the device, and what comes back."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from msgspec import Struct
@@ -68,3 +69,11 @@ class Executor(Protocol):
 
     @property
     def compilations_after_warmup(self) -> int: ...
+
+
+class Profiler(Protocol):
+    def stage(self, name: str) -> AbstractContextManager[object]:
+        """Name a stretch of the host's time."""
+
+    def trace(self, on: bool) -> str:
+        """Start or stop tracing, unless that is already so. Returns why it failed, or nothing."""

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Cancel, Failed, Ready, Report, RequestSpec, Start
+from jaxserve.core.messages import Cancel, Failed, Ready, Report, RequestSpec, Start, Trace
 
-type ToEngine = Start | RequestSpec | Cancel
+type ToEngine = Start | RequestSpec | Cancel | Trace
 type ToFront = Ready | Failed | Report
 
 HEADER = struct.Struct("<I")

@@ -2,18 +2,25 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Ready, Report
+from jaxserve.core.messages import Cancel, Command, Event, Ready, Report, Trace
 from jaxserve.core.options import Options
-from jaxserve.core.plan import Executor, Plan, Result
+from jaxserve.core.plan import Executor, Plan, Profiler, Result
+from jaxserve.core.steps import Step
 from jaxserve.scheduler.scheduler import Scheduler
 
 
 class Engine:
     def __init__(
-        self, executor: Executor, ready: Ready, options: Options, clock: Callable[[], float] = time.monotonic
+        self,
+        executor: Executor,
+        ready: Ready,
+        options: Options,
+        clock: Callable[[], float] = time.monotonic,
+        profiler: Profiler | None = None,
     ) -> None:
         self.ready = ready
         self.scheduler = Scheduler(ready.shapes, options)
@@ -21,15 +28,20 @@ class Engine:
         self._executor = executor
         self._overlap = options.async_scheduling
         self._forwarded: Plan | None = None  # the step on the device, which has yet to sample
+        self.stage = profiler.stage if profiler else nullcontext
+        self._profiler = profiler
+        self._traces: list[str] = []
 
     @property
     def pause(self) -> float:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
         return max(self.scheduler.due - self._clock(), 0)
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: Command | Trace) -> None:
         if isinstance(command, Cancel):
             self.scheduler.finish(command.id)
+        elif isinstance(command, Trace):
+            self._traces.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
         else:
             self.scheduler.submit(command, self._clock())
 
@@ -39,16 +51,26 @@ class Engine:
         N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
         """
         wait = self._sample()
-        plan = self.scheduler.plan(self._clock())
+        with self.stage("plan"):
+            plan = self.scheduler.plan(self._clock())
         if plan.rows:
-            self._executor.forward(plan)
+            with self.stage("dispatch layers"):
+                self._executor.forward(plan)
             self._forwarded = plan
         if not self._overlap:
             wait = self._sample()
-        events, step = self.scheduler.commit(wait(), self._clock()) if wait else ([], None)
-        compilations = self._executor.compilations_after_warmup
-        return Report(events, replace(self.scheduler.stats(), compilations_after_warmup=compilations), step)
+        events, step = self._commit(wait) if wait else ([], None)
+        stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
+        traces, self._traces = self._traces, []
+        return Report(events, stats, step, traces)
 
     def _sample(self) -> Callable[[], list[Result]] | None:
         plan, self._forwarded = self._forwarded, None
-        return self._executor.sample(plan) if plan else None
+        with self.stage("dispatch sampling"):
+            return self._executor.sample(plan) if plan else None
+
+    def _commit(self, wait: Callable[[], list[Result]]) -> tuple[list[Event], Step]:
+        with self.stage("wait for results"):
+            results = wait()
+        with self.stage("commit"):
+            return self.scheduler.commit(results, self._clock())

@@ -38,12 +38,15 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
         engine = build(start)
         link.sendall(wire.encode(engine.ready))
         while True:
-            link.sendall(wire.encode(engine.step()))
+            report = engine.step()
+            with engine.stage("report"):
+                link.sendall(wire.encode(report))
             if pause := engine.pause:
                 with suppress(Empty):
                     engine.handle(inbox.get(timeout=None if engine.scheduler.idle else min(pause, HEARTBEAT)))
-            for _ in range(inbox.qsize()):
-                engine.handle(inbox.get())
+            with engine.stage("take requests"):
+                for _ in range(inbox.qsize()):
+                    engine.handle(inbox.get())
     except ConnectionError:
         pass
     except Error as error:

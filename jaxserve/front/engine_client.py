@@ -20,6 +20,7 @@ from jaxserve.front.replay import CANARY, Replay, fingerprint
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import USUAL, Encoding
+from jaxserve.front.tracing import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup
 class EngineClient:
     def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None]) -> None:
         self.model, self.ready, self._observe = model, ready, observe
-        self.replay = Replay(ready.shapes.slots)
+        self.replay, self.tracing = Replay(ready.shapes.slots), Tracing()
         self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
@@ -108,12 +109,14 @@ class EngineClient:
     def deliver(self, report: Report) -> None:
         self._observe(report)
         self._calls.deliver(self.replay.receive(report))
+        self.tracing.receive(report.traces)
         if report.step:
             for watch in self._watches:
                 watch.add(report.step)
 
     def detach(self) -> bool:
         """The engine is lost, and the streams wait for the next. True if a request is to blame, which then fails."""
+        self.tracing.detach()
         self._earlier = self.stats()
         self._calls.deliver(Report([], Stats(pages_total=self.ready.shapes.pages)))
         if (verdict := self.replay.detach()) is None:
@@ -131,6 +134,7 @@ class EngineClient:
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""
         self._closed = reason
+        self.tracing.detach()
         self._calls.fail_all(Error(reason, "UNAVAILABLE"))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

@@ -64,6 +64,7 @@ class Supervisor:
         """Serve until the engine is lost, and return the cause."""
         serving_from = time.monotonic()
         engine.replay.attach(process.send)
+        engine.tracing.attach(process.send)
         await self._gate.open(engine)
         if self._gate.serving:
             facts = engine.model.name, serving_from - began, engine.ready.attention, self._addresses

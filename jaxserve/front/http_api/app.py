@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -10,14 +11,23 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from jaxserve.core.errors import Error, brief
+from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import completions, lookups
 from jaxserve.front.http_api.exchange import Exchange, Guarded
 from jaxserve.front.http_api.holdings import Holdings
 
+
+async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
+    engine = gate.engine
+    if not (folder := engine.model.start.options.profile_dir):
+        raise InvalidArgument("profiling is off; start the server with --profile-dir")
+    await engine.tracing.switch(on)
+    await exchange.reply({"tracing": on, "folder": folder})
+
+
 # These need the key.
-API = (
+API: tuple[tuple[str, str, Callable[[Gate, Exchange], Awaitable[None]]], ...] = (
     ("POST", "/v1/completions", completions.complete_text),
     ("POST", "/v1/chat/completions", completions.complete_chat),
     ("GET", "/v1/models", lookups.list_models),
@@ -25,6 +35,8 @@ API = (
     ("POST", "/tokenize", lookups.tokenize),
     ("POST", "/detokenize", lookups.detokenize),
     ("GET", "/tokenizer_info", lookups.tokenizer_info),
+    ("POST", "/start_profile", partial(_switch_tracing, True)),
+    ("POST", "/stop_profile", partial(_switch_tracing, False)),
 )
 PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
