@@ -1,54 +1,82 @@
-"""Serves Llama-3.1-8B's shape with dummy weights: 128 streams of 1,000 tokens in and 1,000 out, over gRPC."""
+"""Serves Llama-3.1-8B's shape with dummy weights over gRPC, and saturates it: 1,000 tokens in and 1,000 out.
 
-import argparse
+With --all it also times a cold and a warm start, one stream, and 256 sampled streams.
+"""
+
 import json
 import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+import psutil
+
 from jaxserve import Client
-from scripts.bench.configs import LLAMA_8B, TOY, write_config
-from scripts.bench.load import random_prompt, tokens_a_second
+from jaxserve.core.options import flag
+from scripts.bench import gpu_cases as cases
+from scripts.bench.configs import write_config
+from scripts.bench.load import Arrivals, decoding_rate, overall_rate, random_prompt, stream_all
 from scripts.bench.server import Server
+
+CLIENTS = 4
+
+
+@contextmanager
+def serve(*arguments: object) -> Iterator[tuple[Server, float]]:
+    """Also gives the seconds from launch to SERVING. Afterwards the engine is gone, and the chip's memory is free."""
+    began = time.monotonic()
+    with Server(*arguments) as server:
+        seconds, engine = time.monotonic() - began, server.engine
+        try:
+            yield server, seconds
+        finally:
+            print(server.log, file=sys.stderr)
+    with suppress(psutil.NoSuchProcess):
+        while engine.status() != psutil.STATUS_ZOMBIE or engine.num_threads() > 1:
+            time.sleep(0.05)
+
+
+def send(server: Server, load: cases.Load, clients: int, temperature: float = 0, top_p: float = 1) -> list[Arrivals]:
+    generator = random.Random(0)
+    work = [(random_prompt(generator, load.prompt, vocab_size=500), load.output) for _ in range(load.requests)]
+    return stream_all(server.address, work, temperature, top_p, clients)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = cases.make_parser(__doc__)
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--target", type=float, default=0, help="exit 1 below this many output tokens a second")
-    parser.add_argument("--toy", action="store_true", help="a tiny model and load, to try the script on a CPU")
-    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--all", type=Path, metavar="CACHE", help="a new or empty folder for the compiled steps")
     arguments = parser.parse_args()
+    if arguments.all and any(arguments.all.glob("*")):
+        parser.error(f"{arguments.all} is not empty, so a start would not be cold")
 
-    config, streams, length = (TOY, 2, 4) if arguments.toy else (LLAMA_8B, 128, 1000)
-    options = ["--load-format", "dummy", "--attention", arguments.attention, "--tensor-parallel-size", "1"]
-    options += ["--max-num-batched-tokens", "8", "--num-pages", "4"] if arguments.toy else []
-    generator = random.Random(0)
-    work = [(random_prompt(generator, length, vocab_size=500), length) for _ in range(streams)]
-    began = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Server(write_config(folder, config), *options) as server:
-        start_seconds = time.monotonic() - began
-        try:
-            rate = tokens_a_second(server.address, work)
+    work, record = cases.sizes(arguments.toy), partial(cases.record, arguments.figures)
+    clients = 1 if arguments.toy else CLIENTS
+    with tempfile.TemporaryDirectory() as folder:
+        options: list[object] = [write_config(folder, work.config), "--load-format", "dummy", "--log-requests", "off"]
+        options += ["--attention", arguments.attention, "--tensor-parallel-size", 1]
+        options += [word for name, value in work.options.items() for word in (flag(name), value)]
+        if arguments.all:
+            options += ["--compilation-cache-dir", arguments.all]
+            with serve(*options) as (_, seconds):
+                record(cases.COLD, cases.OURS, seconds, "s")
+        with serve(*options) as (server, seconds):
+            if arguments.all:
+                record(cases.WARM, cases.OURS, seconds, "s")
+                record(cases.ONE_STREAM, cases.OURS, decoding_rate(send(server, work.one_stream, 1)), "tokens/s")
+                streams = send(server, work.streams, clients, cases.TEMPERATURE, cases.TOP_P)
+                record(cases.STREAMS, cases.OURS, decoding_rate(streams), "tokens/s")
+            rate = overall_rate(send(server, work.saturated, clients))
+            record(cases.SATURATED, cases.OURS, rate, "tokens/s")
             with Client(server.address) as client:
                 info, stats = client.info(), client.stats()
-        finally:
-            print(server.log, file=sys.stderr)
-    result = {
-        "platform": info.platform,
-        "attention": info.attention,
-        "streams": streams,
-        "tokens_in_and_out": length,
-        "start_seconds": round(start_seconds),
-        "output_tokens_a_second": round(rate, 1),
-        "preemptions": stats.preemptions,
-        "compilations_after_warmup": stats.compilations_after_warmup,
-    }
-    print(json.dumps(result, indent=2))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(result) + "\n")
+    facts = {"platform": info.platform, "attention": info.attention, "preemptions": stats.preemptions}
+    print(json.dumps(facts | {"compilations_after_warmup": stats.compilations_after_warmup}))
     # An interpreter compiles its own helpers as it goes.
     recompiled = stats.compilations_after_warmup > 0 and not info.attention.endswith("-interpret")
     return int(rate < arguments.target or recompiled)

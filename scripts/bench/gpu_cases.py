@@ -1,0 +1,112 @@
+"""The GPU suite's work, which jaxserve and its peer both read, and the file of figures that both write.
+
+The peer's Python may have none of jaxserve's dependencies, so this needs none.
+"""
+
+import argparse
+import functools
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scripts.bench.configs import LLAMA_8B, TOY
+
+type Spans = list[tuple[int, int]]  # (position, count) a row
+
+OURS, PEER = "jaxserve", "peer"
+TEMPERATURE, TOP_P = 0.8, 0.95
+
+
+class Load(NamedTuple):
+    requests: int
+    prompt: int
+    output: int
+
+
+class Sizes(NamedTuple):
+    """A case is named for its real size, at a toy size too."""
+
+    config: dict[str, Any]
+    options: dict[str, int]  # the engine's, where they are not the defaults
+    attention: dict[str, Spans]
+    steps: dict[str, Spans]
+    saturated: Load
+    one_stream: Load
+    streams: Load  # its mean context is that of `bare_step`
+
+    @property
+    def bare_step(self) -> Spans:
+        return decodes([self.streams.prompt + self.streams.output // 2] * self.streams.requests)
+
+
+def decodes(contexts: list[int]) -> Spans:
+    return [(context - 1, 1) for context in contexts]
+
+
+EVEN, RAGGED, LONG, CHUNK, MIXED = ATTENTION = (
+    "attention, 128 decodes of 1,024",
+    "attention, 128 decodes of 64 to 4,096",
+    "attention, 1 decode of 32,768",
+    "attention, 2,048 tokens at 4,096",
+    "attention, that and 128 decodes",
+)
+STEPS = "step, 1 decode", "step, 128 decodes", "step, 2,048-token prompt"
+BARE, BARE_SAMPLED = "bare step, greedy", "bare step, sampled"
+STREAMS, SATURATED, ONE_STREAM = "served, 256 sampled streams", "served, saturated", "served, one stream"
+INVARIANT = "served, saturated, batch-invariant"
+COLD, WARM = "start, cold", "start, warm"
+
+
+def sizes(toy: bool) -> Sizes:
+    if toy:
+        few, chunk = decodes([8] * 2), [(16, 64)]
+        attention = few, decodes([5, 70]), decodes([256]), chunk, few + chunk
+        steps = decodes([8]), few, [(0, 8)]
+        options = {"max_num_batched_tokens": 8, "max_num_seqs": 2, "page_size": 64, "num_pages": 2}
+        config, loads = TOY, (Load(3, 4, 3), Load(1, 4, 4), Load(2, 2, 12))
+    else:
+        many, chunk = decodes([1024] * 128), [(2048, 2048)]
+        ragged = decodes(random.Random(0).choices(range(64, 4097), k=128))
+        attention = many, ragged, decodes([32768]), chunk, many + chunk
+        steps = decodes([1024]), many, [(0, 2048)]
+        config, options, loads = LLAMA_8B, {}, (Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512))
+    return Sizes(
+        config, options, dict(zip(ATTENTION, attention, strict=True)), dict(zip(STEPS, steps, strict=True)), *loads
+    )
+
+
+class Figure(NamedTuple):
+    name: str
+    side: str  # OURS, PEER, or a variant of ours
+    value: float
+    unit: str
+    device: str
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--figures", type=Path, metavar="FILE", help="append a line of JSON for each figure")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script on a CPU")
+    return parser
+
+
+def record(file: Path | None, name: str, side: str, value: float, unit: str) -> None:
+    """Written at once, so that a run that is cut short keeps what it has measured."""
+    print(f"{name}: {side}: {value:,.2f} {unit}", flush=True)
+    if file:
+        with file.open("a") as lines:
+            lines.write(json.dumps(Figure(name, side, value, unit, _device())._asdict()) + "\n")
+
+
+@functools.cache
+def _device() -> str:
+    """The card's model and UUID, so that no ratio is taken between two cards."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
+    command = "nvidia-smi", "--id=" + first, "--query-gpu=name,uuid", "--format=csv,noheader"
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"

@@ -1,0 +1,95 @@
+"""Sets the GPU suite's figures against their targets. Exits 1 if a measured figure misses its target."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from scripts.bench import gpu_cases as cases
+from scripts.bench.gpu_cases import OURS, PEER, Figure
+
+
+class Target(NamedTuple):
+    name: str
+    against: tuple[str, str] | dict[str, float]  # another figure's name and side, or a value for each model of card
+    least: float | None = 1  # our speed over that one's; None for a row that only informs
+
+
+TARGETS = [
+    *(Target(name, (name, PEER), least) for name, least in zip(cases.ATTENTION, (1, 1, 0.9, 0.95, 0.95), strict=True)),
+    *(Target(name, (name, PEER), least) for name, least in zip(cases.STEPS, (1.05, 1.05, 1), strict=True)),
+    Target(cases.STREAMS, (cases.BARE, OURS), 0.95),
+    Target(cases.BARE_SAMPLED, (cases.BARE, OURS), None),
+    Target(cases.SATURATED, {"H100": 8000, "H200": 10000}),
+    Target(cases.ONE_STREAM, {"H100": 165, "H200": 210}),
+    Target(cases.INVARIANT, (cases.SATURATED, OURS), 0.7),
+    Target(cases.COLD, {"H100": 120, "H200": 120}),
+    Target(cases.WARM, {"H100": 30, "H200": 30}),
+]
+
+
+class Line(NamedTuple):
+    name: str
+    unit: str
+    ours: float | None
+    against: float | None
+    ratio: float | None  # of speeds, so that above 1 is always better
+    target: float | None
+    verdict: str
+
+
+def judge(figures: Iterable[Figure]) -> list[Line]:
+    """Of a figure that was measured twice, the later counts."""
+    latest = {(figure.name, figure.side): figure for figure in figures}
+
+    def line(target: Target) -> Line:
+        if not (ours := latest.get((target.name, OURS))):
+            return Line(target.name, "", None, None, None, target.least, "unmeasured")
+        if isinstance(target.against, dict):
+            against = next((value for card, value in target.against.items() if card in ours.device), None)
+            lack = "no target for this device"
+        else:
+            other = latest.get(target.against)
+            against = other.value if other and other.device == ours.device else None
+            lack = "the other figure is of another card" if other else "the other figure is unmeasured"
+        if against is None:
+            return Line(target.name, ours.unit, ours.value, None, None, target.least, lack)
+        ratio = ours.value / against if ours.unit.endswith("/s") else against / ours.value
+        verdict = "" if target.least is None else "met" if ratio >= target.least else "MISSED"
+        return Line(target.name, ours.unit, ours.value, against, ratio, target.least, verdict)
+
+    return [line(target) for target in TARGETS]
+
+
+def table(lines: list[Line]) -> str:
+    def cell(value: float | None, digits: int) -> str:
+        return "-" if value is None else f"{value:,.{digits}f}"
+
+    rows = [("Work", "jaxserve", "Against", "Unit", "Ratio", "Target", "")]
+    for name, unit, ours, against, ratio, target, verdict in lines:
+        rows.append((name, cell(ours, 2), cell(against, 2), unit, cell(ratio, 3), cell(target, 2), verdict))
+    return "\n".join("{:38} {:>12} {:>12} {:8} {:>6} {:>6}  {}".format(*row).rstrip() for row in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", type=Path)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--toy", action="store_true", help="the figures are a rehearsal's, so judge none")
+    arguments = parser.parse_args()
+
+    figures = [Figure(**json.loads(line)) for line in arguments.figures.read_text().splitlines()]
+    lines, devices = judge(figures), sorted({figure.device for figure in figures})
+    if arguments.toy:
+        lines = [line if line.ours is None else line._replace(verdict="toy size") for line in lines]
+    print(f"Device: {'; '.join(devices) or 'none'}\n{table(lines)}")
+    if arguments.json:
+        report = {"devices": devices, "rows": [line._asdict() for line in lines]}
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return int(any(line.verdict == "MISSED" for line in lines))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
