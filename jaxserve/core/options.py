@@ -24,7 +24,7 @@ class Options:
 
     model: str = _option(EVERYDAY, DEFAULT_MODEL, "a Hugging Face id or folder")
     dtype: Literal["auto", "bfloat16", "float32"] = _option(
-        EVERYDAY, "auto", "auto is bfloat16 on an accelerator and float32 on a CPU"
+        EVERYDAY, "auto", "auto is bfloat16, or float32 on a CPU that has no instructions for it"
     )
     max_model_len: Count | None = _option(
         EVERYDAY, None, "longest prompt plus output (default: the model's, cut to what the pool holds)"

@@ -27,13 +27,16 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     packed = np.zeros((len(Batch._fields), shapes.budget), np.int32)
     batch = Batch(*packed)
     batch.slot[:] = batch.table_slot[:] = shapes.slots
-    if plan.rows:
-        rows = [(row.slot, row.count + row.padding, row.count, row.samples) for row in plan.rows]
-        pages = [
-            (row.slot, index, page)
-            for row in plan.rows
-            for index, page in enumerate(row.pages, row.start // shapes.page_size)
-        ]
-        packed[:4, : len(rows)] = np.transpose(rows)
-        packed[4:, : len(pages)] = np.transpose(pages)
+    # A line at a time, since NumPy reads a flat list many times faster than a list of tuples.
+    rows = plan.rows
+    batch.slot[: len(rows)] = [row.slot for row in rows]
+    batch.count[: len(rows)] = [row.count + row.padding for row in rows]
+    batch.advance[: len(rows)] = [row.count for row in rows]
+    batch.samples[: len(rows)] = [row.samples for row in rows]
+    pages = [page for row in rows for page in row.pages]
+    each = np.array([len(row.pages) for row in rows], np.int32)
+    first = np.array([row.start for row in rows], np.int32) // shapes.page_size
+    batch.page[: len(pages)] = pages
+    batch.table_slot[: len(pages)] = batch.slot[: len(rows)].repeat(each)
+    batch.table_index[: len(pages)] = (first - each.cumsum() + each).repeat(each) + np.arange(len(pages))
     return packed

@@ -102,9 +102,11 @@ def _read_results(rows: Sequence[Row], sampled: tuple[jax.Array, Choice], scores
     ):
         sampling = row.spec.sampling
         logprobs = [_logprob(choice, index, sampling.logprobs)] if row.samples and sampling.logprobs is not None else []
-        places = [next(scored) for _ in row.scored]
-        finite = finite and all(tile.finite[place] for tile, place in places)
-        prompt_logprobs = [_logprob(tile, place, sampling.prompt_logprobs or 0) for tile, place in places]
+        prompt_logprobs = []
+        for _ in row.scored:
+            tile, place = next(scored)
+            finite = finite and bool(tile.finite[place])
+            prompt_logprobs.append(_logprob(tile, place, sampling.prompt_logprobs or 0))
         results.append(Result(cursor, [token] if row.samples else [], logprobs, prompt_logprobs, finite))
     return results
 

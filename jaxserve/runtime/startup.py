@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jaxserve.core.defaults import idle_options, with_defaults
 from jaxserve.core.errors import Error, brief
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Ready, Start
+from jaxserve.core.options import Options
 from jaxserve.models.checkpoint import RandomWeights, Safetensors, Source
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
@@ -24,11 +27,13 @@ from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_mem
 
 logger = logging.getLogger(__name__)
 
+CPU_INFO = Path("/proc/cpuinfo")
+
 
 def start_runner(start: Start) -> tuple[Runner, Ready]:
     devices = _devices()
     platform = devices[0].platform
-    options, spec = with_defaults(start.options, platform), start.spec
+    options, spec = defaults_here(start.options, platform), start.spec
     assert options.page_size
     for warning in idle_options(options):
         logger.warning(warning)
@@ -70,3 +75,10 @@ def _devices() -> Sequence[jax.Device]:
     except (RuntimeError, AssertionError) as error:  # the second is for a JAX_PLATFORMS that has no plug-in
         remedy = "check JAX_PLATFORMS, the [tpu] or [cuda] extra, and that no other program is on it"
         raise Error(f"JAX cannot use the accelerator; {remedy} ({brief(repr(error))})") from error
+
+
+def defaults_here(options: Options, platform: str) -> Options:
+    """XLA's bfloat16 matmuls beat its float32 ones on a CPU only if that has instructions for them."""
+    if options.dtype == "auto" and CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split():
+        options = replace(options, dtype="bfloat16")
+    return with_defaults(options, platform)

@@ -20,6 +20,7 @@ from jaxserve.scheduler.request import Demand, Lease, Request
 
 _request_rank = attrgetter("rank")
 _lease_rank = attrgetter("request.rank")
+_NONE = range(0)
 
 
 class Flight(NamedTuple):
@@ -206,7 +207,7 @@ class Scheduler:
     def _row(self, lease: Lease, start: int, count: int, padding: int, samples: bool) -> Row:
         spec, size = lease.request.spec, self.shapes.page_size
         pages = lease.pages[start // size : (start + count + padding - 1) // size + 1]
-        scored = range(0) if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
+        scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
         return Row(lease.slot, spec, start, count, padding, samples, pages, scored)
 
     # Accounting

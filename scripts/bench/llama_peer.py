@@ -1,6 +1,7 @@
 """Times llama.cpp, in process and with continuous batching, on work read as JSON from standard input.
 
-It needs llama-cpp-python, built on this machine. The argument is a GGUF file.
+It needs llama-cpp-python, built on this machine. The arguments are a GGUF file, and `unified` for one KV cache that all
+sequences share or `split` for one each.
 """
 
 import json

@@ -16,6 +16,7 @@ ON_CPU = jax.default_backend() == "cpu"
 KERNELS = ["tpu-interpret", "gpu-interpret"] if ON_CPU else [jax.default_backend()]
 CONFIG = tiny.LLAMA | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 OPTIONS = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 16, "num_pages": 8}
+OPTIONS |= {"dtype": "float32" if ON_CPU else "bfloat16"}
 PROMPTS = [tiny.PROMPT[:3], tiny.PROMPT[:21], tiny.PROMPT[5:14]]
 COUNT = 4 if ON_CPU else 20
 # A chip runs bfloat16, where rounding can flip a close choice. So the kernel's tokens are scored by the XLA server,

@@ -14,7 +14,7 @@ from jaxserve.core.options import Options
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime import compile_cache, kernel_choice
+from jaxserve.runtime import compile_cache, kernel_choice, startup
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
 from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention import paged_attention
@@ -130,3 +130,12 @@ def test_compile_cache_is_on_by_default_and_an_unwritable_one_is_reported(tmp_pa
     (tmp_path / "file").touch()
     with pytest.raises(InvalidArgument, match="cannot write to --compilation-cache-dir"):
         compile_cache.use_cache(str(tmp_path / "file/below"))
+
+
+@pytest.mark.parametrize(("flags", "dtype"), [("avx2 avx512f", "float32"), ("avx512_bf16 amx_tile", "bfloat16")])
+def test_auto_dtype_follows_the_processor_and_a_given_one_stays(tmp_path, monkeypatch, flags, dtype):
+    (info := tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
+    monkeypatch.setattr(startup, "CPU_INFO", info)
+    assert startup.defaults_here(Options(), "cpu").dtype == dtype
+    assert startup.defaults_here(Options(), "tpu").dtype == "bfloat16"
+    assert startup.defaults_here(Options(dtype="float32"), "cpu").dtype == "float32"
