@@ -60,11 +60,11 @@ class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, inputs: dict[str, int], outputs: dict[str, int], *, bias: bool) -> None:
         self.weight = blueprint.weight(**outputs, **inputs)
         self.bias = blueprint.weight(**outputs) if bias else None
-        self.on_cpu = blueprint.on_cpu
+        self.on_cpu, self.invariant = blueprint.on_cpu, blueprint.invariant
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
-        y = matmul(x, self.weight[...], dtype, on_cpu=self.on_cpu)
+        y = matmul(x, self.weight[...], dtype, on_cpu=self.on_cpu, invariant=self.invariant)
         return y if self.bias is None else y + self.bias[...]
 
 

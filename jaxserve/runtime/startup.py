@@ -78,7 +78,7 @@ def _devices() -> Sequence[jax.Device]:
 
 
 def defaults_here(options: Options, platform: str) -> Options:
-    """XLA's bfloat16 matmuls beat its float32 ones on a CPU only if that has instructions for them."""
+    """On a CPU with no instructions for bfloat16, it gains little or loses, and is not worth its rounding."""
     if options.dtype == "auto" and CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split():
         options = replace(options, dtype="bfloat16")
     return with_defaults(options, platform)
