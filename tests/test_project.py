@@ -41,7 +41,7 @@ def test_importing_the_clients_imports_neither_jax_nor_transformers():
 
 def test_docs_name_every_option_sampling_field_and_public_name():
     options, api = ((ROOT / "docs" / name).read_text() for name in ("options.md", "api.md"))
-    flags = [flag(f"no_{option.name}" if option.type is bool else option.name) for option in fields(Options)]
+    flags = [flag(f"no_{option.name}" if option.default is True else option.name) for option in fields(Options)]
     assert [name for name in flags if f"`{name}`" not in options] == []
     names = [entry.name for entry in fields(SamplingParams)] + jaxserve.__all__
     assert [name for name in names if not re.search(rf"`[\w.]*{name}\b", api)] == []

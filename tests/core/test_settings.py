@@ -22,10 +22,11 @@ def from_file(path, text):
 @pytest.mark.parametrize("option", fields(Options), ids=lambda option: option.name)
 def test_each_option_is_a_flag_a_keyword_a_variable_and_a_key(option, tmp_path, monkeypatch):
     monkeypatch.delenv("JAXSERVE_COMPILATION_CACHE_DIR")
-    value = "false" if option.type is bool else choices(option)[-1] if choices(option) else "1"
+    value = str(not option.default) if option.type is bool else choices(option)[-1] if choices(option) else "1"
     expected = load_options({option.name: value}, serving=True)
     assert getattr(expected, option.name) != option.default
-    assert from_flags(*([flag(f"no_{option.name}")] if option.type is bool else [flag(option.name), value])) == expected
+    switch = flag(f"no_{option.name}" if option.default else option.name)
+    assert from_flags(*([switch] if option.type is bool else [flag(option.name), value])) == expected
     assert from_file(tmp_path / "a.yaml", f"{flag(option.name)[2:]}: {value}") == expected
     assert from_file(tmp_path / "a.toml", f"{option.name} = '{value}'") == expected
     monkeypatch.setenv(f"JAXSERVE_{option.name.upper()}", value)

@@ -72,7 +72,7 @@ def test_start_check_passes_a_sound_kernel(attention, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "raises"])
 def test_start_check_stops_a_faulty_kernel_and_names_the_way_out(fault, monkeypatch):
-    def faulty(queries, keys, values, pool, rows, view, *, backend):
+    def faulty(queries, keys, values, pool, rows, view, *, backend, invariant):
         if backend != "xla" and fault == "raises":
             raise RuntimeError("launch failed")
         if backend != "xla" and fault == "nan":
