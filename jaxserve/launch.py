@@ -9,10 +9,14 @@ from jaxserve.engine.loop import Engine
 from jaxserve.engine.process import run_engine
 
 
-def build_engine(start: Start) -> Engine:
+def claim_gpu_memory() -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
         # JAX would keep to 75% of a GPU. The rest is for CUDA itself. This counts only if JAX has no devices yet.
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
+
+
+def build_engine(start: Start) -> Engine:
+    claim_gpu_memory()
     from jaxserve.runtime.profiler import JaxProfiler
     from jaxserve.runtime.startup import start_runner
 

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from jaxserve.core.errors import InvalidArgument
@@ -51,3 +52,9 @@ def parse_number(text: str, kind: type) -> Any:
 def plain_name(name: object) -> str:
     """A key or column name in one spelling: "Max-Tokens " becomes "max_tokens"."""
     return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def make_writable(folder: Path) -> None:
+    """Create a folder if need be. Raises `OSError` now, and not at first use, if it takes no files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from platformdirs import user_cache_path
 
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import user_path
+from jaxserve.core.files import make_writable, user_path
 
 logger = logging.getLogger(__name__)
 _compilations = 0
@@ -35,8 +34,7 @@ def use_cache(folder: str | None) -> None:
     if folder != "off" and "://" not in (place or ""):
         path = user_path(place) if place else user_cache_path("jaxserve") / "compiled"
         try:  # JAX would go on without a word
-            path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path).close()
+            make_writable(path)
             place = str(path.resolve())
         except OSError as error:
             if folder:

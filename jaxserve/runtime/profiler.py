@@ -3,12 +3,11 @@
 import logging
 import time
 from contextlib import AbstractContextManager
-from tempfile import TemporaryFile
 
 import jax
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import user_path
+from jaxserve.core.files import make_writable, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,7 @@ class JaxProfiler:
         self._folder = user_path(folder)
         self._began: float | None = None
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=self._folder).close()
+            make_writable(self._folder)
         except OSError as error:
             raise InvalidArgument(f"--profile-dir {folder} cannot be written to: {error.strerror}") from None
 

@@ -1,6 +1,5 @@
 """Times whole steps of Llama-3.1-8B's shape through the engine's own `Runner`, with no scheduler and no server."""
 
-import os
 import random
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from jaxserve.core.plan import Bind, Executor, Plan, Row
 from jaxserve.core.settings import load_options
 from jaxserve.core.shapes import Shapes
 from jaxserve.front.model import open_model
+from jaxserve.launch import claim_gpu_memory
 from jaxserve.runtime.startup import start_runner
 from scripts.bench.configs import write_config
 from scripts.bench.gpu_cases import BARE, BARE_SAMPLED, OURS, TEMPERATURE, TOP_P, Spans, make_parser, record, sizes
@@ -77,8 +77,7 @@ def main() -> None:
 
     work = sizes(arguments.toy)
     # The server's share. The pool then has the server's size, and the programs are in the cache if it has run.
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
+    claim_gpu_memory()
     with tempfile.TemporaryDirectory() as folder:
         given = {"model": str(write_config(folder, work.config)), "attention": arguments.attention, **work.options}
         options = load_options(given | {"load_format": "dummy", "tensor_parallel_size": 1})
