@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.layout import MASKED, Rows, View, write_cells
 
-__all__ = ["MASKED", "Rows", "View", "paged_attention", "unsupported"]
+__all__ = ["MASKED", "Rows", "Sizes", "View", "paged_attention", "size_choices", "unsupported"]
+
+type Sizes = tuple[tuple[str, int], ...]  # changes to a backend's `Tuning`, by name
 
 
 def paged_attention(
@@ -23,6 +25,7 @@ def paged_attention(
     backend: str,
     scale: float | None = None,
     invariant: bool = False,
+    sizes: Sizes = (),
 ) -> tuple[Array, Array, Array]:
     """Store the batch's keys and values in the pool, then attend causally over each row's cells.
 
@@ -32,6 +35,7 @@ def paged_attention(
         pool: `[pages, kv_heads, page_size, 2 * head_dim]`.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
         invariant: Give a query the same bits wherever it stands, in a decode or a chunk, among any other rows.
+        sizes: Tile sizes from `size_choices`, in place of the backend's own.
 
     Returns:
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
@@ -42,13 +46,23 @@ def paged_attention(
     if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, pool.dtype, invariant):
         raise ValueError(f"{backend} attention {reason}")
     scale = head_dim**-0.5 if scale is None else scale
-    pool = write_cells(pool, keys, values, rows, view)
     if backend == "xla":
-        return *reference.attend(queries, pool, rows, view, scale, invariant), pool
+        pool = write_cells(pool, keys, values, rows, view)
+        return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
     kernel, interpret = _kernel(backend)
-    settings = {"invariant": True} if invariant else {}
-    output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret, **settings)
+    settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
+    if backend.startswith("tpu"):
+        output, log_sum_exp, pool = kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
+    else:
+        pool = write_cells(pool, keys, values, rows, view)
+        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
     return output, log_sum_exp, pool
+
+
+def size_choices(backend: str) -> dict[str, tuple[int, ...]]:
+    """The values that are worth timing, for each of a backend's tile sizes."""
+    choices: dict[str, tuple[int, ...]] = (reference if backend == "xla" else _kernel(backend)[0]).CHOICES
+    return choices
 
 
 def unsupported(

@@ -35,6 +35,16 @@ class Tuning:
     split_tokens: int = 16  # the most in all the split tiles of a batch; 0 splits none
 
 
+CHOICES = {
+    "narrow_cells": (128,),
+    "narrow_stages": (3, 4),
+    "wide_cells": (64,),
+    "wide_stages": (3, 4),
+    "resident": (132, 528),
+    "least_blocks": (4,),
+}
+
+
 def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool) -> str | None:
     """Why the kernel cannot take this shape, or None."""
     if group > LINES:

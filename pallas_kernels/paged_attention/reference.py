@@ -34,18 +34,40 @@ class Softmax(NamedTuple):
     weighted: Array  # [..., head_dim]
 
 
-def _sweeps() -> tuple[Sweep, Sweep, Sweep]:
+class Tuning(NamedTuple):
+    """Sizes that change the speed, and the result only by rounding."""
+
+    decode_cells: int
+    decode_items: int
+    prompt_queries: int
+    prompt_cells: int
+    prompt_items: int
+
+
+CHOICES = {
+    "decode_cells": (32, 64, 128, 256),
+    "decode_items": (4, 8, 32, 128),
+    "prompt_queries": (32, 64, 128),
+    "prompt_cells": (128, 256),
+    "prompt_items": (1, 4, 16),
+}
+
+
+def _sweeps(sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
     """Sizes for decodes, for prompts and for both. A CPU wants a turn to fit its cache, an accelerator few turns."""
-    if jax.default_backend() == "cpu":
-        return Sweep(1, 64, 8), Sweep(32, 128, 1), Sweep(4, 64, 4, apart=True)
-    return Sweep(1, 256, 128), Sweep(128, 256, 16), Sweep(8, 256, 64, apart=True)
+    on_cpu = jax.default_backend() == "cpu"
+    tuning = (Tuning(64, 8, 32, 128, 1) if on_cpu else Tuning(256, 128, 128, 256, 16))._replace(**sizes)
+    both = Sweep(4, 64, 4, apart=True) if on_cpu else Sweep(8, 256, 64, apart=True)
+    return Sweep(1, *tuning[:2]), Sweep(*tuning[2:]), both
 
 
-def attend(queries: Array, pool: Array, rows: Rows, view: View, scale: float, invariant: bool) -> tuple[Array, Array]:
+def attend(
+    queries: Array, pool: Array, rows: Rows, view: View, scale: float, invariant: bool, **sizes: int
+) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
-    decodes, prompts, both = _sweeps()
+    decodes, prompts, both = _sweeps(sizes)
     if invariant:
         state = _sweep(both, True, state, grouped, pool, rows, view, scale)
     else:

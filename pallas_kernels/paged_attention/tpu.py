@@ -1,8 +1,9 @@
 """Ragged paged attention for TPUs, in Pallas Mosaic.
 
-One launch makes two sweeps: decodes in tiles of one query, then prompt chunks in large tiles. In a sweep each core
-takes every other tile, and a step folds one block of cells into one tile's softmax, a few KV heads at a time. The
-steps of a core form one pipeline, which does not drain between tiles:
+One launch stores the new keys and values (`tpu_write.py`), then makes two sweeps: decodes in tiles of one query, and
+prompt chunks in large tiles. Each core has every other row, so it needs nothing that the other wrote. A step folds one
+block of cells into one tile's softmax, a few KV heads at a time. The steps of a core form one pipeline, which does not
+drain between tiles:
 
                 HBM                                                        on chip
     step n + 2  page table [slots, pages]                             ->   SMEM [2, 1, 128]
@@ -21,7 +22,7 @@ multiplies whole K-beside-V lines, with zeros in the query over V, and its answe
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,44 +31,51 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.paged_attention import tpu_write
 from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.tpu_pipeline import LANES, Operands, Pipeline, Ref, Step, Sweep, start, wait
 
-type Ref = Any  # Pallas has no public type for a kernel's references, nor for a copy between two of them
-type Copy = Any
-
-LANES = 128
 CORES = 2  # a v5p device has two; a device with one runs both shares in turn
 VMEM_BYTES = 60 << 20  # v5p and TPU7x have the least, 64 MiB
 
-# Limits for `_sweeps`. They fit VMEM and keep compiles short, and have not been timed on a TPU.
-DECODE_BLOCK_BYTES = 1 << 20
 PROMPT_BLOCK_BYTES = 8 << 20
 PROMPT_TILE_VALUES = 1 << 19  # of queries, over all heads
-TURN_LINES = 512  # of scores
 
 
-class Sweep(NamedTuple):
-    queries: int  # a tile
-    pages: int  # a block; divides LANES, so that one piece of the page table covers a block
-    heads: int  # KV heads a turn of the innermost loop, which Mosaic unrolls whole; divides their number
+@dataclass(frozen=True)
+class Tuning:
+    """Limits that change the speed, and the result only by rounding. These have not been timed on a TPU."""
+
+    decode_block_kib: int = 1024
+    prompt_cells: int = 512  # a block
+    prompt_queries: int = 128  # a tile
+    turn_lines: int = 512  # of scores
 
 
-def _sweeps(queries: Array, pool: Array) -> tuple[Sweep, Sweep]:
+CHOICES = {
+    "decode_block_kib": (512, 2048, 4096),
+    "prompt_cells": (256, 1024),
+    "prompt_queries": (32, 64),
+    "turn_lines": (256, 1024),
+}
+
+
+def _sweeps(queries: Array, pool: Array, tuning: Tuning) -> tuple[Sweep, Sweep]:
     """Sizes for decodes, which wait on memory and want large blocks, and for prompts, which want large tiles."""
     tokens, heads, head_dim = queries.shape
     _, kv_heads, page_size, width = pool.shape
 
     def sweep(size: int, cells: int) -> Sweep:
         pages = 1 << (min(max(cells // page_size, 1), LANES).bit_length() - 1)
-        lines = size * heads // kv_heads
-        turn = max(n for n in range(1, kv_heads + 1) if kv_heads % n == 0 and (n == 1 or n * lines <= TURN_LINES))
-        return Sweep(size, pages, turn)
+        fitting = max(tuning.turn_lines // (size * heads // kv_heads), 1)
+        return Sweep(size, pages, max(n for n in range(1, fitting + 1) if kv_heads % n == 0))
 
     cell_bytes = kv_heads * width * pool.dtype.itemsize
-    prompt_queries = min(PROMPT_TILE_VALUES // (heads * max(head_dim, LANES)), TURN_LINES * kv_heads // heads, 128)
+    tile = min(PROMPT_TILE_VALUES // (heads * max(head_dim, LANES)), tuning.turn_lines * kv_heads // heads)
+    tile = min(max(min(tile, tuning.prompt_queries) // 16 * 16, 16), tokens)
     return (
-        sweep(1, min(max(DECODE_BLOCK_BYTES // cell_bytes, LANES), 1024)),
-        sweep(min(max(prompt_queries // 16 * 16, 16), tokens), min(PROMPT_BLOCK_BYTES // cell_bytes, 512)),
+        sweep(1, min(max((tuning.decode_block_kib << 10) // cell_bytes, LANES), 1024)),
+        sweep(tile, min(PROMPT_BLOCK_BYTES // cell_bytes, tuning.prompt_cells)),
     )
 
 
@@ -85,37 +93,54 @@ def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool
     return None
 
 
-@partial(jax.jit, static_argnames=("scale", "interpret"))  # so that a model's layers share one trace
-def attend(
-    queries: Array, pool: Array, rows: Rows, view: View, scale: float, *, interpret: bool
-) -> tuple[Array, Array]:
-    """The output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's keys and values."""
+@partial(jax.jit, static_argnames=("scale", "interpret", "tuning"))  # so that a model's layers share one trace
+def write_and_attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    pool: Array,
+    rows: Rows,
+    view: View,
+    scale: float,
+    *,
+    interpret: bool,
+    tuning: Tuning,
+) -> tuple[Array, Array, Array]:
+    """The results of `paged_attention`."""
     tokens, heads, head_dim = queries.shape
-    kv_heads = pool.shape[1]
+    _, kv_heads, page_size, _ = pool.shape
     group = heads // kv_heads
-    decodes, prompts = _sweeps(queries, pool)
-    tiles = {decodes: _list_tiles(rows, view, min(tokens, len(rows.count)), 1, rows.count == 1)}
+    decodes, prompts = _sweeps(queries, pool, tuning)
+    single, several = _deal(rows.count == 1), _deal(rows.count > 1)
+    patches = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, page_size))(single | several)
+    tiles = {decodes: jax.vmap(partial(_list_tiles, rows, view, min(tokens, len(rows.count)), 1))(single)}
     if tokens > 1:
-        tiles[prompts] = _list_tiles(rows, view, tokens, prompts.queries, rows.count > 1)
+        tiles[prompts] = jax.vmap(partial(_list_tiles, rows, view, tokens, prompts.queries))(several)
 
     grouped = _fill_lanes(queries.astype(pool.dtype).reshape(tokens, kv_heads, group, head_dim).swapaxes(0, 1))
     # The kernel writes over these in place, so padding keeps its zeros and MASKED.
     blank = jnp.zeros(grouped.shape, queries.dtype), _fill_lanes(jnp.full((tokens, group, kv_heads), MASKED, "float32"))
-    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    output, log_sum_exp = pl.pallas_call(
+    in_hbm, in_smem = pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec(memory_space=pltpu.SMEM)
+    fresh, page_table = tpu_write.lay_out(keys, values, pool), _fill_lanes(rows.page_table)
+    output, log_sum_exp, pool = pl.pallas_call(
         partial(_kernel, tuple(tiles), View(stride=view.stride, window=view.window), scale),
-        out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in blank],
+        out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in (*blank, pool)],
         grid=(CORES,),
-        in_specs=[in_hbm] * 5 + [[pl.BlockSpec(memory_space=pltpu.SMEM)] * len(tiles)],
-        out_specs=[in_hbm] * 2,
-        input_output_aliases={0: 0, 1: 1},
+        in_specs=[in_hbm] * 6 + [in_smem] * (2 + len(tiles)),
+        out_specs=[in_hbm] * 3,
+        input_output_aliases={0: 0, 1: 1, 2: 2},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",), vmem_limit_bytes=VMEM_BYTES),
         cost_estimate=_estimate_cost(queries, pool, rows, view, prompts),
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="paged_attention",
-    )(*blank, grouped, pool, _fill_lanes(rows.page_table), list(tiles.values()))
+    )(*blank, pool, grouped, fresh, page_table, *patches, *tiles.values())
     output, log_sum_exp = output[..., -head_dim:].swapaxes(0, 1), log_sum_exp[..., :kv_heads].swapaxes(1, 2)
-    return output.reshape(queries.shape), log_sum_exp.reshape(tokens, heads)
+    return output.reshape(queries.shape), log_sum_exp.reshape(tokens, heads), pool
+
+
+def _deal(chosen: Array) -> Array:
+    """`[cores, rows]`: the `chosen` rows, to each core in turn."""
+    return chosen & ((jnp.cumsum(chosen) - 1) % CORES == jnp.arange(CORES)[:, None])
 
 
 def _list_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array) -> Array:
@@ -141,27 +166,8 @@ def _estimate_cost(queries: Array, pool: Array, rows: Rows, view: View, prompts:
     return pl.CostEstimate(
         flops=4 * tokens * heads * cells * head_dim,
         transcendentals=tokens * heads * cells,
-        bytes_accessed=(tiles * cells * kv_heads * width + 2 * queries.size) * pool.dtype.itemsize,
+        bytes_accessed=((tiles * cells + 2 * tokens) * kv_heads * width + 2 * queries.size) * pool.dtype.itemsize,
     )
-
-
-class Operands(NamedTuple):
-    """The arrays that are copied to or from HBM: the arrays themselves, their buffers or their semaphores."""
-
-    queries: Ref
-    pool: Ref
-    page_table: Ref
-    output: Ref
-    log_sum_exp: Ref
-
-
-class Step(NamedTuple):
-    """One block of one tile. Past a core's last tile, `tile` is an unused one and the step copies nothing."""
-
-    side: Array  # which half of the table's and the pool's buffers; alternates
-    number: Array  # of the tile
-    tile: Tiles
-    block: Array
 
 
 class Softmax(NamedTuple):
@@ -174,18 +180,19 @@ class Softmax(NamedTuple):
 
 
 def _kernel(sweeps: tuple[Sweep, ...], view: View, scale: float, *refs: Ref) -> None:
-    _, _, queries, pool, page_table, tile_lists, output, log_sum_exp = refs
+    queries, fresh, page_table, patches, used, *tile_lists, output, log_sum_exp, pool = refs[3:]
     hbm = Operands(queries, pool, page_table, output, log_sum_exp)
     core = pl.program_id(0)
+    tpu_write.write(patches, used[core], core, fresh, pool, view.stride)
 
     def run(sweep: Sweep, tiles: Ref, buffers: Operands, semaphores: Operands, softmax: Softmax) -> None:
-        _sweep(Pipeline(sweep, tiles, hbm, buffers, semaphores), softmax, core, view, scale)
+        _sweep(Pipeline(sweep, core, tiles, hbm, buffers, semaphores), softmax, view, scale)
 
     for sweep, tiles in zip(sweeps, tile_lists, strict=True):
         pl.run_scoped(partial(run, sweep, tiles), *_scratch(sweep, hbm))
 
 
-def _sweep(pipeline: "Pipeline", softmax: Softmax, core: Array, view: View, scale: float) -> None:
+def _sweep(pipeline: Pipeline, softmax: Softmax, view: View, scale: float) -> None:
     """Attend over one core's tiles. `now` is the step to compute, and `soon` the one after it."""
     for_heads = partial(_for_heads, softmax, pipeline.sweep.heads)
     query_of_line = lax.broadcasted_iota(jnp.int32, (1, softmax.peak.shape[1], 1), 1) // pipeline.group
@@ -208,14 +215,14 @@ def _sweep(pipeline: "Pipeline", softmax: Softmax, core: Array, view: View, scal
         tile, queries = now.tile, pipeline.fetch_queries(now)
         for_heads(lambda heads, own: _begin_softmax(own, queries[heads]))
         now, soon = lax.fori_loop(*pipeline.blocks(tile), attend_block, (now, soon))
-        pipeline.copy_results(_wait, prior)
+        pipeline.copy_results(wait, prior)
         for_heads(partial(_store, pipeline.buffers))
-        pipeline.copy_results(_start, tile)
+        pipeline.copy_results(start, tile)
         return now, soon, tile
 
     nothing = Tiles(*[jnp.int32(0)] * len(Tiles._fields))
-    *_, last = lax.while_loop(lambda carry: carry[0].tile.count > 0, attend_tile, (*pipeline.fill(core), nothing))
-    pipeline.copy_results(_wait, last)
+    *_, last = lax.while_loop(lambda carry: carry[0].tile.count > 0, attend_tile, (*pipeline.fill(), nothing))
+    pipeline.copy_results(wait, last)
 
 
 def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
@@ -296,124 +303,3 @@ def _store(buffers: Operands, heads: pl.Slice, softmax: Softmax) -> None:
     for head in range(len(log_sum_exp)):
         by_lane = jnp.where(lane == heads.start + head, log_sum_exp[head], by_lane)
     buffers.log_sum_exp[...] = by_lane.reshape(buffers.log_sum_exp.shape)
-
-
-def _start(copy: Copy) -> None:
-    copy.start()
-
-
-def _wait(copy: Copy) -> None:
-    copy.wait()
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """One core's copies in one sweep.
-
-    A copy is started and awaited by the same `copy_` method with the same step or tile, so the two always agree on
-    whether it happens and on its size.
-    """
-
-    sweep: Sweep
-    tiles: Ref
-    hbm: Operands
-    buffers: Operands
-    semaphores: Operands
-
-    @property
-    def group(self) -> int:
-        return self.hbm.queries.shape[2]
-
-    @property
-    def page_size(self) -> int:
-        return self.hbm.pool.shape[2]
-
-    @property
-    def cells(self) -> int:
-        """In a block."""
-        return self.sweep.pages * self.page_size
-
-    def tile(self, number: Array) -> Tiles:
-        fields, length = self.tiles.shape
-        return Tiles(*(self.tiles[field, jnp.minimum(number, length - 1)] for field in range(fields)))
-
-    def blocks(self, tile: Tiles) -> tuple[Array, Array]:
-        """A tile's range of blocks. It is never empty, so that a tile which sees no cell still has a step."""
-        first = tile.first_cell // self.cells
-        return first, jnp.maximum(pl.cdiv(tile.end_cell, self.cells), first + 1)
-
-    def pages(self, step: Step) -> tuple[Array, Array]:
-        """The range of the row's pages that a step needs. It may be empty."""
-        first = jnp.maximum(step.tile.first_cell // self.page_size, step.block * self.sweep.pages)
-        return first, jnp.minimum(pl.cdiv(step.tile.end_cell, self.page_size), (step.block + 1) * self.sweep.pages)
-
-    def first_step(self, side: Array, number: Array) -> Step:
-        tile = self.tile(number)
-        return Step(side, number, tile, self.blocks(tile)[0])
-
-    def after(self, step: Step) -> Step:
-        return lax.cond(
-            step.block + 1 < self.blocks(step.tile)[1],
-            lambda: step._replace(side=1 - step.side, block=step.block + 1),
-            lambda: self.first_step(1 - step.side, step.number + CORES),
-        )
-
-    def fill(self, core: Array) -> tuple[Step, Step]:
-        """Start the copies that earlier steps would have started, and return the first two steps."""
-        now = self.first_step(jnp.int32(0), core)
-        soon = self.after(now)
-        self.copy_queries(_start, now.number, now.tile)
-        self.copy_table(_start, now)
-        self.copy_table(_start, soon)
-        self.copy_table(_wait, now)
-        self.copy_pages(_start, now)
-        return now, soon
-
-    def fetch_queries(self, now: Step) -> Ref:
-        """Start on the next tile's queries, and return this tile's."""
-        self.copy_queries(_start, now.number + CORES, self.tile(now.number + CORES))
-        self.copy_queries(_wait, now.number, now.tile)
-        return self.buffers.queries.at[now.number // CORES % 2]
-
-    def fetch_block(self, now: Step, soon: Step, later: Step) -> Ref:
-        """Move each stage of the pipeline on by a step, and return this step's block."""
-        self.copy_table(_wait, soon)
-        self.copy_pages(_start, soon)
-        self.copy_pages(_wait, now)
-        self.copy_table(_start, later)  # over the piece that `now` has just finished with
-        return self.buffers.pool.at[now.side]
-
-    def copy_queries(self, act: Callable[[Copy], None], number: Array, tile: Tiles) -> None:
-        @pl.when(tile.count > 0)
-        def _() -> None:
-            side = number // CORES % 2
-            source = self.hbm.queries.at[:, pl.ds(tile.token, tile.count)]
-            target = self.buffers.queries.at[side, :, pl.ds(0, tile.count)]
-            act(pltpu.make_async_copy(source, target, self.semaphores.queries.at[side]))
-
-    def copy_table(self, act: Callable[[Copy], None], step: Step) -> None:
-        """The aligned piece of the row's page table that holds the step's pages. A whole table may not fit SMEM."""
-        first, end = self.pages(step)
-
-        @pl.when(first < end)
-        def _() -> None:
-            piece = pl.ds(pl.multiple_of(first // LANES * LANES, LANES), LANES)
-            source = self.hbm.page_table.at[pl.ds(step.tile.slot, 1), piece]
-            target = self.buffers.page_table.at[step.side]
-            act(pltpu.make_async_copy(source, target, self.semaphores.page_table.at[step.side]))
-
-    def copy_pages(self, act: Callable[[Copy], None], step: Step) -> None:
-        @pl.loop(*self.pages(step))
-        def _(page: Array) -> None:
-            source = self.hbm.pool.at[self.buffers.page_table[step.side, 0, page % LANES]]
-            cells = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
-            target = self.buffers.pool.at[step.side, :, cells]
-            act(pltpu.make_async_copy(source, target, self.semaphores.pool.at[step.side]))
-
-    def copy_results(self, act: Callable[[Copy], None], tile: Tiles) -> None:
-        @pl.when(tile.count > 0)
-        def _() -> None:
-            real, tokens = pl.ds(0, tile.count), pl.ds(tile.token, tile.count)
-            buffers, hbm, semaphores = self.buffers, self.hbm, self.semaphores
-            act(pltpu.make_async_copy(buffers.output.at[:, real], hbm.output.at[:, tokens], semaphores.output))
-            act(pltpu.make_async_copy(buffers.log_sum_exp.at[real], hbm.log_sum_exp.at[tokens], semaphores.log_sum_exp))

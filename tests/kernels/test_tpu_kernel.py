@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.paged_attention import Rows, View, paged_attention, unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
-from tests.tpu import TOPOLOGIES, tpu_devices
+from tests.tpu import TOPOLOGIES, abstract_mesh, tpu_devices
 
 SHAPE = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": jnp.float32}
 # Each core gets several tiles of each sweep, and tiles of one, two and three blocks.
@@ -36,6 +36,7 @@ def run(backend, sample):
 def assert_same(actual, expected):
     for one, other in zip(actual[:2], expected[:2], strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5, rtol=2e-5, equal_nan=False)
+    np.testing.assert_array_equal(actual[2], expected[2])
 
 
 def faults(capsys):
@@ -86,8 +87,9 @@ def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
         ([(530, 1), (505, 20)], {"page_size": 4}),
         ([(800, 1), (370, 20)], {"page_size": 48, "heads": 14}),
         ([(40, 1), (3, 40)], {"heads": 48, "kv_heads": 3}),
+        ([(3, 140)], {"page_size": 4, "heads": 1, "kv_heads": 1}),
     ],
-    ids=["table_in_two_pieces", "pages_of_48_and_groups_of_7", "heads_in_three_turns"],
+    ids=["table_in_two_pieces", "pages_of_48_and_groups_of_7", "heads_in_three_turns", "write_in_two_batches"],
 )
 def test_kernel_matches_the_xla_version_across_its_own_boundaries(spans, changes, capsys):
     sample = sample_batch(spans, **SHAPE | changes)
@@ -134,11 +136,10 @@ def test_float16_and_huge_pages_are_refused():
     assert unsupported("tpu", 4, 128, 512, jnp.bfloat16) == "needs a page size of at most 256, not 512"
 
 
-def compile_for(
-    topology, *, heads=32, kv_heads=8, head_dim=128, tokens=2048, page_size=16, dtype=jnp.bfloat16, **view_options
+def lower_for(
+    mesh, *, heads=32, kv_heads=8, head_dim=128, tokens=2048, page_size=16, dtype=jnp.bfloat16, **view_options
 ):
     """`paged_attention` for 256 rows of up to 131,072 tokens, and the donated pool of about 1 GiB that it takes."""
-    mesh = Mesh(tpu_devices(topology)[:1], ("device",))
 
     def array(*shape, dtype=jnp.int32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
@@ -149,7 +150,7 @@ def compile_for(
     rows = Rows(array(256), array(256), array(256), array(256, 131072 // page_size))
     step = jax.jit(functools.partial(paged_attention, backend="tpu"), donate_argnums=3)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_matmul_precision("highest"):
-        return step.lower(*fresh, pool, rows, View(array(), **view_options)).compile(), pool
+        return step.trace(*fresh, pool, rows, View(array(), **view_options)).lower(lowering_platforms=("tpu",)), pool
 
 
 V5E, V5P, V6E, TPU7X = TOPOLOGIES
@@ -167,14 +168,25 @@ COMPILES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", COMPILES)
+def test_kernel_lowers_to_one_mosaic_call_that_writes_the_pool_itself(case):
+    topology, options = COMPILES[case]
+    lowered, pool = lower_for(abstract_mesh(topology), **options)
+    text, pool_type = lowered.as_text(), "x".join(map(str, pool.shape))
+    assert text.count("@tpu_custom_call") == 1
+    assert set(re.findall(rf"(stablehlo\.\w+).*<{pool_type}x", text)) == {"stablehlo.custom_call"}
+    assert "output_tuple_indices = [2], operand_index = 2" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", COMPILES)
 def test_real_compiler_takes_the_kernel_and_updates_the_pool_in_place(case):
     topology, options = COMPILES[case]
-    compiled, pool = compile_for(topology, **options)
+    lowered, pool = lower_for(Mesh(tpu_devices(topology)[:1], ("device",)), **options)
+    compiled = lowered.compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
     assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
     results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
     pool_sized = {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == pool.size}
-    assert pool_sized <= {"parameter", "bitcast", "fusion", "scatter"}
-    assert "scatter" in pool_sized
+    assert "parameter" in pool_sized <= {"parameter", "bitcast", "get-tuple-element"}
     assert re.search(r'"cost_estimate":\{"flops":"[1-9]', text)

@@ -1,0 +1,164 @@
+"""The copies that feed the TPU kernel's attention. `tpu.py` draws them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.paged_attention.layout import Tiles
+
+type Ref = Any  # Pallas has no public type for a kernel's references, nor for a copy between two of them
+type Copy = Any
+
+LANES = 128
+
+
+class Sweep(NamedTuple):
+    queries: int  # a tile
+    pages: int  # a block; divides LANES, so that one piece of the page table covers a block
+    heads: int  # KV heads a turn of the innermost loop, which Mosaic unrolls whole; divides their number
+
+
+class Operands(NamedTuple):
+    """The arrays that are copied to or from HBM: the arrays themselves, their buffers or their semaphores."""
+
+    queries: Ref
+    pool: Ref
+    page_table: Ref
+    output: Ref
+    log_sum_exp: Ref
+
+
+class Step(NamedTuple):
+    """One block of one tile. Past a core's last tile, `tile` is an unused one and the step copies nothing."""
+
+    side: Array  # which half of the table's and the pool's buffers; alternates
+    number: Array  # of the tile
+    tile: Tiles
+    block: Array
+
+
+def start(copy: Copy) -> None:
+    copy.start()
+
+
+def wait(copy: Copy) -> None:
+    copy.wait()
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One core's copies in one sweep.
+
+    A copy is started and awaited by the same `copy_` method with the same step or tile, so the two always agree on
+    whether it happens and on its size.
+    """
+
+    sweep: Sweep
+    core: Array
+    tiles: Ref  # `[cores, fields of Tiles, tiles]`
+    hbm: Operands
+    buffers: Operands
+    semaphores: Operands
+
+    @property
+    def group(self) -> int:
+        return self.hbm.queries.shape[2]
+
+    @property
+    def page_size(self) -> int:
+        return self.hbm.pool.shape[2]
+
+    @property
+    def cells(self) -> int:
+        """In a block."""
+        return self.sweep.pages * self.page_size
+
+    def tile(self, number: Array) -> Tiles:
+        _, fields, length = self.tiles.shape
+        return Tiles(*(self.tiles[self.core, field, jnp.minimum(number, length - 1)] for field in range(fields)))
+
+    def blocks(self, tile: Tiles) -> tuple[Array, Array]:
+        """A tile's range of blocks. It is never empty, so that a tile which sees no cell still has a step."""
+        first = tile.first_cell // self.cells
+        return first, jnp.maximum(pl.cdiv(tile.end_cell, self.cells), first + 1)
+
+    def pages(self, step: Step) -> tuple[Array, Array]:
+        """The range of the row's pages that a step needs. It may be empty."""
+        first = jnp.maximum(step.tile.first_cell // self.page_size, step.block * self.sweep.pages)
+        return first, jnp.minimum(pl.cdiv(step.tile.end_cell, self.page_size), (step.block + 1) * self.sweep.pages)
+
+    def first_step(self, side: Array, number: Array) -> Step:
+        tile = self.tile(number)
+        return Step(side, number, tile, self.blocks(tile)[0])
+
+    def after(self, step: Step) -> Step:
+        return lax.cond(
+            step.block + 1 < self.blocks(step.tile)[1],
+            lambda: step._replace(side=1 - step.side, block=step.block + 1),
+            lambda: self.first_step(1 - step.side, step.number + 1),
+        )
+
+    def fill(self) -> tuple[Step, Step]:
+        """Start the copies that earlier steps would have started, and return the first two steps."""
+        now = self.first_step(jnp.int32(0), jnp.int32(0))
+        soon = self.after(now)
+        self.copy_queries(start, now.number, now.tile)
+        self.copy_table(start, now)
+        self.copy_table(start, soon)
+        self.copy_table(wait, now)
+        self.copy_pages(start, now)
+        return now, soon
+
+    def fetch_queries(self, now: Step) -> Ref:
+        """Start on the next tile's queries, and return this tile's."""
+        self.copy_queries(start, now.number + 1, self.tile(now.number + 1))
+        self.copy_queries(wait, now.number, now.tile)
+        return self.buffers.queries.at[now.number % 2]
+
+    def fetch_block(self, now: Step, soon: Step, later: Step) -> Ref:
+        """Move each stage of the pipeline on by a step, and return this step's block."""
+        self.copy_table(wait, soon)
+        self.copy_pages(start, soon)
+        self.copy_pages(wait, now)
+        self.copy_table(start, later)  # over the piece that `now` has just finished with
+        return self.buffers.pool.at[now.side]
+
+    def copy_queries(self, act: Callable[[Copy], None], number: Array, tile: Tiles) -> None:
+        @pl.when(tile.count > 0)
+        def _() -> None:
+            side = number % 2
+            source = self.hbm.queries.at[:, pl.ds(tile.token, tile.count)]
+            target = self.buffers.queries.at[side, :, pl.ds(0, tile.count)]
+            act(pltpu.make_async_copy(source, target, self.semaphores.queries.at[side]))
+
+    def copy_table(self, act: Callable[[Copy], None], step: Step) -> None:
+        """The aligned piece of the row's page table that holds the step's pages. A whole table may not fit SMEM."""
+        first, end = self.pages(step)
+
+        @pl.when(first < end)
+        def _() -> None:
+            piece = pl.ds(pl.multiple_of(first // LANES * LANES, LANES), LANES)
+            source = self.hbm.page_table.at[pl.ds(step.tile.slot, 1), piece]
+            target = self.buffers.page_table.at[step.side]
+            act(pltpu.make_async_copy(source, target, self.semaphores.page_table.at[step.side]))
+
+    def copy_pages(self, act: Callable[[Copy], None], step: Step) -> None:
+        @pl.loop(*self.pages(step))
+        def _(page: Array) -> None:
+            source = self.hbm.pool.at[self.buffers.page_table[step.side, 0, page % LANES]]
+            cells = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
+            target = self.buffers.pool.at[step.side, :, cells]
+            act(pltpu.make_async_copy(source, target, self.semaphores.pool.at[step.side]))
+
+    def copy_results(self, act: Callable[[Copy], None], tile: Tiles) -> None:
+        @pl.when(tile.count > 0)
+        def _() -> None:
+            real, tokens = pl.ds(0, tile.count), pl.ds(tile.token, tile.count)
+            buffers, hbm, semaphores = self.buffers, self.hbm, self.semaphores
+            act(pltpu.make_async_copy(buffers.output.at[:, real], hbm.output.at[:, tokens], semaphores.output))
+            act(pltpu.make_async_copy(buffers.log_sum_exp.at[real], hbm.log_sum_exp.at[tokens], semaphores.log_sum_exp))
