@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 for name in [name for name in os.environ if name.startswith("JAXSERVE_")]:
     del os.environ[name]
 os.environ["JAXSERVE_COMPILATION_CACHE_DIR"] = str(ROOT / ".jax_cache")  # many tests run the same shapes
+os.environ["JAXSERVE_TILE_FILE"] = "off"
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -13,6 +13,8 @@ from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
 
 _SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXSERVE_MAX_NUM_SEQS, or from --config."
+_KERNEL_OPTIONS = {"model", "revision", "download_dir", "dtype", "tensor_parallel_size", "page_size"}
+_KERNEL_OPTIONS |= {"attention", "tile_file"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +65,14 @@ def build_parser() -> argparse.ArgumentParser:
     bench = command("bench", "", "Measure a running server under load.", epilog="")
     load_flags.add_bench(bench)
     _add_connection(bench)
+    help = "Check, time and tune the attention kernel on this machine's chip, and save its tile sizes for the server."
+    kernels = bench.add_subparsers(title="or, with no server", metavar="kernels").add_parser(
+        "kernels", prog="jaxserve bench kernels", help=help, description=help, epilog=_SOURCES
+    )
+    kernels.set_defaults(command="kernels")
+    kernels.add_argument("operand", nargs="?", metavar="MODEL", help="whose heads to use; no weights are fetched")
+    kernels.add_argument("--no-tune", dest="tune", action="store_false", help="time the sizes in use, and save none")
+    _add_options(kernels, GROUPS, left_out={entry.name for entry in fields(Options)} - _KERNEL_OPTIONS)
 
     simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
     simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")

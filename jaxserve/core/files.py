@@ -1,4 +1,4 @@
-"""Reading a file that the user named."""
+"""Reading and writing a file that the user named."""
 
 import json
 import os
@@ -58,3 +58,13 @@ def make_writable(folder: Path) -> None:
     """Create a folder if need be. Raises `OSError` now, and not at first use, if it takes no files."""
     folder.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=folder).close()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, and never a part."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -105,6 +105,9 @@ class Options:
     attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
         KERNELS, "auto", "the attention kernel"
     )
+    tile_file: str | None = _option(
+        KERNELS, None, "the tile sizes of `bench kernels`, or off (default: under the user's cache folder)"
+    )
     batch_invariant: bool = _option(KERNELS, False, "give a request bit-identical logprobs, whatever else is running")
     compilation_cache_dir: str | None = _option(
         KERNELS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"

@@ -33,7 +33,7 @@ class Model:
 
 def open_model(options: Options) -> Model:
     repository = Repository(options.model, options.revision, options.download_dir)
-    config = _read_config(repository)
+    config = read_config(repository)
     spec = describe_model(config)
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
@@ -54,7 +54,7 @@ def open_model(options: Options) -> Model:
     )
 
 
-def _read_config(repository: Repository) -> Any:
+def read_config(repository: Repository) -> Any:
     if not (repository.folder / "config.json").exists():
         raise InvalidArgument(f"{repository.name} has no config.json; give a Hugging Face model's folder or id")
     stored = read_json_object(repository.folder / "config.json")

@@ -52,12 +52,12 @@ def table_rows(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
 
 
 def table_text(summaries: Sequence[dict[str, Any]]) -> str:
-    blocks = []
-    for some in batched(summaries, COLUMNS):
-        rows = table_rows(some)
-        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-        blocks.append("\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows))
-    return "\n\n".join(blocks)
+    return "\n\n".join(align(table_rows(some)) for some in batched(summaries, COLUMNS))
+
+
+def align(rows: Sequence[Sequence[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
 
 
 def _spelt(summary: dict[str, Any]) -> dict[str, str]:

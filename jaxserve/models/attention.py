@@ -1,7 +1,5 @@
 """Grouped-query attention over the paged pool."""
 
-from functools import partial
-
 import jax
 from flax import nnx
 from jax import Array
@@ -9,7 +7,7 @@ from jax import Array
 from jaxserve.models.layers import Blueprint, Linear
 from jaxserve.models.rope import rotate
 from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
-from pallas_kernels.paged_attention import Rows, paged_attention
+from pallas_kernels.paged_attention import Rows
 
 
 class Attention(nnx.Module):
@@ -33,7 +31,7 @@ class Attention(nnx.Module):
 
         by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
         output, _, pool = jax.shard_map(
-            partial(paged_attention, backend=self.blueprint.attention, invariant=self.blueprint.invariant),
+            self.blueprint.attend,
             mesh=self.blueprint.mesh,
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(by_head, by_head, by_page),

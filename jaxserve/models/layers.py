@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.matmul import matmul
-from jaxserve.models.sharding import TENSOR, placement
+from jaxserve.models.sharding import TENSOR, placement, stored_kv_heads
+from pallas_kernels.paged_attention import Sizes, paged_attention
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -34,10 +35,27 @@ class Blueprint:
     dtype: DTypeLike
     attention: str
     invariant: bool = False  # whether a token must get the same bits in any batch
+    sizes: Sizes = ()  # of attention's tiles
+
+    @property
+    def device(self) -> jax.Device:
+        """The first; the others are of its kind."""
+        return self.mesh.devices.flat[0]
 
     @property
     def on_cpu(self) -> bool:
-        return bool(self.mesh.devices.flat[0].platform == "cpu")
+        return bool(self.device.platform == "cpu")
+
+    @property
+    def attend(self) -> Callable[..., tuple[Array, Array, Array]]:
+        return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.sizes)
+
+    @property
+    def head_shape(self) -> dict[str, int]:
+        """What attention sees on each device."""
+        spec, split = self.spec, self.mesh.shape[TENSOR]
+        kv_heads = stored_kv_heads(spec, self.mesh)
+        return {"heads": spec.heads // split, "kv_heads": kv_heads // split, "head_dim": spec.head_dim}
 
     @contextmanager
     def numerics(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -41,6 +43,21 @@ def use_cache(folder: str | None) -> None:
                 raise InvalidArgument(f"cannot write to --compilation-cache-dir {path}: {error.strerror}") from None
             logger.warning("Cannot write to %s, so every start will compile; set --compilation-cache-dir", path)
             place = None
-    jax.config.update("jax_compilation_cache_dir", place)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick compiles are not kept
+    _move_to(place)
+
+
+@contextmanager
+def left_out() -> Iterator[None]:
+    """Compile afresh within this."""
+    place = jax.config.jax_compilation_cache_dir
+    _move_to(None)
+    try:
+        yield
+    finally:
+        _move_to(place)
+
+
+def _move_to(place: str | None) -> None:
+    jax.config.update("jax_compilation_cache_dir", place)
     compilation_cache.reset_cache()

@@ -1,18 +1,20 @@
 """Picks the attention kernel, and checks it on the real chip before any request depends on it."""
 
 import logging
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import TENSOR, stored_kv_heads
-from pallas_kernels.paged_attention import paged_attention, unsupported
+from jaxserve.models.sharding import stored_kv_heads
+from pallas_kernels.paged_attention import unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
 
 logger = logging.getLogger(__name__)
@@ -52,29 +54,29 @@ def choose_kernel(
 
 def check_kernel(blueprint: Blueprint, page_size: int) -> None:
     """Compare the kernel with the XLA version, at the shape that each device will see."""
-    spec, mesh, backend = blueprint.spec, blueprint.mesh, blueprint.attention
-    split = mesh.shape[TENSOR]
-    shape = {"heads": spec.heads // split, "kv_heads": stored_kv_heads(spec, mesh) // split, "head_dim": spec.head_dim}
-    with jax.default_device(mesh.local_devices[0]), blueprint.numerics():
+    backend = blueprint.attention
+    with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
+        shape: dict[str, Any] = blueprint.head_shape
         sample = sample_batch(CHECK_ROWS, **shape, page_size=page_size, dtype=blueprint.dtype)
-
-        def run(backend: str) -> tuple[np.ndarray, np.ndarray]:
-            attend = partial(paged_attention, backend=backend, invariant=blueprint.invariant)
-            output, log_sum_exp, _ = jax.jit(attend)(*sample)
-            return np.asarray(output, np.float32).reshape(len(output), -1), np.asarray(log_sum_exp)
-
-        expected, expected_sums = run("xla")
+        expected = jax.jit(replace(blueprint, attention="xla", sizes=()).attend)(*sample)
         try:
-            output, sums = run(backend)
+            found = jax.block_until_ready(jax.jit(blueprint.attend)(*sample))
         except Exception as error:
             raise Error(
                 f"the {backend} attention kernel failed; start with --attention xla ({brief(error)})"
             ) from error
-    errors = np.linalg.norm(output - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-9)
-    difference = np.maximum(errors.max(), np.abs(sums - expected_sums).max())
+    sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
+    pools = np.array_equal(np.asarray(found[2], np.float32), np.asarray(expected[2], np.float32), equal_nan=True)
+    difference = np.maximum(output_error(found[0], expected[0]), sums) if pools else np.inf
     if not difference <= TOLERANCE:  # NaN fails too
         raise Error(
             f"the {backend} attention kernel differs from the XLA version by {difference:.3g} on this device; "
             "start with --attention xla"
         )
     logger.info("The %s attention kernel agrees with the XLA version, to %.1e", backend, difference)
+
+
+def output_error(found: Array, expected: Array) -> float:
+    """The worst token's, to compare with `TOLERANCE`."""
+    one, other = (np.asarray(output, np.float32).reshape(len(output), -1) for output in (found, expected))
+    return float((np.linalg.norm(one - other, axis=1) / (np.linalg.norm(other, axis=1) + 1e-9)).max())

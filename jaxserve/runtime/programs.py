@@ -17,7 +17,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import POOL_AXES, placement, stored_kv_heads
-from jaxserve.runtime import sampling, step
+from jaxserve.runtime import program_cache, sampling, step
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
 
@@ -55,6 +55,7 @@ class Programs:
         self.pool = describe_pool(blueprint, shapes.pages, shapes.page_size)
         self.page = describe_page(blueprint, shapes.page_size)
         self.copy_tiles = COPY_TILES if shapes.host_pages else ()
+        self.samplers = ("sample",) if blueprint.invariant else ("sample", "argmax")
         # A CPU compiles slowly and dispatches cheaply, so it calls one short program many times. An accelerator is
         # the other way round, and gets all the layers in one.
         layers = blueprint.spec.layers
@@ -62,6 +63,12 @@ class Programs:
         self.block = max(size for size in range(1, most + 1) if layers % size == 0)
 
     def compile(self) -> dict[Key, Compiled]:
+        if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
+            return self._compile()
+        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.block
+        return program_cache.kept(settings, self.blueprint.mesh, self._compile)
+
+    def _compile(self) -> dict[Key, Compiled]:
         keys, one_at_a_time = list(self.keys()), threading.Lock()
 
         def build(key: Key) -> Compiled:
@@ -74,7 +81,7 @@ class Programs:
 
     def keys(self) -> Iterator[Key]:
         yield from (Key(name, tokens) for name in ("layers", "begin") for tokens in self.shapes.token_buckets)
-        yield from (Key(name, rows) for name in ("sample", "argmax") for rows in self.shapes.row_buckets)
+        yield from (Key(name, rows) for name in self.samplers for rows in self.shapes.row_buckets)
         yield from (Key("score"), Key("bind"))
         yield from (Key(name, pages) for name in ("export", "import") for pages in self.copy_tiles)
 
@@ -137,7 +144,8 @@ class Programs:
         return self._jit(program, donate, outputs).trace(weights, *arguments)
 
     def _jit(self, function: Callable[..., Any], donate: tuple[int, ...], outputs: Any = None) -> Any:
-        return jax.jit(function, donate_argnums=donate, out_shardings=outputs or self._everywhere)
+        """Of a new function each time, so that JAX has no program for it in memory. See `program_cache`."""
+        return jax.jit(partial(function), donate_argnums=donate, out_shardings=outputs or self._everywhere)
 
     def _describe(self, tree: Any, *leading: int) -> Any:
         """Shapes like those of `tree`, behind some more axes, with a copy on every device."""

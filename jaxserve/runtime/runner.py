@@ -32,7 +32,7 @@ class Runner:
         self.slots = _zeros(programs.slots)
         self.pools = _zeros([[programs.pool] * programs.block for _ in self._blocks])
         self._host = HostPages(programs, self._compiled)
-        self._warm_up()
+        self._warm_up(programs.samplers)
         self._compilations_at_warmup = compile_cache.compilations()
 
     @property
@@ -73,14 +73,14 @@ class Runner:
         program = self._compiled[Key("score")]
         return program(self._stem, self.slots, self.hidden, self._step, tile, np.int32(alternatives))
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, samplers: Sequence[str]) -> None:
         """Run an empty plan through every program, so that the first request pays for no loading or allocation."""
         plan = Plan(binds=[EMPTY])
         self.pools = self._host.warm_up(self.pools)
         for tokens in self._shapes.token_buckets:
             self.forward(plan, tokens)
         for rows in self._shapes.row_buckets:
-            for name in "sample", "argmax":
+            for name in samplers:
                 self.sample(plan, Key(name, rows))()
         jax.block_until_ready(self._score([0], 1))
 

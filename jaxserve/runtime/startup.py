@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxserve.core.defaults import idle_options, with_defaults
 from jaxserve.core.errors import Error, brief
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Ready, Start
+from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.models.checkpoint import RandomWeights, Safetensors, Source
 from jaxserve.models.decoder import Decoder
@@ -21,35 +21,40 @@ from jaxserve.models.weights import load_weights, settle_head
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.invariance import keep_agreeing_programs
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
+from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.tile_file import saved_sizes
 
 logger = logging.getLogger(__name__)
 
-CPU_INFO = Path("/proc/cpuinfo")
+
+def choose_blueprint(options: Options, spec: ModelSpec) -> tuple[Blueprint, Options]:
+    """How the model runs on this machine, and the options with this machine's defaults."""
+    devices = _devices()
+    options = defaults_here(options, devices[0].platform)
+    assert options.page_size
+    dtype, mesh = jnp.dtype(options.dtype), make_mesh(spec, devices, options.tensor_parallel_size)
+    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, options.batch_invariant)
+    logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
+    return Blueprint(spec, mesh, dtype, attention, options.batch_invariant), options
 
 
 def start_runner(start: Start) -> tuple[Runner, Ready]:
-    devices = _devices()
-    platform = devices[0].platform
-    options, spec = defaults_here(start.options, platform), start.spec
-    assert options.page_size
+    blueprint, options = choose_blueprint(start.options, start.spec)
+    blueprint = replace(blueprint, sizes=saved_sizes(blueprint, options))
+    mesh, attention, platform = blueprint.mesh, blueprint.attention, blueprint.device.platform
     for warning in idle_options(options):
         logger.warning(warning)
     compile_cache.use_cache(options.compilation_cache_dir)
-    dtype = jnp.dtype(options.dtype)
-    mesh = make_mesh(spec, devices, options.tensor_parallel_size)
-    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, options.batch_invariant)
-    logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
 
     source: Source
     if options.load_format == "dummy":
-        source = RandomWeights(options.seed or 0, dtype)
+        source = RandomWeights(options.seed or 0, blueprint.dtype)
     else:
-        source = Safetensors(start.shards, FAMILIES[spec.family])
-        spec = settle_head(spec, source)
-    blueprint = Blueprint(spec, mesh, dtype, attention, options.batch_invariant)
+        source = Safetensors(start.shards, FAMILIES[start.spec.family])
+        blueprint = replace(blueprint, spec=settle_head(start.spec, source))
     model = Decoder(blueprint)
     shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
     programs = Programs(blueprint, shapes, start.vocab_size, processed_logprobs=options.logprobs_mode != "raw_logprobs")
@@ -79,6 +84,6 @@ def _devices() -> Sequence[jax.Device]:
 
 def defaults_here(options: Options, platform: str) -> Options:
     """On a CPU with no instructions for bfloat16, it gains little or loses, and is not worth its rounding."""
-    if options.dtype == "auto" and CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split():
+    if options.dtype == "auto" and "avx512_bf16" in processor_flags():
         options = replace(options, dtype="bfloat16")
     return with_defaults(options, platform)

@@ -26,3 +26,11 @@ CHIPS = {
     "h200": Chip("gpu", 989, 4.8, 141, 64),
 }
 DEFAULT_CHIP = "v6e"
+_KINDS = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
+_KINDS |= {"TPU v6e": "v6e", "TPU7x": "tpu7x", "NVIDIA H100 80GB HBM3": "h100", "NVIDIA H200": "h200"}
+
+
+def one_device(kind: str) -> Chip | None:
+    """The figures of a device, by the name that JAX gives its kind."""
+    chip = CHIPS.get(_KINDS.get(kind, ""))
+    return chip.times(1 / chip.devices) if chip else None

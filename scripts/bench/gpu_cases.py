@@ -38,6 +38,10 @@ class Sizes(NamedTuple):
     streams: Load  # its mean context is that of `bare_step`
 
     @property
+    def flags(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self.options.items()]
+
+    @property
     def bare_step(self) -> Spans:
         return decodes([self.streams.prompt + self.streams.output // 2] * self.streams.requests)
 

@@ -4,7 +4,6 @@ import sys
 import tempfile
 from functools import partial
 
-from jaxserve.core.options import flag
 from scripts.bench import gpu_cases as cases
 from scripts.bench.configs import write_config
 from scripts.bench.invariance import SLOTS, count_results
@@ -17,8 +16,7 @@ def main() -> int:
     work, record = cases.sizes(arguments.toy), partial(cases.record, arguments.figures)
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(folder, work.config), "--load-format", "dummy", "--tensor-parallel-size", 1
-        sizes = [word for name, value in work.options.items() for word in (flag(name), value)]
-        with serve(*model, *sizes, "--log-requests", "off", "--batch-invariant") as (server, _):
+        with serve(*model, *work.flags, "--log-requests", "off", "--batch-invariant") as (server, _):
             record(cases.INVARIANT, cases.OURS, overall_rate(send(server, work.saturated, CLIENTS)), "tokens/s")
         distinct = []
         for side in "--batch-invariant", "--no-batch-invariant":

@@ -16,7 +16,6 @@ from pathlib import Path
 import psutil
 
 from jaxserve import Client
-from jaxserve.core.options import flag
 from scripts.bench import gpu_cases as cases
 from scripts.bench.configs import write_config
 from scripts.bench.load import Arrivals, decoding_rate, overall_rate, random_prompt, stream_all
@@ -59,8 +58,7 @@ def main() -> int:
     clients = 1 if arguments.toy else CLIENTS
     with tempfile.TemporaryDirectory() as folder:
         options: list[object] = [write_config(folder, work.config), "--load-format", "dummy", "--log-requests", "off"]
-        options += ["--attention", arguments.attention, "--tensor-parallel-size", 1]
-        options += [word for name, value in work.options.items() for word in (flag(name), value)]
+        options += ["--attention", arguments.attention, "--tensor-parallel-size", 1, *work.flags]
         if arguments.all:
             options += ["--compilation-cache-dir", arguments.all]
             with serve(*options) as (_, seconds):

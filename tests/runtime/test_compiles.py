@@ -39,8 +39,23 @@ def assert_pool_stays_in_place(programs, compiled):
     assert memory.alias_size_in_bytes >= programs.block * bytes_per_device(pool)
     assert memory.temp_size_in_bytes < bytes_per_device(pool)
     cells = math.prod(pool.sharding.shard_shape(pool.shape))
-    copied = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:copy|copy-start|transpose)\(", compiled.as_text())
-    assert cells not in [math.prod(map(int, shape.split(","))) for shape in copied]
+    assert cells not in map(math.prod, results_of("copy|copy-start|transpose", compiled))
+
+
+def assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled):
+    """The step's tokens must be no axis of a weight. A TPU's `copy-start` of a weight is a prefetch, and is welcome."""
+    weights = jax.tree.leaves(Decoder(programs.blueprint).layers[0])
+    matrices = [sorted(weight.sharding.shard_shape(weight.shape)) for weight in weights if weight.ndim == 2]
+    assert len(matrices) == 4
+    assert not [shape for shape in results_of("copy|transpose", compiled) if sorted(shape) in matrices]
+    split = programs.blueprint.mesh.size > 1
+    assert len(results_of("all-reduce|all-reduce-start", compiled)) == 2 * programs.block * split
+    assert not re.search(r" (all-gather|all-to-all|reduce-scatter|collective-permute)[-\w]*\(", compiled.as_text())
+
+
+def results_of(operations, compiled):
+    shapes = re.findall(rf"= \(?\w+\[([\d,]+)\][^=\n]* (?:{operations})\(", compiled.as_text())
+    return [tuple(map(int, shape.split(","))) for shape in shapes]
 
 
 @pytest.mark.parametrize(("topology", "split"), list(zip(TOPOLOGIES, (None, None, 1, 2), strict=True)))
@@ -53,6 +68,7 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     compiled = {key.name: programs.lower(key).compile() for key in keys}
 
     assert_pool_stays_in_place(programs, compiled["layers"])
+    assert len(results_of("all-reduce|all-reduce-start", compiled["layers"])) == (0 if split == 1 else 2 * 32)
     assert compiled["layers"].as_text().count('custom_call_target="tpu_custom_call"') == 32
     head = programs.blueprint.spec.vocab_size * programs.blueprint.spec.hidden_size * 2
     assert compiled["score"].memory_analysis().temp_size_in_bytes < head / 4  # logits are gathered, not weights
@@ -66,7 +82,15 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
 def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
     programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
     programs.block = 1
-    assert_pool_stays_in_place(programs, programs.lower(Key("layers", tokens)).compile())
+    compiled = programs.lower(Key("layers", tokens)).compile()
+    assert_pool_stays_in_place(programs, compiled)
+    assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled)
+
+
+@pytest.mark.parametrize("split", [1, 4])
+def test_a_cpu_step_moves_no_weight_and_reduces_twice_a_layer(split):
+    programs, _ = programs_for(jax.devices(), "cpu", "cpu", split, max_model_len=1024, num_pages=8192)
+    assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, programs.lower(Key("layers", 64)).compile())
 
 
 @pytest.mark.parametrize("topology", [TOPOLOGIES[0], TOPOLOGIES[-1]])

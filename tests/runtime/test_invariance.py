@@ -37,6 +37,7 @@ def distinct_results(llm):
 def round_differently(monkeypatch, factor):
     """Stands for a compiler whose rounding depends on the number of tokens."""
     real = layers.matmul
+    monkeypatch.setenv("JAXSERVE_COMPILATION_CACHE_DIR", "off")  # which knows the source, and not this change to it
     monkeypatch.setattr(layers, "matmul", lambda x, *rest, **named: real(x, *rest, **named) * factor(x))
 
 

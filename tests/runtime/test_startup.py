@@ -14,7 +14,7 @@ from jaxserve.core.options import Options
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime import compile_cache, kernel_choice, startup
+from jaxserve.runtime import compile_cache, startup
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
 from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention import paged_attention
@@ -70,18 +70,19 @@ def test_start_check_passes_a_sound_kernel(attention, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "raises"])
+@pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "raises", "write_is_lost"])
 def test_start_check_stops_a_faulty_kernel_and_names_the_way_out(fault, monkeypatch):
-    def faulty(queries, keys, values, pool, rows, view, *, backend, invariant):
+    def faulty(queries, keys, values, pool, rows, view, *, backend, **_):
         if backend != "xla" and fault == "raises":
             raise RuntimeError("launch failed")
         if backend != "xla" and fault == "nan":
             queries = queries.at[0, 0, 0].set(jnp.nan)
         if backend != "xla" and fault == "longest_row_a_cell_short":
             rows = rows._replace(position=rows.position.at[0].add(-1))
-        return paged_attention(queries, keys, values, pool, rows, view, backend="xla")
+        *results, written = paged_attention(queries, keys, values, pool, rows, view, backend="xla")
+        return *results, pool if backend != "xla" and fault == "write_is_lost" else written
 
-    monkeypatch.setattr(kernel_choice, "paged_attention", faulty)
+    monkeypatch.setattr("jaxserve.models.layers.paged_attention", faulty)
     with pytest.raises(Error, match="--attention xla"):
         check_kernel(blueprint(LLAMA_8B, "gpu"), 64)
 
@@ -135,7 +136,7 @@ def test_compile_cache_is_on_by_default_and_an_unwritable_one_is_reported(tmp_pa
 @pytest.mark.parametrize(("flags", "dtype"), [("avx2 avx512f", "float32"), ("avx512_bf16 amx_tile", "bfloat16")])
 def test_auto_dtype_follows_the_processor_and_a_given_one_stays(tmp_path, monkeypatch, flags, dtype):
     (info := tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
-    monkeypatch.setattr(startup, "CPU_INFO", info)
+    monkeypatch.setattr("jaxserve.runtime.processor.CPU_INFO", info)
     assert startup.defaults_here(Options(), "cpu").dtype == dtype
     assert startup.defaults_here(Options(), "tpu").dtype == "bfloat16"
     assert startup.defaults_here(Options(dtype="float32"), "cpu").dtype == "float32"

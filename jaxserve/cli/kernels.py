@@ -1,0 +1,64 @@
+from argparse import Namespace
+from dataclasses import replace
+
+from jaxserve.cli.parser import given_model_options
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.families import describe_model
+from jaxserve.core.settings import load_options
+from jaxserve.front.hub import Repository
+from jaxserve.front.model import read_config
+from jaxserve.load.table import align
+from jaxserve.models.layers import Blueprint
+from jaxserve.runtime import tile_file
+from jaxserve.runtime.startup import choose_blueprint
+from jaxserve.sim.chips import one_device
+from jaxserve.tuning.bench import Bench
+from jaxserve.tuning.search import search
+from jaxserve.tuning.timing import Limits, measure_limits
+from pallas_kernels.paged_attention import size_choices
+
+
+def run(arguments: Namespace) -> None:
+    options = replace(load_options(given_model_options(arguments), serving=True), batch_invariant=False)
+    if options.attention.endswith("-interpret"):
+        raise InvalidArgument(f"--attention {options.attention} is an interpreter, whose times say nothing of a chip")
+    spec = describe_model(read_config(Repository(options.model, options.revision, options.download_dir)))
+    blueprint, options = choose_blueprint(options, spec)
+    assert options.page_size and options.max_num_seqs
+    if path := arguments.tune and tile_file.tile_path(options):
+        tile_file.entries_to_keep(path)
+
+    sizes = () if arguments.tune else tile_file.saved_sizes(blueprint, options)
+    with blueprint.numerics():
+        bench = Bench(blueprint, options.page_size, options.max_num_seqs)
+        try:
+            times = bench.time(sizes)
+        except Exception as error:
+            raise Error(f"the {blueprint.attention} attention kernel failed: {brief(error, 400)}") from error
+        columns: dict[str, list[float] | list[float | None]] = {}
+        if arguments.tune:
+            columns["Untuned"] = times
+            sizes, times = search(bench.time, times, size_choices(blueprint.attention))
+        columns["jaxserve"] = times
+        if blueprint.device.platform == "tpu":
+            columns["JAX's kernel"] = bench.time_peer()
+        floors = bench.floors(_limits(blueprint))
+
+    rows = [["Microseconds a call", *columns, "Share of the limit"]]
+    for name, ours, (floor, bound), *cells in zip(bench.cases, times, floors, *columns.values(), strict=True):
+        rows.append([name, *(f"{cell * 1e6:,.0f}" if cell else "-" for cell in cells), f"{floor / ours:.0%} {bound}"])
+    print(align(rows))
+    print("Every timed call agrees with the XLA version. jaxserve's times include the KV write.")
+    print("Tile sizes:", ", ".join(f"{name}={value}" for name, value in sizes) or "the kernel's own")
+    if path:
+        tile_file.save_sizes(path, replace(blueprint, sizes=sizes), options)
+        print(f"Saved in {path}, for `serve` with the same {'--tile-file, ' * bool(options.tile_file)}chip and heads.")
+
+
+def _limits(blueprint: Blueprint) -> Limits:
+    kind = blueprint.device.device_kind
+    chip = one_device(kind) if blueprint.dtype == "bfloat16" else None
+    limits = Limits(chip.bandwidth_tb * 1e12, chip.tflops * 1e12) if chip else measure_limits(blueprint)
+    figures = f"{limits.bytes / 1e9:,.0f} GB/s and {limits.operations / 1e9:,.0f} GFLOP/s"
+    print(f"The limits of one {kind}, as {'published' if chip else 'measured'}: {figures}")
+    return limits

@@ -1,0 +1,1 @@
+"""`bench kernels`: checks, times and tunes attention on the device at hand."""
