@@ -2,10 +2,10 @@
 
 import jax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.models.layers import Blueprint, Linear
-from jaxserve.models.rope import rotate
+from jaxserve.models.rope import rotate, turns
 from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
 from pallas_kernels.paged_attention import Rows
 
@@ -27,7 +27,10 @@ class Attention(nnx.Module):
         queries = fused[:, :, :-2].reshape(len(x), spec.heads, spec.head_dim)
         keys, values = fused[:, :, -2], fused[:, :, -1]
         if spec.rope:
-            queries, keys = rotate(queries, positions, spec.rope), rotate(keys, positions, spec.rope)
+            by = turns(positions, spec.rope, spec.head_dim)
+            if self.blueprint.on_cpu:  # which would compute them again for each head
+                by = lax.optimization_barrier(by)
+            queries, keys = rotate(queries, by), rotate(keys, by)
 
         by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
         output, _, pool = jax.shard_map(

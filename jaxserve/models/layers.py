@@ -114,8 +114,9 @@ class Mlp(nnx.Module):
         self.down = Linear(blueprint, {"mlp": spec.mlp_size}, hidden, bias=spec.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
-        activate, y = ACTIVATIONS[self.activation], self.up(x)
+        # In float32, or a CPU would round to bfloat16 after each operation.
+        activate, y = ACTIVATIONS[self.activation], self.up(x).astype(jnp.float32)
         if not self.gated:
-            return self.down(activate(y))
+            return self.down(activate(y).astype(x.dtype))
         gate, rest = jnp.split(y.reshape(len(x), self.devices, -1), 2, axis=-1)
-        return self.down((activate(gate) * rest).reshape(len(x), -1))
+        return self.down((activate(gate) * rest).astype(x.dtype).reshape(len(x), -1))

@@ -6,6 +6,8 @@ from jax import Array
 
 from jaxserve.core.model_spec import Rope
 
+type Turns = tuple[Array, Array]  # cosines and sines, `[tokens, 1, head_dim / 2]`
+
 
 def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     """Radians a position, `[head_dim / 2]`."""
@@ -21,9 +23,13 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     return (base * (kept + (1 - kept) / rope.factor)).astype(np.float32)
 
 
-def rotate(x: Array, positions: Array, rope: Rope) -> Array:
+def turns(positions: Array, rope: Rope, head_dim: int) -> Turns:
+    angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, head_dim)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Array, by: Turns) -> Array:
     """Rotate `[tokens, heads, head_dim]`, pairing each lane of the first half with its twin in the second."""
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, x.shape[-1])
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = by
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

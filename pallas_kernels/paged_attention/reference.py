@@ -46,17 +46,18 @@ class Tuning(NamedTuple):
 
 CHOICES = {
     "decode_cells": (32, 64, 128, 256),
-    "decode_items": (4, 8, 32, 128),
+    "decode_items": (4, 8, 16, 32, 128),
     "prompt_queries": (32, 64, 128),
-    "prompt_cells": (128, 256),
-    "prompt_items": (1, 4, 16),
+    "prompt_cells": (64, 128, 256),
+    "prompt_items": (1, 4, 8, 16),
 }
 
 
-def _sweeps(sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
-    """Sizes for decodes, for prompts and for both. A CPU wants a turn to fit its cache, an accelerator few turns."""
+def _sweeps(tokens: int, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
+    """Sizes for decodes, for prompts and for both. A CPU pays for each item of a turn, an accelerator for each turn."""
     on_cpu = jax.default_backend() == "cpu"
-    tuning = (Tuning(64, 8, 32, 128, 1) if on_cpu else Tuning(256, 128, 128, 256, 16))._replace(**sizes)
+    own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 8) if on_cpu else Tuning(256, 128, 128, 256, 16)
+    tuning = own._replace(**sizes)
     both = Sweep(4, 64, 4, apart=True) if on_cpu else Sweep(8, 256, 64, apart=True)
     return Sweep(1, *tuning[:2]), Sweep(*tuning[2:]), both
 
@@ -67,7 +68,9 @@ def attend(
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, pool.shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
-    decodes, prompts, both = _sweeps(sizes)
+    # Zeros over V's half of a line cost less than slicing K out of each block.
+    grouped = lax.optimization_barrier(jnp.concatenate([grouped, jnp.zeros_like(grouped)], axis=-1))
+    decodes, prompts, both = _sweeps(tokens, sizes)
     if invariant:
         state = _sweep(both, True, state, grouped, pool, rows, view, scale)
     else:
@@ -107,9 +110,7 @@ def _sweep(
         # Unneeded cells are zeroed, not just masked, because 0 * NaN is NaN.
         needed = (cell >= own.first_cell) & (cell < own.end_cell)
         kv = jnp.where(needed[:, None, :, None], _fetch(pool, rows.page_table, own.slot, cell), 0)
-        # Zeros over V's half of a line cost less than slicing K out of the block.
-        tiled = queries[token].swapaxes(1, 2)
-        scores = _matmul("ihld,ihcd->ihlc", jnp.concatenate([tiled, jnp.zeros_like(tiled)], axis=-1), kv) * scale
+        scores = _matmul("ihld,ihcd->ihlc", queries[token].swapaxes(1, 2), kv) * scale
         position = (own.position + query)[..., None]
         seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
         leads = (index == 0) | (jnp.arange(sweep.items) == 0) | sweep.apart

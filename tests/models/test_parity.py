@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.model_spec import Rope
-from jaxserve.models.rope import rotate
+from jaxserve.models.rope import rotate, turns
 from jaxserve.models.sharding import make_mesh
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
@@ -92,6 +92,6 @@ def test_dummy_weights_follow_the_seed_and_the_prompt(tmp_path):
 @pytest.mark.parametrize("position", [257, 4095])
 def test_rope_angles_are_float32_in_a_bfloat16_model(position):
     angles = position * 100000.0 ** (-np.arange(32) / 32)
-    rotated = rotate(jnp.ones((1, 1, 64), jnp.bfloat16), jnp.array([position]), Rope(theta=100000.0))
+    rotated = rotate(jnp.ones((1, 1, 64), jnp.bfloat16), turns(jnp.array([position]), Rope(theta=100000.0), 64))
     expected = np.concatenate([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])
     np.testing.assert_allclose(np.asarray(rotated, np.float32)[0, 0], expected, atol=2**-7)
