@@ -1,0 +1,103 @@
+"""The gated delta rule in plain XLA. It defines the op, and serves CPUs and GPUs other than Hopper.
+
+One loop takes the decodes and another the chunks of prompts. Both stop at the real end of their lists, and move one
+row's state at a time, so the cost follows the batch and not the number of places.
+
+In a chunk, let `U` hold what each token writes, `beta * (value - key @ S)`. With `S` the state before the chunk,
+`D[i, j]` the decay from after token j to after token i, and `d` the decay from the start:
+
+    (I + beta * tril(K K' * D, -1)) U = beta * (V - d * K S)
+    output = d * Q S + tril(Q K' * D) U
+    new S  = d[-1] * S + (D[-1] * K)' U
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_decodes
+from pallas_kernels.paged_attention import Rows
+
+CHUNK = 32
+
+type Form = Callable[[Tokens, Array], tuple[Array, Array]]
+
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+@jax.jit  # so that a model's layers share one trace
+def advance(batch: Tokens, state: Array, rows: Rows) -> tuple[Array, Array]:
+    """The results of `gated_delta`."""
+    tokens = len(batch.values)
+    results = _sweep(_recurrent, 1, list_decodes(rows, tokens), batch, (jnp.zeros(batch.values.shape), state))
+    if tokens > 1:
+        size = min(CHUNK, tokens)
+        results = _sweep(_chunked, size, list_chunks(rows, tokens, size), batch, results)
+    return results[0].astype(batch.values.dtype), results[1]
+
+
+def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    tokens, index = len(batch.values), jnp.arange(size)
+    group = batch.values.shape[1] // batch.keys.shape[1]
+    batch = Tokens(*(array.astype(jnp.float32) for array in batch))
+
+    def turn(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        output, state = results
+        run = Runs(*(values[number] for values in runs))
+        # Past the end, a token reads as zeros, which change no state, and its output is dropped.
+        token = jnp.where(index < run.count, run.token + index, tokens)
+        own = Tokens(*(array.at[token].get(mode="fill", fill_value=0).swapaxes(0, 1) for array in batch))
+        own = own._replace(queries=own.queries.repeat(group, axis=0), keys=own.keys.repeat(group, axis=0))
+        new, after = form(own, jnp.where(run.position == 0, 0, state[run.slot]))
+        output = output.at[token].set(new.swapaxes(0, 1), mode="drop")
+        return output, lax.dynamic_update_index_in_dim(state, after, run.slot, 0)
+
+    return lax.fori_loop(0, jnp.count_nonzero(runs.count), turn, results)
+
+
+def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
+    """One token, `[heads, 1, ...]`. The key and the query read the state in one pass."""
+    decay = jnp.exp(own.log_decay)[..., None]
+    recalled, read = _read(own, decay, state)
+    written = own.beta[..., None] * (own.values - recalled)
+    output = read + (own.queries * own.keys).sum(axis=-1, keepdims=True) * written
+    return output, decay * state + own.keys.swapaxes(1, 2) * written
+
+
+def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
+    """Several tokens, `[heads, tokens, ...]`."""
+    lower = jnp.tri(own.beta.shape[1])
+    # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
+    between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
+    decay, beta = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None], own.beta[..., None]
+    recalled, read = _read(own, decay, state)
+    overlap = beta * between * _einsum("hik,hjk->hij", own.keys, own.keys)
+    written = _einsum("hij,hjv->hiv", _invert(overlap), beta * (own.values - recalled))
+    output = read + _einsum("hij,hjv->hiv", between * _einsum("hik,hjk->hij", own.queries, own.keys), written)
+    return output, decay[:, -1:] * state + _einsum("hki,hiv->hkv", own.keys.swapaxes(1, 2) * between[:, -1:], written)
+
+
+def _read(own: Tokens, decay: Array, state: Array) -> list[Array]:
+    """What the keys, and what the queries, find in the decayed state."""
+    both = _einsum("hik,hkv->hiv", jnp.concatenate([own.keys, own.queries], axis=1), state)
+    return [decay * half for half in jnp.split(both, 2, axis=1)]
+
+
+def _invert(overlap: Array) -> Array:
+    """The inverse of `I + tril(overlap, -1)`, from those of its diagonal blocks, which double in size.
+
+    A series in powers of `overlap` takes as many products, but where keys repeat its terms grow huge and cancel.
+    """
+    size = overlap.shape[1]
+    line, column = jnp.indices((size, size))
+
+    def corners(level: int) -> Array:
+        return jnp.where((line > column) & ((line ^ column) >> level == 1), overlap, 0)
+
+    inverse = jnp.eye(size) - corners(0)
+    for level in range(1, (size - 1).bit_length()):
+        inverse -= _einsum("hij,hjk->hik", _einsum("hij,hjk->hik", inverse, corners(level)), inverse)
+    return inverse

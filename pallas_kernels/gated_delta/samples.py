@@ -1,0 +1,63 @@
+"""Random inputs for checking one backend against another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.paged_attention import Rows
+
+
+class Sample(NamedTuple):
+    """The positional arguments of `gated_delta`."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    log_decay: Array
+    beta: Array
+    state: Array
+    rows: Rows
+
+
+def sample_batch(
+    spans: Sequence[tuple[int, int]],
+    *,
+    key_heads: int,
+    heads: int,
+    key_dim: int,
+    value_dim: int,
+    dtype: DTypeLike,
+    padding: int = 3,
+) -> Sample:
+    """A batch with a row for each (position, count), in shuffled places, with one place to spare.
+
+    Padding holds NaN, and so does the place of a row at position 0. A row with no tokens has a slot out of range.
+    Queries are left unscaled, so that outputs are about as large as states, and one tolerance suits both.
+    """
+    random = np.random.default_rng(0)
+    position, count = np.array(spans, np.int32).T
+    tokens, places = count.sum(), np.count_nonzero(count) + 1
+    slots = np.full(len(spans), places, np.int32)
+    slots[count > 0] = random.permutation(places)[1:]
+    state = random.standard_normal((places, heads, key_dim, value_dim), np.float32)
+    state[slots[(count > 0) & (position == 0)]] = np.nan
+
+    def padded(values: np.ndarray, dtype: DTypeLike) -> Array:
+        return jnp.asarray(np.concatenate([values, np.full((padding, *values.shape[1:]), np.nan)]).astype(dtype))
+
+    # A shared direction makes keys overlap, as a model's do. Without it, a chunk's tokens would barely interact.
+    directions = random.normal(size=(2, tokens, key_heads, key_dim)) + random.normal(size=(key_heads, key_dim))
+    queries, keys = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
+    return Sample(
+        padded(queries, dtype),
+        padded(keys, dtype),
+        padded(random.normal(size=(tokens, heads, value_dim)), dtype),
+        padded(-np.exp(random.uniform(-9, -2, (tokens, heads))), np.float32),
+        padded(random.uniform(size=(tokens, heads)), np.float32),
+        jnp.asarray(state),
+        Rows(*map(jnp.asarray, (count, position, slots, np.zeros((places, 1), np.int32)))),
+    )
