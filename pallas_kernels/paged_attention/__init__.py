@@ -3,13 +3,15 @@
 from importlib import import_module
 from types import ModuleType
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.layout import MASKED, Rows, View, write_cells
+from pallas_kernels.paged_attention.pool import EIGHT_BITS, Pool, compute_dtype, kv_dtype_of, lines_of, pool_shapes
 
-__all__ = ["MASKED", "Rows", "Sizes", "View", "paged_attention", "size_choices", "unsupported"]
+__all__ = ["MASKED", "Pool", "Rows", "Sizes", "View", "paged_attention", "pool_shapes", "size_choices", "unsupported"]
 
 type Sizes = tuple[tuple[str, int], ...]  # changes to a backend's `Tuning`, by name
 
@@ -18,7 +20,7 @@ def paged_attention(
     queries: Array,
     keys: Array,
     values: Array,
-    pool: Array,
+    pool: Pool,
     rows: Rows,
     view: View = View(),  # noqa: B008 - frozen
     *,
@@ -26,13 +28,13 @@ def paged_attention(
     scale: float | None = None,
     invariant: bool = False,
     sizes: Sizes = (),
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Pool]:
     """Store the batch's keys and values in the pool, then attend causally over each row's cells.
 
     Args:
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
         keys, values: `[tokens, kv_heads, head_dim]`.
-        pool: `[pages, kv_heads, page_size, 2 * head_dim]`.
+        pool: As `pool_shapes` describes it. With 8 bits, the batch too attends over what was stored.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
         invariant: Give a query the same bits wherever it stands, in a decode or a chunk, among any other rows.
         sizes: Tile sizes from `size_choices`, in place of the backend's own.
@@ -42,8 +44,9 @@ def paged_attention(
         and the pool. Padding, and a query that sees no cell, give zeros and `MASKED`.
     """
     _, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = pool.shape
-    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, pool.dtype, invariant):
+    _, kv_heads, page_size, _ = lines_of(pool).shape
+    dtype, kv_dtype = compute_dtype(queries, pool), kv_dtype_of(pool)
+    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype):
         raise ValueError(f"{backend} attention {reason}")
     scale = head_dim**-0.5 if scale is None else scale
     if backend == "xla":
@@ -66,11 +69,28 @@ def size_choices(backend: str) -> dict[str, tuple[int, ...]]:
 
 
 def unsupported(
-    backend: str, group: int, head_dim: int, page_size: int, dtype: DTypeLike, invariant: bool = False
+    backend: str,
+    group: int,
+    head_dim: int,
+    page_size: int,
+    dtype: DTypeLike,
+    invariant: bool = False,
+    *,
+    kv_dtype: DTypeLike | None = None,
 ) -> str | None:
-    """Why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None."""
+    """Why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None.
+
+    `dtype` is the model's, and the pool's too unless there is a `kv_dtype`.
+    """
+    kv_dtype = jnp.dtype(dtype if kv_dtype is None else kv_dtype)
+    if kv_dtype.itemsize > 1:
+        dtype = kv_dtype
+    elif kv_dtype.name not in EIGHT_BITS:
+        return f"needs an 8-bit pool to be {' or '.join(EIGHT_BITS)}, not {kv_dtype}"
     if backend == "xla":
         return None
+    if kv_dtype.itemsize == 1:
+        return "cannot read an 8-bit pool"
     if invariant and backend.startswith("tpu"):
         return "is not batch-invariant"
     if head_dim not in (64, 128, 256):

@@ -4,7 +4,8 @@
     pool     [pages, kv_heads, page_size, 2 * head_dim], K beside V, so one copy moves both
     cell i   of a row is pool[page_table[slot, i // page_size], :, i % page_size]
 
-Cell `i` holds the key of position `offset + i * stride`. With the defaults, cells are positions.
+Cell `i` holds the key of position `offset + i * stride`. With the defaults, cells are positions. `pool.py` has the
+8-bit forms of a cell.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from pallas_kernels.paged_attention.pool import Pool, encode, kv_dtype_of, lines_of
 
 MASKED = -1e30
 """The score of a hidden key, and the log-sum-exp of a query that sees none. Finite, since inf - inf is NaN."""
@@ -84,9 +87,9 @@ def cut_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array | bo
     return Tiles(*(jnp.where(used, values, 0) for values in fields)), place
 
 
-def write_cells(pool: Array, keys: Array, values: Array, rows: Rows, view: View) -> Array:
+def write_cells(pool: Pool, keys: Array, values: Array, rows: Rows, view: View) -> Pool:
     """Store `[tokens, kv_heads, head_dim]` keys and values, but for padding and positions that no cell holds."""
-    pages, kv_heads, page_size, width = pool.shape
+    pages, kv_heads, page_size, _ = lines_of(pool).shape
     row, index, real = expand(rows.count, jnp.arange(len(keys)))
     cell, remainder = jnp.divmod(rows.position[row] + index - view.offset, view.stride)
     page = rows.page_table[rows.slot[row], cell // page_size]
@@ -96,5 +99,11 @@ def write_cells(pool: Array, keys: Array, values: Array, rows: Rows, view: View)
     # since a GPU needs atomic writes unless it is promised that.
     past_the_end = pages * kv_heads * page_size + jnp.arange(lines.size).reshape(lines.shape)
     lines = jnp.where((real & (remainder == 0))[:, None], lines, past_the_end).ravel()
-    new = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype).reshape(-1, width)
-    return pool.reshape(-1, width).at[lines].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
+
+    def store(old: Array, new: Array) -> Array:
+        line = new.shape[2:]
+        flat = old.reshape(-1, *line).at[lines].set(new.reshape(-1, *line), mode="drop", unique_indices=True)
+        return flat.reshape(old.shape)
+
+    written: Pool = jax.tree.map(store, pool, encode(keys, values, kv_dtype_of(pool)))
+    return written

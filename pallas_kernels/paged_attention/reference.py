@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles, expand
+from pallas_kernels.paged_attention.pool import Pool, Scaled, compute_dtype, decode, lines_of
 
 
 class Sweep(NamedTuple):
@@ -63,10 +64,10 @@ def _sweeps(tokens: int, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
 
 
 def attend(
-    queries: Array, pool: Array, rows: Rows, view: View, scale: float, invariant: bool, **sizes: int
+    queries: Array, pool: Pool, rows: Rows, view: View, scale: float, invariant: bool, **sizes: int
 ) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
-    grouped = queries.reshape(tokens, pool.shape[1], -1, head_dim)
+    grouped = queries.reshape(tokens, lines_of(pool).shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
     # Zeros over V's half of a line cost less than slicing K out of each block.
     grouped = lax.optimization_barrier(jnp.concatenate([grouped, jnp.zeros_like(grouped)], axis=-1))
@@ -88,13 +89,13 @@ def _sweep(
     chosen: Array | bool,
     state: Softmax,
     queries: Array,
-    pool: Array,
+    pool: Pool,
     rows: Rows,
     view: View,
     scale: float,
 ) -> Softmax:
     """Fold in every cell of the `chosen` rows. Scores are `[items, kv_heads, queries, group, cells]`."""
-    tokens, page_size = len(queries), pool.shape[2]
+    tokens, page_size = len(queries), lines_of(pool).shape[2]
     query = jnp.arange(sweep.queries)
     block_size = -(-sweep.cells // page_size) * page_size
     tiles, _ = cut_tiles(rows, view, tokens, sweep.queries, chosen)
@@ -109,7 +110,8 @@ def _sweep(
         cell = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
         # Unneeded cells are zeroed, not just masked, because 0 * NaN is NaN.
         needed = (cell >= own.first_cell) & (cell < own.end_cell)
-        kv = jnp.where(needed[:, None, :, None], _fetch(pool, rows.page_table, own.slot, cell), 0)
+        block = decode(_fetch(pool, rows.page_table, own.slot, cell), compute_dtype(queries, pool))
+        kv = jnp.where(needed[:, None, :, None], block, 0)
         scores = _matmul("ihld,ihcd->ihlc", queries[token].swapaxes(1, 2), kv) * scale
         position = (own.position + query)[..., None]
         seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
@@ -132,12 +134,15 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
     return jnp.diff(cuts).max(), lambda turn: jnp.where(cuts[:-1] + turn < cuts[1:], cuts[:-1] + turn, edges[-1])
 
 
-def _fetch(pool: Array, page_table: Array, slot: Array, cell: Array) -> Array:
+def _fetch(pool: Pool, page_table: Array, slot: Array, cell: Array) -> Pool:
     """Gather whole pages, head-major: `[items, kv_heads, cells, 2 * head_dim]`."""
-    _, kv_heads, page_size, width = pool.shape
+    _, kv_heads, page_size, width = lines_of(pool).shape
     pages = page_table[slot, cell[:, ::page_size] // page_size]
     lines = pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
-    return pool.reshape(-1, page_size, width)[lines].reshape(len(slot), kv_heads, -1, width)
+    block = lines_of(pool).reshape(-1, page_size, width)[lines].reshape(len(slot), kv_heads, -1, width)
+    if isinstance(pool, Scaled):
+        return Scaled(block, pool.scales.reshape(-1, page_size)[lines].reshape(block.shape[:3]))
+    return block
 
 
 def _matmul(subscripts: str, left: Array, kv: Array) -> Array:

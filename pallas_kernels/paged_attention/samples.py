@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention.layout import Rows, View
+from pallas_kernels.paged_attention.pool import Pool, encode, pool_shapes
 
 
 class Sample(NamedTuple):
@@ -17,7 +19,7 @@ class Sample(NamedTuple):
     queries: Array
     keys: Array
     values: Array
-    pool: Array
+    pool: Pool
     rows: Rows
     view: View
 
@@ -32,10 +34,11 @@ def sample_batch(
     dtype: DTypeLike,
     view: View = View(),  # noqa: B008 - frozen
     padding: int = 3,
+    kv_dtype: DTypeLike | None = None,
 ) -> Sample:
     """A batch with a row for each (position, count), in shuffled slots and pages.
 
-    Every cell that no query may see holds NaN, as a reused page might.
+    Every cell that no query may see holds NaN, or for int8 has it as its scales, as a reused page might.
     """
     random = np.random.default_rng(0)
     position, count = np.array(spans, np.int32).T
@@ -59,4 +62,15 @@ def sample_batch(
         return jnp.asarray(random.normal(size=(count.sum() + padding, heads, head_dim)).astype(dtype))
 
     rows = Rows(*map(jnp.asarray, (count, position, slots, table)))
-    return Sample(fresh(heads), fresh(kv_heads), fresh(kv_heads), jnp.asarray(pool.astype(dtype)), rows, view)
+    stored = _stored(pool, dtype if kv_dtype is None else kv_dtype)
+    return Sample(fresh(heads), fresh(kv_heads), fresh(kv_heads), stored, rows, view)
+
+
+def _stored(lines: np.ndarray, dtype: DTypeLike) -> Pool:
+    if jnp.dtype(dtype).itemsize > 1:
+        return jnp.asarray(lines.astype(dtype))
+    pages, kv_heads, page_size, width = lines.shape
+    cells = jax.jit(encode, static_argnums=2)(*np.split(lines, 2, axis=-1), dtype)
+    shapes = pool_shapes(pages, kv_heads, page_size, width // 2, dtype)
+    pool: Pool = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), cells, shapes)
+    return pool

@@ -1,0 +1,97 @@
+"""What a pool's cells are made of. Every leaf of a pool has pages as axis 0 and KV heads as axis 1.
+
+    16 or 32 bits   lines    [pages, kv_heads, page_size, 2 * head_dim]   as the model made them
+    float8_e4m3fn   lines    the same shape, as uint8                     clamped to 448, and not scaled
+    int8            lines    the same shape                               K and V each fill -127 to 127
+                    scales   [pages, kv_heads, 1, page_size] int32        | V's bfloat16 | K's bfloat16 |
+
+A TPU pads an array's last two axes to whole tiles, and copies no less than a word. One word a cell, with the cells in
+the lanes of a line of their own, wastes nothing there and lies as the scores do. XLA's CPU backend widens a whole
+array of 8-bit floats to change one line of it, so the pool holds their bits.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
+EIGHT_BITS = ("int8", FLOAT8.name)
+LEAST_SCALE = 1e-30  # a normal number, since accelerators flush the others to zero
+
+
+class Scaled(NamedTuple):
+    """An int8 pool, or some of its cells."""
+
+    lines: Array
+    scales: Array
+
+
+type Pool = Array | Scaled
+
+
+def pool_shapes(pages: int, kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike) -> Any:
+    """A `Pool` with a `jax.ShapeDtypeStruct` for each array."""
+    stored = jnp.uint8 if jnp.dtype(dtype) == FLOAT8 else dtype
+    lines = jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_dim), stored)
+    scales = jax.ShapeDtypeStruct((pages, kv_heads, 1, page_size), jnp.int32)
+    return Scaled._make((lines, scales)) if lines.dtype == jnp.int8 else lines
+
+
+def lines_of(pool: Pool) -> Array:
+    return pool.lines if isinstance(pool, Scaled) else pool
+
+
+def kv_dtype_of(pool: Pool) -> jnp.dtype:
+    """The dtype that `pool_shapes` was given."""
+    stored = lines_of(pool).dtype
+    return FLOAT8 if stored == jnp.uint8 else stored
+
+
+def compute_dtype(queries: Array, pool: Pool) -> jnp.dtype:
+    """Of the matmuls' operands."""
+    return queries.dtype if kv_dtype_of(pool).itemsize == 1 else kv_dtype_of(pool)
+
+
+def encode(keys: Array, values: Array, dtype: DTypeLike) -> Pool:
+    """Lines `[..., 2 * head_dim]`, with scales `[...]` for int8. What was not finite decodes to NaN from 8 bits."""
+    lines = jnp.concatenate([keys, values], axis=-1)
+    if jnp.dtype(dtype).itemsize > 1:
+        return lines.astype(dtype)
+    # XLA may skip the rounding to the model's dtype when it fuses, which would make the bits depend on the program.
+    lines = lax.optimization_barrier(lines).astype(jnp.float32)
+    if jnp.dtype(dtype) == FLOAT8:
+        most = float(jnp.finfo(FLOAT8).max)
+        clamped = jnp.where(jnp.isfinite(lines), jnp.clip(lines, -most, most), jnp.nan)
+        return lax.bitcast_convert_type(clamped.astype(FLOAT8), jnp.uint8)
+    halves = lines.reshape(*lines.shape[:-1], 2, -1)
+    peak = jnp.where(jnp.isfinite(halves), jnp.abs(halves), jnp.inf).max(axis=-1)
+    scale = jnp.where(peak < jnp.inf, jnp.maximum(peak / 127, LEAST_SCALE), jnp.nan).astype(jnp.bfloat16)
+    bits = lax.bitcast_convert_type(scale, jnp.uint16).astype(jnp.int32)
+    words = bits[..., 0] | (bits[..., 1] << 16)
+    # Rounding a scale to bfloat16 takes the peak to 127.496 at most, so nothing needs clipping.
+    steps = jnp.where(peak[..., None] < jnp.inf, jnp.round(halves / _by_half(words)), 0)
+    return Scaled(steps.astype(jnp.int8).reshape(lines.shape), words)
+
+
+def decode(cells: Pool, dtype: DTypeLike) -> Array:
+    """The lines that `encode` was given, but for its rounding."""
+    if not isinstance(cells, Scaled):
+        return cells.view(kv_dtype_of(cells)).astype(dtype)
+    halves = cells.lines.reshape(*cells.scales.shape, 2, -1)
+    return (halves * _by_half(cells.scales)).astype(dtype).reshape(cells.lines.shape)
+
+
+def key_scale(words: Array) -> Array:
+    """In float32, whose upper half is a bfloat16."""
+    return lax.bitcast_convert_type(words << 16, jnp.float32)
+
+
+def value_scale(words: Array) -> Array:
+    return lax.bitcast_convert_type(words & -(1 << 16), jnp.float32)
+
+
+def _by_half(words: Array) -> Array:
+    return jnp.stack([key_scale(words), value_scale(words)], axis=-1)[..., None]
