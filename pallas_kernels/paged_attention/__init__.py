@@ -89,14 +89,12 @@ def unsupported(
         return f"needs an 8-bit pool to be {' or '.join(EIGHT_BITS)}, not {kv_dtype}"
     if backend == "xla":
         return None
-    if kv_dtype.itemsize == 1:
-        return "cannot read an 8-bit pool"
     if invariant and backend.startswith("tpu"):
         return "is not batch-invariant"
     if head_dim not in (64, 128, 256):
         return f"needs a head size of 64, 128 or 256, not {head_dim}"
     kernel, interpret = _kernel(backend)
-    reason: str | None = kernel.unsupported(group, page_size, dtype, interpret=interpret)
+    reason: str | None = kernel.unsupported(group, page_size, dtype, interpret=interpret, kv_dtype=kv_dtype)
     return reason
 
 

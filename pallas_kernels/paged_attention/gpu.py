@@ -19,6 +19,9 @@ from jax.typing import DTypeLike
 from pallas_kernels.paged_attention.gpu_kernel import LINES, Settings, launch
 from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Attended, Split, choose, collect, cut_pieces, lay_out
 from pallas_kernels.paged_attention.layout import Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.pool import Pool, compute_dtype, lines_of
+
+FEW_SCALES = 32  # 128 bytes, to which a copy into shared memory is aligned
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,16 @@ CHOICES = {
 }
 
 
-def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool) -> str | None:
+def unsupported(
+    group: int, page_size: int, dtype: DTypeLike, *, interpret: bool, kv_dtype: DTypeLike | None = None
+) -> str | None:
     """Why the kernel cannot take this shape, or None."""
     if group > LINES:
         return f"needs at most {LINES} query heads for each KV head, not {group}"
     if page_size % FEW_LINES:
         return f"needs a page size that is a multiple of {FEW_LINES}, not {page_size}"
+    if kv_dtype is not None and jnp.dtype(kv_dtype) == jnp.int8 and page_size % FEW_SCALES and not interpret:
+        return f"needs a page size that is a multiple of {FEW_SCALES} for a pool of int8, not {page_size}"
     names = ["bfloat16", "float16", "float32"] if interpret else ["bfloat16", "float16"]
     if (name := jnp.dtype(dtype).name) not in names:
         return f"needs {' or '.join(names)}, not {name}"
@@ -61,7 +68,7 @@ def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool
 @functools.partial(jax.jit, static_argnames=("scale", "interpret", "invariant", "tuning"))
 def attend(
     queries: Array,
-    pool: Array,
+    pool: Pool,
     rows: Rows,
     view: View,
     scale: float,
@@ -74,10 +81,11 @@ def attend(
     if scale <= 0:
         raise ValueError(f"gpu attention needs a positive scale, not {scale}")
     tokens, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = pool.shape
+    _, kv_heads, page_size, _ = lines_of(pool).shape
     group = heads // kv_heads
     height = 1 << (group - 1).bit_length()  # a power of two, so that every tile starts where a copy can
-    lines = lay_out(queries.astype(pool.dtype).reshape(tokens, kv_heads, group, head_dim), rows, height, 2 * LINES)
+    grouped = queries.astype(compute_dtype(queries, pool)).reshape(tokens, kv_heads, group, head_dim)
+    lines = lay_out(grouped, rows, height, 2 * LINES)
 
     def run(settings: Settings, chosen: Array | bool, most: int, split: Split | None) -> tuple[Attended, Array]:
         """Attend for the `chosen` rows, which make at most `most` tiles. Also says which tokens are theirs."""

@@ -16,6 +16,9 @@ online softmax. Lines never mix: those past the tile's hold anything, and nobody
 
     narrow   one warpgroup fetches, and folds 64 lines. Small enough for two to share a multiprocessor
     wide     warpgroup 2 fetches --arrived--> 0 folds lines 0 to 63, and 1 folds 64 to 127 --freed--> 2 fetches ...
+
+The stages of an 8-bit pool hold its bytes and scales as they are. A fold begins by decoding its stage into one more
+buffer, of the queries' dtype, which the matmuls read. If wide, warpgroup 0 decodes the keys and 1 the values.
 """
 
 import functools
@@ -32,6 +35,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Attended, Pieces
 from pallas_kernels.paged_attention.layout import MASKED
+from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, lines_of, value_scale
 
 LINES = 64  # a warpgroup's; the height of a wgmma
 SWIZZLE_BYTES = 128
@@ -71,6 +75,7 @@ class Arrays(NamedTuple):
     page_table: Ref  # [slots, pages]
     queries: Ref  # [kv_heads, lines, head_dim]
     pool: Ref  # [pages, kv_heads, page_size, 2 * head_dim]
+    scales: Ref | None  # [pages, kv_heads, 1, page_size], for int8
     output: Ref  # [pieces, kv_heads, folders, LINES, head_dim]
     log_sum_exp: Ref  # [pieces, kv_heads, folders, LINES]
 
@@ -81,12 +86,14 @@ class Scratch(NamedTuple):
     queries: Ref  # [folders, LINES, head_dim]; the output leaves through it too
     keys: Ref  # [stages, cells, head_dim]
     values: Ref  # [stages, cells, head_dim]
+    scales: Ref | None  # [stages, cells], for int8
+    decoded: tuple[Ref, Ref] | None  # [cells, head_dim] keys and values, for 8 bits
     log_sum_exp: Ref  # [folders, LINES]
     weights: Ref | None  # [folders, LINES, cells], in the interpreter only
     loaded: Ref  # [folders] barriers: the queries have landed
     arrived: Ref  # [stages] barriers: every copy of a block has landed
     freed: Ref | None  # [stages] barriers, if wide: both folders are done with a block
-    zeroed: Ref | None  # a barrier, if wide: a block's unseen values are zero
+    met: Ref | None  # a barrier, if wide: both folders have come this far
 
 
 class Job(NamedTuple):
@@ -108,7 +115,7 @@ class Softmax(NamedTuple):
     weighted: Array  # [LINES, head_dim]
 
 
-def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array, pool: Array) -> Attended:
+def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array, pool: Pool) -> Attended:
     """Results by `[pieces, kv_heads, tokens of a tile, height]`. Those of no query are left unwritten."""
     kv_heads, _, head_dim = queries.shape
     grid = len(pieces.slot), kv_heads
@@ -116,7 +123,7 @@ def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array
     output, log_sum_exp = plgpu.kernel(
         functools.partial(_kernel, settings),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, settings.folders, LINES, head_dim), pool.dtype),
+            jax.ShapeDtypeStruct((*grid, settings.folders, LINES, head_dim), queries.dtype),
             jax.ShapeDtypeStruct((*grid, settings.folders, LINES), jnp.float32),
         ),
         grid=grid,
@@ -126,7 +133,7 @@ def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
         **threads,
-    )(jnp.stack(pieces, axis=1), page_table, queries, pool)
+    )(jnp.stack(pieces, axis=1), page_table, queries, lines_of(pool), pool.scales if isinstance(pool, Scaled) else None)
     shape = *grid, settings.size, settings.height
     return Attended(output.reshape(*shape, head_dim), log_sum_exp.reshape(shape))
 
@@ -141,7 +148,7 @@ def _kernel(settings: Settings, *references: Ref) -> None:
     # Allocating under the condition makes an unused piece cheap in the interpreter too.
     @pl.when(arrays.pieces[number, Pieces._fields.index("end_block")] > 0)
     def _() -> None:
-        pl.run_scoped(run, _scratch(settings, arrays.pool), collective_axes="warpgroup" if settings.wide else ())
+        pl.run_scoped(run, _scratch(settings, arrays), collective_axes="warpgroup" if settings.wide else ())
 
 
 def _narrow(job: Job) -> None:
@@ -195,32 +202,40 @@ def _attend(job: Job, folder: Array | int, step: Callable[[Array, Softmax], Soft
 def _fold(job: Job, folder: Array | int, block: Array, state: Softmax) -> Softmax:
     scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
-    _zero_unseen_values(job, folder, block, scratch.values.at[stage])
-    scores = _matmul(scratch.queries.at[folder], scratch.keys.at[stage].transpose((1, 0)))
-    scores = _mask(job, folder, block, scores)
+    if scratch.decoded is None:
+        keys, values = scratch.keys.at[stage], scratch.values.at[stage]
+        _zero_unseen_values(job, folder, block, values)
+    else:
+        keys, values = scratch.decoded
+        _decode_block(job, folder, block, keys, values)
+    scores = _mask(job, folder, block, _matmul(scratch.queries.at[folder], keys.transpose((1, 0))))
     staging = None if scratch.weights is None else scratch.weights.at[folder]
-    return _update(state, scores, job.settings.scale, scratch.values.at[stage], staging)
+    return _update(state, scores, job.settings.scale, values, staging)
 
 
-def _scratch(settings: Settings, pool: Ref) -> Scratch:
-    folders, stages, cells, head_dim = settings.folders, settings.stages, settings.cells, pool.shape[3] // 2
-    dtype: DTypeLike = pool.dtype
-    unit = FEW_LINES, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
-    tiling, swizzle = plgpu.TilingTransform(unit), plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
+    folders, stages, cells, head_dim = settings.folders, settings.stages, settings.cells, arrays.queries.shape[2]
+    pool, scaled = arrays.pool, arrays.scales is not None
+    copies = (2 + scaled) * cells // _cells_per_copy(settings, pool)
 
-    def swizzled(*shape: int) -> Ref:
+    def swizzled(*shape: int, dtype: DTypeLike = arrays.queries.dtype) -> Ref:
+        itemsize = jnp.dtype(dtype).itemsize
+        span = min(SWIZZLE_BYTES, shape[-1] * itemsize)
+        tiling, swizzle = plgpu.TilingTransform((FEW_LINES, span // itemsize)), plgpu.SwizzleTransform(span)  # type: ignore[abstract]
         return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
     return Scratch(
         queries=swizzled(folders, LINES, head_dim),
-        keys=swizzled(stages, cells, head_dim),
-        values=swizzled(stages, cells, head_dim),
+        keys=swizzled(stages, cells, head_dim, dtype=pool.dtype),
+        values=swizzled(stages, cells, head_dim, dtype=pool.dtype),
+        scales=plgpu.SMEM((stages, cells), jnp.int32) if scaled else None,
+        decoded=(swizzled(cells, head_dim), swizzled(cells, head_dim)) if pool.dtype.itemsize == 1 else None,
         log_sum_exp=plgpu.SMEM((folders, LINES), jnp.float32),
         weights=swizzled(folders, LINES, cells) if settings.interpret else None,
         loaded=plgpu.Barrier(num_barriers=folders),
-        arrived=plgpu.Barrier(num_arrivals=2 * cells // _cells_per_copy(settings, pool), num_barriers=stages),
+        arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         freed=plgpu.Barrier(num_arrivals=folders, num_barriers=stages) if settings.wide else None,
-        zeroed=plgpu.Barrier(num_arrivals=folders) if settings.wide else None,
+        met=plgpu.Barrier(num_arrivals=folders) if settings.wide else None,
     )
 
 
@@ -250,6 +265,12 @@ def _fetch(job: Job, block: Array, pages: list[tuple[Array, Array]]) -> None:
                 ring.at[stage, pl.ds(i * cells, cells)],
                 scratch.arrived.at[stage],
             )
+        if job.arrays.scales is not None and scratch.scales is not None:
+            plgpu.copy_gmem_to_smem(
+                job.arrays.scales.at[page, job.kv_head, 0, pl.ds(run * cells, cells)],
+                scratch.scales.at[stage, pl.ds(i * cells, cells)],
+                scratch.arrived.at[stage],
+            )
 
 
 def _move_lines(job: Job, folder: Array | int, move: Callable[[int], None]) -> None:
@@ -271,22 +292,55 @@ def _load_queries(job: Job, folder: Array | int) -> None:
     _move_lines(job, folder, load)
 
 
-def _zero_unseen_values(job: Job, folder: Array | int, block: Array, values: Ref) -> None:
+def _seen_only(job: Job, block: Array, values: Array) -> Array:
     """Cells outside the tile's range may hold NaN, and a weight of 0 times NaN is NaN."""
-    cells, zeroed = job.settings.cells, job.scratch.zeroed
-    first, end = job.piece.first_cell - block * cells, job.piece.end_cell - block * cells
+    cell, start = _iota(values.shape, 0), block * job.settings.cells
+    return jnp.where((cell >= job.piece.first_cell - start) & (cell < job.piece.end_cell - start), values, 0)
+
+
+def _zero_unseen_values(job: Job, folder: Array | int, block: Array, values: Ref) -> None:
+    cells = job.settings.cells
 
     def zero() -> None:
-        cell = _iota(values.shape, 0)
-        values[...] = jnp.where((cell >= first) & (cell < end), values[...], 0)
+        values[...] = _seen_only(job, block, values[...])
         plgpu.commit_smem()  # orders these accesses before the matmul, and before the copy that refills the stage
 
-    @pl.when((first > 0) | (end < cells))
+    @pl.when((job.piece.first_cell > block * cells) | (job.piece.end_cell < (block + 1) * cells))
     def _() -> None:
         pl.when(folder == 0)(zero)
-        if zeroed is not None:
-            plgpu.barrier_arrive(zeroed)
-            plgpu.barrier_wait(zeroed)
+        _meet(job)
+
+
+def _decode_block(job: Job, folder: Array | int, block: Array, keys: Ref, values: Ref) -> None:
+    scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
+
+    def decode(ring: Ref, scale_of: Callable[[Array], Array]) -> Array:
+        lines = plgpu.load(ring.at[stage], layout=plgpu.Layout.WGMMA)
+        if scratch.scales is None:  # Hopper has no instruction from fp8 to bfloat16
+            return lines.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
+        # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
+        exact = jnp.bfloat16 if keys.dtype == jnp.bfloat16 else jnp.float32
+        words = plgpu.load(scratch.scales.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        return (lines.astype(exact) * _across(scale_of(words).astype(exact), lines)).astype(keys.dtype)
+
+    def decode_keys() -> None:
+        keys[...] = decode(scratch.keys, key_scale)
+
+    def decode_values() -> None:
+        values[...] = _seen_only(job, block, decode(scratch.values, value_scale))
+
+    _meet(job)  # the other folder may still be multiplying by the block before
+    pl.when(folder == 0)(decode_keys)
+    pl.when(folder == job.settings.folders - 1)(decode_values)
+    plgpu.commit_smem()
+    _meet(job)
+
+
+def _meet(job: Job) -> None:
+    """Wait for the other folder, if there is one."""
+    if job.scratch.met is not None:
+        plgpu.barrier_arrive(job.scratch.met)
+        plgpu.barrier_wait(job.scratch.met)
 
 
 def _mask(job: Job, folder: Array | int, block: Array, scores: Array) -> Array:

@@ -17,6 +17,9 @@ drain between tiles:
 Tokens lie on an untiled axis, so a copy may start at any token and move any number. Only real queries and needed pages
 move; the rest of a buffer is stale or uninitialised. `width` is the head size, but at least 128 lanes: a head of 64
 multiplies whole K-beside-V lines, with zeros in the query over V, and its answer is the upper half of the output.
+
+A block of 8-bit lines is widened in registers, which is exact. The scales of int8 come with their pages, and multiply
+the scores and the weights, which are far fewer than the keys and values.
 """
 
 from collections.abc import Callable
@@ -33,6 +36,16 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import tpu_write
 from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.pool import (
+    Pool,
+    Scaled,
+    compute_dtype,
+    key_scale,
+    kv_dtype_of,
+    lines_of,
+    pool_shapes,
+    value_scale,
+)
 from pallas_kernels.paged_attention.tpu_pipeline import LANES, Operands, Pipeline, Ref, Step, Sweep, start, wait
 
 CORES = 2  # a v5p device has two; a device with one runs both shares in turn
@@ -79,15 +92,19 @@ def _sweeps(queries: Array, pool: Array, tuning: Tuning) -> tuple[Sweep, Sweep]:
     )
 
 
-def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool) -> str | None:
+def unsupported(
+    group: int, page_size: int, dtype: DTypeLike, *, interpret: bool, kv_dtype: DTypeLike | None = None
+) -> str | None:
     """Why the kernel cannot take this shape, or None. It takes any group size."""
-    dtype = jnp.dtype(dtype)
+    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(dtype if kv_dtype is None else kv_dtype)
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"needs bfloat16 or float32, not {dtype}"
-    # A page is copied into whole vector registers, of 8 lines of 32 bits. The interpreter has no registers.
-    multiple = 4 if interpret else 32 // dtype.itemsize
+    # A page is copied into whole vector registers, of 8 lines of 32 bits, and its scales into whole lines of them.
+    # The interpreter has no registers.
+    multiple = 4 if interpret else LANES if kv_dtype == jnp.int8 else 32 // kv_dtype.itemsize
     if page_size % multiple:
-        return f"needs a page size that is a multiple of {multiple}, not {page_size}"
+        cause = f" for a pool of {kv_dtype}" if kv_dtype != dtype else ""
+        return f"needs a page size that is a multiple of {multiple}{cause}, not {page_size}"
     if page_size > 256:
         return f"needs a page size of at most 256, not {page_size}"
     return None
@@ -98,42 +115,43 @@ def write_and_attend(
     queries: Array,
     keys: Array,
     values: Array,
-    pool: Array,
+    pool: Pool,
     rows: Rows,
     view: View,
     scale: float,
     *,
     interpret: bool,
     tuning: Tuning,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Pool]:
     """The results of `paged_attention`."""
     tokens, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = pool.shape
-    group = heads // kv_heads
-    decodes, prompts = _sweeps(queries, pool, tuning)
+    kv_heads = lines_of(pool).shape[1]
+    group, dtype = heads // kv_heads, compute_dtype(queries, pool)
+    decodes, prompts = _sweeps(queries, lines_of(pool), tuning)
     single, several = _deal(rows.count == 1), _deal(rows.count > 1)
-    patches = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, page_size))(single | several)
+    patches = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, lines_of(pool)))(single | several)
     tiles = {decodes: jax.vmap(partial(_list_tiles, rows, view, min(tokens, len(rows.count)), 1))(single)}
     if tokens > 1:
         tiles[prompts] = jax.vmap(partial(_list_tiles, rows, view, tokens, prompts.queries))(several)
 
-    grouped = _fill_lanes(queries.astype(pool.dtype).reshape(tokens, kv_heads, group, head_dim).swapaxes(0, 1))
+    grouped = _fill_lanes(queries.astype(dtype).reshape(tokens, kv_heads, group, head_dim).swapaxes(0, 1))
     # The kernel writes over these in place, so padding keeps its zeros and MASKED.
     blank = jnp.zeros(grouped.shape, queries.dtype), _fill_lanes(jnp.full((tokens, group, kv_heads), MASKED, "float32"))
     in_hbm, in_smem = pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec(memory_space=pltpu.SMEM)
     fresh, page_table = tpu_write.lay_out(keys, values, pool), _fill_lanes(rows.page_table)
+    results, arrays = (*blank, pool), (*blank, pool, grouped, fresh, page_table)
     output, log_sum_exp, pool = pl.pallas_call(
         partial(_kernel, tuple(tiles), View(stride=view.stride, window=view.window), scale),
-        out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in (*blank, pool)],
+        out_shape=jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), results),
         grid=(CORES,),
-        in_specs=[in_hbm] * 6 + [in_smem] * (2 + len(tiles)),
-        out_specs=[in_hbm] * 3,
-        input_output_aliases={0: 0, 1: 1, 2: 2},
+        in_specs=[*jax.tree.map(lambda _: in_hbm, arrays), *[in_smem] * (2 + len(tiles))],
+        out_specs=jax.tree.map(lambda _: in_hbm, results),
+        input_output_aliases={index: index for index in range(len(jax.tree.leaves(results)))},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",), vmem_limit_bytes=VMEM_BYTES),
-        cost_estimate=_estimate_cost(queries, pool, rows, view, prompts),
+        cost_estimate=_estimate_cost(queries, lines_of(pool), rows, view, prompts),
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="paged_attention",
-    )(*blank, pool, grouped, fresh, page_table, *patches, *tiles.values())
+    )(*arrays, *patches, *tiles.values())
     output, log_sum_exp = output[..., -head_dim:].swapaxes(0, 1), log_sum_exp[..., :kv_heads].swapaxes(1, 2)
     return output.reshape(queries.shape), log_sum_exp.reshape(tokens, heads), pool
 
@@ -163,10 +181,11 @@ def _estimate_cost(queries: Array, pool: Array, rows: Rows, view: View, prompts:
     if view.window is not None:
         cells = min(cells, pl.cdiv(view.window, view.stride))
     tiles = busy + (tokens - busy) // prompts.queries
+    query_bytes = queries.size * queries.dtype.itemsize
     return pl.CostEstimate(
         flops=4 * tokens * heads * cells * head_dim,
         transcendentals=tokens * heads * cells,
-        bytes_accessed=((tiles * cells + 2 * tokens) * kv_heads * width + 2 * queries.size) * pool.dtype.itemsize,
+        bytes_accessed=(tiles * cells + 2 * tokens) * kv_heads * width * pool.dtype.itemsize + 2 * query_bytes,
     )
 
 
@@ -177,6 +196,15 @@ class Softmax(NamedTuple):
     peak: Ref
     total: Ref
     weighted: Ref
+
+
+class Block(NamedTuple):
+    """Some heads' cells in registers."""
+
+    keys: Array  # [heads, cells, width]
+    values: Array
+    key_scales: Array | None = None  # [heads, 1, cells]
+    value_scales: Array | None = None
 
 
 def _kernel(sweeps: tuple[Sweep, ...], view: View, scale: float, *refs: Ref) -> None:
@@ -204,9 +232,9 @@ def _sweep(pipeline: Pipeline, softmax: Softmax, view: View, scale: float) -> No
 
         @for_heads
         def _fold(heads: pl.Slice, own: Softmax) -> None:
-            keys, values = _split(block[heads], now.tile, cell, own.queries.shape[-1])
-            scores = _scores(own.queries[...], keys, now.tile.position + query_of_line, cell, view, scale)
-            _update_softmax(own, scores, values)
+            own_block = _read(block, heads, now.tile, cell, own.queries)
+            scores = _scores(own.queries[...], own_block, now.tile.position + query_of_line, cell, view, scale)
+            _update_softmax(own, scores, own_block)
 
         return soon, later
 
@@ -228,11 +256,12 @@ def _sweep(pipeline: Pipeline, softmax: Softmax, view: View, scale: float) -> No
 def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
     """A sweep's buffers, a semaphore for each half of each, and its softmax."""
     kv_heads, _, group, width = hbm.queries.shape
-    _, _, page_size, kv_width = hbm.pool.shape
+    _, _, page_size, kv_width = lines_of(hbm.pool).shape
+    blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, kv_width // 2, kv_dtype_of(hbm.pool))
     tile, lines = (kv_heads, sweep.queries, group, width), (kv_heads, sweep.queries * group)
     buffers = Operands(
         queries=pltpu.VMEM((2, *tile), hbm.queries.dtype),
-        pool=pltpu.VMEM((2, kv_heads, sweep.pages * page_size, kv_width), hbm.pool.dtype),
+        pool=jax.tree.map(lambda leaf: pltpu.VMEM(leaf.shape, leaf.dtype), blocks),
         page_table=pltpu.SMEM((2, 1, LANES), jnp.int32),
         output=pltpu.VMEM(tile, hbm.output.dtype),
         log_sum_exp=pltpu.VMEM((sweep.queries, *hbm.log_sum_exp.shape[1:]), jnp.float32),
@@ -252,11 +281,21 @@ def _for_heads(softmax: Softmax, size: int, stage: Callable[[pl.Slice, Softmax],
         stage(heads, Softmax(*(ref.at[heads] for ref in softmax)))
 
 
-def _split(block: Array, tile: Tiles, cell: Array, width: int) -> tuple[Array, Array]:
-    """The keys and values of a block that starts at `cell`. Unneeded V is zeroed, because 0 * NaN is NaN."""
-    cells = cell + lax.broadcasted_iota(jnp.int32, (1, block.shape[1], width), 1)
-    needed = (cells >= tile.first_cell) & (cells < tile.end_cell)
-    return block[..., :width], jnp.where(needed, block[..., -width:], 0)
+def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, cell: Array, queries: Ref) -> Block:
+    """A block that starts at `cell`. Unneeded V is zeroed, or else its scale is, because 0 * NaN is NaN."""
+    lines, width = lines_of(buffer)[heads], queries.shape[-1]
+    if lines.dtype.itemsize == 1:  # every generation converts 8 bits to float32
+        lines = lines.view(kv_dtype_of(buffer)).astype(jnp.float32).astype(queries.dtype)
+
+    def if_needed(array: Array, axis: int) -> Array:
+        cells = cell + lax.broadcasted_iota(jnp.int32, (1, *array.shape[1:]), axis)
+        return jnp.where((cells >= tile.first_cell) & (cells < tile.end_cell), array, 0)
+
+    keys, values = lines[..., :width], lines[..., -width:]
+    if not isinstance(buffer, Scaled):
+        return Block(keys, if_needed(values, 1))
+    words = buffer.scales[heads]
+    return Block(keys, values, key_scale(words), if_needed(value_scale(words), 2))
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
@@ -265,13 +304,14 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-def _scores(queries: Array, keys: Array, position: Array, cell: Array, view: View, scale: float) -> Array:
+def _scores(queries: Array, block: Block, position: Array, cell: Array, view: View, scale: float) -> Array:
     """Masked scores `[heads, queries * group, cells]`, given each line's position and the first key's cell."""
-    key_position = (cell + lax.broadcasted_iota(jnp.int32, (1, 1, keys.shape[1]), 2)) * view.stride
+    key_position = (cell + lax.broadcasted_iota(jnp.int32, (1, 1, block.keys.shape[1]), 2)) * view.stride
     seen = key_position <= position
     if view.window is not None:
         seen &= key_position > position - view.window
-    return jnp.where(seen, _matmul("hqd,hcd->hqc", queries, keys) * scale, MASKED)
+    factor = scale if block.key_scales is None else block.key_scales * scale
+    return jnp.where(seen, _matmul("hqd,hcd->hqc", queries, block.keys) * factor, MASKED)
 
 
 def _begin_softmax(softmax: Softmax, queries: Array) -> None:
@@ -281,12 +321,13 @@ def _begin_softmax(softmax: Softmax, queries: Array) -> None:
     softmax.weighted[...] = jnp.zeros(softmax.weighted.shape, jnp.float32)
 
 
-def _update_softmax(softmax: Softmax, scores: Array, values: Array) -> None:
+def _update_softmax(softmax: Softmax, scores: Array, block: Block) -> None:
     """Until a query sees a key, hidden keys weigh 1. The first real peak decays what they added to exactly 0."""
     before = softmax.peak[...]
     peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
     decay, weights = jnp.exp(before - peak), jnp.exp(scores - peak)
-    weighted = _matmul("hqc,hcd->hqd", weights.astype(values.dtype), values)
+    scaled = weights if block.value_scales is None else weights * block.value_scales
+    weighted = _matmul("hqc,hcd->hqd", scaled.astype(block.values.dtype), block.values)
     softmax.peak[...] = peak
     softmax.total[...] = softmax.total[...] * decay + weights.sum(axis=-1, keepdims=True)
     softmax.weighted[...] = softmax.weighted[...] * decay + weighted

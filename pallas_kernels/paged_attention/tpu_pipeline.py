@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.paged_attention.layout import Tiles
+from pallas_kernels.paged_attention.pool import Scaled, lines_of
 
 type Ref = Any  # Pallas has no public type for a kernel's references, nor for a copy between two of them
 type Copy = Any
@@ -27,7 +29,7 @@ class Operands(NamedTuple):
     """The arrays that are copied to or from HBM: the arrays themselves, their buffers or their semaphores."""
 
     queries: Ref
-    pool: Ref
+    pool: Ref  # `Scaled` for int8, but with one semaphore
     page_table: Ref
     output: Ref
     log_sum_exp: Ref
@@ -71,7 +73,7 @@ class Pipeline:
 
     @property
     def page_size(self) -> int:
-        return self.hbm.pool.shape[2]
+        return lines_of(self.hbm.pool).shape[2]
 
     @property
     def cells(self) -> int:
@@ -126,7 +128,7 @@ class Pipeline:
         self.copy_pages(start, soon)
         self.copy_pages(wait, now)
         self.copy_table(start, later)  # over the piece that `now` has just finished with
-        return self.buffers.pool.at[now.side]
+        return jax.tree.map(lambda buffer: buffer.at[now.side], self.buffers.pool)
 
     def copy_queries(self, act: Callable[[Copy], None], number: Array, tile: Tiles) -> None:
         @pl.when(tile.count > 0)
@@ -150,10 +152,13 @@ class Pipeline:
     def copy_pages(self, act: Callable[[Copy], None], step: Step) -> None:
         @pl.loop(*self.pages(step))
         def _(page: Array) -> None:
-            source = self.hbm.pool.at[self.buffers.page_table[step.side, 0, page % LANES]]
+            source, done = self.buffers.page_table[step.side, 0, page % LANES], self.semaphores.pool.at[step.side]
             cells = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
-            target = self.buffers.pool.at[step.side, :, cells]
-            act(pltpu.make_async_copy(source, target, self.semaphores.pool.at[step.side]))
+            pool, block = self.hbm.pool, self.buffers.pool
+            if isinstance(pool, Scaled):
+                act(pltpu.make_async_copy(pool.scales.at[source], block.scales.at[step.side, :, :, cells], done))
+                pool, block = pool.lines, block.lines
+            act(pltpu.make_async_copy(pool.at[source], block.at[step.side, :, cells], done))
 
     def copy_results(self, act: Callable[[Copy], None], tile: Tiles) -> None:
         @pl.when(tile.count > 0)
