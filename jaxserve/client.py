@@ -59,6 +59,10 @@ class Client(TextGenerator):
     def stats(self) -> pb.GetStatsResponse:
         return self._call(self._stub.GetStats, pb.GetStatsRequest())
 
+    def update_weights(self, path: str) -> None:
+        """`path` is a checkpoint's folder, under the server's `--allow-weight-updates`."""
+        self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
+
     def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._address):
             return method(request, **self._settings)
@@ -174,6 +178,9 @@ class AsyncClient:
 
     async def stats(self) -> pb.GetStatsResponse:
         return await self._call(self._stub.GetStats, pb.GetStatsRequest())
+
+    async def update_weights(self, path: str) -> None:
+        await self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
     async def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._address):

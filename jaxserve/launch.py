@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from jaxserve.core.messages import Start
 from jaxserve.engine.loop import Engine
@@ -15,13 +16,14 @@ def claim_gpu_memory() -> None:
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
 
 
-def build_engine(start: Start) -> Engine:
+def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     claim_gpu_memory()
     from jaxserve.runtime.profiler import JaxProfiler
     from jaxserve.runtime.startup import start_runner
 
     profiler = JaxProfiler(folder) if (folder := start.options.profile_dir) else None
-    return Engine(*start_runner(start), start.options, profiler=profiler)
+    runner, ready = start_runner(start, devices)
+    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner)
 
 
 def main() -> NoReturn:

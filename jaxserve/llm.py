@@ -1,8 +1,9 @@
 """The engine in the caller's own process."""
 
+import os
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from jaxserve.core.settings import load_options
 from jaxserve.engine.loop import Engine
 from jaxserve.front.calls import Call, Calls
 from jaxserve.front.intake import Intake, Job
-from jaxserve.front.model import Model, open_model
+from jaxserve.front.model import Model, find_update, open_model
 from jaxserve.generator import Ask, Pending, TextGenerator
 from jaxserve.launch import build_engine
 
@@ -26,11 +27,38 @@ class LLM(TextGenerator):
     It may be shared between threads, whose requests are then batched together.
     """
 
-    def __init__(self, model: str | PathLike[str] | None = None, **options: Any) -> None:
-        opened = open_model(load_options({"model": model, **options}))
-        engine = build_engine(opened.start)
+    def __init__(
+        self, model: str | PathLike[str] | None = None, *, devices: Sequence[Any] | None = None, **options: Any
+    ) -> None:
+        """`devices` are the JAX devices to share the model among."""
+        self._model = opened = open_model(load_options({"model": model, **options}))
+        engine = build_engine(opened.start, None if devices is None else list(devices))
         self._intake = Intake(opened, engine.ready.shapes)
         self._stepper: _Stepper | None = _Stepper(engine, opened)
+
+    def update_weights(self, weights: Mapping[str, Any] | str | PathLike[str]) -> None:
+        """Take JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
+
+        Open requests finish first, on the old weights, and the prefix cache is cleared. Weights that do not fit raise
+        `InvalidArgument`, and change nothing.
+        """
+        stepper = self._open_stepper()
+        new = weights if isinstance(weights, Mapping) else find_update(os.fspath(weights), self._model)
+        stepper.when_idle(stepper.engine.keeper.prepare_update(new))
+
+    def sleep(self) -> None:
+        """Finish open requests, and give the pool's memory back. The weights stay, and can be updated."""
+        stepper = self._open_stepper()
+        stepper.when_idle(stepper.sleep)
+
+    def wake_up(self) -> None:
+        """Take the pool's memory again."""
+        self._open_stepper().wake_up()
+
+    def _open_stepper(self) -> "_Stepper":
+        if (stepper := self._stepper) is None:
+            raise Error("this LLM is closed", "UNAVAILABLE")
+        return stepper
 
     def close(self) -> None:
         """Give the weights' and the pool's memory back, once open streams have ended."""
@@ -38,8 +66,7 @@ class LLM(TextGenerator):
 
     @contextmanager
     def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
-        if (stepper := self._stepper) is None:
-            raise Error("this LLM is closed", "UNAVAILABLE")
+        stepper = self._open_stepper()
         job = self._intake.accept(self._intake.encode(ask.prompt), ask.params, ask.priority, ask.cache_salt)
         call = stepper.open(job, ask.request_id)
         try:
@@ -72,10 +99,13 @@ class _Stepper:
         self._calls = Calls(engine.handle, model.tokenizer, engine.ready.shapes)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
+        self._asleep = False
 
     def open(self, job: Job, request_id: str) -> Call:
         def open() -> Call:
             self._tidy()
+            if self._asleep:
+                raise Error("this LLM is asleep; call wake_up first", "UNAVAILABLE")
             return self._calls.open(job, request_id)
 
         return self._thread.submit(open).result()
@@ -87,17 +117,50 @@ class _Stepper:
             if chunk:
                 yield chunk
 
+    def when_idle(self, change: Callable[[], None]) -> None:
+        """Finish the open requests, and make a change that outdates all KV. New requests wait for the thread."""
+
+        def run() -> None:
+            self._tidy()
+            while not self.engine.scheduler.idle:
+                self._step()
+            self.engine.scheduler.forget_prefixes()
+            self._guarded(change)
+
+        self._thread.submit(run).result()
+
+    def sleep(self) -> None:
+        self.engine.keeper.sleep()
+        self._asleep = True
+
+    def wake_up(self) -> None:
+        def run() -> None:
+            self._tidy()
+            try:
+                self.engine.keeper.wake_up()
+            except RuntimeError as error:
+                raise Error(f"the pool no longer fits; free some memory and try again: {brief(error)}") from error
+            self._asleep = False
+
+        self._thread.submit(run).result()
+
     def _read_or_step(self, call: Call) -> tuple[Chunk | None, bool]:
         if not call.unread and call.unfinished:
-            self._tidy()
-            if pause := self.engine.pause:  # a batch is filling, perhaps from other threads, which need this one
-                time.sleep(min(pause, 0.002))
-            try:
-                self._calls.deliver(self.engine.step())
-            except Exception as error:  # the step had the pool donated, so nothing can go on
-                self._failure = f"the engine failed, so make a new LLM: {brief(error)}"
-                raise Error(self._failure, "UNAVAILABLE") from error
+            self._step()
         return call.read(), call.done
+
+    def _step(self) -> None:
+        self._tidy()
+        if pause := self.engine.pause:  # a batch is filling, perhaps from other threads, which need this one
+            time.sleep(min(pause, 0.002))
+        self._guarded(lambda: self._calls.deliver(self.engine.step()))
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:  # the pool was donated or the weights half replaced, so nothing can go on
+            self._failure = f"the engine failed, so make a new LLM: {brief(error)}"
+            raise Error(self._failure, "UNAVAILABLE") from error
 
     def _tidy(self) -> None:
         if self._failure:

@@ -54,7 +54,7 @@ class ScriptedDevice:
         return Result(cursor, tokens, logprobs, scores, actions.get("nan") != index)
 
 
-def build_engine(start):
+def build_engine(start, devices=None):
     options, pages = start.options, start.options.num_pages or 4096
     context = min(options.max_model_len or start.spec.context, pages * 16)
     shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)

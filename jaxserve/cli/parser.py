@@ -15,6 +15,7 @@ from jaxserve.core.version import VERSION
 _SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXSERVE_MAX_NUM_SEQS, or from --config."
 _KERNEL_OPTIONS = {"model", "revision", "download_dir", "dtype", "tensor_parallel_size", "page_size"}
 _KERNEL_OPTIONS |= {"attention", "tile_file"}
+_CONVERT_OPTIONS = {"revision", "download_dir", "dtype", "quantization", "tokenizer", "chat_template", "load_format"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,6 +74,12 @@ def build_parser() -> argparse.ArgumentParser:
     kernels.add_argument("operand", nargs="?", metavar="MODEL", help="whose heads to use; no weights are fetched")
     kernels.add_argument("--no-tune", dest="tune", action="store_false", help="time the sizes in use, and save none")
     _add_options(kernels, GROUPS, left_out={entry.name for entry in fields(Options)} - _KERNEL_OPTIONS)
+
+    convert = command("convert", "MODEL DIR", "Write a model as an Orbax checkpoint that `serve` loads.")
+    convert.add_argument("operand", metavar="MODEL", help="a Hugging Face id, or a folder here or under gs://")
+    convert.add_argument("folder", metavar="DIR", help="a new folder, here or under gs://")
+    convert.add_argument("--overwrite", action="store_true", help="replace a converted checkpoint that is in DIR")
+    _add_options(convert, GROUPS, left_out={entry.name for entry in fields(Options)} - _CONVERT_OPTIONS)
 
     simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
     simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")

@@ -1,5 +1,6 @@
 """What the options that were left unset come to, for the server and the simulator alike."""
 
+from bisect import bisect_right
 from dataclasses import fields, replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jaxserve.core.shapes import Shapes
 MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which matters only for a toy model
 # At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
 INVARIANT_BUDGET = 256
+FEWEST_CHECKPOINTS = 4
 
 
 class Defaults(NamedTuple):
@@ -45,20 +47,37 @@ def swap_bytes(options: Options) -> int:
     return int(options.swap_space * 2**30) if options.preemption == "swap" else 0
 
 
-def make_shapes(options: Options, context: int, pages: int, page_bytes: int) -> Shapes:
+def make_shapes(
+    options: Options,
+    context: int,
+    pages: int,
+    page_bytes: int,
+    windows: tuple[int | None, ...] = (None,),
+    state_bytes: int = 0,
+) -> Shapes:
     """`options` has been through `with_defaults`. The context is cut to what the pool holds."""
     assert options.max_num_seqs and options.max_num_batched_tokens and options.page_size
-    context = min(context, pages * options.page_size)
-    # Unchunked, the longest prompt has to fit beside every other slot's decode.
-    least_budget = 0 if options.chunked_prefill else context + options.max_num_seqs - 2
-    return Shapes(
+    slots, swap = options.max_num_seqs, swap_bytes(options)
+    host_states = min(swap // 2 // state_bytes, 4 * slots) if state_bytes else 0
+    shapes = Shapes(
         context=context,
-        slots=options.max_num_seqs,
-        budget=max(options.max_num_batched_tokens, least_budget),
+        slots=slots,
+        budget=options.max_num_batched_tokens,
         page_size=options.page_size,
         pages=pages,
-        host_pages=min(swap_bytes(options) // page_bytes, MOST_HOST_PAGES),
+        host_pages=min((swap - host_states * state_bytes) // page_bytes, MOST_HOST_PAGES),
+        windows=windows,
+        recurrent=state_bytes > 0,
+        checkpoints=max(slots // 2, FEWEST_CHECKPOINTS) if state_bytes and options.prefix_caching else 0,
+        host_states=host_states,
     )
+
+    def cut_to(context: int) -> Shapes:
+        # Unchunked, the longest prompt has to fit beside every other slot's decode.
+        least_budget = 0 if options.chunked_prefill else context + slots - 2
+        return replace(shapes, context=context, budget=max(shapes.budget, least_budget))
+
+    return cut_to(bisect_right(range(1, context + 1), pages, key=lambda tokens: cut_to(tokens).most_pages(tokens)))
 
 
 def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, str]:

@@ -1,41 +1,124 @@
 """The model families. Each is a way to read a transformers config, and a map of weight names."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from jaxserve.core import weight_names
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.schemes import published_scheme
+
+type Fields = dict[str, Any]  # of `ModelSpec`
 
 
-@dataclass(frozen=True)
-class Family:
-    describe: Callable[[Any], dict[str, Any]]  # from a transformers config to the fields of `ModelSpec`
-    prefix: str  # that some checkpoints put before the names below
-    names: Mapping[str, tuple[str, ...]]  # our module: the stored ones, whose outputs are stacked in this order
-    input_first: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
+class Family(NamedTuple):
+    describe: Callable[[Any], Fields]  # a transformers config
+    names: weight_names.Names
 
 
-def _llama(config: Any) -> dict[str, Any]:
-    rope = dict(config.rope_parameters)
-    _require(rope, partial_rotary_factor=1.0)
+def _rope(values: Mapping[str, Any], partial: bool = False) -> Fields:
+    _require(values, mscale=None, mscale_all_dim=None, llama_4_scaling_beta=None)
+    _require({} if partial else values, partial_rotary_factor=1.0)
+    if values["rope_type"] != "default" and values.get("factor") is None:
+        raise InvalidArgument(f"config.json has a rope scaling, {values['rope_type']}, with no factor")
+    given = {name: value for name, value in values.items() if value is not None}
+    return given | {"theta": values["rope_theta"], "kind": values["rope_type"]}
+
+
+def _common(config: Any) -> Fields:
+    """What all but GPT-2 spell alike."""
+    bias = getattr(config, "attention_bias", False)
     return {
-        "mlp_size": config.intermediate_size,
         "kv_heads": config.num_key_value_heads,
-        "head_dim": config.head_dim,
-        "norm": "rms",
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         "norm_epsilon": config.rms_norm_eps,
-        "activation": config.hidden_act,
-        "gated_mlp": True,
-        "attention_bias": config.attention_bias,
-        "mlp_bias": config.mlp_bias,
-        "rope": rope | {"theta": rope["rope_theta"], "kind": rope["rope_type"]},
+        "qkv_bias": bias,
+        "out_bias": bias,
     }
 
 
-def _gpt2(config: Any) -> dict[str, Any]:
+def _plain(config: Any, partial_rope: bool = False) -> Fields:
+    size = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
+    own = {"mlp_size": size, "activation": config.hidden_act, "rope": _rope(config.rope_parameters, partial_rope)}
+    return _common(config) | own
+
+
+def _llama(config: Any) -> Fields:
+    return _plain(config) | {"mlp_bias": config.mlp_bias}
+
+
+def _windowed_throughout(config: Any) -> Fields:
+    types = ["sliding_attention"] * config.num_hidden_layers if config.sliding_window is not None else []
+    return _plain(config) | {"window": config.sliding_window, "layer_types": types}
+
+
+def _mistral(config: Any) -> Fields:
+    _require(vars(config), layer_types=None)
+    return _windowed_throughout(config) | {"qkv_bias": False, "out_bias": False}
+
+
+def _mixtral(config: Any) -> Fields:
+    return _mistral(config) | {"experts": _experts(config, config.intermediate_size)}
+
+
+def _experts(config: Any, size: int) -> Fields:
+    return {"count": config.num_experts, "active": config.num_experts_per_tok, "size": size}
+
+
+def _qwen3(config: Any) -> Fields:
+    return _plain(config) | {"head_norms": True, "window": config.sliding_window, "layer_types": config.layer_types}
+
+
+def _qwen2(config: Any) -> Fields:
+    return _qwen3(config) | {"head_norms": False, "qkv_bias": True, "out_bias": False}
+
+
+def _qwen3_moe(config: Any) -> Fields:
+    layers, step = range(config.num_hidden_layers), max(config.decoder_sparse_step, 1)
+    dense = [layer for layer in layers if layer in config.mlp_only_layers or (layer + 1) % step]
+    experts = _experts(config, config.moe_intermediate_size) | {"normalized": config.norm_topk_prob}
+    return _windowed_throughout(config) | {"head_norms": True, "experts": experts | {"dense_layers": dense}}
+
+
+def _qwen3_5(config: Any) -> Fields:
+    _require(vars(config), attn_output_gate=True, hidden_act="silu")
+    delta = {
+        "key_heads": config.linear_num_key_heads,
+        "heads": config.linear_num_value_heads,
+        "key_dim": config.linear_key_head_dim,
+        "value_dim": config.linear_value_head_dim,
+        "taps": config.linear_conv_kernel_dim,
+    }
+    own = {"norm": "rms_plus_one", "head_norms": True, "output_gate": True, "layer_types": config.layer_types}
+    return _plain(config, partial_rope=True) | own | {"delta": delta}
+
+
+def _qwen3_5_moe(config: Any) -> Fields:
+    shared = {"shared_size": config.shared_expert_intermediate_size}
+    return _qwen3_5(config) | {"experts": _experts(config, config.moe_intermediate_size) | shared}
+
+
+def _gemma3(config: Any) -> Fields:
+    _require(vars(config), attn_logit_softcapping=None, final_logit_softcapping=None)
+    _require(vars(config) if config.use_bidirectional_attention else {}, use_bidirectional_attention=False)
+    return _common(config) | {
+        "mlp_size": config.intermediate_size,
+        "activation": config.hidden_activation,
+        "norm": "rms_plus_one",
+        "head_norms": True,
+        "after_norms": True,
+        "embedding_scale": config.hidden_size**0.5,
+        "attention_scale": config.query_pre_attn_scalar**-0.5,
+        "layer_types": config.layer_types,
+        "window": config.sliding_window,
+        "rope": _rope(config.rope_parameters["full_attention"]),
+        "window_rope": _rope(config.rope_parameters["sliding_attention"]),
+    }
+
+
+def _gpt2(config: Any) -> Fields:
     _require(vars(config), scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     return {
         "mlp_size": config.n_inner or 4 * config.n_embd,
@@ -45,57 +128,39 @@ def _gpt2(config: Any) -> dict[str, Any]:
         "norm_epsilon": config.layer_norm_epsilon,
         "activation": config.activation_function,
         "gated_mlp": False,
-        "attention_bias": True,
+        "qkv_bias": True,
+        "out_bias": True,
         "mlp_bias": True,
         "rope": None,
     }
 
 
 FAMILIES = {
-    "llama": Family(
-        _llama,
-        prefix="model.",
-        names={
-            "stem.tokens": ("embed_tokens",),
-            "stem.norm": ("norm",),
-            "stem.head": ("lm_head",),
-            "layers.{}.attention_norm": ("layers.{}.input_layernorm",),
-            "layers.{}.attention.qkv": tuple(f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
-            "layers.{}.attention.out": ("layers.{}.self_attn.o_proj",),
-            "layers.{}.mlp_norm": ("layers.{}.post_attention_layernorm",),
-            "layers.{}.mlp.up": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-            "layers.{}.mlp.down": ("layers.{}.mlp.down_proj",),
-        },
-    ),
-    "gpt2": Family(
-        _gpt2,
-        prefix="transformer.",
-        names={
-            "stem.tokens": ("wte",),
-            "stem.positions": ("wpe",),
-            "stem.norm": ("ln_f",),
-            "stem.head": ("lm_head",),
-            "layers.{}.attention_norm": ("h.{}.ln_1",),
-            "layers.{}.attention.qkv": ("h.{}.attn.c_attn",),
-            "layers.{}.attention.out": ("h.{}.attn.c_proj",),
-            "layers.{}.mlp_norm": ("h.{}.ln_2",),
-            "layers.{}.mlp.up": ("h.{}.mlp.c_fc",),
-            "layers.{}.mlp.down": ("h.{}.mlp.c_proj",),
-        },
-        input_first=True,
-    ),
+    "llama": Family(_llama, weight_names.LLAMA),
+    "mistral": Family(_mistral, weight_names.LLAMA),
+    "mixtral": Family(_mixtral, weight_names.MIXTRAL),
+    "qwen2": Family(_qwen2, weight_names.QWEN),
+    "qwen3": Family(_qwen3, weight_names.QWEN),
+    "qwen3_moe": Family(_qwen3_moe, weight_names.QWEN),
+    "qwen3_5_text": Family(_qwen3_5, weight_names.QWEN),
+    "qwen3_5_moe_text": Family(_qwen3_5_moe, weight_names.QWEN),
+    "gemma3_text": Family(_gemma3, weight_names.GEMMA),
+    "gpt2": Family(_gpt2, weight_names.GPT2),
 }
+WRAPPERS = "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"  # multimodal models, whose `text_config` is served
 
 
-def find_family(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InvalidArgument(f"model_type {model_type!r} is not supported; use a {' or '.join(FAMILIES)} model")
-    return FAMILIES[model_type]
+def check_model_type(model_type: object) -> None:
+    if not isinstance(model_type, str) or model_type not in (*FAMILIES, *WRAPPERS):
+        known = sorted({name.removesuffix("_text") for name in (*FAMILIES, *WRAPPERS)})
+        raise InvalidArgument(f"model_type {model_type!r} is not supported; use one of {', '.join(known)}")
 
 
-def describe_model(config: Any) -> ModelSpec:
+def describe_model(whole: Any) -> ModelSpec:
     """The spec for a transformers config. A value that the decoder cannot honour is refused by name."""
-    _require(vars(config), quantization_config=None)
+    config = whole.get_text_config()
+    check_model_type(config.model_type)
+    quantization = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
     common = {
         "family": config.model_type,
         "vocab_size": config.vocab_size,
@@ -103,15 +168,33 @@ def describe_model(config: Any) -> ModelSpec:
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "heads": config.num_attention_heads,
-        "tied_head": config.tie_word_embeddings,
+        "tied_head": bool(config.tie_word_embeddings or whole.tie_word_embeddings),
+        "quantization": published_scheme(quantization),
     }
     try:
-        spec = msgspec.convert(common | find_family(config.model_type).describe(config), ModelSpec)
-    except msgspec.ValidationError as error:
+        fields = common | FAMILIES[config.model_type].describe(config)
+        if (rope := fields["rope"]) and rope["kind"] == "yarn":  # Qwen's users add it, and leave the length as it was
+            fields["context"] = max(fields["context"], int(rope["factor"] * rope["original_max_position_embeddings"]))
+        spec = msgspec.convert(fields, ModelSpec)
+    except (msgspec.ValidationError, ArithmeticError, TypeError) as error:
         raise InvalidArgument(f"config.json has a value that is not supported: {error}") from None
-    if spec.heads % spec.kv_heads:
-        raise InvalidArgument(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide")
+    _check(spec)
     return spec
+
+
+def _check(spec: ModelSpec) -> None:
+    types, delta, experts = spec.layer_types, spec.delta, spec.experts
+    faults = {
+        f"{spec.heads} heads, which {spec.kv_heads} KV heads do not divide": spec.heads % spec.kv_heads,
+        f"{len(types)} layer_types for {spec.layers} layers": types and len(types) != spec.layers,
+        "sliding_attention layers and no sliding_window": "sliding_attention" in types and not spec.window,
+        f"linear_attention layers, which {spec.family} lacks": "linear_attention" in types and not delta,
+        "layer_types with no attention layer": set(types) == {"linear_attention"},
+        "linear_num_value_heads that linear_num_key_heads does not divide": delta and delta.heads % delta.key_heads,
+        "a num_experts_per_tok above the number of experts": experts and experts.active > experts.count,
+    }
+    if fault := next((text for text, found in faults.items() if found), None):
+        raise InvalidArgument(f"config.json has {fault}")
 
 
 def _require(config: Mapping[str, Any], **needed: Any) -> None:

@@ -11,13 +11,20 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.core.steps import Step
 
 
+class Weights(Struct, frozen=True):
+    """Where they are. With neither field, they are random."""
+
+    shards: list[str] = []  # safetensors files
+    orbax: str = ""  # the weights' folder in a converted checkpoint
+
+
 class Start(Struct, frozen=True, tag=True):
     """The front's first message: the model to load."""
 
     options: Options
     spec: ModelSpec
     vocab_size: int  # ids below this exist in both the model and the tokenizer
-    shards: list[str]  # safetensors files; none for dummy weights
+    weights: Weights
 
 
 class Sampling(Struct, frozen=True):
@@ -73,6 +80,12 @@ class Trace(Struct, frozen=True, tag=True):
     on: bool
 
 
+class Update(Struct, frozen=True, tag=True):
+    """Load other weights. The front sends it when it has no request in the engine, and the next report answers."""
+
+    weights: Weights
+
+
 class Ready(Struct, frozen=True, tag=True):
     """Every step is compiled."""
 
@@ -126,7 +139,8 @@ class Report(Struct, frozen=True, tag=True):
     events: list[Event]
     stats: Stats
     step: Step | None = None  # the one that ended, if any did
-    traces: list[str] = []  # for each `Trace` since the last report, why it failed, or nothing
+    answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
 
 
 type Command = RequestSpec | Cancel
+type Question = Trace | Update

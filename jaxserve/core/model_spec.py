@@ -1,23 +1,66 @@
 """The numbers and choices from which the one decoder is built."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 Size = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
+Scheme = Literal["none", "int8", "w8a8", "fp8"]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
     """Rotary positions. The fields after `kind` belong to the scalings."""
 
-    theta: float
-    kind: Literal["default", "linear", "llama3"] = "default"
-    factor: float = 1.0
+    theta: Positive
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the share of a head that turns
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: Positive = 1.0
+    original_max_position_embeddings: Size = 8192
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: Size
+    active: Size  # for each token
+    size: Size
+    normalized: bool = True  # whether the active ones' weights are made to sum to 1
+    shared_size: int = 0  # of a gated MLP that every token takes besides
+    dense_layers: tuple[int, ...] = ()  # that have the plain MLP in their place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """The gated delta net of a `linear_attention` layer."""
+
+    key_heads: Size
+    heads: Size
+    key_dim: Size
+    value_dim: Size
+    taps: Annotated[int, Meta(ge=2)]  # of its convolution
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of a token's queries, keys and values."""
+        return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.heads * self.value_dim
+
+
+class LayerKind(NamedTuple):
+    """All that differs between one model's layers."""
+
+    recurrent: bool
+    window: int | None
+    rope: Rope | None
+    sparse: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +74,35 @@ class ModelSpec:
     heads: Size
     kv_heads: Size
     head_dim: Size
-    norm: Literal["rms", "layer"]
     norm_epsilon: float
     activation: Literal["silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"]
-    gated_mlp: bool
-    attention_bias: bool
-    mlp_bias: bool
     rope: Rope | None  # None means learned positions
     tied_head: bool
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # the second stores its weights less 1
+    gated_mlp: bool = True
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # on each query and key
+    after_norms: bool = False  # on what attention and the MLP add to a token
+    output_gate: bool = False  # each query comes with a gate for its head's output
+    embedding_scale: float = 1.0
+    attention_scale: Positive | None = None  # by default from the head's size
+    layer_types: tuple[LayerType, ...] = ()  # by default, all full attention
+    window: Size | None = None
+    window_rope: Rope | None = None  # where it is not `rope`
+    experts: Experts | None = None
+    delta: Delta | None = None
+    quantization: Scheme = "none"  # of the checkpoint
+
+    @property
+    def kinds(self) -> list[LayerKind]:
+        return [
+            LayerKind(
+                recurrent=name == "linear_attention",
+                window=self.window if name == "sliding_attention" else None,
+                rope=(self.window_rope if name == "sliding_attention" else None) or self.rope,
+                sparse=self.experts is not None and layer not in self.experts.dense_layers,
+            )
+            for layer, name in enumerate(self.layer_types or ("full_attention",) * self.layers)
+        ]

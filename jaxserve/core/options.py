@@ -22,7 +22,7 @@ def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
 class Options:
     """None means "chosen at start", from the model or the machine."""
 
-    model: str = _option(EVERYDAY, DEFAULT_MODEL, "a Hugging Face id or folder")
+    model: str = _option(EVERYDAY, DEFAULT_MODEL, "a Hugging Face id, or a folder here or under gs://")
     dtype: Literal["auto", "bfloat16", "float32"] = _option(
         EVERYDAY, "auto", "auto is bfloat16, or float32 on a CPU that has no instructions for it"
     )
@@ -58,6 +58,7 @@ class Options:
         SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"
     )
     profile_dir: str | None = _option(SERVER, None, "where POST /start_profile and /stop_profile put a trace")
+    allow_weight_updates: str | None = _option(SERVER, None, "a folder, from under which UpdateWeights may load")
 
     revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")
     download_dir: str | None = _option(MODEL, None, "where downloads go (default: Hugging Face's cache)")
@@ -68,6 +69,9 @@ class Options:
         MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
     )
     load_format: Literal["auto", "dummy"] = _option(MODEL, "auto", "dummy makes random weights from config.json")
+    quantization: Literal["auto", "none", "int8", "w8a8", "fp8"] = _option(
+        MODEL, "auto", "8-bit weights, and with w8a8 or fp8 activations too; auto is what the checkpoint has"
+    )
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = _option(
         MODEL, None, "seeds dummy weights, and the seeds of requests that bring none"
     )
@@ -78,6 +82,7 @@ class Options:
     page_size: Count | None = _option(
         MEMORY, None, "tokens in a page (default: 16; 64 on a GPU, 128 on a TPU)", "block_size"
     )
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = _option(MEMORY, "auto", "of the pool; auto is --dtype")
     num_pages: Count | None = _option(MEMORY, None, "pages in the pool (default: from free memory)")
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = _option(
         MEMORY,

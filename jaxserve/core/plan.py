@@ -1,14 +1,16 @@
 """What the scheduler asks of the device, and what comes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
-from jaxserve.core.messages import RequestSpec
+from jaxserve.core.messages import RequestSpec, Weights
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.steps import Work
+
+NO_PAGE = -1  # in a page table, behind the window
 
 
 class Bind(Struct, frozen=True):
@@ -18,7 +20,7 @@ class Bind(Struct, frozen=True):
     spec: RequestSpec
     tokens: Sequence[int]  # the prompt, and the output so far
     cursor: int = 0
-    pages: Sequence[int] = ()  # that hold that KV
+    pages: Sequence[Sequence[int]] = ()  # that hold that KV, by table
 
 
 class Row(Struct, frozen=True):
@@ -30,16 +32,16 @@ class Row(Struct, frozen=True):
     count: int
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
-    pages: Sequence[int]  # those that the row writes to, from the one that holds `start`
+    pages: Sequence[Sequence[int]]  # by table, those that the row writes to, from the one that holds `start`
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
 
 
 class Copy(Struct, frozen=True):
-    """Copy a page of the pool to a place in host memory, or back."""
+    """Copy a page of the pool, or a slot's recurrent state, out to a place or back."""
 
-    page: int
-    place: int
-    to_host: bool
+    page: int  # or slot
+    place: int  # in host memory; but the first `Shapes.checkpoints` places for states are on the device
+    out: bool
 
 
 class Plan(Struct, frozen=True):
@@ -47,6 +49,7 @@ class Plan(Struct, frozen=True):
     rows: Sequence[Row] = ()
     copies: Sequence[Copy] = ()  # made in order, before the rows run
     work: Work = Work()
+    state_copies: Sequence[Copy] = ()  # likewise
 
 
 class Result(Struct, frozen=True):
@@ -69,6 +72,18 @@ class Executor(Protocol):
 
     @property
     def compilations_after_warmup(self) -> int: ...
+
+
+class Keeper(Protocol):
+    """Of the weights and the caches. It changes them only while no step runs."""
+
+    def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
+        """Raises `InvalidArgument` if the weights do not fit. The returned function loads them."""
+
+    def sleep(self) -> None:
+        """Give up the memory of all KV and state, until `wake_up`."""
+
+    def wake_up(self) -> None: ...
 
 
 class Profiler(Protocol):

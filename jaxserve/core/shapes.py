@@ -16,6 +16,10 @@ class Shapes:
     page_size: int
     pages: int
     host_pages: int = 0  # that fit the swap space
+    windows: tuple[int | None, ...] = (None,)  # a request has a page table for each; None sees the whole context
+    recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
+    checkpoints: int = 0  # such states that the prefix cache can keep
+    host_states: int = 0  # and that fit the swap space
 
     @property
     def rows(self) -> int:
@@ -24,6 +28,23 @@ class Shapes:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def spans(self, cursor: int, reach: int) -> list[range]:
+        """The pages that each table holds, for a request that is confirmed up to `cursor` and goes on to `reach`.
+
+        A window has those that the cursor's page can see, and room for a step in flight and the one after it.
+        """
+        page, end = cursor // self.page_size, self.pages_for(reach)
+        ahead = self.pages_for(2 * self.budget + self.page_size - 1)
+        behind = (None if window is None else self.pages_for(window - 1) for window in self.windows)
+        return [
+            range(end) if back is None else range(max(page - back, 0), min(max(page, back) + ahead, end))
+            for back in behind
+        ]
+
+    def most_pages(self, tokens: int) -> int:
+        """That a request of this length ever holds."""
+        return sum(map(len, self.spans(0, tokens)))
 
     @cached_property
     def token_buckets(self) -> list[int]:

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Cancel, Failed, Ready, Report, RequestSpec, Start, Trace
+from jaxserve.core.messages import Cancel, Failed, Ready, Report, RequestSpec, Start, Trace, Update
 
-type ToEngine = Start | RequestSpec | Cancel | Trace
+type ToEngine = Start | RequestSpec | Cancel | Trace | Update
 type ToFront = Ready | Failed | Report
 
 HEADER = struct.Struct("<I")

@@ -6,9 +6,10 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, Ready, Report, Trace
+from jaxserve.core.errors import Error
+from jaxserve.core.messages import Cancel, Command, Event, Question, Ready, Report, Trace, Update
 from jaxserve.core.options import Options
-from jaxserve.core.plan import Executor, Plan, Profiler, Result
+from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
 from jaxserve.core.steps import Step
 from jaxserve.scheduler.scheduler import Scheduler
 
@@ -21,8 +22,9 @@ class Engine:
         options: Options,
         clock: Callable[[], float] = time.monotonic,
         profiler: Profiler | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
-        self.ready = ready
+        self.ready, self._keeper = ready, keeper
         self.scheduler = Scheduler(ready.shapes, options)
         self._clock = clock
         self._executor = executor
@@ -30,20 +32,39 @@ class Engine:
         self._forwarded: Plan | None = None  # the step on the device, which has yet to sample
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
-        self._traces: list[str] = []
+        self._answers: list[str] = []
+
+    @property
+    def keeper(self) -> Keeper:
+        if self._keeper is None:
+            raise Error("this engine has no weights")
+        return self._keeper
 
     @property
     def pause(self) -> float:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
         return max(self.scheduler.due - self._clock(), 0)
 
-    def handle(self, command: Command | Trace) -> None:
+    def handle(self, command: Command | Question) -> None:
         if isinstance(command, Cancel):
             self.scheduler.finish(command.id)
         elif isinstance(command, Trace):
-            self._traces.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
+            self._answers.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
+        elif isinstance(command, Update):
+            self._answers.append(self._update(command))
         else:
             self.scheduler.submit(command, self._clock())
+
+    def _update(self, update: Update) -> str:
+        try:
+            load = self.keeper.prepare_update(update.weights)
+        except Error as error:
+            return str(error)
+        if wait := self._sample():  # a step for requests that have ended is still in flight
+            self._commit(wait)
+        self.scheduler.forget_prefixes()
+        load()
+        return ""
 
     def step(self) -> Report:
         """Start step N+1, then wait for step N. Without overlap, wait for N+1 itself.
@@ -61,8 +82,8 @@ class Engine:
             wait = self._sample()
         events, step = self._commit(wait) if wait else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
-        traces, self._traces = self._traces, []
-        return Report(events, stats, step, traces)
+        answers, self._answers = self._answers, []
+        return Report(events, stats, step, answers)
 
     def _sample(self) -> Callable[[], list[Result]] | None:
         plan, self._forwarded = self._forwarded, None

@@ -16,11 +16,12 @@ from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
+from jaxserve.front.questions import Questions
 from jaxserve.front.replay import CANARY, Replay, fingerprint
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import USUAL, Encoding
-from jaxserve.front.tracing import Tracing
+from jaxserve.front.updates import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup
 class EngineClient:
     def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None]) -> None:
         self.model, self.ready, self._observe = model, ready, observe
-        self.replay, self.tracing = Replay(ready.shapes.slots), Tracing()
+        self.replay, self.questions = Replay(ready.shapes.slots), Questions()
+        self.updates = Updates(model, self.questions, lambda: self.replay.busy)
         self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
@@ -100,23 +102,28 @@ class EngineClient:
 
     def _check_room(self) -> None:
         self._check_open()
-        if not self._calls.has_room((limit := self.model.start.options.max_waiting) - self._tokenizing):
+        limit = self.model.start.options.max_waiting
+        if not self._calls.has_room(limit - self._tokenizing - self.updates.held):
             message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 
     # For the supervisor
 
+    @property
+    def busy(self) -> bool:
+        return self.replay.busy or self.questions.open
+
     def deliver(self, report: Report) -> None:
         self._observe(report)
         self._calls.deliver(self.replay.receive(report))
-        self.tracing.receive(report.traces)
+        self.questions.receive(report.answers)
         if report.step:
             for watch in self._watches:
                 watch.add(report.step)
 
     def detach(self) -> bool:
         """The engine is lost, and the streams wait for the next. True if a request is to blame, which then fails."""
-        self.tracing.detach()
+        self.questions.detach()
         self._earlier = self.stats()
         self._calls.deliver(Report([], Stats(pages_total=self.ready.shapes.pages)))
         if (verdict := self.replay.detach()) is None:
@@ -134,7 +141,7 @@ class EngineClient:
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""
         self._closed = reason
-        self.tracing.detach()
+        self.questions.detach()
         self._calls.fail_all(Error(reason, "UNAVAILABLE"))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

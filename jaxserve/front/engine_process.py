@@ -6,14 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing
 from typing import NoReturn
 
 from jaxserve.core import wire
 from jaxserve.core.errors import Error, error_for
 from jaxserve.core.messages import Failed, Ready, Report, Start
-from jaxserve.front.replay import Replay
 
 
 class EngineProcess:
@@ -38,13 +37,13 @@ class EngineProcess:
         self.silent_seconds = 0
         return report
 
-    async def watch(self, patience: float, work: Replay) -> NoReturn:
+    async def watch(self, patience: float, busy: Callable[[], bool]) -> NoReturn:
         """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
         tick = min(patience / 4, 1)
         while self.silent_seconds <= patience:
             await asyncio.sleep(tick)
             # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
-            self.silent_seconds += tick if work.busy or self.silent_seconds > 0 else 0
+            self.silent_seconds += tick if busy() or self.silent_seconds > 0 else 0
         raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")
 
     async def _receive[T](self, kind: type[T]) -> T:

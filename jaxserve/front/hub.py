@@ -5,17 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from jaxserve.core import manifest
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import read_json_object, user_path
+from jaxserve.core.manifest import MANIFEST, check_whole, read_manifest
+from jaxserve.core.messages import Weights
+from jaxserve.core.storage import file_sizes
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_SMALL_FILES = [
+SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 ]
+MAXTEXT = (
+    "{} is an Orbax checkpoint that `jaxserve convert` did not write. If it is MaxText's, whose weights are stacked "
+    "and permuted, convert it with `python -m maxtext.checkpoint_conversion.to_huggingface model_name=NAME "
+    "load_parameters_path=CHECKPOINT/0/items base_output_directory=DIR hardware=cpu`, and serve DIR"
+)
 
 
 class Repository:
@@ -36,10 +45,29 @@ class Repository:
 
             logger.info("Fetching the config and tokenizer of %s", name)
             with self._downloading("its config and tokenizer"):
-                found = snapshot_download(name, revision=revision, cache_dir=self._cache, allow_patterns=_SMALL_FILES)
+                found = snapshot_download(name, revision=revision, cache_dir=self._cache, allow_patterns=SMALL_FILES)
             self.folder = Path(found)
+        self._refuse_others_orbax()
+        self.manifest = read_manifest(self.folder, name)
 
-    def shards(self) -> list[str]:
+    def _refuse_others_orbax(self) -> None:
+        """Its root, a step's folder or that one's `items` may be given. A config.json beside it does not help."""
+        marks = (f"{above}{mark}" for above in ("", "*/", "*/*/") for mark in ("_CHECKPOINT_METADATA", "_METADATA"))
+        ours = any((self.folder / name).exists() for name in (MANIFEST, WEIGHTS, INDEX))
+        if ours or not any(path for mark in marks for path in self.folder.glob(mark)):
+            return
+        if (self.folder / manifest.WEIGHTS / "stem").exists():
+            raise InvalidArgument(f"{self.name} is truncated: {MANIFEST} is missing; copy or convert it again")
+        raise InvalidArgument(MAXTEXT.format(self.name))
+
+    def weights(self) -> Weights:
+        if self.manifest is None:
+            return Weights(shards=self._shards())
+        folder = str(self.folder.resolve() / manifest.WEIGHTS)
+        check_whole(self.manifest, file_sizes(folder), self.name)
+        return Weights(orbax=folder)
+
+    def _shards(self) -> list[str]:
         """The weight files. With an index, exactly those that it lists."""
         names = [WEIGHTS]
         if (self.folder / INDEX).exists():

@@ -39,7 +39,7 @@ class Intake:
         self._model = model
         self._vocab_size = model.start.vocab_size
         self._seeds = random.Random(model.start.options.seed)
-        by_pool = ", all that the KV pool holds" if shapes.context == shapes.pages * shapes.page_size else ""
+        by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
         self._limit = f"the context of {shapes.context} tokens (max_model_len{by_pool})"
 
     def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.families import describe_model, find_family
+from jaxserve.core.families import check_model_type, describe_model
 from jaxserve.core.files import read_json_object, read_text, user_path
-from jaxserve.core.messages import Start
+from jaxserve.core.messages import Start, Weights
+from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
 from jaxserve.front.hub import TOKENIZER_FILES, Repository
@@ -29,36 +31,57 @@ class Model:
     end_ids: frozenset[int]
     defaults: SamplingParams
     start: Start
+    folder: Path  # that has its small files
 
 
 def open_model(options: Options) -> Model:
     repository = Repository(options.model, options.revision, options.download_dir)
     config = read_config(repository)
-    spec = describe_model(config)
+    spec = _describe(config, repository)
+    if options.batch_invariant and spec.delta:
+        raise InvalidArgument("--batch-invariant cannot hold for recurrent layers, which round by a prompt's chunks")
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
 
     own = repository.folder / GENERATION_CONFIG
     generation = read_json_object(own) if own.exists() else {}
-    named = generation.get("eos_token_id"), config.eos_token_id, tokenizer and tokenizer.end_id
+    in_configs = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
+    named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_id
     end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
     defaults = _sampling_defaults(generation, options.generation_config)
 
-    shards = [] if options.load_format == "dummy" else repository.shards()
+    weights = Weights() if options.load_format == "dummy" else repository.weights()
     return Model(
         name=options.served_model_name or options.model,
         tokenizer=tokenizer,
         end_ids=frozenset(id for id in end_ids if 0 <= id < vocab_size),
         defaults=defaults,
-        start=Start(options, spec, vocab_size, shards),
+        start=Start(options, spec, vocab_size, weights),
+        folder=repository.folder,
     )
+
+
+def _describe(config: Any, repository: Repository) -> ModelSpec:
+    spec, manifest = describe_model(config), repository.manifest
+    return replace(spec, quantization=manifest.quantization, tied_head=manifest.tied_head) if manifest else spec
+
+
+def find_update(name: str, serving: Model) -> Weights:
+    """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served."""
+    repository, ours = Repository(name, None, serving.start.options.download_dir), serving.start.spec
+    if (repository.folder / "config.json").exists():
+        theirs = _describe(read_config(repository), repository)
+        for field, value in vars(replace(theirs, quantization=ours.quantization, context=ours.context)).items():
+            if value != getattr(ours, field):
+                raise InvalidArgument(f"{name} is another model: its {field} is {value}, not {getattr(ours, field)}")
+    return repository.weights()
 
 
 def read_config(repository: Repository) -> Any:
     if not (repository.folder / "config.json").exists():
         raise InvalidArgument(f"{repository.name} has no config.json; give a Hugging Face model's folder or id")
     stored = read_json_object(repository.folder / "config.json")
-    find_family(stored.get("model_type"))
+    check_model_type(stored.get("model_type"))
     return _complete(stored, repository.name)
 
 

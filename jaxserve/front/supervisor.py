@@ -41,9 +41,9 @@ class Supervisor:
             engine = EngineClient(model, await process.start(model.start), self._gate.metrics.observe)
             patience = self._options.watchdog_seconds + SLOWER_START * (time.monotonic() - began)
             cause = await self._serve(engine, process, began)
-        # The pool keeps its size, so that every open request still fits and the compile cache hits.
-        options = replace(model.start.options, num_pages=engine.ready.shapes.pages)
-        start = msgspec.structs.replace(model.start, options=options)
+        # The pool and the slots keep their sizes, so that every open request still fits and the compile cache hits.
+        shapes = engine.ready.shapes
+        options = replace(model.start.options, num_pages=shapes.pages, max_num_seqs=shapes.slots)
         while True:
             self._losses += 1
             if self._losses > (most := self._options.max_restarts):
@@ -51,6 +51,7 @@ class Supervisor:
                 raise Error(f"the server lost its engine {times} and is stopping (--max-restarts {most}): {cause}")
             logger.error("Lost the engine, and starting another (%d of %d): %s", self._losses, most, cause)
             self._gate.metrics.restarts.inc()
+            start = msgspec.structs.replace(model.start, options=options, weights=engine.updates.weights)
             began = time.monotonic()
             async with spawn_engine(ENGINE) as process:
                 try:
@@ -64,13 +65,13 @@ class Supervisor:
         """Serve until the engine is lost, and return the cause."""
         serving_from = time.monotonic()
         engine.replay.attach(process.send)
-        engine.tracing.attach(process.send)
+        engine.questions.attach(process.send)
         await self._gate.open(engine)
         if self._gate.serving:
             facts = engine.model.name, serving_from - began, engine.ready.attention, self._addresses
             logger.info("SERVING %s after %.0f s, with %s attention: %s", *facts)
         try:
-            await first(_listen(engine, process), process.watch(self._options.watchdog_seconds, engine.replay))
+            await first(_listen(engine, process), process.watch(self._options.watchdog_seconds, lambda: engine.busy))
         except Error as error:
             cause = str(error)
         await self._gate.refuse("the server lost its engine and is starting another")

@@ -99,6 +99,10 @@ class Tokenizer:
         """As the vocabulary spells them."""
         return [self._backend.id_to_token(id) or "" for id in ids]
 
+    def save(self, folder: Path) -> None:
+        """With the chat template in use."""
+        self._templates.save_pretrained(folder)
+
     def describe(self) -> dict[str, Any]:
         special = {name: getattr(self._templates, name) for name in ("bos_token", "eos_token", "pad_token")}
         facts = {"tokenizer_class": type(self._templates).__name__, "vocab_size": self.vocab_size}

@@ -61,6 +61,7 @@ class Visit:
         if self._logging == "prompts":
             self._notes["prompt"] = str(prompts[0][:LOGGED_PROMPT])[:LOGGED_PROMPT]
         self._submitted = time.monotonic()
+        await engine.updates.wait_for_turn()
         with engine.open(jobs, self.request_id, self._observe) as stream:
             yield stream
 

@@ -1,43 +1,60 @@
 """Grouped-query attention over the paged pool."""
 
+from functools import partial
+
 import jax
 from flax import nnx
 from jax import Array, lax
 
-from jaxserve.models.layers import Blueprint, Linear
+from jaxserve.core.model_spec import LayerKind
+from jaxserve.models.layers import Blueprint, Linear, Norm, Tokens
 from jaxserve.models.rope import rotate, turns
-from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
-from pallas_kernels.paged_attention import Rows
+from jaxserve.models.sharding import POOL_AXES, partition, placement, stored_kv_heads
+from pallas_kernels.paged_attention import Pool, View, pool_shapes
+
+
+def describe_pool(blueprint: Blueprint, pages: int, page_size: int) -> Pool:
+    spec, mesh = blueprint.spec, blueprint.mesh
+    dtype = blueprint.dtype if blueprint.kv_dtype is None else blueprint.kv_dtype
+    shapes = pool_shapes(pages, stored_kv_heads(spec, mesh), page_size, spec.head_dim, dtype)
+    return jax.tree.map(lambda leaf: leaf.update(sharding=placement(mesh, *POOL_AXES)), shapes)
 
 
 class Attention(nnx.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
         spec = blueprint.spec
-        self.blueprint = blueprint
+        self.blueprint, self.window, self.rope = blueprint, kind.window, kind.rope
         self.kv_heads = stored_kv_heads(spec, blueprint.mesh)
         # A KV head's queries, key and value lie together, so that one split of the fused matrix suits all three.
-        hidden, fused = {"hidden": spec.hidden_size}, {"kv_heads": (spec.heads + 2 * self.kv_heads) * spec.head_dim}
-        self.qkv = Linear(blueprint, hidden, fused, bias=spec.attention_bias)
-        self.out = Linear(blueprint, {"heads": spec.heads * spec.head_dim}, hidden, bias=spec.attention_bias)
+        fused = {"kv_heads": ((1 + spec.output_gate) * spec.heads + 2 * self.kv_heads) * spec.head_dim}
+        hidden = {"hidden": spec.hidden_size}
+        self.qkv = Linear(blueprint, hidden, fused, bias=spec.qkv_bias)
+        self.query_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
+        self.key_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
+        self.out = Linear(blueprint, {"heads": spec.heads * spec.head_dim}, hidden, bias=spec.out_bias)
 
-    def __call__(self, x: Array, pool: Array, positions: Array, rows: Rows) -> tuple[Array, Array]:
+    def __call__(self, x: Array, pool: Pool, tokens: Tokens) -> tuple[Array, Pool]:
         """`x` is `[tokens, hidden]`. Returns the output and the pool, with this batch's KV in it."""
         spec = self.blueprint.spec
         fused = self.qkv(x).reshape(len(x), self.kv_heads, -1, spec.head_dim)
-        queries = fused[:, :, :-2].reshape(len(x), spec.heads, spec.head_dim)
-        keys, values = fused[:, :, -2], fused[:, :, -1]
-        if spec.rope:
-            by = turns(positions, spec.rope, spec.head_dim)
+        with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
+        queries, keys, values = with_gates[:, :, 0], fused[:, :, -2], fused[:, :, -1]
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if self.rope:
+            by = turns(tokens.positions, self.rope, spec.head_dim)
             if self.blueprint.on_cpu:  # which would compute them again for each head
                 by = lax.optimization_barrier(by)
             queries, keys = rotate(queries, by), rotate(keys, by)
 
         by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
         output, _, pool = jax.shard_map(
-            self.blueprint.attend,
+            partial(self.blueprint.attend, view=View(window=self.window), scale=spec.attention_scale),
             mesh=self.blueprint.mesh,
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(by_head, by_head, by_page),
             check_vma=False,
-        )(queries, keys, values, pool, rows)
+        )(queries, keys, values, pool, tokens.rows)
+        if spec.output_gate:
+            output *= jax.nn.sigmoid(with_gates[:, :, 1])
         return self.out(output.reshape(len(x), -1)), pool

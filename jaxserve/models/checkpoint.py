@@ -1,70 +1,114 @@
-"""Sources of weights. Each gives a module's tensor as `[outputs, inputs]`, with fused parts stacked."""
+"""Sources of weights. Each gives a module's tensor as `[outputs, inputs]`, with fused parts and experts stacked."""
 
+import re
 import zlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import batched, chain
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
-from safetensors import SafetensorError, safe_open
 
-from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.families import Family
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.weight_names import Names
+from jaxserve.models.quantize import Stored, concatenate, with_scales
+from jaxserve.models.tensors import DTYPES, Tensor
+
+type Shape = tuple[int, ...]
+
+WRAPPING = re.compile(r"^((model|language_model|transformer)\.)*")
+READERS = 16  # a bucket answers each request slowly, and a layer may have hundreds of experts
 
 
 class Name(NamedTuple):
-    module: str  # a key of `Family.names`
+    module: str  # a key of `Names.stem`, or of `Names.layer`
     layer: int | None
-    kind: str  # "weight" or "bias"
+    kind: str = "weight"  # or "bias"
+
+    @property
+    def has_experts(self) -> bool:
+        """As its first axis."""
+        return ".experts_" in self.module
+
+
+EMBEDDING, HEAD = Name("tokens", None), Name("head", None)
 
 
 class Source(Protocol):
-    def read(self, name: Name, shape: tuple[int, ...]) -> np.ndarray: ...
+    def check(self, name: Name, shape: Shape) -> None:
+        """Raise, with nothing read, if the tensor is missing or has another shape."""
+
+    def read(self, name: Name, shape: Shape) -> Stored: ...
 
 
-class Safetensors:
-    """A shard is open only while a tensor is read from it, so the host never holds a whole model."""
+class Published:
+    """Tensors under their Hugging Face names."""
 
-    def __init__(self, shards: Sequence[str], family: Family) -> None:
-        self._family = family
-        self._where: dict[str, tuple[str, str]] = {}
-        for shard in shards:
-            try:
-                with safe_open(shard, "numpy") as file:
-                    self._where |= {key.removeprefix(family.prefix): (shard, key) for key in file.keys()}  # noqa: SIM118
-            except (SafetensorError, OSError) as error:
-                raise InvalidArgument(f"{shard} is damaged or incomplete; fetch it again ({brief(error)})") from None
+    def __init__(self, tensors: Mapping[str, Tensor], names: Names) -> None:
+        self.tensors, self._names = {WRAPPING.sub("", key): tensor for key, tensor in tensors.items()}, names
 
-    def has(self, name: Name) -> bool:
-        return all(key in self._where for key in self._keys(name))
+    def keys(self, name: Name, shape: Shape) -> list[list[str]]:
+        """The parts of each expert that is stored by itself, or else of the whole. They need not be there."""
+        table, prefix = (self._names.layer, f"{self._names.layers}.{name.layer}.")
+        table, prefix = (self._names.stem, "") if name.layer is None else (table, prefix)
 
-    def fall_back(self, name: Name, other: Name) -> None:
-        """Read `other` for `name`, if `name` is not stored."""
-        for key, other_key in zip(self._keys(name), self._keys(other), strict=True):
-            self._where.setdefault(key, self._where[other_key])
+        def key(stored: str, expert: int) -> str:
+            bare = prefix + stored.replace("*", str(expert))
+            return bare if name.kind == "weight" and bare in self.tensors else f"{bare}.{name.kind}"
 
-    def read(self, name: Name, shape: tuple[int, ...]) -> np.ndarray:
-        keys = self._keys(name)
-        parts = [self._tensor(key) for key in keys]
-        if self._family.input_first and name.layer is not None:
-            parts = [part.T for part in parts]
-        if any(part.shape[1:] != shape[1:] for part in parts) or sum(map(len, parts)) != shape[0]:
-            found = " and ".join(str(part.shape) for part in parts)
-            raise InvalidArgument(f"{', '.join(keys)}: the checkpoint has {found}, but config.json implies {shape}")
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        forms = [
+            [[key(part, expert) for part in form.split(" + ")] for expert in range(shape[0] if "*" in form else 1)]
+            for form in table[name.module].split(" | ")
+        ]
+        return next((form for form in forms if not self.tensors.keys().isdisjoint(chain(*form))), forms[0])
 
-    def _keys(self, name: Name) -> list[str]:
-        return [f"{stored.format(name.layer)}.{name.kind}" for stored in self._family.names[name.module]]
+    def check(self, name: Name, shape: Shape) -> None:
+        for keys in self.keys(name, shape):
+            shapes = [self._checked(key).shape[:: -1 if self._transposed(name) else 1] for key in keys]
+            wanted = shape[1:] if name.has_experts and len(shapes[0]) == 2 else shape
+            if any(one[1:] != wanted[1:] for one in shapes) or sum(sum(one[:1]) for one in shapes) != wanted[0]:
+                found = " and ".join(map(str, shapes))
+                raise InvalidArgument(f"{', '.join(keys)}: the weights have {found}, but config.json implies {wanted}")
 
-    def _tensor(self, key: str) -> np.ndarray:
-        if key not in self._where:
-            raise InvalidArgument(f"the checkpoint has no tensor {key}, which config.json calls for")
-        shard, stored_key = self._where[key]
-        with safe_open(shard, "numpy") as file:
-            if (dtype := file.get_slice(stored_key).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                raise InvalidArgument(f"{key} in {Path(shard).name} is {dtype}; quantized weights are not supported")
-            return file.get_tensor(stored_key)
+    def read(self, name: Name, shape: Shape) -> Stored:
+        groups = self.keys(name, shape)
+        with ThreadPoolExecutor(READERS) as threads:
+            parts = list(threads.map(self._read, chain(*groups)))
+        if self._transposed(name):
+            parts = [Stored(part.widened().T) for part in parts]
+        if name.has_experts and parts[0].values.ndim == 2:
+            parts = [jax.tree.map(lambda x: x[None], concatenate(own)) for own in batched(parts, len(groups[0]))]
+        return concatenate(parts)
+
+    def scale_of(self, key: str) -> str | None:
+        return next((key + end for end in ("_scale", "_scale_inv") if key + end in self.tensors), None)
+
+    def _transposed(self, name: Name) -> bool:
+        return self._names.input_first and name.layer is not None
+
+    def _checked(self, key: str) -> Tensor:
+        if (tensor := self.tensors.get(key)) is None:
+            raise InvalidArgument(f"the weights have no tensor {key}, which config.json calls for")
+        if tensor.dtype not in DTYPES:
+            raise InvalidArgument(f"{key} is {tensor.dtype}, which is not supported")
+        if np.dtype(DTYPES[tensor.dtype]).itemsize == 1:
+            scale = self.tensors.get(self.scale_of(key) or "")
+            if scale is None or scale.dtype not in DTYPES or not _scales(scale.shape, tensor.shape):
+                raise InvalidArgument(f"{key} is {tensor.dtype}, and has no {key}_scale that fits it")
+        return tensor
+
+    def _read(self, key: str) -> Stored:
+        values, scale = self.tensors[key].read(), self.scale_of(key)
+        return with_scales(values, self.tensors[scale].read()) if scale and values.itemsize == 1 else Stored(values)
+
+
+def _scales(blocks: Shape, shape: Shape) -> bool:
+    """Whether a matrix can be cut into so many blocks."""
+    sides = [2**power for power in range(32)]
+    fitting = (count in [-(-size // side) for side in sides] for count, size in zip(blocks, shape, strict=False))
+    return len(shape) > 1 and len(blocks) <= len(shape) and all(fitting)
 
 
 class RandomWeights:
@@ -76,8 +120,11 @@ class RandomWeights:
         self._noise = np.random.default_rng(seed).standard_normal(self.PERIOD, np.float32)
         self._dtype = dtype
 
-    def read(self, name: Name, shape: tuple[int, ...]) -> np.ndarray:
+    def check(self, name: Name, shape: Shape) -> None:
+        pass
+
+    def read(self, name: Name, shape: Shape) -> Stored:
         if len(shape) == 1:
-            return np.full(shape, name.kind == "weight", self._dtype)
-        block = np.roll(self._noise, zlib.crc32(repr(name).encode())) * shape[1] ** -0.5
-        return np.resize(block.astype(self._dtype), shape)
+            return Stored(np.full(shape, name.kind == "weight", self._dtype))
+        block = np.roll(self._noise, zlib.crc32(repr(name).encode())) * shape[-1] ** -0.5
+        return Stored(np.resize(block.astype(self._dtype), shape))

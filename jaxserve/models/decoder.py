@@ -1,15 +1,21 @@
 """The one decoder, for every family: `stem.embed`, then each layer, then `stem.logits`."""
 
 import math
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.attention import Attention
-from jaxserve.models.layers import Blueprint, Linear, Mlp, Norm
+from jaxserve.models.delta import DeltaNet
+from jaxserve.models.experts import Mixture
+from jaxserve.models.layers import Blueprint, Linear, Mlp, Norm, Tokens
 from jaxserve.models.sharding import TENSOR, placement
-from pallas_kernels.paged_attention import Rows
+
+type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
 
 
 class Stem(nnx.Module):
@@ -17,17 +23,18 @@ class Stem(nnx.Module):
 
     def __init__(self, blueprint: Blueprint) -> None:
         spec = blueprint.spec
-        self.mesh = blueprint.mesh
+        self.mesh, self.embedding_scale = blueprint.mesh, spec.embedding_scale
         split = blueprint.mesh.shape[TENSOR]
-        hidden, vocab = {"hidden": spec.hidden_size}, {"vocab": math.ceil(spec.vocab_size / split) * split}
-        self.tokens = Linear(blueprint, hidden, vocab, bias=False)
-        self.positions = None if spec.rope else Linear(blueprint, hidden, {"positions": spec.context}, bias=False)
+        table = partial(Linear, blueprint, {"hidden": spec.hidden_size}, quantized=False)
+        vocab = {"vocab": math.ceil(spec.vocab_size / split) * split}
+        self.tokens = table(vocab)
+        self.positions = None if spec.rope else table({"positions": spec.context})
         self.norm = Norm(blueprint)
-        self.head = None if spec.tied_head else Linear(blueprint, hidden, vocab, bias=False)
+        self.head = None if spec.tied_head else table(vocab)
 
     def embed(self, ids: Array, positions: Array) -> Array:
         """`[tokens]` to `[tokens, hidden]`."""
-        x = self.tokens.weight[...][ids]
+        x = self.tokens.weight[...][ids] * self.embedding_scale
         return x if self.positions is None else x + self.positions.weight[...][positions]
 
     def logits(self, x: Array, vocab_size: int) -> Array:
@@ -39,19 +46,24 @@ class Stem(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
+        spec = blueprint.spec
         self.attention_norm = Norm(blueprint)
-        self.attention = Attention(blueprint)
+        self.attention = DeltaNet(blueprint) if kind.recurrent else Attention(blueprint, kind)
+        self.after_attention_norm = Norm(blueprint) if spec.after_norms else None
         self.mlp_norm = Norm(blueprint)
-        self.mlp = Mlp(blueprint)
+        self.mlp = Mixture(blueprint) if kind.sparse else Mlp(blueprint, spec.mlp_size)
+        self.after_mlp_norm = Norm(blueprint) if spec.after_norms else None
 
-    def __call__(self, x: Array, pool: Array, positions: Array, rows: Rows) -> tuple[Array, Array]:
-        attended, pool = self.attention(self.attention_norm(x), pool, positions, rows)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x)), pool
+    def __call__(self, x: Array, cache: Cache, tokens: Tokens) -> tuple[Array, Cache]:
+        y, cache = self.attention(self.attention_norm(x), cache, tokens)
+        x += y if self.after_attention_norm is None else self.after_attention_norm(y)
+        y = self.mlp_norm(x)
+        y = self.mlp(y, tokens.locate()[2]) if isinstance(self.mlp, Mixture) else self.mlp(y)
+        return x + (y if self.after_mlp_norm is None else self.after_mlp_norm(y)), cache
 
 
 class Decoder(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         self.stem = Stem(blueprint)
-        self.layers = nnx.List([Layer(blueprint) for _ in range(blueprint.spec.layers)])
+        self.layers = nnx.List([Layer(blueprint, kind) for kind in blueprint.spec.kinds])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,11 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.core.model_spec import ModelSpec
-from jaxserve.models.matmul import matmul
+from jaxserve.core.model_spec import ModelSpec, Scheme
+from jaxserve.models.matmul import STORED, Method, matmul
 from jaxserve.models.sharding import TENSOR, placement, stored_kv_heads
-from pallas_kernels.paged_attention import Sizes, paged_attention
+from pallas_kernels.paged_attention import Rows, Sizes, paged_attention
+from pallas_kernels.paged_attention.layout import expand
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -36,6 +38,9 @@ class Blueprint:
     attention: str
     invariant: bool = False  # whether a token must get the same bits in any batch
     sizes: Sizes = ()  # of attention's tiles
+    quantization: Scheme = "none"
+    kv_dtype: DTypeLike | None = None  # where it is not `dtype`
+    delta: str = "xla"  # the recurrent layers' kernel
 
     @property
     def device(self) -> jax.Device:
@@ -47,7 +52,7 @@ class Blueprint:
         return bool(self.device.platform == "cpu")
 
     @property
-    def attend(self) -> Callable[..., tuple[Array, Array, Array]]:
+    def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
         return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.sizes)
 
     @property
@@ -63,10 +68,36 @@ class Blueprint:
         with jax.enable_x64(False), jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default"):
             yield
 
-    def weight(self, **axes: int) -> nnx.Param:
+    def weight(self, dtype: DTypeLike | None = None, /, **axes: int) -> nnx.Param:
         """Describe a weight by the names and sizes of its axes."""
+        return nnx.Param(self.describe(dtype, **axes))
+
+    def describe(self, dtype: DTypeLike | None = None, /, **axes: int) -> jax.ShapeDtypeStruct:
         sharding = placement(self.mesh, *axes)
-        return nnx.Param(jax.ShapeDtypeStruct(tuple(axes.values()), self.dtype, sharding=sharding))
+        return jax.ShapeDtypeStruct(tuple(axes.values()), self.dtype if dtype is None else dtype, sharding=sharding)
+
+    def method(self, quantized: bool = True) -> Method:
+        return Method(self.on_cpu, self.invariant, self.quantization if quantized else "none")
+
+
+class Tokens(NamedTuple):
+    """Where a step's tokens stand."""
+
+    rows: Rows
+    advance: Array  # [rows] how many of a row's tokens are real; the rest pad a static batch
+    positions: Array  # [tokens]
+
+    def locate(self) -> tuple[Array, Array, Array]:
+        """For each token: its row, its index there, and whether it is real."""
+        row, index, in_a_row = expand(self.rows.count, jnp.arange(len(self.positions)))
+        return row, index, in_a_row & (index < self.advance[row])
+
+
+class Values(nnx.Module):
+    """A weight that is no matrix."""
+
+    def __init__(self, blueprint: Blueprint, dtype: DTypeLike | None = None, /, **axes: int) -> None:
+        self.weight = blueprint.weight(dtype, **axes)
 
 
 class Linear(nnx.Module):
@@ -75,48 +106,66 @@ class Linear(nnx.Module):
     A fused weight stays a plain matrix, since XLA's CPU backend would transpose any other shape at every step.
     """
 
-    def __init__(self, blueprint: Blueprint, inputs: dict[str, int], outputs: dict[str, int], *, bias: bool) -> None:
-        self.weight = blueprint.weight(**outputs, **inputs)
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        inputs: dict[str, int],
+        outputs: dict[str, int],
+        *,
+        bias: bool = False,
+        quantized: bool = True,
+    ) -> None:
+        self.method = blueprint.method(quantized)
+        stored = STORED.get(self.method.scheme)
+        self.weight = blueprint.weight(stored, **outputs, **inputs)
+        self.scale = None if stored is None else blueprint.weight(jnp.float32, **outputs)
         self.bias = blueprint.weight(**outputs) if bias else None
-        self.on_cpu, self.invariant = blueprint.on_cpu, blueprint.invariant
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
-        y = matmul(x, self.weight[...], dtype, on_cpu=self.on_cpu, invariant=self.invariant)
+        y = matmul(x, self.weight[...], None if self.scale is None else self.scale[...], dtype, self.method)
         return y if self.bias is None else y + self.bias[...]
 
 
 class Norm(nnx.Module):
-    """RMS norm, or layer norm, which also centres and has a bias."""
+    """RMS norm, or layer norm, which also centres and has a bias. It is over a token, or over each head."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, *, of_heads: bool = False) -> None:
         spec = blueprint.spec
-        self.epsilon = spec.norm_epsilon
-        self.weight = blueprint.weight(hidden=spec.hidden_size)
-        self.bias = blueprint.weight(hidden=spec.hidden_size) if spec.norm == "layer" else None
+        axis = {"head_dim": spec.head_dim} if of_heads else {"hidden": spec.hidden_size}
+        self.epsilon, self.offset = spec.norm_epsilon, int(spec.norm == "rms_plus_one")
+        self.weight = blueprint.weight(**axis)
+        self.bias = blueprint.weight(**axis) if spec.norm == "layer" else None
 
     def __call__(self, x: Array) -> Array:
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(axis=-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon) * self.weight[...]
+        y *= inverse_rms(y, self.epsilon) * (self.weight[...].astype(jnp.float32) + self.offset)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def inverse_rms(x: Array, epsilon: float) -> Array:
+    return lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)
 
 
 class Mlp(nnx.Module):
     """With a gate, the rows of `up` are each device's share of the gate followed by its share of the rest."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, size: int) -> None:
         spec = blueprint.spec
         hidden = {"hidden": spec.hidden_size}
         self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, blueprint.mesh.shape[TENSOR]
-        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * spec.mlp_size}, bias=spec.mlp_bias)
-        self.down = Linear(blueprint, {"mlp": spec.mlp_size}, hidden, bias=spec.mlp_bias)
+        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias)
+        self.down = Linear(blueprint, {"mlp": size}, hidden, bias=spec.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
-        # In float32, or a CPU would round to bfloat16 after each operation.
-        activate, y = ACTIVATIONS[self.activation], self.up(x).astype(jnp.float32)
-        if not self.gated:
-            return self.down(activate(y).astype(x.dtype))
-        gate, rest = jnp.split(y.reshape(len(x), self.devices, -1), 2, axis=-1)
-        return self.down((activate(gate) * rest).astype(x.dtype).reshape(len(x), -1))
+        y = activate(self.up(x).reshape(len(x), self.devices, -1), self.activation, self.gated)
+        return self.down(y.reshape(len(x), -1))
+
+
+def activate(x: Array, activation: str, gated: bool) -> Array:
+    """In float32, or a CPU would round to bfloat16 after each operation. A gate is the first half of the last axis."""
+    gate, *rest = jnp.split(x.astype(jnp.float32), 1 + gated, axis=-1)
+    y = ACTIVATIONS[activation](gate)
+    return (y * rest[0] if gated else y).astype(x.dtype)

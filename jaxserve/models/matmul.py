@@ -1,25 +1,60 @@
 """`[tokens, inputs]` times a weight `[outputs, inputs]`, in the form that is fast on the device."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxserve.core.model_spec import Scheme
+
 FEW_TOKENS = 32
 LANES = 16  # float32 values in the widest vector
 MOST_SLICES = 128  # of `_by_lanes`, which bounds its time to compile
+STORED: dict[str, DTypeLike] = {"int8": jnp.int8, "w8a8": jnp.int8, "fp8": jnp.float8_e4m3fn}  # by scheme
+LARGEST = {jnp.dtype(jnp.int8): 127.0, jnp.dtype(jnp.float8_e4m3fn): 448.0}
 
 
-def matmul(x: Array, weight: Array, dtype: DTypeLike | None, *, on_cpu: bool, invariant: bool = False) -> Array:
-    """With `invariant`, a CPU has one form for any number of tokens, since each form sums in its own order."""
-    if not on_cpu:
-        return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
-    # XLA's CPU backend widens a bfloat16 weight, at every step, unless it has several tokens and sums in float32.
-    if weight.dtype == jnp.bfloat16 and len(x) == 1 and not invariant:
-        y = _by_lanes(x, weight)
-    elif weight.dtype == jnp.float32 and 1 < len(x) <= FEW_TOKENS and not invariant:
-        y = _weight_on_the_left(x, weight)
+class Method(NamedTuple):
+    on_cpu: bool
+    invariant: bool = False  # then a CPU has one form for any number of tokens, since each form sums in its own order
+    scheme: Scheme = "none"
+
+
+def matmul(x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None, method: Method) -> Array:
+    """A quantized weight has a float32 `scale` for each output."""
+    if scale is None:
+        return _product(x, weight, dtype, method)
+    if method.scheme == "int8":
+        y = _product(x, weight, jnp.float32, method)
     else:
-        y = jnp.einsum("ti,oi->to", x, weight, preferred_element_type=jnp.float32)
+        small, steps = _quantize_tokens(x, weight.dtype)
+        if weight.dtype == jnp.int8:
+            y = jnp.einsum("ti,oi->to", small, weight, preferred_element_type=jnp.int32) * steps
+        else:
+            y = _product(small.astype(x.dtype) if method.on_cpu else small, weight, jnp.float32, method) * steps
+    return (y * scale).astype(dtype or x.dtype)
+
+
+def _quantize_tokens(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Each token has its own scale, so that it does not depend on its neighbours. NaN goes on in that scale."""
+    wide, largest = x.astype(jnp.float32), LARGEST[jnp.dtype(dtype)]
+    steps = jnp.maximum(jnp.abs(wide).max(axis=-1, keepdims=True), 1e-30) / largest
+    wide = jnp.clip(wide / steps, -largest, largest)
+    return (jnp.round(wide) if dtype == jnp.int8 else wide).astype(dtype), steps
+
+
+def _product(x: Array, weight: Array, dtype: DTypeLike | None, method: Method) -> Array:
+    on_cpu, invariant, _ = method
+    if not on_cpu:
+        return jnp.einsum("ti,oi->to", x, weight.astype(x.dtype), preferred_element_type=dtype)
+    # XLA's CPU backend widens a bfloat16 weight, at every step, unless it has several tokens and sums in float32.
+    if weight.dtype != jnp.float32 and len(x) == 1 and not invariant:
+        y = _by_lanes(x, weight)
+    elif x.dtype == jnp.float32 and 1 < len(x) <= FEW_TOKENS and not invariant:
+        y = _weight_on_the_left(x, weight.astype(x.dtype))
+    else:
+        y = jnp.einsum("ti,oi->to", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
     return y.astype(dtype or x.dtype)
 
 
@@ -33,5 +68,6 @@ def _by_lanes(x: Array, weight: Array) -> Array:
     inputs = weight.shape[1]
     lanes = next((n for n in range(max(LANES, inputs // MOST_SLICES), inputs) if inputs % n == 0), inputs)
     x = lax.optimization_barrier(x.astype(jnp.float32))  # or whatever made it is computed again for each output
-    sums = sum(x[:, None, at : at + lanes] * weight[:, at : at + lanes] for at in range(0, inputs, lanes))
+    slices = (slice(at, at + lanes) for at in range(0, inputs, lanes))
+    sums = sum(x[:, None, part] * weight[:, part].astype(jnp.float32) for part in slices)
     return lax.optimization_barrier(sums).sum(axis=-1)

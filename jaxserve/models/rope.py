@@ -1,17 +1,20 @@
 """Rotary positions. Angles are float32 in any model: bfloat16 cannot tell position 256 from 257."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxserve.core.model_spec import Rope
 
-type Turns = tuple[Array, Array]  # cosines and sines, `[tokens, 1, head_dim / 2]`
+type Turns = tuple[Array, Array]  # cosines and sines, `[tokens, 1, pairs]`
 
 
 def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
-    """Radians a position, `[head_dim / 2]`."""
-    base = rope.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    """Radians a position, for each pair of lanes that turns."""
+    lanes = int(head_dim * rope.partial_rotary_factor)
+    base = rope.theta ** (-np.arange(0, lanes, 2) / lanes)
     match rope.kind:
         case "default":
             kept = np.ones_like(base)
@@ -20,16 +23,23 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
         case "llama3":  # fast waves stay, slow ones stretch, and those between blend
             turns = rope.original_max_position_embeddings * base / (2 * np.pi)
             kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+        case "yarn":  # likewise, but the blend is linear in the pair's number
+            lengths = rope.original_max_position_embeddings / (2 * np.pi * np.array([rope.beta_fast, rope.beta_slow]))
+            low, high = lanes / 2 * np.log(lengths) / np.log(rope.theta)
+            low, high = (np.floor(low), np.ceil(high)) if rope.truncate else (low, high)
+            low, high = max(low, 0), min(high, lanes - 1)
+            kept = 1 - np.clip((np.arange(len(base)) - low) / (high - low or 1e-3), 0, 1)
     return (base * (kept + (1 - kept) / rope.factor)).astype(np.float32)
 
 
 def turns(positions: Array, rope: Rope, head_dim: int) -> Turns:
     angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, head_dim)
-    return jnp.cos(angles), jnp.sin(angles)
+    gain = (rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))) if rope.kind == "yarn" else 1
+    return gain * jnp.cos(angles), gain * jnp.sin(angles)
 
 
 def rotate(x: Array, by: Turns) -> Array:
-    """Rotate `[tokens, heads, head_dim]`, pairing each lane of the first half with its twin in the second."""
+    """Rotate the leading lanes of `[tokens, heads, head_dim]`, pairing their first half with their second."""
     cos, sin = by
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

@@ -1,5 +1,6 @@
 """Tensor parallelism: one table from an array's named axes to the mesh."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +22,13 @@ RULES: dict[str, str | None] = {
     "tokens": None,
     "positions": None,
     "pages": None,
-    "cells": None,
+    "experts": None,
+    "slots": None,
+    "taps": None,
+    "key_dim": None,
+    "one": None,
 }
-POOL_AXES = "pages", "kv_heads", "cells", "head_dim"
+POOL_AXES = "pages", "kv_heads"  # the leading ones of each of a pool's arrays
 
 
 def partition(*axes: str) -> PartitionSpec:
@@ -40,12 +45,20 @@ def stored_kv_heads(spec: ModelSpec, mesh: Mesh) -> int:
     return max(spec.kv_heads, mesh.shape[TENSOR])
 
 
+def _divided(spec: ModelSpec) -> dict[str, int]:
+    """The sizes that the devices must divide, besides the heads', as an error names them."""
+    sizes = {"an MLP of {}": spec.mlp_size} if not all(kind.sparse for kind in spec.kinds) else {}
+    if spec.experts:
+        sizes |= {"experts of {}": spec.experts.size, "a shared expert of {}": spec.experts.shared_size}
+    if spec.delta:
+        sizes["{} linear key heads"] = spec.delta.key_heads
+    return {name.format(size): size for name, size in sizes.items() if size}
+
+
 def possible_splits(spec: ModelSpec) -> list[int]:
-    return [
-        size
-        for size in range(1, spec.heads + 1)
-        if spec.heads % size == spec.mlp_size % size == 0 and (spec.kv_heads % size == 0 or size % spec.kv_heads == 0)
-    ]
+    most = math.gcd(spec.heads, *_divided(spec).values())
+    divisors = (size for size in range(1, most + 1) if most % size == 0)
+    return [size for size in divisors if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
 
 
 def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) -> Mesh:
@@ -54,8 +67,8 @@ def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) 
         size = 1 if devices[0].platform == "cpu" else max(split for split in splits if split <= len(devices))
     if size not in splits:
         raise InvalidArgument(
-            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and an MLP of "
-            f"{spec.mlp_size}; use one of {', '.join(map(str, splits))}"
+            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and "
+            f"{' and '.join(_divided(spec))}; use one of {', '.join(map(str, splits))}"
         )
     if size > len(devices):
         raise InvalidArgument(f"--tensor-parallel-size {size} needs that many devices, and JAX sees {len(devices)}")
@@ -65,3 +78,7 @@ def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) 
 def total_bytes(tree: Any) -> int:
     """Of one whole copy, however it is spread over devices."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)

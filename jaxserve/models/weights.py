@@ -1,59 +1,118 @@
 """Fills a decoder with weights, a tensor at a time, each sent straight to the devices that hold it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxserve.core.console import progress
+from jaxserve.core.families import FAMILIES
+from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
-from jaxserve.models.checkpoint import Name, Safetensors, Source
+from jaxserve.models.checkpoint import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
+from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from jaxserve.models.tensors import from_safetensors
 
-EMBEDDING, HEAD = Name("stem.tokens", None, "weight"), Name("stem.head", None, "weight")
+
+class Target(NamedTuple):
+    """One of the decoder's tensors, and how it is made from a source's."""
+
+    name: Name
+    shape: Shape  # in the source
+    order: np.ndarray | None  # of the source's outputs
+    param: nnx.Param
+    scale: nnx.Param | None
 
 
-def settle_head(spec: ModelSpec, checkpoint: Safetensors) -> ModelSpec:
+def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) -> tuple[Source, ModelSpec]:
+    """Also settles whether the head is tied."""
+    if weights.orbax:
+        from jaxserve.models.orbax_store import Converted  # Orbax takes seconds to import
+
+        return Converted(weights.orbax), spec
+    if not weights.shards:
+        return RandomWeights(seed, dtype), spec
+    source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names)
+    return source, replace(spec, tied_head=spec.tied_head and not has_own_head(source, spec))
+
+
+def has_own_head(source: Published, spec: ModelSpec) -> bool:
     """As in transformers, a stored head that differs from the embedding is used, whatever the config says."""
-    if not (spec.tied_head and checkpoint.has(HEAD)):
-        return spec
-    checkpoint.fall_back(EMBEDDING, HEAD)  # some savers keep this one of two tied names
     shape = spec.vocab_size, spec.hidden_size
-    return replace(spec, tied_head=np.array_equal(checkpoint.read(HEAD, shape), checkpoint.read(EMBEDDING, shape)))
+    head, embedding = (source.keys(name, shape)[0][0] for name in (HEAD, EMBEDDING))
+    if head not in source.tensors:
+        return False
+    source.tensors.setdefault(embedding, source.tensors[head])  # some savers keep this one of two tied names
+    source.check(HEAD, shape)
+    source.check(EMBEDDING, shape)
+    return not np.array_equal(source.read(HEAD, shape).values, source.read(EMBEDDING, shape).values)
 
 
-def load_weights(model: Decoder, blueprint: Blueprint, source: Source) -> None:
-    for path, param in progress(list(nnx.to_flat_state(nnx.state(model))), "Loading weights"):
-        module = ".".join("{}" if isinstance(part, int) else str(part) for part in path[:-1])
-        layer = next((part for part in path if isinstance(part, int)), None)
-        target = param.get_value()
-        values = _read(source, Name(module, layer, str(path[-1])), blueprint, target.shape).astype(
-            target.dtype, copy=False
-        )
-        # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
-        param.set_value(jax.device_put(values, target.sharding).block_until_ready())
+def list_targets(model: Decoder, blueprint: Blueprint) -> list[Target]:
+    """A layer's come together."""
+    params, targets = dict(nnx.to_flat_state(nnx.state(model))), []
+    for path, param in params.items():
+        if path[-1] == "scale":
+            continue
+        layer, module = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
+        name, shape = Name(".".join(map(str, module)), layer, str(path[-1])), list(param.get_value().shape)
+        if name.has_experts:
+            shape[1:] = shape[:0:-1]
+        shape[name.has_experts], order = _outputs(name, blueprint, shape[name.has_experts])
+        scale = params.get((*path[:-1], "scale")) if name.kind == "weight" else None
+        targets.append(Target(name, tuple(shape), order, param, scale))
+    return targets
 
 
-def _read(source: Source, name: Name, blueprint: Blueprint, shape: tuple[int, ...]) -> np.ndarray:
-    """Read a tensor, and put its rows in the decoder's order."""
-    spec, mesh, inputs = blueprint.spec, blueprint.mesh, shape[1:]
-    if name in (EMBEDDING, HEAD):
-        stored = source.read(name, (spec.vocab_size, *inputs))
-        return stored if stored.shape == shape else np.pad(stored, [(0, shape[0] - spec.vocab_size), (0, 0)])
-    if name.module.endswith(".qkv"):
-        stored = source.read(name, ((spec.heads + 2 * spec.kv_heads) * spec.head_dim, *inputs))
-        order = _heads_by_group(spec, stored_kv_heads(spec, mesh))
-        return stored.reshape(-1, spec.head_dim, *inputs)[order].reshape(shape)
-    if name.module.endswith(".up") and spec.gated_mlp:
-        return source.read(name, shape).reshape(2, mesh.shape[TENSOR], -1, *inputs).swapaxes(0, 1).reshape(shape)
-    return source.read(name, shape)
+def check_weights(targets: Sequence[Target], source: Source) -> None:
+    for target in targets:
+        source.check(target.name, target.shape)
+
+
+def load_weights(targets: Sequence[Target], source: Source) -> None:
+    """Each tensor replaces the one before it, so the devices never hold two models."""
+    for name, shape, order, param, scale in progress(targets, "Loading weights"):
+        stored: Stored = source.read(name, shape).to(param.get_value().dtype)
+        if order is not None:
+            stored = jax.tree.map(lambda part: part.take(order, int(name.has_experts)), stored)  # noqa: B023
+        _put(param, stored.values.swapaxes(1, 2) if name.has_experts else stored.values)
+        if scale is not None:
+            _put(scale, np.asarray(stored.scale))
+
+
+def _put(param: nnx.Param, values: np.ndarray) -> None:
+    # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
+    param.set_value(jax.device_put(np.ascontiguousarray(values), param.get_value().sharding).block_until_ready())
+
+
+def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndarray | None]:
+    """How many outputs the source has for a tensor with `count`, and the order in which the decoder wants them."""
+    spec, devices = blueprint.spec, blueprint.mesh.shape[TENSOR]
+    if name in (EMBEDDING, HEAD):  # what pads the vocabulary is never read
+        return spec.vocab_size, None if count == spec.vocab_size else np.arange(count) % spec.vocab_size
+    if name.module == "attention.qkv":
+        heads = _heads_by_group(spec, stored_kv_heads(spec, blueprint.mesh))
+        order = (heads.reshape(-1, 1) * spec.head_dim + np.arange(spec.head_dim)).ravel()
+        return int(order.max()) + 1, order
+    parts: tuple[int, ...] = (count,)
+    if (name.module.endswith("up") and spec.gated_mlp) or name.module == "attention.rates":
+        parts = count // 2, count // 2
+    elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
+        parts = *spec.delta.widths, count - sum(spec.delta.widths)
+    if devices == 1 or len(parts) == 1:
+        return count, None
+    shares = [part.reshape(devices, len(part) // devices) for part in np.split(np.arange(count), np.cumsum(parts)[:-1])]
+    return count, np.concatenate(shares, axis=1).ravel()
 
 
 def _heads_by_group(spec: ModelSpec, groups: int) -> np.ndarray:
     """`[groups, its queries + its key + its value]`, as indices into the stored query, key and value heads."""
-    kv_head = np.arange(groups) * spec.kv_heads // groups
-    queries = np.arange(spec.heads).reshape(groups, -1)
-    return np.column_stack([queries, spec.heads + kv_head, spec.heads + spec.kv_heads + kv_head])
+    kv_head, heads = np.arange(groups) * spec.kv_heads // groups, (1 + spec.output_gate) * spec.heads
+    return np.column_stack([np.arange(heads).reshape(groups, -1), heads + kv_head, heads + spec.kv_heads + kv_head])

@@ -16,16 +16,23 @@ class Batch(NamedTuple):
     count: Any  # padding included
     advance: Any
     samples: Any
-    # One entry for each page that a row writes to: page_table[table_slot, table_index] = page.
+    # One entry for each page that a row writes to: page_tables[:, table_slot, table_index] = pages.
     table_slot: Any
     table_index: Any
-    page: Any
+    pages: Any  # a line for each table
+
+    @classmethod
+    def of(cls, packed: Any) -> "Batch":
+        return cls._make([*packed[:SINGLE_LINES], packed[SINGLE_LINES:]])
+
+
+SINGLE_LINES = len(Batch._fields) - 1
 
 
 def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     # A fresh buffer each time: on a CPU the device reads this very memory, some time after the call returns.
-    packed = np.zeros((len(Batch._fields), shapes.budget), np.int32)
-    batch = Batch(*packed)
+    packed = np.zeros((SINGLE_LINES + len(shapes.windows), shapes.budget), np.int32)
+    batch = Batch.of(packed)
     batch.slot[:] = batch.table_slot[:] = shapes.slots
     # A line at a time, since NumPy reads a flat list many times faster than a list of tuples.
     rows = plan.rows
@@ -33,10 +40,10 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     batch.count[: len(rows)] = [row.count + row.padding for row in rows]
     batch.advance[: len(rows)] = [row.count for row in rows]
     batch.samples[: len(rows)] = [row.samples for row in rows]
-    pages = [page for row in rows for page in row.pages]
-    each = np.array([len(row.pages) for row in rows], np.int32)
-    first = np.array([row.start for row in rows], np.int32) // shapes.page_size
-    batch.page[: len(pages)] = pages
-    batch.table_slot[: len(pages)] = batch.slot[: len(rows)].repeat(each)
-    batch.table_index[: len(pages)] = (first - each.cumsum() + each).repeat(each) + np.arange(len(pages))
+    each = np.array([len(row.pages[0]) for row in rows], np.int32)
+    first, used = np.array([row.start for row in rows], np.int32) // shapes.page_size, each.sum()
+    for table, line in enumerate(batch.pages):
+        line[:used] = [page for row in rows for page in row.pages[table]]
+    batch.table_slot[:used] = batch.slot[: len(rows)].repeat(each)
+    batch.table_index[:used] = (first - each.cumsum() + each).repeat(each) + np.arange(used)
     return packed

@@ -38,8 +38,8 @@ def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
         tokens = [bucket for bucket in tokens if probe.layers_agree(bucket, wanted)]
         _require(shapes.budget in tokens)
     for bucket in shapes.token_buckets:
-        for name in "begin", "layers":
-            runner.stand_in(Key(name, bucket), Key(name, bucket_for(bucket, tokens)))
+        for key in programs.forward_keys(bucket):
+            runner.stand_in(key, key._replace(bucket=bucket_for(bucket, tokens)))
 
     for seed in range(-(-ROWS // length)):
         probe = _Probe(runner, programs, length, seed)
@@ -97,10 +97,12 @@ class _Probe:
             yield from zip(positions, (repr(result.logprobs) for result in results), strict=True)
 
     def _forward(self, spans: Sequence[Span], tokens: int | None = None) -> Plan:
-        spec, pages = self._spec, range(self._shapes.pages_for(self._length))
+        spec, each, tables = self._spec, self._shapes.pages_for(self._length), range(len(self._shapes.windows))
+        pages = [range(table * each, (table + 1) * each) for table in tables]
+        none = [()] * len(pages)
         plan = Plan(
             [Bind(slot, spec, spec.prompt, start, pages) for slot, (start, _) in enumerate(spans)],
-            [Row(slot, spec, start, count, 0, True, (), range(0)) for slot, (start, count) in enumerate(spans)],
+            [Row(slot, spec, start, count, 0, True, none, range(0)) for slot, (start, count) in enumerate(spans)],
         )
         self._runner.forward(plan, bucket_for(tokens or self._shapes.budget, self._shapes.token_buckets))
         return plan

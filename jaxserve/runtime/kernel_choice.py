@@ -1,7 +1,9 @@
 """Picks the attention kernel, and checks it on the real chip before any request depends on it."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +15,9 @@ from jax.typing import DTypeLike
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import stored_kv_heads
+from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from pallas_kernels import gated_delta
+from pallas_kernels.gated_delta import samples as delta_samples
 from pallas_kernels.paged_attention import unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
 
@@ -25,9 +29,17 @@ CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1)
 # one cell missing in a thousand about 0.03.
 TOLERANCE = 0.015
 
+type Op = Callable[..., Any]
+
 
 def choose_kernel(
-    asked: str, spec: ModelSpec, mesh: Mesh, page_size: int, dtype: DTypeLike, invariant: bool = False
+    asked: str,
+    spec: ModelSpec,
+    mesh: Mesh,
+    page_size: int,
+    dtype: DTypeLike,
+    invariant: bool = False,
+    kv_dtype: DTypeLike | None = None,
 ) -> str:
     device = mesh.devices.flat[0]
     backend = device.platform if asked == "auto" else asked
@@ -43,7 +55,7 @@ def choose_kernel(
         reason = "runs on one device only"  # the interpreter's devices do not wait for one another
     else:
         group = spec.heads // stored_kv_heads(spec, mesh)
-        reason = unsupported(backend, group, spec.head_dim, page_size, dtype, invariant)
+        reason = unsupported(backend, group, spec.head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype)
     if reason is None:
         return backend
     if asked != "auto":
@@ -52,31 +64,74 @@ def choose_kernel(
     return "xla"
 
 
+def choose_delta_kernel(asked: str, attention: str, spec: ModelSpec, dtype: DTypeLike) -> str:
+    """The recurrent layers follow attention, where they can."""
+    if spec.delta is None:
+        return "xla"
+    if (reason := gated_delta.unsupported(attention, spec.delta.key_dim, spec.delta.value_dim, dtype)) is None:
+        return attention
+    if asked != "auto":
+        raise InvalidArgument(f"in recurrent layers, --attention {asked} {reason}; use --attention xla")
+    logger.warning("Using the slower XLA recurrent layers, because the %s kernel %s", attention, reason)
+    return "xla"
+
+
 def check_kernel(blueprint: Blueprint, page_size: int) -> None:
     """Compare the kernel with the XLA version, at the shape that each device will see."""
-    backend = blueprint.attention
+    shape: dict[str, Any] = blueprint.head_shape | {"page_size": page_size}
+
+    def difference(found: Any, expected: Any) -> float:
+        sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
+        pools = zip(jax.tree.leaves(found[2]), jax.tree.leaves(expected[2]), strict=True)
+        same = all(np.array_equal(_wide(one), _wide(other), equal_nan=True) for one, other in pools)
+        return float(np.maximum(output_error(found[0], expected[0]), sums)) if same else np.inf
+
     with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
-        shape: dict[str, Any] = blueprint.head_shape
-        sample = sample_batch(CHECK_ROWS, **shape, page_size=page_size, dtype=blueprint.dtype)
-        expected = jax.jit(replace(blueprint, attention="xla", sizes=()).attend)(*sample)
-        try:
-            found = jax.block_until_ready(jax.jit(blueprint.attend)(*sample))
-        except Exception as error:
-            raise Error(
-                f"the {backend} attention kernel failed; start with --attention xla ({brief(error)})"
-            ) from error
-    sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
-    pools = np.array_equal(np.asarray(found[2], np.float32), np.asarray(expected[2], np.float32), equal_nan=True)
-    difference = np.maximum(output_error(found[0], expected[0]), sums) if pools else np.inf
-    if not difference <= TOLERANCE:  # NaN fails too
+        sample = sample_batch(CHECK_ROWS, **shape, dtype=blueprint.dtype, kv_dtype=blueprint.kv_dtype)
+        define = replace(blueprint, attention="xla", sizes=()).attend
+        _compare(f"{blueprint.attention} attention", blueprint.attend, define, sample, difference)
+
+
+def check_delta_kernel(blueprint: Blueprint) -> None:
+    sizes, split = blueprint.spec.delta, blueprint.mesh.shape[TENSOR]
+    assert sizes
+
+    def difference(found: Any, expected: Any) -> float:
+        states = (np.nan_to_num(_wide(results[1])) for results in (found, expected))  # a spare slot's is NaN
+        return float(np.maximum(output_error(found[0], expected[0]), output_error(*states)))
+
+    with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
+        sample = delta_samples.sample_batch(
+            CHECK_ROWS,
+            key_heads=sizes.key_heads // split,
+            heads=sizes.heads // split,
+            key_dim=sizes.key_dim,
+            value_dim=sizes.value_dim,
+            dtype=blueprint.dtype,
+        )
+        kernel, define = (partial(gated_delta.gated_delta, backend=backend) for backend in (blueprint.delta, "xla"))
+        _compare(f"{blueprint.delta} gated delta", kernel, define, sample, difference)
+
+
+def _compare(name: str, kernel: Op, define: Op, sample: Sequence[Any], measure: Callable[[Any, Any], float]) -> None:
+    expected = jax.jit(define)(*sample)
+    try:
+        found = jax.block_until_ready(jax.jit(kernel)(*sample))
+    except Exception as error:
+        raise Error(f"the {name} kernel failed; start with --attention xla ({brief(error)})") from error
+    if not (difference := measure(found, expected)) <= TOLERANCE:  # NaN fails too
         raise Error(
-            f"the {backend} attention kernel differs from the XLA version by {difference:.3g} on this device; "
+            f"the {name} kernel differs from the XLA version by {difference:.3g} on this device; "
             "start with --attention xla"
         )
-    logger.info("The %s attention kernel agrees with the XLA version, to %.1e", backend, difference)
+    logger.info("The %s kernel agrees with the XLA version, to %.1e", name, difference)
 
 
-def output_error(found: Array, expected: Array) -> float:
+def _wide(array: Array) -> np.ndarray:
+    return np.asarray(array, np.float64)
+
+
+def output_error(found: Any, expected: Any) -> float:
     """The worst token's, to compare with `TOLERANCE`."""
     one, other = (np.asarray(output, np.float32).reshape(len(output), -1) for output in (found, expected))
     return float((np.linalg.norm(one - other, axis=1) / (np.linalg.norm(other, axis=1) + 1e-9)).max())

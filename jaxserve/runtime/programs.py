@@ -16,31 +16,20 @@ from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import POOL_AXES, placement, stored_kv_heads
+from jaxserve.models.sharding import placement, shardings
 from jaxserve.runtime import program_cache, sampling, step
 from jaxserve.runtime.batch import pack
+from jaxserve.runtime.blocks import block_size, cut_blocks
+from jaxserve.runtime.caches import cache_kinds, describe_caches
 from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
-CPU_BLOCK = 3
-COPY_TILES = 8, 1  # pages that one call copies to or from the host
 
 
 class Key(NamedTuple):
     name: str
     bucket: int = 0
-
-
-def describe_pool(blueprint: Blueprint, pages: int, page_size: int) -> jax.ShapeDtypeStruct:
-    """One layer's pool."""
-    spec, mesh = blueprint.spec, blueprint.mesh
-    shape = pages, stored_kv_heads(spec, mesh), page_size, 2 * spec.head_dim
-    return jax.ShapeDtypeStruct(shape, blueprint.dtype, sharding=placement(mesh, *POOL_AXES))
-
-
-def describe_page(blueprint: Blueprint, page_size: int) -> jax.ShapeDtypeStruct:
-    """One page of every layer's pool: the layers stand where the pages did."""
-    return describe_pool(blueprint, blueprint.spec.layers, page_size)
+    variant: int = 0  # of a block of layers, or the kind of cache that is copied
 
 
 class Programs:
@@ -52,20 +41,14 @@ class Programs:
         self._everywhere = placement(blueprint.mesh)
         self._slot = self._describe(fill_slot(EMPTY, shapes, vocab_size))
         self.slots: Slots = self._describe(self._slot, shapes.slots)
-        self.pool = describe_pool(blueprint, shapes.pages, shapes.page_size)
-        self.page = describe_page(blueprint, shapes.page_size)
-        self.copy_tiles = COPY_TILES if shapes.host_pages else ()
+        self.caches, self.kinds = describe_caches(blueprint, shapes), cache_kinds(blueprint, shapes)
         self.samplers = ("sample",) if blueprint.invariant else ("sample", "argmax")
-        # A CPU compiles slowly and dispatches cheaply, so it calls one short program many times. An accelerator is
-        # the other way round, and gets all the layers in one.
-        layers = blueprint.spec.layers
-        most = CPU_BLOCK if blueprint.on_cpu else layers
-        self.block = max(size for size in range(1, most + 1) if layers % size == 0)
+        self.blocks = cut_blocks(blueprint.spec, block_size(blueprint.spec, blueprint.on_cpu))
 
     def compile(self) -> dict[Key, Compiled]:
         if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
             return self._compile()
-        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.block
+        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.blocks
         return program_cache.kept(settings, self.blueprint.mesh, self._compile)
 
     def _compile(self) -> dict[Key, Compiled]:
@@ -80,10 +63,15 @@ class Programs:
             return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))
 
     def keys(self) -> Iterator[Key]:
-        yield from (Key(name, tokens) for name in ("layers", "begin") for tokens in self.shapes.token_buckets)
+        yield from (key for tokens in self.shapes.token_buckets for key in self.forward_keys(tokens))
         yield from (Key(name, rows) for name in self.samplers for rows in self.shapes.row_buckets)
         yield from (Key("score"), Key("bind"))
-        yield from (Key(name, pages) for name in ("export", "import") for pages in self.copy_tiles)
+        for variant, kind in enumerate(self.kinds):
+            yield from (Key(name, size, variant) for name in ("export", "import") for size in kind.tiles)
+
+    def forward_keys(self, tokens: int) -> list[Key]:
+        variants = sorted({block.variant for block in self.blocks})
+        return [*(Key("layers", tokens, variant) for variant in variants), Key("begin", tokens)]
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
         with self.blueprint.numerics(), jax.sharding.use_abstract_mesh(self.blueprint.mesh.abstract_mesh):
@@ -94,27 +82,31 @@ class Programs:
         return Decoder(self.blueprint)
 
     def _trace(self, key: Key) -> Traced:
-        stem, layers = self._model.stem, list(self._model.layers[: self.block])
+        stem = self._model.stem
         budget, number = self.shapes.budget, self._describe(np.int32(0))
         hidden = self._describe(np.zeros(self.blueprint.spec.hidden_size, self.blueprint.dtype), budget)
         rows = step.Step(*self._describe([number] * len(step.Step._fields), budget))
-        pools, pages = [[self.pool] * self.block] * (len(self._model.layers) // self.block), [self.page] * key.bucket
         match key.name:
-            case "export":
-                export = self._jit(step.export_pages, donate=(), outputs=self.page.sharding)
-                return export.trace(pools, self._describe(number, key.bucket))
-            case "import":
-                load = self._jit(step.import_pages, donate=(0,), outputs=(self.pool.sharding, self._everywhere))
-                return load.trace(pools, self._describe(number, key.bucket), pages)
+            case "export" | "import":
+                kind = self.kinds[key.variant]
+                caches, contents = self.caches[kind.caches], [kind.item] * key.bucket
+                items = self._describe(number, key.bucket)
+                if key.name == "export":
+                    return self._jit(step.export_items, donate=(), outputs=shardings(contents)).trace(caches, items)
+                load = self._jit(step.import_items, donate=(0,), outputs=(shardings(caches), self._everywhere))
+                return load.trace(caches, items, contents)
             case "bind":
                 return self._jit(step.bind, donate=(0,)).trace(self.slots, number, self._slot)
             case "begin":
                 batch = self._describe(pack(Plan(), self.shapes))
                 return self._trace_with(stem, partial(step.begin, tokens=key.bucket), self.slots, batch)
             case "layers":
-                run_layers = partial(step.run_layers, tokens=key.bucket)
-                arguments = [self.pool] * self.block, hidden, rows, self.slots.page_table
-                outputs = [self.pool.sharding] * self.block, self._everywhere
+                block = next(block for block in self.blocks if block.variant == key.variant)
+                layers = [self._model.layers[layer] for layer in block.layers]
+                run_layers = partial(step.run_layers, places=block.places, tokens=key.bucket)
+                caches = [self.caches[cache] for cache in block.caches]
+                arguments = caches, hidden, rows, [self.slots.page_tables[table] for table in block.tables]
+                outputs = shardings(caches), self._everywhere
                 return self._trace_with(layers, run_layers, *arguments, donate=(1, 2), outputs=outputs)
             case "sample" | "argmax":
                 choose = partial(sampling.choose, processed=self._processed)

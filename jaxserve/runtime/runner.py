@@ -1,6 +1,6 @@
 """The `Executor` for real devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, batched
 from typing import Any
@@ -9,31 +9,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Plan, Result, Row
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.sharding import shardings
+from jaxserve.models.weights import list_targets, load_weights
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.programs import SCORE_TILE, Key, Programs
 from jaxserve.runtime.sampling import IMPOSSIBLE, Choice
 from jaxserve.runtime.slots import EMPTY, fill_slot
-from jaxserve.runtime.swap import HostPages
+from jaxserve.runtime.swap import Places
+from jaxserve.runtime.updates import accept_update
 
 
 class Runner:
     """Owns the device's state. Every program takes it donated and gives it back, so device work has one order."""
 
     def __init__(self, model: Decoder, programs: Programs) -> None:
+        self._model, self._programs = model, programs
         self._shapes, self._vocab_size = programs.shapes, programs.vocab_size
-        self._stem = jax.tree.leaves(model.stem)
-        self._blocks = [jax.tree.leaves(layers) for layers in batched(model.layers, programs.block)]
+        self._list_weights()
         # Compiling comes before the pool, because a GPU's autotuner needs free memory.
         self._compiled = programs.compile()
-        self.slots = _zeros(programs.slots)
-        self.pools = _zeros([[programs.pool] * programs.block for _ in self._blocks])
-        self._host = HostPages(programs, self._compiled)
+        self._empty_caches = _zeros(programs.caches)
+        self.slots, self.caches = _zeros(programs.slots)(), self._empty_caches()
+        self._places = [Places(kind, variant, self._compiled) for variant, kind in enumerate(programs.kinds)]
         self._warm_up(programs.samplers)
         self._compilations_at_warmup = compile_cache.compilations()
+
+    def _list_weights(self) -> None:
+        layers, self._stem = self._model.layers, jax.tree.leaves(self._model.stem)
+        self._blocks = [
+            (block, jax.tree.leaves([layers[layer] for layer in block.layers])) for block in self._programs.blocks
+        ]
 
     @property
     def compilations_after_warmup(self) -> int:
@@ -43,18 +53,43 @@ class Runner:
         """From now on run `other` where `key` is due. Any bucket's program can take a smaller one's step."""
         self._compiled[key] = self._compiled[other]
 
+    def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
+        blueprint = self._programs.blueprint
+        targets, source = accept_update(new, list_targets(self._model, blueprint), blueprint)
+
+        def load() -> None:
+            self._stem, self._blocks = [], []  # or they would keep every old tensor alive
+            load_weights(targets, source)
+            self._list_weights()
+
+        return load
+
+    def sleep(self) -> None:
+        for array in jax.tree.leaves(jax.block_until_ready(self.caches)):
+            array.delete()
+        self.caches = []
+        for places in self._places:
+            places.clear()
+
+    def wake_up(self) -> None:
+        self.caches = self.caches or jax.block_until_ready(self._empty_caches())
+
     def forward(self, plan: Plan, tokens: int = 0) -> None:
-        self.pools = self._host.copy(self.pools, plan.copies)
+        caches = self.caches
+        for places, copies in zip(self._places, (plan.copies, plan.state_copies), strict=True):
+            places.copy(caches, copies)
         for bind in plan.binds:
             values = fill_slot(bind, self._shapes, self._vocab_size)
             self.slots = self._compiled[Key("bind")](self.slots, np.int32(bind.slot), values)
         tokens = tokens or plan.work.token_bucket
-        begin, run_layers = self._compiled[Key("begin", tokens)], self._compiled[Key("layers", tokens)]
+        begin = self._compiled[Key("begin", tokens)]
         self.slots, self._step, self.hidden = begin(self._stem, self.slots, pack(plan, self._shapes))
-        for index, weights in enumerate(self._blocks):
-            self.pools[index], self.hidden = run_layers(
-                weights, self.pools[index], self.hidden, self._step, self.slots.page_table
-            )
+        for block, weights in self._blocks:
+            run_layers = self._compiled[Key("layers", tokens, block.variant)]
+            own, tables = [caches[at] for at in block.caches], [self.slots.page_tables[at] for at in block.tables]
+            own, self.hidden = run_layers(weights, own, self.hidden, self._step, tables)
+            for at, cache in zip(block.caches, own, strict=True):
+                caches[at] = cache
 
     def sample(self, plan: Plan, key: Key | None = None) -> Callable[[], list[Result]]:
         name = "argmax" if all(row.spec.sampling.argmax_only for row in plan.rows) else "sample"
@@ -76,7 +111,8 @@ class Runner:
     def _warm_up(self, samplers: Sequence[str]) -> None:
         """Run an empty plan through every program, so that the first request pays for no loading or allocation."""
         plan = Plan(binds=[EMPTY])
-        self.pools = self._host.warm_up(self.pools)
+        for places in self._places:
+            places.warm_up(self.caches)
         for tokens in self._shapes.token_buckets:
             self.forward(plan, tokens)
         for rows in self._shapes.row_buckets:
@@ -85,11 +121,11 @@ class Runner:
         jax.block_until_ready(self._score([0], 1))
 
 
-def _zeros(tree: Any) -> Any:
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, tree)
-    return jax.jit(
-        lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree), out_shardings=shardings
-    )()
+def _zeros(tree: Any) -> Callable[[], Any]:
+    def make() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+    return jax.jit(make, out_shardings=shardings(tree))
 
 
 def _read_results(rows: Sequence[Row], sampled: tuple[jax.Array, Choice], scores: list[Choice]) -> list[Result]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import psutil
 
 from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.layout import lay_out
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import total_bytes
-from jaxserve.runtime.programs import SCORE_TILE, describe_page
-from jaxserve.runtime.swap import staging_pages
+from jaxserve.runtime.caches import cache_kinds, one_page, one_state
+from jaxserve.runtime.programs import SCORE_TILE
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +52,22 @@ def bytes_per_device(tree: Any) -> int:
 def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory) -> Shapes:
     """`options` has been through `with_defaults`."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
-    spec = blueprint.spec
+    spec, budget = blueprint.spec, options.max_num_batched_tokens
     context = options.max_model_len or spec.context
     if not 2 <= context <= spec.context:
         raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
-    page = describe_page(blueprint, options.page_size)
+    page, state, windows = one_page(blueprint, options.page_size), one_state(blueprint), lay_out(spec).windows
     page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
     _check_swap_space(options, host_page_bytes)
-    wanted = make_shapes(options, context, options.num_pages or context, host_page_bytes)
-    staging = min(staging_pages(page), wanted.host_pages, wanted.pages) * page_bytes
-    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + staging
+    if state and options.num_pages is None:
+        options = _fit_states(options, bytes_per_device(state), _share(options, memory, memory.free - weight_bytes))
+
+    def shapes_with(pages: int) -> Shapes:
+        return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
+
+    wanted = shapes_with(options.num_pages or context * len(windows))
+    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + _copied_bytes(wanted, blueprint)
+    needed += wanted.slots * bytes_per_device(state)
     spare = memory.free - needed
     if spare < page_bytes:
         size = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
@@ -70,29 +78,56 @@ def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, mem
 
     pages = options.num_pages
     if pages is None:
-        fraction = options.memory_fraction
-        share = spare * fraction if memory.total is None else spare - memory.total * (1 - fraction)
         # The pool's shape is in the compile cache's key, so it must not follow every small change in free memory.
-        pages = _round_down(int(share // page_bytes), bits=1 if memory.total is None else 6)
-        pages = min(pages, wanted.slots * wanted.pages_for(context) * 2)  # full slots, and as much again to cache
-        if pages * wanted.page_size < 2:
-            raise InvalidArgument(f"--memory-fraction {fraction} leaves no room for the KV pool; raise it")
+        pages = _round_down(int(_share(options, memory, spare) // page_bytes), bits=1 if memory.total is None else 6)
+        pages = min(pages, wanted.slots * wanted.most_pages(context) * 2)  # full slots, and as much again to cache
+        if pages < wanted.most_pages(2):
+            raise InvalidArgument(
+                f"--memory-fraction {options.memory_fraction} leaves no room for the KV pool; raise it"
+            )
+    elif pages < (fewest := wanted.most_pages(2)):
+        raise InvalidArgument(f"--num-pages {pages} is too few, since the shortest request takes {fewest}")
     elif pages * page_bytes > spare:
         raise InvalidArgument(
             f"--num-pages {pages} needs {_gib(pages * page_bytes)} on each device, and {_gib(spare)} is left after the "
             f"weights; use at most {spare // page_bytes}"
         )
 
-    capacity = pages * wanted.page_size
+    shapes = shapes_with(pages)
     logger.info("KV pool: %d pages of %d tokens, %s on each device", pages, wanted.page_size, _gib(pages * page_bytes))
-    if capacity < context:
-        logger.warning("The context is cut from %d to %d tokens, which is what the KV pool holds", context, capacity)
-    shapes = make_shapes(options, context, pages, host_page_bytes)
-    if shapes.budget > options.max_num_batched_tokens:
+    if shapes.context < context:
+        message = "The context is cut from %d to %d tokens, which is what the KV pool holds"
+        logger.warning(message, context, shapes.context)
+    if shapes.budget > budget:
         logger.info("Without chunked prefill a step must hold any prompt, so its budget is %d tokens", shapes.budget)
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
     return shapes
+
+
+def _share(options: Options, memory: Memory, spare: int) -> float:
+    """How much of the `spare` bytes the caches may take."""
+    assert options.memory_fraction
+    fraction = options.memory_fraction
+    return max(spare * fraction if memory.total is None else spare - memory.total * (1 - fraction), 0)
+
+
+def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
+    """Each slot has a recurrent state and half a checkpoint. Together they get at most half of the caches' memory."""
+    assert options.max_num_seqs
+    slots = _round_down(max(int(share / 3 // state_bytes), 1), bits=2)
+    if slots >= options.max_num_seqs:
+        return options
+    message = "--max-num-seqs is cut from %d to %d, since each request has a recurrent state of %s on each device"
+    logger.warning(message, options.max_num_seqs, slots, _gib(state_bytes))
+    return replace(options, max_num_seqs=slots)
+
+
+def _copied_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+    """Of checkpoints, and of what is on its way to or from the host."""
+    kinds = zip(cache_kinds(blueprint, shapes), (shapes.pages, shapes.slots), strict=True)
+    counts = ((kind.device_places + min(kind.staging, kind.places, most), kind.item) for kind, most in kinds)
+    return sum(count * bytes_per_device(item) for count, item in counts)
 
 
 def _check_swap_space(options: Options, page_bytes: int) -> None:
@@ -105,9 +140,11 @@ def _check_swap_space(options: Options, page_bytes: int) -> None:
 
 def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
     """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
-    spec = blueprint.spec
-    slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * shapes.pages_for(shapes.context))
-    activations = shapes.budget * 4 * (4 * spec.mlp_size // blueprint.mesh.size + 16 * spec.hidden_size)
+    spec, entries = blueprint.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
+    slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * entries)
+    experts = spec.experts.active * (spec.experts.size + spec.hidden_size * blueprint.mesh.size) if spec.experts else 0
+    widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
+    activations = shapes.budget * 4 * (4 * widest // blueprint.mesh.size + 16 * spec.hidden_size)
     logits = max(shapes.rows, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 

@@ -16,7 +16,7 @@ class Slots(NamedTuple):
 
     tokens: Any  # [context]
     cursor: Any  # how many of them have KV
-    page_table: Any  # [pages of a full context]
+    page_tables: Any  # a list; each is [pages of a full context]
     key: Any  # [2], the halves of the seed
     temperature: Any  # 0 is greedy
     top_k: Any  # 0 is off
@@ -44,7 +44,10 @@ def fill_slot(bind: Bind, shapes: Shapes, vocab_size: int) -> Slots:
     return Slots(
         tokens=tokens,
         cursor=np.int32(bind.cursor),
-        page_table=_array(shapes.pages_for(shapes.context), np.int32, slice(len(bind.pages)), bind.pages),
+        page_tables=[  # whatever stands behind a window must still name a page
+            _array(shapes.pages_for(shapes.context), np.int32, slice(len(pages)), pages).clip(0)
+            for pages in bind.pages or [()] * len(shapes.windows)
+        ],
         key=np.array(divmod(sampling.seed, 2**32), np.uint32),
         temperature=np.float32(0 if sampling.greedy else min(sampling.temperature, _SAFE[1])),
         top_k=np.int32(sampling.top_k if sampling.top_k < vocab_size else 0),

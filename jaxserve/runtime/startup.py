@@ -9,18 +9,17 @@ import jax.numpy as jnp
 
 from jaxserve.core.defaults import idle_options, with_defaults
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Ready, Start
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
-from jaxserve.models.checkpoint import RandomWeights, Safetensors, Source
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
+from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import make_mesh, total_bytes
-from jaxserve.models.weights import load_weights, settle_head
+from jaxserve.models.weights import check_weights, list_targets, load_weights, open_source
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.invariance import keep_agreeing_programs
-from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
+from jaxserve.runtime.kernel_choice import check_delta_kernel, check_kernel, choose_delta_kernel, choose_kernel
 from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
@@ -30,38 +29,45 @@ from jaxserve.runtime.tile_file import saved_sizes
 logger = logging.getLogger(__name__)
 
 
-def choose_blueprint(options: Options, spec: ModelSpec) -> tuple[Blueprint, Options]:
+def choose_blueprint(
+    options: Options, spec: ModelSpec, devices: Sequence[jax.Device] | None = None
+) -> tuple[Blueprint, Options]:
     """How the model runs on this machine, and the options with this machine's defaults."""
-    devices = _devices()
+    split = options.tensor_parallel_size or (devices and len(devices)) or None
+    devices = devices or _devices()
     options = defaults_here(options, devices[0].platform)
     assert options.page_size
-    dtype, mesh = jnp.dtype(options.dtype), make_mesh(spec, devices, options.tensor_parallel_size)
-    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, options.batch_invariant)
+    dtype, mesh = jnp.dtype(options.dtype), make_mesh(spec, devices, split)
+    invariant, kv_dtype = options.batch_invariant, STORED.get(options.kv_cache_dtype)
+    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, invariant, kv_dtype)
     logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
-    return Blueprint(spec, mesh, dtype, attention, options.batch_invariant), options
+    scheme = spec.quantization if options.quantization == "auto" else options.quantization
+    if {scheme, options.kv_cache_dtype} != {"none", "auto"}:
+        logger.info("Quantization is %s, and the pool is in %s", scheme, jnp.dtype(kv_dtype or dtype))
+    delta = choose_delta_kernel(options.attention, attention, spec, dtype)
+    return Blueprint(spec, mesh, dtype, attention, invariant, (), scheme, kv_dtype, delta), options
 
 
-def start_runner(start: Start) -> tuple[Runner, Ready]:
-    blueprint, options = choose_blueprint(start.options, start.spec)
+def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
+    blueprint, options = choose_blueprint(start.options, start.spec, devices)
     blueprint = replace(blueprint, sizes=saved_sizes(blueprint, options))
     mesh, attention, platform = blueprint.mesh, blueprint.attention, blueprint.device.platform
     for warning in idle_options(options):
         logger.warning(warning)
     compile_cache.use_cache(options.compilation_cache_dir)
 
-    source: Source
-    if options.load_format == "dummy":
-        source = RandomWeights(options.seed or 0, blueprint.dtype)
-    else:
-        source = Safetensors(start.shards, FAMILIES[start.spec.family])
-        blueprint = replace(blueprint, spec=settle_head(start.spec, source))
+    source, spec = open_source(start.weights, start.spec, options.seed or 0, blueprint.dtype)
+    blueprint = replace(blueprint, spec=spec)
     model = Decoder(blueprint)
+    check_weights(targets := list_targets(model, blueprint), source)
     shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
     programs = Programs(blueprint, shapes, start.vocab_size, processed_logprobs=options.logprobs_mode != "raw_logprobs")
     if attention == platform:
         check_kernel(blueprint, shapes.page_size)
+    if blueprint.delta == platform:
+        check_delta_kernel(blueprint)
     try:
-        load_weights(model, blueprint, source)
+        load_weights(targets, source)
         runner = Runner(model, programs)
         if options.batch_invariant:
             keep_agreeing_programs(runner, programs)
@@ -70,7 +76,7 @@ def start_runner(start: Start) -> tuple[Runner, Ready]:
         if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
             remedy = "try --attention xla" if attention != "xla" else "this is a bug"
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
-    kv_bytes = total_bytes(programs.page) // shapes.page_size
+    kv_bytes = total_bytes(programs.kinds[0].item) * len(shapes.windows) // shapes.page_size
     return runner, Ready(shapes, platform, attention, mesh.size, options.dtype, total_bytes(model), kv_bytes)
 
 

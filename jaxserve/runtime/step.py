@@ -5,20 +5,21 @@ has the largest bucket's shape, so that the numbers of programs add and do not m
 """
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.models.decoder import Layer, Stem
+from jaxserve.core.layout import Place
+from jaxserve.models.decoder import Cache, Layer, Stem
+from jaxserve.models.layers import Tokens
 from jaxserve.runtime.batch import Batch
 from jaxserve.runtime.sampling import Choice, describe
 from jaxserve.runtime.slots import Slots
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
-
-type Pools = list[list[Array]]  # by block, then by layer
 
 
 class Step(NamedTuple):
@@ -37,20 +38,22 @@ def bind(slots: Slots, slot: Array, values: Slots) -> Slots:
     return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, values)
 
 
-def export_pages(pools: Pools, pages: Array) -> list[Array]:
-    """A copy of each page, `[layers, kv_heads, page_size, 2 * head_dim]`."""
-    return list(jnp.stack([pool[pages] for pool in jax.tree.leaves(pools)], axis=1))
+def export_items(caches: list[Cache], items: Array) -> list[Cache]:
+    """A copy of each page or slot, in which the caches stand where the pages or slots did."""
+    stacked = jax.tree.map(lambda *arrays: jnp.stack([array[items] for array in arrays], axis=1), *caches)
+    return [jax.tree.map(itemgetter(item), stacked) for item in range(len(items))]
 
 
-def import_pages(pools: Pools, pages: Array, contents: list[Array]) -> tuple[Pools, Array]:
-    """Also returns something to wait on, since the pools are donated to the next program."""
-    layers = iter(jnp.stack(contents, axis=1))
-    return jax.tree.map(lambda pool: pool.at[pages].set(next(layers)), pools), pages + 1
+def import_items(caches: list[Cache], items: Array, contents: list[Cache]) -> tuple[list[Cache], Array]:
+    """Also returns something to wait on, since the caches are donated to the next program."""
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=1), *contents)
+    news = [jax.tree.map(itemgetter(number), stacked) for number in range(len(caches))]
+    return jax.tree.map(lambda array, new: array.at[items].set(new), caches, news), items + 1
 
 
 def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slots, Step, Array]:
     """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
-    batch = Batch(*packed)
+    batch = Batch.of(packed)
     budget = len(batch.slot)
     start = slots.cursor[batch.slot]
     row, index, real = expand(batch.count[: len(slots.cursor)], jnp.arange(tokens))
@@ -58,9 +61,10 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slot
     hidden = stem.embed(slots.tokens[slot, position], position)
     slots = slots._replace(
         cursor=slots.cursor.at[batch.slot].add(batch.advance, mode="drop"),
-        page_table=slots.page_table.at[batch.table_slot[:tokens], batch.table_index[:tokens]].set(
-            batch.page[:tokens], mode="drop"
-        ),
+        page_tables=[
+            table.at[batch.table_slot[:tokens], batch.table_index[:tokens]].set(pages[:tokens], mode="drop")
+            for table, pages in zip(slots.page_tables, batch.pages, strict=True)
+        ],
     )
 
     def padded(array: Array) -> Array:
@@ -74,15 +78,21 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slot
 
 
 def run_layers(
-    layers: Sequence[Layer], pools: Sequence[Array], hidden: Array, step: Step, page_table: Array, *, tokens: int
-) -> tuple[list[Array], Array]:
-    most = min(tokens, len(page_table))
-    rows = Rows(step.count[:most], step.start[:most], step.slot[:most], page_table)
-    x, written = hidden[:tokens], []
-    for layer, pool in zip(layers, pools, strict=True):
-        x, pool = _run_layer(layer, x, pool, step.token_position[:tokens], rows)
-        written.append(pool)
-    return written, hidden.at[:tokens].set(x)
+    layers: Sequence[Layer],
+    caches: list[Cache],
+    hidden: Array,
+    step: Step,
+    tables: Sequence[Array],
+    *,
+    places: Sequence[Place],
+    tokens: int,
+) -> tuple[list[Cache], Array]:
+    most, x, caches = min(tokens, len(tables[0])), hidden[:tokens], list(caches)
+    for layer, (cache, table) in zip(layers, places, strict=True):
+        rows = Rows(step.count[:most], step.start[:most], step.slot[:most], tables[table])
+        where = Tokens(rows, step.advance[:most], step.token_position[:tokens])
+        x, caches[cache] = _run_layer(layer, x, caches[cache], where)
+    return caches, hidden.at[:tokens].set(x)
 
 
 _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use

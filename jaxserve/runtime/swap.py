@@ -1,4 +1,4 @@
-"""Copies pages between the pool and host memory. The copies queue behind the device's other work, like a step."""
+"""Copies pages or recurrent states out of the caches and back. The copies queue behind the device's other work."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -11,59 +11,60 @@ import numpy as np
 from jax.stages import Compiled
 
 from jaxserve.core.plan import Copy
-from jaxserve.models.sharding import total_bytes
-from jaxserve.runtime.programs import COPY_TILES, Key, Programs
-from jaxserve.runtime.step import Pools
-
-STAGING_BYTES = 2**30  # over all devices
-
-
-def staging_pages(page: jax.ShapeDtypeStruct) -> int:
-    """How many pages may be on their way at once. Each has a second copy on the device meanwhile."""
-    return max(STAGING_BYTES // total_bytes(page), 2 * max(COPY_TILES))
+from jaxserve.models.decoder import Cache
+from jaxserve.models.sharding import shardings
+from jaxserve.runtime.caches import Kind
+from jaxserve.runtime.programs import Key
 
 
-class HostPages:
-    def __init__(self, programs: Programs, compiled: Mapping[Key, Compiled]) -> None:
-        self._compiled, self._tiles = compiled, programs.copy_tiles
-        self._on_device = programs.page.sharding
-        self._on_host = self._on_device.with_memory_kind("pinned_host")
-        self._staging = staging_pages(programs.page)
-        self._places: dict[int, jax.Array] = {}
-        self._moving: deque[Any] = deque()  # one a page; it is ready once that page has arrived
+class Places:
+    """What has been copied out of one kind of cache."""
 
-    def copy(self, pools: Pools, copies: Sequence[Copy]) -> Pools:
-        for to_host, alike in groupby(copies, attrgetter("to_host")):
+    def __init__(self, kind: Kind, variant: int, compiled: Mapping[Key, Compiled]) -> None:
+        self._kind, self._variant, self._compiled, self._staging = kind, variant, compiled, kind.staging
+        self._on_device = shardings(kind.item)
+        self._on_host = jax.tree.map(lambda sharding: sharding.with_memory_kind("pinned_host"), self._on_device)
+        self._places: dict[int, Cache] = {}
+        self._moving: deque[Any] = deque()  # one a copy; it is ready once that has arrived
+
+    def copy(self, caches: list[Cache], copies: Sequence[Copy]) -> None:
+        """`caches` is the whole model's, and is changed in place."""
+        own = self._kind.caches
+        for out, alike in groupby(copies, attrgetter("out")):
             left = list(alike)
             while left:
-                size = next(size for size in self._tiles if size <= len(left))
+                size = next(size for size in self._kind.tiles if size <= len(left))
                 tile, left = left[:size], left[size:]
                 self._make_room(size)
-                pools = self._export(pools, tile) if to_host else self._import(pools, tile)
-        return pools
+                caches[own] = self._export(caches[own], tile) if out else self._import(caches[own], tile)
 
-    def warm_up(self, pools: Pools) -> Pools:
-        for size in self._tiles:
-            pools = self.copy(pools, [Copy(0, 0, to_host=True)] * size + [Copy(0, 0, to_host=False)] * size)
-        return pools
+    def warm_up(self, caches: list[Cache]) -> None:
+        for place in {0, max(self._kind.places - 1, 0)}:
+            for size in self._kind.tiles:
+                self.copy(caches, [Copy(0, place, out=True)] * size + [Copy(0, place, out=False)] * size)
 
-    def _make_room(self, pages: int) -> None:
+    def clear(self) -> None:
+        self._places.clear()
+        self._moving.clear()
+
+    def _make_room(self, count: int) -> None:
         """Only a burst larger than the staging space waits here."""
-        while self._moving and (len(self._moving) + pages > self._staging or self._moving[0].is_ready()):
+        while self._moving and (len(self._moving) + count > self._staging or self._moving[0].is_ready()):
             self._moving.popleft().block_until_ready()
 
-    def _export(self, pools: Pools, tile: Sequence[Copy]) -> Pools:
-        contents = self._compiled[Key("export", len(tile))](pools, _pages(tile))
-        stored = jax.device_put(contents, self._on_host)
+    def _export(self, caches: list[Cache], tile: Sequence[Copy]) -> list[Cache]:
+        contents = self._compiled[Key("export", len(tile), self._variant)](caches, _pages(tile))
+        homes = [self._on_device if copy.place < self._kind.device_places else self._on_host for copy in tile]
+        stored = jax.device_put(contents, homes)
         self._places.update(zip((copy.place for copy in tile), stored, strict=True))
-        self._moving += stored
-        return pools
+        self._moving += [jax.tree.leaves(item)[-1] for item in stored]
+        return caches
 
-    def _import(self, pools: Pools, tile: Sequence[Copy]) -> Pools:
-        contents = jax.device_put([self._places[copy.place] for copy in tile], self._on_device)
-        pools, done = self._compiled[Key("import", len(tile))](pools, _pages(tile), contents)
+    def _import(self, caches: list[Cache], tile: Sequence[Copy]) -> list[Cache]:
+        contents = jax.device_put([self._places[copy.place] for copy in tile], [self._on_device] * len(tile))
+        caches, done = self._compiled[Key("import", len(tile), self._variant)](caches, _pages(tile), contents)
         self._moving += [done] * len(tile)
-        return pools
+        return caches
 
 
 def _pages(tile: Sequence[Copy]) -> np.ndarray:

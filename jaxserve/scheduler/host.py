@@ -1,6 +1,6 @@
 """Pages in host memory: those of preempted requests, and those that the prefix cache had no room for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from jaxserve.core.plan import Copy
 from jaxserve.core.steps import Copied
@@ -20,20 +20,20 @@ class HostTier:
     @property
     def copied(self) -> Copied:
         """In the next step, so far."""
-        out = sum([copy.to_host for copy in self.copies])
+        out = sum([copy.out for copy in self.copies])
         return out, len(self.copies) - out
 
     def store(self, pages: Iterable[tuple[int, bytes | None]]) -> list[int]:
         """Hold a copy of each `(device page, key)`, until there is no more room. One with no key is private."""
         places = []
         for page, key in pages:
-            if key and (found := self.pool.take_cached([key])):
-                places += found
+            if key and (found := self.pool.take_cached(key)) is not None:
+                places.append(found)
                 continue
             if not self.pool.available:
                 break
             places += self.pool.take(1)
-            self.copies.append(Copy(page, places[-1], to_host=True))
+            self.copies.append(Copy(page, places[-1], out=True))
             if key:
                 self.pool.publish(places[-1], key)
         return places
@@ -41,5 +41,5 @@ class HostTier:
     def spill(self, page: int, key: bytes) -> None:
         self.pool.release(self.store([(page, key)]))
 
-    def load(self, places: Sequence[int], pages: Sequence[int]) -> None:
-        self.copies += [Copy(page, place, to_host=False) for place, page in zip(places, pages, strict=False)]
+    def load(self, place: int, page: int) -> None:
+        self.copies.append(Copy(page, place, out=False))

@@ -32,16 +32,17 @@ class PagePool:
             self.references[page] = 1
         return pages
 
-    def take_cached(self, keys: Iterable[bytes]) -> list[int]:
-        """Hold the pages of the longest run of `keys` that is published."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            self.cached.pop(page, None)
-            self.references[page] += 1
-            pages.append(page)
-        return pages
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_of
+
+    def take_cached(self, key: bytes) -> int | None:
+        """Hold the page that is published under this key, if there is one."""
+        return self.hold(self._page_of[key]) if key in self._page_of else None
+
+    def hold(self, page: int) -> int:
+        self.cached.pop(page, None)
+        self.references[page] += 1
+        return page
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix is evicted from its end and what remains of it can still be found.

@@ -13,6 +13,7 @@ from jaxserve.core.steps import Copied, Step
 from jaxserve.scheduler.budget import share_budget
 from jaxserve.scheduler.pace import Pacer
 from jaxserve.scheduler.request import Demand, Lease, Request
+from jaxserve.scheduler.states import cut
 
 
 class Policy(Protocol):
@@ -45,7 +46,7 @@ class Continuous:
     """Requests join and leave at every step."""
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
-        self._budget, self._chunked = shapes.budget, options.chunked_prefill
+        self._budget, self._page_size, self._chunked = shapes.budget, shapes.page_size, options.chunked_prefill
         target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
 
@@ -65,7 +66,9 @@ class Continuous:
     def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
         room = self._pacer.prompt_room(demands, copied) if self._pacer else self._budget
         wants = [want for _, _, want in demands]
-        return share_budget(wants, self._budget, room, chunked=self._chunked), [0] * len(wants)
+        shares = zip(demands, share_budget(wants, self._budget, room, chunked=self._chunked), strict=True)
+        counts = [cut(demand, count, self._page_size) if demand[0].stops else count for demand, count in shares]
+        return counts, [0] * len(wants)
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
         return [finished]
@@ -99,7 +102,7 @@ class Atomic:
     def _batch_size(self, waiting: Sequence[Request]) -> int:
         def pages(size: int) -> int:
             width = max(len(request.tokens) for request in waiting[:size])
-            return sum(self._shapes.pages_for(max(request.spec.limit, width)) for request in waiting[:size])
+            return sum(self._shapes.most_pages(max(request.spec.limit, width)) for request in waiting[:size])
 
         return bisect_right(range(1, min(len(waiting), self._shapes.rows) + 1), self._shapes.pages, key=pages)
 

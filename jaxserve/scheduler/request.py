@@ -1,11 +1,15 @@
 """The scheduler's record of a request. It holds confirmed facts only, so nothing ever rolls back."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from jaxserve.core.messages import Ending, RequestSpec
 from jaxserve.core.outputs import Logprob
+from jaxserve.core.plan import NO_PAGE
 from jaxserve.scheduler.prefix import PageKeys
+
+type Entry = tuple[int, int]  # a page table, and an index in it
 
 
 class Request:
@@ -49,24 +53,31 @@ class Lease:
 
     request: Request
     slot: int
-    pages: list[int]
+    tables: list[list[int]]
     computed: int  # tokens whose KV is confirmed
     resumed: bool  # after a preemption
+    kept_from: int  # the cursor at which windows last gave their pages back
+    reach: int  # the tokens that it is meant to have pages for
+    covered: int = 0  # up to so many tokens, it is known to lack no page
+    stops: tuple[int, ...] = ()  # where a row should end, to leave a checkpoint of the recurrent state
 
     @property
     def open(self) -> bool:
         return self.request.lease is self
 
+    @property
+    def pages(self) -> list[int]:
+        """In order of position."""
+        return [page for level in zip_longest(*self.tables, fillvalue=NO_PAGE) for page in level if page != NO_PAGE]
+
 
 class Snapshot(NamedTuple):
-    """The leading pages of a victim, in host memory. There may be none."""
+    """What the host had room for of a victim: its leading pages, of which there may be none, and its state."""
 
-    lease: Lease
-    places: list[int]
-
-    def length(self, page_size: int) -> int:
-        """Read on resuming, when the row that was in flight has been committed."""
-        return min(self.lease.computed, len(self.places) * page_size)
+    lease: Lease  # its `computed` is read on resuming, when the row that was in flight has been committed
+    places: dict[Entry, int]
+    state: int | None
+    whole: bool
 
 
 # A lease, where its cursor will stand after the plan in flight, and how many tokens it wants computed from there.

@@ -17,6 +17,7 @@ from jaxserve.scheduler import record
 from jaxserve.scheduler.memory import Memory
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.request import Demand, Lease, Request
+from jaxserve.scheduler.states import Checkpoint
 
 _request_rank = attrgetter("rank")
 _lease_rank = attrgetter("request.rank")
@@ -30,6 +31,7 @@ class Flight(NamedTuple):
     work: Work
     victims: list[int]  # their slots
     planned_at: float
+    checkpoints: list[Checkpoint]
 
 
 class Scheduler:
@@ -90,6 +92,11 @@ class Scheduler:
             self.memory.drop_snapshot(request)
             del self.waiting[bisect_left(self.waiting, request.rank, key=_request_rank)]
 
+    def forget_prefixes(self) -> None:
+        """The KV that the pool holds is no longer that of the weights."""
+        assert self.idle
+        self.memory.clear()
+
     # Planning
 
     def plan(self, now: float) -> Plan:
@@ -107,10 +114,11 @@ class Scheduler:
         if not rows:
             return Plan()  # copies can wait, since no page is written before the next step
         copies, self.memory.host.copies = self.memory.host.copies, []
+        state_copies, self.memory.states.copies = self.memory.states.copies, []
         victims, self._victim_slots = self._victim_slots, []
         work = record.measure(rows.values(), copied, self.shapes)
-        self._in_flight.append(Flight(rows, work, victims, now))
-        return Plan(binds, list(rows.values()), copies, work)
+        self._in_flight.append(Flight(rows, work, victims, now, self.memory.states.follow(rows)))
+        return Plan(binds, list(rows.values()), copies, work, state_copies)
 
     def _settle_residency(self, now: float) -> tuple[list[Bind], list[Demand]]:
         """Walk running and waiting requests together, best rank first. Victims come from the far end only."""
@@ -147,13 +155,14 @@ class Scheduler:
 
     def _cover(self, lease: Lease, tokens: int, victims: set[Request]) -> bool:
         """Give a lease pages for so many tokens. False if it had to give way itself."""
-        if tokens <= len(lease.pages) * self.shapes.page_size:
+        if tokens <= lease.covered:
             return True
-        lacking = self.shapes.pages_for(tokens) - len(lease.pages)
+        lease.reach = max(lease.reach, tokens)
+        lacking = sum(self.memory.lacking(lease))
         while lease.open and lacking > self.memory.pool.available:
             victims.add(self._preempt_last())
         if lease.open:
-            lease.pages += self.memory.pool.take(lacking)
+            self.memory.grow(lease)
         return lease.open
 
     def _admit(self, request: Request, reach: int, victims: set[Request], now: float) -> Bind | None:
@@ -164,24 +173,24 @@ class Scheduler:
             return None
         # The hit is held before pages are counted, or its own pages would count as available.
         pool, hit = self.memory.pool, self.memory.take_hit(request)
-        lacking = self.shapes.pages_for(reach) - len(hit)
+        lacking = sum(map(len, self.shapes.spans(hit.cursor, reach))) - len(hit.pages)
         after_evictions = pool.available_after(lease.pages for lease in outranked)
         if self.free_slots and lacking <= pool.available:
             waits = self.memory.prefetch(request, hit, self._page_room)
         else:
             waits = lacking > pool.available and not any(lacking <= available for available in after_evictions)
         if waits:
-            pool.release(hit)
+            self.memory.let_go(hit)
             return None
         while not self.free_slots or lacking > pool.available:
             victims.add(self._preempt_last())
 
-        lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, lacking)
+        lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, reach)
         if request.cached_tokens is None:
             request.cached_tokens, request.admitted_at = lease.computed, now
         del self.waiting[0]
         insort(self.running, lease, key=_lease_rank)
-        filled = lease.pages[: self.shapes.pages_for(lease.computed)]
+        filled = [table[: self.shapes.pages_for(lease.computed)] for table in lease.tables]
         return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
 
     def _page_room(self) -> float:
@@ -206,7 +215,8 @@ class Scheduler:
 
     def _row(self, lease: Lease, start: int, count: int, padding: int, samples: bool) -> Row:
         spec, size = lease.request.spec, self.shapes.page_size
-        pages = lease.pages[start // size : (start + count + padding - 1) // size + 1]
+        first, end = start // size, (start + count + padding - 1) // size + 1
+        pages = [table[first:end] for table in lease.tables]
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
         return Row(lease.slot, spec, start, count, padding, samples, pages, scored)
 
@@ -216,6 +226,7 @@ class Scheduler:
         """Take in the results of the oldest plan in flight."""
         flight = self._in_flight.popleft()
         step = self._record(flight, now)
+        self.memory.states.confirm(flight.checkpoints, results)
         events = []
         for lease, result in zip(flight.rows, results, strict=True):
             if event := self._commit_row(lease, result):
@@ -234,7 +245,7 @@ class Scheduler:
             return Event(request.spec.id, [], [], [], 0, "non_finite")
         # A closed lease's pages may be someone else's by now, but what it computed for the request still counts.
         if before // self.shapes.page_size < result.cursor // self.shapes.page_size and lease.open:
-            self.memory.publish(lease, before)
+            self.memory.advance(lease)
         request.prompt_logprobs += result.prompt_logprobs
         if not result.tokens:
             return None

@@ -59,6 +59,11 @@ class InferenceServiceStub:
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/UpdateWeights',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
         self.WatchSteps = channel.unary_stream(
                 '/jaxserve.v1.InferenceService/WatchSteps',
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsRequest.SerializeToString,
@@ -105,6 +110,17 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Serves another checkpoint of the same model, and returns once it does. Open streams finish on
+        the old weights while new ones wait, and the prefix cache is cleared. Weights that do not fit
+        give INVALID_ARGUMENT, and the old ones go on serving. Without --allow-weight-updates it gives
+        FAILED_PRECONDITION, and for a path outside that folder PERMISSION_DENIED. Cancelling calls the
+        update off, unless loading has begun.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchSteps(self, request, context):
         """Streams a record of each step that ends from now on, until the call is cancelled. The headers
         come at once, and say that the watch has begun. A record has sizes and times, and no tokens.
@@ -141,6 +157,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.SerializeToString,
             ),
             'WatchSteps': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchSteps,
@@ -283,6 +304,33 @@ class InferenceService:
             '/jaxserve.v1.InferenceService/GetStats',
             jaxserve_dot_v1_dot_inference__pb2.GetStatsRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/UpdateWeights',
+            jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

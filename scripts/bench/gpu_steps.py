@@ -29,7 +29,7 @@ def make_binds(shapes: Shapes, spans: Spans, sampling: Sampling) -> list[Bind]:
     for slot, (position, count) in enumerate(spans):
         prompt = random_prompt(generator, position + count, vocab_size=500)
         spec = RequestSpec(id=slot, prompt=prompt, limit=len(prompt) + 1, sampling=sampling)
-        binds.append(Bind(slot, spec, prompt, position, range(slot * pages, (slot + 1) * pages)))
+        binds.append(Bind(slot, spec, prompt, position, [range(slot * pages, (slot + 1) * pages)]))
     return binds
 
 
@@ -37,7 +37,7 @@ def standing_plan(shapes: Shapes, binds: list[Bind]) -> Plan:
     """Computes each request from its cursor to its end. The tokens count as padding, so the step can be repeated."""
     rows = []
     for bind in binds:
-        count, pages = len(bind.tokens) - bind.cursor, bind.pages[bind.cursor // shapes.page_size :]
+        count, pages = len(bind.tokens) - bind.cursor, [bind.pages[0][bind.cursor // shapes.page_size :]]
         rows.append(Row(bind.slot, bind.spec, bind.cursor, 0, count, True, pages, range(0)))
     decodes = [row.start for row in rows if row.padding == 1]
     return Plan(rows=rows, work=shapes.work(decodes, [(row.start, row.padding) for row in rows if row.padding > 1]))

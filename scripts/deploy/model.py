@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.families import find_family
+from jaxserve.core.families import check_model_type
 from jaxserve.core.files import read_json_object
 from jaxserve.core.options import Options
+from jaxserve.core.schemes import published_scheme
+from jaxserve.core.storage import BUCKET
 from jaxserve.sim.chips import CHIPS
 from scripts.deploy.machines import Tpu
 
@@ -38,15 +40,15 @@ def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
         return Needs(token=needed)
 
     config, parameters, stored, used = _ask(options.model, options.revision, "config.json", tokens)
-    find_family(config.get("model_type"))
-    if config.get("quantization_config"):
-        raise InvalidArgument(f"{options.model} is quantized; give the model that it was made from")
+    check_model_type(config.get("model_type"))
+    scheme = published_scheme(config.get("quantization_config"))
+    quantized = (scheme if options.quantization == "auto" else options.quantization) != "none"
     if options.load_format == "dummy":
         stored = 0
     elif not stored:
         raise InvalidArgument(f"{options.model} has no weights in safetensors")
 
-    weights_gb = parameters * (4 if options.dtype == "float32" else 2) / 1e9
+    weights_gb = parameters * (1 if quantized else 4 if options.dtype == "float32" else 2) / 1e9
     if weights_gb > (memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or 8, tpu.chips)):
         raise InvalidArgument(
             f"the weights of {options.model} take {weights_gb:.0f} GB, and its chips would have {memory_gb:.0f}; "
@@ -56,7 +58,7 @@ def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
 
 
 def on_the_vm(name: str) -> bool:
-    return name.startswith("/")
+    return name.startswith(("/", BUCKET))
 
 
 def _ask(repository: str, revision: str | None, file: str, tokens: list[str]) -> _Answer:

@@ -9,21 +9,46 @@ from transformers import AutoConfig
 from jaxserve import LLM, InvalidArgument
 from jaxserve.core.options import DEFAULT_MODEL, Options
 from jaxserve.front.model import open_model
-from tests import tiny
+from tests import families, tiny
+
+
+def family(name, **changes):
+    config = families.CONFIGS[name] | {"model_type": name}
+    return config | ({"text_config": config["text_config"] | changes} if "text_config" in config else changes)
+
+
+def compressed(form="int-quantized", **changes):
+    group = {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"} | changes}
+    scheme = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
+    return tiny.LLAMA | {"quantization_config": scheme}
 
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use a llama or gpt2"),
+        (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use one of gemma3, gpt2, llama"),
         (tiny.LLAMA | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
-        (tiny.LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        (tiny.LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        (tiny.LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
+        (family("gemma3", final_logit_softcapping=30.0), "final_logit_softcapping"),
+        (family("gemma3", use_bidirectional_attention=True), "use_bidirectional_attention"),
+        (family("mistral3", model_type="ministral3"), "'ministral3' is not supported"),
+        (family("mixtral", num_experts_per_tok=5), "num_experts_per_tok"),
+        (family("qwen2", layer_types=["full_attention", "chunked_attention"]), "chunked_attention"),
+        (family("qwen2", layer_types=["full_attention", "linear_attention"]), "linear_attention layers"),
+        (family("qwen3_5", layer_types=["linear_attention"] * 3), "no attention layer"),
+        (family("qwen3_5", linear_num_value_heads=3), "linear_num_value_heads"),
+        (compressed("pack-quantized"), "pack-quantized"),
+        (compressed(num_bits=4), "4-bit int weights"),
+        (compressed(strategy="group"), "scaled by group"),
+        (compressed(symmetric=False), "asymmetric"),
+        (tiny.LLAMA | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [96, 96]}}, "blocks of"),
         (tiny.LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
         (tiny.LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (tiny.LLAMA | {"hidden_act": "mish"}, "mish"),
         (tiny.LLAMA | {"num_key_value_heads": 3}, "3 KV heads"),
         (tiny.LLAMA | {"num_hidden_layers": 0}, "layers"),
-        (tiny.LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        (tiny.LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config is quant_method awq"),
         (tiny.GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ([], "JSON object"),
     ],
@@ -40,8 +65,8 @@ def test_unsupported_config_is_refused_before_weights_are_looked_for(tmp_path, c
     [
         ({"lm_head.weight": None}, "no tensor lm_head.weight"),
         ({"model.layers.1.self_attn.v_proj.weight": None}, "no tensor layers.1.self_attn.v_proj.weight"),
-        ({"model.norm.weight": np.ones(5, "f")}, r"norm.weight: the checkpoint has \(5,\), but .* \(32,\)"),
-        ({"model.norm.weight": np.ones(32, "b")}, "norm.weight .* is I8"),
+        ({"model.norm.weight": np.ones(5, "f")}, r"norm.weight: the weights have \(5,\), but .* \(32,\)"),
+        ({"model.norm.weight": np.ones(32, "b")}, "norm.weight is I8"),
     ],
 )
 def test_wrong_tensor_is_named(tmp_path, change, reason):

@@ -2,41 +2,47 @@
 
 import math
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
+from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime.blocks import cut_blocks
 from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
-from scripts.bench.configs import LLAMA_8B
+from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
-from tests.tpu import TOPOLOGIES, tpu_devices
+from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
 
 pytestmark = pytest.mark.slow
 
 GIB_A_DEVICE = {"v5e": 15.75, "v5p": 95, "v6e": 31.25, "tpu7x": 94, "h100": 75, "cpu": 64}
 
 
-def programs_for(devices, platform, chip, split=None, **options):
+def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options):
     """With the default options, as `serve` would make them."""
-    spec, size = tiny.spec_of(LLAMA_8B), int(GIB_A_DEVICE[chip] * 2**30)
+    spec, size = tiny.spec_of(config), int(GIB_A_DEVICE[chip] * 2**30)
     options = with_defaults(Options(**options), platform)
     attention = "xla" if platform == "cpu" else platform
     blueprint = Blueprint(spec, make_mesh(spec, devices, split), jnp.dtype(options.dtype), attention)
+    scheme = "none" if options.quantization == "auto" else options.quantization
+    blueprint = replace(blueprint, delta=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(blueprint))
     shapes = choose_shapes(options, blueprint, weights, Memory(size, size))
     return Programs(blueprint, shapes, spec.vocab_size, processed_logprobs=False), size - weights
 
 
 def assert_pool_stays_in_place(programs, compiled):
-    memory, pool = compiled.memory_analysis(), programs.pool
-    assert memory.alias_size_in_bytes >= programs.block * bytes_per_device(pool)
+    memory, pool = compiled.memory_analysis(), programs.caches[0]
+    assert memory.alias_size_in_bytes >= len(programs.blocks[0].layers) * bytes_per_device(pool)
     assert memory.temp_size_in_bytes < bytes_per_device(pool)
     cells = math.prod(pool.sharding.shard_shape(pool.shape))
     assert cells not in map(math.prod, results_of("copy|copy-start|transpose", compiled))
@@ -49,7 +55,7 @@ def assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled):
     assert len(matrices) == 4
     assert not [shape for shape in results_of("copy|transpose", compiled) if sorted(shape) in matrices]
     split = programs.blueprint.mesh.size > 1
-    assert len(results_of("all-reduce|all-reduce-start", compiled)) == 2 * programs.block * split
+    assert len(results_of("all-reduce|all-reduce-start", compiled)) == 2 * len(programs.blocks[0].layers) * split
     assert not re.search(r" (all-gather|all-to-all|reduce-scatter|collective-permute)[-\w]*\(", compiled.as_text())
 
 
@@ -62,7 +68,7 @@ def results_of(operations, compiled):
 def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     devices = tpu_devices(topology)
     programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
-    assert (programs.block, programs.blueprint.mesh.size) == (32, split or len(devices))
+    assert (len(programs.blocks[0].layers), programs.blueprint.mesh.size) == (32, split or len(devices))
     rows = 256 if topology.startswith("v5e") else 1  # many rows compile slowly, and matter where memory is tightest
     keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", rows), Key("argmax", rows), Key("score")
     compiled = {key.name: programs.lower(key).compile() for key in keys}
@@ -75,13 +81,13 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     for name in "bind", "begin", "sample":
         assert compiled[name].memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots)
     temporary = max(program.memory_analysis().temp_size_in_bytes for program in compiled.values())
-    assert bytes_per_device([programs.slots, [programs.pool] * 32]) + temporary < spare
+    assert bytes_per_device([programs.slots, programs.caches]) + temporary < spare
 
 
 @pytest.mark.parametrize(("topology", "tokens"), list(zip(TOPOLOGIES, (1, 8, 37, 384), strict=True)))
 def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
     programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
-    programs.block = 1
+    programs.blocks = cut_blocks(programs.blueprint.spec, 1)
     compiled = programs.lower(Key("layers", tokens)).compile()
     assert_pool_stays_in_place(programs, compiled)
     assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled)
@@ -100,14 +106,44 @@ def test_page_copies_compile_for_tpu_and_leave_the_pool_in_place(topology):
     )
     assert_pool_stays_in_place(programs, programs.lower(Key("import", 8)).compile())
     export = programs.lower(Key("export", 8)).compile()
-    assert export.memory_analysis().temp_size_in_bytes <= 8 * bytes_per_device(programs.page)
+    assert export.memory_analysis().temp_size_in_bytes <= 8 * bytes_per_device(programs.kinds[0].item)
     assert not re.search("all-(gather|reduce)", export.as_text())
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_a_published_size_of_each_family_compiles_for_a_tpu_slice(family):
+    programs, spare = programs_for(tpu_devices("v5p:2x2x1"), "tpu", "v5p", config=PUBLISHED[family])
+    memory = programs.lower(Key("layers", 256)).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= bytes_per_device(programs.caches)
+    assert bytes_per_device([programs.slots, programs.caches]) + memory.temp_size_in_bytes < spare
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_for_it(family, monkeypatch):
+    """This needs no TPU compiler, and proves less."""
+    programs, spare = programs_for(jax.devices(), "tpu", "v5p", 4, config=PUBLISHED[family])
+    assert programs.shapes.context == 32768 and bytes_per_device(programs.caches) < spare
+    described = AbstractMesh(
+        (4,), ("tensor",), (AxisType.Auto,), abstract_device=AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")
+    )
+    monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
+    for key in programs.forward_keys(256)[:-1]:
+        text = programs.lower(key, "tpu").as_text()
+        assert "tpu_custom_call" in text and ("ragged_dot" in text) == bool(programs.blueprint.spec.experts)
+
+
+def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
+    for scheme, operand in ("w8a8", "i8"), ("fp8", "f8E4M3FN"):
+        programs, _ = programs_for(jax.devices(), "gpu", "h100", quantization=scheme)
+        monkeypatch.setattr(Blueprint, "on_cpu", False)
+        text = programs.lower(Key("layers", 8), "cuda").as_text()
+        assert len(re.findall(rf"dot_general.*\(tensor<\S+x{operand}>, tensor<\S+x{operand}>\)", text)) == 4
 
 
 @pytest.mark.parametrize("split", [1, 2])
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
-    programs.block = 32  # as on a GPU
+    programs.blocks = cut_blocks(programs.blueprint.spec, 32)  # as on a GPU
     for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
         assert "@main" in programs.lower(key, "cuda").as_text()
     assert not re.search("stablehlo.(case|if|while)", programs.lower(Key("argmax", 128), "cuda").as_text())

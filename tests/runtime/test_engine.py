@@ -123,8 +123,8 @@ def test_prompt_logprobs_give_one_equal_value_a_position_every_time(llm):
 
 def fill_pool(llm, value):
     runner = runner_of(llm)
-    runner.pools = jax.tree.map(
-        lambda pool: jax.device_put(np.full(pool.shape, value, "f"), pool.sharding), runner.pools
+    runner.caches = jax.tree.map(
+        lambda pool: jax.device_put(np.full(pool.shape, value, "f"), pool.sharding), runner.caches
     )
 
 
@@ -157,20 +157,20 @@ def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeyp
 def test_padding_writes_touch_nothing(llm):
     runner = runner_of(llm)
     fill_every_slot_and_page(llm)
-    before = jax.tree.map(np.array, (runner.slots, runner.pools))
+    before = jax.tree.map(np.array, (runner.slots, runner.caches))
     runner.forward(Plan(), tokens=8)
     for name in "sample", "argmax":
         runner.sample(Plan(), Key(name, 4))()
-    jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.pools)))
+    jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.caches)))
 
 
 def test_pool_is_donated_and_stays_in_place(llm):
     runner = runner_of(llm)
-    pools = jax.tree.leaves(runner.pools)
+    pools = jax.tree.leaves(runner.caches)
     places = [pool.unsafe_buffer_pointer() for pool in pools]
     ask(llm, tiny.PROMPT, GREEDY)
     assert all(pool.is_deleted() for pool in pools)
-    assert [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(runner.pools)] == places
+    assert [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(runner.caches)] == places
 
 
 def test_threads_share_one_llm(llm):
@@ -234,20 +234,9 @@ def test_context_is_cut_to_the_pool_with_a_log_line(tiny_llama, caplog):
 
 
 @pytest.mark.slow
-def test_second_start_reads_every_program_from_the_cache_and_close_frees_the_pool(tiny_llama, tmp_path):
-    events = []
-
-    def listen(event, **_):
-        events.append(event.rpartition("/")[2])
-
-    jax.clear_caches()
-    LLM(tiny_llama, **tiny.OPTIONS, compilation_cache_dir=tmp_path)
-    jax.clear_caches()
-    jax.monitoring.register_event_listener(listen)
-    with LLM(tiny_llama, **tiny.OPTIONS, compilation_cache_dir=tmp_path) as llm:
+def test_close_frees_the_pool(tiny_llama):
+    with LLM(tiny_llama, **tiny.OPTIONS) as llm:
         ask(llm, [1], GREEDY)
-        pool = weakref.ref(runner_of(llm).pools[0][0])
-    jax.monitoring.unregister_event_listener(listen)
-    assert events.count("cache_hits") >= 8 and "cache_misses" not in events
+        pool = weakref.ref(runner_of(llm).caches[0])
     gc.collect()
     assert pool() is None

@@ -68,6 +68,12 @@ def test_a_second_start_traces_nothing_and_gives_the_same_results(tiny_llama, tm
         with LLM(str(tiny_llama), compilation_cache_dir=str(tmp_path), **options) as llm:
             return llm.generate([tiny.PROMPT[:4]], SamplingParams(max_tokens=4, seed=1, logprobs=0))[0].logprobs
 
+    jax.clear_caches()
     first = run()
     monkeypatch.delattr(Programs, "lower")
+    jax.clear_caches()
+    events = []
+    jax.monitoring.register_event_listener(listen := lambda event, **_: events.append(event.rpartition("/")[2]))
     assert run() == first
+    jax.monitoring.unregister_event_listener(listen)
+    assert "cache_hits" in events and "cache_misses" not in events  # of the few programs that are not in the file

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
-from jaxserve.core.plan import Plan
 from jaxserve.scheduler.scheduler import Scheduler
 from tests.scheduler.world import VOCAB, World
 
-AMPLE = 12 * 10  # every request of a workload could be swapped out with the whole pool
+AMPLE = 12 * 30  # every request of a workload could be swapped out with the whole pool
 SETUPS = st.fixed_dictionaries(
     {
         "slots": st.integers(1, 5),
@@ -21,6 +21,8 @@ SETUPS = st.fixed_dictionaries(
         "chunked": st.sampled_from([True, True, False]),
         "caching": st.sampled_from([True, True, False]),
         "host_pages": st.sampled_from([0, 1, 3, 6, AMPLE]),
+        "windows": st.sampled_from([(None,)] * 3 + [(3,), (None, 2), (6, 6, None)]),
+        "checkpoints": st.sampled_from([None] * 3 + [0, 1, 4]),
         "policy": st.sampled_from(
             [{}] * 3
             + [{"target_tpot_ms": 0.5}] * 2
@@ -56,7 +58,9 @@ def exercise(scheduler, examples, phases=tuple(Phase)):
     )
     @given(SETUPS, ACTIONS)
     def run(setup, actions):
-        world = World(scheduler, **setup)
+        states = {"recurrent": setup["checkpoints"] is not None, "checkpoints": setup["checkpoints"] or 0}
+        states["host_states"] = setup["host_pages"] // 3 * states["recurrent"]
+        world = World(scheduler, **setup | states | {"pages": setup["pages"] * len(setup["windows"])})
         for request, steps, mishap in actions:
             prompt = request["prompt"][: world.shapes.context - 1]
             max_tokens = min(request["max_tokens"], world.shapes.context - len(prompt))
@@ -85,9 +89,9 @@ class SizesPagesFromComputed(Scheduler):
 
 class PublishesFromAClosedLease(Scheduler):
     def _commit_row(self, lease, result):
-        before, event = lease.computed, super()._commit_row(lease, result)
-        if result.finite and not lease.open:
-            self.memory.publish(lease, before)
+        event = super()._commit_row(lease, result)
+        if result.finite and not lease.open and self.shapes.windows == (None,):
+            self.memory.advance(lease)
         return event
 
 
@@ -103,11 +107,28 @@ class SwapsOutAfterTheStep(Scheduler):
         host = self.memory.host
         earlier, host.copies = host.copies, []
         plan = super().plan(now)
-        host.copies += [copy for copy in plan.copies if copy.to_host]
-        return Plan(plan.binds, plan.rows, earlier + [copy for copy in plan.copies if not copy.to_host], plan.work)
+        host.copies += [copy for copy in plan.copies if copy.out]
+        return structs.replace(plan, copies=earlier + [copy for copy in plan.copies if not copy.out])
+
+
+class GivesBackAWindowOnThePlan(Scheduler):
+    def _row(self, lease, start, count, padding, samples):
+        row, confirmed = super()._row(lease, start, count, padding, samples), lease.computed
+        if self.shapes.windows != (None,) and start + count <= len(lease.request.tokens):
+            lease.computed = start + count
+            self.memory.advance(lease)
+            lease.computed = confirmed
+        return row
+
+
+class HitsWithNoCheckpoint(Scheduler):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.memory.states.allow = lambda key: True
 
 
 PLANTED = SizesPagesFromComputed, PublishesFromAClosedLease, FixesSnapshotLengthAtPlanTime, SwapsOutAfterTheStep
+PLANTED += GivesBackAWindowOnThePlan, HitsWithNoCheckpoint
 
 
 @pytest.mark.parametrize("planted", PLANTED)

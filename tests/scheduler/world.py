@@ -1,7 +1,8 @@
 """The real loop and scheduler over a fake device, with every invariant checked at every step.
 
-The device stores (salt, position, token) in each KV cell, and makes its next token from the cells that it reads through
-its own page table. A wrong page, slot or cursor therefore shows as a wrong cell.
+The device stores (salt, table, tokens so far) in each KV cell, and checks every cell that a row reads through
+its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
+list of all the cells that it has folded in.
 """
 
 import zlib
@@ -10,7 +11,7 @@ from collections import Counter, defaultdict
 from jaxserve.core.messages import Cancel, Ready, RequestSpec, Sampling
 from jaxserve.core.options import Options
 from jaxserve.core.outputs import Logprob
-from jaxserve.core.plan import Result
+from jaxserve.core.plan import NO_PAGE, Result
 from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.engine.loop import Engine
 from jaxserve.scheduler.scheduler import Scheduler
@@ -35,7 +36,7 @@ def run_alone(spec):
 class Slot:
     def __init__(self, bind):
         self.spec, self.tokens = bind.spec, list(bind.tokens)
-        self.table, self.cursor = dict(enumerate(bind.pages)), bind.cursor
+        self.tables, self.cursor = [dict(enumerate(pages)) for pages in bind.pages], bind.cursor
 
 
 class Device:
@@ -43,7 +44,7 @@ class Device:
 
     def __init__(self, shapes, published):
         self.shapes, self.published = shapes, published
-        self.slots, self.cells, self.host = {}, {}, {}
+        self.slots, self.cells, self.host, self.states, self.saved_states = {}, {}, {}, {}, {}
         self.reached, self.recomputed = Counter(), 0  # the furthest cursor of each request, and tokens done again
         self.poison_next = False
         self.poisoned = set()
@@ -54,14 +55,20 @@ class Device:
         assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.budget
         assert bucket_for(len(plan.rows), self.shapes.row_buckets) <= self.shapes.slots
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
-        assert sum(len(row.pages) for row in plan.rows) <= tokens
+        assert sum(len(row.pages[0]) for row in plan.rows) <= tokens
         for copy in plan.copies:
             assert 0 <= copy.place < self.shapes.host_pages
             cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
-            if copy.to_host:
+            if copy.out:
                 self.host[copy.place] = list(map(self.cells.get, cells))
             else:
                 self.cells.update(zip(cells, self.host.get(copy.place, cells), strict=True))
+        for copy in plan.state_copies:
+            assert 0 <= copy.place < self.shapes.checkpoints + self.shapes.host_states
+            if copy.out:
+                self.saved_states[copy.place] = self.states[copy.page]
+            else:
+                self.states[copy.page] = self.saved_states[copy.place]
         for bind in plan.binds:
             assert 0 <= bind.slot < self.shapes.slots
             self.slots[bind.slot] = Slot(bind)
@@ -73,13 +80,17 @@ class Device:
         assert row.count + row.padding and row.start == slot.cursor
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
         assert slot.cursor + row.count + row.padding <= self.shapes.context
-        slot.table.update(enumerate(row.pages, row.start // self.shapes.page_size))
         end = slot.cursor + row.count
-        for position in range(slot.cursor, end + row.padding):
-            page, offset = self.place(slot, position)
-            assert page not in self.published, "a published page was written"
-            cell = (slot.spec.salt, position, slot.tokens[position]) if position < end else "padding"
-            self.cells[page, offset] = NAN if self.poison_next else cell
+        for table, pages in enumerate(row.pages):
+            slot.tables[table].update(enumerate(pages, row.start // self.shapes.page_size))
+            for position in range(slot.cursor, end + row.padding):
+                page, offset = self.place(slot, table, position)
+                assert page not in self.published, "a published page was written"
+                cell = self.cell(slot, table, position) if position < end else "padding"
+                self.cells[page, offset] = NAN if self.poison_next else cell
+        if self.shapes.recurrent:
+            new = [NAN if self.poison_next else self.cell(slot, None, at) for at in range(slot.cursor, end)]
+            self.states[row.slot] = (self.states.get(row.slot, []) if slot.cursor else []) + new
         if self.poison_next:
             self.poisoned.add(slot.spec.id)
         self.poison_next = False
@@ -88,21 +99,32 @@ class Device:
         slot.cursor = end
         assert row.samples == (row.count > 0 and slot.cursor == len(slot.tokens))
 
-    def place(self, slot, position):
+    def place(self, slot, table, position):
         index, offset = divmod(position, self.shapes.page_size)
-        assert index in slot.table, "no page covers a position"
-        return slot.table[index], offset
+        assert slot.tables[table].get(index, NO_PAGE) != NO_PAGE, "no page covers a position"
+        return slot.tables[table][index], offset
+
+    def cell(self, slot, table, position):
+        """As in a model, it depends on every token before it."""
+        return slot.spec.salt, table, slot.tokens[: position + 1]
 
     def sample(self, plan):
         results = [self.read(row, self.slots[row.slot]) for row in plan.rows]
         return lambda: results
 
     def read(self, row, slot):
-        cells = [self.cells.get(self.place(slot, position)) for position in range(slot.cursor)]
-        for position, cell in enumerate(cells):
-            assert cell in (NAN, (slot.spec.salt, position, slot.tokens[position])), "a cell holds the wrong token"
-        finite = NAN not in cells
-        token = next_token([cell[2] for cell in cells], slot.spec.sampling.seed) if finite else 0
+        cells = {
+            (table, position): self.cells.get(self.place(slot, table, position))
+            for table, window in enumerate(self.shapes.windows)
+            for position in range(max(row.start - window + 1, 0) if window else 0, slot.cursor)
+        }
+        if self.shapes.recurrent:
+            assert len(self.states[row.slot]) == slot.cursor, "the state is not that of the cursor"
+            cells |= {(None, position): cell for position, cell in enumerate(self.states[row.slot])}
+        for where, cell in cells.items():
+            assert cell in (NAN, self.cell(slot, *where)), "a cell holds the wrong token"
+        finite = NAN not in cells.values()
+        token = next_token(slot.tokens[: slot.cursor], slot.spec.sampling.seed) if finite else 0
         made = [token] if row.samples else []
         slot.tokens += made
         assert len(slot.tokens) <= slot.spec.limit
@@ -122,10 +144,13 @@ class World:
 
     def __init__(self, scheduler=Scheduler, *, overlap=True, chunked=True, caching=True, policy=None, **sizes):
         sizes = {"slots": 4, "budget": 16, "page_size": 4, "pages": 32} | sizes
-        context = sizes["pages"] * sizes["page_size"]
-        if not chunked:
-            sizes["budget"] = max(sizes["budget"], context + sizes["slots"] - 2)
-        self.shapes = Shapes(context=context, **sizes)
+        context = sizes["pages"] * sizes["page_size"] * 4
+        while True:
+            budget = sizes["budget"] if chunked else max(sizes["budget"], context + sizes["slots"] - 2)
+            self.shapes = Shapes(context=context, **sizes | {"budget": budget})
+            if self.shapes.most_pages(context) <= self.shapes.pages:
+                break
+            context -= 1
         options = Options(async_scheduling=overlap, chunked_prefill=chunked, prefix_caching=caching, **policy or {})
         self.scheduler, self.atomic = scheduler(self.shapes, options), options.batching != "continuous"
         self.pool, self.host = self.scheduler.memory.pool, self.scheduler.memory.host.pool
@@ -166,6 +191,8 @@ class World:
         assert self.scheduler.idle, "the requests did not finish"
         assert len(self.endings) == len(self.specs)
         assert (self.pool.available, self.host.available) == (self.shapes.pages, self.shapes.host_pages)
+        states = self.scheduler.memory.states
+        assert (states.cache.available, states.host.available) == (self.shapes.checkpoints, self.shapes.host_states)
         assert len(self.scheduler.free_slots) == self.shapes.slots
 
     def check_event(self, event, spec):
@@ -187,7 +214,9 @@ class World:
     def check_resources(self):
         scheduler = self.scheduler
         check_pool(self.pool, [lease.pages for lease in scheduler.running])
-        check_pool(self.host, [request.snapshot.places for request in scheduler.waiting if request.snapshot])
+        snapshots = [request.snapshot for request in scheduler.waiting if request.snapshot]
+        check_pool(self.host, [snapshot.places.values() for snapshot in snapshots])
+        check_pool(scheduler.memory.states.host, [[one.state] for one in snapshots if one.state is not None])
         slots = [*scheduler.free_slots, *(lease.slot for lease in scheduler.running)]
         assert sorted(slots) == list(range(self.shapes.slots))
         live = [*scheduler.waiting, *(lease.request for lease in scheduler.running if not lease.request.finished)]
@@ -196,13 +225,14 @@ class World:
         assert scheduler.requests.keys() == set(range(len(self.specs))) - self.endings.keys()
         for lease in scheduler.running:
             cursor = self.device.slots[lease.slot].cursor
-            assert lease.computed <= cursor <= len(lease.pages) * self.shapes.page_size
+            assert lease.computed <= cursor <= min(map(len, lease.tables)) * self.shapes.page_size
+            assert len(lease.pages) <= self.shapes.most_pages(lease.reach)
 
     def checked_plan(self, now):
         due = self.scheduler.due <= now
         before = list(self.scheduler.running)
         cursors = {lease: self.device.slots[lease.slot].cursor for lease in before}
-        full = [lease for lease in before if cursors[lease] == len(lease.pages) * self.shapes.page_size]
+        full = [lease for lease in before if cursors[lease] >= lease.covered]
         plan = self._plan(now)
         self.plans.append(plan)
         after = self.scheduler.running

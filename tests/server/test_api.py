@@ -241,11 +241,12 @@ def test_reader_that_never_catches_up_is_cut_off_after_a_bounded_backlog(server,
     assert 500_000 / 21 <= tokens < 2 * 500_000 / 21
 
 
+@pytest.mark.slow
 def test_batch_keeps_going_past_a_long_answer(client):
     lengths = ([3000] + [1] * 299) * 2
     before = client.stats().steps
     outputs = client.generate(
-        [[5]] * 600, [SamplingParams(max_tokens=length) for length in lengths], cache_salt=script(delay=0.0005)
+        [[5]] * 600, [SamplingParams(max_tokens=length) for length in lengths], cache_salt=script(delay=0.0015)
     )
     assert [len(output.token_ids) for output in outputs] == lengths
     assert client.stats().steps - before < 6000  # the two long ones ran side by side

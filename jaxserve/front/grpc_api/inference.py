@@ -69,6 +69,11 @@ class InferenceService:
         return pb.GetStatsResponse(**asdict(self._gate.started_engine.stats()))
 
     @rpc
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        await self._gate.engine.updates.load(request.path)
+        return pb.UpdateWeightsResponse()
+
+    @rpc
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Context) -> None:
         with self._gate.engine.watch_steps() as watch:
             await context.send_initial_metadata(())

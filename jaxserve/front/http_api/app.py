@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.messages import Trace
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import completions, lookups
 from jaxserve.front.http_api.exchange import Exchange, Guarded
@@ -22,7 +23,8 @@ async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
     engine = gate.engine
     if not (folder := engine.model.start.options.profile_dir):
         raise InvalidArgument("profiling is off; start the server with --profile-dir")
-    await engine.tracing.switch(on)
+    if failure := await engine.questions.ask(Trace(on)):
+        raise Error(failure)
     await exchange.reply({"tracing": on, "folder": folder})
 
 

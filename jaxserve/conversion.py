@@ -1,0 +1,96 @@
+"""Writes a model as a converted checkpoint: Orbax weights, beside all the small files that serving it needs."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import jax
+import jax.numpy as jnp
+import msgspec
+
+from jaxserve.core.console import progress
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.files import user_path
+from jaxserve.core.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest
+from jaxserve.core.options import Options
+from jaxserve.core.storage import file_sizes
+from jaxserve.front.model import GENERATION_CONFIG, Model, open_model
+from jaxserve.models import orbax_store
+from jaxserve.models.checkpoint import Name
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.quantize import Stored
+from jaxserve.models.sharding import make_mesh
+from jaxserve.models.weights import check_weights, list_targets, open_source
+
+
+def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
+    target = user_path(folder).resolve()
+    _check_target(target, overwrite)
+    model = open_model(options)
+    try:
+        with _in_one_move(target, overwrite) as draft:
+            _write_small_files(model, draft)
+            manifest = _write_weights(model, options, str(draft / WEIGHTS))
+            (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    except Error:
+        raise
+    except (OSError, ValueError) as error:  # TensorStore raises the second, for a full disk too
+        raise InvalidArgument(f"cannot write {folder}: {brief(error)}") from None
+    return manifest
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    """Even when asked, it replaces only what it wrote."""
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target / MANIFEST).exists():
+        raise InvalidArgument(f"{target} exists and is no converted checkpoint; name a new folder")
+    if not overwrite:
+        raise InvalidArgument(f"{target} already holds a checkpoint; name a new folder, or add --overwrite")
+
+
+@contextmanager
+def _in_one_move(target: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder to fill, which takes the target's place only once it is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
+        draft, old = Path(scratch, "new"), Path(scratch, "old")
+        draft.mkdir()
+        yield draft
+        _check_target(target, overwrite)  # it may have been made meanwhile
+        try:
+            if target.exists():
+                target.rename(old)
+            draft.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+def _write_small_files(model: Model, folder: Path) -> None:
+    for name in "config.json", GENERATION_CONFIG:
+        if os.path.exists(model.folder / name):
+            shutil.copyfile(model.folder / name, folder / name)
+    if model.tokenizer:
+        model.tokenizer.save(folder)
+
+
+def _write_weights(model: Model, options: Options, folder: str) -> Manifest:
+    dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
+    source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
+    scheme = spec.quantization if options.quantization == "auto" else options.quantization
+    blueprint = Blueprint(spec, make_mesh(spec, jax.devices("cpu"), 1), dtype, "xla", quantization=scheme)
+    check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
+
+    def tensors() -> Iterator[tuple[Name, Stored]]:
+        for name, shape, _, param, scale in progress(targets, "Converting"):
+            stored = source.read(name, shape)
+            as_it_is = options.dtype == "auto" and scale is None and stored.scale is None
+            yield name, stored if as_it_is else stored.to(param.get_value().dtype)
+
+    orbax_store.save(folder, tensors())
+    return Manifest(FORMAT, scheme, spec.tied_head, dict(sorted(file_sizes(folder).items())))

@@ -1,0 +1,42 @@
+"""Which array and which page table each layer uses, so that pages of one size serve every kind of attention.
+
+A page has room for `pools` layers. Layers with one window are dealt to as many tables as they need, and a request has
+its own pages in each. With a full layer after every two windowed ones:
+
+    layer   0  1  2  3  4  5
+    pool    0  0  0  1  1  1
+    table   0  1  2  0  1  2      windows: (512, 512, None)
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from jaxserve.core.model_spec import ModelSpec
+
+
+class Place(NamedTuple):
+    cache: int  # the pools come first, then each recurrent layer's state
+    table: int
+
+
+class Layout(NamedTuple):
+    pools: int
+    states: int
+    windows: tuple[int | None, ...]  # by table
+    places: tuple[Place, ...]  # by layer
+
+
+def lay_out(spec: ModelSpec) -> Layout:
+    counts = Counter(kind.window for kind in spec.kinds if not kind.recurrent)
+    pools = min(counts.values())
+    windows = tuple(window for window, count in counts.items() for _ in range(-(-count // pools)))
+    places, seen, states = [], Counter[int | None](), 0
+    for kind in spec.kinds:
+        if kind.recurrent:
+            places.append(Place(pools + states, 0))
+            states += 1
+        else:
+            pool, table = divmod(seen[kind.window], windows.count(kind.window))
+            places.append(Place(pool, windows.index(kind.window) + table))
+            seen[kind.window] += 1
+    return Layout(pools, states, windows, tuple(places))

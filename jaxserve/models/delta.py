@@ -1,0 +1,108 @@
+"""The gated delta net: a layer that keeps a state of fixed size for each slot, in place of KV for each token."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxserve.models.layers import Blueprint, Linear, Tokens, Values, inverse_rms
+from jaxserve.models.sharding import TENSOR, partition
+from pallas_kernels.gated_delta import gated_delta
+
+
+class State(NamedTuple):
+    """As of each slot's cursor. A row at position 0 ignores it."""
+
+    tail: Any  # [slots, taps - 1, channels]: the convolution's last inputs
+    memory: Any  # [slots, heads, key_dim, value_dim], in float32
+
+
+STATE_SPLIT = State(partition("slots", "taps", "heads"), partition("slots", "heads"))
+
+
+def describe_state(blueprint: Blueprint, slots: int) -> State:
+    delta = blueprint.spec.delta
+    assert delta
+    return State(
+        blueprint.describe(slots=slots, taps=delta.taps - 1, heads=sum(delta.widths)),
+        blueprint.describe(
+            jnp.float32, slots=slots, heads=delta.heads, key_dim=delta.key_dim, head_dim=delta.value_dim
+        ),
+    )
+
+
+class DeltaNet(nnx.Module):
+    """In each fused weight, a device's share of every part lies together."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        delta, hidden = blueprint.spec.delta, {"hidden": blueprint.spec.hidden_size}
+        assert delta
+        self.blueprint, self.sizes = blueprint, delta
+        channels, values = sum(delta.widths), delta.widths[2]
+        self.inputs = Linear(blueprint, hidden, {"heads": channels + values})  # queries, keys, values, output gates
+        self.rates = Linear(blueprint, hidden, {"heads": 2 * delta.heads}, quantized=False)  # of writing, of forgetting
+        self.convolution = Values(blueprint, heads=channels, one=1, taps=delta.taps)
+        self.log_rate = Values(blueprint, jnp.float32, heads=delta.heads)
+        self.rate_offset = Values(blueprint, jnp.float32, heads=delta.heads)
+        self.gain = Values(blueprint, jnp.float32, head_dim=delta.value_dim)
+        self.output = Linear(blueprint, {"heads": values}, hidden)
+
+    def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
+        """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's real tokens."""
+        by_head, whole = partition("tokens", "heads"), partition()
+        weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
+        output, state = jax.shard_map(
+            self._on_one_device,
+            mesh=self.blueprint.mesh,
+            in_specs=(by_head, by_head, partition("heads"), whole, STATE_SPLIT, whole),
+            out_specs=(by_head, STATE_SPLIT),
+            check_vma=False,
+        )(self.inputs(x), self.rates(x, jnp.float32), weights, self.gain.weight[...], state, tokens)
+        return self.output(output), state
+
+    def _on_one_device(
+        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: Tokens
+    ) -> tuple[Array, State]:
+        sizes, (taps, log_rate, rate_offset) = self.sizes, weights
+        edges = np.cumsum(sizes.widths) // self.blueprint.mesh.shape[TENSOR]
+        mixed, tail = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens)
+        queries, keys, values = jnp.split(jax.nn.silu(mixed), edges[:2], axis=-1)
+        queries, keys = (_unit(part.reshape(len(part), -1, sizes.key_dim)) for part in (queries, keys))
+        vectors = queries * sizes.key_dim**-0.5, keys, values.reshape(len(values), -1, sizes.value_dim)
+
+        writing, forgetting = jnp.split(rates, 2, axis=-1)
+        real = tokens.locate()[2][:, None]  # the others neither write nor forget
+        log_decay = jnp.where(real, -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset), 0)
+        beta = jnp.where(real, jax.nn.sigmoid(writing), 0)
+        queries, keys, values = (part.astype(inputs.dtype) for part in vectors)
+        output, memory = gated_delta(
+            queries, keys, values, log_decay, beta, state.memory, tokens.rows, backend=self.blueprint.delta
+        )
+
+        output = output.astype(jnp.float32)
+        output = (output * inverse_rms(output, self.blueprint.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
+        gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
+        return (output * gate).astype(inputs.dtype), State(tail, memory)
+
+
+def _unit(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
+
+
+def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens) -> tuple[Array, Array]:
+    """Each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail; and new tails."""
+    rows, length = tokens.rows, tails.shape[1]
+    old = jnp.where((rows.position > 0)[:, None, None], tails[rows.slot], 0)
+    lines, first = jnp.concatenate([x, old.reshape(-1, x.shape[1])]), jnp.cumsum(rows.count) - rows.count
+
+    def at(row: Array, index: Array) -> Array:
+        """A row's input. A negative index is in its tail."""
+        return lines[jnp.where(index >= 0, first[row] + index, len(x) + (row + 1) * length + index)]
+
+    row, index, _ = tokens.locate()
+    mixed = sum(at(row, index - length + tap).astype(jnp.float32) * taps[:, tap] for tap in range(length + 1))
+    new = at(jnp.arange(len(first))[:, None], tokens.advance[:, None] + jnp.arange(-length, 0))
+    return jnp.asarray(mixed), tails.at[rows.slot].set(new, mode="drop")  # a spare row names a slot past the end

@@ -1,0 +1,68 @@
+"""A mixture of experts. Tokens are sorted by expert and go through a grouped matmul, so none is ever dropped."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jaxserve.models.grouped import Stack, grouped_matmul
+from jaxserve.models.layers import Blueprint, Linear, Mlp, activate
+from jaxserve.models.matmul import STORED
+from jaxserve.models.sharding import TENSOR, partition
+
+
+class Matrices(nnx.Module):
+    """A `Linear` for each expert. The weight is `[experts, inputs, outputs]`, as `ragged_dot` takes it."""
+
+    def __init__(self, blueprint: Blueprint, experts: int, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        stored = STORED.get(blueprint.quantization)
+        self.weight = blueprint.weight(stored, experts=experts, **inputs, **outputs)
+        self.scale = None if stored is None else blueprint.weight(jnp.float32, experts=experts, **outputs)
+        self.split = partition("experts", *inputs, *outputs), partition("experts", *outputs)
+
+    @property
+    def stack(self) -> Stack:
+        return self.weight[...], None if self.scale is None else self.scale[...]
+
+
+class Mixture(nnx.Module):
+    """Each device has a share of every expert, laid out as in `Mlp`."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        experts, hidden = blueprint.spec.experts, {"hidden": blueprint.spec.hidden_size}
+        assert experts
+        self.blueprint, self.sizes = blueprint, experts
+        self.router = Linear(blueprint, hidden, {"experts": experts.count}, quantized=False)
+        self.experts_up = Matrices(blueprint, experts.count, hidden, {"mlp": 2 * experts.size})
+        self.experts_down = Matrices(blueprint, experts.count, {"mlp": experts.size}, hidden)
+        self.shared = Mlp(blueprint, experts.shared_size) if experts.shared_size else None
+        self.shared_gate = Linear(blueprint, hidden, {"one": 1}, quantized=False) if experts.shared_size else None
+
+    def __call__(self, x: Array, real: Array) -> Array:
+        """A token that is not `real` goes to no expert, and so makes none be read."""
+        weights, chosen = lax.top_k(jax.nn.softmax(self.router(x, jnp.float32)), self.sizes.active)
+        if self.sizes.normalized:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        up, down, whole = self.experts_up, self.experts_down, partition()
+        y = jax.shard_map(
+            self._on_one_device,
+            mesh=self.blueprint.mesh,
+            in_specs=(whole, whole, whole, up.split, down.split),
+            out_specs=whole,
+            check_vma=False,
+        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.stack, down.stack)
+        if self.shared is not None and self.shared_gate is not None:
+            y += (self.shared(x) * jax.nn.sigmoid(self.shared_gate(x, jnp.float32))).astype(x.dtype)
+        return y
+
+    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Stack, down: Stack) -> Array:
+        order = jnp.argsort(chosen.ravel())
+        sizes = (chosen.ravel() == jnp.arange(self.sizes.count)[:, None]).sum(axis=1)
+        on_tpu = self.blueprint.attention == "tpu" or self.blueprint.device.platform == "tpu"
+        multiply = partial(grouped_matmul, sizes=sizes, method=self.blueprint.method(), on_tpu=on_tpu)
+        y = multiply(x[order // self.sizes.active], up)
+        y = multiply(activate(y, self.blueprint.spec.activation, gated=True), down)
+        by_token = y[jnp.argsort(order)].reshape(*chosen.shape, -1)
+        return lax.psum((by_token * weights[..., None]).sum(axis=1).astype(x.dtype), TENSOR)

@@ -1,0 +1,71 @@
+"""The weights of a converted checkpoint: an Orbax checkpoint for the stem and one for each layer.
+
+Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MODULE.weight", "MODULE.scale" or
+"MODULE.bias". These names and shapes are the format, so a change to them needs a new version and a way to read the old.
+"""
+
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from itertools import groupby
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.models.checkpoint import Name, Shape
+from jaxserve.models.quantize import Stored
+
+
+def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
+    """`folder` is absolute, and a layer's tensors come together."""
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        for layer, entries in groupby(tensors, lambda entry: entry[0].layer):
+            tree = {}
+            for name, (values, scale) in entries:
+                tree[_key(name)] = values
+                if scale is not None:
+                    tree[_key(name._replace(kind="scale"))] = np.ascontiguousarray(scale)
+            checkpointer.save(_part(folder, layer), tree)
+
+
+class Converted:
+    """The host holds one layer at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._checkpointer = folder, ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+        self._shapes, self._tensors = cache(self._list), lru_cache(1)(self._restore)
+
+    def check(self, name: Name, shape: Shape) -> None:
+        if (found := self._shapes(name.layer).get(_key(name))) != shape:
+            where = _part(self._folder, name.layer)
+            raise InvalidArgument(f"{_key(name)} in {where} has the shape {found}, but config.json implies {shape}")
+
+    def read(self, name: Name, shape: Shape) -> Stored:
+        tensors, scale = self._tensors(name.layer), _key(name._replace(kind="scale"))
+        return Stored(tensors[_key(name)], tensors.get(scale) if name.kind == "weight" else None)
+
+    def _list(self, layer: int | None) -> dict[str, Shape]:
+        try:
+            tree = self._checkpointer.metadata(_part(self._folder, layer)).item_metadata.tree
+            return {key: tuple(entry.shape) for key, entry in tree.items()}
+        except Exception as error:  # Orbax and TensorStore have no common base for theirs
+            raise self._damaged(layer, error) from None
+
+    def _restore(self, layer: int | None) -> dict[str, np.ndarray]:
+        as_numpy = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in self._shapes(layer)}
+        try:
+            return dict(self._checkpointer.restore(_part(self._folder, layer), restore_args=as_numpy))
+        except Exception as error:
+            raise self._damaged(layer, error) from None
+
+    def _damaged(self, layer: int | None, error: Exception) -> InvalidArgument:
+        where = _part(self._folder, layer)
+        return InvalidArgument(f"{where} is missing or damaged; copy or convert it again ({brief(error, 160)})")
+
+
+def _part(folder: str, layer: int | None) -> str:
+    return f"{folder}/{'stem' if layer is None else f'layer-{layer}'}"
+
+
+def _key(name: Name) -> str:
+    return f"{name.module}.{name.kind}"

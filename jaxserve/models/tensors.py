@@ -1,0 +1,70 @@
+"""Named tensors whose shapes are known before any is read."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.storage import filesystem
+
+DTYPES = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
+DTYPES |= {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn}
+_LABELS = {np.dtype(dtype): label for label, dtype in DTYPES.items()}
+LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    read: Callable[[], np.ndarray]
+
+
+def from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    for name, array in arrays.items():
+        if not isinstance(name, str) or not isinstance(getattr(array, "dtype", None), np.dtype):
+            raise InvalidArgument(f"{brief(name)} must name a JAX or NumPy array, not a {type(array).__name__}")
+    return {
+        name: Tensor(array.shape, _LABELS.get(array.dtype, str(array.dtype)), partial(np.array, array))
+        for name, array in arrays.items()
+    }
+
+
+def from_safetensors(shards: Iterable[str]) -> dict[str, Tensor]:
+    """Each tensor is read as a range of bytes, so the host never holds a shard, and a bucket needs no local copy.
+
+    The safetensors library reads local files only, and gives NumPy no 8-bit floats.
+    """
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        try:
+            tensors |= _list(shard)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InvalidArgument(f"{shard} is damaged or incomplete; fetch it again ({brief(error)})") from None
+    return tensors
+
+
+def _list(shard: str) -> dict[str, Tensor]:
+    system = filesystem(shard)
+    system.invalidate_cache()
+    size, body = system.size(shard), 8 + int.from_bytes(system.cat_file(shard, start=0, end=8), "little")
+    if body > min(size, LONGEST_HEADER):
+        raise ValueError("its header runs past its end")
+
+    def read(start: int, end: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.frombuffer(system.cat_file(shard, start=body + start, end=body + end), DTYPES[dtype]).reshape(shape)
+
+    tensors = {}
+    for name, entry in json.loads(system.cat_file(shard, start=8, end=body)).items():
+        if name == "__metadata__":
+            continue
+        (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+        length = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize if dtype in DTYPES else end - start
+        if not 0 <= start <= start + length == end <= size - body:
+            raise ValueError(f"it does not hold all of {name}")
+        tensors[name] = Tensor(shape, dtype, partial(read, start, end, dtype, shape))
+    return tensors

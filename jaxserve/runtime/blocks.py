@@ -1,0 +1,38 @@
+"""Cuts the layers into the runs that one program computes."""
+
+from itertools import batched
+from typing import NamedTuple
+
+from jaxserve.core.layout import Place, lay_out
+from jaxserve.core.model_spec import ModelSpec
+
+CPU_BLOCK = 3
+
+
+class Block(NamedTuple):
+    layers: tuple[int, ...]
+    caches: list[int]  # that they use, each once
+    tables: list[int]
+    places: tuple[Place, ...]  # by layer, as indices into those two
+    variant: int  # blocks that share it share a program
+
+
+def block_size(spec: ModelSpec, on_cpu: bool) -> int:
+    """A CPU compiles slowly and dispatches cheaply, so it calls a short program many times, one for each kind of layer.
+
+    An accelerator is the other way round, and gets all the layers in one.
+    """
+    most = spec.layers if not on_cpu else CPU_BLOCK if len(set(spec.kinds)) == 1 else 1
+    return max(size for size in range(1, most + 1) if spec.layers % size == 0)
+
+
+def cut_blocks(spec: ModelSpec, size: int) -> list[Block]:
+    kinds, everywhere, blocks = spec.kinds, lay_out(spec).places, []
+    variants: dict[object, int] = {}
+    for layers in batched(range(spec.layers), size):
+        used = [everywhere[layer] for layer in layers]
+        caches, tables = sorted({place.cache for place in used}), sorted({place.table for place in used})
+        places = tuple(Place(caches.index(cache), tables.index(table)) for cache, table in used)
+        variant = variants.setdefault((places, *(kinds[layer] for layer in layers)), len(variants))
+        blocks.append(Block(layers, caches, tables, places, variant))
+    return blocks

@@ -1,0 +1,46 @@
+"""New weights for a model that is serving. All that can be refused is refused here, before any tensor is replaced."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.families import FAMILIES
+from jaxserve.core.messages import Weights
+from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.checkpoint import HEAD, Published, Source
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.tensors import from_arrays
+from jaxserve.models.weights import Target, check_weights, has_own_head, open_source
+
+NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the rest of a wrapper's weights
+
+
+def accept_update(
+    new: Weights | Mapping[str, Any], targets: Sequence[Target], blueprint: Blueprint
+) -> tuple[Sequence[Target], Source]:
+    """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together."""
+    spec = blueprint.spec
+    source: Source
+    if isinstance(new, Weights):
+        source, settled = open_source(new, spec, 0, blueprint.dtype)
+        unties = spec.tied_head and not settled.tied_head
+    else:
+        source = Published(from_arrays(new), FAMILIES[spec.family].names)
+        unties = spec.tied_head and has_own_head(source, spec)
+        targets = _named(source, targets, spec)
+    if unties:
+        raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
+    check_weights(targets, source)
+    return targets, source
+
+
+def _named(source: Published, targets: Sequence[Target], spec: ModelSpec) -> list[Target]:
+    keys = [set(chain(*source.keys(target.name, target.shape))) for target in targets]
+    known = set().union(*keys, source.keys(HEAD, ())[0])
+    known |= {scale for key in known if (scale := source.scale_of(key))}
+    if unknown := [key for key in source.tensors if key not in known and not key.startswith(NOT_TEXT)]:
+        raise InvalidArgument(f"this {spec.family} model has no tensor {unknown[0]}")
+    if not (named := [target for target, own in zip(targets, keys, strict=True) if own & source.tensors.keys()]):
+        raise InvalidArgument("the update has none of this model's tensors")
+    return named

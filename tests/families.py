@@ -1,0 +1,61 @@
+"""A tiny model of each family. `make_families.py` has transformers save them, with what it computes from them."""
+
+import json
+from pathlib import Path
+
+from tests.tiny import PROMPT, VOCAB
+
+FOLDER = Path(__file__).parent / "data/families"
+PROMPTS = PROMPT[:29], PROMPT[:14] + PROMPT[:9], PROMPT[30:]
+OUTPUT = 40
+
+_SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "max_position_embeddings": 128}
+_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": 2}
+_DENSE = _SIZES | {"intermediate_size": 24}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_ROPE = {"rope_type": "default", "rope_theta": 500.0}
+_YARN = _ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "num_key_value_heads": 1,
+    "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_VISION = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
+_TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4}
+
+CONFIGS = {
+    "qwen2": _DENSE
+    | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "rope_parameters": _YARN},
+    "qwen3": _DENSE | {"head_dim": 16, "tie_word_embeddings": True},
+    "mistral3": {
+        "text_config": _DENSE | {"model_type": "mistral", "sliding_window": 6},
+        "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 4},
+        "tie_word_embeddings": False,
+    },
+    "gemma3": {
+        "text_config": _DENSE
+        | {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 5, "query_pre_attn_scalar": 5}
+        | {"rope_theta": 500.0, "rope_local_base_freq": 40.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        "vision_config": _TOWER,
+        "mm_tokens_per_image": 4,
+    },
+    "mixtral": _DENSE | {"num_local_experts": 4, "intermediate_size": 12},
+    "qwen3_moe": _DENSE | _EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "qwen3_5": {"text_config": _DENSE | _HYBRID, "vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {
+        "text_config": _SIZES | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 10},
+        "vision_config": _QWEN_VISION,
+    },
+}
+
+
+def expected(family):
+    """For each prompt: its `prompt_logprobs`, and its greedy `tokens` with their `logprobs`."""
+    return json.loads((FOLDER / family / "expected.json").read_text())["prompts"]

@@ -1,0 +1,118 @@
+"""`jaxserve convert`, and serving what it wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from jaxserve import LLM, InvalidArgument, SamplingParams
+from jaxserve.conversion import convert
+from jaxserve.core.options import Options
+from jaxserve.front.model import open_model
+from jaxserve.models import orbax_store
+from tests import families, tiny
+
+VERSION_1 = Path(__file__).parent.parent / "data/format-1"  # never made again: every release must open it as it is
+SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "page_size": 4, "num_pages": 20, "dtype": "float32"}
+PARAMS = SamplingParams(max_tokens=4, temperature=0, prompt_logprobs=0)
+
+
+def scores(folder, prompt=families.PROMPTS[0], **options):
+    with LLM(folder, **options or SIZES) as llm:
+        return [entry.logprob for entry in llm.generate([prompt], PARAMS)[0].prompt_logprobs[1:]]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(VERSION_1, tmp_path / "copy"))
+
+
+@pytest.mark.slow
+def test_version_1_opens_whole():
+    """It is the tiny Qwen3.5 with experts, in int8, with the byte tokenizer."""
+    found = scores(VERSION_1, **SIZES, tensor_parallel_size=2)
+    assert found == scores(families.FOLDER / "qwen3_5_moe", **SIZES, quantization="int8", tensor_parallel_size=2)
+    np.testing.assert_allclose(found, scores(VERSION_1, **SIZES, quantization="none"), atol=2e-3)  # multiplied out
+    chat = open_model(Options(model=str(VERSION_1))).tokenizer.describe()["chat_template"]
+    assert chat == tiny.TEMPLATE
+
+
+@pytest.mark.slow
+def test_the_command_writes_all_that_serving_needs_for_any_mesh(tmp_path, monkeypatch):
+    from jaxserve.cli import main
+
+    source = tiny.write_variant(tmp_path / "source", "tied_with_another_head")
+    (source / "generation_config.json").write_text('{"temperature": 0.25}')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    assert main(["convert", "source", "a folder/out", "--chat-template", "{{ messages[0].content }}!"]) == 0
+    monkeypatch.undo()
+    shutil.rmtree(source)
+    folder = (tmp_path / "a folder/out").rename(tmp_path / "moved")
+    model = open_model(Options(model=str(folder)))
+    assert model.defaults.temperature == 0.25 and model.tokenizer.describe()["chat_template"].endswith("!")
+    found = scores(folder, tiny.PROMPT, **tiny.OPTIONS, tensor_parallel_size=4)
+    np.testing.assert_allclose(found, tiny.expected_logprobs("tied_with_another_head"), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_it_overwrites_only_its_own_and_only_when_asked(tiny_llama, copy, tmp_path):
+    options, before = Options(model=str(tiny_llama), quantization="fp8"), files(tmp_path)
+    with pytest.raises(InvalidArgument, match="add --overwrite"):
+        convert(options, str(copy), overwrite=False)
+    for other in tmp_path, copy / "config.json":
+        with pytest.raises(InvalidArgument, match="no converted checkpoint"):
+            convert(options, str(other), overwrite=True)
+    assert files(tmp_path) == before
+    convert(options, str(copy), overwrite=True)
+    assert open_model(Options(model=str(copy))).start.spec.quantization == "fp8"
+    assert list(tmp_path.iterdir()) == [copy] and not (copy / "weights/layer-2").exists()
+    assert str(orbax_store.Converted(str(copy / "weights"))._restore(0)["mlp.up.weight"].dtype) == "float8_e4m3fn"
+
+
+@pytest.mark.parametrize(("fault", "seen"), [(OSError, InvalidArgument), (KeyboardInterrupt, KeyboardInterrupt)])
+def test_a_failed_conversion_leaves_everything_as_it_was(tiny_llama, copy, tmp_path, monkeypatch, fault, seen):
+    def save(folder, tensors):
+        Path(folder, "stem").mkdir(parents=True)
+        raise fault
+
+    before = files(tmp_path)
+    monkeypatch.setattr(orbax_store, "save", save)
+    for target in copy, tmp_path / "new":
+        with pytest.raises(seen):
+            convert(Options(model=str(tiny_llama)), str(target), overwrite=True)
+    assert files(tmp_path) == before and list(tmp_path.iterdir()) == [copy]
+
+
+def test_truncated_damaged_or_newer_checkpoint_is_named(copy):
+    largest = max(
+        (path for path in (copy / "weights").rglob("*") if path.is_file()), key=lambda one: one.stat().st_size
+    )
+    manifest, content = json.loads((copy / "jaxserve.json").read_text()), largest.read_bytes()
+    for change, reason in (
+        (lambda: largest.write_bytes(bytes(len(content))), "is missing or damaged"),
+        (lambda: largest.write_bytes(content[:100]), f"truncated: .*{largest.name} has 100 bytes of {len(content)}"),
+        (largest.unlink, f"truncated: .*{largest.name} is missing"),
+        (lambda: (copy / "jaxserve.json").write_text(json.dumps(manifest | {"files": 1})), "is damaged"),
+        (lambda: (copy / "jaxserve.json").write_text('{"format_version": 2}'), "format version 2, .* upgrade"),
+        ((copy / "jaxserve.json").unlink, "truncated: jaxserve.json is missing"),
+    ):
+        change()
+        with pytest.raises(InvalidArgument, match=reason):
+            LLM(copy, **SIZES)
+
+
+def test_maxtext_checkpoint_is_refused_with_the_command_that_converts_it(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        tree = {"params": {"params": {"token_embedder": {"embedding": np.ones((4, 2))}}}}
+        manager.save(0, args=ocp.args.Composite(items=ocp.args.PyTreeSave(tree)))
+    for folder in tmp_path, tmp_path / "0", tmp_path / "0/items":
+        with pytest.raises(InvalidArgument, match=r"MaxText.* maxtext\.checkpoint_conversion\.to_huggingface"):
+            LLM(folder)

@@ -1,0 +1,138 @@
+"""Quantized weights and KV, against transformers' float32 logprobs and against NumPy."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from jaxserve import LLM, SamplingParams
+from jaxserve.core.options import Options
+from jaxserve.front.model import open_model
+from jaxserve.models.checkpoint import Name
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.grouped import grouped_matmul
+from jaxserve.models.layers import Blueprint
+from jaxserve.models.matmul import STORED, Method, matmul
+from jaxserve.models.quantize import Stored
+from jaxserve.models.sharding import make_mesh, total_bytes
+from jaxserve.models.weights import open_source
+from jaxserve.runtime.caches import one_page
+from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
+from tests import families, tiny
+
+FP8 = jnp.float8_e4m3fn
+ERRORS = {"int8": 0.012, "w8a8": 0.016, "fp8": 0.05}  # of a product; rounding normal values gives about two thirds
+
+
+def error(found, expected):
+    return np.linalg.norm(np.asarray(found, np.float32) - expected) / np.linalg.norm(expected)
+
+
+def blueprint(config, **settings):
+    spec = tiny.spec_of(config)
+    return Blueprint(spec, make_mesh(spec, jax.devices(), 1), jnp.dtype(jnp.bfloat16), "xla", **settings)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("scheme", STORED)
+def test_a_token_s_product_is_close_and_the_same_in_any_batch(scheme, on_cpu):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40, 64)).astype("f") * np.logspace(-3, 3, 40, dtype="f")[:, None]
+    weight = random.normal(size=(48, 64)).astype("f") * np.linspace(0.1, 3, 48, dtype="f")[:, None]
+    x[1], x[2], weight[0] = np.nan, 0, 0
+    multiply = jax.jit(lambda x: matmul(x, *Stored(weight).to(STORED[scheme]), None, Method(on_cpu, scheme=scheme)))
+    together, alone = np.asarray(multiply(x)), np.asarray(multiply(x[:1]))
+    assert np.isnan(together[1]).all() and not together[2].any() and not together[3:, 0].any()
+    assert 1e-3 < np.mean([error(together[row], weight @ x[row]) for row in range(3, 40)]) < ERRORS[scheme]
+    assert error(alone, together[:1]) < 1e-5
+
+
+@pytest.mark.parametrize(("scheme", "on_tpu"), [("none", False), ("none", True), ("w8a8", True)])
+def test_grouped_matmul_drops_no_line_and_reads_no_idle_expert(scheme, on_tpu):
+    random, sizes = np.random.default_rng(0), np.array([0, 37, 1, 0, 9, 0], np.int32)
+    x, weights = random.normal(size=(50, 64)).astype("f"), random.normal(size=(6, 5, 64)).astype("f")
+    expected = np.einsum("li,loi->lo", x[:47], weights.repeat(sizes, axis=0))
+    values, scale = Stored(weights).to(STORED.get(scheme, "float32"))
+    if scale is not None or not on_tpu:  # a CPU's `ragged_dot` would read them
+        (values if scale is None else scale)[sizes == 0] = np.nan
+    stack = jax.tree.map(jnp.asarray, (values.swapaxes(1, 2), scale))
+    found = grouped_matmul(
+        jnp.asarray(x), stack, sizes=jnp.asarray(sizes), method=Method(True, scheme=scheme), on_tpu=on_tpu
+    )
+    assert error(found[:47], expected) < ERRORS.get(scheme, 1e-6) and not found[47:].any()
+
+
+@pytest.mark.parametrize("scheme", STORED)
+@pytest.mark.parametrize("config", [LLAMA_8B, PUBLISHED["qwen3_5_moe"]], ids=["dense", "hybrid_experts"])
+def test_layers_take_at_most_55_hundredths_of_their_bytes(config, scheme):
+    config = config | {"num_hidden_layers": 4}
+    quantized, whole = (total_bytes(Decoder(blueprint(config, quantization=one)).layers) for one in (scheme, "none"))
+    assert quantized <= 0.55 * whole
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_pool_holds_19_tenths_of_the_tokens_even_with_heads_of_64(kind):
+    small, whole = (total_bytes(one_page(blueprint(SMALL, kv_dtype=dtype), 16)) for dtype in (STORED[kind], None))
+    assert whole >= 1.9 * small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options", "most"),
+    [
+        ("gemma3", {"quantization": "int8", "kv_cache_dtype": "int8", "num_pages": 40, "tensor_parallel_size": 2}, 0.1),
+        ("qwen2", {"quantization": "w8a8", "tensor_parallel_size": 2}, 0.1),
+        ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.3),
+    ],
+)
+def test_logprobs_move_a_little_and_not_with_a_swap(family, options, most):
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "page_size": 4, "num_pages": 24, "dtype": "float32"}
+    with LLM(families.FOLDER / family, **sizes | options, preemption="swap", swap_space=0.01) as llm:
+        params = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
+        (scored,) = llm.generate(families.PROMPTS[:1], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        first, _, _, again = (llm.generate([families.PROMPTS[0]], params, cache_salt=salt)[0] for salt in "abca")
+        assert again.usage.cached_tokens and llm._stepper.engine.scheduler.stats().pages_swapped_in
+    moved = np.subtract(
+        [one.logprob for one in scored.prompt_logprobs[1:]], families.expected(family)[0]["prompt_logprobs"]
+    )
+    assert 1e-3 < np.abs(moved).mean() < most
+    assert again.token_ids == first.token_ids
+
+
+def tensors_of(kind):
+    group = {"weights": {"type": kind, "num_bits": 8, "strategy": "channel"}, "input_activations": {"num_bits": 8}}
+    return {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("published", "scheme", "block", "suffix"),
+    [
+        (tensors_of("int"), "w8a8", (1, 32), "_scale"),
+        (tensors_of("float"), "fp8", (1, 32), "_scale"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8", (64, 32), "_scale"),
+        ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 8]}, "fp8", (32, 8), "_scale_inv"),
+    ],
+    ids=["w8a8", "fp8_by_channel", "fp8_by_tensor", "fp8_by_block"],
+)
+def test_published_weights_are_read_with_their_scales(tmp_path, published, scheme, block, suffix):
+    random, weights, expected = np.random.default_rng(0), tiny.make_weights(), []
+    for part in "gate", "up":
+        key = f"model.layers.1.mlp.{part}_proj.weight"
+        weights[key] = random.integers(-128, 128, (48, 32)).astype(STORED[scheme])
+        scale = random.uniform(1, 2, (-(-48 // block[0]), 32 // block[1])).astype(jnp.bfloat16)
+        weights[key + suffix] = scale.reshape(()) if scale.size == 1 else scale
+        expected.append(weights[key].astype("f") * np.kron(scale.astype("f"), np.ones(block, "f"))[:48])
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA | {"quantization_config": published}))
+
+    start = open_model(Options(model=str(tmp_path))).start
+    source, spec = open_source(start.weights, start.spec, 0, "float32")
+    source.check(Name("mlp.up", 1), (96, 32))
+    stored = source.read(Name("mlp.up", 1), (96, 32))
+    assert spec.quantization == scheme
+    np.testing.assert_array_equal(stored.widened(), np.concatenate(expected))
+    loss = error(stored.to(STORED[scheme]).widened(), stored.widened())
+    assert 0 < loss < 0.04 if block[1] < 32 else loss == 0  # only blocks are rounded again

@@ -1,0 +1,136 @@
+"""New weights for a running model, and sleep."""
+
+import asyncio
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve import LLM, AsyncClient, Error, InvalidArgument, SamplingParams
+from jaxserve.core.outputs import join
+from jaxserve.front.updates import resolve
+from scripts.bench.server import Server
+from tests import tiny
+
+OLD = tiny.make_weights()
+NEW = {name: np.roll(values, 1, axis=0) for name, values in OLD.items()}
+QUERY = "model.layers.0.self_attn.q_proj.weight"
+PARAMS = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True)
+
+
+def answer(llm):
+    return llm.generate([tiny.PROMPT], PARAMS)[0]
+
+
+@pytest.fixture(scope="module")
+def tokens(tiny_llama, tmp_path_factory):
+    """Of models that were loaded with the old weights and with the new."""
+    folders = tiny_llama, tiny.write_model(tmp_path_factory.mktemp("new"), weights=NEW)
+    old, new = (answer(LLM(folder, **tiny.OPTIONS)).token_ids for folder in folders)
+    assert old != new
+    return old, new
+
+
+@pytest.mark.slow
+def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama, tokens):
+    arrays = {name: jnp.asarray(values) for name, values in NEW.items()}
+    llm = LLM(tiny_llama, **tiny.OPTIONS, devices=jax.devices()[2:])
+    runner = llm._stepper.engine.keeper
+    assert runner.caches[0].devices() == set(jax.devices()[2:])
+    stream = llm.stream(tiny.PROMPT, PARAMS)
+    first = next(stream)
+    llm.update_weights(arrays)
+    output = answer(llm)
+    assert (join([first, *stream]).token_ids, output.token_ids, output.usage.cached_tokens) == (*tokens, 0)
+
+    pool = runner.caches[0]
+    llm.sleep()
+    assert pool.is_deleted()
+    with pytest.raises(Error, match="wake_up"):
+        answer(llm)
+    for part in "layers.0", "layers.1", "embed", "model.norm", "lm_head":  # as a trainer sends them, some at a time
+        llm.update_weights({name: values for name, values in OLD.items() if part in name})
+    llm.wake_up()
+    assert answer(llm).token_ids == tokens[0]
+    llm.sleep()
+    llm.wake_up()
+    assert (answer(llm).usage.cached_tokens, runner.compilations_after_warmup) == (0, 0)
+
+
+@pytest.mark.slow
+def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
+    llm = LLM(tiny_llama, **tiny.OPTIONS)
+    answer(llm)
+    for update, reason in (
+        (NEW | {"model.norm.weight": np.ones(5)}, r"norm.weight: the weights have \(5,\)"),
+        (NEW | {QUERY: np.ones(())}, "q_proj"),
+        (NEW | {"model.layers.2.mlp.up_proj.weight": np.ones(1)}, "has no tensor layers.2.mlp"),
+        (NEW | {QUERY: NEW[QUERY].astype(int)}, "is int64"),
+        (NEW | {QUERY: [1.0]}, "JAX or NumPy array, not a list"),
+        ({QUERY: NEW[QUERY]}, "no tensor layers.0.self_attn.k_proj"),
+        ({}, "none of this model's tensors"),
+        (tiny.write_model(tmp_path, tiny.LLAMA | {"rope_theta": 9.0}, NEW), "another model: its rope"),
+    ):
+        with pytest.raises(InvalidArgument, match=reason):
+            llm.update_weights(update)
+    output = answer(llm)
+    assert (output.token_ids, output.usage.cached_tokens) == (tokens[0], 32)
+
+
+@pytest.mark.slow
+def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(tiny_llama, tokens, tmp_path):
+    tiny.write_model(tmp_path / "new", weights=NEW)
+    tiny.write_model(tmp_path / "wrong", weights=NEW | {"model.norm.weight": np.ones(5, "f")})
+
+    async def run(server):
+        async with AsyncClient(server.address, timeout=120) as client:
+
+            async def ask():
+                return (await client.generate([tiny.PROMPT], PARAMS))[0]
+
+            with pytest.raises(InvalidArgument, match=r"norm\.weight"):
+                await client.update_weights("wrong")
+            assert (await ask()).token_ids == tokens[0]
+
+            stream = client.stream(tiny.PROMPT, PARAMS)
+            chunks = [await anext(stream)]
+            server.engine.suspend()
+            update = asyncio.create_task(client.update_weights("new"))
+            await asyncio.sleep(1)
+            later = asyncio.create_task(ask())
+            await asyncio.sleep(0.2)
+            server.engine.resume()
+            assert join(chunks + [chunk async for chunk in stream]).token_ids == tokens[0]
+            await update
+            assert ((await later).token_ids, (await later).usage.cached_tokens) == (tokens[1], 0)
+            assert (await client.stats()).compilations_after_warmup == 0
+
+            shutil.rmtree(tmp_path / "first")
+            server.engine.suspend()
+            resumed = asyncio.create_task(ask())
+            await asyncio.sleep(0.2)
+            server.engine.kill()
+            assert (await resumed).token_ids == tokens[1]
+
+    first = shutil.copytree(tiny_llama, tmp_path / "first")
+    with Server(first, *tiny.flags(tiny.OPTIONS), "--allow-weight-updates", tmp_path) as server:
+        asyncio.run(run(server))
+
+
+def test_a_path_stays_under_the_allowed_folder(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/link").symlink_to(tmp_path)
+    folder = str((tmp_path / "a").resolve())
+    assert resolve("step/../1", folder) == resolve(f"{folder}/1", folder) == f"{folder}/1"
+    assert resolve("1", "gs://b/a/") == resolve("gs://b/a/1/", "gs://b/a") == "gs://b/a/1"
+    for path, allowed, code in (
+        *((path, folder, "PERMISSION_DENIED") for path in ("..", "link", f"{folder}b", "/")),
+        *((path, "gs://b/a", "PERMISSION_DENIED") for path in ("../c", "gs://b/ab", "gs://c/a", "/tmp")),
+        *((path, folder, "INVALID_ARGUMENT") for path in ("", "a\0", "a" * 5000)),
+        ("1", None, "FAILED_PRECONDITION"),
+    ):
+        with pytest.raises(Error) as caught:
+            resolve(path, allowed)
+        assert caught.value.code == code
