@@ -1,9 +1,13 @@
 """The gated delta rule of linear-attention layers, over decodes and prompt chunks in one flat batch."""
 
+from importlib import import_module
+from types import ModuleType
+
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.gated_delta import reference
+from pallas_kernels.gated_delta import launches, reference
 from pallas_kernels.gated_delta.layout import Tokens
 from pallas_kernels.paged_attention import Rows
 
@@ -38,9 +42,27 @@ def gated_delta(
     """
     if reason := unsupported(backend, keys.shape[2], values.shape[2], values.dtype):
         raise ValueError(f"{backend} gated delta rule {reason}")
-    return reference.advance(Tokens(queries, keys, values, log_decay, beta), state, rows)
+    batch = Tokens(queries, keys, values, log_decay, beta)
+    if backend == "xla":
+        return reference.advance(batch, state, rows)
+    kernels, interpret = _kernels(backend)
+    return launches.advance(batch, state, rows, kernels=kernels, interpret=interpret)
 
 
 def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike) -> str | None:
     """Why the backend cannot take this shape, such as "needs heads of 128, not 16", or None."""
-    return None if backend == "xla" else "has no kernel"
+    if backend == "xla":
+        return None
+    kernels, interpret = _kernels(backend)
+    for size in key_dim, value_dim:
+        if size != kernels.DIM:
+            return f"needs heads of {kernels.DIM}, not {size}"
+    if (name := jnp.dtype(dtype).name) not in (names := kernels.dtypes(interpret=interpret)):
+        return f"needs {' or '.join(names)}, not {name}"
+    return None
+
+
+def _kernels(backend: str) -> tuple[ModuleType, bool]:
+    """The kernels' module, imported on first use since Pallas is slow to load, and whether to interpret them."""
+    platform = backend.removesuffix("-interpret")
+    return import_module(f"{__name__}.{platform}"), platform != backend

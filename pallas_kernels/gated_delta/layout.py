@@ -1,8 +1,13 @@
 """How a ragged batch is cut up. Every backend reads the batch through this file.
 
-tokens   [ row 0: a decode | row 1: a prompt                  | row 2: a decode | padding ]
-decodes  [ run 0           |                                  | run 1           |
-chunks                     | run 0, first | run 1 | run 2, last |
+    tokens           | a decode | a prompt                                | a decode | padding |
+    decodes          | 0        |                                         | 1        |
+    prompts                     | 0                                       |
+    chunks                      | 0                | 1                | 2 |
+    blocks           |                  |                  |                  |                |
+    aligned chunks              | 0     | 1                | 2            |
+
+The kernels take aligned chunks. Each lies in one block of the batch, so they read tokens where they are.
 """
 
 from typing import NamedTuple
@@ -31,20 +36,35 @@ class Runs(NamedTuple):
     count: Array  # type: ignore[assignment]
     position: Array  # of the first; at 0 the state starts from zeros
 
+    @property
+    def used(self) -> Array:
+        return jnp.count_nonzero(self.count).astype(jnp.int32)
+
 
 def list_decodes(rows: Rows, tokens: int) -> Runs:
     """A run for each row of one token."""
-    return _cut(rows, rows.count == 1, 1, min(tokens, len(rows.count)))
+    return _cut(rows, rows.count == 1, tokens, 0, min(tokens, len(rows.count)))
 
 
-def list_chunks(rows: Rows, tokens: int, size: int) -> Runs:
+def list_prompts(rows: Rows, tokens: int) -> Runs:
+    """A run for each longer row."""
+    return _cut(rows, rows.count > 1, tokens, 0, min(tokens // 2, len(rows.count)))
+
+
+def list_chunks(rows: Rows, tokens: int, size: int, *, aligned: bool) -> Runs:
     """The longer rows, in order, in runs of at most `size` tokens."""
-    return _cut(rows, rows.count > 1, size, min(tokens // 2, len(rows.count) + tokens // size))
+    lead = _starts(rows) % size if aligned else 0
+    return _cut(rows, rows.count > 1, size, lead, min(tokens // 2, len(rows.count)) + (tokens - 1) // size)
 
 
-def _cut(rows: Rows, chosen: Array, size: int, capacity: int) -> Runs:
-    row, index, used = expand(jnp.where(chosen, -(-rows.count // size), 0), jnp.arange(capacity))
-    skipped = index * size
-    token = (jnp.cumsum(rows.count) - rows.count)[row] + skipped
-    fields = rows.slot[row], token, jnp.minimum(rows.count[row] - skipped, size), rows.position[row] + skipped
+def _starts(rows: Rows) -> Array:
+    return jnp.cumsum(rows.count) - rows.count
+
+
+def _cut(rows: Rows, chosen: Array, size: int, lead: Array | int, capacity: int) -> Runs:
+    """Cut the `chosen` rows into runs of `size`, but for a row's first, which is `lead` tokens short."""
+    lead = jnp.broadcast_to(lead, chosen.shape)
+    row, index, used = expand(jnp.where(chosen, -(-(lead + rows.count) // size), 0), jnp.arange(capacity))
+    first, end = (jnp.clip(edge * size - lead[row], 0, rows.count[row]) for edge in (index, index + 1))
+    fields = rows.slot[row], _starts(rows)[row] + first, end - first, rows.position[row] + first
     return Runs(*(jnp.where(used, values, 0).astype(jnp.int32) for values in fields))

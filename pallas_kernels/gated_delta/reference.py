@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_decodes
+from pallas_kernels.gated_delta.triangle import invert
 from pallas_kernels.paged_attention import Rows
 
 CHUNK = 32
@@ -26,6 +27,7 @@ CHUNK = 32
 type Form = Callable[[Tokens, Array], tuple[Array, Array]]
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @jax.jit  # so that a model's layers share one trace
@@ -35,7 +37,7 @@ def advance(batch: Tokens, state: Array, rows: Rows) -> tuple[Array, Array]:
     results = _sweep(_recurrent, 1, list_decodes(rows, tokens), batch, (jnp.zeros(batch.values.shape), state))
     if tokens > 1:
         size = min(CHUNK, tokens)
-        results = _sweep(_chunked, size, list_chunks(rows, tokens, size), batch, results)
+        results = _sweep(_chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
     return results[0].astype(batch.values.dtype), results[1]
 
 
@@ -55,7 +57,7 @@ def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Arra
         output = output.at[token].set(new.swapaxes(0, 1), mode="drop")
         return output, lax.dynamic_update_index_in_dim(state, after, run.slot, 0)
 
-    return lax.fori_loop(0, jnp.count_nonzero(runs.count), turn, results)
+    return lax.fori_loop(0, runs.used, turn, results)
 
 
 def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
@@ -69,35 +71,20 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
 
 def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
     """Several tokens, `[heads, tokens, ...]`."""
-    lower = jnp.tri(own.beta.shape[1])
+    line, column = jnp.indices(own.beta.shape[1:] * 2)
+    lower = (line >= column).astype(jnp.float32)
     # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
     between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
     decay, beta = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None], own.beta[..., None]
     recalled, read = _read(own, decay, state)
     overlap = beta * between * _einsum("hik,hjk->hij", own.keys, own.keys)
-    written = _einsum("hij,hjv->hiv", _invert(overlap), beta * (own.values - recalled))
-    output = read + _einsum("hij,hjv->hiv", between * _einsum("hik,hjk->hij", own.queries, own.keys), written)
-    return output, decay[:, -1:] * state + _einsum("hki,hiv->hkv", own.keys.swapaxes(1, 2) * between[:, -1:], written)
+    inverse = invert(overlap, line, column, _matmul)
+    written = _matmul(inverse, beta * (own.values - recalled))
+    output = read + _matmul(between * _einsum("hik,hjk->hij", own.queries, own.keys), written)
+    return output, decay[:, -1:] * state + _matmul(own.keys.swapaxes(1, 2) * between[:, -1:], written)
 
 
 def _read(own: Tokens, decay: Array, state: Array) -> list[Array]:
     """What the keys, and what the queries, find in the decayed state."""
-    both = _einsum("hik,hkv->hiv", jnp.concatenate([own.keys, own.queries], axis=1), state)
+    both = _matmul(jnp.concatenate([own.keys, own.queries], axis=1), state)
     return [decay * half for half in jnp.split(both, 2, axis=1)]
-
-
-def _invert(overlap: Array) -> Array:
-    """The inverse of `I + tril(overlap, -1)`, from those of its diagonal blocks, which double in size.
-
-    A series in powers of `overlap` takes as many products, but where keys repeat its terms grow huge and cancel.
-    """
-    size = overlap.shape[1]
-    line, column = jnp.indices((size, size))
-
-    def corners(level: int) -> Array:
-        return jnp.where((line > column) & ((line ^ column) >> level == 1), overlap, 0)
-
-    inverse = jnp.eye(size) - corners(0)
-    for level in range(1, (size - 1).bit_length()):
-        inverse -= _einsum("hij,hjk->hik", _einsum("hij,hjk->hik", inverse, corners(level)), inverse)
-    return inverse

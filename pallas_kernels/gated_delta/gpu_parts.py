@@ -1,0 +1,88 @@
+"""What the GPU kernels share: their sizes, their operands, and small stages. A thread block is one warpgroup."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+type Ref = Any  # Pallas has no public type that covers a sliced or swizzled reference
+
+DIM = 128
+HALF = 64  # of a state's columns, which never mix; that is 64 registers a thread
+CHUNK = 64  # the height of a wgmma
+SWIZZLE_BYTES = 128
+
+
+class Blocks(NamedTuple):
+    """A batch of whole blocks, in global memory."""
+
+    queries: Ref  # [tokens, key_heads * DIM]
+    keys: Ref
+    values: Ref  # [tokens, heads * DIM]
+    sums: Ref  # [heads, tokens] of the log decay, from the start of a token's chunk to after the token
+    beta: Ref  # [heads, tokens]
+
+    def key_lanes(self, head: Array) -> pl.Slice:
+        return span(lax.div(head, self.values.shape[1] // self.keys.shape[1]), DIM)
+
+
+def span(index: Array, size: int) -> pl.Slice:
+    return pl.Slice(index * size, size)
+
+
+def swizzled(dtype: DTypeLike, *shape: int) -> Ref:
+    unit = 8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
+    tiling, swizzle = plgpu.TilingTransform(unit), plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def iota(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), axis, layout=plgpu.Layout.WGMMA)
+
+
+def load_along(axis: int, vector: Ref) -> Array:
+    """From global memory, to the threads that hold its entries of a matrix's `axis`."""
+    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+
+def spread(axis: int, vector: Array, shape: tuple[int, int] = (CHUNK, CHUNK)) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), plgpu.Layout.WGMMA)
+
+
+def starting_state(stored: Array, position: Array) -> Array:
+    """Mosaic cannot select between matrices by a scalar, so the position is spread over one."""
+    return jnp.where(jnp.full(stored.shape, position) == 0, 0.0, stored)
+
+
+def publish(buffer: Ref, matrix: Array) -> Ref:
+    """Put a matrix where matmuls and copies can read it."""
+    buffer[...] = matrix.astype(buffer.dtype)
+    plgpu.commit_smem()
+    return buffer
+
+
+def matmul(left: Ref, right: Ref) -> Array:
+    def product(sums: Ref) -> Array:
+        plgpu.wgmma(sums, left, right)
+        return sums[...]  # reading the accumulator awaits the matmul
+
+    return pl.run_scoped(product, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def send_lines(buffer: Ref, target: Ref, lanes: pl.Slice, token: Array, count: Array) -> None:
+    """Start copying a chunk's lines of a block. The others belong to other thread blocks.
+
+    A copy's size is fixed when it is compiled, so there is one for each bit of `count`.
+    """
+
+    def send(size: int) -> None:
+        first = token + (count & -(2 * size))
+        lines = buffer.at[pl.ds(lax.rem(first, CHUNK), size)]
+        plgpu.copy_smem_to_gmem(lines, target.at[pl.ds(first, size), lanes])
+
+    for bit in range(CHUNK.bit_length()):
+        pl.when(count & (1 << bit) != 0)(partial(send, 1 << bit))

@@ -1,0 +1,130 @@
+"""The GPU kernel that takes half of a head's state through a prompt's chunks. The state stays in float32 registers.
+
+    chunk n + 1   Q, K, V, and `gpu_solve.py`'s writes and scores   ->   the other stage of shared memory
+    chunk n       U = writes (V - d * K S)
+                  output = d * Q S + scores U
+                  S = d[-1] * S + K' (D[-1] * U)
+    chunk n - 1   its output lines                                  ->   global memory
+
+A block's other lines belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.gated_delta import gpu_parts as parts
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Ref, matmul, publish, span
+from pallas_kernels.gated_delta.layout import Runs
+
+STAGES = 2
+
+
+class Stage(NamedTuple):
+    """What is fetched for a chunk."""
+
+    queries: Ref
+    keys: Ref
+    values: Ref
+    writes: Ref
+    scores: Ref
+
+
+class Scratch(NamedTuple):
+    """144 KiB of shared memory."""
+
+    stages: Stage  # [STAGES, CHUNK, ...] each
+    state: Ref  # rounded, as a matmul's factor
+    factor: Ref  # each of the others in turn
+    output: Ref  # not swizzled, so that a copy may start at any line
+    arrived: Ref  # [STAGES] barriers
+
+
+def scratch(dtype: DTypeLike) -> Scratch:
+    return Scratch(
+        Stage(*(parts.swizzled(dtype, STAGES, CHUNK, width) for width in (DIM, DIM, HALF, CHUNK, CHUNK))),
+        parts.swizzled(dtype, DIM, HALF),
+        parts.swizzled(dtype, CHUNK, HALF),
+        plgpu.SMEM((CHUNK, HALF), dtype),
+        plgpu.Barrier(num_arrivals=len(Stage._fields), num_barriers=STAGES),
+    )
+
+
+def kernel(
+    number: Array,
+    row: Runs,
+    head: Array,
+    half: Array,
+    blocks: Blocks,
+    solved: Ref,
+    places: Ref,
+    output: Ref,
+    scratch: Scratch,
+) -> None:
+    first_block, end_block = lax.div(row.token, CHUNK), lax.div(row.token + row.count - 1, CHUNK) + 1
+    place, lanes = places.at[row.slot, head, :, span(half, HALF)], span(head * (DIM // HALF) + half, HALF)
+    sources = Stage(
+        (blocks.queries, blocks.key_lanes(head)),
+        (blocks.keys, blocks.key_lanes(head)),
+        (blocks.values, lanes),
+        (solved, span(2 * head, CHUNK)),
+        (solved, span(2 * head + 1, CHUNK)),
+    )
+
+    def step(block: Array, state: Array) -> Array:
+        pl.when(block + 1 < end_block)(lambda: _fetch(sources, block + 1, scratch))
+        token, end = jnp.maximum(row.token, block * CHUNK), jnp.minimum(row.token + row.count, (block + 1) * CHUNK)
+        sums, total = parts.load_along(0, blocks.sums.at[head, span(block, CHUNK)]), blocks.sums[head, end - 1]
+        lines = token - block * CHUNK, end - block * CHUNK
+        result, state = _advance(_await(block, lines, scratch), lines, sums, total, state, scratch)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        parts.send_lines(publish(scratch.output, result), output, lanes, token, end - token)
+        return state
+
+    _fetch(sources, first_block, scratch)
+    stored = plgpu.load(place, layout=plgpu.Layout.WGMMA, optimized=False)
+    place[...] = lax.fori_loop(first_block, end_block, step, parts.starting_state(stored, row.position))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _fetch(sources: Stage, block: Array, scratch: Scratch) -> None:
+    """The stage is free, since publishing a chunk's output is a fence after all that the chunk read."""
+    side = lax.rem(block, STAGES)
+    for (array, lanes), ring in zip(sources, scratch.stages, strict=True):
+        plgpu.copy_gmem_to_smem(array.at[span(block, CHUNK), lanes], ring.at[side], scratch.arrived.at[side])
+
+
+def _await(block: Array, lines: tuple[Array, Array], scratch: Scratch) -> Stage:
+    side = lax.rem(block, STAGES)
+    plgpu.barrier_wait(scratch.arrived.at[side])
+    stage = Stage(*(ring.at[side] for ring in scratch.stages))
+
+    @pl.when(lines[1] - lines[0] < CHUNK)
+    def _() -> None:
+        publish(stage.keys, _only(lines, stage.keys[...]))
+
+    return stage
+
+
+def _advance(
+    stage: Stage, lines: tuple[Array, Array], sums: Array, total: Array, state: Array, scratch: Scratch
+) -> tuple[Array, Array]:
+    """A chunk's output and the state after it, from the running `sums` of its log decay and their `total`."""
+
+    def times(left: Ref, right: Array) -> Array:
+        return matmul(left, publish(scratch.factor, _only(lines, right)))
+
+    so_far, to_end = parts.spread(0, jnp.exp(sums)), parts.spread(0, jnp.exp(total - sums))
+    rounded = publish(scratch.state, state)
+    written = times(stage.writes, stage.values[...].astype(jnp.float32) - so_far * matmul(stage.keys, rounded))
+    state = jnp.exp(total) * state + times(stage.keys.transpose((1, 0)), to_end * written)
+    return so_far * matmul(stage.queries, rounded) + times(stage.scores, written), state
+
+
+def _only(lines: tuple[Array, Array], matrix: Array) -> Array:
+    line = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 0, layout=plgpu.Layout.WGMMA)
+    return jnp.where((line >= lines[0]) & (line < lines[1]), matrix, 0)

@@ -1,0 +1,83 @@
+"""The GPU kernel for the part of a chunk that needs no state, so that all chunks can do it at once.
+
+It gives each token a line of two matrices, whose columns are the tokens of its block:
+
+                 writes = (I + beta * tril(K K' * D, -1))^-1 * beta    scores = tril(Q K' * D)
+    other row    not stored
+    token 0      . . x . . . .                                         . . x . . . .
+    token 1      . . x x . . .                                         . . x x . . .
+    token 2      . . x x x . .                                         . . x x x . .
+    other row    not stored
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.gated_delta import gpu_parts as parts
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks, Ref
+from pallas_kernels.gated_delta.layout import Runs
+from pallas_kernels.gated_delta.triangle import invert
+
+
+class Scratch(NamedTuple):
+    """64 KiB of shared memory."""
+
+    queries: Ref
+    keys: Ref
+    left: Ref  # the factors of the inverse's products
+    right: Ref
+    writes: Ref  # these two are not swizzled, so that a copy may start at any line
+    scores: Ref
+    arrived: Ref
+
+
+class Gates(NamedTuple):
+    """Of a block's tokens, spread over a matrix."""
+
+    sums: Array
+    beta: Array
+
+
+def scratch(dtype: DTypeLike) -> Scratch:
+    # No factor is much above 1, so float16 has the range, and three more bits than bfloat16.
+    factor = parts.swizzled(jnp.float16 if dtype == jnp.bfloat16 else dtype, CHUNK, CHUNK)
+    block, result = parts.swizzled(dtype, CHUNK, DIM), plgpu.SMEM((CHUNK, CHUNK), dtype)
+    return Scratch(block, block, factor, factor, result, result, plgpu.Barrier(num_arrivals=2))
+
+
+def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, scratch: Scratch) -> None:
+    def product(left: Array, right: Array) -> Array:
+        scratch.left[...] = left.astype(scratch.left.dtype)
+        return parts.matmul(scratch.left, parts.publish(scratch.right, right))
+
+    def send(buffer: Ref, side: int, matrix: Array) -> None:
+        parts.publish(buffer, jnp.where(own, matrix, 0.0))
+        parts.send_lines(buffer, solved, parts.span(2 * head + side, CHUNK), run.token, run.count)
+
+    tokens = parts.span(lax.div(run.token, CHUNK), CHUNK)
+    # Copies stand between the two loads of each gate. Otherwise Mosaic makes them one, which cannot have both layouts.
+    by_line = _load_gates(0, blocks, head, tokens)
+    for source, buffer in (blocks.queries, scratch.queries), (blocks.keys, scratch.keys):
+        plgpu.copy_gmem_to_smem(source.at[tokens, blocks.key_lanes(head)], buffer, scratch.arrived)
+    by_column = _load_gates(1, blocks, head, tokens)
+    line, column, first = parts.iota(0), parts.iota(1), lax.rem(run.token, CHUNK)
+    # Other rows may hold NaN, so what they reach is replaced, never multiplied by zero.
+    own = (column >= first) & (column <= line) & (line < first + run.count)
+    between, turned = jnp.exp(by_line.sums - by_column.sums), scratch.keys.transpose((1, 0))
+
+    plgpu.barrier_wait(scratch.arrived)
+    send(scratch.scores, 1, between * parts.matmul(scratch.queries, turned))
+    overlap = jnp.where(own, by_line.beta * between * parts.matmul(scratch.keys, turned), 0.0)
+    send(scratch.writes, 0, invert(overlap, line, column, product) * by_column.beta)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _load_gates(axis: int, blocks: Blocks, head: Array, tokens: pl.Slice) -> Gates:
+    return Gates(
+        *(parts.spread(axis, parts.load_along(axis, ref.at[head, tokens])) for ref in (blocks.sums, blocks.beta))
+    )
