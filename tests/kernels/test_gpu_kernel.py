@@ -9,10 +9,21 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged_attention import Rows, View, gpu, gpu_kernel, gpu_work, paged_attention
+from pallas_kernels.paged_attention import (
+    Rows,
+    View,
+    gpu,
+    gpu_kernel,
+    gpu_work,
+    paged_attention,
+    pool_shapes,
+    unsupported,
+)
 from pallas_kernels.paged_attention.layout import cut_tiles, write_cells
 from pallas_kernels.paged_attention.samples import sample_batch
+from tests.kernels.dense import assert_same, dense
 
+FP8 = jnp.float8_e4m3fn
 SHAPE = {"heads": 2, "kv_heads": 1, "head_dim": 64, "page_size": 32, "dtype": jnp.float32}
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -27,8 +38,8 @@ def races(run):
     return interpret_pallas_call.get_races().races_found
 
 
-def attend(backend, sample):
-    return jax.jit(paged_attention, static_argnames="backend")(*sample, backend=backend)
+def assert_is_dense_attention(sample):
+    assert_same(jax.jit(paged_attention, static_argnames="backend")(*sample, backend="gpu-interpret"), dense(sample))
 
 
 @interpreted
@@ -41,12 +52,11 @@ def test_kernel_has_no_race():
 
 @interpreted
 @pytest.mark.slow
-def test_warpgroups_that_share_blocks_have_no_race_and_match_the_xla_version(capfd):
+def test_warpgroups_that_share_blocks_have_no_race_and_give_dense_attention(capfd):
     # A full tile, and one that leaves the second warpgroup a single token. Each has four blocks with ragged ends. The
     # decode is split, and goes through the other launch.
     sample = sample_batch([(700, 1), (450, 97)], **SHAPE | {"page_size": 64}, view=View(window=340))
-    for actual, expected in zip(attend("gpu-interpret", sample)[:2], attend("xla", sample)[:2], strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=2e-5, equal_nan=False)
+    assert_is_dense_attention(sample)
     jax.effects_barrier()
     assert "RACE DETECTED" not in capfd.readouterr().out
 
@@ -132,42 +142,47 @@ def test_race_check_catches_a_missing_fence(fenced):
 
 @interpreted
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "page_size"), [(7, 8), (33, 24), (64, 128)])
-def test_odd_groups_and_pages_match_the_xla_version(group, page_size):
-    sample = sample_batch([(125, 11), (70, 1)], **SHAPE | {"heads": group, "page_size": page_size})
-    for actual, expected in zip(attend("gpu-interpret", sample)[:2], attend("xla", sample)[:2], strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=2e-5, equal_nan=False)
-
-
-@interpreted
-@pytest.mark.slow
-def test_block_that_ends_past_the_page_table_stays_inside_it():
-    """The interpreter raises on a read out of bounds."""
-    sample = sample_batch([(71, 1)], **SHAPE | {"page_size": 8})
-    full = sample._replace(rows=sample.rows._replace(page_table=sample.rows.page_table[:, :9]))
-    np.testing.assert_allclose(attend("gpu-interpret", full)[0], attend("xla", full)[0], atol=2e-5, equal_nan=False)
+@pytest.mark.parametrize(("group", "page_size", "kv_dtype"), [(7, 8, None), (33, 24, jnp.int8), (64, 128, FP8)])
+def test_odd_groups_and_pages_give_dense_attention_and_stay_inside_the_page_table(group, page_size, kv_dtype):
+    """Unless pages are whole blocks, the last block ends past the table. The interpreter raises on a read there."""
+    spans = [(126, 64 // group + 2), (70, 1)]  # more than a tile, over the edge of a block
+    sample = sample_batch(spans, **SHAPE | {"heads": group, "page_size": page_size}, kv_dtype=kv_dtype)
+    assert_is_dense_attention(sample._replace(rows=sample.rows._replace(page_table=sample.rows.page_table[:, :-1])))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tokens", "heads", "kv_heads", "head_dim", "page_size", "view", "dtype"),
+    ("tokens", "heads", "kv_heads", "head_dim", "page_size", "view", "dtype", "kv_dtype"),
     [
-        *((2048, 32, 8, 128, page_size, View(), jnp.bfloat16) for page_size in (8, 16, 32, 64, 128, 256)),
-        (128, 32, 8, 128, 64, View(), jnp.bfloat16),
-        (1, 32, 8, 128, 64, View(), jnp.bfloat16),
-        (128, 32, 8, 128, 16, View(stride=4, window=4096), jnp.bfloat16),
-        (2048, 9, 3, 64, 16, View(), jnp.bfloat16),
-        (128, 12, 12, 64, 32, View(), jnp.float16),
-        (2048, 8, 4, 256, 64, View(window=1024), jnp.bfloat16),
+        (2048, 32, 8, 128, 8, View(), "bfloat16", None),
+        (2048, 32, 8, 128, 16, View(), "bfloat16", "float8_e4m3fn"),
+        (2048, 32, 8, 128, 64, View(), "bfloat16", "int8"),
+        (2048, 32, 8, 128, 256, View(), "bfloat16", None),
+        (1, 32, 8, 128, 64, View(), "bfloat16", None),
+        (128, 32, 8, 128, 16, View(stride=4, window=4096), "bfloat16", None),
+        (2048, 9, 3, 64, 16, View(), "bfloat16", None),
+        (2048, 9, 3, 64, 32, View(), "float16", "int8"),
+        (128, 12, 12, 64, 32, View(), "float16", None),
+        (128, 12, 12, 64, 8, View(), "float16", "float8_e4m3fn"),
+        (2048, 8, 4, 256, 64, View(window=1024), "bfloat16", None),
+        (2048, 8, 4, 256, 128, View(window=1024), "bfloat16", "int8"),
     ],
 )
-def test_kernel_lowers_for_cuda(tokens, heads, kv_heads, head_dim, page_size, view, dtype):
+def test_kernel_lowers_for_cuda(tokens, heads, kv_heads, head_dim, page_size, view, dtype, kv_dtype):
+    """Lowering checks the limit on shared memory too."""
     per_row = jax.ShapeDtypeStruct((min(tokens, 256),), jnp.int32)
     rows = Rows(per_row, per_row, per_row, jax.ShapeDtypeStruct((256, 8192), jnp.int32))
     queries = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
-    pool = jax.ShapeDtypeStruct((4096, kv_heads, page_size, 2 * head_dim), dtype)
+    pool = pool_shapes(4096, kv_heads, page_size, head_dim, kv_dtype or dtype)
     traced = gpu.attend.trace(queries, pool, rows, view, head_dim**-0.5, interpret=False)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_int8_needs_pages_whose_scales_fill_an_aligned_copy():
+    reason = "needs a page size that is a multiple of 32 for a pool of int8, not 16"
+    assert unsupported("gpu", 4, 128, 16, jnp.bfloat16, kv_dtype=jnp.int8) == reason
+    assert unsupported("gpu", 4, 128, 32, jnp.bfloat16, kv_dtype=jnp.int8) is None
+    assert unsupported("gpu", 4, 128, 8, jnp.bfloat16, kv_dtype=FP8) is None
 
 
 def test_scale_that_would_turn_the_mask_round_is_refused():

@@ -13,10 +13,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.paged_attention import Rows, View, paged_attention, unsupported
+from pallas_kernels.paged_attention import Rows, View, paged_attention, pool_shapes, unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
+from tests.kernels.dense import assert_same, dense
 from tests.tpu import TOPOLOGIES, abstract_mesh, tpu_devices
 
+FP8 = jnp.float8_e4m3fn
 SHAPE = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": jnp.float32}
 # Each core gets several tiles of each sweep, and tiles of one, two and three blocks.
 BUSY = [(1100, 1), (0, 1), (500, 140), (0, 0), (30, 1), (7, 2), (64, 1), (0, 3), (1030, 2), (5, 1)]
@@ -28,15 +30,9 @@ STRICT = pltpu.InterpretParams(
 )
 
 
-def run(backend, sample):
+def run(sample):
     with jax.default_matmul_precision("highest"):
-        return jax.block_until_ready(jax.jit(functools.partial(paged_attention, backend=backend))(*sample))
-
-
-def assert_same(actual, expected):
-    for one, other in zip(actual[:2], expected[:2], strict=True):
-        np.testing.assert_allclose(one, other, atol=2e-5, rtol=2e-5, equal_nan=False)
-    np.testing.assert_array_equal(actual[2], expected[2])
+        return jax.block_until_ready(jax.jit(functools.partial(paged_attention, backend="tpu-interpret"))(*sample))
 
 
 def faults(capsys):
@@ -45,13 +41,18 @@ def faults(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("view", [View(), View(offset=2, stride=3, window=2)], ids=["causal", "tiles_with_no_cells"])
-def test_two_cores_neither_race_nor_leave_a_copy_unawaited(view, capsys):
-    sample = sample_batch(BUSY, **SHAPE, view=view)
+@pytest.mark.parametrize(
+    "changes",
+    # Three patches share a page's scales, and a batch of patches ends among them.
+    [{"kv_dtype": jnp.int8, "page_size": 24}, {"view": View(offset=2, stride=3, window=2)}],
+    ids=["causal_with_scales", "tiles_with_no_cells"],
+)
+def test_two_cores_neither_race_nor_leave_a_copy_unawaited(changes, capsys):
+    sample = sample_batch(BUSY, **SHAPE | changes)
     with pltpu.force_tpu_interpret_mode(STRICT):
-        actual = run("tpu-interpret", sample)
+        actual = run(sample)
     assert faults(capsys) == set()
-    assert_same(actual, run("xla", sample))
+    assert_same(actual, dense(sample))
 
 
 @pytest.mark.parametrize(
@@ -84,44 +85,38 @@ def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
 @pytest.mark.parametrize(
     ("spans", "changes"),
     [
-        ([(530, 1), (505, 20)], {"page_size": 4}),
-        ([(800, 1), (370, 20)], {"page_size": 48, "heads": 14}),
-        ([(40, 1), (3, 40)], {"heads": 48, "kv_heads": 3}),
-        ([(3, 140)], {"page_size": 4, "heads": 1, "kv_heads": 1}),
+        ([(530, 1), (505, 20), (3, 140)], {"page_size": 4, "heads": 1, "kv_heads": 1}),
+        ([(800, 1), (370, 20), (3, 40)], {"page_size": 48, "heads": 21, "kv_heads": 3, "kv_dtype": FP8}),
     ],
-    ids=["table_in_two_pieces", "pages_of_48_and_groups_of_7", "heads_in_three_turns", "write_in_two_batches"],
+    ids=["table_in_two_pieces_and_write_in_two_batches", "fp8_pages_of_48_and_groups_of_7_in_three_turns"],
 )
-def test_kernel_matches_the_xla_version_across_its_own_boundaries(spans, changes, capsys):
+def test_kernel_is_dense_attention_across_its_own_boundaries(spans, changes, capsys):
     sample = sample_batch(spans, **SHAPE | changes)
-    assert_same(run("tpu-interpret", sample), run("xla", sample))
+    assert_same(run(sample), dense(sample))
     assert faults(capsys) == set()
 
 
 @pytest.mark.slow
-def test_the_last_cell_of_a_131072_token_table_is_read_in_bounds():
-    sample = sample_batch([(131071, 1), (131068, 4)], **SHAPE | {"heads": 2, "kv_heads": 1}, view=View(window=40))
-    sample = sample._replace(rows=sample.rows._replace(page_table=sample.rows.page_table[:, :8192]))
-    assert_same(run("tpu-interpret", sample), run("xla", sample))
-
-
-@pytest.mark.slow
-def test_layers_run_in_one_program_with_heads_split_over_devices(capsys):
+def test_layers_with_heads_split_over_devices_read_the_last_cell_of_a_131072_token_table(capsys):
+    """The interpreter raises on a read out of bounds."""
     mesh, by_head = Mesh(jax.devices()[:2], ("heads",)), P(None, "heads")
-    *arrays, rows, _ = sample_batch([(40, 1), (3, 9)], **SHAPE)
-    arguments = *jax.device_put(arrays, NamedSharding(mesh, by_head)), jax.device_put(rows, NamedSharding(mesh, P()))
+    sample = sample_batch([(63, 1), (55, 9)], **SHAPE, kv_dtype=jnp.int8, view=View(window=40))
+    # The window never reaches the earlier pages, so the pool need not have them.
+    table = np.pad(sample.rows.page_table[:, :4], ((0, 0), (8188, 0)), "edge")
+    sample = sample._replace(rows=sample.rows._replace(position=sample.rows.position + 8188 * 16, page_table=table))
+    arrays = jax.device_put(sample[:4], NamedSharding(mesh, by_head))
+    arguments = *arrays, jax.device_put(sample.rows, NamedSharding(mesh, P()))
+    attention = functools.partial(paged_attention, view=sample.view, backend="tpu-interpret")
+    layer = jax.shard_map(attention, mesh=mesh, in_specs=(*[by_head] * 4, P()), out_specs=by_head, check_vma=False)
 
-    def two_layers(backend):
-        attention = functools.partial(paged_attention, backend=backend)
-        layer = jax.shard_map(attention, mesh=mesh, in_specs=(*[by_head] * 4, P()), out_specs=by_head, check_vma=False)
+    def model(queries, keys, values, pool, rows):
+        queries, _, pool = layer(queries, keys, values, pool, rows)
+        return layer(queries, keys, values, pool, rows)
 
-        def model(queries, keys, values, pool, rows):
-            queries, _, pool = layer(queries, keys, values, pool, rows)
-            return layer(queries, keys, values, pool, rows)
-
-        with jax.default_matmul_precision("highest"):
-            return jax.jit(model).lower(*arguments).compile()(*arguments)
-
-    assert_same(two_layers("tpu-interpret"), two_layers("xla"))
+    with jax.default_matmul_precision("highest"):
+        actual = jax.jit(model).lower(*arguments).compile()(*arguments)
+    queries, _, pool = dense(sample)
+    assert_same(actual, dense(sample._replace(queries=queries, pool=pool)))
     assert faults(capsys) == set()
 
 
@@ -131,21 +126,38 @@ def test_pages_that_do_not_fill_registers_are_refused_on_hardware_only():
     assert unsupported("tpu-interpret", 4, 128, 8, jnp.bfloat16) is None
 
 
+@pytest.mark.parametrize(("kv_dtype", "least"), [("int8", 128), ("float8_e4m3fn", 32)])
+def test_8_bit_pools_need_larger_pages_on_hardware(kv_dtype, least):
+    reason = f"needs a page size that is a multiple of {least} for a pool of {kv_dtype}, not {least // 2}"
+    assert unsupported("tpu", 4, 128, least // 2, jnp.bfloat16, kv_dtype=kv_dtype) == reason
+    assert unsupported("tpu", 4, 128, least, jnp.bfloat16, kv_dtype=kv_dtype) is None
+
+
 def test_float16_and_huge_pages_are_refused():
     assert unsupported("tpu", 4, 128, 16, jnp.float16) == "needs bfloat16 or float32, not float16"
     assert unsupported("tpu", 4, 128, 512, jnp.bfloat16) == "needs a page size of at most 256, not 512"
 
 
 def lower_for(
-    mesh, *, heads=32, kv_heads=8, head_dim=128, tokens=2048, page_size=16, dtype=jnp.bfloat16, **view_options
+    mesh,
+    *,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    tokens=2048,
+    page_size=16,
+    dtype=jnp.bfloat16,
+    kv_dtype=None,
+    **view_options,
 ):
     """`paged_attention` for 256 rows of up to 131,072 tokens, and the donated pool of about 1 GiB that it takes."""
 
     def array(*shape, dtype=jnp.int32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
 
-    page = kv_heads, page_size, 2 * head_dim
-    pool = array(2**30 // (math.prod(page) * jnp.dtype(dtype).itemsize), *page, dtype=dtype)
+    page, kv_dtype = (kv_heads, page_size, head_dim), jnp.dtype(kv_dtype or dtype)
+    shapes = pool_shapes(2**29 // (math.prod(page) * kv_dtype.itemsize), *page, kv_dtype)
+    pool = jax.tree.map(lambda leaf: array(*leaf.shape, dtype=leaf.dtype), shapes)
     fresh = [array(tokens, count, head_dim, dtype=dtype) for count in (heads, kv_heads, kv_heads)]
     rows = Rows(array(256), array(256), array(256), array(256, 131072 // page_size))
     step = jax.jit(functools.partial(paged_attention, backend="tpu"), donate_argnums=3)
@@ -153,6 +165,7 @@ def lower_for(
         return step.trace(*fresh, pool, rows, View(array(), **view_options)).lower(lowering_platforms=("tpu",)), pool
 
 
+IN_PLACE = {"parameter", "bitcast", "get-tuple-element"}
 V5E, V5P, V6E, TPU7X = TOPOLOGIES
 COMPILES = {
     "llama_8b": (V6E, {}),
@@ -164,6 +177,17 @@ COMPILES = {
     "stride_and_window": (V5E, {"heads": 8, "kv_heads": 2, "tokens": 16, "stride": 4, "window": 4096}),
     "float32": (V5P, {"heads": 4, "kv_heads": 1, "tokens": 16, "page_size": 8, "dtype": jnp.float32}),
 }
+EIGHT_BIT_SHAPES = {
+    V5E: {"heads": 9, "kv_heads": 3, "head_dim": 64, "tokens": 200},
+    V5P: {"heads": 8, "kv_heads": 2, "tokens": 16, "stride": 4, "window": 4096, "dtype": jnp.float32},
+    V6E: {},
+    TPU7X: {"heads": 8, "kv_heads": 4, "head_dim": 256, "tokens": 128, "page_size": 256},
+}
+COMPILES |= {
+    f"{kv_dtype}_on_{topology}": (topology, {"kv_dtype": kv_dtype, "page_size": least} | shape)
+    for kv_dtype, least in (("int8", 128), ("float8_e4m3fn", 32))
+    for topology, shape in EIGHT_BIT_SHAPES.items()
+}
 
 
 @pytest.mark.slow
@@ -171,10 +195,12 @@ COMPILES = {
 def test_kernel_lowers_to_one_mosaic_call_that_writes_the_pool_itself(case):
     topology, options = COMPILES[case]
     lowered, pool = lower_for(abstract_mesh(topology), **options)
-    text, pool_type = lowered.as_text(), "x".join(map(str, pool.shape))
+    text = lowered.as_text()
     assert text.count("@tpu_custom_call") == 1
-    assert set(re.findall(rf"(stablehlo\.\w+).*<{pool_type}x", text)) == {"stablehlo.custom_call"}
-    assert "output_tuple_indices = [2], operand_index = 2" in text
+    for index, leaf in enumerate(jax.tree.leaves(pool), start=2):
+        leaf_type = "x".join(map(str, leaf.shape))
+        assert set(re.findall(rf"(stablehlo\.\w+).*<{leaf_type}x", text)) == {"stablehlo.custom_call"}
+        assert f"output_tuple_indices = [{index}], operand_index = {index}" in text
 
 
 @pytest.mark.slow
@@ -184,9 +210,12 @@ def test_real_compiler_takes_the_kernel_and_updates_the_pool_in_place(case):
     lowered, pool = lower_for(Mesh(tpu_devices(topology)[:1], ("device",)), **options)
     compiled = lowered.compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
-    assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
+    assert memory.alias_size_in_bytes == sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pool))
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
     results = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
-    pool_sized = {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == pool.size}
-    assert "parameter" in pool_sized <= {"parameter", "bitcast", "get-tuple-element"}
+    lines, *scales = jax.tree.leaves(pool)
+    pool_sized = {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == lines.size}
+    assert "parameter" in pool_sized <= IN_PLACE
+    for leaf in scales:  # by shape, since the batch's own arrays may be as large
+        assert {operation for shape, operation in results if shape == ",".join(map(str, leaf.shape))} <= IN_PLACE
     assert re.search(r'"cost_estimate":\{"flops":"[1-9]', text)
