@@ -3,18 +3,15 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import jax
 import jax.numpy as jnp
-import msgspec
 
 from jaxserve.core.console import progress
+from jaxserve.core.destinations import open_destination
 from jaxserve.core.errors import Error, InvalidArgument, brief
-from jaxserve.core.files import user_path
-from jaxserve.core.manifest import FORMAT, MANIFEST, WEIGHTS, Manifest
+from jaxserve.core.manifest import FORMAT, Manifest
 from jaxserve.core.options import Options
 from jaxserve.core.storage import file_sizes
 from jaxserve.front.model import GENERATION_CONFIG, Model, open_model
@@ -28,47 +25,17 @@ from jaxserve.models.weights import check_weights, list_targets, open_source
 
 
 def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
-    target = user_path(folder).resolve()
-    _check_target(target, overwrite)
-    model = open_model(options)
+    def fill(small: Path, weights: str) -> Manifest:
+        _write_small_files(model, small)
+        return _write_weights(model, options, weights)
+
+    destination, model = open_destination(folder, overwrite), open_model(options)
     try:
-        with _in_one_move(target, overwrite) as draft:
-            _write_small_files(model, draft)
-            manifest = _write_weights(model, options, str(draft / WEIGHTS))
-            (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        return destination.write(fill)
     except Error:
         raise
     except (OSError, ValueError) as error:  # TensorStore raises the second, for a full disk too
         raise InvalidArgument(f"cannot write {folder}: {brief(error)}") from None
-    return manifest
-
-
-def _check_target(target: Path, overwrite: bool) -> None:
-    """Even when asked, it replaces only what it wrote."""
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not (target / MANIFEST).exists():
-        raise InvalidArgument(f"{target} exists and is no converted checkpoint; name a new folder")
-    if not overwrite:
-        raise InvalidArgument(f"{target} already holds a checkpoint; name a new folder, or add --overwrite")
-
-
-@contextmanager
-def _in_one_move(target: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder to fill, which takes the target's place only once it is whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
-        draft, old = Path(scratch, "new"), Path(scratch, "old")
-        draft.mkdir()
-        yield draft
-        _check_target(target, overwrite)  # it may have been made meanwhile
-        try:
-            if target.exists():
-                target.rename(old)
-            draft.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
 
 
 def _write_small_files(model: Model, folder: Path) -> None:

@@ -1,25 +1,22 @@
-"""Finds a model's files, in a local folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a local folder, in a bucket or on the Hugging Face Hub."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from jaxserve.core import manifest
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import read_json_object, user_path
-from jaxserve.core.manifest import MANIFEST, check_whole, read_manifest
+from jaxserve.core.files import read_json_object, read_text, user_path
+from jaxserve.core.manifest import MANIFEST, Manifest, check_whole, parse_manifest
 from jaxserve.core.messages import Weights
-from jaxserve.core.storage import file_sizes
+from jaxserve.core.storage import bucket_url, file_sizes, read_whole
+from jaxserve.front.small_copies import copy_here
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-]
+TOKENIZER_FILES, SMALL_FILES = manifest.TOKENIZER_FILES, [*manifest.SMALL_FILES, INDEX]
 MAXTEXT = (
     "{} is an Orbax checkpoint that `jaxserve convert` did not write. If it is MaxText's, whose weights are stacked "
     "and permuted, convert it with `python -m maxtext.checkpoint_conversion.to_huggingface model_name=NAME "
@@ -31,11 +28,32 @@ class Repository:
     """`folder` has every file but the weights, which are fetched only once the rest has been accepted."""
 
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
-        self.name, self.folder = name, user_path(name)
-        self._cache = download_dir and user_path(download_dir)
+        self.name, self._cache = name, user_path(download_dir) if download_dir else None
+        self.manifest: Manifest | None = None
+        self._remote = False  # whether it is on the Hub
+        self._listed: dict[str, int] = {}  # a bucket's files
+        if url := bucket_url(name):
+            self._open_bucket(url)
+        else:
+            self._open_folder(revision)
+
+    def _open_bucket(self, url: str) -> None:
+        self._listed = file_sizes(url)
+        if not self._listed:
+            raise InvalidArgument(f"there is no folder {url}: its bucket has nothing under that name")
+        self._refuse_others_orbax()
+        self._root = url
+        if MANIFEST in self._listed:
+            self.manifest = parse_manifest(read_whole(f"{url}/{MANIFEST}"), self.name)
+            if self.manifest.content:
+                self._root = f"{url}/{self.manifest.content}"
+                self._listed = file_sizes(self._root)  # the manifest may be newer than the first listing
+        self.folder = copy_here(self._root, self._listed.keys() & SMALL_FILES, self._cache)
+
+    def _open_folder(self, revision: str | None) -> None:
+        name = self.name
+        self.folder = user_path(name)
         self._remote = not self.folder.is_dir()
-        if "://" in name:
-            raise InvalidArgument(f"cannot load {name}: give a local folder or a Hugging Face id, not a URL")
         if self.folder.is_file():
             raise InvalidArgument(f"{name} is a file; give the folder that holds the model's config.json")
         if self._remote and (name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -48,22 +66,30 @@ class Repository:
                 found = snapshot_download(name, revision=revision, cache_dir=self._cache, allow_patterns=SMALL_FILES)
             self.folder = Path(found)
         self._refuse_others_orbax()
-        self.manifest = read_manifest(self.folder, name)
+        if (self.folder / MANIFEST).exists():
+            self.manifest = parse_manifest(read_text(self.folder / MANIFEST), name)
+            self.folder /= self.manifest.content
+        self._root = str(self.folder.resolve())
+
+    def _has(self, *patterns: str) -> bool:
+        if self._listed:
+            return any(PurePosixPath("/", name).match(f"/{pattern}") for name in self._listed for pattern in patterns)
+        return any(path for pattern in patterns for path in self.folder.glob(pattern))
 
     def _refuse_others_orbax(self) -> None:
         """Its root, a step's folder or that one's `items` may be given. A config.json beside it does not help."""
-        marks = (f"{above}{mark}" for above in ("", "*/", "*/*/") for mark in ("_CHECKPOINT_METADATA", "_METADATA"))
-        ours = any((self.folder / name).exists() for name in (MANIFEST, WEIGHTS, INDEX))
-        if ours or not any(path for mark in marks for path in self.folder.glob(mark)):
+        if self._has(MANIFEST, WEIGHTS, INDEX):
             return
-        if (self.folder / manifest.WEIGHTS / "stem").exists():
+        if self._has(f"{manifest.WEIGHTS}/stem/*", f"conversion-*/{manifest.WEIGHTS}/stem/*"):
             raise InvalidArgument(f"{self.name} is truncated: {MANIFEST} is missing; copy or convert it again")
-        raise InvalidArgument(MAXTEXT.format(self.name))
+        marks = (f"{above}{mark}" for above in ("", "*/", "*/*/") for mark in ("_CHECKPOINT_METADATA", "_METADATA"))
+        if self._has(*marks):
+            raise InvalidArgument(MAXTEXT.format(self.name))
 
     def weights(self) -> Weights:
         if self.manifest is None:
             return Weights(shards=self._shards())
-        folder = str(self.folder.resolve() / manifest.WEIGHTS)
+        folder = f"{self._root}/{manifest.WEIGHTS}"
         check_whole(self.manifest, file_sizes(folder), self.name)
         return Weights(orbax=folder)
 
@@ -73,10 +99,10 @@ class Repository:
         if (self.folder / INDEX).exists():
             weight_map = read_json_object(self.folder / INDEX).get("weight_map")
             if not isinstance(weight_map, dict):
-                raise InvalidArgument(f"{self.folder / INDEX} has no weight_map")
+                raise InvalidArgument(f"{self._root}/{INDEX} has no weight_map")
             names = sorted(set(map(str, weight_map.values())))
         for number, name in enumerate(names, start=1):
-            if (self.folder / name).exists():
+            if name in self._listed or (self.folder / name).exists():
                 continue
             if not self._remote:
                 remedy = (
@@ -88,7 +114,7 @@ class Repository:
             logger.info("Downloading %s (%d of %d) from %s", name, number, len(names), self.name)
             with self._downloading(name):  # a snapshot's folder is named after its commit
                 hf_hub_download(self.name, name, revision=self.folder.name, cache_dir=self._cache)
-        return [str(self.folder.resolve() / name) for name in names]
+        return [f"{self._root}/{name}" for name in names]
 
     @contextmanager
     def _downloading(self, what: str) -> Iterator[None]:

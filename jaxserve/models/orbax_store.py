@@ -4,20 +4,26 @@ Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MO
 "MODULE.bias". These names and shapes are the format, so a change to them needs a new version and a way to read the old.
 """
 
+import logging
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from itertools import groupby
 
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.storage import BUCKET, filesystem, refusal
 from jaxserve.models.checkpoint import Name, Shape
 from jaxserve.models.quantize import Stored
 
+# Each of Orbax's threads logs a long traceback for the error that a failed save then raises.
+logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in record.getMessage())
+
 
 def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
-    """`folder` is absolute, and a layer's tensors come together."""
+    """`folder` is absolute or in a bucket, and a layer's tensors come together."""
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         for layer, entries in groupby(tensors, lambda entry: entry[0].layer):
             tree = {}
@@ -32,7 +38,9 @@ class Converted:
     """The host holds one layer at a time."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._checkpointer = folder, ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+        filesystem(folder)  # which sets up Orbax's clients too
+        self._folder, self._handler = folder, ocp.PyTreeCheckpointHandler()
+        self._checkpointer = ocp.Checkpointer(self._handler)
         self._shapes, self._tensors = cache(self._list), lru_cache(1)(self._restore)
 
     def check(self, name: Name, shape: Shape) -> None:
@@ -45,8 +53,8 @@ class Converted:
         return Stored(tensors[_key(name)], tensors.get(scale) if name.kind == "weight" else None)
 
     def _list(self, layer: int | None) -> dict[str, Shape]:
-        try:
-            tree = self._checkpointer.metadata(_part(self._folder, layer)).item_metadata.tree
+        try:  # the checkpointer's own `metadata` hides why it failed
+            tree = self._handler.metadata(epath.Path(_part(self._folder, layer))).tree
             return {key: tuple(entry.shape) for key, entry in tree.items()}
         except Exception as error:  # Orbax and TensorStore have no common base for theirs
             raise self._damaged(layer, error) from None
@@ -60,6 +68,8 @@ class Converted:
 
     def _damaged(self, layer: int | None, error: Exception) -> InvalidArgument:
         where = _part(self._folder, layer)
+        if where.startswith(BUCKET) and (reason := refusal(error, "read")):
+            return InvalidArgument(f"cannot read {where}: {reason}")
         return InvalidArgument(f"{where} is missing or damaged; copy or convert it again ({brief(error, 160)})")
 
 

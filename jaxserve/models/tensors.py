@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.storage import filesystem
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.storage import filesystem, reaching
 
 DTYPES = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
 DTYPES |= {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn}
 _LABELS = {np.dtype(dtype): label for label, dtype in DTYPES.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
+CONNECTIONS = 8  # over which a large tensor comes from a bucket
 
 
 class Tensor(NamedTuple):
@@ -43,23 +44,34 @@ def from_safetensors(shards: Iterable[str]) -> dict[str, Tensor]:
     for shard in shards:
         try:
             tensors |= _list(shard)
+        except Error:
+            raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise InvalidArgument(f"{shard} is damaged or incomplete; fetch it again ({brief(error)})") from None
     return tensors
 
 
 def _list(shard: str) -> dict[str, Tensor]:
-    system = filesystem(shard)
-    system.invalidate_cache()
-    size, body = system.size(shard), 8 + int.from_bytes(system.cat_file(shard, start=0, end=8), "little")
+    with reaching(shard, "read"):
+        system = filesystem(shard)
+        info = system.info(shard)
+    # Naming the object's generation keeps an upload meanwhile from mixing two models.
+    how = {"generation": info["generation"], "concurrency": CONNECTIONS} if "generation" in info else {}
+
+    def fetch(start: int, end: int) -> bytes:
+        with reaching(shard, "read"):
+            return system.cat_file(shard, start=start, end=end, **how)
+
+    size = info["size"]
+    body = 8 + int.from_bytes(fetch(0, min(size, 8)), "little")
     if body > min(size, LONGEST_HEADER):
         raise ValueError("its header runs past its end")
 
     def read(start: int, end: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        return np.frombuffer(system.cat_file(shard, start=body + start, end=body + end), DTYPES[dtype]).reshape(shape)
+        return np.frombuffer(fetch(body + start, body + end), DTYPES[dtype]).reshape(shape)
 
     tensors = {}
-    for name, entry in json.loads(system.cat_file(shard, start=8, end=body)).items():
+    for name, entry in json.loads(fetch(8, body)).items():
         if name == "__metadata__":
             continue
         (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])

@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import make_writable, user_path
+from jaxserve.core.storage import bucket_url, check_writable
 
 logger = logging.getLogger(__name__)
 _compilations = 0
@@ -32,19 +33,29 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 
 def use_cache(folder: str | None) -> None:
     """`folder` is the option's value: a place, "off", or None for the default."""
-    place = None if folder == "off" else folder or os.environ.get("JAX_COMPILATION_CACHE_DIR")
-    if folder != "off" and "://" not in (place or ""):
-        path = user_path(place) if place else user_cache_path("jaxserve") / "compiled"
-        try:  # JAX would go on without a word
-            make_writable(path)
-            place = str(path.resolve())
-        except OSError as error:
+    place = None
+    if folder != "off":
+        try:
+            place = _writable(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+        except InvalidArgument as error:
             if folder:
-                raise InvalidArgument(f"cannot write to --compilation-cache-dir {path}: {error.strerror}") from None
-            logger.warning("Cannot write to %s, so every start will compile; set --compilation-cache-dir", path)
-            place = None
+                raise InvalidArgument(f"--compilation-cache-dir: {error}") from None
+            logger.warning("Every start will compile, so set --compilation-cache-dir: %s", error)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick compiles are not kept
     _move_to(place)
+
+
+def _writable(name: str | None) -> str:
+    """JAX would go on without a word."""
+    if name and (url := bucket_url(name)):
+        check_writable(url)
+        return url
+    path = user_path(name) if name else user_cache_path("jaxserve") / "compiled"
+    try:
+        make_writable(path)
+    except OSError as error:
+        raise InvalidArgument(f"cannot write to {path}: {error.strerror}") from None
+    return str(path.resolve())
 
 
 @contextmanager

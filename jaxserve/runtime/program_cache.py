@@ -21,7 +21,7 @@ from jax.stages import Compiled
 import pallas_kernels
 from jaxserve import core, models, runtime
 from jaxserve.core.errors import brief
-from jaxserve.core.files import write_whole
+from jaxserve.core.storage import filesystem, read_whole, write_whole
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.processor import processor_flags
 
@@ -33,12 +33,12 @@ SOURCES = [Path(package.__path__[0]) for package in (core, models, runtime, pall
 def kept[K](settings: object, mesh: Mesh, build: Callable[[], dict[K, Compiled]]) -> dict[K, Compiled]:
     """What `build` gives, from the cache if it can be. It must depend on nothing but the `repr` of `settings`."""
     folder, devices = jax.config.jax_compilation_cache_dir, list(mesh.devices.flat)
-    if not folder or "://" in folder:
+    if not folder:
         return build()
-    path = Path(folder, f"programs-{_fingerprint(settings, devices)}")
+    path = f"{folder}/programs-{_fingerprint(settings, devices)}"
     try:
-        if path.exists():
-            parts = pickle.loads(path.read_bytes())
+        if filesystem(path).exists(path):
+            parts = pickle.loads(read_whole(path))
             load = partial(deserialize_and_load, backend=devices[0].client, execution_devices=devices)
             return {key: load(*part) for key, part in parts.items()}
     except Exception as error:

@@ -129,7 +129,7 @@ def test_compile_cache_is_on_by_default_and_an_unwritable_one_is_reported(tmp_pa
     compile_cache.use_cache("off")
     assert jax.config.jax_compilation_cache_dir is None
     (tmp_path / "file").touch()
-    with pytest.raises(InvalidArgument, match="cannot write to --compilation-cache-dir"):
+    with pytest.raises(InvalidArgument, match="--compilation-cache-dir: cannot write to"):
         compile_cache.use_cache(str(tmp_path / "file/below"))
 
 
