@@ -17,6 +17,8 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Tiny models spend their time on compiling. The servers of real models compile as they do for users.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(os.environ["JAX_PLATFORMS"] == "cpu")
 
 ROOT = Path(__file__).parent.parent
 for name in [name for name in os.environ if name.startswith("JAXSERVE_")]:
@@ -27,11 +29,25 @@ os.environ["JAXSERVE_TILE_FILE"] = "off"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_sessionstart():
-    """Tiny models spend their time on compiling. Servers, being other processes, compile as they do for users."""
+@pytest.fixture(autouse=True, scope="session")
+def shared_programs():
+    """Set-ups differ little, so here they share single programs through JAX's cache. Yields the real `kept`."""
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", os.environ["JAX_PLATFORMS"] == "cpu")
+    from jaxserve.runtime import program_cache
+
+    real, made = program_cache.kept, {}
+
+    def kept(settings, mesh, build):
+        if not jax.config.jax_compilation_cache_dir:
+            return build()
+        if (key := repr((settings, mesh.devices, jax.config.values))) not in made:
+            made[key] = build()
+        return made[key]
+
+    program_cache.kept = kept
+    yield real
+    program_cache.kept = real
 
 
 def pytest_collection_modifyitems(items):

@@ -70,7 +70,9 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
         return size_from_config(any_config(read_json_object(file), model), width)
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:
-        return on_chip(label, own, chip, size(own.model, 4 if own.dtype == "float32" else 2), reserved=reserved)
+        width, weights = 4 if own.dtype == "float32" else 2, own.quantization not in ("auto", "none")
+        held = size(own.model, width).in_8_bits(width, weights=weights, kv=own.kv_cache_dtype != "auto")
+        return on_chip(label, own, chip, held, reserved=reserved)
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
     devices = f"{options.tensor_parallel_size} devices of " if options.tensor_parallel_size else ""
@@ -88,7 +90,7 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Optio
     measured = with_values(Options(), own, arguments.calibrate)
 
     def build(label: str, options: Options, reserved: bool) -> Modelled:
-        for name in "model", "dtype", "tensor_parallel_size", "memory_fraction":
+        for name in "model", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size", "memory_fraction":
             if getattr(options, name) != getattr(measured, name):
                 raise InvalidArgument(f"{flag(name)} cannot change under --calibrate; measure that server in its place")
         return as_measured(label, options, calibration, reserved=reserved)

@@ -43,6 +43,7 @@ class Tokenizer:
         from jinja2 import TemplateSyntaxError
         from transformers import AutoTokenizer
 
+        self.folder = folder
         try:
             self._templates = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._templates.backend_tokenizer

@@ -26,6 +26,17 @@ class ModelSize(NamedTuple):
         """Of weights. Tokens are taken to choose their experts independently."""
         return self.read_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
 
+    def in_8_bits(self, width: int, *, weights: bool, kv: bool) -> "ModelSize":
+        """From numbers of `width` bytes. The embedding and the head stay as they are, and so does the arithmetic."""
+        saved = weights * (1 - 1 / width)
+        dense = self.read_bytes - self.row_flops / 2 * width
+        return self._replace(
+            weight_bytes=self.weight_bytes - saved * (dense + self.expert_bytes),
+            read_bytes=self.read_bytes - saved * dense,
+            expert_bytes=self.expert_bytes * (1 - saved),
+            kv_bytes=self.kv_bytes / (width if kv else 1),
+        )
+
 
 def size_from_figures(weight_bytes: float, kv_bytes: float, context: int, width: int) -> ModelSize:
     """A dense model with a KV head for each head, in which every weight meets every token."""

@@ -61,6 +61,7 @@ STEPS = "step, 1 decode", "step, 128 decodes", "step, 2,048-token prompt"
 BARE, BARE_SAMPLED = "bare step, greedy", "bare step, sampled"
 STREAMS, SATURATED, ONE_STREAM = "served, 256 sampled streams", "served, saturated", "served, one stream"
 INVARIANT = "served, saturated, batch-invariant"
+QUANTIZED = {"int8": STEPS[0], "w8a8": STEPS[2], "fp8": STEPS[2]}  # the step that each scheme is meant to speed up
 COLD, WARM = "start, cold", "start, warm"
 
 

@@ -25,6 +25,7 @@ TARGETS = [
     Target(cases.SATURATED, {"H100": 8000, "H200": 10000}),
     Target(cases.ONE_STREAM, {"H100": 165, "H200": 210}),
     Target(cases.INVARIANT, (cases.SATURATED, OURS), 0.7),
+    *(Target(f"{name}, {scheme}", (name, OURS), 1.3) for scheme, name in cases.QUANTIZED.items()),
     Target(cases.COLD, {"H100": 120, "H200": 120}),
     Target(cases.WARM, {"H100": 30, "H200": 30}),
 ]

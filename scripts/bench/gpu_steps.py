@@ -14,7 +14,18 @@ from jaxserve.front.model import open_model
 from jaxserve.launch import claim_gpu_memory
 from jaxserve.runtime.startup import start_runner
 from scripts.bench.configs import write_config
-from scripts.bench.gpu_cases import BARE, BARE_SAMPLED, OURS, TEMPERATURE, TOP_P, Spans, make_parser, record, sizes
+from scripts.bench.gpu_cases import (
+    BARE,
+    BARE_SAMPLED,
+    OURS,
+    QUANTIZED,
+    TEMPERATURE,
+    TOP_P,
+    Spans,
+    make_parser,
+    record,
+    sizes,
+)
 from scripts.bench.load import random_prompt
 
 GREEDY, SAMPLED = Sampling(temperature=0), Sampling(temperature=TEMPERATURE, top_p=TOP_P)
@@ -73,14 +84,15 @@ def seconds_a_step(runner: Executor, shapes: Shapes, binds: list[Bind], steps: i
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--attention", default="auto")
+    parser.add_argument("--quantization", choices=QUANTIZED, help="time only the step that it is meant to speed up")
     arguments = parser.parse_args()
 
-    work = sizes(arguments.toy)
+    work, scheme = sizes(arguments.toy), arguments.quantization
     # The server's share. The pool then has the server's size, and the programs are in the cache if it has run.
     claim_gpu_memory()
     with tempfile.TemporaryDirectory() as folder:
         given = {"model": str(write_config(folder, work.config)), "attention": arguments.attention, **work.options}
-        options = load_options(given | {"load_format": "dummy", "tensor_parallel_size": 1})
+        options = load_options(given | {"load_format": "dummy", "tensor_parallel_size": 1, "quantization": scheme})
         runner, ready = start_runner(open_model(options).start)
     shapes = ready.shapes
     fill_pool(runner, shapes, work.bare_step)
@@ -90,6 +102,10 @@ def main() -> None:
         rounds, steps = (1, 2) if arguments.toy else (3, 30)
         return statistics.median(seconds_a_step(runner, shapes, binds, steps) for _ in range(rounds))
 
+    if scheme:
+        seconds = median_seconds(work.steps[QUANTIZED[scheme]], GREEDY)
+        record(arguments.figures, f"{QUANTIZED[scheme]}, {scheme}", OURS, seconds * 1e3, "ms")
+        return
     for name, spans in work.steps.items():
         record(arguments.figures, name, OURS, median_seconds(spans, GREEDY) * 1e3, "ms")
     for name, sampling in (BARE, GREEDY), (BARE_SAMPLED, SAMPLED):

@@ -24,7 +24,8 @@ CASES += [("int8", "int8"), ("w8a8", "int8"), ("fp8", "fp8")]
 def perplexity(model: str, passages: list[list[int]], **options: Any) -> float:
     with LLM(model, max_num_seqs=1, num_pages=256, **options) as llm:
         outputs = llm.generate(passages, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    return math.exp(-statistics.fmean(entry.logprob for output in outputs for entry in output.prompt_logprobs[1:]))
+    scores = (entry.logprob for output in outputs for entry in output.prompt_logprobs if entry.logprob is not None)
+    return math.exp(-statistics.fmean(scores))
 
 
 def main() -> int:

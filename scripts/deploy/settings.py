@@ -56,8 +56,8 @@ class Changes:
         if given.host != LOOPBACK:
             raise InvalidArgument("leave out --host; --internal serves the VPC, and `tunnel` serves this machine")
         for name in filter(None, (given.model, given.tokenizer)):
-            if "://" in name or (not on_the_vm(name) and (name[0] in ".~" or user_path(name).is_dir())):
-                raise InvalidArgument(f"cannot deploy {name}; give a Hugging Face id, or a full path on the VM")
+            if not on_the_vm(name) and ("://" in name or name[0] in ".~" or user_path(name).is_dir()):
+                raise InvalidArgument(f"cannot deploy {name}; give a Hugging Face id, gs:// or a full path on the VM")
         paths = {name: getattr(given, name) for name in _FILE_OPTIONS}
         self._files = {name: read_text(path) for name, path in paths.items() if path and "{" not in path}
 

@@ -65,7 +65,7 @@ def call(world, command):
         (f"{CREATE} --tls-cert absent.pem", "cannot read absent.pem"),
         (f"{CREATE} --tls-cert cloud.json", "TLS needs --tls-key"),
         (f"{CREATE} --bucket gs://weights/llama", "no folder"),
-        (f"{CREATE} --model gs://weights/llama", "cannot deploy gs://"),
+        (f"{CREATE} --model s3://weights/llama", "cannot deploy s3://"),
         (f"{CREATE} --model ./mine", "cannot deploy ./mine"),
         (f"{CREATE} --model /data/mine", "a new VM has no folder"),
         (f"{CREATE} --model acme/typo", "has no model acme/typo"),

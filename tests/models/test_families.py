@@ -36,8 +36,7 @@ def interrupt(client, expected, salt):
 
 
 @pytest.mark.parametrize("family", families.CONFIGS)
-def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(family, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(family):
     swaps = family in ("gemma3", "qwen3_5_moe")
     flags = tiny.flags(OPTIONS | {"tensor_parallel_size": 2, "preemption": "swap" if swaps else "recompute"})
     expected = families.expected(family)

@@ -20,6 +20,7 @@ from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.models.weights import open_source
 from jaxserve.runtime.caches import one_page
+from jaxserve.sim.model_size import size_from_config
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny
 
@@ -136,3 +137,10 @@ def test_published_weights_are_read_with_their_scales(tmp_path, published, schem
     np.testing.assert_array_equal(stored.widened(), np.concatenate(expected))
     loss = error(stored.to(STORED[scheme]).widened(), stored.widened())
     assert 0 < loss < 0.04 if block[1] < 32 else loss == 0  # only blocks are rounded again
+
+
+def test_the_simulator_s_bytes_are_those_of_the_real_model():
+    modelled = size_from_config(LLAMA_8B, 2).in_8_bits(2, weights=True, kv=True)
+    real = blueprint(LLAMA_8B, quantization="int8", kv_dtype=jnp.int8)
+    assert modelled.weight_bytes == pytest.approx(total_bytes(Decoder(real)), rel=0.001)
+    assert modelled.kv_bytes == pytest.approx(total_bytes(one_page(real, 1)), rel=0.02)

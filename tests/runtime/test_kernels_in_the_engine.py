@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve import Client, SamplingParams
+from jaxserve import LLM, Client, SamplingParams
+from scripts.bench.configs import write_config
 from scripts.bench.server import Server
 from tests import tiny
 
@@ -47,3 +48,22 @@ def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
         logprobs = [entry.logprob for entry in expected]
         np.testing.assert_allclose([entry.logprob for entry in output.logprobs], logprobs, atol=TOLERANCE)
         np.testing.assert_allclose([entry.top[0].logprob for entry in expected], logprobs, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("attention", KERNELS)
+def test_recurrent_layers_and_an_8_bit_pool_give_the_logprobs_of_the_xla_path(tmp_path, attention):
+    linear = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    folder = write_config(tmp_path, CONFIG | linear | {"model_type": "qwen3_5_text"})
+    options = OPTIONS | {"max_num_seqs": 1, "page_size": 64, "load_format": "dummy", "kv_cache_dtype": "int8"}
+
+    def scores(backend):
+        with LLM(folder, **options, attention=backend) as llm:
+            assert llm._stepper.engine.keeper._programs.blueprint.delta == backend
+            (output,) = llm.generate([tiny.PROMPT[:17]], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return [entry.logprob for entry in output.prompt_logprobs[1:]]
+
+    np.testing.assert_allclose(scores(attention), scores("xla"), atol=max(TOLERANCE, 5e-3))

@@ -11,6 +11,11 @@ from jaxserve.runtime.programs import Programs
 from tests import tiny
 
 
+@pytest.fixture(autouse=True)
+def the_real_cache(shared_programs, monkeypatch):
+    monkeypatch.setattr(program_cache, "kept", shared_programs)
+
+
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """A function that says whether it had to build."""

@@ -17,6 +17,11 @@ MODELS = sorted({case["model"] for case in CASES})
 PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, skip_special_tokens=False, logprobs=0)
 
 
+@pytest.fixture(autouse=True)
+def compiled_as_for_users(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+
+
 def cases_of(model):
     return [case for case in CASES if case["model"] == model]
 

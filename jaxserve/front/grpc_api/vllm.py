@@ -14,6 +14,7 @@ from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.files import read_json_object
 from jaxserve.core.outputs import Chunk
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
 from jaxserve.core.version import VERSION
@@ -93,7 +94,7 @@ class VllmEngine:
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         engine = self._gate.started_engine
         model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
-        config = await asyncio.to_thread(model_files.read_config, options)
+        config = await asyncio.to_thread(read_json_object, model.folder / "config.json")
         defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}
         return pb.GetModelInfoResponse(
             model_path=options.model,
@@ -156,7 +157,8 @@ class VllmEngine:
         if model.tokenizer is None:
             raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
         async with self._zipping:
-            self._zip = self._zip or await asyncio.to_thread(model_files.zip_tokenizer, model.start.options)
+            folders = model.tokenizer.folder, model.folder
+            self._zip = self._zip or await asyncio.to_thread(model_files.zip_tokenizer, *folders)
         digest = hashlib.sha256()
         for start in range(0, len(self._zip), PIECE):
             digest.update(piece := self._zip[start : start + PIECE])
