@@ -50,6 +50,7 @@ def chunked(batch: Tokens, state: Array, rows: Rows, *, interpret: bool) -> tupl
     chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
     solve = partial(_launch, runs=chunks, shape=(heads,), most=THREAD_BLOCKS, interpret=interpret)
     scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=SCAN_THREAD_BLOCKS, interpret=interpret)
+    # A token's two solved lines are as long as its values.
     solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype), blocks.values, blocks)
     output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype), blocks.values, blocks, solved, places)
     return output, jax.freeze(places)

@@ -53,6 +53,11 @@ def spread(axis: int, vector: Array, shape: tuple[int, int] = (CHUNK, CHUNK)) ->
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), plgpu.Layout.WGMMA)
 
 
+def load_gate(axis: int, gate: Ref, head: Array, tokens: pl.Slice) -> Array:
+    """A block's part of a `[heads, tokens]` array, along one axis of a square matrix."""
+    return spread(axis, load_along(axis, gate.at[head, tokens]))
+
+
 def starting_state(stored: Array, position: Array) -> Array:
     """Mosaic cannot select between matrices by a scalar, so the position is spread over one."""
     return jnp.where(jnp.full(stored.shape, position) == 0, 0.0, stored)

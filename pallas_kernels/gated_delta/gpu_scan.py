@@ -1,7 +1,7 @@
 """The GPU kernel that takes half of a head's state through a prompt's chunks. The state stays in float32 registers.
 
-    chunk n + 1   Q, K, V, and `gpu_solve.py`'s writes and scores   ->   the other stage of shared memory
-    chunk n       U = writes (V - d * K S)
+    chunk n + 1   Q, K, V, and `gpu_solve.py`'s inverse and scores  ->   the other stage of shared memory
+    chunk n       U = inverse (beta * (V - d * K S))
                   output = d * Q S + scores U
                   S = d[-1] * S + K' (D[-1] * U)
     chunk n - 1   its output lines                                  ->   global memory
@@ -30,8 +30,16 @@ class Stage(NamedTuple):
     queries: Ref
     keys: Ref
     values: Ref
-    writes: Ref
+    inverse: Ref
     scores: Ref
+
+
+class Gates(NamedTuple):
+    """A chunk's. The first two are spread along each token's line."""
+
+    sums: Array  # of the log decay so far
+    beta: Array
+    total: Array  # the last of the sums
 
 
 class Scratch(NamedTuple):
@@ -40,7 +48,7 @@ class Scratch(NamedTuple):
     stages: Stage  # [STAGES, CHUNK, ...] each
     state: Ref  # rounded, as a matmul's factor
     factor: Ref  # each of the others in turn
-    output: Ref  # not swizzled, so that a copy may start at any line
+    output: Ref  # not in tiles of 8 lines, so that a copy may start at any line
     arrived: Ref  # [STAGES] barriers
 
 
@@ -78,9 +86,10 @@ def kernel(
     def step(block: Array, state: Array) -> Array:
         pl.when(block + 1 < end_block)(lambda: _fetch(sources, block + 1, scratch))
         token, end = jnp.maximum(row.token, block * CHUNK), jnp.minimum(row.token + row.count, (block + 1) * CHUNK)
-        sums, total = parts.load_along(0, blocks.sums.at[head, span(block, CHUNK)]), blocks.sums[head, end - 1]
+        sums, beta = (parts.load_gate(0, gate, head, span(block, CHUNK)) for gate in (blocks.sums, blocks.beta))
+        gates = Gates(sums, beta, blocks.sums[head, end - 1])
         lines = token - block * CHUNK, end - block * CHUNK
-        result, state = _advance(_await(block, lines, scratch), lines, sums, total, state, scratch)
+        result, state = _advance(_await(block, lines, scratch), lines, gates, state, scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         parts.send_lines(publish(scratch.output, result), output, lanes, token, end - token)
         return state
@@ -111,17 +120,18 @@ def _await(block: Array, lines: tuple[Array, Array], scratch: Scratch) -> Stage:
 
 
 def _advance(
-    stage: Stage, lines: tuple[Array, Array], sums: Array, total: Array, state: Array, scratch: Scratch
+    stage: Stage, lines: tuple[Array, Array], gates: Gates, state: Array, scratch: Scratch
 ) -> tuple[Array, Array]:
-    """A chunk's output and the state after it, from the running `sums` of its log decay and their `total`."""
+    """A chunk's output and the state after it."""
 
     def times(left: Ref, right: Array) -> Array:
         return matmul(left, publish(scratch.factor, _only(lines, right)))
 
-    so_far, to_end = parts.spread(0, jnp.exp(sums)), parts.spread(0, jnp.exp(total - sums))
+    so_far, to_end = jnp.exp(gates.sums), jnp.exp(gates.total - gates.sums)
     rounded = publish(scratch.state, state)
-    written = times(stage.writes, stage.values[...].astype(jnp.float32) - so_far * matmul(stage.keys, rounded))
-    state = jnp.exp(total) * state + times(stage.keys.transpose((1, 0)), to_end * written)
+    error = stage.values[...].astype(jnp.float32) - so_far * matmul(stage.keys, rounded)
+    written = times(stage.inverse, gates.beta * error)
+    state = jnp.exp(gates.total) * state + times(stage.keys.transpose((1, 0)), to_end * written)
     return so_far * matmul(stage.queries, rounded) + times(stage.scores, written), state
 
 

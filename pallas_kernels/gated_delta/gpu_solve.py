@@ -2,7 +2,7 @@
 
 It gives each token a line of two matrices, whose columns are the tokens of its block:
 
-                 writes = (I + beta * tril(K K' * D, -1))^-1 * beta    scores = tril(Q K' * D)
+                 inverse of I + beta * tril(K K' * D, -1)              scores = tril(Q K' * D)
     other row    not stored
     token 0      . . x . . . .                                         . . x . . . .
     token 1      . . x x . . .                                         . . x x . . .
@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -31,16 +30,9 @@ class Scratch(NamedTuple):
     keys: Ref
     left: Ref  # the factors of the inverse's products
     right: Ref
-    writes: Ref  # these two are not swizzled, so that a copy may start at any line
+    inverse: Ref  # these two are not in tiles of 8 lines, so that a copy may start at any line
     scores: Ref
     arrived: Ref
-
-
-class Gates(NamedTuple):
-    """Of a block's tokens, spread over a matrix."""
-
-    sums: Array
-    beta: Array
 
 
 def scratch(dtype: DTypeLike) -> Scratch:
@@ -60,24 +52,18 @@ def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, s
         parts.send_lines(buffer, solved, parts.span(2 * head + side, CHUNK), run.token, run.count)
 
     tokens = parts.span(lax.div(run.token, CHUNK), CHUNK)
-    # Copies stand between the two loads of each gate. Otherwise Mosaic makes them one, which cannot have both layouts.
-    by_line = _load_gates(0, blocks, head, tokens)
+    # The copies stand between two loads of the sums. Otherwise Mosaic makes them one, which cannot have both layouts.
+    by_line, beta = (parts.load_gate(0, gate, head, tokens) for gate in (blocks.sums, blocks.beta))
     for source, buffer in (blocks.queries, scratch.queries), (blocks.keys, scratch.keys):
         plgpu.copy_gmem_to_smem(source.at[tokens, blocks.key_lanes(head)], buffer, scratch.arrived)
-    by_column = _load_gates(1, blocks, head, tokens)
+    by_column = parts.load_gate(1, blocks.sums, head, tokens)
     line, column, first = parts.iota(0), parts.iota(1), lax.rem(run.token, CHUNK)
     # Other rows may hold NaN, so what they reach is replaced, never multiplied by zero.
     own = (column >= first) & (column <= line) & (line < first + run.count)
-    between, turned = jnp.exp(by_line.sums - by_column.sums), scratch.keys.transpose((1, 0))
+    between, turned = jnp.exp(by_line - by_column), scratch.keys.transpose((1, 0))
 
     plgpu.barrier_wait(scratch.arrived)
     send(scratch.scores, 1, between * parts.matmul(scratch.queries, turned))
-    overlap = jnp.where(own, by_line.beta * between * parts.matmul(scratch.keys, turned), 0.0)
-    send(scratch.writes, 0, invert(overlap, line, column, product) * by_column.beta)
+    overlap = jnp.where(own, beta * between * parts.matmul(scratch.keys, turned), 0.0)
+    send(scratch.inverse, 0, invert(overlap, line, column, product))
     plgpu.wait_smem_to_gmem(0)
-
-
-def _load_gates(axis: int, blocks: Blocks, head: Array, tokens: pl.Slice) -> Gates:
-    return Gates(
-        *(parts.spread(axis, parts.load_along(axis, ref.at[head, tokens])) for ref in (blocks.sums, blocks.beta))
-    )
