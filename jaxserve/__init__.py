@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, Output
 from jaxserve.core.params import SamplingParams
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncClient",
+    "Chat",
     "Chunk",
     "Client",
     "Error",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jaxserve.core.messages import Start
+from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.process import run_engine
 
@@ -22,8 +23,9 @@ def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     from jaxserve.runtime.startup import start_runner
 
     profiler = JaxProfiler(folder) if (folder := start.options.profile_dir) else None
+    grammars = Grammars(start)
     runner, ready = start_runner(start, devices)
-    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner)
+    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars)
 
 
 def main() -> NoReturn:

@@ -67,7 +67,8 @@ class LLM(TextGenerator):
     @contextmanager
     def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
         stepper = self._open_stepper()
-        job = self._intake.accept(self._intake.encode(ask.prompt), ask.params, ask.priority, ask.cache_salt)
+        prompt = self._intake.check(ask.prompt)
+        job = self._intake.accept(self._intake.encode(prompt), ask.params, ask.priority, ask.cache_salt, prompt)
         call = stepper.open(job, ask.request_id)
         try:
             yield stepper.read(call)
@@ -122,7 +123,7 @@ class _Stepper:
 
         def run() -> None:
             self._tidy()
-            while not self.engine.scheduler.idle:
+            while not self.engine.idle:
                 self._step()
             self.engine.scheduler.forget_prefixes()
             self._guarded(change)

@@ -6,18 +6,23 @@ Run as a program, this is `jaxserve serve` on that engine.
 import json
 import sys
 import time
+from pathlib import Path
 
 from jaxserve.core.messages import Ready
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Result
 from jaxserve.core.shapes import Shapes
+from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.loop import Engine
 
 COMMAND = sys.executable, "-P", __file__, "serve"
 
 
 def script(**actions):
-    """`force`: the output's ids. `delay`: seconds a step. `crash`, `hang`, `nan`: at which output token."""
+    """`force`: the output's ids, or a file of them. `delay`: seconds a step.
+
+    `crash`, `hang`, `nan`: at which output token.
+    """
     return json.dumps(actions)
 
 
@@ -36,13 +41,14 @@ class ScriptedDevice:
         for row in plan.rows:
             self.cursors[row.slot] += row.count
 
-    def sample(self, plan):
+    def sample(self, plan, masks=None):
         cursors = [self.cursors[row.slot] for row in plan.rows]
         return lambda: list(map(self.result, plan.rows, cursors))
 
     def result(self, row, cursor):
         actions = json.loads(row.spec.salt) if row.spec.salt.startswith("{") else {}
         index, forced = cursor - len(row.spec.prompt), actions.get("force", [])
+        forced = json.loads(Path(forced).read_text()) if isinstance(forced, str) else forced
         if actions.get("crash") == index:
             raise RuntimeError("scripted crash")
         time.sleep(3600 if actions.get("hang") == index else actions.get("delay", 0))
@@ -58,7 +64,9 @@ def build_engine(start, devices=None):
     options, pages = start.options, start.options.num_pages or 4096
     context = min(options.max_model_len or start.spec.context, pages * 16)
     shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)
-    return Engine(ScriptedDevice(), Ready(shapes, "cpu", "xla", 1, "float32", 10**6, 512), options)
+    return Engine(
+        ScriptedDevice(), Ready(shapes, "cpu", "xla", 1, "float32", 10**6, 512), options, grammars=Grammars(start)
+    )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ from argparse import Namespace
 from contextlib import closing, suppress
 
 from jaxserve.cli.parser import given_sampling
-from jaxserve.cli.terminal import connect, show
+from jaxserve.cli.terminal import connect, show_chunk
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import SamplingParams
 from jaxserve.generator import TextGenerator
@@ -39,6 +39,6 @@ def _answer(generator: TextGenerator, messages: list[dict[str, str]], params: Sa
     with suppress(KeyboardInterrupt), closing(generator.stream(messages, params)) as chunks:
         for chunk in chunks:
             answer += chunk.text
-            show(chunk.text)
+            show_chunk(chunk)
     print(flush=True)
     return answer

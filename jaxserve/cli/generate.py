@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxserve.cli.parser import given_sampling
 from jaxserve.cli.prompt_files import Entry, read_prompts
-from jaxserve.cli.terminal import connect, show
+from jaxserve.cli.terminal import connect, show, show_chunk
 from jaxserve.core.console import progress
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, Output
@@ -42,7 +42,7 @@ def _print_text(generator: TextGenerator, ask: Ask) -> None:
         if chunk.index:
             later[chunk.index] += chunk.text
         else:
-            show(chunk.text)
+            show_chunk(chunk)
     show("\n---\n".join(later) + "\n")
 
 
@@ -66,7 +66,9 @@ def _describe(outcome: Chunk | Error) -> dict[str, Any]:
         return {"error": {"code": outcome.code, "message": str(outcome)}}
     values = asdict(outcome)
     record = {name: values[name] for name in ("text", "token_ids", "finish_reason", "usage")}
-    record |= {name: values[name] for name in ("matched_stop", "logprobs", "prompt_logprobs") if values[name]}
+    record |= {
+        name: values[name] for name in ("reasoning", "matched_stop", "logprobs", "prompt_logprobs") if values[name]
+    }
     if isinstance(outcome, Output) and len(outcome.samples) > 1:
         record["samples"] = [_describe(sample) for sample in outcome.samples]
     return record

@@ -100,5 +100,7 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     add("--host-link-gb", "N", "to and from the swap space, in GB/s", type=figure)
     add("--weights-gb", "N", "the size of a dense model's weights", type=figure)
     add("--kv-mib", "N", "its KV for one token", type=figure)
+    chance = "with --speculative, the chance that a draft is right (default: 0.7)"
+    add("--draft-acceptance", "SHARE", chance, type=_number(float, 0, 1), default=0.7)
     add("--calibrate", "FILE", "take step times, sizes and options from a file of `jaxserve bench --json`")
     add_load(parser)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, Words, flag
-from jaxserve.core.params import SamplingParams
+from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
 
@@ -125,6 +125,7 @@ def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) ->
         "stop": {"action": "append", "metavar": "TEXT"},
         "stop_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
         "logit_bias": {"action": "append", "type": _bias, "metavar": "ID=BIAS"},
+        **{name: {"metavar": "TEXT"} for name in CONSTRAINTS},
     }
     for entry in fields(SamplingParams):
         if entry.name in left_out:

@@ -11,7 +11,7 @@ import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name, read_text
-from jaxserve.core.params import Prompt, SamplingParams, check_prompt
+from jaxserve.core.params import CONSTRAINTS, Prompt, SamplingParams, check_prompt
 from jaxserve.core.records import located, readers, text_lines
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,8 @@ def _entry(place: str, pairs: list[tuple[str, Any]], defaults: SamplingParams) -
 def _value(name: str, value: Any) -> Any:
     """A sampling value from JSON or from a cell, where everything is text."""
     allowed = _SAMPLING[name].metadata["range"]
+    if name in CONSTRAINTS:
+        return value
     try:
         if allowed:
             return parse_number(str(value), allowed.kind)

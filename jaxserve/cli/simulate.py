@@ -44,6 +44,7 @@ def run(arguments: Namespace) -> None:
             build(label, with_values(options, values, "--compare"), reserved)
             for label, (values, reserved) in zip(unique_labels(spellings), map(parse_policy, spellings), strict=True)
         ]
+    engines = [replace(engine, acceptance=arguments.draft_acceptance) for engine in engines]
     for engine in engines:
         for warning in idle_options(engine.options):
             logger.warning("%s: %s", engine.label, warning)
@@ -64,15 +65,18 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
 
     @cache
     def size(model: str, width: int) -> ModelSize:
-        if arguments.weights_gb:
+        if arguments.weights_gb and model == options.model:
             return size_from_figures(arguments.weights_gb * 1e9, arguments.kv_mib * 2**20, CONTEXT, width)
         file = user_path(model) if user_path(model).is_file() else _repository(model, options).folder / "config.json"
         return size_from_config(any_config(read_json_object(file), model), width)
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:
         width, weights = 4 if own.dtype == "float32" else 2, own.quantization not in ("auto", "none")
-        held = size(own.model, width).in_8_bits(width, weights=weights, kv=own.kv_cache_dtype != "auto")
-        return on_chip(label, own, chip, held, reserved=reserved)
+        held = [
+            size(model, width).in_8_bits(width, weights=weights, kv=own.kv_cache_dtype != "auto")
+            for model in filter(None, (own.model, own.draft_model))
+        ]
+        return on_chip(label, own, chip, *held, reserved=reserved)
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
     devices = f"{options.tensor_parallel_size} devices of " if options.tensor_parallel_size else ""
@@ -93,6 +97,8 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Optio
         for name in "model", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size", "memory_fraction":
             if getattr(options, name) != getattr(measured, name):
                 raise InvalidArgument(f"{flag(name)} cannot change under --calibrate; measure that server in its place")
+        if options.draft_model:
+            raise InvalidArgument("--calibrate cannot model a draft model; leave it out, or use --speculative ngram")
         return as_measured(label, options, calibration, reserved=reserved)
 
     title = f"Modelled from measured steps: {server.model} on {server.platform}"

@@ -2,11 +2,12 @@
 
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from jaxserve.cli.parser import given, given_options
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import flag
+from jaxserve.core.outputs import Chunk
 from jaxserve.generator import TextGenerator
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ def open_client(address: str, arguments: Namespace) -> "Client":
     return client
 
 
-def show(text: str) -> None:
-    text = text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
-    print(text.translate(_VISIBLE) if sys.stdout.isatty() else text, end="", flush=True)
+def show(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    text = text.encode(file.encoding, "replace").decode(file.encoding)
+    print(text.translate(_VISIBLE) if file.isatty() else text, end="", file=file, flush=True)
+
+
+def show_chunk(chunk: Chunk) -> None:
+    """A model's thinking goes to stderr, so that stdout has the answer alone."""
+    show(chunk.reasoning, sys.stderr)
+    show(chunk.text)

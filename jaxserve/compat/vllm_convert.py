@@ -1,12 +1,13 @@
 """vLLM's `Generate` messages, to and from ours."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported, unsupported
 from jaxserve.core import limits
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob
-from jaxserve.core.params import SamplingParams
+from jaxserve.core.params import ANY_OBJECT, SamplingParams, one_of
 
 ONE_RANK = "data parallelism"
 _LACKING = {
@@ -25,15 +26,24 @@ def sampling_of(request: pb.GenerateRequest) -> SamplingParams:
     refuse_unsupported(request, _LACKING)
     if request.kv_transfer_params_json not in ("", "{}"):
         raise unsupported("kv_transfer_params_json", "KV connectors")
-    if (constraint := given.WhichOneof("constraint")) and (constraint != "json_object" or given.json_object):
-        raise unsupported(constraint, "structured output")
-    values = {name: getattr(given, name) for name in _ALIKE + _SWITCHES}
+    values = {name: getattr(given, name) for name in _ALIKE + _SWITCHES} | _constraint(given)
     values |= {name: getattr(given, name) or 1 for name in ("top_p", "repetition_penalty", "n")}
     values |= {"temperature": 1, "top_k": min(given.top_k, limits.INT32)}
     values |= {name: getattr(given, name) for name in _OPTIONAL if given.HasField(name)}
     if given.HasField("seed") and given.seed != -1:
         values["seed"] = given.seed % 2**64
     return SamplingParams(**values)
+
+
+def _constraint(given: pb.SamplingParams) -> dict[str, Any]:
+    match name := given.WhichOneof("constraint"):
+        case "structural_tag":
+            raise unsupported(name, "structural tags")
+        case "json_object":
+            return {"json_schema": ANY_OBJECT} if given.json_object else {}
+        case "choice":
+            return {"grammar": one_of(given.choice.choices)}
+    return {name: getattr(given, name)} if name else {}
 
 
 class Replies:

@@ -11,6 +11,7 @@ MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which mat
 # At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
 INVARIANT_BUDGET = 256
 FEWEST_CHECKPOINTS = 4
+KNEES = {"cpu": 10, "gpu": 256, "tpu": 256}  # see `Shapes`
 
 
 class Defaults(NamedTuple):
@@ -47,6 +48,10 @@ def swap_bytes(options: Options) -> int:
     return int(options.swap_space * 2**30) if options.preemption == "swap" else 0
 
 
+def most_drafts(options: Options) -> int:
+    return options.num_speculative_tokens if options.speculative else 0
+
+
 def make_shapes(
     options: Options,
     context: int,
@@ -70,6 +75,7 @@ def make_shapes(
         recurrent=state_bytes > 0,
         checkpoints=max(slots // 2, FEWEST_CHECKPOINTS) if state_bytes and options.prefix_caching else 0,
         host_states=host_states,
+        drafts=most_drafts(options),
     )
 
     def cut_to(context: int) -> Shapes:
@@ -91,17 +97,20 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
         "page_size": shapes.page_size,
         "num_pages": shapes.pages,
     }
-    return {name: str(value).lower() for name, value in values.items() if value is not None}
+    spelt = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in values.items()}
+    return {name: spelt[name] for name, value in values.items() if value is not None}
 
 
 def idle_options(options: Options) -> list[str]:
     """A warning for each option that was set, and that another leaves with nothing to do."""
     atomic, batching = options.batching != "continuous", f"--batching {options.batching}"
     paced, swaps = options.target_tpot_ms is not None, options.preemption == "swap"
+    counted = options.num_speculative_tokens != Options.num_speculative_tokens
     cases = [
         ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not atomic, batching),
         ("--target-tpot-ms", paced and atomic, batching),
         ("--target-tpot-ms", paced and not options.chunked_prefill, "--no-chunked-prefill"),
         ("--swap-space", options.swap_space != Options.swap_space and not swaps, "--preemption recompute"),
+        ("--num-speculative-tokens", counted and not options.speculative, "no --speculative"),
     ]
     return [f"{name} has no effect with {cause}" for name, idle, cause in cases if idle]

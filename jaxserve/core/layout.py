@@ -26,7 +26,10 @@ class Layout(NamedTuple):
     places: tuple[Place, ...]  # by layer
 
 
-def lay_out(spec: ModelSpec) -> Layout:
+def lay_out(spec: ModelSpec, borrowed: int | None = None) -> Layout:
+    """A draft model has a pool for each layer, all under one `borrowed` table of the target's."""
+    if borrowed is not None:
+        return Layout(spec.layers, 0, (), tuple(Place(layer, borrowed) for layer in range(spec.layers)))
     counts = Counter(kind.window for kind in spec.kinds if not kind.recurrent)
     pools = min(counts.values())
     windows = tuple(window for window, count in counts.items() for _ in range(-(-count // pools)))

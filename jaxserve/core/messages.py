@@ -18,6 +18,11 @@ class Weights(Struct, frozen=True):
     orbax: str = ""  # the weights' folder in a converted checkpoint
 
 
+class Draft(Struct, frozen=True):
+    spec: ModelSpec
+    weights: Weights
+
+
 class Start(Struct, frozen=True, tag=True):
     """The front's first message: the model to load."""
 
@@ -25,6 +30,9 @@ class Start(Struct, frozen=True, tag=True):
     spec: ModelSpec
     vocab_size: int  # ids below this exist in both the model and the tokenizer
     weights: Weights
+    draft: Draft | None = None
+    vocabulary: str = ""  # the tokenizer as JSON, for grammars
+    end_ids: tuple[int, ...] = ()
 
 
 class Sampling(Struct, frozen=True):
@@ -42,6 +50,7 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    grammar: str = ""  # in llguidance's form
 
     @property
     def greedy(self) -> bool:
@@ -54,7 +63,7 @@ class Sampling(Struct, frozen=True):
 
     @property
     def argmax_only(self) -> bool:
-        return self.greedy and self.logprobs is None and not self.adjusts_logits
+        return self.greedy and self.logprobs is None and not (self.adjusts_logits or self.grammar)
 
 
 class RequestSpec(Struct, frozen=True, tag=True):
@@ -105,7 +114,7 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-type Ending = Literal["stop", "length", "non_finite"]
+type Ending = Literal["stop", "length", "non_finite", "bad_grammar"]
 
 
 class Event(Struct, frozen=True, array_like=True):
@@ -118,6 +127,7 @@ class Event(Struct, frozen=True, array_like=True):
     cached_tokens: int
     ending: Ending | None
     admitted_at: float = 0  # when it first got a slot, on the engine's clock
+    reason: str = ""  # for a bad grammar
 
 
 class Stats(Struct, frozen=True):

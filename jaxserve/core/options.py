@@ -107,6 +107,12 @@ class Options:
     chunked_prefill: bool = _option(STEPS, True, "split prompts over steps")
     prefix_caching: bool = _option(STEPS, True, "reuse the pages of earlier prompts")
     async_scheduling: bool = _option(STEPS, True, "plan the next step while this one runs")
+    speculative: str | None = _option(
+        STEPS, None, "draft tokens: ngram from the request's own, or a smaller model's id or folder"
+    )
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=31)] = _option(
+        STEPS, 7, "most drafts that a request tries in a step; acceptance and load decide how many"
+    )
     attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
         KERNELS, "auto", "the attention kernel"
     )
@@ -117,6 +123,10 @@ class Options:
     compilation_cache_dir: str | None = _option(
         KERNELS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
     )
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if (self.speculative or "ngram").lower() == "ngram" else self.speculative
 
 
 def flag(name: str) -> str:

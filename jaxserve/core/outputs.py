@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import groupby
+from operator import attrgetter
 
 
 class FinishReason(StrEnum):
@@ -27,8 +29,18 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """What is new in the answer's call `index`. Its first part has the `id` and the `name`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
-    """What is new in sample `index`. The last three fields are set on that sample's last chunk."""
+    """What is new in sample `index`. Its last chunk has the `finish_reason`, `matched_stop` and `usage`."""
 
     index: int = 0
     text: str = ""
@@ -38,6 +50,8 @@ class Chunk:
     finish_reason: FinishReason | None = None
     matched_stop: str | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +71,14 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
         token_ids=[id for chunk in chunks for id in chunk.token_ids],
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         prompt_logprobs=chunks[0].prompt_logprobs,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=join_calls(call for chunk in chunks for call in chunk.tool_calls),
     )
+
+
+def join_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+    calls = (list(own) for _, own in groupby(parts, attrgetter("index")))
+    return [replace(own[0], arguments="".join(part.arguments for part in own)) for own in calls]
 
 
 def collect(stream: Iterable[Chunk]) -> Output:

@@ -1,52 +1,22 @@
 """What a caller asks for: a prompt, and how to sample after it."""
 
-import math
+import json
 import operator
-import sys
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 from jaxserve.core import limits
+from jaxserve.core.chat import Chat, Message
+from jaxserve.core.checks import Range, at_most, check_json, check_size, check_text
 from jaxserve.core.errors import InvalidArgument, brief
 
-type Message = Mapping[str, str]
-type Prompt = str | Sequence[int] | Sequence[Message]
-
-
-class Chat(NamedTuple):
-    """A conversation, as dictionaries of "role", "content" and perhaps "name"."""
-
-    messages: list[dict[str, str]]
-
-
+type Prompt = str | Sequence[int] | Sequence[Message] | Chat
 type CheckedPrompt = str | list[int] | Chat
 
-
-class Range(NamedTuple):
-    """The values that a number may take."""
-
-    kind: type
-    low: float
-    high: float = math.inf
-    above_low: bool = False
-
-    def check(self, name: str, value: Any) -> Any:
-        """Return the value as a plain `int` or `float`."""
-        typed = isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool)
-        if typed and abs(value) <= sys.float_info.max:  # so neither NaN nor infinite
-            number = self.kind(value)
-            if self.low <= number <= self.high and not (self.above_low and number == self.low):
-                return number
-        noun = "a whole number" if self.kind is int else "a finite number"
-        low = f"above {self.low}" if self.above_low else f"at least {self.low}"
-        high = "" if self.high == math.inf else f" and at most {self.high}"
-        given = brief(value, 30) if typed else type(value).__name__
-        raise InvalidArgument(f"{name} must be {noun}, {low}{high}, not {given}")
-
-
+CONSTRAINTS = "json_schema", "regex", "grammar"
+ANY_OBJECT = '{"type": "object"}'
 TOKEN_ID = Range(int, 0, limits.INT32)
 PRIORITY = Range(int, -limits.INT32 - 1, limits.INT32)
 
@@ -81,9 +51,12 @@ class SamplingParams:
     skip_special_tokens: bool = _field("leave special tokens out of the text", default=True)
     logprobs: int | None = _field("give logprobs, with this many alternatives", Range(int, 0, limits.ALTERNATIVES))
     prompt_logprobs: int | None = _field("the same for the prompt's tokens", Range(int, 0, limits.ALTERNATIVES))
+    json_schema: str | Mapping[str, Any] | None = _field("the output is JSON that matches this schema")
+    regex: str | None = _field("the whole output matches this regular expression")
+    grammar: str | None = _field("the output follows this Lark or GBNF grammar")
 
     def __post_init__(self) -> None:
-        checked = {
+        checked = _check_constraint({name: getattr(self, name) for name in CONSTRAINTS}) | {
             "stop": _check_stop(self.stop),
             "stop_token_ids": _check_stop_ids(self.stop_token_ids),
             "logit_bias": _check_bias(self.logit_bias),
@@ -100,25 +73,26 @@ class SamplingParams:
             raise InvalidArgument(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
 
 
-def _at_most(name: str, items: Any, limit: int) -> tuple[Any, ...]:
-    if items is None:
-        return ()
-    if not isinstance(items, Sized):
-        raise InvalidArgument(f"{name} must be a list")
-    if len(items) > limit:
-        raise InvalidArgument(f"{name} has {len(items)} entries; the limit is {limit}")
-    return tuple(cast(Iterable[Any], items))
+def _check_constraint(values: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in values.items() if value is not None}
+    if len(given) > 1:
+        raise InvalidArgument(f"{' and '.join(given)} cannot be combined; set one")
+    for name, value in given.items():
+        given[name] = (check_json if name == "json_schema" else check_size)(name, value, limits.GRAMMAR_BYTES)
+        if not given[name]:
+            raise InvalidArgument(f"{name} is empty; leave it out")
+    return given
 
 
 def _check_stop(stop: Any) -> tuple[str, ...]:
-    strings = _at_most("stop", [stop] if isinstance(stop, str) else stop, limits.STOP_STRINGS)
+    strings = at_most("stop", [stop] if isinstance(stop, str) else stop, limits.STOP_STRINGS)
     if not all(0 < len(check_text("stop", string)) <= limits.STOP_STRING_CHARACTERS for string in strings):
         raise InvalidArgument(f"each stop string must have 1 to {limits.STOP_STRING_CHARACTERS} characters")
     return strings
 
 
 def _check_stop_ids(ids: Any) -> tuple[int, ...]:
-    return tuple(TOKEN_ID.check("stop_token_ids", id) for id in _at_most("stop_token_ids", ids, limits.STOP_TOKEN_IDS))
+    return tuple(TOKEN_ID.check("stop_token_ids", id) for id in at_most("stop_token_ids", ids, limits.STOP_TOKEN_IDS))
 
 
 def _check_bias(bias: Any) -> dict[int, float] | None:
@@ -128,18 +102,8 @@ def _check_bias(bias: Any) -> dict[int, float] | None:
         raise InvalidArgument("logit_bias must map token ids to numbers")
     return {
         TOKEN_ID.check("a logit_bias id", id): Range(float, -100, 100).check("a logit_bias value", bias[id])
-        for id in _at_most("logit_bias", bias, limits.LOGIT_BIAS_ENTRIES)
+        for id in at_most("logit_bias", bias, limits.LOGIT_BIAS_ENTRIES)
     }
-
-
-def check_text(name: str, text: Any) -> str:
-    if not isinstance(text, str):
-        raise InvalidArgument(f"{name} must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidArgument(f"{name} is not valid Unicode at character {error.start}") from None
-    return text
 
 
 def check_labels(request_id: Any, priority: Any, cache_salt: Any) -> None:
@@ -158,26 +122,28 @@ def tokens_to_keep(truncate: int | None, params: SamplingParams, context: int) -
     return truncate
 
 
+def one_of(choices: Sequence[str]) -> str:
+    """vLLM's `choice`, as a grammar."""
+    if not 0 < len(choices) <= limits.CHOICES:
+        raise InvalidArgument(f"choice must have 1 to {limits.CHOICES} entries, not {len(choices)}")
+    return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+
+
 def prompt_size(prompt: Any) -> int:
     """Characters, or token ids."""
-    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], Mapping):
-        return len(prompt)
-    return sum(len(entry["role"]) + len(entry["content"]) + len(entry.get("name", "")) + 1 for entry in prompt)
-
-
-def _check_message(message: Message) -> dict[str, str]:
-    keys = "role", "content", *(["name"] if message.get("name") else [])
-    return {key: check_text(f"a message's {key}", message.get(key)) for key in keys}
+    return prompt.size if isinstance(prompt, Chat) else len(prompt)
 
 
 def check_prompt(prompt: Any) -> CheckedPrompt:
     """Tell text, token ids and chat messages apart."""
+    if isinstance(prompt, Chat):
+        return prompt
     if isinstance(prompt, str):
         return check_text("prompt", prompt)
     if isinstance(prompt, Iterable) and not isinstance(prompt, Mapping | bytes):
         items = list(prompt)
         if items and all(isinstance(item, Mapping) for item in items):
-            return Chat(list(map(_check_message, items)))
+            return Chat(items)
         with suppress(TypeError):
             ids = list(map(operator.index, items))
             for extreme in min(ids, default=0), max(ids, default=0):

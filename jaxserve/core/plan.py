@@ -24,16 +24,22 @@ class Bind(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
-    """Advance a slot by `count` tokens. A prompt chunk, a decode and a recompute differ only in that number."""
+    """Advance a slot by `count` tokens, and try `drafts` more. Prompt chunks and decodes differ only in those two."""
 
     slot: int
     spec: RequestSpec
-    start: int  # where the host expects the cursor; the device reads its own
+    start: int  # the cursor, if all drafts in flight are accepted; the device reads its own
     count: int
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
     pages: Sequence[Sequence[int]]  # by table, those that the row writes to, from the one that holds `start`
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
+    drafts: int = 0  # of those that the slot's last row made
+    ahead: int = 0  # drafts to make for its next
+
+    @property
+    def size(self) -> int:
+        return self.count + self.padding + self.drafts
 
 
 class Copy(Struct, frozen=True):
@@ -56,10 +62,11 @@ class Result(Struct, frozen=True):
     """One a row."""
 
     cursor: int  # how many of the slot's tokens now have KV
-    tokens: list[int]
+    tokens: list[int]  # accepted drafts, and one more
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]
     finite: bool
+    drafts: Sequence[int] = ()  # for the next row
 
 
 class Executor(Protocol):
@@ -67,8 +74,12 @@ class Executor(Protocol):
 
     def forward(self, plan: Plan) -> None: ...
 
-    def sample(self, plan: Plan) -> Callable[[], list[Result]]:
-        """Finish the plan last given to `forward`. The returned function waits for its results."""
+    def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
+        """Finish the plan last given to `forward`. The returned function waits for its results.
+
+        If any row has a grammar, `masks` is int32 `[Shapes.picks, vocab / 32]`: a bit for each token that is allowed.
+        A row has a line, and one more after each of its drafts.
+        """
 
     @property
     def compilations_after_warmup(self) -> int: ...

@@ -20,11 +20,23 @@ class Shapes:
     recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
     checkpoints: int = 0  # such states that the prefix cache can keep
     host_states: int = 0  # and that fit the swap space
+    drafts: int = 0  # the most that a row tries
+    knee: int = 256  # tokens that take a step as long to compute as its weights take to read
+    draft_cost: float = 0  # of a draft model's step, as a share of the target's
 
     @property
     def rows(self) -> int:
         """The most rows in a step: each takes a slot and at least one token."""
         return min(self.slots, self.budget)
+
+    @property
+    def picks(self) -> int:
+        """The most tokens that a step samples: one a row and one a draft. Each has logits, which are large."""
+        return min(self.slots * (1 + self.drafts), max(self.slots, 256), self.budget)
+
+    def with_drafts(self, tokens: int, limit: int) -> int:
+        """The positions to hold pages for: a row that ends at `tokens` may try drafts, and make as many again."""
+        return min(tokens + 2 * self.drafts, limit - 1)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -35,7 +47,7 @@ class Shapes:
         A window has those that the cursor's page can see, and room for a step in flight and the one after it.
         """
         page, end = cursor // self.page_size, self.pages_for(reach)
-        ahead = self.pages_for(2 * self.budget + self.page_size - 1)
+        ahead = self.pages_for(2 * self.budget + self.drafts + self.page_size - 1)
         behind = (None if window is None else self.pages_for(window - 1) for window in self.windows)
         return [
             range(end) if back is None else range(max(page - back, 0), min(max(page, back) + ahead, end))
@@ -52,9 +64,11 @@ class Shapes:
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        return _buckets(self.rows)
+        return _buckets(self.picks)
 
-    def work(self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = (), copied: Copied = (0, 0)) -> Work:
+    def work(
+        self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = (), copied: Copied = (0, 0), drafts: int = 0
+    ) -> Work:
         """Of a step with a row of one token at each of `decodes`, and a longer row for each `(start, tokens)`."""
         rows, read = len(decodes) + len(chunks), sum(decodes) + len(decodes)
         tokens, prompt_context, pairs = len(decodes), 0, read
@@ -66,12 +80,13 @@ class Shapes:
             tokens=tokens,
             token_bucket=bucket_for(min(tokens, self.budget), self.token_buckets),
             rows=rows,
-            row_bucket=bucket_for(min(rows, self.rows), self.row_buckets),
+            row_bucket=bucket_for(min(rows + drafts, self.picks), self.row_buckets),
             context=read + prompt_context,
             prompt_context=prompt_context,
             pairs=pairs,
             pages_out=copied[0],
             pages_in=copied[1],
+            drafts=drafts,
         )
 
 

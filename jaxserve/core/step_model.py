@@ -12,7 +12,8 @@ _SHORTEST = 1e-6  # seconds
 
 
 def _loads(work: Work) -> tuple[int, ...]:
-    return work.row_bucket, work.context, work.prompt_context, work.pairs, work.pages_out, work.pages_in
+    sizes = work.row_bucket, work.context, work.prompt_context, work.pairs
+    return *sizes, work.pages_out, work.pages_in, work.lookahead
 
 
 class StepModel:

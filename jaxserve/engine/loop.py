@@ -1,5 +1,6 @@
 """The step loop."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +12,12 @@ from jaxserve.core.messages import Cancel, Command, Event, Question, Ready, Repo
 from jaxserve.core.options import Options
 from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
 from jaxserve.core.steps import Step
+from jaxserve.engine.grammars import Grammars
 from jaxserve.scheduler.scheduler import Scheduler
+
+POLL_SECONDS = 0.002  # while a grammar compiles
+
+type Sampled = tuple[Plan, Callable[[], list[Result]]]
 
 
 class Engine:
@@ -23,8 +29,9 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         profiler: Profiler | None = None,
         keeper: Keeper | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
-        self.ready, self._keeper = ready, keeper
+        self.ready, self._keeper, self._grammars = ready, keeper, grammars or Grammars()
         self.scheduler = Scheduler(ready.shapes, options)
         self._clock = clock
         self._executor = executor
@@ -41,17 +48,24 @@ class Engine:
         return self._keeper
 
     @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._grammars.compiling
+
+    @property
     def pause(self) -> float:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
-        return max(self.scheduler.due - self._clock(), 0)
+        return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
     def handle(self, command: Command | Question) -> None:
         if isinstance(command, Cancel):
             self.scheduler.finish(command.id)
+            self._grammars.forget(command.id)
         elif isinstance(command, Trace):
             self._answers.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
         elif isinstance(command, Update):
             self._answers.append(self._update(command))
+        elif command.sampling.grammar:
+            self._grammars.compile(command)
         else:
             self.scheduler.submit(command, self._clock())
 
@@ -60,8 +74,8 @@ class Engine:
             load = self.keeper.prepare_update(update.weights)
         except Error as error:
             return str(error)
-        if wait := self._sample():  # a step for requests that have ended is still in flight
-            self._commit(wait)
+        if sampled := self._sample():  # a step for requests that have ended is still in flight
+            self._commit(*sampled)
         self.scheduler.forget_prefixes()
         load()
         return ""
@@ -71,27 +85,39 @@ class Engine:
 
         N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
         """
-        wait = self._sample()
+        sampled = self._sample()
         with self.stage("plan"):
+            for spec in self._grammars.take_compiled():
+                self.scheduler.submit(spec, self._clock())
             plan = self.scheduler.plan(self._clock())
         if plan.rows:
             with self.stage("dispatch layers"):
                 self._executor.forward(plan)
             self._forwarded = plan
         if not self._overlap:
-            wait = self._sample()
-        events, step = self._commit(wait) if wait else ([], None)
+            sampled = self._sample()
+        failures, self._grammars.failures = self._grammars.failures, []
+        for failure in failures:  # before the commit, since their rows had no masks
+            self.scheduler.finish(failure.id)
+        events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []
-        return Report(events, stats, step, answers)
+        return Report(failures + events, stats, step, answers)
 
-    def _sample(self) -> Callable[[], list[Result]] | None:
-        plan, self._forwarded = self._forwarded, None
+    def _sample(self) -> Sampled | None:
+        """The step before is committed by now, so the masks are exact."""
+        if (plan := self._forwarded) is None:
+            return None
+        self._forwarded = None
+        with self.stage("build masks"):
+            masks = self._grammars.masks(plan.rows, self.ready.shapes.picks)
         with self.stage("dispatch sampling"):
-            return self._executor.sample(plan) if plan else None
+            return plan, self._executor.sample(plan, masks)
 
-    def _commit(self, wait: Callable[[], list[Result]]) -> tuple[list[Event], Step]:
+    def _commit(self, plan: Plan, wait: Callable[[], list[Result]]) -> tuple[list[Event], Step]:
         with self.stage("wait for results"):
             results = wait()
         with self.stage("commit"):
-            return self.scheduler.commit(results, self._clock())
+            events, step = self.scheduler.commit(results, self._clock())
+            self._grammars.advance(plan.rows, results, events)
+            return events, step

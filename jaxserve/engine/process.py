@@ -43,7 +43,7 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
                 link.sendall(wire.encode(report))
             if pause := engine.pause:
                 with suppress(Empty):
-                    engine.handle(inbox.get(timeout=None if engine.scheduler.idle else min(pause, HEARTBEAT)))
+                    engine.handle(inbox.get(timeout=None if engine.idle else min(pause, HEARTBEAT)))
             with engine.stage("take requests"):
                 for _ in range(inbox.qsize()):
                     engine.handle(inbox.get())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from jaxserve.core import limits
-from jaxserve.core.errors import Error
+from jaxserve.core.errors import Error, error_for
 from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
 from jaxserve.core.shapes import Shapes
@@ -55,7 +55,7 @@ class Call:
                 self.unread[index] = chunks
             return merged
         if self.error:
-            raise Error(str(self.error), self.error.code)
+            raise error_for(self.error.code, str(self.error))
         return None
 
 
@@ -137,6 +137,9 @@ class Calls:
     def _advance(self, call: Call, event: Event) -> None:
         if event.ending == "non_finite":
             self._fail(call, Error("the model gave non-finite logits for this request"))
+            return
+        if event.ending == "bad_grammar":
+            self._fail(call, Error(f"the grammar cannot be followed: {event.reason}", "INVALID_ARGUMENT"))
             return
         for id in call.unsent:
             self._send(call.job.spec_for(call.unfinished[id].index, id))

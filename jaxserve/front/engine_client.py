@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.messages import Ready, Report, Stats
 from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
+from jaxserve.front.grammars import is_constrained
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
 from jaxserve.front.questions import Questions
@@ -26,6 +28,7 @@ from jaxserve.front.updates import Updates
 logger = logging.getLogger(__name__)
 
 SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
+TRIALS = 8  # grammars that may be on trial at once
 RETRY_SECONDS = 1.0
 BARRED_SECONDS = 3600
 KILLER = (
@@ -42,6 +45,7 @@ class EngineClient:
         self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
         self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
+        self._trials = ThreadPoolExecutor(TRIALS)
         self._watches: set[StepWatch] = set()
         self._earlier = Stats()  # has the totals of the engines that were lost
         self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
@@ -53,10 +57,13 @@ class EngineClient:
         """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
         if prompt_size(prompt) <= SHORT_PROMPT:
             return self._intake.encode(prompt, encoding)
+        return await self._in_thread(self._threads, partial(self._intake.encode, prompt, encoding))
+
+    async def _in_thread[T](self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         self._check_room()
         self._tokenizing += 1
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._intake.encode, prompt, encoding))
+            return await asyncio.wrap_future(threads.submit(work))
         finally:
             self._tokenizing -= 1
 
@@ -64,7 +71,9 @@ class EngineClient:
         self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding
     ) -> Job:
         self._check_room()
-        job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt)
+        ids = await self.tokenize(prompt, encoding)
+        accept = partial(self._intake.accept, ids, params, priority, cache_salt, prompt)
+        job = await self._in_thread(self._trials, accept) if is_constrained(prompt, params) else accept()
         if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
             raise Error(KILLER)
         return job

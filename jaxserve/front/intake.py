@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.messages import RequestSpec, Sampling
-from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt, prompt_size
+from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
+from jaxserve.front.grammars import is_constrained, make_grammar
 from jaxserve.front.model import Model
+from jaxserve.front.replies import ReplyForm, reply_form
 from jaxserve.front.tokenizer import USUAL, Encoding
+
+PROMPT_END = 16  # tokens that show whether a template has opened a thought
 
 
 class Job(NamedTuple):
@@ -20,6 +25,7 @@ class Job(NamedTuple):
 
     spec: RequestSpec  # of sample 0, without its id
     params: SamplingParams
+    form: ReplyForm | None = None
 
     @property
     def samples(self) -> int:
@@ -46,13 +52,18 @@ class Intake:
         """Slow for long text, and safe to call from any thread."""
         if not encoding.keep:
             return self._encode(prompt, encoding)
-        ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-        return self._encode(prompt[-encoding.keep :] if ids else prompt, encoding)[-encoding.keep :]
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+            prompt = prompt[-encoding.keep :]
+        return self._encode(prompt, encoding)[-encoding.keep :]
+
+    def check(self, prompt: Prompt) -> CheckedPrompt:
+        items = prompt.messages if isinstance(prompt, Chat) else prompt
+        if not isinstance(items, str) and isinstance(items, Sized) and len(items) > self.context:
+            raise InvalidArgument(f"the prompt is longer than {self._limit}")
+        return check_prompt(prompt)
 
     def _encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
-        if not isinstance(prompt, str) and isinstance(prompt, Sized) and len(prompt) > self.context:
-            raise InvalidArgument(f"the prompt is longer than {self._limit}")
-        checked = check_prompt(prompt)
+        checked = self.check(prompt)
         if isinstance(checked, list):
             return checked
         tokenizer = self._model.tokenizer
@@ -60,7 +71,7 @@ class Intake:
             raise InvalidArgument("this model has no tokenizer, so the prompt must be token ids; or use --tokenizer")
         if not checked:
             return []
-        size = prompt_size(checked.messages if isinstance(checked, Chat) else checked)
+        size = prompt_size(checked)
         # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
         room = max(self.context, encoding.room)
         hopeless = size > room * tokenizer.longest_token and not encoding.keep
@@ -69,7 +80,8 @@ class Intake:
             raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {limit}")
         return ids
 
-    def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str) -> Job:
+    def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
+        """`prompt` is what the ids were made from. Slow if the request `is_constrained`, and safe in any thread."""
         if not ids:
             raise InvalidArgument("the prompt is empty")
         stop_ids = frozenset(params.stop_token_ids or ())
@@ -81,10 +93,16 @@ class Intake:
 
         layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
         values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        limit, form = len(ids) + self._output_room(len(ids), params), None
+        if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):
+            form = reply_form(prompt, tokenizer.dialect, tokenizer.decode(ids[-PROMPT_END:], False))
+        if is_constrained(prompt, params):
+            if not (self._model.tokenizer and self._model.end_ids):
+                raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
+            values["grammar"] = make_grammar(params, form)
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
-        limit = len(ids) + self._output_room(len(ids), params)
-        stop_ids |= frozenset() if params.ignore_eos else self._model.end_ids
-        return Job(RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt), params)
+        stop_ids |= frozenset() if params.ignore_eos and not sampling.grammar else self._model.end_ids
+        return Job(RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt), params, form)
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt

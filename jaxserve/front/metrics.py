@@ -50,6 +50,8 @@ class Metrics:
         self._fill = histogram("batch_fill_ratio", "A step's rows over the slots", buckets=SHARES)
         self._computed = counter("computed_tokens", "Tokens that steps computed, padding included")
         self._padding = counter("padding_tokens", "Those of them that only filled a bucket or a static batch")
+        self._drafts = counter("draft_tokens", "Drafts that steps tried")
+        self._accepted = counter("accepted_draft_tokens", "Those of them that were right")
         for labels in product(PROTOCOLS, CODES):  # a series that starts at 1 hides that event from `rate`
             self.requests.labels(*labels)
 
@@ -60,6 +62,8 @@ class Metrics:
             self._fill.observe(step.work.rows / self.engine.ready.shapes.slots)
             self._computed.inc(step.work.token_bucket)
             self._padding.inc(step.work.token_bucket - step.work.tokens + step.padding)
+            self._drafts.inc(step.work.drafts)
+            self._accepted.inc(step.accepted)
 
     def totals(self, *counters: str) -> list[float]:
         samples = {sample.name: sample.value for family in self.registry.collect() for sample in family.samples}

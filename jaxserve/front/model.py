@@ -9,7 +9,7 @@ from typing import Any
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.families import check_model_type, describe_model
 from jaxserve.core.files import read_json_object, read_text, user_path
-from jaxserve.core.messages import Start, Weights
+from jaxserve.core.messages import Draft, Start, Weights
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
@@ -50,15 +50,38 @@ def open_model(options: Options) -> Model:
     end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
     defaults = _sampling_defaults(generation, options.generation_config)
 
-    weights = Weights() if options.load_format == "dummy" else repository.weights()
+    ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
+    vocabulary = tokenizer.as_json() if tokenizer else ""
+    draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
     return Model(
         name=options.served_model_name or options.model,
         tokenizer=tokenizer,
-        end_ids=frozenset(id for id in end_ids if 0 <= id < vocab_size),
+        end_ids=frozenset(ends),
         defaults=defaults,
-        start=Start(options, spec, vocab_size, weights),
+        start=Start(options, spec, vocab_size, _weights(repository, options), draft, vocabulary, ends),
         folder=repository.folder,
     )
+
+
+def _weights(repository: Repository, options: Options) -> Weights:
+    return Weights() if options.load_format == "dummy" else repository.weights()
+
+
+def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> Draft:
+    try:
+        repository = Repository(name, None, options.download_dir)
+        spec = _describe(read_config(repository), repository)
+        own = open_tokenizer(repository, replace(options, tokenizer=None, chat_template=None))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"--speculative must be ngram or a model: {error}") from None
+    mismatch = f"the draft model {name} has another vocabulary than the model"
+    if (size := min(spec.vocab_size, own.vocab_size if own else spec.vocab_size)) < vocab_size:
+        raise InvalidArgument(f"{mismatch}: {size} tokens, not {vocab_size}")
+    if own and tokenizer and (id := tokenizer.differs_from(own)) is not None:
+        raise InvalidArgument(f"{mismatch}: its token {id} is {own.names([id])[0]!r}, not {tokenizer.names([id])[0]!r}")
+    if spec.delta:
+        raise InvalidArgument(f"the draft model {name} has recurrent layers; use one without, or --speculative ngram")
+    return Draft(spec, _weights(repository, options))
 
 
 def _describe(config: Any, repository: Repository) -> ModelSpec:

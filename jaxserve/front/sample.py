@@ -6,6 +6,7 @@ from jaxserve.core.messages import Event
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
 from jaxserve.front.detokenizer import Detokenizer
 from jaxserve.front.intake import Job
+from jaxserve.front.replies import ReplyReader
 from jaxserve.front.stops import StopStrings
 from jaxserve.front.tokenizer import Tokenizer
 
@@ -18,6 +19,9 @@ class Sample:
         self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params.skip_special_tokens)
         self._stops = StopStrings(job.params.stop or ())
         self._cached_tokens = 0
+        self._reader = job.form and ReplyReader(job.form)
+        # The reader needs its markers, even those that are special tokens.
+        self._markers = {id: word for word, id in job.form.dialect.tokens.items()} if job.form else {}
 
     def advance(self, event: Event) -> Chunk:
         """The chunk may end the sample before the engine does, at a stop string."""
@@ -31,13 +35,13 @@ class Sample:
             tokens.append(token)
             self.generated += 1
             if self._detokenizer and token not in self._spec.stop_ids:
-                text += self._release(self._detokenizer.push(token))
+                text += self._release(self._markers.get(token) or self._detokenizer.push(token))
             if self._stops.matched:
                 break
         chunk = Chunk(self.index, text, tokens, event.logprobs[: len(tokens)], prompt_logprobs)
         if self._stops.matched:
             return self.end(FinishReason.STOP, chunk)
-        return self.end(FinishReason(event.ending), chunk) if event.ending else chunk
+        return self.end(FinishReason(event.ending), chunk) if event.ending else self._split(chunk)
 
     def end(self, reason: FinishReason, chunk: Chunk | None = None) -> Chunk:
         """The last chunk, with whatever text was held back."""
@@ -45,13 +49,17 @@ class Sample:
         text = chunk.text
         if self._detokenizer and not self._stops.matched:
             text += self._release(self._detokenizer.flush()) + self._stops.held
-        return replace(
+        last = replace(
             chunk,
             text=text,
             finish_reason=FinishReason.STOP if self._stops.matched else reason,
             matched_stop=self._stops.matched,
             usage=Usage(self.prompt_tokens, self.generated, self._cached_tokens),
         )
+        return self._split(last)
+
+    def _split(self, chunk: Chunk) -> Chunk:
+        return self._reader.split(chunk) if self._reader else chunk
 
     def _release(self, text: str) -> str:
         return self._stops.push(text, armed=self.generated > self._spec.sampling.min_tokens)

@@ -2,14 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Mapping
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.params import Chat
+from jaxserve.front.dialect import find_dialect, spell_out_tools
 
 PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
@@ -20,7 +20,6 @@ class Encoding(NamedTuple):
     add_special_tokens: bool | None = None  # by default for a text, and not for a chat, whose template writes them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = {}  # for the template
     keep: int | None = None  # tokens, from the prompt's end
     room: int = 0  # tokens that are sure to be allowed, if that is more than the context
 
@@ -69,6 +68,17 @@ class Tokenizer:
                 raise InvalidArgument(f"--chat-template, line {error.lineno}: {brief(error.message)}") from None
             except Exception:  # it parses; whether it takes a given conversation is that request's affair
                 pass
+        self.dialect = find_dialect(str(self._templates.chat_template or ""), self._templates.get_added_vocab())
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def differs_from(self, other: "Tokenizer") -> int | None:
+        """The first id that both have, and spell differently."""
+        ids = list(range(min(self.vocab_size, other.vocab_size)))
+        return next(
+            (id for id, (a, b) in enumerate(zip(self.names(ids), other.names(ids), strict=True)) if a != b), None
+        )
 
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
         """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
@@ -117,19 +127,22 @@ class Tokenizer:
         return Piece(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
 
     def _render(self, chat: Chat, encoding: Encoding) -> str:
-        if reserved := self._reserved.intersection(encoding.variables):
+        if reserved := self._reserved.intersection(chat.chat_template_kwargs):
             raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
         if not self._templates.chat_template:
             raise InvalidArgument(
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
+        messages: Any = chat.messages if self.dialect.knows_tools else spell_out_tools(chat)
+        tools: Any = chat.tools if self.dialect.knows_tools else None
         try:
             text = self._templates.apply_chat_template(
-                chat.messages,
+                messages,
+                tools=tools or None,
                 add_generation_prompt=encoding.add_generation_prompt,
                 continue_final_message=encoding.continue_final_message,
                 tokenize=False,
-                **encoding.variables,
+                **chat.chat_template_kwargs,
             )
             return str(text)
         except Exception as error:  # a template is a program, and may raise anything

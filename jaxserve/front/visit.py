@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from jaxserve.core import limits
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import Event
 from jaxserve.core.options import Options
@@ -59,7 +60,8 @@ class Visit:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
             jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding))
         if self._logging == "prompts":
-            self._notes["prompt"] = str(prompts[0][:LOGGED_PROMPT])[:LOGGED_PROMPT]
+            first = prompts[0].messages if isinstance(prompts[0], Chat) else prompts[0]
+            self._notes["prompt"] = str(first[:LOGGED_PROMPT])[:LOGGED_PROMPT]
         self._submitted = time.monotonic()
         await engine.updates.wait_for_turn()
         with engine.open(jobs, self.request_id, self._observe) as stream:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.core.steps import IDLE, PADDING
+from jaxserve.core.steps import DECODE, IDLE, PADDING
 from jaxserve.load.run import Run
 from jaxserve.load.settings import LATENCIES
 
@@ -52,7 +52,14 @@ def _engine_figures(run: Run) -> dict[str, Any]:
     if not steps:
         return {}
     rows = sum(len(step.slots) - step.slots.count(IDLE) for step in steps)
-    return {
+    drafts, accepted = sum(step.work.drafts for step in steps), sum(step.accepted for step in steps)
+    decodes = sum(step.slots.count(DECODE) for step in steps)
+    speculation = {
+        "draft_tokens": drafts,
+        "draft_acceptance": accepted / drafts if drafts else None,
+        "tokens_a_step": 1 + accepted / max(decodes, 1),
+    }
+    return (speculation if "speculative" in run.options else {}) | {
         "step_count": len(steps),
         "mean_batch": rows / len(steps),
         "slot_steps": rows,

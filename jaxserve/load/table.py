@@ -29,6 +29,9 @@ _TITLES = {
     "mean_batch": "Rows in a step, mean",
     "slot_use": "Useful slot-steps",
     "padding_share": "Padding, of all tokens",
+    "draft_tokens": "Drafts tried",
+    "draft_acceptance": "Drafts accepted",
+    "tokens_a_step": "A stream's tokens a step",
     "stalls": "Stalls",
     "preemptions": "Preemptions",
     "pages_swapped_in": "Pages swapped in",
@@ -40,7 +43,7 @@ _TITLES = {
     "compute_batch_with_kv": "Compute binds, with KV reads",
     "slot_batch": "Batch that the options allow",
 }
-_SHARES = "attainment", "padding_share", "peak_pool_share"
+_SHARES = "attainment", "draft_acceptance", "padding_share", "peak_pool_share"
 
 
 def table_rows(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """The gated delta net: a layer that keeps a state of fixed size for each slot, in place of KV for each token."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,10 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxserve.models.layers import Blueprint, Linear, Tokens, Values, inverse_rms
 from jaxserve.models.sharding import TENSOR, partition
-from pallas_kernels.gated_delta import gated_delta
+from pallas_kernels.gated_delta import drafts, gated_delta
+from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
+
+
+class Aside(NamedTuple):
+    """What a slot's last drafts would add to its state. Each field is `[slots, drafts, ...]`."""
+
+    inputs: Any  # of the convolution
+    keys: Any
+    values: Any
+    log_decay: Any
+    beta: Any
 
 
 class State(NamedTuple):
@@ -18,20 +31,46 @@ class State(NamedTuple):
 
     tail: Any  # [slots, taps - 1, channels]: the convolution's last inputs
     memory: Any  # [slots, heads, key_dim, value_dim], in float32
+    aside: Any  # None without speculation
 
 
-STATE_SPLIT = State(partition("slots", "taps", "heads"), partition("slots", "heads"))
+STATE_SPLIT = State(
+    partition("slots", "taps", "heads"), partition("slots", "heads"), partition("slots", "drafts", "heads")
+)
 
 
 def describe_state(blueprint: Blueprint, slots: int) -> State:
     delta = blueprint.spec.delta
     assert delta
+    by_draft = partial(blueprint.describe, slots=slots, drafts=blueprint.drafts)
+    aside = Aside(
+        by_draft(heads=sum(delta.widths)),
+        by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
+        by_draft(heads=delta.heads, head_dim=delta.value_dim),
+        *[by_draft(jnp.float32, heads=delta.heads)] * 2,
+    )
     return State(
         blueprint.describe(slots=slots, taps=delta.taps - 1, heads=sum(delta.widths)),
         blueprint.describe(
             jnp.float32, slots=slots, heads=delta.heads, key_dim=delta.key_dim, head_dim=delta.value_dim
         ),
+        aside if blueprint.drafts else None,
     )
+
+
+def accept_drafts(state: State, slot: Array, accepted: Array, mesh: Mesh) -> State:
+    """Take each row's state through so many of the drafts that it has put aside."""
+
+    def on_one_device(state: State, slot: Array, accepted: Array) -> State:
+        inputs, keys, *rest = state.aside
+        lines, kept = jnp.concatenate([state.tail[slot], inputs[slot]], axis=1), jnp.arange(state.tail.shape[1])
+        tails = lines[jnp.arange(len(slot))[:, None], accepted[:, None] + kept]
+        memory = drafts.fold(RuleTokens(keys, keys, *rest), state.memory, slot, accepted)
+        return State(state.tail.at[slot].set(tails, mode="drop"), memory, state.aside)
+
+    specs = STATE_SPLIT, partition(), partition()
+    sharded = jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False)
+    return sharded(state, slot, accepted)
 
 
 class DeltaNet(nnx.Module):
@@ -51,7 +90,7 @@ class DeltaNet(nnx.Module):
         self.output = Linear(blueprint, {"heads": values}, hidden)
 
     def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
-        """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's real tokens."""
+        """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
         by_head, whole = partition("tokens", "heads"), partition()
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
         output, state = jax.shard_map(
@@ -71,21 +110,34 @@ class DeltaNet(nnx.Module):
         mixed, tail = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens)
         queries, keys, values = jnp.split(jax.nn.silu(mixed), edges[:2], axis=-1)
         queries, keys = (_unit(part.reshape(len(part), -1, sizes.key_dim)) for part in (queries, keys))
-        vectors = queries * sizes.key_dim**-0.5, keys, values.reshape(len(values), -1, sizes.value_dim)
+        queries, values = queries * sizes.key_dim**-0.5, values.reshape(len(values), -1, sizes.value_dim)
+        queries, keys, values = (part.astype(inputs.dtype) for part in (queries, keys, values))
 
         writing, forgetting = jnp.split(rates, 2, axis=-1)
-        real = tokens.locate()[2][:, None]  # the others neither write nor forget
-        log_decay = jnp.where(real, -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset), 0)
-        beta = jnp.where(real, jax.nn.sigmoid(writing), 0)
-        queries, keys, values = (part.astype(inputs.dtype) for part in vectors)
-        output, memory = gated_delta(
-            queries, keys, values, log_decay, beta, state.memory, tokens.rows, backend=self.blueprint.delta
-        )
+        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset)
+        batch = RuleTokens(queries, keys, values, log_decay, jax.nn.sigmoid(writing))
+        output, state = self._apply_rule(batch, inputs[:, : edges[2]], state._replace(tail=tail), tokens)
 
         output = output.astype(jnp.float32)
         output = (output * inverse_rms(output, self.blueprint.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
         gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
-        return (output * gate).astype(inputs.dtype), State(tail, memory)
+        return (output * gate).astype(inputs.dtype), state
+
+    def _apply_rule(self, batch: RuleTokens, inputs: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
+        """Only certain tokens write and forget. Drafts read on from the state that those leave."""
+        rows, most, (row, index, real) = tokens.rows, self.blueprint.drafts, tokens.locate()
+        draft = index - tokens.advance[row]
+        log_decay, beta = (jnp.where((real & (draft < 0))[:, None], gate, 0) for gate in batch[3:])
+        output, memory = gated_delta(*batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta)
+        if not most:
+            return output, state._replace(memory=memory)
+        first = jnp.cumsum(rows.count) - rows.count + tokens.advance
+        output, memory = drafts.preview(batch, output, memory, rows.slot, first, tokens.drafts, most=most)
+        place = rows.slot[row], jnp.where(real & (draft >= 0), draft, most)
+        aside = jax.tree.map(
+            lambda old, new: old.at[place].set(new, mode="drop"), state.aside, Aside(inputs, *batch[1:])
+        )
+        return output, State(state.tail, memory, aside)
 
 
 def _unit(x: Array) -> Array:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxserve.core.layout import Layout, lay_out
 from jaxserve.core.model_spec import ModelSpec, Scheme
 from jaxserve.models.matmul import STORED, Method, matmul
 from jaxserve.models.sharding import TENSOR, placement, stored_kv_heads
@@ -41,6 +42,12 @@ class Blueprint:
     quantization: Scheme = "none"
     kv_dtype: DTypeLike | None = None  # where it is not `dtype`
     delta: str = "xla"  # the recurrent layers' kernel
+    drafts: int = 0  # the most in a row
+    borrowed_table: int | None = None  # of a draft model
+
+    @property
+    def layout(self) -> Layout:
+        return lay_out(self.spec, self.borrowed_table)
 
     @property
     def device(self) -> jax.Device:
@@ -84,13 +91,14 @@ class Tokens(NamedTuple):
     """Where a step's tokens stand."""
 
     rows: Rows
-    advance: Array  # [rows] how many of a row's tokens are real; the rest pad a static batch
+    advance: Array  # [rows] how many of a row's tokens are certain
+    drafts: Array  # [rows] how many after those are guesses; the rest pad a static batch
     positions: Array  # [tokens]
 
     def locate(self) -> tuple[Array, Array, Array]:
-        """For each token: its row, its index there, and whether it is real."""
+        """For each token: its row, its index there, and whether it is no padding."""
         row, index, in_a_row = expand(self.rows.count, jnp.arange(len(self.positions)))
-        return row, index, in_a_row & (index < self.advance[row])
+        return row, index, in_a_row & (index < (self.advance + self.drafts)[row])
 
 
 class Values(nnx.Module):

@@ -25,6 +25,7 @@ RULES: dict[str, str | None] = {
     "experts": None,
     "slots": None,
     "taps": None,
+    "drafts": None,
     "key_dim": None,
     "one": None,
 }

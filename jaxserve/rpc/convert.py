@@ -3,10 +3,12 @@ from typing import Any
 
 import msgspec
 
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
-from jaxserve.core.params import Chat, Prompt, SamplingParams, check_prompt
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall, Usage
+from jaxserve.core.params import Prompt, SamplingParams, check_prompt
 from jaxserve.core.steps import Step
+from jaxserve.rpc.chats import chat_from_proto, chat_to_proto
 from jaxserve.v1 import inference_pb2 as pb
 
 PUSHBACK = "grpc-retry-pushback-ms"
@@ -24,7 +26,7 @@ def prompt_to_proto(prompt: Prompt) -> dict[str, Any]:
     """The `input` field of a request, as a keyword."""
     checked = check_prompt(prompt)
     if isinstance(checked, Chat):
-        return {"chat": {"messages": checked.messages}}
+        return {"chat": chat_to_proto(checked)}
     return {"prompt": checked} if isinstance(checked, str) else {"tokens": {"ids": checked}}
 
 
@@ -43,8 +45,7 @@ def prompt_from_proto(request: Any, most: int) -> Prompt:
         case "tokens":
             return list(request.tokens.ids[: most + 1])
         case "chat":
-            messages = request.chat.messages[: most + 1]
-            return [{"role": entry.role, "content": entry.content, "name": entry.name} for entry in messages]
+            return chat_from_proto(request.chat, most)
     names = [field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields]
     raise InvalidArgument(f"the request has no prompt; set one of {', '.join(names)}")
 
@@ -68,6 +69,8 @@ def chunk_to_proto(chunk: Chunk) -> pb.GenerateResponse:
         finish_reason=_REASON_TO_PROTO[chunk.finish_reason],
         matched_stop=chunk.matched_stop,
         usage=asdict(chunk.usage) if chunk.usage else None,
+        reasoning=chunk.reasoning,
+        tool_calls=map(asdict, chunk.tool_calls) if chunk.tool_calls else None,
     )
 
 
@@ -82,6 +85,8 @@ def chunk_from_proto(message: pb.GenerateResponse) -> Chunk:
         finish_reason=_REASON_FROM_PROTO[message.finish_reason],
         matched_stop=message.matched_stop or None,
         usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if last else None,
+        reasoning=message.reasoning,
+        tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in message.tool_calls],
     )
 
 

@@ -9,12 +9,14 @@ from jaxserve.core.shapes import Shapes
 
 
 class Batch(NamedTuple):
-    """The lines of the array, each `[budget]`. A spare entry names a slot past the end, so its writes are dropped."""
+    """The lines of the array, all equally long. A spare entry names a slot past the end, so its writes are dropped."""
 
     # One entry a row.
     slot: Any
-    count: Any  # padding included
+    count: Any  # padding and drafts included
     advance: Any
+    drafts: Any
+    offset: Any  # from the cursor to its first token
     samples: Any
     # One entry for each page that a row writes to: page_tables[:, table_slot, table_index] = pages.
     table_slot: Any
@@ -29,15 +31,33 @@ class Batch(NamedTuple):
 SINGLE_LINES = len(Batch._fields) - 1
 
 
-def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
+def pages_a_token(shapes: Shapes) -> int:
+    """The most that a row names for each of its tokens. A draft model writes beyond them."""
+    return 1 + shapes.pages_for(shapes.drafts)
+
+
+def _empty(shapes: Shapes) -> tuple[np.ndarray, Batch]:
     # A fresh buffer each time: on a CPU the device reads this very memory, some time after the call returns.
-    packed = np.zeros((SINGLE_LINES + len(shapes.windows), shapes.budget), np.int32)
+    packed = np.zeros((SINGLE_LINES + len(shapes.windows), shapes.budget * pages_a_token(shapes)), np.int32)
     batch = Batch.of(packed)
     batch.slot[:] = batch.table_slot[:] = shapes.slots
+    return packed, batch
+
+
+def pack_pass(slots: list[int], offset: int, shapes: Shapes) -> np.ndarray:
+    """For a draft model: one token of each slot, which moves no cursor."""
+    packed, batch = _empty(shapes)
+    batch.slot[: len(slots)], batch.count[: len(slots)], batch.offset[:] = slots, 1, offset
+    return packed
+
+
+def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
+    packed, batch = _empty(shapes)
     # A line at a time, since NumPy reads a flat list many times faster than a list of tuples.
     rows = plan.rows
     batch.slot[: len(rows)] = [row.slot for row in rows]
-    batch.count[: len(rows)] = [row.count + row.padding for row in rows]
+    batch.count[: len(rows)] = [row.count + row.padding + row.drafts for row in rows]
+    batch.drafts[: len(rows)] = [row.drafts for row in rows]
     batch.advance[: len(rows)] = [row.count for row in rows]
     batch.samples[: len(rows)] = [row.samples for row in rows]
     each = np.array([len(row.pages[0]) for row in rows], np.int32)

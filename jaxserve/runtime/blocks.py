@@ -3,7 +3,7 @@
 from itertools import batched
 from typing import NamedTuple
 
-from jaxserve.core.layout import Place, lay_out
+from jaxserve.core.layout import Layout, Place
 from jaxserve.core.model_spec import ModelSpec
 
 CPU_BLOCK = 3
@@ -26,8 +26,8 @@ def block_size(spec: ModelSpec, on_cpu: bool) -> int:
     return max(size for size in range(1, most + 1) if spec.layers % size == 0)
 
 
-def cut_blocks(spec: ModelSpec, size: int) -> list[Block]:
-    kinds, everywhere, blocks = spec.kinds, lay_out(spec).places, []
+def cut_blocks(spec: ModelSpec, layout: Layout, size: int) -> list[Block]:
+    kinds, everywhere, blocks = spec.kinds, layout.places, []
     variants: dict[object, int] = {}
     for layers in batched(range(spec.layers), size):
         used = [everywhere[layer] for layer in layers]

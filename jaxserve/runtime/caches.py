@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from jaxserve.core.layout import lay_out
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.attention import describe_pool
 from jaxserve.models.decoder import Cache
@@ -30,24 +29,25 @@ class Kind(NamedTuple):
 
 def one_page(blueprint: Blueprint, page_size: int) -> Cache:
     """Of every pool: the pools stand where the pages did."""
-    return describe_pool(blueprint, lay_out(blueprint.spec).pools, page_size)
+    return describe_pool(blueprint, blueprint.layout.pools, page_size)
 
 
 def one_state(blueprint: Blueprint) -> Cache:
     """Likewise, a slot's in every recurrent layer."""
-    layers = lay_out(blueprint.spec).states
+    layers = blueprint.layout.states
     return describe_state(blueprint, layers) if layers else None
 
 
 def describe_caches(blueprint: Blueprint, shapes: Shapes) -> list[Cache]:
-    layout = lay_out(blueprint.spec)
+    layout = blueprint.layout
     states = [describe_state(blueprint, shapes.slots) for _ in range(layout.states)]
     return [describe_pool(blueprint, shapes.pages, shapes.page_size)] * layout.pools + states
 
 
 def cache_kinds(blueprint: Blueprint, shapes: Shapes) -> tuple[Kind, Kind]:
     """Pages, and states."""
-    pools, pages, states = lay_out(blueprint.spec).pools, shapes.host_pages, shapes.checkpoints + shapes.host_states
+    pools, pages, states = blueprint.layout.pools, shapes.host_pages, shapes.checkpoints + shapes.host_states
+    states *= blueprint.layout.states > 0
     return (
         Kind(slice(pools), one_page(blueprint, shapes.page_size), pages, 0, (8, 1) if pages else ()),
         Kind(slice(pools, None), one_state(blueprint), states, shapes.checkpoints, (1,) if states else ()),

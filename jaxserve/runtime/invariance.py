@@ -44,7 +44,7 @@ def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
     for seed in range(-(-ROWS // length)):
         probe = _Probe(runner, programs, length, seed)
         rows = [bucket for bucket in rows if probe.samples_agree(bucket)]
-        _require(shapes.rows in rows)
+        _require(shapes.picks in rows)
     for bucket in shapes.row_buckets:
         for name in "sample", "argmax":
             runner.stand_in(Key(name, bucket), Key("sample", bucket_for(bucket, rows)))
@@ -86,14 +86,15 @@ class _Probe:
 
     @cached_property
     def _expected(self) -> dict[int, str]:
-        return dict(self._logprobs(self._shapes.rows, -1))
+        return dict(self._logprobs(self._shapes.picks, -1))
 
     def _logprobs(self, bucket: int, direction: int) -> Iterator[tuple[int, str]]:
         """Of the prompt's last positions, in full steps of decodes. As text, in which NaN equals itself."""
-        for some in batched(range(self._length)[-ROWS:][::direction], bucket):
-            positions = np.resize(some, bucket).tolist()
+        rows = min(bucket, self._shapes.rows)
+        for some in batched(range(self._length)[-ROWS:][::direction], rows):
+            positions = np.resize(some, rows).tolist()
             plan = self._forward([(position, 1) for position in positions], bucket)
-            results = self._runner.sample(plan, Key("sample", bucket))()
+            results = self._runner.sample(plan, key=Key("sample", bucket))()
             yield from zip(positions, (repr(result.logprobs) for result in results), strict=True)
 
     def _forward(self, spans: Sequence[Span], tokens: int | None = None) -> Plan:
@@ -108,4 +109,4 @@ class _Probe:
         return plan
 
     def _hidden(self) -> np.ndarray:
-        return np.array(self._runner.hidden)
+        return np.array(self._runner.target.hidden)

@@ -17,7 +17,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import placement, shardings
-from jaxserve.runtime import program_cache, sampling, step
+from jaxserve.runtime import drafting, program_cache, sampling, step
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.blocks import block_size, cut_blocks
 from jaxserve.runtime.caches import cache_kinds, describe_caches
@@ -41,9 +41,10 @@ class Programs:
         self._everywhere = placement(blueprint.mesh)
         self._slot = self._describe(fill_slot(EMPTY, shapes, vocab_size))
         self.slots: Slots = self._describe(self._slot, shapes.slots)
+        self.masks = self._describe(np.int32(0), shapes.picks, -(-vocab_size // 32))
         self.caches, self.kinds = describe_caches(blueprint, shapes), cache_kinds(blueprint, shapes)
         self.samplers = ("sample",) if blueprint.invariant else ("sample", "argmax")
-        self.blocks = cut_blocks(blueprint.spec, block_size(blueprint.spec, blueprint.on_cpu))
+        self.blocks = cut_blocks(blueprint.spec, blueprint.layout, block_size(blueprint.spec, blueprint.on_cpu))
 
     def compile(self) -> dict[Key, Compiled]:
         if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
@@ -63,9 +64,14 @@ class Programs:
             return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))
 
     def keys(self) -> Iterator[Key]:
-        yield from (key for tokens in self.shapes.token_buckets for key in self.forward_keys(tokens))
-        yield from (Key(name, rows) for name in self.samplers for rows in self.shapes.row_buckets)
-        yield from (Key("score"), Key("bind"))
+        shapes = self.shapes
+        yield from (key for tokens in shapes.token_buckets for key in self.forward_keys(tokens))
+        if self.blueprint.borrowed_table is None:
+            looks_up = ["look_up"] if shapes.drafts and not shapes.draft_cost else []
+            yield from (Key(name, rows) for name in (*self.samplers, *looks_up) for rows in shapes.row_buckets)
+            yield from (Key("score"), Key("bind"), *([Key("settle")] if shapes.drafts and shapes.recurrent else []))
+        else:
+            yield from (Key("guess", rows) for rows in shapes.row_buckets)
         for variant, kind in enumerate(self.kinds):
             yield from (Key(name, size, variant) for name in ("export", "import") for size in kind.tiles)
 
@@ -99,7 +105,8 @@ class Programs:
                 return self._jit(step.bind, donate=(0,)).trace(self.slots, number, self._slot)
             case "begin":
                 batch = self._describe(pack(Plan(), self.shapes))
-                return self._trace_with(stem, partial(step.begin, tokens=key.bucket), self.slots, batch)
+                begin = partial(step.begin, tokens=key.bucket, shapes=self.shapes)
+                return self._trace_with(stem, begin, self.slots, batch)
             case "layers":
                 block = next(block for block in self.blocks if block.variant == key.variant)
                 layers = [self._model.layers[layer] for layer in block.layers]
@@ -109,11 +116,19 @@ class Programs:
                 outputs = shardings(caches), self._everywhere
                 return self._trace_with(layers, run_layers, *arguments, donate=(1, 2), outputs=outputs)
             case "sample" | "argmax":
-                choose = partial(sampling.choose, processed=self._processed)
-                sample = partial(
-                    step.sample, rows=key.bucket, choose=choose if key.name == "sample" else sampling.argmax
+                choose = (
+                    partial(sampling.choose, processed=self._processed) if key.name == "sample" else sampling.argmax
                 )
-                return self._trace_with(stem, sample, self.slots, hidden, rows)
+                sample = partial(step.sample, size=key.bucket, most_drafts=self.shapes.drafts, choose=choose)
+                return self._trace_with(stem, sample, self.slots, hidden, rows, self.masks)
+            case "settle":
+                states, settle = self.caches[self.kinds[1].caches], partial(step.settle, mesh=self.blueprint.mesh)
+                return self._jit(settle, (0,), shardings(states)).trace(states, self.slots.cursor, rows)
+            case "look_up":
+                look_up = partial(drafting.look_up, rows=key.bucket, most=self.shapes.drafts)
+                return self._jit(look_up, donate=(0,)).trace(self.slots, rows)
+            case "guess":
+                return self._trace_with(stem, partial(drafting.guess, rows=key.bucket), self.slots, hidden, rows)
             case _:
                 tile = self._describe(number, SCORE_TILE)
                 return self._trace_with(stem, step.score, self.slots, hidden, rows, tile, number, donate=())

@@ -1,7 +1,7 @@
 """Sampling on the device, each row with its own values. Logits are float32 `[rows, vocab]`.
 
-The order is bias and penalties, temperature, min-p, top-k, top-p. Each stage is skipped when no row uses it, and leaves
-the rows that do not use it exactly as they were, so a row's token never depends on its neighbours.
+The order is bias and penalties, grammar, temperature, min-p, top-k, top-p. Each stage is skipped when no row uses it,
+and leaves the rows that do not use it exactly as they were, so a row's token never depends on its neighbours.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,21 @@ from jax import Array, lax
 from jaxserve.core import limits
 from jaxserve.runtime.slots import Slots
 
-DROPPED = -1e30  # the logit of a token that cannot be drawn; finite, so that no row becomes NaN
-IMPOSSIBLE = -1e14  # a dropped token's logprob is below this, even at the highest temperature that `slots.py` allows
+# The logits of tokens that cannot be drawn. They are finite, so that no row becomes NaN, and a stop token that comes
+# too early is the less impossible, since a grammar may allow nothing else.
+TOO_EARLY, DROPPED = -1e24, -1e30
+IMPOSSIBLE = -1e8  # the logprob of either is below this, even at the highest temperature that `slots.py` allows
+NO_TOKEN = limits.INT32
+
+
+class Picks(NamedTuple):
+    """Where each row of logits stands."""
+
+    slot: Array
+    position: Array  # of the token to pick
+    live: Array
+    drafts: Array  # [rows, most drafts] those before it, which the slot has yet to count, or NO_TOKEN
+    allowed: Array  # [rows, vocab / 32] bits
 
 
 class Choice(NamedTuple):
@@ -26,8 +39,8 @@ class Choice(NamedTuple):
     finite: Array  # [rows]
 
 
-def choose(logits: Array, slots: Slots, slot: Array, position: Array, live: Array, *, processed: bool) -> Choice:
-    """Pick the token at `position` for each `live` row."""
+def choose(logits: Array, slots: Slots, picks: Picks, *, processed: bool) -> Choice:
+    slot, position, live = picks[:3]
     temperature = slots.temperature[slot]
     random = live & (temperature > 0)
 
@@ -40,10 +53,11 @@ def choose(logits: Array, slots: Slots, slot: Array, position: Array, live: Arra
         scores = stage(random & (min_p > 0), lambda x: _keep_min_p(x, min_p), scores)
         scores = stage(random & (top_k > 0), lambda x: _keep_best(x, jnp.ones_like(x), top_k), scores)
         scores = stage(random & (top_p < 1), lambda x: _keep_best(x, jax.nn.softmax(x), top_p), scores)
-        noise = _noise(slots.key[slot], position, scores.shape[1])
-        return jnp.argmax(scores + jnp.where(random[:, None], noise, 0), axis=-1), scores
+        luck = noise(slots.key[slot], position, scores.shape[1])
+        return jnp.argmax(scores + jnp.where(random[:, None], luck, 0), axis=-1), scores
 
-    scores = stage(live & slots.adjusted[slot], lambda x: _adjust(x, slots, slot, position), logits)
+    scores = stage(live & slots.adjusted[slot], lambda x: _adjust(x, slots, picks), logits)
+    scores = stage(live & slots.constrained[slot], lambda x: _keep_allowed(x, picks.allowed), scores)
     token, scores = lax.cond(random.any(), draw, lambda x: (jnp.argmax(x, axis=-1), x), scores)
     wanted = jnp.where(live, slots.logprobs[slot], -1).max()
     return describe(scores if processed else logits, token, wanted)._replace(finite=jnp.isfinite(logits).all(axis=-1))
@@ -68,14 +82,20 @@ def describe(logits: Array, token: Array, wanted: Array) -> Choice:
     return Choice(token, logprob, top_tokens, top - total[:, None], jnp.isfinite(logprob))
 
 
-def _adjust(logits: Array, slots: Slots, slot: Array, position: Array) -> Array:
+def _adjust(logits: Array, slots: Slots, picks: Picks) -> Array:
     """Repetition sees the prompt and the output; presence and frequency see the output only."""
-    uses, repetition = slots.in_output[slot], slots.repetition_penalty[slot, None]
+    slot, position, repetition = picks.slot, picks.position, slots.repetition_penalty[picks.slot, None]
+    uses = slots.in_output[slot].at[jnp.arange(len(slot))[:, None], picks.drafts].add(1, mode="drop")
     logits += slots.bias[slot]
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
     logits = jnp.where(slots.in_prompt[slot] | (uses > 0), penalised, logits)
     logits -= slots.frequency_penalty[slot, None] * uses + slots.presence_penalty[slot, None] * (uses > 0)
-    return jnp.where(slots.is_stop[slot] & (position < slots.stops_from[slot])[:, None], DROPPED, logits)
+    return jnp.where(slots.is_stop[slot] & (position < slots.stops_from[slot])[:, None], TOO_EARLY, logits)
+
+
+def _keep_allowed(scores: Array, allowed: Array) -> Array:
+    bits = (allowed[:, :, None] >> jnp.arange(32)) & 1
+    return jnp.where(bits.reshape(len(scores), -1)[:, : scores.shape[1]] > 0, scores, DROPPED)
 
 
 def _keep_min_p(scores: Array, min_p: Array) -> Array:
@@ -99,7 +119,7 @@ def _keep_best(scores: Array, weights: Array, enough: Array) -> Array:
     return jnp.where(order >= cut[:, None], scores, DROPPED)
 
 
-def _noise(keys: Array, positions: Array, vocab_size: int) -> Array:
+def noise(keys: Array, positions: Array, vocab_size: int) -> Array:
     """Gumbel noise that depends on the seed and the position alone, so that scheduling cannot change a draw."""
 
     def one(key: Array, position: Array) -> Array:

@@ -12,7 +12,6 @@ import psutil
 
 from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.layout import lay_out
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.layers import Blueprint
@@ -49,14 +48,18 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory) -> Shapes:
-    """`options` has been through `with_defaults`."""
+def choose_shapes(
+    options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory, draft: Blueprint | None = None
+) -> Shapes:
+    """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
     spec, budget = blueprint.spec, options.max_num_batched_tokens
     context = options.max_model_len or spec.context
     if not 2 <= context <= spec.context:
         raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
-    page, state, windows = one_page(blueprint, options.page_size), one_state(blueprint), lay_out(spec).windows
+    models = [blueprint, draft] if draft else [blueprint]
+    page = [one_page(model, options.page_size) for model in models]
+    state, windows = one_state(blueprint), blueprint.layout.windows
     page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
     _check_swap_space(options, host_page_bytes)
     if state and options.num_pages is None:
@@ -66,7 +69,7 @@ def choose_shapes(options: Options, blueprint: Blueprint, weight_bytes: int, mem
         return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
 
     wanted = shapes_with(options.num_pages or context * len(windows))
-    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + _copied_bytes(wanted, blueprint)
+    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + sum(_copied_bytes(wanted, model) for model in models)
     needed += wanted.slots * bytes_per_device(state)
     spare = memory.free - needed
     if spare < page_bytes:
@@ -145,7 +148,7 @@ def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
     experts = spec.experts.active * (spec.experts.size + spec.hidden_size * blueprint.mesh.size) if spec.experts else 0
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
     activations = shapes.budget * 4 * (4 * widest // blueprint.mesh.size + 16 * spec.hidden_size)
-    logits = max(shapes.rows, SCORE_TILE) * 4 * spec.vocab_size * 8
+    logits = max(shapes.picks, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 
 

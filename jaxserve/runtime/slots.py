@@ -23,6 +23,7 @@ class Slots(NamedTuple):
     top_p: Any
     min_p: Any
     logprobs: Any  # how many alternatives, or -1 for no logprobs at all
+    constrained: Any  # by a grammar
     adjusted: Any  # whether any field below has an effect
     repetition_penalty: Any
     presence_penalty: Any
@@ -54,6 +55,7 @@ def fill_slot(bind: Bind, shapes: Shapes, vocab_size: int) -> Slots:
         top_p=np.float32(sampling.top_p),
         min_p=np.float32(sampling.min_p),
         logprobs=np.int32(-1 if sampling.logprobs is None else sampling.logprobs),
+        constrained=np.bool_(bool(sampling.grammar)),
         adjusted=np.bool_(sampling.adjusts_logits),
         repetition_penalty=np.float32(np.clip(sampling.repetition_penalty, *_SAFE)),
         presence_penalty=np.float32(sampling.presence_penalty),

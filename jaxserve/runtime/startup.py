@@ -1,21 +1,24 @@
 """From a `Start` message to a warm runner. Whatever can be refused is refused before the weights load."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxserve.core.defaults import idle_options, with_defaults
-from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Ready, Start
-from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.defaults import KNEES, idle_options, most_drafts, with_defaults
+from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.messages import Ready, Start, Weights
+from jaxserve.core.model_spec import LayerType, ModelSpec
 from jaxserve.core.options import Options
+from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED
-from jaxserve.models.sharding import make_mesh, total_bytes
+from jaxserve.models.sharding import make_mesh, possible_splits, total_bytes
 from jaxserve.models.weights import check_weights, list_targets, load_weights, open_source
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.invariance import keep_agreeing_programs
@@ -24,6 +27,7 @@ from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.stack import Stack
 from jaxserve.runtime.tile_file import saved_sizes
 
 logger = logging.getLogger(__name__)
@@ -36,48 +40,87 @@ def choose_blueprint(
     split = options.tensor_parallel_size or (devices and len(devices)) or None
     devices = devices or _devices()
     options = defaults_here(options, devices[0].platform)
+    blueprint = _on_mesh(options, spec, make_mesh(spec, devices, split))
+    size, kind, dtype = blueprint.mesh.size, devices[0].device_kind, blueprint.dtype
+    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, blueprint.attention)
+    if {blueprint.quantization, options.kv_cache_dtype} != {"none", "auto"}:
+        pool = jnp.dtype(blueprint.kv_dtype or dtype)
+        logger.info("Quantization is %s, and the pool is in %s", blueprint.quantization, pool)
+    return blueprint, options
+
+
+def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
     assert options.page_size
-    dtype, mesh = jnp.dtype(options.dtype), make_mesh(spec, devices, split)
-    invariant, kv_dtype = options.batch_invariant, STORED.get(options.kv_cache_dtype)
+    dtype, invariant, kv_dtype = jnp.dtype(options.dtype), options.batch_invariant, STORED.get(options.kv_cache_dtype)
     attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, invariant, kv_dtype)
-    logger.info("Running on %d x %s in %s, with %s attention", mesh.size, devices[0].device_kind, dtype, attention)
     scheme = spec.quantization if options.quantization == "auto" else options.quantization
-    if {scheme, options.kv_cache_dtype} != {"none", "auto"}:
-        logger.info("Quantization is %s, and the pool is in %s", scheme, jnp.dtype(kv_dtype or dtype))
     delta = choose_delta_kernel(options.attention, attention, spec, dtype)
-    return Blueprint(spec, mesh, dtype, attention, invariant, (), scheme, kv_dtype, delta), options
+    return Blueprint(spec, mesh, dtype, attention, invariant, (), scheme, kv_dtype, delta, most_drafts(options))
+
+
+def _draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
+    """It reads through the target's widest page table, and so sees no further back than that."""
+    if target.mesh.size not in (splits := possible_splits(spec)):
+        remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, splits))}"
+        raise InvalidArgument(f"the draft model cannot be split over the target's {target.mesh.size} devices; {remedy}")
+    windows = target.layout.windows
+    if widest := max(windows, key=lambda window: window or math.inf):
+        windowed: tuple[LayerType, ...] = ("sliding_attention",)
+        spec = replace(spec, layer_types=windowed * spec.layers, window=min(widest, spec.window or widest))
+    blueprint = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
+    return replace(blueprint, borrowed_table=windows.index(widest))
+
+
+class _Opened:
+    """A model whose weights have been checked, and not yet read."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights, options: Options) -> None:
+        self._source, spec = open_source(weights, blueprint.spec, options.seed or 0, blueprint.dtype)
+        self.blueprint = replace(blueprint, spec=spec, sizes=saved_sizes(blueprint, options))
+        self.model = Decoder(self.blueprint)
+        self._targets = list_targets(self.model, self.blueprint)
+        check_weights(self._targets, self._source)
+
+    def check_kernels(self, page_size: int) -> None:
+        if self.blueprint.attention == self.blueprint.device.platform:
+            check_kernel(self.blueprint, page_size)
+        if self.blueprint.delta == self.blueprint.device.platform:
+            check_delta_kernel(self.blueprint)
+
+    def load(self, shapes: Shapes, start: Start) -> Stack:
+        load_weights(self._targets, self._source)
+        processed = start.options.logprobs_mode != "raw_logprobs"
+        return Stack(self.model, Programs(self.blueprint, shapes, start.vocab_size, processed_logprobs=processed))
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
     blueprint, options = choose_blueprint(start.options, start.spec, devices)
-    blueprint = replace(blueprint, sizes=saved_sizes(blueprint, options))
-    mesh, attention, platform = blueprint.mesh, blueprint.attention, blueprint.device.platform
+    attention, platform = blueprint.attention, blueprint.device.platform
     for warning in idle_options(options):
         logger.warning(warning)
     compile_cache.use_cache(options.compilation_cache_dir)
 
-    source, spec = open_source(start.weights, start.spec, options.seed or 0, blueprint.dtype)
-    blueprint = replace(blueprint, spec=spec)
-    model = Decoder(blueprint)
-    check_weights(targets := list_targets(model, blueprint), source)
-    shapes = choose_shapes(options, blueprint, bytes_per_device(model), measure_memory(blueprint))
-    programs = Programs(blueprint, shapes, start.vocab_size, processed_logprobs=options.logprobs_mode != "raw_logprobs")
-    if attention == platform:
-        check_kernel(blueprint, shapes.page_size)
-    if blueprint.delta == platform:
-        check_delta_kernel(blueprint)
+    opened = [_Opened(blueprint, start.weights, options)]
+    if start.draft:
+        opened.append(_Opened(_draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
+    sizes, (blueprint, *draft) = [bytes_per_device(one.model) for one in opened], [one.blueprint for one in opened]
+    shapes = choose_shapes(options, blueprint, sum(sizes), measure_memory(blueprint), *draft)
+    shapes = replace(shapes, knee=KNEES[platform], draft_cost=sum(sizes[1:]) / sizes[0])
+    for one in opened:
+        one.check_kernels(shapes.page_size)
     try:
-        load_weights(targets, source)
-        runner = Runner(model, programs)
+        stacks = [one.load(shapes, start) for one in opened]
+        runner = Runner(*stacks)
         if options.batch_invariant:
-            keep_agreeing_programs(runner, programs)
+            keep_agreeing_programs(runner, runner.target.programs)
     except jax.errors.JaxRuntimeError as error:
         remedy = "lower --memory-fraction, and see that no other program is on the device"
         if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
             remedy = "try --attention xla" if attention != "xla" else "this is a bug"
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
-    kv_bytes = total_bytes(programs.kinds[0].item) * len(shapes.windows) // shapes.page_size
-    return runner, Ready(shapes, platform, attention, mesh.size, options.dtype, total_bytes(model), kv_bytes)
+    page_bytes = total_bytes([stack.programs.kinds[0].item for stack in stacks])
+    kv_bytes, weight_bytes = page_bytes * len(shapes.windows) // shapes.page_size, total_bytes(opened[0].model)
+    return runner, Ready(shapes, platform, attention, blueprint.mesh.size, options.dtype, weight_bytes, kv_bytes)
 
 
 def _devices() -> Sequence[jax.Device]:

@@ -11,12 +11,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxserve.core.layout import Place
+from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Cache, Layer, Stem
+from jaxserve.models.delta import State, accept_drafts
 from jaxserve.models.layers import Tokens
-from jaxserve.runtime.batch import Batch
-from jaxserve.runtime.sampling import Choice, describe
+from jaxserve.runtime.batch import Batch, pages_a_token
+from jaxserve.runtime.sampling import NO_TOKEN, Choice, Picks, describe
 from jaxserve.runtime.slots import Slots
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
@@ -28,10 +31,18 @@ class Step(NamedTuple):
     slot: Array  # of a row
     count: Array  # type: ignore[assignment]
     advance: Array  # how many of those tokens move the cursor
+    drafts: Array  # and how many more may
     start: Array
     samples: Array
     token_slot: Array  # of a token
     token_position: Array
+
+
+class Sampled(NamedTuple):
+    cursor: Array  # of a row
+    accepted: Array  # of its drafts
+    finite: Array
+    choice: Choice  # of a pick: a row has one, and one more after each draft
 
 
 def bind(slots: Slots, slot: Array, values: Slots) -> Slots:
@@ -51,30 +62,27 @@ def import_items(caches: list[Cache], items: Array, contents: list[Cache]) -> tu
     return jax.tree.map(lambda array, new: array.at[items].set(new), caches, news), items + 1
 
 
-def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int) -> tuple[Slots, Step, Array]:
+def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes) -> tuple[Slots, Step, Array]:
     """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
-    batch = Batch.of(packed)
-    budget = len(batch.slot)
-    start = slots.cursor[batch.slot]
+    budget = shapes.budget
+    batch, named = Batch.of(packed[:, :budget]), Batch.of(packed[:, : tokens * pages_a_token(shapes)])
+    start = slots.cursor[batch.slot] + batch.offset
     row, index, real = expand(batch.count[: len(slots.cursor)], jnp.arange(tokens))
     slot, position = jnp.where(real, batch.slot[row], 0), jnp.where(real, start[row] + index, 0)
     hidden = stem.embed(slots.tokens[slot, position], position)
     slots = slots._replace(
         cursor=slots.cursor.at[batch.slot].add(batch.advance, mode="drop"),
         page_tables=[
-            table.at[batch.table_slot[:tokens], batch.table_index[:tokens]].set(pages[:tokens], mode="drop")
-            for table, pages in zip(slots.page_tables, batch.pages, strict=True)
+            table.at[named.table_slot, named.table_index].set(pages, mode="drop")
+            for table, pages in zip(slots.page_tables, named.pages, strict=True)
         ],
     )
 
     def padded(array: Array) -> Array:
         return jnp.zeros((budget, *array.shape[1:]), array.dtype).at[:tokens].set(array)
 
-    return (
-        slots,
-        Step(batch.slot, batch.count, batch.advance, start, batch.samples, padded(slot), padded(position)),
-        padded(hidden),
-    )
+    by_row = batch.slot, batch.count, batch.advance, batch.drafts, start, batch.samples
+    return slots, Step(*by_row, padded(slot), padded(position)), padded(hidden)
 
 
 def run_layers(
@@ -90,7 +98,7 @@ def run_layers(
     most, x, caches = min(tokens, len(tables[0])), hidden[:tokens], list(caches)
     for layer, (cache, table) in zip(layers, places, strict=True):
         rows = Rows(step.count[:most], step.start[:most], step.slot[:most], tables[table])
-        where = Tokens(rows, step.advance[:most], step.token_position[:tokens])
+        where = Tokens(rows, step.advance[:most], step.drafts[:most], step.token_position[:tokens])
         x, caches[cache] = _run_layer(layer, x, caches[cache], where)
     return caches, hidden.at[:tokens].set(x)
 
@@ -99,23 +107,50 @@ _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered on
 
 
 def sample(
-    stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int, choose: Callable[..., Choice]
-) -> tuple[Slots, tuple[Array, Choice]]:
-    """Append a token to each slot whose row samples. Also returns the cursors.
+    stem: Stem,
+    slots: Slots,
+    hidden: Array,
+    step: Step,
+    masks: Array,
+    *,
+    size: int,
+    most_drafts: int,
+    choose: Callable[[Array, Slots, Picks], Choice],
+) -> tuple[Slots, Sampled]:
+    """Append a token to each slot whose row samples, and another for as long as the last was the next draft.
 
-    A row in the middle of its prompt gets logits too: they show whether the KV that it wrote is finite.
+    Each is drawn just as it would be in a step of its own, so drafts change no output. A row in the middle of its
+    prompt gets logits too: they show whether the KV that it wrote is finite.
     """
-    slot, count, advance, samples = step.slot[:rows], step.count[:rows], step.advance[:rows], step.samples[:rows] > 0
-    cursor = step.start[:rows] + advance
-    last = jnp.cumsum(count) - count + jnp.maximum(advance - 1, 0)
-    logits = stem.logits(hidden[last], slots.bias.shape[1])
-    choice = choose(logits, slots, slot, cursor, samples)
-    slot = jnp.where(samples, slot, len(slots.cursor))
+    rows, nowhere = jax.tree.map(lambda field: field[:size], step), len(slots.cursor)
+    each = jnp.where(rows.count > 0, 1 + rows.drafts, 0)
+    row, index, real = expand(each, jnp.arange(size))
+    slot, position = rows.slot[row], (rows.start + rows.advance)[row] + index
+    back = jnp.arange(1, most_drafts + 1)
+    earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
+    picks = Picks(slot, position, real & (rows.samples[row] > 0), earlier, masks[:size])
+    last = (jnp.cumsum(rows.count) - rows.count + jnp.maximum(rows.advance - 1, 0))[row] + index
+    choice = choose(stem.logits(hidden[last], slots.bias.shape[1]), slots, picks)
+
+    ends = (choice.token != slots.tokens[slot, position]) | slots.is_stop[slot, choice.token] | ~choice.finite
+    ends_before = jnp.cumsum(ends) - ends
+    stands = real & (ends_before == ends_before[jnp.arange(size) - index])
+    accepted = jnp.zeros(size, jnp.int32).at[row].add(stands & (index > 0))
+    finite = jnp.zeros(size, jnp.int32).at[row].add(stands & ~choice.finite) == 0
+    slot = jnp.where(stands & picks.live, slot, nowhere)
     slots = slots._replace(
-        tokens=slots.tokens.at[slot, cursor].set(choice.token, mode="drop"),
+        tokens=slots.tokens.at[slot, position].set(choice.token, mode="drop"),
         in_output=slots.in_output.at[slot, choice.token].add(1, mode="drop"),
+        cursor=slots.cursor.at[rows.slot].add(accepted, mode="drop"),
     )
-    return slots, (cursor, choice)
+    return slots, Sampled(rows.start + rows.advance + accepted, accepted, finite, choice)
+
+
+def settle(states: list[State], cursor: Array, step: Step, *, mesh: Mesh) -> list[State]:
+    """Take every recurrent layer's state through the drafts that `sample` accepted."""
+    rows = jax.tree.map(lambda field: field[: len(cursor)], step)
+    accepted = jnp.where(rows.drafts > 0, cursor[rows.slot] - rows.start - rows.advance, 0)
+    return [accept_drafts(state, rows.slot, accepted, mesh) for state in states]
 
 
 def score(stem: Stem, slots: Slots, hidden: Array, step: Step, tile: Array, alternatives: Array) -> Choice:

@@ -30,7 +30,7 @@ class Places:
     def copy(self, caches: list[Cache], copies: Sequence[Copy]) -> None:
         """`caches` is the whole model's, and is changed in place."""
         own = self._kind.caches
-        for out, alike in groupby(copies, attrgetter("out")):
+        for out, alike in groupby(copies if self._kind.places else (), attrgetter("out")):
             left = list(alike)
             while left:
                 size = next(size for size in self._kind.tiles if size <= len(left))

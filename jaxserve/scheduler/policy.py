@@ -47,7 +47,7 @@ class Continuous:
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
         self._budget, self._page_size, self._chunked = shapes.budget, shapes.page_size, options.chunked_prefill
-        target = options.target_tpot_ms
+        self._shapes, target = shapes, options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
 
     def due(self, waiting: Sequence[Request]) -> float:
@@ -58,7 +58,7 @@ class Continuous:
 
     def reach(self, request: Request, backlog: int) -> int:
         # A request that could get no tokens in this step would hold pages for nothing.
-        return len(request.tokens) if backlog < self._budget else 0
+        return self._shapes.with_drafts(len(request.tokens), request.spec.limit) if backlog < self._budget else 0
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
         return self._pacer.page_room(demands, copied) if self._pacer else math.inf

@@ -8,10 +8,10 @@ from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied
 from jaxserve.scheduler.request import Lease
 
 
-def measure(rows: Collection[Row], copied: Copied, shapes: Shapes) -> Work:
-    decodes = [row.start for row in rows if row.count + row.padding == 1]
-    chunks = [(row.start, size) for row in rows if (size := row.count + row.padding) > 1]
-    return shapes.work(decodes, chunks, copied)
+def measure(rows: Collection[Row], copied: Copied, shapes: Shapes, drafts: int) -> Work:
+    decodes = [row.start for row in rows if row.count + row.padding + row.drafts == 1]
+    chunks = [(row.start, row.size) for row in rows if row.size > 1] if len(decodes) < len(rows) else []
+    return shapes.work(decodes, chunks, copied, drafts)
 
 
 def activities(rows: Mapping[Lease, Row], slots: int) -> str:

@@ -1,5 +1,6 @@
 """The scheduler's record of a request. It holds confirmed facts only, so nothing ever rolls back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
@@ -10,6 +11,23 @@ from jaxserve.core.plan import NO_PAGE
 from jaxserve.scheduler.prefix import PageKeys
 
 type Entry = tuple[int, int]  # a page table, and an index in it
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """Of recent drafts. One counts as a trial only if all before it were right."""
+
+    hits: float = 0
+    trials: float = 0
+
+    def add(self, hits: int, trials: int) -> None:
+        self.hits, self.trials = self.hits + hits, self.trials + trials
+
+    def fade(self, share: float) -> None:
+        self.hits, self.trials = self.hits * share, self.trials * share
+
+    def chance(self, prior: float, weight: float) -> float:
+        return (self.hits + prior * weight) / (self.trials + weight)
 
 
 class Request:
@@ -24,6 +42,7 @@ class Request:
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # and the time of that
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
+        self.acceptance = Acceptance()
 
     @property
     def unscored(self) -> range:
@@ -60,6 +79,8 @@ class Lease:
     reach: int  # the tokens that it is meant to have pages for
     covered: int = 0  # up to so many tokens, it is known to lack no page
     stops: tuple[int, ...] = ()  # where a row should end, to leave a checkpoint of the recurrent state
+    drafted: int = 0  # drafts that its last planned row makes
+    drafts: Sequence[int] = ()  # those that its last committed row made
 
     @property
     def open(self) -> bool:
@@ -80,5 +101,5 @@ class Snapshot(NamedTuple):
     whole: bool
 
 
-# A lease, where its cursor will stand after the plan in flight, and how many tokens it wants computed from there.
+# A lease, the furthest that its cursor can be after the plan in flight, and how many tokens it wants computed there.
 type Demand = tuple[Lease, int, int]

@@ -8,12 +8,15 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from jaxserve.core.messages import Event, RequestSpec, Stats
 from jaxserve.core.options import Options
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.steps import Step, Work
 from jaxserve.scheduler import record
+from jaxserve.scheduler.drafts import Drafts
 from jaxserve.scheduler.memory import Memory
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.request import Demand, Lease, Request
@@ -42,7 +45,7 @@ class Scheduler:
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting: list[Request] = []  # best rank first
         self.running: list[Lease] = []  # likewise; a policy may keep a finished request's here
-        self._policy = make_policy(shapes, options)
+        self._policy, self._drafts = make_policy(shapes, options), Drafts(shapes)
         self._in_flight: deque[Flight] = deque()  # oldest first
         self._victim_slots: list[int] = []  # since the last step that had rows
         self._last_end = -math.inf
@@ -106,9 +109,10 @@ class Scheduler:
         binds, demands = self._settle_residency(now)
         copied = self.memory.host.copied
         counts, paddings = self._policy.share(demands, copied)
+        tried, made, drafting = self._drafts.share(demands, counts, paddings)
         rows = {
-            lease: self._row(lease, cursor, count, padding, count == want > 0)
-            for (lease, cursor, want), count, padding in zip(demands, counts, paddings, strict=True)
+            demand[0]: self._row(demand, count, padding, drafts, ahead)
+            for demand, count, padding, drafts, ahead in zip(demands, counts, paddings, tried, made, strict=True)
             if count or padding
         }
         if not rows:
@@ -116,7 +120,8 @@ class Scheduler:
         copies, self.memory.host.copies = self.memory.host.copies, []
         state_copies, self.memory.states.copies = self.memory.states.copies, []
         victims, self._victim_slots = self._victim_slots, []
-        work = record.measure(rows.values(), copied, self.shapes)
+        work = record.measure(rows.values(), copied, self.shapes, sum(tried))
+        work = replace(work, drafting=drafting, lookahead=max(made))
         self._in_flight.append(Flight(rows, work, victims, now, self.memory.states.follow(rows)))
         return Plan(binds, list(rows.values()), copies, work, state_copies)
 
@@ -148,16 +153,16 @@ class Scheduler:
         """A lease wants the tokens that lack KV, counting one that the plan in flight is making, but never its last."""
         request, cursor = lease.request, lease.computed
         if self._in_flight and (row := self._in_flight[-1].rows.get(lease)):
-            cursor += row.count
+            cursor += row.count + row.drafts
         if request.finished or cursor == request.spec.limit - 1:
             return lease, cursor, 0
-        return lease, cursor, len(request.tokens) - cursor or 1
+        return lease, cursor, want if (want := len(request.tokens) - cursor) > 0 else 1
 
     def _cover(self, lease: Lease, tokens: int, victims: set[Request]) -> bool:
-        """Give a lease pages for so many tokens. False if it had to give way itself."""
-        if tokens <= lease.covered:
+        """Give a lease pages for so many tokens, and drafts after them. False if it had to give way itself."""
+        if tokens + 2 * self.shapes.drafts <= lease.covered:
             return True
-        lease.reach = max(lease.reach, tokens)
+        lease.reach = max(lease.reach, self.shapes.with_drafts(tokens, lease.request.spec.limit))
         lacking = sum(self.memory.lacking(lease))
         while lease.open and lacking > self.memory.pool.available:
             victims.add(self._preempt_last())
@@ -213,19 +218,20 @@ class Scheduler:
         self.free_slots.append(lease.slot)
         lease.request.lease = None
 
-    def _row(self, lease: Lease, start: int, count: int, padding: int, samples: bool) -> Row:
-        spec, size = lease.request.spec, self.shapes.page_size
-        first, end = start // size, (start + count + padding - 1) // size + 1
+    def _row(self, demand: Demand, count: int, padding: int, drafts: int, ahead: int) -> Row:
+        (lease, start, want), size = demand, self.shapes.page_size
+        spec, lease.drafted = lease.request.spec, ahead
+        first, end = start // size, (start + count + padding + drafts + ahead - 1) // size + 1
         pages = [table[first:end] for table in lease.tables]
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
-        return Row(lease.slot, spec, start, count, padding, samples, pages, scored)
+        return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, ahead)
 
     # Accounting
 
     def commit(self, results: Sequence[Result], now: float) -> tuple[list[Event], Step]:
         """Take in the results of the oldest plan in flight."""
         flight = self._in_flight.popleft()
-        step = self._record(flight, now)
+        step = self._record(flight, results, now)
         self.memory.states.confirm(flight.checkpoints, results)
         events = []
         for lease, result in zip(flight.rows, results, strict=True):
@@ -241,20 +247,24 @@ class Scheduler:
         if request.finished:
             return None
         if not result.finite:
+            lease.computed = min(result.cursor, len(request.tokens))  # later pages have no keys
             self.memory.distrust(lease)
             return Event(request.spec.id, [], [], [], 0, "non_finite")
+        request.prompt_logprobs += result.prompt_logprobs
+        prompt_logprobs = request.prompt_logprobs if len(request.tokens) == len(request.spec.prompt) else []
+        request.tokens += result.tokens
         # A closed lease's pages may be someone else's by now, but what it computed for the request still counts.
         if before // self.shapes.page_size < result.cursor // self.shapes.page_size and lease.open:
             self.memory.advance(lease)
-        request.prompt_logprobs += result.prompt_logprobs
+        if lease.drafts and result.tokens:
+            self._drafts.observe(lease, result.tokens)
+        lease.drafts = result.drafts
         if not result.tokens:
             return None
-        prompt_logprobs = request.prompt_logprobs if len(request.tokens) == len(request.spec.prompt) else []
-        request.tokens += result.tokens
         cached, admitted = request.cached_tokens or 0, request.admitted_at
         return Event(request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached, request.ending, admitted)
 
-    def _record(self, flight: Flight, now: float) -> Step:
+    def _record(self, flight: Flight, results: Sequence[Result], now: float) -> Step:
         step = Step(
             end=now,
             seconds=now - max(self._last_end, flight.planned_at),
@@ -264,6 +274,7 @@ class Scheduler:
             victims=flight.victims,
             waiting=len(self.waiting),
             pages_used=self.shapes.pages - self.memory.pool.available,
+            accepted=sum(len(result.tokens[1:]) for result in results) if flight.work.drafts else 0,
         )
         self._last_end = now
         self._steps += 1

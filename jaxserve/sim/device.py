@@ -1,27 +1,41 @@
 """The `Executor` that computes nothing, and only moves a clock."""
 
+import random
 from collections.abc import Callable
 
-from jaxserve.core.plan import Plan, Result
+from jaxserve.core.plan import Plan, Result, Row
 from jaxserve.sim.roofline import Cost
 
 
 class VirtualDevice:
+    """Every token is 0. So is a draft, with the chance `acceptance`."""
+
     compilations_after_warmup = 0
 
-    def __init__(self, cost: Cost) -> None:
+    def __init__(self, cost: Cost, acceptance: float) -> None:
         self.now = 0.0  # the host's time; its own work takes none
-        self._cost = cost
+        self._cost, self._acceptance, self._random = cost, acceptance, random.Random(0)
         self._free_at = 0.0
+        self._drafts: dict[int, list[int]] = {}  # by slot
+        self._cursors: dict[int, int] = {}
 
     def forward(self, plan: Plan) -> None:
         self._free_at = max(self._free_at, self.now) + self._cost.seconds(plan.work)
+        self._cursors |= {bind.slot: bind.cursor for bind in plan.binds}
 
-    def sample(self, plan: Plan) -> Callable[[], list[Result]]:
-        end, token, nothing = self._free_at, [0], list[int]()
+    def sample(self, plan: Plan, masks: object = None) -> Callable[[], list[Result]]:
+        end, results = self._free_at, list(map(self._result, plan.rows))
 
         def wait() -> list[Result]:
             self.now = max(self.now, end)
-            return [Result(row.start + row.count, token if row.samples else nothing, [], [], True) for row in plan.rows]
+            return results
 
         return wait
+
+    def _result(self, row: Row) -> Result:
+        accepted = [*self._drafts[row.slot][: row.drafts], 1].index(1) if row.drafts else 0
+        cursor = self._cursors[row.slot] = self._cursors[row.slot] + row.count + accepted
+        if not row.ahead:
+            return Result(cursor, [0] * (row.samples + accepted), [], [], True)
+        drafts = self._drafts[row.slot] = [int(self._random.random() >= self._acceptance) for _ in range(row.ahead)]
+        return Result(cursor, [0] * (1 + accepted), [], [], True, drafts)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jaxserve.core.defaults import make_shapes, with_defaults
+from jaxserve.core.defaults import KNEES, make_shapes, with_defaults
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.sim.calibration import Calibration
@@ -16,22 +16,32 @@ MOST_PAGES = 2**22  # the scheduler keeps a few numbers for each
 MOST_SLOTS = 2**16
 
 
-def on_chip(label: str, options: Options, chip: Chip, size: ModelSize, *, reserved: bool) -> Modelled:
+def on_chip(
+    label: str, options: Options, chip: Chip, size: ModelSize, draft: ModelSize | None = None, *, reserved: bool
+) -> Modelled:
     options = with_defaults(options, chip.platform)
     assert options.page_size and options.memory_fraction
     chip = chip.times((options.tensor_parallel_size or chip.devices) / chip.devices)
     if options.dtype == "float32":
         chip = chip._replace(tflops=chip.tflops / 2)
     usable = chip.memory_gb * 1e9 * options.memory_fraction
-    if (tokens := int((usable - size.weight_bytes) / size.kv_bytes)) < max(options.page_size, 2):
+    held = [size, draft] if draft else [size]
+    weight_bytes, kv_bytes = sum(one.weight_bytes for one in held), sum(one.kv_bytes for one in held)
+    if (tokens := int((usable - weight_bytes) / kv_bytes)) < max(options.page_size, 2):
         raise InvalidArgument(
-            f"the weights take {size.weight_bytes / 1e9:.3g} GB of {usable / 1e9:.3g} GB, which leaves no room for the "
+            f"the weights take {weight_bytes / 1e9:.3g} GB of {usable / 1e9:.3g} GB, which leaves no room for the "
             "KV pool; raise --tensor-parallel-size, or use another --chip"
         )
     if (options.num_pages or 0) > (pages := tokens // options.page_size):
         raise InvalidArgument(f"--num-pages {options.num_pages} does not fit; use at most {pages}")
-    pool = _Pool(size.context, options.num_pages or pages, size.kv_bytes)
-    return pool.engine(label, options, reserved, lambda page_size: Roofline(chip, size, page_size))
+    pool = _Pool(
+        size.context, options.num_pages or pages, kv_bytes, chip.platform, weight_bytes / size.weight_bytes - 1
+    )
+
+    def cost(page_size: int) -> Roofline:
+        return Roofline(chip, size, page_size, draft and Roofline(chip, draft, page_size))
+
+    return pool.engine(label, options, reserved, cost)
 
 
 def as_measured(label: str, options: Options, calibration: Calibration, *, reserved: bool) -> Modelled:
@@ -39,7 +49,8 @@ def as_measured(label: str, options: Options, calibration: Calibration, *, reser
     server = calibration.server
     assert options.page_size and options.max_model_len
     tokens = int(server.options["num_pages"]) * int(server.options["page_size"])
-    pool = _Pool(options.max_model_len, options.num_pages or tokens // options.page_size, server.kv_bytes_per_token)
+    pages = options.num_pages or tokens // options.page_size
+    pool = _Pool(options.max_model_len, pages, server.kv_bytes_per_token, server.platform)
     return pool.engine(label, options, reserved, lambda _: calibration)
 
 
@@ -48,6 +59,8 @@ class _Pool:
     context: int
     pages: int
     token_bytes: float
+    platform: str
+    draft_cost: float = 0
 
     def engine(self, label: str, options: Options, reserved: bool, cost: Callable[[int], Cost]) -> Modelled:
         assert options.page_size
@@ -59,4 +72,5 @@ class _Pool:
             page_size, pages = context, pages * page_size // context
         options = replace(options, page_size=page_size)
         shapes = make_shapes(options, context, pages, max(round(page_size * self.token_bytes), 1))
+        shapes = replace(shapes, knee=KNEES.get(self.platform, shapes.knee), draft_cost=self.draft_cost)
         return Modelled(label, options, shapes, cost(page_size))

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from jaxserve.core.steps import Step, Work
 from jaxserve.sim.chips import Chip
 from jaxserve.sim.model_size import ModelSize
@@ -30,6 +32,7 @@ class Roofline:
     chip: Chip
     size: ModelSize
     page_size: int
+    draft: "Roofline | None" = None
 
     def seconds(self, work: Work) -> float:
         """A step is padded to its buckets, as a real one is. It waits for pages from the host, not those to it."""
@@ -37,7 +40,12 @@ class Roofline:
         flops = work.token_bucket * size.token_flops + work.row_bucket * size.row_flops + work.pairs * size.pair_flops
         traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes
         page = self.page_size * size.kv_bytes / (self.chip.host_link_gb * 1e9)
-        return work.pages_in * page + max(self._compute(flops), self._read(traffic))
+        own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
+        if not (self.draft and work.drafting):
+            return own
+        rows, context = work.rows, work.context
+        one_pass = Work(tokens=rows, token_bucket=rows, row_bucket=rows, context=context, pairs=context)
+        return own + self.draft.seconds(replace(work, row_bucket=0)) + work.lookahead * self.draft.seconds(one_pass)
 
     def doubts(self, steps: list[Step]) -> list[str]:
         return []

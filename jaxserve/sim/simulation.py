@@ -31,6 +31,7 @@ class Modelled:
     options: Options
     shapes: Shapes
     cost: Cost
+    acceptance: float = 0  # of a draft, if all before it were accepted
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def _no_collection() -> Iterator[None]:
 
 @_no_collection()
 def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
-    device = VirtualDevice(subject.cost)
+    device = VirtualDevice(subject.cost, subject.acceptance)
     engine = Engine(device, Ready(subject.shapes, "modelled", "modelled", 1), subject.options, lambda: device.now)
     arrivals = deque(workload.arrivals(rate))
     places = deque([0.0] * workload.most_open)  # free since when
@@ -67,8 +68,9 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
             steps += [report.step] if report.step else []
             for event in report.events:
                 (timing := timings[event.id]).chunks.append(now)
+                timing.output_tokens += len(event.tokens)
                 if event.ending:
-                    timing.output_tokens, timing.cached_tokens = len(timing.chunks), event.cached_tokens
+                    timing.cached_tokens = event.cached_tokens
                     places.append(now)
     options = options_in_force(subject.options, subject.shapes, subject.options.dtype)
     warnings = subject.cost.doubts(steps)

@@ -34,14 +34,14 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 def advance(batch: Tokens, state: Array, rows: Rows) -> tuple[Array, Array]:
     """The results of `gated_delta`."""
     tokens = len(batch.values)
-    results = _sweep(_recurrent, 1, list_decodes(rows, tokens), batch, (jnp.zeros(batch.values.shape), state))
+    results = sweep(_recurrent, 1, list_decodes(rows, tokens), batch, (jnp.zeros(batch.values.shape), state))
     if tokens > 1:
         size = min(CHUNK, tokens)
-        results = _sweep(_chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
+        results = sweep(chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
     return results[0].astype(batch.values.dtype), results[1]
 
 
-def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
+def sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
     tokens, index = len(batch.values), jnp.arange(size)
     group = batch.values.shape[1] // batch.keys.shape[1]
     batch = Tokens(*(array.astype(jnp.float32) for array in batch))
@@ -69,7 +69,7 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
     return output, decay * state + own.keys.swapaxes(1, 2) * written
 
 
-def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
+def chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
     """Several tokens, `[heads, tokens, ...]`."""
     line, column = jnp.indices(own.beta.shape[1:] * 2)
     lower = (line >= column).astype(jnp.float32)

@@ -145,10 +145,9 @@ def test_values_that_ask_for_nothing_pass(parrot):
 @pytest.mark.parametrize(
     ("named", "message"),
     [
-        *((name, request(**{name: "{}"})) for name in ("json_schema", "regex", "grammar", "structural_tag")),
+        *((name, request(**{name: "("})) for name in ("json_schema", "regex", "grammar", "structural_tag")),
         ("regex", request(regex="")),
-        ("json_object", request(json_object=True)),
-        ("choice", request(choice={"choices": ["a"]})),
+        ("choice", request(choice={"choices": []})),
         ("mm_inputs", request(fields={"mm_inputs": {"mm_hashes": ["a"]}})),
         ("extra_mm_inputs", request(fields={"extra_mm_inputs": [{"mm_hashes": ["a"]}]})),
         ("media_refs", request(fields={"media_refs": {"items": [{"url": "data:,"}]}})),

@@ -87,7 +87,7 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
 @pytest.mark.parametrize(("topology", "tokens"), list(zip(TOPOLOGIES, (1, 8, 37, 384), strict=True)))
 def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
     programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
-    programs.blocks = cut_blocks(programs.blueprint.spec, 1)
+    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
     compiled = programs.lower(Key("layers", tokens)).compile()
     assert_pool_stays_in_place(programs, compiled)
     assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled)
@@ -143,7 +143,7 @@ def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
 @pytest.mark.parametrize("split", [1, 2])
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
-    programs.blocks = cut_blocks(programs.blueprint.spec, 32)  # as on a GPU
+    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 32)  # as on a GPU
     for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
         assert "@main" in programs.lower(key, "cuda").as_text()
     assert not re.search("stablehlo.(case|if|while)", programs.lower(Key("argmax", 128), "cuda").as_text())

@@ -123,8 +123,8 @@ def test_prompt_logprobs_give_one_equal_value_a_position_every_time(llm):
 
 def fill_pool(llm, value):
     runner = runner_of(llm)
-    runner.caches = jax.tree.map(
-        lambda pool: jax.device_put(np.full(pool.shape, value, "f"), pool.sharding), runner.caches
+    runner.target.caches = jax.tree.map(
+        lambda pool: jax.device_put(np.full(pool.shape, value, "f"), pool.sharding), runner.target.caches
     )
 
 
@@ -143,8 +143,8 @@ def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeyp
     neighbour = llm.stream([1], params)
     tokens = next(neighbour).token_ids
     with monkeypatch.context() as patch:
-        embedding = runner._stem[-1]
-        patch.setattr(runner, "_stem", [*runner._stem[:-1], embedding.at[bad].set(jnp.nan)])
+        embedding = runner.target.stem[-1]
+        patch.setattr(runner.target, "stem", [*runner.target.stem[:-1], embedding.at[bad].set(jnp.nan)])
         with pytest.raises(Error, match="non-finite") as caught:
             ask(llm, tiny.PROMPT, params, salt)
     assert caught.value.code == "INTERNAL"
@@ -157,20 +157,20 @@ def test_nan_in_a_prompt_fails_that_request_alone_and_is_not_cached(llm, monkeyp
 def test_padding_writes_touch_nothing(llm):
     runner = runner_of(llm)
     fill_every_slot_and_page(llm)
-    before = jax.tree.map(np.array, (runner.slots, runner.caches))
+    before = jax.tree.map(np.array, (runner.slots, runner.target.caches))
     runner.forward(Plan(), tokens=8)
     for name in "sample", "argmax":
-        runner.sample(Plan(), Key(name, 4))()
-    jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.caches)))
+        runner.sample(Plan(), key=Key(name, 4))()
+    jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.target.caches)))
 
 
 def test_pool_is_donated_and_stays_in_place(llm):
     runner = runner_of(llm)
-    pools = jax.tree.leaves(runner.caches)
+    pools = jax.tree.leaves(runner.target.caches)
     places = [pool.unsafe_buffer_pointer() for pool in pools]
     ask(llm, tiny.PROMPT, GREEDY)
     assert all(pool.is_deleted() for pool in pools)
-    assert [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(runner.caches)] == places
+    assert [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(runner.target.caches)] == places
 
 
 def test_threads_share_one_llm(llm):

@@ -9,7 +9,7 @@ import pytest
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.plan import Bind
 from jaxserve.core.shapes import Shapes
-from jaxserve.runtime.sampling import choose
+from jaxserve.runtime.sampling import Picks, choose
 from jaxserve.runtime.slots import fill_slot
 
 VOCAB, ROWS = 20, 2000  # with so few tokens, the alternatives show the whole distribution
@@ -18,14 +18,20 @@ LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 sample = jax.jit(choose, static_argnames="processed")
 
 
-def draw(*samplings, logits=LOGITS, prompt=(0,), output=(), stop_ids=(), position=None, processed=True):
+def picks(slot, position, allowed=-1):
+    return Picks(slot, position, slot >= 0, np.zeros((len(slot), 0), np.int32), np.full((len(slot), 1), allowed))
+
+
+def draw(*samplings, logits=LOGITS, prompt=(0,), output=(), stop_ids=(), position=None, processed=True, allowed=-1):
     """Row i uses sampling i % len(samplings), at a position of its own unless one is given."""
     specs = [RequestSpec(0, list(prompt), 16, sampling, frozenset(stop_ids)) for sampling in (samplings * 4)[:4]]
     filled = [fill_slot(Bind(0, spec, (*prompt, *output)), SHAPES, VOCAB) for spec in specs]
     slots = jax.tree.map(lambda *values: np.stack(values), *filled)
     rows = np.arange(ROWS, dtype=np.int32)
     positions = rows if position is None else np.full_like(rows, position)
-    choice = sample(np.broadcast_to(logits, (ROWS, VOCAB)), slots, rows % 4, positions, rows >= 0, processed=processed)
+    choice = sample(
+        np.broadcast_to(logits, (ROWS, VOCAB)), slots, picks(rows % 4, positions, allowed), processed=processed
+    )
     return jax.tree.map(np.asarray, choice)
 
 
@@ -146,8 +152,25 @@ def test_non_finite_logits_are_flagged_for_their_own_row(bad):
 def test_sampling_has_no_sort_and_does_its_optional_work_behind_conditions():
     slots = jax.tree.map(lambda value: value[None], fill_slot(Bind(0, RequestSpec(0, [0], 2), (0,)), SHAPES, VOCAB))
     index = np.zeros(1, np.int32)
-    program = jax.make_jaxpr(functools.partial(choose, processed=False))(LOGITS[None], slots, index, index, index == 0)
+    program = jax.make_jaxpr(functools.partial(choose, processed=False))(LOGITS[None], slots, picks(index, index))
     assert " sort[" not in str(program)
     always = "".join(str(equation) for equation in program.eqns if equation.primitive.name != "cond")
     for costly in "top_k", "random_bits", "scan", "exp ":
         assert costly in str(program) and costly not in always
+
+
+@pytest.mark.parametrize("values", [{"temperature": 0}, {"top_k": 2}, {"top_p": 0.1}, {"min_p": 0.5}, {}])
+def test_a_grammar_leaves_only_its_tokens_and_spares_the_neighbours(values):
+    worst = np.argsort(LOGITS)[:3].tolist()
+    bound, free = Sampling(grammar="g", logit_bias={int(LOGITS.argmax()): 100}, **values), Sampling(**values)
+    tokens = draw(bound, free, allowed=sum(1 << token for token in worst)).token
+    assert set(tokens[::2]) <= set(worst)
+    assert tokens[1::2].tolist() == draw(free).token[1::2].tolist()
+
+
+@pytest.mark.parametrize(
+    "values", [{"temperature": 0}, {"top_p": 0.5, "top_k": 3, "min_p": 0.1}, {"temperature": 2e-5}]
+)
+def test_a_finished_grammar_ends_the_output_before_min_tokens(values):
+    choice = draw(Sampling(grammar="g", min_tokens=9, logprobs=0, **values), stop_ids=[7], position=2, allowed=1 << 7)
+    assert set(choice.token) == {7} and np.isfinite(choice.logprob).all()

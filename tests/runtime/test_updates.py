@@ -38,14 +38,14 @@ def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama
     arrays = {name: jnp.asarray(values) for name, values in NEW.items()}
     llm = LLM(tiny_llama, **tiny.OPTIONS, devices=jax.devices()[2:])
     runner = llm._stepper.engine.keeper
-    assert runner.caches[0].devices() == set(jax.devices()[2:])
+    assert runner.target.caches[0].devices() == set(jax.devices()[2:])
     stream = llm.stream(tiny.PROMPT, PARAMS)
     first = next(stream)
     llm.update_weights(arrays)
     output = answer(llm)
     assert (join([first, *stream]).token_ids, output.token_ids, output.usage.cached_tokens) == (*tokens, 0)
 
-    pool = runner.caches[0]
+    pool = runner.target.caches[0]
     llm.sleep()
     assert pool.is_deleted()
     with pytest.raises(Error, match="wake_up"):

@@ -23,6 +23,8 @@ SETUPS = st.fixed_dictionaries(
         "host_pages": st.sampled_from([0, 1, 3, 6, AMPLE]),
         "windows": st.sampled_from([(None,)] * 3 + [(3,), (None, 2), (6, 6, None)]),
         "checkpoints": st.sampled_from([None] * 3 + [0, 1, 4]),
+        "drafts": st.sampled_from([0, 0, 1, 3]),
+        "draft_cost": st.sampled_from([0, 0, 0.05]),
         "policy": st.sampled_from(
             [{}] * 3
             + [{"target_tpot_ms": 0.5}] * 2
@@ -112,8 +114,9 @@ class SwapsOutAfterTheStep(Scheduler):
 
 
 class GivesBackAWindowOnThePlan(Scheduler):
-    def _row(self, lease, start, count, padding, samples):
-        row, confirmed = super()._row(lease, start, count, padding, samples), lease.computed
+    def _row(self, demand, count, *rest):
+        (lease, start, _), row = demand, super()._row(demand, count, *rest)
+        confirmed = lease.computed
         if self.shapes.windows != (None,) and start + count <= len(lease.request.tokens):
             lease.computed = start + count
             self.memory.advance(lease)
@@ -127,8 +130,15 @@ class HitsWithNoCheckpoint(Scheduler):
         self.memory.states.allow = lambda key: True
 
 
+class TakesDraftsInFlightForRejected(Scheduler):
+    def _demand(self, lease):
+        _, cursor, want = super()._demand(lease)
+        row = self._in_flight[-1].rows.get(lease) if self._in_flight else None
+        return lease, cursor - (row.drafts if row else 0), want
+
+
 PLANTED = SizesPagesFromComputed, PublishesFromAClosedLease, FixesSnapshotLengthAtPlanTime, SwapsOutAfterTheStep
-PLANTED += GivesBackAWindowOnThePlan, HitsWithNoCheckpoint
+PLANTED += GivesBackAWindowOnThePlan, HitsWithNoCheckpoint, TakesDraftsInFlightForRejected
 
 
 @pytest.mark.parametrize("planted", PLANTED)

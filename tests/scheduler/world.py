@@ -37,6 +37,7 @@ class Slot:
     def __init__(self, bind):
         self.spec, self.tokens = bind.spec, list(bind.tokens)
         self.tables, self.cursor = [dict(enumerate(pages)) for pages in bind.pages], bind.cursor
+        self.drafts, self.unsure = [], 0  # the second: drafts that its last row tried in vain
 
 
 class Device:
@@ -47,15 +48,16 @@ class Device:
         self.slots, self.cells, self.host, self.states, self.saved_states = {}, {}, {}, {}, {}
         self.reached, self.recomputed = Counter(), 0  # the furthest cursor of each request, and tokens done again
         self.poison_next = False
-        self.poisoned = set()
+        self.poisoned, self.accepted = set(), 0
+        self.errs = lambda spec, position: (position + spec.id) % 5 == 0  # whether a draft is wrong
 
     def forward(self, plan):
-        tokens = sum(row.count + row.padding for row in plan.rows)
+        tokens = sum(row.size for row in plan.rows)
         assert (plan.work.tokens, plan.work.rows) == (tokens, len(plan.rows))
         assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.budget
-        assert bucket_for(len(plan.rows), self.shapes.row_buckets) <= self.shapes.slots
+        assert len(plan.rows) + sum(row.drafts for row in plan.rows) <= plan.work.row_bucket <= self.shapes.picks
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
-        assert sum(len(row.pages[0]) for row in plan.rows) <= tokens
+        assert sum(len(row.pages[0]) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
         for copy in plan.copies:
             assert 0 <= copy.place < self.shapes.host_pages
             cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
@@ -77,9 +79,10 @@ class Device:
 
     def write(self, row, slot):
         assert slot.spec is row.spec
-        assert row.count + row.padding and row.start == slot.cursor
+        assert row.count + row.padding and row.start - slot.cursor in (0, slot.unsure)
+        assert row.drafts <= len(slot.drafts) and (row.samples or not row.drafts + row.ahead)
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
-        assert slot.cursor + row.count + row.padding <= self.shapes.context
+        assert slot.cursor + row.size <= self.shapes.context
         end = slot.cursor + row.count
         for table, pages in enumerate(row.pages):
             slot.tables[table].update(enumerate(pages, row.start // self.shapes.page_size))
@@ -88,6 +91,7 @@ class Device:
                 assert page not in self.published, "a published page was written"
                 cell = self.cell(slot, table, position) if position < end else "padding"
                 self.cells[page, offset] = NAN if self.poison_next else cell
+        self.scribble(slot, range(end, end + row.drafts))
         if self.shapes.recurrent:
             new = [NAN if self.poison_next else self.cell(slot, None, at) for at in range(slot.cursor, end)]
             self.states[row.slot] = (self.states.get(row.slot, []) if slot.cursor else []) + new
@@ -99,6 +103,13 @@ class Device:
         slot.cursor = end
         assert row.samples == (row.count > 0 and slot.cursor == len(slot.tokens))
 
+    def scribble(self, slot, positions):
+        """As drafts and a draft model do."""
+        for table in range(len(slot.tables)):
+            for page, offset in (self.place(slot, table, position) for position in positions):
+                assert page not in self.published, "a published page was written"
+                self.cells[page, offset] = "draft"
+
     def place(self, slot, table, position):
         index, offset = divmod(position, self.shapes.page_size)
         assert slot.tables[table].get(index, NO_PAGE) != NO_PAGE, "no page covers a position"
@@ -108,7 +119,7 @@ class Device:
         """As in a model, it depends on every token before it."""
         return slot.spec.salt, table, slot.tokens[: position + 1]
 
-    def sample(self, plan):
+    def sample(self, plan, masks=None):
         results = [self.read(row, self.slots[row.slot]) for row in plan.rows]
         return lambda: results
 
@@ -116,7 +127,7 @@ class Device:
         cells = {
             (table, position): self.cells.get(self.place(slot, table, position))
             for table, window in enumerate(self.shapes.windows)
-            for position in range(max(row.start - window + 1, 0) if window else 0, slot.cursor)
+            for position in range(max(slot.cursor - row.count - window + 1, 0) if window else 0, slot.cursor)
         }
         if self.shapes.recurrent:
             assert len(self.states[row.slot]) == slot.cursor, "the state is not that of the cursor"
@@ -127,9 +138,32 @@ class Device:
         token = next_token(slot.tokens[: slot.cursor], slot.spec.sampling.seed) if finite else 0
         made = [token] if row.samples else []
         slot.tokens += made
-        assert len(slot.tokens) <= slot.spec.limit
         positions = [slot.cursor - row.count + index + 1 for index in row.scored]
-        return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite)
+        for draft in slot.drafts[: row.drafts]:
+            if draft != made[-1] or draft in slot.spec.stop_ids or not finite:
+                break
+            self.accept(row, slot)
+            made.append(next_token(slot.tokens, slot.spec.sampling.seed))
+            slot.tokens.append(made[-1])
+        assert len(slot.tokens) <= slot.spec.limit
+        slot.unsure, slot.drafts = row.drafts - len(made[1:]), self.draft(slot, row.ahead)
+        return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite, slot.drafts)
+
+    def accept(self, row, slot):
+        for table in range(len(slot.tables)):
+            where = self.place(slot, table, slot.cursor)
+            assert self.cells[where] == "draft"
+            self.cells[where] = self.cell(slot, table, slot.cursor)
+        if self.shapes.recurrent:
+            self.states[row.slot] = [*self.states[row.slot], self.cell(slot, None, slot.cursor)]
+        slot.cursor, self.accepted = slot.cursor + 1, self.accepted + 1
+
+    def draft(self, slot, count):
+        self.scribble(slot, range(slot.cursor, slot.cursor + count))
+        tokens = list(slot.tokens)
+        for _ in range(count):
+            tokens.append((next_token(tokens, slot.spec.sampling.seed) + self.errs(slot.spec, len(tokens))) % VOCAB)
+        return tokens[len(slot.tokens) :]
 
 
 def check_pool(pool, holdings):
@@ -231,8 +265,9 @@ class World:
     def checked_plan(self, now):
         due = self.scheduler.due <= now
         before = list(self.scheduler.running)
-        cursors = {lease: self.device.slots[lease.slot].cursor for lease in before}
-        full = [lease for lease in before if cursors[lease] >= lease.covered]
+        slots = {lease: self.device.slots[lease.slot] for lease in before}
+        cursors = {lease: slot.cursor + slot.unsure for lease, slot in slots.items()}
+        full = [lease for lease in before if cursors[lease] + 2 * self.shapes.drafts >= lease.covered]
         plan = self._plan(now)
         self.plans.append(plan)
         after = self.scheduler.running

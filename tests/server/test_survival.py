@@ -1,10 +1,13 @@
 """Losing the engine."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import grpc
 import psutil
+import pydantic
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -14,7 +17,7 @@ from scripts.bench.chaos import run_chaos
 from scripts.bench.server import Server
 from tests import tiny
 from tests.scripted import script, usual_token
-from tests.server.helpers import eventually, gone, health, http, metric, scripted_server
+from tests.server.helpers import eventually, gone, health, http, metric, scripted_server, sdk
 
 pytestmark = pytest.mark.slow
 
@@ -25,17 +28,34 @@ def usual(count):
     return list(map(usual_token, range(count)))
 
 
+def check_constraints_over_http(server):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "dog"]
+        fed: bool
+
+    with sdk(server) as api:
+        ask = {"model": "", "messages": [{"role": "user", "content": "Hi"}]}
+        assert isinstance(api.chat.completions.parse(**ask, response_format=Pet).choices[0].message.parsed, Pet)
+        chosen = api.chat.completions.create(**ask, extra_body={"structured_outputs": {"choice": ['"é"', "a|b"]}})
+        assert chosen.choices[0].message.content in ('"é"', "a|b")
+
+
 def test_seeded_stream_of_a_real_engine_ends_as_it_would_have(tiny_llama):
     values = {"seed": 3, "n": 16, "max_tokens": 100, "min_tokens": 60, "stop": "a", "logprobs": 1, "prompt_logprobs": 0}
     params = SamplingParams(**values, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.2)
     with Server(tiny_llama, *tiny.flags(tiny.OPTIONS)) as server, Client(server.address) as client:
         stream = client.stream("Hello", params)
         chunks = [next(stream) for _ in range(20)]
+        bound = client.stream("Hello", formed := SamplingParams(seed=1, regex="([a-c]{3}-){30}"), priority=-1)
+        begun = [next(bound) for _ in range(2)]
         (engine := server.engine).suspend()
         assert client.stats().waiting
         engine.kill()
         resumed, (undisturbed,) = collect([*chunks, *stream]), client.generate("Hello", params)
         assert metric(server, RESTARTS) == 1 and client.stats().compilations_after_warmup == 0
+        text = collect([*begun, *bound]).text
+        assert re.fullmatch(formed.regex, text) and text == client.generate("Hello", formed)[0].text
+        check_constraints_over_http(server)
     assert len(resumed.prompt_logprobs) == 5
     for got, expected in zip(resumed.samples, undisturbed.samples, strict=True):
         for name in "token_ids", "text", "finish_reason", "matched_stop", "usage":

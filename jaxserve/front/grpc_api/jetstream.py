@@ -6,8 +6,9 @@ from itertools import takewhile
 from jaxserve.compat import jetstream_pb2 as pb
 from jaxserve.compat.refusals import refuse_unsupported
 from jaxserve.core import limits
+from jaxserve.core.checks import Range
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.params import Prompt, Range, SamplingParams
+from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write

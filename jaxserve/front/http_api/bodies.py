@@ -1,14 +1,15 @@
 """Request bodies in OpenAI's and vLLM's words. Every field is honoured or refused, unless its value is neutral."""
 
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from jaxserve.core import limits
+from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.core.params import ANY_OBJECT, Prompt, SamplingParams, one_of
 from jaxserve.front.tokenizer import Encoding
 
 # What we cannot do, and the values that ask for none of it. Null is the same as absent, for any field.
@@ -22,21 +23,15 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_obfuscation": (False,),
-    "include_reasoning": (True,),
     "length_penalty": (1,),
     "modalities": (["text"],),
     "mm_processor_kwargs": ({},),
     "num_beams": (1,),
-    "parallel_tool_calls": (True, False),
-    "reasoning": ("",),
-    "reasoning_content": ("",),
-    "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),
-    "tool_calls": ([],),
-    "tool_choice": ("none", "auto"),
+    "tool_choice": ("none", "auto"),  # of a completion
     "tools": ([],),
     "type": ("text",),  # of a message, from older lm-evaluation-harness
     "use_beam_search": (False,),
@@ -44,6 +39,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
 }
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask nothing of the answer
+LABELS |= {"parsed"}  # which OpenAI's SDK adds to a message
 SAMPLING = {field.name for field in fields(SamplingParams)}
 
 
@@ -67,19 +63,26 @@ class WithChat(WithText):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
 
     def encoding(self) -> Encoding:
-        if len(msgspec.json.encode(self.chat_template_kwargs)) > limits.TEMPLATE_VARIABLE_BYTES:
-            raise InvalidArgument(f"chat_template_kwargs is larger than {limits.TEMPLATE_VARIABLE_BYTES} bytes")
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidArgument("add_generation_prompt and continue_final_message cannot both be true")
         new_turn = not self.continue_final_message and self.add_generation_prompt is not False
-        return Encoding(self.add_special_tokens, new_turn, self.continue_final_message, self.chat_template_kwargs)
+        return Encoding(self.add_special_tokens, new_turn, self.continue_final_message)
 
     def chat(self) -> Prompt:
         if not 0 < len(self.messages) <= limits.HTTP_MESSAGES:
             raise InvalidArgument(f"messages must have 1 to {limits.HTTP_MESSAGES} entries, not {len(self.messages)}")
-        return [_message(given, f"messages[{index}].") for index, given in enumerate(self.messages)]
+        return Chat(
+            [_message(given, f"messages[{index}].") for index, given in enumerate(self.messages)],
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
 
 
 class Tokenize(WithChat):
@@ -102,6 +105,7 @@ class Generate(Body):
     cache_salt: str = ""
     truncate_prompt_tokens: int | None = None
     include_stop_str_in_output: bool = False
+    include_reasoning: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -128,7 +132,29 @@ class ChatCompletion(WithChat):
 class _Message(Struct):
     role: str
     content: str | list[str | dict[str, Any]] = ""
-    name: str | None = None
+    name: str = ""
+    tool_calls: list[dict[str, Any]] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] = {}
+
+
+class _StructuredOutputs(Struct):
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choice: list[str] | None = None
+    json_object: bool = False
+
+
+class _Constraints(Struct):
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] = {}
 
 
 def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
@@ -157,6 +183,9 @@ def parse[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T
 def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
     """Only spellings are changed here. `SamplingParams` does the checking."""
     values = defaults | {name: value for name in SAMPLING if (value := given.pop(name, None)) is not None}
+    for name, value in _constraints(take(given, _Constraints)):
+        if values.setdefault(name, value) is not value:
+            raise InvalidArgument("the request constrains its output twice; keep one")
     if given.get("best_of") == values.get("n"):
         given.pop("best_of", None)
     if values.get("top_k") == -1:
@@ -176,7 +205,24 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
     return SamplingParams(**values)
 
 
-def _message(given: dict[str, Any], where: str) -> dict[str, str]:
+def _constraints(fields: _Constraints) -> list[tuple[str, Any]]:
+    """OpenAI's and vLLM's spellings, as fields of `SamplingParams`."""
+    form = parse(fields.response_format or {"type": "text"}, _ResponseFormat, "response_format.")
+    if form.type == "json_schema" and form.json_schema.get("schema") is None:
+        raise InvalidArgument("response_format.json_schema needs a schema")
+    other = parse(fields.structured_outputs, _StructuredOutputs, "structured_outputs.")
+    spelt = [
+        ("json_schema", form.json_schema["schema"] if form.type == "json_schema" else None),
+        ("json_schema", ANY_OBJECT if form.type == "json_object" or other.json_object else None),
+        ("json_schema", other.json),
+        ("regex", other.regex),
+        ("grammar", other.grammar),
+        ("grammar", None if other.choice is None else one_of(other.choice)),
+    ]
+    return [(name, value) for name, value in spelt if value is not None]
+
+
+def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
     message = parse(given, _Message, where)
     content = message.content
     if isinstance(content, list):
@@ -185,4 +231,4 @@ def _message(given: dict[str, Any], where: str) -> dict[str, str]:
             raise InvalidArgument(f'{where}content may only have parts of the form {{"type": "text", "text": "..."}}')
         content = "\n".join(part["text"] for part in parts)
     role = "system" if message.role == "developer" else message.role  # OpenAI's newer word, which templates lack
-    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+    return msgspec.structs.asdict(message) | {"role": role, "content": content}

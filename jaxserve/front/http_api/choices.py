@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.core.outputs import Chunk, FinishReason, Logprob
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front.http_api.bodies import Generate
 from jaxserve.front.tokenizer import Piece, Tokenizer
@@ -27,6 +27,7 @@ class Choices:
         self._request, self._params, self._tokenizer, self._echoed = request, params, tokenizer, echoed
         self._samples = params.n or 1
         self._begun: set[int] = set()
+        self._calling: set[int] = set()
         self._scores: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
 
@@ -52,8 +53,11 @@ class Choices:
             stop = next((id for id in stop_ids if id in (self._params.stop_token_ids or ())), stop)
             if self._request.include_stop_str_in_output:
                 text += chunk.matched_stop or "".join(self._piece(id).text for id in stop_ids if self._shows(id))
+        if chunk.tool_calls:
+            self._calling.add(chunk.index)
+        called = chunk.finish_reason == FinishReason.STOP and chunk.index in self._calling
         choice = {"index": chunk.index, **self._content(chunk, text, first)}
-        choice |= {"finish_reason": chunk.finish_reason, "stop_reason": stop}
+        choice |= {"finish_reason": "tool_calls" if called else chunk.finish_reason, "stop_reason": stop}
         if self._request.return_token_ids:
             choice["token_ids"] = chunk.token_ids
         if first:
@@ -107,7 +111,11 @@ class ChatChoices(Choices):
         return [Chunk(chunk.index, prompt_logprobs=chunk.prompt_logprobs), replace(chunk, prompt_logprobs=[])]
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
-        message = ({"role": "assistant"} if first else {}) | {"content": text}
+        message: dict[str, Any] = ({"role": "assistant"} if first else {}) | {"content": text}
+        if chunk.reasoning and self._request.include_reasoning:  # clients differ in which name they read
+            message |= {"reasoning": chunk.reasoning, "reasoning_content": chunk.reasoning}
+        if chunk.tool_calls:
+            message |= {"content": text or None, "tool_calls": list(map(self._call, chunk.tool_calls))}
         content: dict[str, Any] = {"delta" if self._request.stream else "message": message, "logprobs": None}
         if self._params.logprobs is not None:
             entries = [self._entry(one) | {"top_logprobs": list(map(self._entry, one.top))} for one in chunk.logprobs]
@@ -118,6 +126,12 @@ class ChatChoices(Choices):
         """A chat has one prompt, so vLLM tells of it once, beside the choices."""
         if len(self._begun) == 1:
             super()._tell_of_prompt(self.outer, prompt)
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        entry: dict[str, Any] = {"index": call.index} if self._request.stream else {}
+        if not call.name:
+            return entry | {"function": {"arguments": call.arguments}}
+        return entry | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _entry(self, entry: Logprob) -> dict[str, Any]:
         id = entry.token_id

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jaxserve.core import limits
+from jaxserve.core.checks import Range
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, join
-from jaxserve.core.params import Prompt, Range, SamplingParams, tokens_to_keep
+from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import bodies
 from jaxserve.front.http_api.choices import ChatChoices, Choices, TextChoices

@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from jaxserve.core import limits
+from jaxserve.core.checks import Range
 from jaxserve.core.errors import Error, InvalidArgument, brief
-from jaxserve.core.params import Range
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import bodies
 from jaxserve.front.http_api.exchange import Exchange

@@ -1,0 +1,61 @@
+"""A program that puts a request's grammar together, and compiles it once on trial.
+
+It is a process of its own because a grammar can overflow llguidance's stack, and a thread cannot be stopped. It reads
+`{"root": Lark, "parts": [[label, kind, text]]}`, and prints llguidance's form, or exits with `REFUSED` and the reason.
+"""
+
+import json
+import os
+import resource
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+REFUSED = 3
+STACK_BYTES = 2**20  # an eighth of the engine's, so that what fits here is safe there
+MEMORY_BYTES = 2**31
+# A model that may write any amount of space tends never to stop.
+JSON: Any = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ?", "key_separator": ": ?"}
+JSON |= {"lenient": False, "coerce_one_of": False}  # either would let an output break its schema
+
+
+def assemble(root: str, parts: list[list[str]]) -> str:
+    """The root calls part i `@part{i}`."""
+    grammars = [{"lark_grammar": root}]
+    for number, (label, kind, text) in enumerate(parts):
+        try:
+            alone = _from_schema(json.loads(text)) if kind == "json_schema" else grammar_from(kind, text)  # type: ignore[arg-type]
+            failed, reasons = LLMatcher.validate_grammar_with_warnings(alone)
+            if failed:
+                raise ValueError(reasons[0])
+        except ValueError as error:
+            raise ValueError(f"{label} cannot be used: {error}") from None
+        grammars.append(json.loads(alone)["grammars"][0] | {"name": f"part{number}"})
+    return json.dumps({"grammars": grammars})
+
+
+def _from_schema(schema: object) -> str:
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    return LLMatcher.grammar_from_json_schema(schema, overrides=JSON)
+
+
+def main() -> None:
+    os.nice(10)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    threading.stack_size(STACK_BYTES)
+    try:
+        print(ThreadPoolExecutor(1).submit(assemble, **json.load(sys.stdin)).result())
+    except ValueError as error:
+        print(json.dumps(str(error)))
+        sys.exit(REFUSED)
+
+
+if __name__ == "__main__":
+    main()

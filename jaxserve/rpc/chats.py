@@ -1,0 +1,60 @@
+"""A `Chat` to and from its message."""
+
+import json
+from typing import Any
+
+from jaxserve.core import limits
+from jaxserve.core.chat import Chat, Message
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.v1 import inference_pb2 as pb
+
+
+def chat_to_proto(chat: Chat) -> pb.Chat:
+    tools = [
+        pb.Tool(name=one["name"], description=one.get("description"), parameters=_text(one.get("parameters")))
+        for one in (tool["function"] for tool in chat.tools)
+    ]
+    return pb.Chat(
+        messages=map(_message_to_proto, chat.messages),
+        tools=tools,
+        tool_choice=None if chat.tool_name else str(chat.tool_choice),
+        tool_name=chat.tool_name or None,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        chat_template_kwargs=_text(chat.chat_template_kwargs),
+    )
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if value else ""
+
+
+def _message_to_proto(message: Message) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(id=call["id"], name=call["function"]["name"], arguments=_text(call["function"]["arguments"]))
+        for call in message.get("tool_calls", ())
+    ]
+    texts = {key: message.get(key) for key in ("role", "content", "name", "tool_call_id")}
+    return pb.ChatMessage(**texts, tool_calls=calls, reasoning=message.get("reasoning_content"))
+
+
+def chat_from_proto(chat: pb.Chat, most: int) -> Chat:
+    """Whatever is too long for a context of `most` tokens is refused before it is read."""
+    if len(chat.messages) > most or sum(len(message.tool_calls) for message in chat.messages) > most:
+        raise InvalidArgument(f"the prompt is longer than the context of {most} tokens")
+    tools = [
+        {"function": {"name": one.name, "description": one.description or None, "parameters": one.parameters or None}}
+        for one in chat.tools[: limits.TOOLS + 1]
+    ]
+    return Chat(
+        list(map(_message_from_proto, chat.messages)),
+        tools=tools,
+        tool_choice={"function": {"name": chat.tool_name}} if chat.tool_name else chat.tool_choice or "auto",
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        chat_template_kwargs=chat.chat_template_kwargs or {},  # type: ignore[arg-type]
+    )
+
+
+def _message_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
+    calls = [{"id": one.id, "function": {"name": one.name, "arguments": one.arguments}} for one in message.tool_calls]
+    texts = {key: getattr(message, key) for key in ("role", "content", "name", "tool_call_id", "reasoning")}
+    return texts | {"tool_calls": calls}

@@ -1,0 +1,43 @@
+"""The pure functions that make drafts. A wrong draft costs time, and changes no output."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.models.decoder import Stem
+from jaxserve.runtime.sampling import noise
+from jaxserve.runtime.slots import Slots
+from jaxserve.runtime.step import Step
+
+LONGEST_MATCH = 4  # tokens
+
+
+def look_up(slots: Slots, step: Step, *, rows: int, most: int) -> tuple[Slots, Array]:
+    """Draft what followed the longest earlier match of each row's last tokens; of equal matches, the latest."""
+    slot = step.slot[:rows]
+    tokens, newest = slots.tokens[slot], slots.cursor[slot, None]
+    context = tokens.shape[1]
+    place = jnp.arange(context)
+    matching, length = place < newest, jnp.zeros_like(tokens)
+    for back in range(LONGEST_MATCH):
+        wanted = jnp.take_along_axis(tokens, jnp.maximum(newest - back, 0), axis=1)
+        matching &= (jnp.roll(tokens, back, axis=1) == wanted) & (place >= back)
+        length += matching
+    end = jnp.where(place < newest, length * context + place, 0).max(axis=1, keepdims=True) % context
+    # What follows a near match runs into the newest token, and then repeats.
+    index = jnp.arange(most)
+    drafts = jnp.take_along_axis(tokens, end + 1 + index % jnp.maximum(newest - end, 1), axis=1, mode="clip")
+    where = jnp.where(step.samples[:rows, None] > 0, newest + 1 + index, context)
+    return slots._replace(tokens=slots.tokens.at[slot[:, None], where].set(drafts, mode="drop")), drafts
+
+
+def guess(stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int) -> tuple[Slots, Array]:
+    """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
+    slot, position = step.slot[:rows], step.start[:rows] + 1
+    logits, temperature = stem.logits(hidden[:rows], slots.bias.shape[1]), slots.temperature[slot, None]
+    scores = lax.cond(
+        ((temperature[:, 0] > 0) & (step.count[:rows] > 0)).any(),
+        lambda: logits + temperature * noise(slots.key[slot], position, logits.shape[1]),
+        lambda: logits,
+    )
+    token = jnp.argmax(scores, axis=-1)
+    return slots._replace(tokens=slots.tokens.at[slot, position].set(token, mode="drop")), token

@@ -1,0 +1,134 @@
+"""Constrained output from a tiny random model, which keeps to no form by itself."""
+
+import json
+import re
+import threading
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
+from jaxserve.core import limits
+from jaxserve.core.outputs import collect
+from jaxserve.engine.grammars import Grammars
+from scripts.bench.schemas import varied_schemas
+from tests import chats, tiny
+from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
+
+PARAMS = SamplingParams(seed=1, max_tokens=110)
+SCHEMA = WEATHER["function"]["parameters"]
+FREE = replace(PARAMS, ignore_eos=True, max_tokens=30)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    return LLM(tiny_llama, **tiny.OPTIONS)
+
+
+def ask(llm, prompt="a", **values):
+    return llm.generate([prompt], replace(PARAMS, **values), progress=False)[0]
+
+
+def test_every_completed_output_matches_its_schema(llm):
+    schemas = varied_schemas(20)
+    outputs = llm.generate(["a"] * len(schemas), [replace(PARAMS, json_schema=one) for one in schemas], progress=False)
+    completed = [(output, one) for output, one in zip(outputs, schemas, strict=True) if output.finish_reason == "stop"]
+    assert len(completed) >= 10
+    for output, schema in completed:
+        jsonschema.validate(json.loads(output.text), schema)
+        assert not re.search(r"\s\s|\n", re.sub(r'"(\\.|[^"])*"', "", output.text))
+
+
+@pytest.mark.parametrize(
+    ("values", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}/é+\.", "logit_bias": {16: 3}}, r"[0-9]{3}/é+\."),
+        ({"grammar": 'start: "(" WORD ")"\nWORD: "yes" | "no"'}, r"\((yes|no)\)"),
+        ({"grammar": 'root ::= "x" [a-c] "y"'}, "x[a-c]y"),
+        ({"regex": "ab", "ignore_eos": True, "min_tokens": 9, "temperature": 0, "n": 3}, "ab"),
+    ],
+)
+def test_output_follows_a_regex_or_a_grammar_and_then_ends(llm, values, pattern):
+    for sample in ask(llm, **values).samples:
+        assert re.fullmatch(pattern, sample.text) and sample.finish_reason == "stop"
+
+
+def test_masks_land_on_their_own_rows_through_a_preemption(llm):
+    each = [replace(PARAMS, regex="[a-f]{40}"), FREE, replace(PARAMS, regex="[0-9]{30}"), FREE]
+    alone = [llm.generate([tiny.PROMPT], params, progress=False)[0].token_ids for params in each]
+    victim = llm.stream(tiny.PROMPT, each[0], priority=1)
+    chunks, before = [next(victim) for _ in range(5)], llm._stepper.engine.scheduler.stats().preemptions
+    assert [output.token_ids for output in llm.generate([tiny.PROMPT] * 4, each, progress=False)] == alone
+    assert collect([*chunks, *victim]).token_ids == alone[0]
+    assert llm._stepper.engine.scheduler.stats().preemptions > before
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth > 1 else {}
+
+
+CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(30000)) + 'r30000: "b"'
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be used.*uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json_schema": "{"}, "json_schema cannot be used"),
+        ({"json_schema": "[]"}, "must be a JSON object"),
+        ({"json_schema": nested(65)}, "nested more than 64 deep"),
+        ({"json_schema": {"description": "é" * 2**19}}, "larger than 1048576 bytes"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": ""}, "regex is empty"),
+        ({"regex": "a", "grammar": "b"}, "cannot be combined"),
+        ({"grammar": "start: missing"}, "grammar cannot be used.*missing"),
+        ({"grammar": "start: <|no such token|>"}, "grammar cannot be"),
+        ({"grammar": "start: <[9999]>"}, "grammar cannot be followed"),
+        ({"grammar": CHAIN}, "too deeply nested"),
+    ],
+)
+def test_a_bad_grammar_fails_its_own_request_alone(llm, values, cause):
+    other = llm.stream("b", FREE)
+    first = next(other)
+    with pytest.raises(InvalidArgument, match=cause):
+        ask(llm, **values)
+    assert len(collect([first, *other]).token_ids) == FREE.max_tokens
+
+
+def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InvalidArgument, match="to compile"):
+        patch.setattr(limits, "GRAMMAR_SECONDS", 0.001)
+        ask(llm, regex="slow")
+    monkeypatch.setattr(limits, "MASK_SECONDS", -0.1)
+    with pytest.raises(InvalidArgument, match="ms a token"):
+        ask(llm, regex="a{50}")
+    assert llm._stepper.engine.scheduler.stats().pages_used == 0
+
+
+def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
+    go, follow = threading.Event(), Grammars._follow
+    monkeypatch.setattr(Grammars, "_follow", staticmethod(lambda *given: go.wait(60) and follow(*given)))
+    call = llm._stepper.open(llm._intake.accept([5], replace(PARAMS, regex="late"), 0, ""), "")
+    assert len(llm.generate("b", FREE, progress=False)[0].token_ids) == FREE.max_tokens and not call.unread
+    go.set()
+    assert collect(llm._stepper.read(call)).text == "late"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
+    options = tiny.OPTIONS | {"max_num_seqs": 1, "num_pages": 128, "chat_template": TEMPLATES[family]}
+    llm, bias = LLM(chats.write_model(tmp_path), **options), {chats.marked_tokenizer().token_to_id("</think>"): 3}
+    named = ask(llm, Chat(HELLO, tools=TOOLS, tool_choice=WEATHER), max_tokens=900, logit_bias=bias)
+    assert ([call.name for call in named.tool_calls], named.text) == (["weather"], "")
+    assert bool(named.reasoning) or family != "qwen3_5"
+    required = ask(
+        llm, Chat(HELLO, tools=TOOLS, tool_choice="required"), max_tokens=900, logit_bias=bias, min_tokens=150
+    )
+    assert len(required.tool_calls) > 1 and (required.text, required.finish_reason) == ("", "stop")
+    for call in named.tool_calls + required.tool_calls:
+        jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}})
+    answer = ask(llm, Chat(HELLO), max_tokens=900, logit_bias=bias, json_schema=SCHEMA)
+    jsonschema.validate(json.loads(answer.text), SCHEMA)

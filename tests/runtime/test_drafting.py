@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxserve.core.messages import RequestSpec
+from jaxserve.core.plan import Bind
+from jaxserve.core.shapes import Shapes
+from jaxserve.runtime.drafting import look_up
+from jaxserve.runtime.slots import fill_slot
+from jaxserve.runtime.step import Step
+
+SHAPES = Shapes(context=16, slots=1, budget=1, page_size=4, pages=4)
+program = jax.jit(look_up, static_argnames=("rows", "most"))
+
+
+def drafted(text, samples=True):
+    """The slot's text after drafting."""
+    tokens = list(text.encode())
+    slots = jax.tree.map(
+        lambda one: one[None], fill_slot(Bind(0, RequestSpec(0, tokens, 16), tokens, len(text) - 1), SHAPES, 128)
+    )
+    step = Step(*np.zeros((len(Step._fields), 1), np.int32))._replace(samples=np.array([samples], np.int32))
+    return bytes(program(slots, step, rows=1, most=3)[0].tokens[0].tolist()).rstrip(b"\0").decode()
+
+
+@pytest.mark.parametrize(
+    ("text", "drafts"),
+    [
+        ("abcde.a", "bcd"),
+        ("xab123b456ab", "123"),  # the longest match
+        ("a123a456a", "456"),  # of equal ones, the latest
+        ("..abab", "aba"),
+        (".aa", "aaa"),
+        ("abcdefghijklm.a", "b"),  # no further than the context
+    ],
+)
+def test_ngram_drafts_what_followed_before(text, drafts):
+    assert drafted(text) == text + drafts
+
+
+def test_a_row_in_the_middle_of_its_prompt_keeps_its_tokens():
+    assert drafted("abcde.a", samples=False) == "abcde.a"

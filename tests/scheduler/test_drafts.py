@@ -1,0 +1,47 @@
+"""How many drafts are tried. That they change no output is in the property test."""
+
+import pytest
+
+from tests.scheduler.world import World
+
+SIZES = {"slots": 32, "budget": 64, "pages": 1024, "drafts": 7, "knee": 10}
+
+
+def run(requests, errs, tokens=80, **sizes):
+    world = World(**SIZES | sizes)
+    world.device.errs = errs
+    for seed in range(requests):
+        world.submit([1, 2], tokens, seed=seed)
+    world.drain()
+    return world
+
+
+def tried(world, id=None):
+    return sum(row.drafts for plan in world.plans for row in plan.rows if id in (None, row.spec.id))
+
+
+@pytest.mark.parametrize("draft_cost", [0, 0.05])
+def test_a_lone_request_whose_drafts_are_right_takes_many_tokens_a_step(draft_cost):
+    assert run(1, lambda *_: False, draft_cost=draft_cost).scheduler.stats().steps < 20
+
+
+def test_wrong_drafts_stop_being_tried_and_right_ones_are_tried_again():
+    world = run(1, lambda _, position: position < 50)
+    drafts = {row.start: row.drafts for plan in world.plans for row in plan.rows}
+    assert not any(drafts[start] for start in range(30, 48)) and world.device.accepted > 15
+
+
+def test_each_request_gets_drafts_by_its_own_acceptance():
+    world = run(2, lambda spec, _: spec.id == 0)
+    assert tried(world, 1) > 3 * tried(world, 0)
+
+
+@pytest.mark.parametrize(("knee", "pays"), [(10, False), (256, True)])
+def test_a_busy_device_tries_no_drafts_that_an_idle_one_would(knee, pays):
+    world = run(32, lambda spec, position: (position + spec.id) % 2, tokens=30, knee=knee)
+    assert (tried(world) > 100) == pays
+
+
+def test_a_draft_model_that_does_not_pay_sits_out():
+    world = run(32, lambda *_: True, tokens=30, draft_cost=0.4)
+    assert not any(plan.work.drafting for plan in world.plans)
