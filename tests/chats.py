@@ -50,7 +50,8 @@ _QWEN += '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
 WRITTEN = {
     "qwen": _QWEN,
     "qwen3_5": 'Hm.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nZürich "}\n</parameter>\n'
-    "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
     "llama": f'<|python_tag|>{{"name": "weather", "parameters": {_ARGUMENTS}}}; {{"name": "clock", "parameters": {{}}}}',
     "mistral_list": f'[TOOL_CALLS] [{{"name": "weather", "arguments": {_ARGUMENTS}, "id": "a"}}, {{"name": "clock"}}]',
     "mistral": f"[TOOL_CALLS]weather[ARGS]{_ARGUMENTS}[TOOL_CALLS]clock[CALL_ID]abcdefghi[ARGS]{{}}",

@@ -18,7 +18,9 @@ os.environ.update(
 )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny models spend their time on compiling. The servers of real models compile as they do for users.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(os.environ["JAX_PLATFORMS"] == "cpu")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+    os.environ["XLA_FLAGS"] = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 
 ROOT = Path(__file__).parent.parent
 for name in [name for name in os.environ if name.startswith("JAXSERVE_")]:

@@ -34,7 +34,8 @@ def assemble(root: str, parts: list[list[str]]) -> str:
                 raise ValueError(reasons[0])
         except ValueError as error:
             raise ValueError(f"{label} cannot be used: {error}") from None
-        grammars.append(json.loads(alone)["grammars"][0] | {"name": f"part{number}"})
+        own = {"lark_grammar": alone} if kind == "grammar" else json.loads(alone)["grammars"][0]
+        grammars.append(own | {"name": f"part{number}"})
     return json.dumps({"grammars": grammars})
 
 

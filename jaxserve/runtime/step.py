@@ -122,26 +122,28 @@ def sample(
     Each is drawn just as it would be in a step of its own, so drafts change no output. A row in the middle of its
     prompt gets logits too: they show whether the KV that it wrote is finite.
     """
-    rows, nowhere = jax.tree.map(lambda field: field[:size], step), len(slots.cursor)
+    rows, picks = jax.tree.map(lambda field: field[:size], step), jnp.arange(size)
     each = jnp.where(rows.count > 0, 1 + rows.drafts, 0)
-    row, index, real = expand(each, jnp.arange(size))
+    row, index, real = expand(each, picks) if most_drafts else (picks, 0 * picks, each > 0)
     slot, position = rows.slot[row], (rows.start + rows.advance)[row] + index
-    back = jnp.arange(1, most_drafts + 1)
+    back, live = jnp.arange(1, most_drafts + 1), real & (rows.samples[row] > 0)
     earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
-    picks = Picks(slot, position, real & (rows.samples[row] > 0), earlier, masks[:size])
     last = (jnp.cumsum(rows.count) - rows.count + jnp.maximum(rows.advance - 1, 0))[row] + index
-    choice = choose(stem.logits(hidden[last], slots.bias.shape[1]), slots, picks)
+    logits = stem.logits(hidden[last], slots.bias.shape[1])
+    choice = choose(logits, slots, Picks(slot, position, live, earlier, masks[:size]))
 
-    ends = (choice.token != slots.tokens[slot, position]) | slots.is_stop[slot, choice.token] | ~choice.finite
-    ends_before = jnp.cumsum(ends) - ends
-    stands = real & (ends_before == ends_before[jnp.arange(size) - index])
-    accepted = jnp.zeros(size, jnp.int32).at[row].add(stands & (index > 0))
-    finite = jnp.zeros(size, jnp.int32).at[row].add(stands & ~choice.finite) == 0
-    slot = jnp.where(stands & picks.live, slot, nowhere)
+    accepted, finite = jnp.zeros_like(picks), choice.finite
+    if most_drafts:
+        ends = (choice.token != slots.tokens[slot, position]) | slots.is_stop[slot, choice.token] | ~finite
+        ends_before = jnp.cumsum(ends) - ends
+        live &= ends_before == ends_before[picks - index]
+        accepted = accepted.at[row].add(live & (index > 0))
+        finite = finite[jnp.cumsum(each) - each + accepted]
+        slots = slots._replace(cursor=slots.cursor.at[rows.slot].add(accepted, mode="drop"))
+    slot = jnp.where(live, slot, len(slots.cursor))
     slots = slots._replace(
         tokens=slots.tokens.at[slot, position].set(choice.token, mode="drop"),
         in_output=slots.in_output.at[slot, choice.token].add(1, mode="drop"),
-        cursor=slots.cursor.at[rows.slot].add(accepted, mode="drop"),
     )
     return slots, Sampled(rows.start + rows.advance + accepted, accepted, finite, choice)
 

@@ -52,7 +52,7 @@ def test_the_laptop_needs_only_what_its_script_installs():
     code = "import sys, scripts.deploy.__main__; print(*{name.split('.')[0] for name in sys.modules})"
     imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
     others = {name for name in imported - sys.stdlib_module_names if not name.startswith(("_", "cython"))}
-    assert others <= {"jaxserve", "scripts", "msgspec", "yaml", "typing_extensions", "sitecustomize"}
+    assert others <= {"jaxserve", "scripts", "fsspec", "msgspec", "yaml", "typing_extensions", "sitecustomize"}
 
 
 def instructions(word):

@@ -82,7 +82,7 @@ def test_round_trip_over_grpc(client, answer):
     messages = [*HELLO, called, {"role": "tool", "tool_call_id": call.id, "content": "fine"}]
     chat = Chat(messages, tools=TOOLS, chat_template_kwargs={"enable_thinking": False})
     prompt = chats.marked_tokenizer().decode(client.tokenize(chat))
-    assert "<parameter=days>3<" in prompt and prompt.endswith(f"tool{call.id}: fine\nassistant:<think></think>\n\n")
+    assert "<parameter=days>3<" in prompt and prompt.endswith(f"tool{call.id}: fineassistant:<think></think>\n\n")
     (output,) = client.generate(chat, cache_salt=answer("Sunny."))
     assert (output.reasoning, output.text) == ("", "Sunny.")
 

@@ -121,7 +121,8 @@ def test_a_published_size_of_each_family_compiles_for_a_tpu_slice(family):
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_for_it(family, monkeypatch):
     """This needs no TPU compiler, and proves less."""
-    programs, spare = programs_for(jax.devices(), "tpu", "v5p", 4, config=PUBLISHED[family])
+    devices = jax.devices()[::-1]  # a mesh that no other test has, since JAX remembers what kind of device one has
+    programs, spare = programs_for(devices, "tpu", "v5p", 4, config=PUBLISHED[family])
     assert programs.shapes.context == 32768 and bytes_per_device(programs.caches) < spare
     described = AbstractMesh(
         (4,), ("tensor",), (AxisType.Auto,), abstract_device=AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")

@@ -55,7 +55,9 @@ def test_output_follows_a_regex_or_a_grammar_and_then_ends(llm, values, pattern)
 
 
 def test_masks_land_on_their_own_rows_through_a_preemption(llm):
-    each = [replace(PARAMS, regex="[a-f]{40}"), FREE, replace(PARAMS, regex="[0-9]{30}"), FREE]
+    each = [
+        replace(PARAMS, regex=regex, max_tokens=60) if regex else FREE for regex in ("[a-f]{40}", "", "[0-9]{30}", "")
+    ]
     alone = [llm.generate([tiny.PROMPT], params, progress=False)[0].token_ids for params in each]
     victim = llm.stream(tiny.PROMPT, each[0], priority=1)
     chunks, before = [next(victim) for _ in range(5)], llm._stepper.engine.scheduler.stats().preemptions
@@ -124,8 +126,9 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     named = ask(llm, Chat(HELLO, tools=TOOLS, tool_choice=WEATHER), max_tokens=900, logit_bias=bias)
     assert ([call.name for call in named.tool_calls], named.text) == (["weather"], "")
     assert bool(named.reasoning) or family != "qwen3_5"
+    more = {chats.marked_tokenizer().token_to_id(","): 2}
     required = ask(
-        llm, Chat(HELLO, tools=TOOLS, tool_choice="required"), max_tokens=900, logit_bias=bias, min_tokens=150
+        llm, Chat(HELLO, tools=TOOLS, tool_choice="required"), max_tokens=900, logit_bias=bias | more, min_tokens=150
     )
     assert len(required.tool_calls) > 1 and (required.text, required.finish_reason) == ("", "stop")
     for call in named.tool_calls + required.tool_calls:

@@ -61,7 +61,7 @@ def test_swapping_changes_no_answer(tiny_llama, plain, options):
 
 @pytest.mark.slow
 def test_copies_keep_their_order_and_rest_in_host_memory(tiny_llama):
-    device = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor
+    device = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor.target
     before = jax.tree.map(lambda pool: np.random.rand(*pool.shape).astype("f"), device.caches)
     pools = jax.tree.map(lambda values, pool: jax.device_put(values.copy(), pool.sharding), before, device.caches)
     device._places[0]._staging = 8  # so that the ninth page has to wait for room

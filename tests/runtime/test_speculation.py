@@ -8,6 +8,7 @@ import pytest
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import collect
+from jaxserve.runtime.compile_cache import compilations
 from jaxserve.scheduler import drafts
 from tests import families, tiny
 
@@ -44,8 +45,9 @@ class Watched:
 
     def ask(self, prompts, params, **labels):
         self.steps.clear()
+        before = compilations()
         outputs = self.llm.generate(prompts, params, progress=False, **labels)
-        assert self.engine.step().stats.compilations_after_warmup == 0
+        assert compilations() == before
         return outputs
 
     @property

@@ -64,7 +64,15 @@ def test_health_info_and_reflection(server, client):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "grpc.health.v1.Health" in database.get_services()
         service = DescriptorPool(database).FindServiceByName("jaxserve.v1.InferenceService")
-    assert list(service.methods_by_name) == ["Generate", "Abort", "Tokenize", "GetInfo", "GetStats", "WatchSteps"]
+    assert list(service.methods_by_name) == [
+        "Generate",
+        "Abort",
+        "Tokenize",
+        "GetInfo",
+        "GetStats",
+        "UpdateWeights",
+        "WatchSteps",
+    ]
 
 
 def test_only_the_last_message_has_the_ending_and_only_the_first_has_the_prompt(stub):

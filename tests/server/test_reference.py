@@ -1,6 +1,7 @@
 """Real models over gRPC, against the greedy tokens and logprobs that transformers gives in float32."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,18 @@ pytestmark = pytest.mark.slow
 
 CASES = json.loads((Path(__file__).parent.parent / "data/greedy.json").read_text())["cases"]
 MODELS = sorted({case["model"] for case in CASES})
+OVERLAPS = "--async-scheduling", "--no-async-scheduling"
 PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, skip_special_tokens=False, logprobs=0)
 
 
 @pytest.fixture(autouse=True)
 def compiled_as_for_users(monkeypatch):
-    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    for name in "JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS":
+        monkeypatch.delenv(name, raising=False)
+
+
+def setups(usual):
+    return [pytest.param(*one, marks=() if one == usual else pytest.mark.thorough) for one in product(MODELS, OVERLAPS)]
 
 
 def cases_of(model):
@@ -35,8 +42,7 @@ def check(client, cases, salt):
     return outputs
 
 
-@pytest.mark.parametrize("overlap", ["--async-scheduling", "--no-async-scheduling"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("model", "overlap"), setups(usual=(MODELS[0], OVERLAPS[0])))
 def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
     cases = cases_of(model)
     options = {"dtype": "float32", "max_num_seqs": len(cases), "num_pages": 256}
@@ -57,8 +63,7 @@ def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
             assert output.text == case["text"].partition("<|im_end|>")[0]
 
 
-@pytest.mark.parametrize("overlap", ["--async-scheduling", "--no-async-scheduling"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("model", "overlap"), setups(usual=(MODELS[1], OVERLAPS[1])))
 def test_with_an_odd_budget_and_under_preemption(model, overlap):
     cases = sorted(cases_of(model), key=lambda case: -len(case["prompt_token_ids"]))
     # The longest prompt and any other fit the pool together, but not with their outputs.
