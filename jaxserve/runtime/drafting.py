@@ -33,7 +33,8 @@ def look_up(slots: Slots, step: Step, *, rows: int, most: int) -> tuple[Slots, A
 def guess(stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int) -> tuple[Slots, Array]:
     """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
     slot, position = step.slot[:rows], step.start[:rows] + 1
-    logits, temperature = stem.logits(hidden[:rows], slots.bias.shape[1]), slots.temperature[slot, None]
+    logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]
+    temperature = slots.temperature[slot, None]
     scores = lax.cond(
         ((temperature[:, 0] > 0) & (step.count[:rows] > 0)).any(),
         lambda: logits + temperature * noise(slots.key[slot], position, logits.shape[1]),

@@ -237,6 +237,6 @@ def test_context_is_cut_to_the_pool_with_a_log_line(tiny_llama, caplog):
 def test_close_frees_the_pool(tiny_llama):
     with LLM(tiny_llama, **tiny.OPTIONS) as llm:
         ask(llm, [1], GREEDY)
-        pool = weakref.ref(runner_of(llm).caches[0])
+        pool = weakref.ref(runner_of(llm).target.caches[0])
     gc.collect()
     assert pool() is None

@@ -93,7 +93,9 @@ def test_output_is_the_plain_output_cold_and_from_the_cache(plain, drafted, eage
     for _ in range(2):
         assert_same(drafted.ask(PROMPTS, CASES[case], cache_salt=case), expected)
         accepted, tried = drafted.counts
-        assert accepted < tried and (accepted > 0 or case == "argmax alone")
+        # A random model seldom repeats itself unasked, and as a draft model it knows no grammar.
+        luckless = "grammar" if drafted.engine.ready.shapes.draft_cost else "argmax alone"
+        assert accepted < tried and (accepted > 0 or case == luckless)
 
 
 def test_a_stop_inside_an_accepted_run_ends_it_there(plain, tiny_llama, eager):

@@ -159,3 +159,24 @@ def test_a_modelled_run_cannot_calibrate(tmp_path, capsys):
     (tmp_path / "run.json").write_text(json.dumps({"runs": simulate(tmp_path, "--num-prompts 1")}))
     assert main(["simulate", "--calibrate", str(tmp_path / "run.json")]) == 2
     assert "is not a file from `jaxserve bench --json`" in capsys.readouterr().err
+
+
+def test_speculation_gains_by_its_acceptance_and_costs_little_when_drafts_fail(tmp_path):
+    load = "--num-prompts 4 --max-concurrency 1 --output-len 200 --compare continuous speculative=ngram"
+    for acceptance, (least, most) in (0.8, (3, 5)), (0, (0.99, 1.01)):
+        plain, drafted = simulate(tmp_path, f"{load} --draft-acceptance {acceptance}")
+        assert "draft_acceptance" not in plain and drafted["total_output_tokens"] == plain["total_output_tokens"]
+        assert least < drafted["output_throughput"] / plain["output_throughput"] < most
+        assert least < drafted["tokens_a_step"] < most and drafted["draft_acceptance"] <= acceptance
+
+
+def test_a_draft_model_costs_its_own_steps(tmp_path):
+    for name in "large", "small":
+        (tmp_path / name).mkdir()
+    large, small = (
+        write_config(tmp_path / "large", LLAMA_8B),
+        write_config(tmp_path / "small", LLAMA_8B | {"num_hidden_layers": 2}),
+    )
+    words = f"simulate {large} --num-prompts 2 --max-concurrency 1 --compare continuous speculative={small} speculative=ngram"
+    plain, by_model, for_free = (run["output_throughput"] for run in command(tmp_path, words)["runs"])
+    assert 1.2 * plain < by_model < for_free / 1.2
