@@ -11,7 +11,7 @@ MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which mat
 # At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
 INVARIANT_BUDGET = 256
 FEWEST_CHECKPOINTS = 4
-KNEES = {"cpu": 10, "gpu": 256, "tpu": 256}  # see `Shapes`
+KNEES = {"cpu": 12, "gpu": 256, "tpu": 256}  # see `Shapes`
 
 
 class Defaults(NamedTuple):

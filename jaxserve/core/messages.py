@@ -117,7 +117,7 @@ class Failed(Struct, frozen=True, tag=True):
 type Ending = Literal["stop", "length", "non_finite", "bad_grammar"]
 
 
-class Event(Struct, frozen=True, array_like=True):
+class Event(Struct, frozen=True, array_like=True, gc=False):
     """What one step did for one request. A cancelled request gets no last event, since the front ended it."""
 
     id: int

@@ -23,7 +23,7 @@ class Bind(Struct, frozen=True):
     pages: Sequence[Sequence[int]] = ()  # that hold that KV, by table
 
 
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     """Advance a slot by `count` tokens, and try `drafts` more. Prompt chunks and decodes differ only in those two."""
 
     slot: int
@@ -58,7 +58,7 @@ class Plan(Struct, frozen=True):
     state_copies: Sequence[Copy] = ()  # likewise
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, frozen=True, gc=False):
     """One a row."""
 
     cursor: int  # how many of the slot's tokens now have KV

@@ -16,7 +16,8 @@ from jaxserve.scheduler.request import Acceptance, Demand, Lease
 HOPE = 0.75  # the chance that is assumed until something is known
 OWN_MEMORY, SHARED_MEMORY = 0.75, 0.98  # the share of the evidence that outlasts a step
 LEAST_GAIN = 0.2  # of a draft that is worth trying
-PICK_COST = 0.3  # of a draft's logits, in tokens; it is paid even where the draft only fills a bucket
+# In tokens: the cost of a row of logits, and what a draft costs even where it only fills buckets.
+PICK_COST, DRAFT_COST = 0.3, 0.2
 
 
 class Shares(NamedTuple):
@@ -27,7 +28,7 @@ class Shares(NamedTuple):
 
 class Drafts:
     def __init__(self, shapes: Shapes) -> None:
-        self._shapes, self._buckets = shapes, np.array(shapes.token_buckets)
+        self._shapes = shapes
         self._places = np.arange(1, shapes.drafts + 1)
         self._everyone = Acceptance()
 
@@ -74,8 +75,13 @@ class Drafts:
         gains = np.where(self._places <= most[:, None], chances[:, None] ** self._places, 0).ravel()
         room = min(int((gains >= LEAST_GAIN).sum()), shapes.budget - tokens, shapes.picks - rows)
         order, taken = np.argsort(-gains, kind="stable")[:room], np.arange(room + 1)
-        costs = shapes.knee + self._buckets[np.searchsorted(self._buckets, tokens + taken)] + PICK_COST * taken
+        costs = shapes.knee + _padded(tokens + taken, shapes.token_buckets) + DRAFT_COST * taken
+        costs += PICK_COST * _padded(rows + taken, shapes.row_buckets)
         if passes:  # the draft model also runs the step itself
             costs += shapes.draft_cost * (costs + passes * costs[0])
         rates = (tokens + np.append(0, gains[order].cumsum())) / costs
         return rates.max(), np.bincount(order[: rates.argmax()] // shapes.drafts, minlength=len(chances))
+
+
+def _padded(sizes: np.ndarray, buckets: list[int]) -> np.ndarray:
+    return np.take(buckets, np.searchsorted(buckets, sizes))
