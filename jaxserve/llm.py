@@ -69,7 +69,7 @@ class LLM(TextGenerator):
         stepper = self._open_stepper()
         prompt = self._intake.check(ask.prompt)
         job = self._intake.accept(self._intake.encode(prompt), ask.params, ask.priority, ask.cache_salt, prompt)
-        call = stepper.open(job, ask.request_id)
+        call = stepper.open(job.tried(), ask.request_id)
         try:
             yield stepper.read(call)
         finally:

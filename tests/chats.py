@@ -52,7 +52,8 @@ WRITTEN = {
     "qwen3_5": 'Hm.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nZürich "}\n</parameter>\n'
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
-    "llama": f'<|python_tag|>{{"name": "weather", "parameters": {_ARGUMENTS}}}; {{"name": "clock", "parameters": {{}}}}',
+    "llama": f'<|python_tag|>{{"name": "weather", "parameters": {_ARGUMENTS}}}; '
+    '{"name": "clock", "parameters": {}}',
     "mistral_list": f'[TOOL_CALLS] [{{"name": "weather", "arguments": {_ARGUMENTS}, "id": "a"}}, {{"name": "clock"}}]',
     "mistral": f"[TOOL_CALLS]weather[ARGS]{_ARGUMENTS}[TOOL_CALLS]clock[CALL_ID]abcdefghi[ARGS]{{}}",
     "plain": _QWEN,

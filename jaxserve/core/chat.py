@@ -18,6 +18,7 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 class Tool(NamedTuple):
     name: str
     parameters: Mapping[str, Any]
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,18 @@ class Chat:
     @cached_property
     def callable(self) -> list[Tool]:
         functions = [] if self.tool_choice == "none" else [tool["function"] for tool in self.tools]
-        tools = [Tool(function["name"], function.get("parameters", {})) for function in functions]
+        tools = [Tool(one["name"], one.get("parameters", {}), bool(one.get("strict"))) for one in functions]
         return [tool for tool in tools if self.tool_name in ("", tool.name)]
 
     @property
     def forced(self) -> list[Tool]:
         """The tools of which the answer must be calls."""
         return [] if self.tool_choice == "auto" else self.callable
+
+    @property
+    def checked(self) -> bool:
+        """Whether a call's arguments may have to match its schema."""
+        return bool(self.forced) or any(tool.strict for tool in self.callable)
 
     @property
     def several(self) -> bool:
@@ -84,7 +90,7 @@ class Chat:
 
 
 def _check_message(message: Any, where: str) -> dict[str, Any]:
-    """Returns it as chat templates take it, with each call's arguments as an object."""
+    """Each call's arguments become text, which is parsed only once the whole prompt is known not to be too long."""
     if not isinstance(message, Mapping):
         raise InvalidArgument(f"{where} must be an object with a role and a content")
     calls = at_most(f"{where}.tool_calls", message.get("tool_calls"), limits.TOOLS)
@@ -118,6 +124,7 @@ def _check_tool(tool: Any, where: str) -> dict[str, Any]:
 
 def _check_call(call: Any, where: str) -> dict[str, Any]:
     function = _function(call, where)
-    arguments = read_object(f"the arguments in {where}", function.get("arguments") or {}, limits.GRAMMAR_BYTES)
+    name, given = f"the arguments in {where}", function.get("arguments") or "{}"
+    arguments = check_text(name, given) if isinstance(given, str) else check_json(name, given, limits.GRAMMAR_BYTES)
     id = check_text(f"the id in {where}", call.get("id") or "")
     return {"id": id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -4,10 +4,11 @@ llguidance lets go of the interpreter while it works, so grammars compile on oth
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, batched, chain, takewhile
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,33 +18,49 @@ from jaxserve.core.errors import brief
 from jaxserve.core.messages import Event, RequestSpec, Start
 from jaxserve.core.plan import Result, Row
 
-THREADS = 4
+COMPILERS, MASKERS = 8, 4  # threads
 ROWS_A_THREAD = 16
 KEPT = 32  # compiled grammars
 
 
+class _Compiled(NamedTuple):
+    matcher: LLMatcher  # at the start, and only ever copied
+    rolls_back: bool  # which one with `max_tokens=` or `stop=` cannot
+
+
 class _Follower:
-    def __init__(self, matcher: LLMatcher, spec: RequestSpec) -> None:
-        self.matcher, self._spec = matcher, spec
+    def __init__(self, compiled: _Compiled, spec: RequestSpec) -> None:
+        self._compiled, self._spec = compiled, spec
         self.unseen: list[int] = []
         self.drafts: Sequence[int] = ()
         self._credit = limits.MASK_CREDIT_SECONDS
 
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Made once the request samples, since thousands may be waiting."""
+        matcher = self._compiled.matcher.deep_copy()
+        matcher.consume_tokens(self._spec.output)
+        return matcher
+
     def fill(self, lines: np.ndarray) -> str:
         """The next token's mask, and one after each draft while they are allowed. Returns what went wrong."""
-        matcher, began = self.matcher, time.thread_time()
+        matcher, began = self._matcher, time.thread_time()
         matcher.consume_tokens(self.unseen)
         self.unseen = []
         # A token that is not allowed would break the matcher, and an end token cannot be rolled back.
         drafts = list(takewhile(lambda token: token not in self._spec.stop_ids, self.drafts[: len(lines) - 1]))
-        allowed = matcher.validate_tokens(drafts) if drafts else 0
-        for index in range(allowed + 1):
-            if index:
-                matcher.consume_token(drafts[index - 1])
-            lines[index] = np.frombuffer(matcher.compute_bitmask(), np.int32, lines.shape[1])
-        if allowed:
-            matcher.rollback(allowed)
-        self._credit += (allowed + 1) * limits.MASK_SECONDS - (time.thread_time() - began)
+        if drafts and not self._compiled.rolls_back:
+            matcher = matcher.deep_copy()
+        taken = 0
+        while True:
+            lines[taken] = np.frombuffer(matcher.compute_bitmask(), np.int32, lines.shape[1])
+            if taken == len(drafts) or not lines[taken, drafts[taken] // 32] >> drafts[taken] % 32 & 1:
+                break
+            matcher.consume_token(drafts[taken])
+            taken += 1
+        if taken and self._compiled.rolls_back:
+            matcher.rollback(taken)
+        self._credit += (taken + 1) * limits.MASK_SECONDS - (time.thread_time() - began)
         self._credit = min(self._credit, limits.MASK_CREDIT_SECONDS)
         slow = f"it takes more than {1000 * limits.MASK_SECONDS:g} ms a token" if self._credit < 0 else ""
         return matcher.get_error() or slow
@@ -53,26 +70,16 @@ class Grammars:
     def __init__(self, start: Start | None = None) -> None:
         """Without `start` there is no vocabulary, and every grammar fails."""
         self.failures: list[Event] = []  # for the engine to take, and to end their requests
-        self.compiling: dict[int, tuple[RequestSpec, Future[_Follower]]] = {}
+        self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
         self._followers: dict[int, _Follower] = {}
         self._words = -(-start.vocab_size // 32) if start else 0
-        self._compilers, self._maskers = ThreadPoolExecutor(THREADS), ThreadPoolExecutor(THREADS)
+        compilers, self._maskers = ThreadPoolExecutor(COMPILERS), ThreadPoolExecutor(MASKERS)
         # This one call does hold the interpreter, for up to seconds. So it is made now, while no stream runs.
-        tokenizer = self._compilers.submit(_tokenizer, start)
-        quiet = LLParserLimits(verbose_errors=False)  # or an error would quote the output
-        self._compiled = lru_cache(KEPT)(lambda text: LLMatcher(tokenizer.result(), text, log_level=0, limits=quiet))
+        tokenizer = compilers.submit(_tokenizer, start)
+        self._compiled = lru_cache(KEPT)(lambda text: compilers.submit(_compile, tokenizer, text))
 
     def compile(self, spec: RequestSpec) -> None:
-        self.compiling[spec.id] = spec, self._compilers.submit(self._follow, spec, self._compiled)
-
-    @staticmethod
-    def _follow(spec: RequestSpec, compiled: Callable[[str], LLMatcher]) -> _Follower:
-        matcher = compiled(spec.sampling.grammar).deep_copy()
-        matcher.consume_tokens(spec.output)
-        matcher.compute_bitmask()  # the first is the slowest
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
-        return _Follower(matcher, spec)
+        self.compiling[spec.id] = spec, self._compiled(spec.sampling.grammar)
 
     def take_compiled(self) -> list[RequestSpec]:
         ready = []
@@ -81,14 +88,13 @@ class Grammars:
             if error := future.exception():
                 self._fail(id, str(error))
             else:
-                self._followers[id] = future.result()
+                self._followers[id] = _Follower(future.result(), spec)
                 ready.append(spec)
         return ready
 
     def forget(self, id: int) -> None:
         self._followers.pop(id, None)
-        if id in self.compiling:
-            self.compiling.pop(id)[1].cancel()
+        self.compiling.pop(id, None)
 
     def advance(self, rows: Sequence[Row], results: Sequence[Result], events: Sequence[Event]) -> None:
         if not self._followers:
@@ -121,7 +127,7 @@ class Grammars:
         each = self._maskers.map if len(jobs) > ROWS_A_THREAD else map
         for id, reason in list(chain.from_iterable(each(fill, batched(jobs, ROWS_A_THREAD)))):
             self._fail(id, reason)
-        return masks
+        return masks if jobs else None
 
     def _fail(self, id: int, reason: str) -> None:
         self.forget(id)
@@ -132,3 +138,13 @@ def _tokenizer(start: Start | None) -> LLTokenizer:
     if not (start and start.vocabulary and start.end_ids):
         raise ValueError("this model has no tokenizer, or no end token")
     return LLTokenizer(start.vocabulary, eos_token=list(start.end_ids))
+
+
+def _compile(tokenizer: Future[LLTokenizer], text: str) -> _Compiled:
+    quiet = LLParserLimits(verbose_errors=False)  # or an error would quote the output
+    matcher = LLMatcher(tokenizer.result(), text, log_level=0, limits=quiet)
+    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)  # the first mask is the slowest
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    probe = matcher.deep_copy()
+    return _Compiled(matcher, probe.consume_token(int(allowed.nonzero()[0][-1])) and probe.rollback(1))

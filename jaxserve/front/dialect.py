@@ -1,11 +1,8 @@
 """How a model writes tool calls and thoughts, as its chat template shows."""
 
-import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from jaxserve.core.chat import Chat
+from typing import NamedTuple
 
 type Words = tuple[str, ...]
 
@@ -17,6 +14,8 @@ class CallFormat(NamedTuple):
     bare: bool = False  # whether an answer that begins as JSON may be a call, with no opener
     arguments_key: str = "arguments"
     after_name: str = ""  # if the name stands outside the JSON
+    one_a_turn: bool = False  # the template refuses a message of several calls
+    id_length: int = 0  # and ids of any other length
 
 
 # Qwen3.5 has <function=NAME> and <parameter=KEY> tags between the same markers. It reads JSON there too, and a forced
@@ -26,18 +25,19 @@ QWEN = CallFormat(
     (("<tool_call>", "\n"), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")),
     closer="</tool_call>",
 )
-LLAMA = CallFormat("<|python_tag|>", ((), ("; ",), ()), bare=True, arguments_key="parameters")
-MISTRAL_LIST = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]", "["), (", ",), ("]",)))
-MISTRAL = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]",), ("[TOOL_CALLS]",), ()), after_name="[ARGS]")
+LLAMA = CallFormat("<|python_tag|>", ((), ("; ",), ()), bare=True, arguments_key="parameters", one_a_turn=True)
+MISTRAL_LIST = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]", "["), (", ",), ("]",)), id_length=9)
+MISTRAL = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]",), ("[TOOL_CALLS]",), ()), after_name="[ARGS]", id_length=9)
 CALL_ID = "[CALL_ID]"
+BRACKETED_THOUGHT = "[THINK]", "[/THINK]"
 
 _SIGNS = {"<tool_call>": QWEN, "[ARGS]": MISTRAL, "[TOOL_CALLS]": MISTRAL_LIST, "ipython": LLAMA}
-_THINKS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+_THINKS = ("<think>", "</think>"), BRACKETED_THOUGHT
 
 
 class Dialect(NamedTuple):
     calls: CallFormat
-    knows_tools: bool  # if not, `spell_out_tools` tells the model of them
+    knows_tools: bool  # if not, `history.py` tells the model of them
     think: tuple[str, str] | None
     tokens: Mapping[str, int]  # the markers that are one token
 
@@ -51,23 +51,3 @@ def find_dialect(template: str, added_tokens: Mapping[str, int]) -> Dialect:
     return Dialect(
         calls, own is not None, think, {word: added_tokens[word] for word in markers if word in added_tokens}
     )
-
-
-def spell_out_tools(chat: Chat) -> list[dict[str, Any]]:
-    """The conversation for a template that knows no tools: they, their calls and their results become plain text."""
-    messages: list[dict[str, Any]] = []
-    for message in chat.messages:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        text = "\n".join(filter(None, [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
-        if message["role"] == "tool":
-            message, text = {"role": "user"}, f"<tool_response>\n{text}\n</tool_response>"
-            if messages and messages[-1]["role"] == "user":  # some templates insist on turns
-                text = f"{messages.pop()['content']}\n{text}"
-        messages.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": text})
-    if chat.tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools)
-        example = '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
-        opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        text = "\n\n".join([*opening, f"You have these tools:\n{listed}", f"To call one, write:\n{example}"])
-        messages.insert(0, {"role": "system", "content": text})
-    return messages

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,7 +14,6 @@ from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.messages import Ready, Report, Stats
 from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
-from jaxserve.front.grammars import is_constrained
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
 from jaxserve.front.questions import Questions
@@ -28,7 +26,6 @@ from jaxserve.front.updates import Updates
 logger = logging.getLogger(__name__)
 
 SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
-TRIALS = 8  # grammars that may be on trial at once
 RETRY_SECONDS = 1.0
 BARRED_SECONDS = 3600
 KILLER = (
@@ -40,12 +37,11 @@ _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup
 class EngineClient:
     def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None]) -> None:
         self.model, self.ready, self._observe = model, ready, observe
-        self.replay, self.questions = Replay(ready.shapes.slots), Questions()
+        self.replay, self.questions = Replay(ready.shapes.slots, ready.shapes.drafts), Questions()
         self.updates = Updates(model, self.questions, lambda: self.replay.busy)
         self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
-        self._threads, self._tokenizing = ThreadPoolExecutor(2), 0
-        self._trials = ThreadPoolExecutor(TRIALS)
+        self._threads, self._preparing = ThreadPoolExecutor(2), 0
         self._watches: set[StepWatch] = set()
         self._earlier = Stats()  # has the totals of the engines that were lost
         self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
@@ -57,23 +53,27 @@ class EngineClient:
         """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
         if prompt_size(prompt) <= SHORT_PROMPT:
             return self._intake.encode(prompt, encoding)
-        return await self._in_thread(self._threads, partial(self._intake.encode, prompt, encoding))
+        with self._waiting():
+            return await asyncio.wrap_future(self._threads.submit(self._intake.encode, prompt, encoding))
 
-    async def _in_thread[T](self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
         self._check_room()
-        self._tokenizing += 1
+        self._preparing += 1
         try:
-            return await asyncio.wrap_future(threads.submit(work))
+            yield
         finally:
-            self._tokenizing -= 1
+            self._preparing -= 1
 
     async def accept(
         self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding
     ) -> Job:
         self._check_room()
-        ids = await self.tokenize(prompt, encoding)
-        accept = partial(self._intake.accept, ids, params, priority, cache_salt, prompt)
-        job = await self._in_thread(self._trials, accept) if is_constrained(prompt, params) else accept()
+        job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
+        if job.trial:
+            with self._waiting():
+                await asyncio.shield(asyncio.wrap_future(job.trial))  # others may share it
+            job = job.tried()
         if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
             raise Error(KILLER)
         return job
@@ -112,7 +112,7 @@ class EngineClient:
     def _check_room(self) -> None:
         self._check_open()
         limit = self.model.start.options.max_waiting
-        if not self._calls.has_room(limit - self._tokenizing - self.updates.held):
+        if not self._calls.has_room(limit - self._preparing - self.updates.held):
             message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 

@@ -1,46 +1,47 @@
-"""The one grammar that holds all that a request demands of its output: a form for the answer, and forced calls."""
+"""The one grammar that holds all that a request demands of its output: a form for the answer, and for its calls."""
 
 import json
-import subprocess
-import sys
-from functools import lru_cache
 
-from jaxserve.core import limits
-from jaxserve.core.chat import Chat, Tool
-from jaxserve.core.errors import Error, InvalidArgument, brief
-from jaxserve.core.params import CONSTRAINTS, SamplingParams
-from jaxserve.front import grammar_trial
+from jaxserve.core.chat import Tool
+from jaxserve.core.params import ANY_OBJECT, CONSTRAINTS, SamplingParams
 from jaxserve.front.replies import ReplyForm
 
-NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
-def is_constrained(chat: object, params: SamplingParams) -> bool:
-    return any(getattr(params, name) for name in CONSTRAINTS) or (isinstance(chat, Chat) and bool(chat.forced))
-
-
-def make_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
-    """Slow the first time, and safe to call from any thread."""
-    forced = form.chat.forced if form else []
+def describe_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
+    """What `grammar_trial.py` reads, or nothing if the output is free."""
+    tools, forced = (form.chat.callable, bool(form.chat.forced)) if form else ([], False)
     parts = [] if forced else [(name, name, text) for name in CONSTRAINTS if (text := getattr(params, name))]
-    choices, rules = ["@part0"] * len(parts), []
-    if form and (tools := forced or form.chat.callable):
+    if not (parts or (form and form.chat.checked)):
+        return ""
+    answers, rules = ["@part0"] * len(parts), ["ANY: /(?s:.*)/"]
+    if form and tools:
         calls = [_call(form, tool, f"@part{number}") for number, tool in enumerate(tools, len(parts))]
-        parts += [(f"the parameters of the tool {tool.name}", "json_schema", _schema(tool)) for tool in tools]
-        rules += [f"call: {' | '.join(calls)}", f"calls: {_calls(form)}"]
-        choices.append("calls")
+        own, more = _calls(form, among_text=not (forced or parts))
+        answers, rules = [*answers, *own], [*rules, f"call: {' | '.join(calls)}", *more]
+        parts += [(f"the parameters of the tool {tool.name}", "json_schema", _schema(tool, forced)) for tool in tools]
     thought, more = _thought(form) if form else ("", [])
-    root = "\n".join([f"start: {thought} ({' | '.join(choices)})", *rules, *more])
-    return _tried(json.dumps({"root": root, "parts": parts}))
+    root = "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules, *more])
+    return json.dumps({"root": root, "parts": parts})
 
 
-def _schema(tool: Tool) -> str:
-    return json.dumps({"type": "object", **(tool.parameters or NO_ARGUMENTS)})
+def _schema(tool: Tool, forced: bool) -> str:
+    return json.dumps({"type": "object", **(tool.parameters or NO_ARGUMENTS)}) if forced or tool.strict else ANY_OBJECT
 
 
-def _spell(form: ReplyForm, marker: str) -> str:
+def _spell(form: ReplyForm, *words: str) -> str:
     """llguidance keeps a marker that is a token of its own apart from the same text."""
-    return f"<[{form.dialect.tokens[marker]}]>" if marker in form.dialect.tokens else json.dumps(marker)
+    tokens = form.dialect.tokens
+    return " ".join(f"<[{tokens[word]}]>" if word in tokens else json.dumps(word) for word in words)
+
+
+def _up_to(form: ReplyForm, name: str, marker: str) -> list[str]:
+    """A rule for any text and then the marker, and under its name in capitals, one for text without it."""
+    text = f"{name.upper()}: /(?s:.+)/ & ~(ANY {json.dumps(marker)} ANY)"
+    if marker in form.dialect.tokens:
+        return [f"{name}: {name.upper()}? {_spell(form, marker)}", text]
+    return [f"{name}[lazy]: ANY {json.dumps(marker)}", text]
 
 
 def _call(form: ReplyForm, tool: Tool, arguments: str) -> str:
@@ -51,37 +52,22 @@ def _call(form: ReplyForm, tool: Tool, arguments: str) -> str:
     return f'{json.dumps(opening)} {arguments} "}}"'
 
 
-def _calls(form: ReplyForm) -> str:
+def _calls(form: ReplyForm, *, among_text: bool) -> tuple[list[str], list[str]]:
+    """The answers that are allowed, and the rules that they use."""
     calls = form.dialect.calls
-    before, between, after = (" ".join(_spell(form, word) for word in words) for words in calls.written)
-    return f"{before} call {f'({between} call)*' if form.chat.several else ''} {after}"
+    before, between, after = calls.written
+    rest = f"call {f'({_spell(form, *between)} call)*' if form.chat.several else ''} {_spell(form, *after)}"
+    if not among_text:
+        return [f"{_spell(form, *before)} {rest}"], []
+    if calls.bare:
+        return [r"/\s*[^\s{](?s:.*)/", f"({_spell(form, calls.opener)})? {rest}"], []
+    return ["LEAD", f"lead {_spell(form, *before[1:])} {rest}"], _up_to(form, "lead", calls.opener)
 
 
 def _thought(form: ReplyForm) -> tuple[str, list[str]]:
     """A model may think freely first."""
     if not (form.dialect.think and form.thinks):
         return "", []
-    opener, closer = form.dialect.think
-    if closer in form.dialect.tokens:
-        spelt_out = f"ANY {json.dumps(closer)} ANY"  # which the reader would take for the end
-        rules = [f"thought: FREE? {_spell(form, closer)}", f"FREE: /(?s:.+)/ & ~({spelt_out})"]
-    else:
-        rules = [f"thought[lazy]: ANY {json.dumps(closer)}"]
-    whole = 'thought "\\n"~0..2'
-    return whole if form.thinks == "already" else f"({_spell(form, opener)} {whole})?", [*rules, "ANY: /(?s:.*)/"]
-
-
-@lru_cache(64)
-def _tried(request: str) -> str:
-    command = [sys.executable, "-P", grammar_trial.__file__]
-    try:
-        trial = subprocess.run(command, input=request, capture_output=True, text=True, timeout=limits.GRAMMAR_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise InvalidArgument(f"the grammar takes over {limits.GRAMMAR_SECONDS} s to compile; simplify it") from None
-    except OSError as error:
-        raise Error(f"the grammar cannot be compiled now: {brief(error)}", "UNAVAILABLE") from None
-    if trial.returncode == grammar_trial.REFUSED:
-        raise InvalidArgument(brief(json.loads(trial.stdout), 400))
-    if trial.returncode:
-        raise InvalidArgument("the grammar is too large or too deeply nested to compile; simplify it")
-    return trial.stdout
+    (opener, closer), whole = form.dialect.think, 'thought "\\n"~0..2'
+    start = whole if form.thinks == "already" else f"({_spell(form, opener)} {whole})?"
+    return start, _up_to(form, "thought", closer)

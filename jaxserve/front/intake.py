@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.errors import Error, InvalidArgument, error_for
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
-from jaxserve.front.grammars import is_constrained, make_grammar
+from jaxserve.front.grammars import describe_grammar
 from jaxserve.front.model import Model
 from jaxserve.front.replies import ReplyForm, reply_form
 from jaxserve.front.tokenizer import USUAL, Encoding
+from jaxserve.front.trials import Trial, Trials
 
 PROMPT_END = 16  # tokens that show whether a template has opened a thought
 
@@ -26,6 +27,13 @@ class Job(NamedTuple):
     spec: RequestSpec  # of sample 0, without its id
     params: SamplingParams
     form: ReplyForm | None = None
+    trial: Trial | None = None
+
+    def tried(self) -> "Job":
+        """With its grammar in the spec, if it has one. Waits for the trial."""
+        if isinstance(grammar := self.trial.result() if self.trial else "", Error):
+            raise error_for(grammar.code, str(grammar))
+        return self._replace(spec=replace(self.spec, sampling=replace(self.spec.sampling, grammar=grammar)), trial=None)
 
     @property
     def samples(self) -> int:
@@ -42,7 +50,7 @@ class Job(NamedTuple):
 class Intake:
     def __init__(self, model: Model, shapes: Shapes) -> None:
         self.context = shapes.context
-        self._model = model
+        self._model, self._trials = model, Trials()
         self._vocab_size = model.start.vocab_size
         self._seeds = random.Random(model.start.options.seed)
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
@@ -81,7 +89,7 @@ class Intake:
         return ids
 
     def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
-        """`prompt` is what the ids were made from. Slow if the request `is_constrained`, and safe in any thread."""
+        """`prompt` is what the ids were made from. The job has yet to be `tried`."""
         if not ids:
             raise InvalidArgument("the prompt is empty")
         stop_ids = frozenset(params.stop_token_ids or ())
@@ -96,13 +104,12 @@ class Intake:
         limit, form = len(ids) + self._output_room(len(ids), params), None
         if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):
             form = reply_form(prompt, tokenizer.dialect, tokenizer.decode(ids[-PROMPT_END:], False))
-        if is_constrained(prompt, params):
-            if not (self._model.tokenizer and self._model.end_ids):
-                raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
-            values["grammar"] = make_grammar(params, form)
+        if (grammar := describe_grammar(params, form)) and not (self._model.tokenizer and self._model.end_ids):
+            raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
-        stop_ids |= frozenset() if params.ignore_eos and not sampling.grammar else self._model.end_ids
-        return Job(RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt), params, form)
+        stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
+        spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
+        return Job(spec, params, form, self._trials.begin(grammar) if grammar else None)
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from jaxserve.core.messages import Cancel, Command, Event, Report, RequestSpec
 
-TRIAL = 4  # tokens. The engine plans a step ahead, so it may die with two before the fatal one unreported
+TRIAL = 4  # steps' tokens. The engine plans a step ahead, so it may die with two before the fatal one unreported
 REMEMBERED = 4096  # deaths
 # Goes on trial after each verdict. An engine that dies of this too is sick, whatever it is given.
 CANARY = RequestSpec(-1, [0], 2)
@@ -35,9 +35,9 @@ class _Entry:
 
 
 class Replay:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, drafts: int = 0) -> None:
         self.finished = 0  # samples that an engine has seen through, which shows that it can serve
-        self._slots = slots
+        self._slots, self._trial = slots, TRIAL * (1 + drafts)
         self._live: dict[int, _Entry] = {}
         self._leaving: list[_Entry] = []  # cancelled since the last report, so a stuck engine still has them
         self._deaths: dict[bytes, int] = {}  # by fingerprint, the output's length when an engine last died under it
@@ -61,7 +61,7 @@ class Replay:
         places: dict[bytes, int] = {}
         for entry in self._exposed([entry for entry in self._live.values() if entry.sent] + self._leaving):
             key = fingerprint(entry.spec)
-            if key in self._deaths and len(entry.output) < self._deaths[key] + TRIAL:
+            if key in self._deaths and len(entry.output) < self._deaths[key] + self._trial:
                 self._suspects.append(entry)
             places[key] = max(places.get(key, 0), len(entry.output))
         earlier = [item for item in self._deaths.items() if item[0] not in places]
@@ -119,7 +119,7 @@ class Replay:
         assert self._send
         if self._suspects:
             spec = _so_far(self._suspects[0])
-            self._send(replace(spec, limit=min(spec.limit, len(spec.prompt) + len(spec.output) + TRIAL)))
+            self._send(replace(spec, limit=min(spec.limit, len(spec.prompt) + len(spec.output) + self._trial)))
             return
         for entry in sorted(self._live.values(), key=_rank):
             entry.sent = True

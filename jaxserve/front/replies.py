@@ -17,6 +17,7 @@ from jaxserve.core.outputs import Chunk, ToolCall, join_calls
 from jaxserve.front.dialect import CALL_ID, Dialect
 from jaxserve.front.scanner import Reading, Scanner, Sink
 
+MOST_SCHEMAS = 64  # looked at for one value's type, since references may go round
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template spells them
 
 
@@ -60,8 +61,7 @@ class ReplyReader:
         if self._tools and self._format.bare:
             yield from self._try_calls(marked=False)
         while self._tools and (yield from scanner.until(self._text.append, opener)):
-            if not (yield from self._try_calls(marked=True)):
-                self._text.append(scanner.take(scanner.text.index(opener) + len(opener)))
+            yield from self._calls_or_text(self._text.append)
         if not self._count:  # after a call, only space is left
             yield from scanner.rest(self._text.append)
 
@@ -69,9 +69,19 @@ class ReplyReader:
         scanner, think, thinks = self._input, self._form.dialect.think, self._form.thinks
         if think and thinks and ((yield from scanner.accept(think[0])) or thinks == "already"):
             yield from scanner.skip()
-            yield from scanner.until(self._thoughts.append, think[1])
-            yield from scanner.accept(think[1])
+            # Qwen3.5 sometimes goes straight on to a call. No grammar holds a thought, so it could not check that one.
+            openers = [self._format.opener] if self._tools and not self._form.chat.checked else []
+            while (yield from scanner.until(self._thoughts.append, think[1], *openers)):
+                if (yield from scanner.accept(think[1])):
+                    break
+                yield from self._calls_or_text(self._thoughts.append)
             yield from scanner.skip("\n")
+
+    def _calls_or_text(self, sink: Sink) -> Reading[None]:
+        """At an opener."""
+        scanner, opener = self._input, self._format.opener
+        if not (yield from self._try_calls(marked=True)):
+            sink(scanner.take(scanner.text.index(opener) + len(opener)))
 
     def _try_calls(self, *, marked: bool) -> Reading[bool]:
         """One call, or several in a list or with separators. If there is none, nothing is taken."""
@@ -141,7 +151,7 @@ class ReplyReader:
         if not ((name := (yield from self._read_name(">"))) and (yield from scanner.accept(">"))):
             return
         self._announce(name)
-        schemas = self._tools[name].parameters.get("properties") if name in self._tools else None
+        root = self._tools[name].parameters if name in self._tools else {}
         separator = "{"
         while (yield from scanner.accept("<parameter=")):
             pieces: list[str] = []
@@ -150,12 +160,13 @@ class ReplyReader:
             key = "".join(pieces)
             self._add_arguments(f"{separator}{_quoted(key)}: ")
             separator = ", "
-            yield from self._read_tagged_value(_types(schemas.get(key) if isinstance(schemas, Mapping) else None))
-        if (yield from scanner.accept("</function>")):
+            yield from self._read_tagged_value(_types(_within(root, "properties", key), root))
+        if (yield from scanner.accept("</function>", self._format.closer)):
             self._add_arguments("{}" if separator == "{" else "}")
 
     def _read_tagged_value(self, types: set[str]) -> Reading[None]:
-        scanner, ends = self._input, ("\n</parameter>", "</parameter>")
+        """Models do forget its closing tag."""
+        scanner, ends = self._input, ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
         while not (scanner.text or scanner.ended):
             yield
         scanner.take(scanner.text.startswith("\n"))
@@ -183,13 +194,26 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _types(schema: Any) -> set[str]:
-    if isinstance(schema, list):
-        return {name for one in schema for name in _types(one)}
-    if not isinstance(schema, Mapping):
-        return {schema} if isinstance(schema, str) else set()
-    words = isinstance(values := schema.get("enum"), list) and any(isinstance(value, str) for value in values)
-    return _types([schema.get("type"), schema.get("anyOf"), schema.get("oneOf"), "string" if words else None])
+def _within(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    types, unseen = set(), [schema]
+    for _ in range(MOST_SCHEMAS):
+        match one := unseen.pop() if unseen else None:
+            case str():
+                types.add(one)
+            case list():
+                unseen += one[:MOST_SCHEMAS]
+            case dict():
+                values = one["enum"][:MOST_SCHEMAS] if isinstance(one.get("enum"), list) else [one.get("const")]
+                types |= {"string" for value in values if isinstance(value, str)}
+                unseen += filter(None, map(one.get, ("type", "anyOf", "oneOf", "allOf")))
+                unseen += [_within(root, *str(one["$ref"]).split("/")[1:])] if "$ref" in one else []
+    return types
 
 
 def _as_json(text: str, types: set[str]) -> str:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.front.dialect import find_dialect, spell_out_tools
+from jaxserve.front.dialect import find_dialect
+from jaxserve.front.history import for_template
 
 PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
@@ -133,12 +134,12 @@ class Tokenizer:
             raise InvalidArgument(
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
-        messages: Any = chat.messages if self.dialect.knows_tools else spell_out_tools(chat)
-        tools: Any = chat.tools if self.dialect.knows_tools else None
+        tools: Any
+        messages, tools = for_template(chat, self.dialect)
         try:
             text = self._templates.apply_chat_template(
                 messages,
-                tools=tools or None,
+                tools=tools,
                 add_generation_prompt=encoding.add_generation_prompt,
                 continue_final_message=encoding.continue_final_message,
                 tokenize=False,

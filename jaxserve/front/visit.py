@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxserve.core import limits
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import Error
+from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.messages import Event
 from jaxserve.core.options import Options
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
@@ -59,6 +59,11 @@ class Visit:
             if jobs:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
             jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding))
+            if len(prompts) * jobs[-1].samples * len(jobs[-1].spec.sampling.grammar) > limits.GRAMMAR_COPIES_BYTES:
+                most = limits.GRAMMAR_COPIES_BYTES
+                raise InvalidArgument(
+                    f"the grammar's size times the choices is over {most} bytes; ask for fewer at once"
+                )
         if self._logging == "prompts":
             first = prompts[0].messages if isinstance(prompts[0], Chat) else prompts[0]
             self._notes["prompt"] = str(first[:LOGGED_PROMPT])[:LOGGED_PROMPT]

@@ -10,18 +10,19 @@ from jaxserve.v1 import inference_pb2 as pb
 
 
 def chat_to_proto(chat: Chat) -> pb.Chat:
-    tools = [
-        pb.Tool(name=one["name"], description=one.get("description"), parameters=_text(one.get("parameters")))
-        for one in (tool["function"] for tool in chat.tools)
-    ]
     return pb.Chat(
         messages=map(_message_to_proto, chat.messages),
-        tools=tools,
+        tools=[_tool_to_proto(tool["function"]) for tool in chat.tools],
         tool_choice=None if chat.tool_name else str(chat.tool_choice),
         tool_name=chat.tool_name or None,
         parallel_tool_calls=chat.parallel_tool_calls,
         chat_template_kwargs=_text(chat.chat_template_kwargs),
     )
+
+
+def _tool_to_proto(tool: Message) -> pb.Tool:
+    parameters, strict = _text(tool.get("parameters")), bool(tool.get("strict"))
+    return pb.Tool(name=tool["name"], description=tool.get("description"), parameters=parameters, strict=strict)
 
 
 def _text(value: object) -> str:
@@ -30,7 +31,7 @@ def _text(value: object) -> str:
 
 def _message_to_proto(message: Message) -> pb.ChatMessage:
     calls = [
-        pb.ToolCall(id=call["id"], name=call["function"]["name"], arguments=_text(call["function"]["arguments"]))
+        pb.ToolCall(id=call["id"], name=call["function"]["name"], arguments=call["function"]["arguments"])
         for call in message.get("tool_calls", ())
     ]
     texts = {key: message.get(key) for key in ("role", "content", "name", "tool_call_id")}
@@ -42,8 +43,8 @@ def chat_from_proto(chat: pb.Chat, most: int) -> Chat:
     if len(chat.messages) > most or sum(len(message.tool_calls) for message in chat.messages) > most:
         raise InvalidArgument(f"the prompt is longer than the context of {most} tokens")
     tools = [
-        {"function": {"name": one.name, "description": one.description or None, "parameters": one.parameters or None}}
-        for one in chat.tools[: limits.TOOLS + 1]
+        {"function": {field.name: value for field, value in tool.ListFields()}}
+        for tool in chat.tools[: limits.TOOLS + 1]
     ]
     return Chat(
         list(map(_message_from_proto, chat.messages)),

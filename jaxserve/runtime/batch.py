@@ -47,7 +47,8 @@ def _empty(shapes: Shapes) -> tuple[np.ndarray, Batch]:
 def pack_pass(slots: list[int], offset: int, shapes: Shapes) -> np.ndarray:
     """For a draft model: one token of each slot, which moves no cursor."""
     packed, batch = _empty(shapes)
-    batch.slot[: len(slots)], batch.count[: len(slots)], batch.offset[:] = slots, 1, offset
+    batch.slot[: len(slots)], batch.offset[:] = slots, offset
+    batch.count[: len(slots)] = batch.drafts[: len(slots)] = 1
     return packed
 
 

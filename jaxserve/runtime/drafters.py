@@ -53,7 +53,8 @@ class DraftModel:
         self._stack, self._shapes = stack, stack.programs.shapes
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
-        Batch.of(packed := packed.copy()).advance[:] = 0
+        batch = Batch.of(packed := packed.copy())
+        batch.advance[:], batch.drafts[:] = 0, batch.count  # so no cursor moves, and no token is padding
         return self._stack.forward(slots, packed, tokens)
 
     def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:

@@ -13,11 +13,12 @@ import numpy as np
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.request import Acceptance, Demand, Lease
 
-HOPE = 0.75  # the chance that is assumed until something is known
+HOPE = 0.9  # the chance that is assumed until something is known; any lower, and a costly draft model is never tried
 OWN_MEMORY, SHARED_MEMORY = 0.75, 0.98  # the share of the evidence that outlasts a step
 LEAST_GAIN = 0.2  # of a draft that is worth trying
 # In tokens: the cost of a row of logits, and what a draft costs even where it only fills buckets.
 PICK_COST, DRAFT_COST = 0.3, 0.2
+STATE_COST = 0.2  # of a row that has drafts, as a share of reading the weights: recurrent layers take those one by one
 
 
 class Shares(NamedTuple):
@@ -27,8 +28,9 @@ class Shares(NamedTuple):
 
 
 class Drafts:
-    def __init__(self, shapes: Shapes) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: Shapes, *, paced: bool) -> None:
+        """If steps are `paced`, prompts fill them up to their target, and then leave no time for drafts."""
+        self._shapes, self._paced = shapes, paced
         self._places = np.arange(1, shapes.drafts + 1)
         self._everyone = Acceptance()
 
@@ -47,9 +49,11 @@ class Drafts:
             ]
         )
         sizes = np.add(counts, paddings)
-        made = np.minimum([lease.drafted for lease, _, _ in demands], rooms)
+        made = np.minimum([lease.drafted for lease, _, _ in demands], 0 if self._paced and max(counts) > 1 else rooms)
         _, tried = self._best(chances, made, int(sizes.sum()), int(np.count_nonzero(sizes)))
-        depth = self._depth(chances)
+        if not (depth := self._depth(chances)):  # nothing is learned meanwhile, so a bad record must wear off
+            for lease, _, _ in demands:
+                lease.request.acceptance.fade(SHARED_MEMORY)
         return Shares(tried.tolist(), np.minimum(rooms - tried, depth).tolist(), depth > 0)
 
     def observe(self, lease: Lease, tokens: Sequence[int]) -> None:
@@ -77,6 +81,8 @@ class Drafts:
         order, taken = np.argsort(-gains, kind="stable")[:room], np.arange(room + 1)
         costs = shapes.knee + _padded(tokens + taken, shapes.token_buckets) + DRAFT_COST * taken
         costs += PICK_COST * _padded(rows + taken, shapes.row_buckets)
+        if shapes.recurrent:
+            costs += STATE_COST * shapes.knee * np.append(0, np.cumsum(order % shapes.drafts == 0))
         if passes:  # the draft model also runs the step itself
             costs += shapes.draft_cost * (costs + passes * costs[0])
         rates = (tokens + np.append(0, gains[order].cumsum())) / costs

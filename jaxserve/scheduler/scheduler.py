@@ -45,7 +45,8 @@ class Scheduler:
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting: list[Request] = []  # best rank first
         self.running: list[Lease] = []  # likewise; a policy may keep a finished request's here
-        self._policy, self._drafts = make_policy(shapes, options), Drafts(shapes)
+        self._policy = make_policy(shapes, options)
+        self._drafts = Drafts(shapes, paced=options.target_tpot_ms is not None)
         self._in_flight: deque[Flight] = deque()  # oldest first
         self._victim_slots: list[int] = []  # since the last step that had rows
         self._last_end = -math.inf

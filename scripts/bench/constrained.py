@@ -14,7 +14,7 @@ import jsonschema
 
 from jaxserve import Chat, Client, SamplingParams
 from scripts.bench.load import random_prompt
-from scripts.bench.schemas import varied_schemas
+from scripts.bench.schemas import Schema, varied_schemas
 from scripts.bench.server import Server
 
 TARGET = 0.9
@@ -22,6 +22,11 @@ STREAMS, TOKENS = 32, 96
 RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 30}, "age": {"type": "integer"}}}
 ENDLESS = {"type": "array", "items": RECORD | {"required": ["name", "age"]}, "minItems": TOKENS}
 TOOL = {"name": "fill_in", "description": "Fills in the form"}
+
+
+def is_valid(text: str, schema: Schema) -> bool:
+    checker = jsonschema.Draft202012Validator
+    return checker(schema, format_checker=checker.FORMAT_CHECKER).is_valid(json.loads(text))
 
 
 def validate(client: Client, count: int) -> bool:
@@ -48,12 +53,11 @@ def validate(client: Client, count: int) -> bool:
     ]
     sound = True
     for title, completed, total in ("Schemas", answers, count), ("Forced calls", calls, len(forms)):
-        checker = jsonschema.Draft202012Validator
-        valid = sum(
-            checker(one, format_checker=checker.FORMAT_CHECKER).is_valid(json.loads(text)) for text, one in completed
+        wrong = [(text, schema) for text, schema in completed if not is_valid(text, schema)]
+        print(
+            f"{title}: {len(completed)} of {total} completed, and {len(wrong)} of those are invalid", *wrong, flush=True
         )
-        print(f"{title}: {len(completed)} of {total} completed, and {valid} of those are valid", flush=True)
-        sound &= valid == len(completed)
+        sound &= not wrong
     return sound
 
 

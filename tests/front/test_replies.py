@@ -16,8 +16,9 @@ TYPES = {
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "word": {"enum": ["1"]},
 }
-TYPES |= {"flag": {"type": "boolean"}, "list": {"type": "array"}}
-ALL = [*TOOLS, {"function": {"name": "typed", "parameters": {"properties": TYPES}}}]
+TYPES |= {"flag": {"type": "boolean"}, "list": {"type": "array"}, "named": {"allOf": [{"$ref": "#/$defs/a"}]}}
+TYPES |= {"round": {"$ref": "#/properties/round"}}
+ALL = [*TOOLS, {"function": {"name": "typed", "parameters": {"properties": TYPES, "$defs": {"a": {"const": "1"}}}}}]
 
 
 def chunks_of(family, pieces, prompt_end=None, **chat):
@@ -79,6 +80,12 @@ CLOCK = [("clock", "{}")]
         ("qwen", "Use <tool_call> tags {as} shown", ("", "Use <tool_call> tags {as} shown", [])),
         ("qwen", '<tool_call>{"nom": 1}</tool_call>', ("", '<tool_call>{"nom": 1}</tool_call>', [])),
         ("qwen3_5", "Why?</think>So.", ("Why?", "So.", [])),
+        ("qwen3_5", "Now.\n<tool_call><function=clock></tool_call>\n</think>\nOk", ("Now.", "Ok", CLOCK)),
+        (
+            "qwen3_5",
+            "</think><tool_call><function=weather><parameter=city>\nOslo\n<parameter=days>\n2\n</function></tool_call>",
+            ("", "", [("weather", '{"city": "Oslo", "days": 2}')]),
+        ),
         ("llama", ' {"type": "function", "name": "clock", "parameters": {}}\n', ("", "", CLOCK)),
         ("llama", '{"name": "Bob", "age": 3}', ("", '{"name": "Bob", "age": 3}', [])),
         ("llama", '{"name": "clock"}; done', ("", "; done", CLOCK)),
@@ -99,6 +106,8 @@ def test_text_thoughts_and_calls_are_told_apart(family, written, expected):
         ("maybe", "12", "12"),
         ("maybe", "None", None),
         ("word", "1", "1"),
+        ("named", "1", "1"),
+        ("round", "1", 1),
         ("flag", "True", True),
         ("list", '[1, "a"]', [1, "a"]),
         ("list", "[1,", "[1,"),

@@ -1,6 +1,7 @@
 """Tool round trips through OpenAI's SDK and over gRPC, with each family's answer forced token by token."""
 
 import json
+import re
 
 import pytest
 
@@ -103,7 +104,13 @@ def test_each_template_gets_its_own_reader(folder, scripted_engine, answer, fami
 
 def test_a_template_that_knows_no_tools_is_told_of_them_in_text(folder, scripted_engine):
     called = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "clock", "arguments": ""}}]}
-    messages = [{"role": "system", "content": "Be brief."}, *HELLO, called, *[{"role": "tool", "content": "noon"}] * 2]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *HELLO,
+        called,
+        *[{"role": "tool", "content": "noon"}] * 2,
+        *HELLO,
+    ]
     prompt = chats.marked_tokenizer().decode(
         LLM(folder, load_format="dummy")._intake.encode(Chat(messages, tools=TOOLS))
     )
@@ -125,7 +132,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(folder, scripted
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "names none of the tools"),
         ({"chat_template_kwargs": {"a": object()}}, "must be JSON"),
         (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]},
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": {1j}}}]}]},
             "arguments",
         ),
     ],
@@ -133,3 +140,24 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(folder, scripted
 def test_a_bad_chat_is_refused_by_name(fields, cause):
     with pytest.raises(InvalidArgument, match=cause):
         Chat(**{"messages": HELLO} | fields)
+
+
+def rendered(folder, family, messages):
+    return chats.marked_tokenizer().decode(
+        LLM(folder, load_format="dummy", chat_template=TEMPLATES[family])._intake.encode(messages)
+    )
+
+
+def test_a_history_is_fitted_to_what_the_template_insists_on(folder, scripted_engine):
+    calls = [{"id": id, "function": {"name": id, "arguments": '{"a":'}} for id in ("call_one", "call_two")]
+    results = [{"role": "tool", "tool_call_id": id, "content": f"of {id}"} for id in ("call_two", "call_one")]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
+    turns = re.findall(r'assistant|"call_\w+|of call_...', rendered(folder, "llama", messages))
+    assert turns == ["assistant", '"call_two', "of call_two", "assistant", '"call_one', "of call_one", "assistant"]
+    prompt = rendered(folder, "mistral", messages)
+    assert len(set(re.findall(r"tool([0-9a-f]{9}):", prompt))) == 2 and '{"invalid_json": "{\\"a\\":"}' in prompt
+
+
+def test_a_grammar_times_the_choices_is_limited(web):
+    reply = web.post("/v1/completions", json={"prompt": ["a"] * 400, "json_schema": {"title": "a" * 10**5}})
+    assert reply.status_code == 400 and "times the choices" in reply.text

@@ -11,7 +11,8 @@ import pytest
 from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
 from jaxserve.core import limits
 from jaxserve.core.outputs import collect
-from jaxserve.engine.grammars import Grammars
+from jaxserve.engine import grammars
+from jaxserve.front import trials
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
@@ -110,9 +111,9 @@ def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatc
 
 
 def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
-    go, follow = threading.Event(), Grammars._follow
-    monkeypatch.setattr(Grammars, "_follow", staticmethod(lambda *given: go.wait(60) and follow(*given)))
-    call = llm._stepper.open(llm._intake.accept([5], replace(PARAMS, regex="late"), 0, ""), "")
+    go, compile = threading.Event(), grammars._compile
+    monkeypatch.setattr(grammars, "_compile", lambda *given: go.wait(60) and compile(*given))
+    call = llm._stepper.open(llm._intake.accept([5], replace(PARAMS, regex="late"), 0, "").tried(), "")
     assert len(llm.generate("b", FREE, progress=False)[0].token_ids) == FREE.max_tokens and not call.unread
     go.set()
     assert collect(llm._stepper.read(call)).text == "late"
@@ -133,5 +134,22 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     assert len(required.tool_calls) > 1 and (required.text, required.finish_reason) == ("", "stop")
     for call in named.tool_calls + required.tool_calls:
         jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}})
+    strict = Chat(HELLO, tools=[{"function": WEATHER["function"] | {"strict": True}}], parallel_tool_calls=False)
+    eager = {
+        id: 7 if family == "llama" else 4
+        for word in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
+        for id in chats.marked_tokenizer().encode(word).ids
+    }
+    samples = ask(llm, strict, max_tokens=300, logit_bias=bias | eager | {tiny.END: 3}, n=8).samples
+    assert any(sample.text for sample in samples) and any(sample.tool_calls for sample in samples)
+    for call in (call for sample in samples if sample.finish_reason == "stop" for call in sample.tool_calls):
+        jsonschema.validate(json.loads(call.arguments), SCHEMA)
     answer = ask(llm, Chat(HELLO), max_tokens=900, logit_bias=bias, json_schema=SCHEMA)
     jsonschema.validate(json.loads(answer.text), SCHEMA)
+
+
+def test_requests_with_one_grammar_share_its_trial_and_its_refusal(monkeypatch):
+    monkeypatch.setattr(trials, "REMEMBERED_SECONDS", 10**9)
+    shared = trials.Trials()
+    first, second, other = map(shared.begin, ("[", "[", "{"))
+    assert first is second is not other and isinstance(first.result(), InvalidArgument)

@@ -26,6 +26,9 @@ CASES = {
     "argmax alone": replace(GREEDY, logprobs=None),
     "to the end of the context": replace(GREEDY, max_tokens=None, logit_bias=FEW, prompt_logprobs=0),
     "grammar": replace(GREEDY, temperature=1, seed=1, max_tokens=60, json_schema=SCHEMA),
+    "grammar that cannot roll back": replace(
+        GREEDY, logit_bias=FEW, grammar='start: a "!"\na[max_tokens=30]: /[d-e]+/'
+    ),
 }
 
 
@@ -162,6 +165,12 @@ def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, op
             np.testing.assert_allclose([one.logprob for one in output.logprobs], own["logprobs"], atol=2e-3, rtol=0)
         assert 30 < watched.counts[0] < watched.counts[1]
     assert watched.engine.scheduler.stats().preemptions or "preemption" not in options
+
+
+def test_a_mixture_of_experts_that_drafts_for_itself_is_never_wrong(eager):
+    itself = Watched(folder := families.FOLDER / "mixtral", speculative=str(folder), max_num_seqs=1)
+    itself.ask([PROMPTS[1]], GREEDY)
+    assert itself.counts[0] == itself.counts[1] > 20
 
 
 def test_a_draft_model_that_cannot_work_is_refused_at_start(tiny_llama, tmp_path):

@@ -45,3 +45,17 @@ def test_a_busy_device_tries_no_drafts_that_an_idle_one_would(knee, pays):
 def test_a_draft_model_that_does_not_pay_sits_out():
     world = run(32, lambda *_: True, tokens=30, draft_cost=0.4)
     assert not any(plan.work.drafting for plan in world.plans)
+
+
+def test_a_draft_model_that_sat_out_gets_another_chance():
+    world = run(1, lambda _, position: position < 10, tokens=400, draft_cost=0.3)
+    assert not all(plan.work.drafting for plan in world.plans if plan.rows) and world.device.accepted > 100
+
+
+def test_a_paced_step_with_prompts_has_no_drafts():
+    world = World(**SIZES | {"knee": 256}, policy={"target_tpot_ms": 5})
+    world.submit([1], 60)
+    world.step(4)
+    world.submit([0] * 20, 5)
+    world.drain()
+    assert tried(world) and not any(plan.work.drafts for plan in world.plans if any(row.count > 1 for row in plan.rows))

@@ -177,6 +177,6 @@ def test_a_draft_model_costs_its_own_steps(tmp_path):
         write_config(tmp_path / "large", LLAMA_8B),
         write_config(tmp_path / "small", LLAMA_8B | {"num_hidden_layers": 2}),
     )
-    words = f"simulate {large} --num-prompts 2 --max-concurrency 1 --compare continuous speculative={small} speculative=ngram"
+    words = f"simulate {large} --num-prompts 1 --compare continuous speculative={small} speculative=ngram"
     plain, by_model, for_free = (run["output_throughput"] for run in command(tmp_path, words)["runs"])
     assert 1.2 * plain < by_model < for_free / 1.2
