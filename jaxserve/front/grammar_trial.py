@@ -21,6 +21,9 @@ MEMORY_BYTES = 2**31
 # A model that may write any amount of space tends never to stop.
 JSON: Any = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ?", "key_separator": ": ?"}
 JSON |= {"lenient": False, "coerce_one_of": False}  # either would let an output break its schema
+# llguidance's dates include the year 0 and any 29 February, which clients cannot parse.
+_YEAR, _FOURTH = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])", "(0[48]|[2468][048]|[13579][26])"
+REAL_DAY = f"^({_YEAR}-(0[^2]|1|02-[01]|02-2[^9])|(..{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def assemble(root: str, parts: list[list[str]]) -> str:
@@ -28,7 +31,7 @@ def assemble(root: str, parts: list[list[str]]) -> str:
     grammars = [{"lark_grammar": root}]
     for number, (label, kind, text) in enumerate(parts):
         try:
-            alone = _from_schema(json.loads(text)) if kind == "json_schema" else grammar_from(kind, text)  # type: ignore[arg-type]
+            alone = _from_schema(json.loads(text, object_hook=_with_real_days)) if kind == "json_schema" else grammar_from(kind, text)  # type: ignore[arg-type]
             failed, reasons = LLMatcher.validate_grammar_with_warnings(alone)
             if failed:
                 raise ValueError(reasons[0])
@@ -37,6 +40,11 @@ def assemble(root: str, parts: list[list[str]]) -> str:
         own = {"lark_grammar": alone} if kind == "grammar" else json.loads(alone)["grammars"][0]
         grammars.append(own | {"name": f"part{number}"})
     return json.dumps({"grammars": grammars})
+
+
+def _with_real_days(schema: dict[str, Any]) -> dict[str, Any]:
+    dated = schema.get("format") in ("date", "date-time") and "type" in schema
+    return {"pattern": REAL_DAY} | schema if dated else schema
 
 
 def _from_schema(schema: object) -> str:

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
 from jaxserve.core import limits
 from jaxserve.core.outputs import collect
 from jaxserve.engine import grammars
 from jaxserve.front import trials
+from jaxserve.front.grammar_trial import assemble
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
@@ -65,6 +67,14 @@ def test_masks_land_on_their_own_rows_through_a_preemption(llm):
     assert [output.token_ids for output in llm.generate([tiny.PROMPT] * 4, each, progress=False)] == alone
     assert collect([*chunks, *victim]).token_ids == alone[0]
     assert llm._stepper.engine.scheduler.stats().preemptions > before
+
+
+def test_a_date_is_one_of_the_calendar():
+    grammar = assemble("start: @part0", [["", "json_schema", '{"type": "string", "format": "date"}']])
+    tokenizer = LLTokenizer(tiny.byte_tokenizer().to_str(), eos_token=tiny.END)
+    days = dict.fromkeys(("2024-02-29", "2000-02-29", "2023-02-28", "0001-12-31"), True)
+    for day, real in (days | dict.fromkeys(("0000-01-21", "2023-02-29", "1900-02-29", "2023-04-31"), False)).items():
+        assert LLMatcher(tokenizer, grammar, log_level=0).consume_tokens(tokenizer.tokenize_str(f'"{day}"')) == real
 
 
 def nested(depth):
