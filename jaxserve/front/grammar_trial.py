@@ -26,12 +26,12 @@ _YEAR, _FOURTH = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])", "(0[48]|[2468][048]|[1
 REAL_DAY = f"^({_YEAR}-(0[^2]|1|02-[01]|02-2[^9])|(..{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
-def assemble(root: str, parts: list[list[str]]) -> str:
+def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
     """The root calls part i `@part{i}`."""
     grammars = [{"lark_grammar": root}]
     for number, (label, kind, text) in enumerate(parts):
         try:
-            alone = _from_schema(json.loads(text, object_hook=_with_real_days)) if kind == "json_schema" else grammar_from(kind, text)  # type: ignore[arg-type]
+            alone = _from_schema(text) if kind == "json_schema" else grammar_from(kind, text)
             failed, reasons = LLMatcher.validate_grammar_with_warnings(alone)
             if failed:
                 raise ValueError(reasons[0])
@@ -47,7 +47,8 @@ def _with_real_days(schema: dict[str, Any]) -> dict[str, Any]:
     return {"pattern": REAL_DAY} | schema if dated else schema
 
 
-def _from_schema(schema: object) -> str:
+def _from_schema(text: str) -> str:
+    schema = json.loads(text, object_hook=_with_real_days)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
     return LLMatcher.grammar_from_json_schema(schema, overrides=JSON)
