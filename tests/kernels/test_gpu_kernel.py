@@ -1,6 +1,9 @@
 """What only the GPU kernel needs: its race check, its sharing of work, its lowering, and the shapes at its limits."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +65,14 @@ def test_warpgroups_that_share_blocks_have_no_race_and_give_dense_attention(capf
 
 
 @pytest.mark.slow
-def test_invariant_query_gets_the_same_bits_as_a_decode_and_in_any_chunk():
+def test_invariant_query_gets_the_same_bits_as_a_decode_and_in_any_chunk(monkeypatch):
+    """In a process of its own, since the quicker compiler of `conftest.py` rounds the interpreter's sums by shape."""
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    code = "from tests.kernels.test_gpu_kernel import check_invariant_bits; check_invariant_bits()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+def check_invariant_bits():
     sample = sample_batch([(0, 330), (0, 200)], **SHAPE | {"page_size": 64, "dtype": jnp.bfloat16}, padding=0)
     pool = jax.jit(write_cells)(sample.pool, sample.keys, sample.values, sample.rows, sample.view)
 
