@@ -33,6 +33,7 @@ def ask(llm, prompt="a", **values):
     return llm.generate([prompt], replace(PARAMS, **values), progress=False)[0]
 
 
+@pytest.mark.slow
 def test_every_completed_output_matches_its_schema(llm):
     schemas = varied_schemas(20)
     outputs = llm.generate(["a"] * len(schemas), [replace(PARAMS, json_schema=one) for one in schemas], progress=False)

@@ -221,6 +221,7 @@ def test_non_finite_logits_fail_one_request_after_its_good_tokens(client):
     assert tokens + [id for chunk in neighbour for id in chunk.token_ids] == list(range(40, 50))
 
 
+@pytest.mark.slow
 def test_stalled_reader_gets_every_token_in_order_and_holds_up_nobody(server, client):
     """With a tiny window the server's writes really block, and what piles up has to be merged."""
     count = 5000

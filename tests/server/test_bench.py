@@ -67,6 +67,7 @@ def test_the_server_tokenizes_a_files_text_and_what_is_too_long_is_passed_over(t
     assert (run["total_input_tokens"], run["total_output_tokens"]) == (5, 9)
 
 
+@pytest.mark.slow
 def test_servers_compare_side_by_side_and_refusals_are_counted_apart(tmp_path, server, static, capsys):
     flags = f"{static.address} --num-prompts 4 --input-len cycle:2,8 --output-len cycle:3,9"
     continuous, padded = bench(tmp_path, server, flags)
