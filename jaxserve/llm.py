@@ -68,7 +68,8 @@ class LLM(TextGenerator):
     def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
         stepper = self._open_stepper()
         prompt = self._intake.check(ask.prompt)
-        job = self._intake.accept(self._intake.encode(prompt), ask.params, ask.priority, ask.cache_salt, prompt)
+        ids = prompt if isinstance(prompt, list) else self._intake.encode(prompt)
+        job = self._intake.accept(ids, ask.params, ask.priority, ask.cache_salt, prompt)
         call = stepper.open(job.tried(), ask.request_id)
         try:
             yield stepper.read(call)

@@ -54,7 +54,7 @@ class Chat:
         if self.tool_choice not in ("auto", "none") and not self.forced:
             raise InvalidArgument(f"tool_choice {'names none of the' if self.tool_name else 'needs'} tools")
 
-    @property
+    @cached_property
     def tool_name(self) -> str:
         """That of the one tool to call, or nothing."""
         if self.tool_choice in ("auto", "none", "required"):

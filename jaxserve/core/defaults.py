@@ -97,8 +97,11 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
         "page_size": shapes.page_size,
         "num_pages": shapes.pages,
     }
-    spelt = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in values.items()}
-    return {name: spelt[name] for name, value in values.items() if value is not None}
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def idle_options(options: Options) -> list[str]:

@@ -111,10 +111,8 @@ class Grammars:
         """As `Executor.sample` takes them. Every earlier step must have been through `advance`."""
         if not self._followers:
             return None
-        masks, firsts = (
-            np.zeros((picks, self._words), np.int32),
-            accumulate((1 + row.drafts for row in rows), initial=0),
-        )
+        masks = np.zeros((picks, self._words), np.int32)
+        firsts = accumulate((1 + row.drafts for row in rows), initial=0)
         jobs = [
             (row.spec.id, masks[first : first + 1 + row.drafts])
             for row, first in zip(rows, firsts, strict=False)

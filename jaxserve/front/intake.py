@@ -31,7 +31,9 @@ class Job(NamedTuple):
 
     def tried(self) -> "Job":
         """With its grammar in the spec, if it has one. Waits for the trial."""
-        if isinstance(grammar := self.trial.result() if self.trial else "", Error):
+        if self.trial is None:
+            return self
+        if isinstance(grammar := self.trial.result(), Error):
             raise error_for(grammar.code, str(grammar))
         return self._replace(spec=replace(self.spec, sampling=replace(self.spec.sampling, grammar=grammar)), trial=None)
 

@@ -28,10 +28,13 @@ DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 class Model:
     name: str
     tokenizer: Tokenizer | None
-    end_ids: frozenset[int]
     defaults: SamplingParams
     start: Start
     folder: Path  # that has its small files
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return frozenset(self.start.end_ids)
 
 
 def open_model(options: Options) -> Model:
@@ -56,7 +59,6 @@ def open_model(options: Options) -> Model:
     return Model(
         name=options.served_model_name or options.model,
         tokenizer=tokenizer,
-        end_ids=frozenset(ends),
         defaults=defaults,
         start=Start(options, spec, vocab_size, _weights(repository, options), draft, vocabulary, ends),
         folder=repository.folder,

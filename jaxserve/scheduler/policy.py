@@ -46,8 +46,8 @@ class Continuous:
     """Requests join and leave at every step."""
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
-        self._budget, self._page_size, self._chunked = shapes.budget, shapes.page_size, options.chunked_prefill
-        self._shapes, target = shapes, options.target_tpot_ms
+        self._shapes, self._chunked = shapes, options.chunked_prefill
+        target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
 
     def due(self, waiting: Sequence[Request]) -> float:
@@ -58,16 +58,19 @@ class Continuous:
 
     def reach(self, request: Request, backlog: int) -> int:
         # A request that could get no tokens in this step would hold pages for nothing.
-        return self._shapes.with_drafts(len(request.tokens), request.spec.limit) if backlog < self._budget else 0
+        if backlog >= self._shapes.budget:
+            return 0
+        return self._shapes.with_drafts(len(request.tokens), request.spec.limit)
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
         return self._pacer.page_room(demands, copied) if self._pacer else math.inf
 
     def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
-        room = self._pacer.prompt_room(demands, copied) if self._pacer else self._budget
+        budget, page_size = self._shapes.budget, self._shapes.page_size
+        room = self._pacer.prompt_room(demands, copied) if self._pacer else budget
         wants = [want for _, _, want in demands]
-        shares = zip(demands, share_budget(wants, self._budget, room, chunked=self._chunked), strict=True)
-        counts = [cut(demand, count, self._page_size) if demand[0].stops else count for demand, count in shares]
+        shares = zip(demands, share_budget(wants, budget, room, chunked=self._chunked), strict=True)
+        counts = [cut(demand, count, page_size) if demand[0].stops else count for demand, count in shares]
         return counts, [0] * len(wants)
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
