@@ -50,7 +50,7 @@ def _write_weights(model: Model, options: Options, folder: str) -> Manifest:
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
     source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
     scheme = spec.quantization if options.quantization == "auto" else options.quantization
-    blueprint = Blueprint(spec, make_mesh(spec, jax.devices("cpu"), 1), dtype, "xla", quantization=scheme)
+    blueprint = Blueprint(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
     check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
 
     def tensors() -> Iterator[tuple[Name, Stored]]:

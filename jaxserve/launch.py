@@ -3,12 +3,20 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from jaxserve.core.messages import Start
+from msgspec.structs import replace
+
+from jaxserve.core.cluster import Hosts
+from jaxserve.core.messages import Ready, Start
+from jaxserve.core.version import VERSION
+from jaxserve.distributed import link, mirror
 from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.loop import Engine
-from jaxserve.engine.process import run_engine
+from jaxserve.engine.process import Follower, run_engine
+
+MOST_CPU_DEVICES = 64
 
 
 def claim_gpu_memory() -> None:
@@ -19,13 +27,33 @@ def claim_gpu_memory() -> None:
 
 def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     claim_gpu_memory()
-    from jaxserve.runtime.profiler import JaxProfiler
     from jaxserve.runtime.startup import start_runner
 
-    profiler = JaxProfiler(folder) if (folder := start.options.profile_dir) else None
-    grammars = Grammars(start)
-    runner, ready = start_runner(start, devices)
+    return _engine(start, Grammars(start), *start_runner(start, devices))
+
+
+def _engine(start: Start, grammars: Grammars, runner: mirror.Runner, ready: Ready) -> Engine:
+    from jaxserve.runtime.profiler import JaxProfiler
+
+    folder = start.options.profile_dir
+    profiler = JaxProfiler(f"{folder}/replica-{start.replica}" if start.replica else folder) if folder else None
     return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars)
+
+
+def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
+    """The link comes before the weights, so that a host which fails to start ends the others at once."""
+    from jaxserve.runtime.hosts import check_alike, gather, join, shared_options
+    from jaxserve.runtime.startup import start_runner
+
+    join(hosts)
+    check_alike({"jaxserve's version": VERSION, "the vocabulary": start.vocab_size} | shared_options(start.options))
+    if hosts.index:
+        orders = link.join_leader(hosts, gather)
+        runner, ready = start_runner(start)
+        return Follower(replace(ready, hosts=hosts.count, follows=True), partial(mirror.follow, runner, orders))
+    send = link.accept_followers(hosts, gather)
+    runner, ready = start_runner(start)
+    return _engine(start, Grammars(start), mirror.Leader(runner, send), replace(ready, hosts=hosts.count))
 
 
 def main() -> NoReturn:
@@ -33,13 +61,18 @@ def main() -> NoReturn:
     import jax
 
     import jaxserve.runtime.startup  # noqa: F401
-    from jaxserve.models.sharding import possible_splits
+    from jaxserve.runtime.hosts import find_hosts
+    from jaxserve.runtime.replicas import confine
 
-    def build(start: Start) -> Engine:
-        # A CPU can stand in for several devices, which lets anyone try tensor parallelism.
-        if start.options.tensor_parallel_size in possible_splits(start.spec):
-            jax.config.update("jax_num_cpu_devices", start.options.tensor_parallel_size)
-        return build_engine(start)
+    def build(start: Start) -> Engine | Follower:
+        options, hosts = start.options, find_hosts(start.options)
+        claim_gpu_memory()
+        if options.data_parallel_size > 1:
+            confine(start.replica, options.data_parallel_size)
+        # A CPU can stand in for several devices, which lets anyone try a split.
+        devices = (options.tensor_parallel_size or 1) * (options.context_parallel_size or 1)
+        jax.config.update("jax_num_cpu_devices", min(-(-devices // (hosts.count if hosts else 1)), MOST_CPU_DEVICES))
+        return _build_in_a_group(start, hosts) if hosts else build_engine(start)
 
     run_engine(int(sys.argv[1]), build)
 

@@ -98,7 +98,7 @@ class _Stepper:
     def __init__(self, engine: Engine, model: Model) -> None:
         self.engine = engine
         self.abandoned: deque[Call] = deque()  # a queue, since the garbage collector may close a stream at any moment
-        self._calls = Calls(engine.handle, model.tokenizer, engine.ready.shapes)
+        self._calls = Calls(engine.handle, model.tokenizer, engine.ready.shapes.slots)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
         self._asleep = False

@@ -6,22 +6,24 @@ Run as a program, this is `jaxserve serve` on that engine.
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
+from jaxserve.core.defaults import make_shapes, with_defaults
 from jaxserve.core.messages import Ready
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Result
-from jaxserve.core.shapes import Shapes
 from jaxserve.engine.grammars import Grammars
 from jaxserve.engine.loop import Engine
 
 COMMAND = sys.executable, "-P", __file__, "serve"
+PIECE_BYTES = 2**20
 
 
 def script(**actions):
     """`force`: the output's ids, or a file of them. `delay`: seconds a step.
 
-    `crash`, `hang`, `nan`: at which output token.
+    `crash`, `hang`, `nan`: at which output token. `only_with_prompt`: the length that they apply to.
     """
     return json.dumps(actions)
 
@@ -33,8 +35,23 @@ def usual_token(position):
 class ScriptedDevice:
     compilations_after_warmup = 0
 
-    def __init__(self):
-        self.cursors = {}
+    def __init__(self, seed=None):
+        self.cursors, self.seed = {}, seed
+
+    def identity(self):
+        return {"weights": str(self.seed)}
+
+    def copy(self, plan):
+        pass
+
+    def read(self, place):
+        return bytes(PIECE_BYTES)
+
+    def write(self, place, data):
+        return len(data) == PIECE_BYTES
+
+    def prepare_update(self, new):
+        return lambda: None
 
     def forward(self, plan):
         self.cursors |= {bind.slot: bind.cursor for bind in plan.binds}
@@ -47,6 +64,7 @@ class ScriptedDevice:
 
     def result(self, row, cursor):
         actions = json.loads(row.spec.salt) if row.spec.salt.startswith("{") else {}
+        actions = actions if actions.get("only_with_prompt") in (None, len(row.spec.prompt)) else {}
         index, forced = cursor - len(row.spec.prompt), actions.get("force", [])
         forced = json.loads(Path(forced).read_text()) if isinstance(forced, str) else forced
         if actions.get("crash") == index:
@@ -61,12 +79,13 @@ class ScriptedDevice:
 
 
 def build_engine(start, devices=None):
-    options, pages = start.options, start.options.num_pages or 4096
-    context = min(options.max_model_len or start.spec.context, pages * 16)
-    shapes = Shapes(context=context, slots=options.max_num_seqs or 64, budget=256, page_size=16, pages=pages)
-    return Engine(
-        ScriptedDevice(), Ready(shapes, "cpu", "xla", 1, "float32", 10**6, 512), options, grammars=Grammars(start)
+    options, pages = with_defaults(start.options, "cpu"), start.options.num_pages or 4096
+    shapes = make_shapes(options, options.max_model_len or start.spec.context, pages, PIECE_BYTES)
+    ready, device = (
+        Ready(replace(shapes, knee=12), "cpu", "xla", 1, "float32", 10**6, 512),
+        ScriptedDevice(options.seed),
     )
+    return Engine(device, ready, options, keeper=device, grammars=Grammars(start))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
 
     sizes = () if arguments.tune else tile_file.saved_sizes(blueprint, options)
     with blueprint.numerics():
-        bench = Bench(blueprint, options.page_size, options.max_num_seqs)
+        bench = Bench(blueprint, options.page_size // blueprint.stripes, options.max_num_seqs)
         try:
             times = bench.time(sizes)
         except Exception as error:

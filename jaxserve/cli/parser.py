@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVER, Options, Words, flag
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVE_ONLY, Options, Words, flag
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
         talker.add_argument("--server", metavar="HOST:PORT", help="use a running server, and load no model")
         _add_connection(talker)
         _add_sampling(talker, left_out)
-        _add_options(talker, [group for group in GROUPS if group != SERVER], left_out=["seed"])
+        _add_options(talker, [group for group in GROUPS if group not in SERVE_ONLY], left_out=["seed"])
 
     bench = command("bench", "", "Measure a running server under load.", epilog="")
     load_flags.add_bench(bench)
@@ -97,9 +97,10 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
         add, help = sections[option.metadata["group"]].add_argument, option.metadata["help"]
         dest = f"option.{option.name}"
         if option.type is bool:
-            for name, spelling in spellings(option).items():
-                shown = f"do not {help}" if name == f"no_{option.name}" else argparse.SUPPRESS
-                add(flag(name), dest=dest, action="store_const", const=not spelling.negated, help=shown)
+            for const, text in (True, help), (False, f"do not {help}"):
+                names = [flag(name) for name, spelling in spellings(option).items() if spelling.negated != const]
+                shown = argparse.SUPPRESS if const == option.default else text
+                add(*names, dest=dest, action="store_const", const=const, help=shown)
             continue
         metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()
         default = "" if option.default in (None, ()) else f" (default: {option.default})"

@@ -31,6 +31,7 @@ DEFAULTS = {
 
 def with_defaults(options: Options, platform: str) -> Options:
     defaults = DEFAULTS[platform]
+    defaults = defaults._replace(page_size=defaults.page_size * (options.context_parallel_size or 1))
     if options.batch_invariant:
         defaults = defaults._replace(max_num_batched_tokens=INVARIANT_BUDGET)
     unset = {name: value for name, value in defaults._asdict().items() if getattr(options, name) in (None, "auto")}
@@ -45,7 +46,7 @@ def batch_delay_ms(options: Options) -> float:
 
 
 def swap_bytes(options: Options) -> int:
-    return int(options.swap_space * 2**30) if options.preemption == "swap" else 0
+    return int(options.swap_space * 2**30) if options.preemption == "swap" or options.role != "both" else 0
 
 
 def most_drafts(options: Options) -> int:
@@ -71,6 +72,7 @@ def make_shapes(
         page_size=options.page_size,
         pages=pages,
         host_pages=min((swap - host_states * state_bytes) // page_bytes, MOST_HOST_PAGES),
+        swaps=options.preemption == "swap",
         windows=windows,
         recurrent=state_bytes > 0,
         checkpoints=max(slots // 2, FEWEST_CHECKPOINTS) if state_bytes and options.prefix_caching else 0,
@@ -107,7 +109,7 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
 def idle_options(options: Options) -> list[str]:
     """A warning for each option that was set, and that another leaves with nothing to do."""
     atomic, batching = options.batching != "continuous", f"--batching {options.batching}"
-    paced, swaps = options.target_tpot_ms is not None, options.preemption == "swap"
+    paced, swaps = options.target_tpot_ms is not None, options.preemption == "swap" or options.role != "both"
     counted = options.num_speculative_tokens != Options.num_speculative_tokens
     cases = [
         ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not atomic, batching),

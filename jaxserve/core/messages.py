@@ -33,6 +33,7 @@ class Start(Struct, frozen=True, tag=True):
     draft: Draft | None = None
     vocabulary: str = ""  # the tokenizer as JSON, for grammars
     end_ids: tuple[int, ...] = ()
+    replica: int = 0
 
 
 class Sampling(Struct, frozen=True):
@@ -77,6 +78,7 @@ class RequestSpec(Struct, frozen=True, tag=True):
     priority: int = 0
     salt: str = ""
     output: list[int] = []  # what an earlier engine made of it
+    parcel: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -95,6 +97,40 @@ class Update(Struct, frozen=True, tag=True):
     weights: Weights
 
 
+class Reserve(Struct, frozen=True, tag=True):
+    """Set aside swap space for the handoff of a prompt. `Reserved` answers, once there is room."""
+
+    parcel: int  # above 0, and rises with arrival
+    spec: RequestSpec
+    first_page: int | None = None  # that the other engine lacks; None if this is the engine that receives
+
+
+class Reserved(Struct, frozen=True, tag=True):
+    parcel: int
+    first_page: int
+    pieces: int  # 0 if there will be no handoff
+    too_large: bool = False
+    identity: dict[str, str] = {}  # which must be the same on both engines
+
+
+class Piece(Struct, frozen=True, tag=True):
+    """A page or a recurrent state, on its way out of one engine or into another."""
+
+    parcel: int
+    number: int
+    data: bytes
+
+
+class Release(Struct, frozen=True, tag=True):
+    """To the engine: free the parcel. From it: no more pieces will come."""
+
+    parcel: int
+
+
+type Delivery = Reserve | Piece | Release
+type Mail = Reserved | Piece | Release
+
+
 class Ready(Struct, frozen=True, tag=True):
     """Every step is compiled."""
 
@@ -105,6 +141,8 @@ class Ready(Struct, frozen=True, tag=True):
     dtype: str = "float32"
     weight_bytes: int = 0  # over all devices
     kv_bytes_per_token: int = 0
+    hosts: int = 1
+    follows: bool = False  # whether another host leads
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -150,6 +188,7 @@ class Report(Struct, frozen=True, tag=True):
     stats: Stats
     step: Step | None = None  # the one that ended, if any did
     answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
+    mail: list[Mail] = []
 
 
 type Command = RequestSpec | Cancel

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS = "everyday", "server", "model", "memory", "scheduling", "kernel"
-EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS = GROUPS
+GROUPS = "everyday", "server", "model", "memory", "scheduling", "kernel", "parallelism", "cluster"
+EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS, PARALLEL, CLUSTER = GROUPS
+SERVE_ONLY = SERVER, CLUSTER
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -80,7 +81,7 @@ class Options:
     )
 
     page_size: Count | None = _option(
-        MEMORY, None, "tokens in a page (default: 16; 64 on a GPU, 128 on a TPU)", "block_size"
+        MEMORY, None, "tokens in a page (default: 16 for each stripe; 64 on a GPU, 128 on a TPU)", "block_size"
     )
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = _option(MEMORY, "auto", "of the pool; auto is --dtype")
     num_pages: Count | None = _option(MEMORY, None, "pages in the pool (default: from free memory)")
@@ -100,7 +101,9 @@ class Options:
     preemption: Literal["recompute", "swap"] = _option(
         STEPS, "recompute", "how a preempted request gets its KV back", "preemption_mode"
     )
-    swap_space: Annotated[float, Meta(ge=0, le=2**20)] = _option(STEPS, 4.0, "GiB of host memory for --preemption swap")
+    swap_space: Annotated[float, Meta(ge=0, le=2**20)] = _option(
+        STEPS, 4.0, "GiB of host memory for swapping and for handoffs"
+    )
     target_tpot_ms: Annotated[float, Meta(gt=0, le=3_600_000)] | None = _option(
         STEPS, None, "size each step's prompt chunks to hold this gap between tokens"
     )
@@ -122,6 +125,27 @@ class Options:
     batch_invariant: bool = _option(KERNELS, False, "give a request bit-identical logprobs, whatever else is running")
     compilation_cache_dir: str | None = _option(
         KERNELS, None, "where compiled steps are kept, or off (default: under the user's cache folder)"
+    )
+
+    context_parallel_size: Count | None = _option(
+        PARALLEL, None, "stripes of each sequence's KV, each on its own --tensor-parallel-size devices (default: 1)"
+    )
+    expert_parallel: bool = _option(PARALLEL, False, "give each device whole experts, in place of a slice of each")
+
+    data_parallel_size: Annotated[int, Meta(ge=1, le=64)] = _option(
+        CLUSTER, 1, "engines behind this front, each on its own share of the devices"
+    )
+    coordinator: str | None = _option(CLUSTER, None, "HOST:PORT on host 0, where the hosts of one server meet")
+    num_hosts: Count | None = _option(CLUSTER, None, "hosts that share the model (default: those of a Cloud TPU slice)")
+    host_index: Annotated[int, Meta(ge=0)] | None = _option(CLUSTER, None, "which of them this is; host 0 serves")
+    role: Literal["both", "prefill", "decode"] = _option(
+        CLUSTER, "both", "a decode server has its prompts computed by prefill servers"
+    )
+    prefill_server: Words = _option(CLUSTER, (), "the gRPC HOST:PORT of a prefill server; repeatable")
+    prefill_tls_ca: str | None = _option(CLUSTER, None, "reach them over TLS, and trust these PEM certificates")
+    handoff_key: Words = _option(CLUSTER, (), "a key that prefill servers accept; a decode server sends its first")
+    handoff_seconds: Annotated[float, Meta(gt=0, le=3600)] = _option(
+        CLUSTER, 60, "how long a handoff may take, its prefill included"
     )
 
     @property

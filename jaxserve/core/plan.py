@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -50,6 +50,13 @@ class Copy(Struct, frozen=True):
     out: bool
 
 
+class Place(NamedTuple):
+    """Where a `Copy` of a page or of a state is kept."""
+
+    is_state: bool
+    number: int
+
+
 class Plan(Struct, frozen=True):
     binds: Sequence[Bind] = ()
     rows: Sequence[Row] = ()
@@ -86,7 +93,18 @@ class Executor(Protocol):
 
 
 class Keeper(Protocol):
-    """Of the weights and the caches. It changes them only while no step runs."""
+    """Of the weights and the caches. It changes the weights only while no step runs."""
+
+    def identity(self) -> dict[str, str]:
+        """All that the bytes of `read` depend on, besides the tokens."""
+
+    def copy(self, plan: Plan) -> None:
+        """Make a plan's copies, and run no step."""
+
+    def read(self, place: Place) -> bytes: ...
+
+    def write(self, place: Place, data: bytes) -> bool:
+        """False if the data has the wrong size."""
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         """Raises `InvalidArgument` if the weights do not fit. The returned function loads them."""

@@ -12,7 +12,7 @@ import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name
-from jaxserve.core.options import SERVER, Options, Words, flag
+from jaxserve.core.options import SERVE_ONLY, Options, Words, flag
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
@@ -47,7 +47,7 @@ def load_options(given: Mapping[str, Any], *, serving: bool = False, base: Optio
         del variables["port"]
     explicit = _parse(given, flag)
     if not serving and (
-        misplaced := [name for name in explicit if _SPELLINGS[name].option.metadata["group"] == SERVER]
+        misplaced := [name for name in explicit if _SPELLINGS[name].option.metadata["group"] in SERVE_ONLY]
     ):
         raise InvalidArgument(f"{misplaced[0]} is an option of `jaxserve serve` only")
     stored = {}

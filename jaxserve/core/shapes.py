@@ -16,6 +16,7 @@ class Shapes:
     page_size: int
     pages: int
     host_pages: int = 0  # that fit the swap space
+    swaps: bool = True  # whether victims and cached pages may use that, or only handoffs
     windows: tuple[int | None, ...] = (None,)  # a request has a page table for each; None sees the whole context
     recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
     checkpoints: int = 0  # such states that the prefix cache can keep

@@ -1,4 +1,4 @@
-"""Frames between the two processes: a four-byte length, then MessagePack."""
+"""Frames between processes: a four-byte length, then MessagePack."""
 
 import struct
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Cancel, Failed, Ready, Report, RequestSpec, Start, Trace, Update
+from jaxserve.core.messages import Command, Delivery, Failed, Question, Ready, Report, Start
 
-type ToEngine = Start | RequestSpec | Cancel | Trace | Update
+type ToEngine = Start | Command | Question | Delivery
 type ToFront = Ready | Failed | Report
 
 HEADER = struct.Struct("<I")
@@ -18,7 +18,10 @@ _FOR_ENGINE, _FOR_FRONT = msgpack.Decoder(ToEngine), msgpack.Decoder(ToFront)
 
 
 def encode(message: ToEngine | ToFront) -> bytes:
-    body = msgpack.encode(message)
+    return frame(msgpack.encode(message))
+
+
+def frame(body: bytes) -> bytes:
     return HEADER.pack(len(body)) + body
 
 
@@ -34,10 +37,14 @@ def decode_for_front(body: bytes) -> ToFront:
 
 
 def read_for_engine(stream: BinaryIO) -> Iterator[ToEngine]:
-    """Until the stream ends, which it may do within a frame if the front is killed."""
+    return (_decode(_FOR_ENGINE, body) for body in read_frames(stream))
+
+
+def read_frames(stream: BinaryIO) -> Iterator[bytes]:
+    """Until the stream ends, which it may do within a frame if the writer is killed."""
     while len(header := stream.read(HEADER.size)) == HEADER.size:
         if len(body := stream.read(size := body_size(header))) == size:
-            yield _decode(_FOR_ENGINE, body)
+            yield body
 
 
 def _decode(decoder: msgpack.Decoder[Any], body: bytes) -> Any:

@@ -8,10 +8,11 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from jaxserve.core.errors import Error
-from jaxserve.core.messages import Cancel, Command, Event, Question, Ready, Report, Trace, Update
+from jaxserve.core.messages import Cancel, Command, Delivery, Event, Question, Ready, Report, RequestSpec, Trace, Update
 from jaxserve.core.options import Options
 from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
 from jaxserve.core.steps import Step
+from jaxserve.engine.courier import Courier
 from jaxserve.engine.grammars import Grammars
 from jaxserve.scheduler.scheduler import Scheduler
 
@@ -30,9 +31,11 @@ class Engine:
         profiler: Profiler | None = None,
         keeper: Keeper | None = None,
         grammars: Grammars | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
         self.ready, self._keeper, self._grammars = ready, keeper, grammars or Grammars()
-        self.scheduler = Scheduler(ready.shapes, options)
+        self.scheduler = scheduler or Scheduler(ready.shapes, options)
+        self._courier = Courier(self.scheduler, lambda: self.keeper)
         self._clock = clock
         self._executor = executor
         self._overlap = options.async_scheduling
@@ -49,14 +52,15 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._grammars.compiling
+        return self.scheduler.idle and not (self._grammars.compiling or self._courier.busy)
 
     @property
     def pause(self) -> float:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
-        return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
+        due = -math.inf if self._courier.busy else self.scheduler.due
+        return min(max(due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
-    def handle(self, command: Command | Question) -> None:
+    def handle(self, command: Command | Question | Delivery) -> None:
         if isinstance(command, Cancel):
             self.scheduler.finish(command.id)
             self._grammars.forget(command.id)
@@ -64,6 +68,8 @@ class Engine:
             self._answers.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
         elif isinstance(command, Update):
             self._answers.append(self._update(command))
+        elif not isinstance(command, RequestSpec):
+            self._courier.handle(command)
         elif command.sampling.grammar:
             self._grammars.compile(command)
         else:
@@ -99,10 +105,11 @@ class Engine:
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
+        mail = self._courier.collect()  # before the commit too, or reading a parcel would wait for the next step
         events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []
-        return Report(failures + events, stats, step, answers)
+        return Report(failures + events, stats, step, answers, mail)
 
     def _sample(self) -> Sampled | None:
         """The step before is committed by now, so the masks are exact."""

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jaxserve.core import wire
 from jaxserve.core.console import show_logs
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Failed, Start
+from jaxserve.core.messages import Failed, Ready, Start
 from jaxserve.engine.loop import Engine
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,14 @@ HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watc
 SET_PARENT_DEATH_SIGNAL = 1
 
 
-def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
+class Follower(NamedTuple):
+    """What a host has in place of an engine, if another leads."""
+
+    ready: Ready
+    follow: Callable[[], None]
+
+
+def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> NoReturn:
     """Build the engine that the front asks for, and step it until the front goes away."""
     if sys.platform == "linux":  # `_listen` needs Python to run, which a stopped or wedged process would not
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -37,16 +44,10 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
         show_logs(start.options.log_format)
         engine = build(start)
         link.sendall(wire.encode(engine.ready))
-        while True:
-            report = engine.step()
-            with engine.stage("report"):
-                link.sendall(wire.encode(report))
-            if pause := engine.pause:
-                with suppress(Empty):
-                    engine.handle(inbox.get(timeout=None if engine.idle else min(pause, HEARTBEAT)))
-            with engine.stage("take requests"):
-                for _ in range(inbox.qsize()):
-                    engine.handle(inbox.get())
+        if isinstance(engine, Follower):
+            engine.follow()
+        else:
+            _step(engine, link, inbox)
     except ConnectionError:
         pass
     except Error as error:
@@ -55,6 +56,19 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine]) -> NoReturn:
         logger.exception("The engine failed")
         link.sendall(wire.encode(Failed("INTERNAL", f"{type(error).__name__}: {brief(error)}")))
     os._exit(1)
+
+
+def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
+    while True:
+        report = engine.step()
+        with engine.stage("report"):
+            link.sendall(wire.encode(report))
+        if pause := engine.pause:
+            with suppress(Empty):
+                engine.handle(inbox.get(timeout=None if engine.idle else min(pause, HEARTBEAT)))
+        with engine.stage("take requests"):
+            for _ in range(inbox.qsize()):
+                engine.handle(inbox.get())
 
 
 def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:

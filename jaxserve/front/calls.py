@@ -6,13 +6,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, error_for
 from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
-from jaxserve.core.shapes import Shapes
 from jaxserve.front.intake import Job
 from jaxserve.front.sample import Sample
 from jaxserve.front.tokenizer import Tokenizer
@@ -64,21 +61,21 @@ class Calls:
         self,
         send: Callable[[Command], None],
         tokenizer: Tokenizer | None,
-        shapes: Shapes,
+        slots: int,
         most_unread: float = math.inf,
     ) -> None:
         self._most_unread = most_unread
-        self._send, self._tokenizer, self._slots = send, tokenizer, shapes.slots
+        self._send, self._tokenizer, self._slots = send, tokenizer, slots
         self._ids = itertools.count()
         self._by_name: dict[str, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, Call] = {}  # unfinished samples
         self._open: set[Call] = set()  # finished ones too, until their readers close them
         self._unweighed = 0  # what has been posted since the backlogs were last added up
-        self._stats = Stats(pages_total=shapes.pages)
+        self._stats = Stats()
 
-    def stats(self) -> Stats:
-        """The engine's last, but for `waiting`, which also counts what it has not seen yet."""
-        return replace(self._stats, waiting=max(len(self._by_id) - self._stats.running, 0))
+    @property
+    def unfinished(self) -> int:
+        return len(self._by_id)
 
     def has_room(self, max_waiting: int) -> bool:
         """For one more request. Its `n` may overshoot the limit, or a large one could never enter."""

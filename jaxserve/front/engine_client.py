@@ -1,4 +1,4 @@
-"""The engine as the protocols see it. It outlives any one engine process."""
+"""The engines as the protocols see them: as one, which outlives any of their processes."""
 
 import asyncio
 import logging
@@ -11,13 +11,15 @@ from msgspec.structs import replace
 
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, QueueFull
-from jaxserve.core.messages import Ready, Report, Stats
+from jaxserve.core.messages import Question, Ready, Report, Stats
 from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
+from jaxserve.front.handoffs import Handoffs
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model
-from jaxserve.front.questions import Questions
-from jaxserve.front.replay import CANARY, Replay, fingerprint
+from jaxserve.front.prefill_servers import PrefillServers
+from jaxserve.front.replay import CANARY, fingerprint
+from jaxserve.front.router import Replica, Router
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import USUAL, Encoding
@@ -31,19 +33,19 @@ BARRED_SECONDS = 3600
 KILLER = (
     "the engine died three times at one place in this request, the last time running it alone; do not send it again"
 )
-_TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
 
 
 class EngineClient:
-    def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None]) -> None:
+    def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None], servers: PrefillServers) -> None:
         self.model, self.ready, self._observe = model, ready, observe
-        self.replay, self.questions = Replay(ready.shapes.slots, ready.shapes.drafts), Questions()
-        self.updates = Updates(model, self.questions, lambda: self.replay.busy)
-        self._calls = Calls(self.replay.send, model.tokenizer, ready.shapes, most_unread=limits.UNREAD_TOKENS)
+        self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
+        self.handoffs = Handoffs(self.router, servers, ready.shapes)
+        self.slots = count * ready.shapes.slots
+        self.updates = Updates(model, self.ask, lambda: self.busy)
+        self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
         self._threads, self._preparing = ThreadPoolExecutor(2), 0
         self._watches: set[StepWatch] = set()
-        self._earlier = Stats()  # has the totals of the engines that were lost
         self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
         self._closed: str | None = None
 
@@ -53,11 +55,12 @@ class EngineClient:
         """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
         if prompt_size(prompt) <= SHORT_PROMPT:
             return self._intake.encode(prompt, encoding)
-        with self._waiting():
+        with self.waiting():
             return await asyncio.wrap_future(self._threads.submit(self._intake.encode, prompt, encoding))
 
     @contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
+        """Count a request as in the queue, before it is open."""
         self._check_room()
         self._preparing += 1
         try:
@@ -71,7 +74,7 @@ class EngineClient:
         self._check_room()
         job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
         if job.trial:
-            with self._waiting():
+            with self.waiting():
                 await asyncio.shield(asyncio.wrap_future(job.trial))  # others may share it
             job = job.tried()
         if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
@@ -93,8 +96,15 @@ class EngineClient:
         self._calls.abort(request_id)
 
     def stats(self) -> Stats:
-        stats = self._calls.stats()
-        return replace(stats, **{name: getattr(stats, name) + getattr(self._earlier, name) for name in _TOTALS})
+        """The engines' last, but for `waiting`, which also counts what they have not seen yet."""
+        stats = self.router.stats()
+        return replace(stats, waiting=max(self._calls.unfinished - stats.running, 0) + self._preparing)
+
+    async def ask(self, question: Question) -> list[str | None]:
+        """Each engine's answer: why it refused, nothing, or None if it was lost first."""
+        if not all(replica.up for replica in self.router.replicas):
+            raise Error("an engine is restarting; try again when it is back", "UNAVAILABLE")
+        return await asyncio.gather(*[replica.questions.ask(question) for replica in self.router.replicas])
 
     @contextmanager
     def watch_steps(self) -> Iterator[StepWatch]:
@@ -120,22 +130,21 @@ class EngineClient:
 
     @property
     def busy(self) -> bool:
-        return self.replay.busy or self.questions.open
+        return self.router.busy or self.handoffs.busy
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, replica: Replica, report: Report) -> None:
         self._observe(report)
-        self._calls.deliver(self.replay.receive(report))
-        self.questions.receive(report.answers)
-        if report.step:
+        self.handoffs.receive(report.events)
+        self._calls.deliver(self.router.receive(replica, report))
+        if report.step and replica.index == 0:  # the steps of several would make no timeline
             for watch in self._watches:
                 watch.add(report.step)
 
-    def detach(self) -> bool:
-        """The engine is lost, and the streams wait for the next. True if a request is to blame, which then fails."""
-        self.questions.detach()
-        self._earlier = self.stats()
-        self._calls.deliver(Report([], Stats(pages_total=self.ready.shapes.pages)))
-        if (verdict := self.replay.detach()) is None:
+    def detach(self, replica: Replica) -> bool:
+        """Its engine is lost, and its streams move or wait. True if a request is to blame, which then fails."""
+        verdict = self.router.detach(replica)
+        self._calls.deliver(Report([], self.router.stats()))
+        if verdict is None:
             return False
         key, ids = verdict
         now = time.monotonic()
@@ -150,7 +159,9 @@ class EngineClient:
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""
         self._closed = reason
-        self.questions.detach()
+        for replica in self.router.replicas:
+            replica.questions.detach()
+            replica.mailbox.detach()
         self._calls.fail_all(Error(reason, "UNAVAILABLE"))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

@@ -7,10 +7,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from jaxserve.core import wire
+from jaxserve.core.cluster import HOST_LOST
 from jaxserve.core.errors import Error, error_for
 from jaxserve.core.messages import Failed, Ready, Report, Start
 
@@ -37,6 +38,12 @@ class EngineProcess:
         self.silent_seconds = 0
         return report
 
+    async def stop(self) -> None:
+        """Until this returns, the process holds the devices. Safe to repeat."""
+        self._writer.close()
+        self._process.kill()
+        await asyncio.to_thread(self._process.wait)
+
     async def watch(self, patience: float, busy: Callable[[], bool]) -> NoReturn:
         """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
         tick = min(patience / 4, 1)
@@ -60,6 +67,8 @@ class EngineProcess:
 
 
 def _describe_exit(status: int) -> str:
+    if status == HOST_LOST:
+        return "another of the server's hosts has stopped, and its log has the cause"
     if status >= 0:
         return f"the engine's process exited with status {status}"
     hint = ", which often means that the machine ran out of memory" if -status == signal.SIGKILL else ""
@@ -78,10 +87,8 @@ async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same modules as ours
             process_group=0,  # Ctrl-C is for the front
         )
+    engine = EngineProcess(process, *await asyncio.open_unix_connection(sock=ours, limit=2**20))
     try:
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**20)
-        with closing(writer):
-            yield EngineProcess(process, reader, writer)
+        yield engine
     finally:
-        process.kill()
-        await asyncio.to_thread(process.wait)  # until then it holds the devices
+        await engine.stop()

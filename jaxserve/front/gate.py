@@ -20,11 +20,12 @@ class Gate:
         self.services = [""]  # the names that `health` answers for
         self.keys = Keys(options.api_key)
         self.metrics = Metrics()
+        self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None
         self._options = options
         self._engine: EngineClient | None = None
         self._reason: str | None = "the server is warming up"
-        self._stopping = False
-        self._visits: set[Visit] = set()
+        self.stopping = False
+        self._holds = 0
 
     @property
     def serving(self) -> bool:
@@ -44,41 +45,47 @@ class Gate:
             raise Error(str(self._reason), "UNAVAILABLE")
         return self._engine
 
-    def check_key(self, authorization: str) -> None:
-        if not self.keys.accept(authorization):
+    def check_key(self, authorization: str, keys: Keys | None = None) -> None:
+        if not (keys or self.keys).accept(authorization):
             self.metrics.unauthenticated.inc()
             raise Error("the API key is missing or wrong; send `authorization: Bearer KEY`", "UNAUTHENTICATED")
 
     @contextmanager
     def visit(self, protocol: str, request_id: str = "") -> Iterator[Visit]:
         """Goes round the whole of a call that generates, so that it is counted and logged and a drain waits for it."""
-        self._visits.add(visit := Visit(protocol, request_id, lambda: self.engine, self.metrics, self._options))
+        visit = Visit(protocol, request_id, lambda: self.engine, self.metrics, self._options)
+        with self.hold(), visit:
+            yield visit
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Keeps a drain waiting."""
+        self._holds += 1
         try:
-            with visit:
-                yield visit
+            yield
         finally:
-            self._visits.remove(visit)
+            self._holds -= 1
 
     async def open(self, engine: EngineClient) -> None:
         self._engine = self.metrics.engine = engine
-        if not self._stopping:
+        if not self.stopping:
             await self._announce(None)
 
     async def refuse(self, reason: str) -> None:
         """Until `open`. Open streams are left alone."""
-        if not self._stopping:
+        if not self.stopping:
             await self._announce(reason)
 
     async def drain(self) -> None:
         """Refuse for good, and return when the open calls have ended."""
         await self.refuse("the server is stopping")
-        self._stopping = True
-        while self._visits:
+        self.stopping = True
+        while self._holds:
             await asyncio.sleep(0.05)
 
     async def close(self, reason: str) -> None:
         """Refuse for good, and end the open calls. Health flips first."""
-        self._stopping = True
+        self.stopping = True
         await self._announce(reason)
         if self._engine:
             self._engine.close(reason)

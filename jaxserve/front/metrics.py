@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from jaxserve.core.messages import Report
 from jaxserve.front.engine_client import EngineClient
 
-PROTOCOLS = "grpc", "openai", "vllm", "jetstream"
+PROTOCOLS = "grpc", "openai", "vllm", "jetstream", "handoff"
 CODES = (
     "OK",
     "CANCELLED",
@@ -84,21 +84,26 @@ class Metrics:
             ("requests_running", "Samples that have a slot", stats.running),
             ("requests_waiting", "Samples that wait for one", stats.waiting),
             ("max_waiting", "--max-waiting", engine.model.start.options.max_waiting),
-            ("slots", "--max-num-seqs", shapes.slots),
-            ("pool_pages", "Pages in the KV pool", shapes.pages),
+            ("slots", "--max-num-seqs, over all replicas", engine.slots),
+            ("replicas_up", "Engines that are running", sum(replica.up for replica in engine.router.replicas)),
+            ("pool_pages", "Pages in the KV pool", stats.pages_total),
         ):
             yield GaugeMetricFamily(f"jaxserve_{name}", help, count)
         pages = GaugeMetricFamily("jaxserve_pages", "Held by requests, cached, or in the swap space", labels=["state"])
         for state, count in ("used", stats.pages_used), ("cached", stats.pages_cached), ("host", stats.pages_on_host):
             pages.add_metric([state], count)
         yield pages
+        handoffs = CounterMetricFamily("jaxserve_handoffs", "A decode server's prompts", labels=["outcome"])
+        for outcome, count in engine.handoffs.outcomes.items():
+            handoffs.add_metric([outcome], count)
+        yield handoffs
 
         model = {"model_name": engine.model.name}
-        pool = {"block_size": str(shapes.page_size), "num_gpu_blocks": str(shapes.pages)}
+        pool = {"block_size": str(shapes.page_size), "num_gpu_blocks": str(stats.pages_total)}
         for name, labels, value in (
             ("num_requests_running", model, stats.running),
             ("num_requests_waiting", model, stats.waiting),
-            ("kv_cache_usage_perc", model, stats.pages_used / shapes.pages),
+            ("kv_cache_usage_perc", model, stats.pages_used / stats.pages_total),
             ("cache_config_info", pool, 1),
         ):
             family = GaugeMetricFamily(f"vllm:{name}", "For routers that read vLLM's series", labels=list(labels))

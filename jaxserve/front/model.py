@@ -13,6 +13,7 @@ from jaxserve.core.messages import Draft, Start, Weights
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
+from jaxserve.core.splits import check_split
 from jaxserve.front.hub import TOKENIZER_FILES, Repository
 from jaxserve.front.tokenizer import Tokenizer
 
@@ -43,6 +44,7 @@ def open_model(options: Options) -> Model:
     spec = _describe(config, repository)
     if options.batch_invariant and spec.delta:
         raise InvalidArgument("--batch-invariant cannot hold for recurrent layers, which round by a prompt's chunks")
+    check_split(spec, options)
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import Question
@@ -17,16 +17,12 @@ class Questions:
     def open(self) -> bool:
         return bool(self._asked)
 
-    async def ask(self, question: Question) -> str:
-        """Returns why the engine refused, or nothing."""
-        if self._send is None:
-            raise Error("the server has no engine at present", "UNAVAILABLE")
-        answer: asyncio.Future[str | None] = asyncio.Future()
-        self._asked.append(answer)
+    def ask(self, question: Question) -> Awaitable[str | None]:
+        """Gives why the engine refused, nothing, or None if it was lost first."""
+        assert self._send
+        self._asked.append(answer := asyncio.Future[str | None]())
         self._send(question)
-        if (refusal := await asyncio.shield(answer)) is None:
-            raise Error("the engine was lost before it had done that; the server's log has the cause", "UNAVAILABLE")
-        return refusal
+        return asyncio.shield(answer)
 
     def attach(self, send: Callable[[Question], None]) -> None:
         self._send = send
@@ -39,3 +35,9 @@ class Questions:
         self._send = None
         while self._asked:
             self._asked.popleft().set_result(None)
+
+
+def first_refusal(answers: Sequence[str | None]) -> str:
+    if None in answers:
+        raise Error("an engine was lost before it had done that; the server's log has the cause", "UNAVAILABLE")
+    return next(filter(None, answers), "")

@@ -20,6 +20,8 @@ REMEMBERED = 4096  # deaths
 # Goes on trial after each verdict. An engine that dies of this too is sick, whatever it is given.
 CANARY = RequestSpec(-1, [0], 2)
 
+type Verdict = tuple[bytes, list[int]]  # a culprit's fingerprint, and the live ids that have it
+
 
 def fingerprint(spec: RequestSpec) -> bytes:
     """The same for a request that is sent again, which may get another seed."""
@@ -28,33 +30,42 @@ def fingerprint(spec: RequestSpec) -> bytes:
 
 
 @dataclass(eq=False, slots=True)
-class _Entry:
+class Entry:
     spec: RequestSpec
     output: list[int] = field(default_factory=list)
     sent: bool = False  # to the present engine
 
 
 class Replay:
-    def __init__(self, slots: int, drafts: int = 0) -> None:
+    def __init__(self, slots: int, drafts: int = 0, deaths: dict[bytes, int] | None = None) -> None:
         self.finished = 0  # samples that an engine has seen through, which shows that it can serve
         self._slots, self._trial = slots, TRIAL * (1 + drafts)
-        self._live: dict[int, _Entry] = {}
-        self._leaving: list[_Entry] = []  # cancelled since the last report, so a stuck engine still has them
-        self._deaths: dict[bytes, int] = {}  # by fingerprint, the output's length when an engine last died under it
-        self._suspects: list[_Entry] = []  # cancelled ones too. An engine has the first on trial, and nothing else
+        self._live: dict[int, Entry] = {}
+        self._leaving: list[Entry] = []  # cancelled since the last report, so a stuck engine still has them
+        self._deaths = {} if deaths is None else deaths  # by fingerprint, the output's length at the last one
+        self._suspects: list[Entry] = []  # cancelled ones too. An engine has the first on trial, and nothing else
         self._send: Callable[[Command], None] | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self._live or self._suspects)
 
+    @property
+    def open(self) -> bool:
+        """Whether a sample would go straight to an engine."""
+        return bool(self._send) and not self._suspects
+
+    @property
+    def load(self) -> int:
+        return len(self._live)
+
     def attach(self, send: Callable[[Command], None]) -> None:
         """A new engine is ready."""
         self._send = send
         self._resume()
 
-    def detach(self) -> tuple[bytes, list[int]] | None:
-        """The engine is lost. If there is a culprit, returns its fingerprint and the live ids that have it."""
+    def detach(self) -> Verdict | None:
+        """The engine is lost."""
         self._send = None
         if self._suspects:
             return self._convict(fingerprint(self._suspects[0].spec))
@@ -65,33 +76,45 @@ class Replay:
                 self._suspects.append(entry)
             places[key] = max(places.get(key, 0), len(entry.output))
         earlier = [item for item in self._deaths.items() if item[0] not in places]
-        self._deaths, self._leaving = dict(earlier[-REMEMBERED:]) | places, []
+        self._deaths.clear()
+        self._deaths |= dict(earlier[-REMEMBERED:]) | places
+        self._leaving = []
         for entry in self._live.values():
             entry.sent = False
         return None
 
-    def _convict(self, key: bytes) -> tuple[bytes, list[int]]:
+    def _convict(self, key: bytes) -> Verdict:
         ids = [id for id, entry in self._live.items() if fingerprint(entry.spec) == key]
         for id in ids:
             del self._live[id]
-        self._suspects = [_Entry(CANARY), *(entry for entry in self._suspects if fingerprint(entry.spec) != key)]
+        self._suspects = [Entry(CANARY), *(entry for entry in self._suspects if fingerprint(entry.spec) != key)]
         return key, ids
 
-    def _exposed(self, sent: Iterable[_Entry]) -> list[_Entry]:
+    def _exposed(self, sent: Iterable[Entry]) -> list[Entry]:
         """The engine may have admitted the head of the queue without a word, but none further back."""
         ranked = sorted(sent, key=_rank)
         head = [entry for entry in ranked if not entry.output][: self._slots]
         return sorted([entry for entry in ranked if entry.output] + head, key=_rank)
 
+    def give_up(self) -> list[Entry]:
+        """The samples that another engine may take, while this one is not `open`. Suspects stay for their trial."""
+        suspects = set(self._suspects)
+        free = sorted((entry for entry in self._live.values() if entry not in suspects), key=_rank)
+        return [self._live.pop(entry.spec.id) for entry in free]
+
+    def adopt(self, entry: Entry) -> None:
+        self._live[entry.spec.id], entry.sent = entry, self.open
+        if entry.sent and self._send:
+            self._send(_so_far(entry))
+
     def send(self, command: Command) -> None:
         if not isinstance(command, Cancel):
-            entry = self._live[command.id] = _Entry(command, sent=bool(self._send) and not self._suspects)
-        elif (entry := self._live.pop(command.id, _UNSENT)).sent:
+            self.adopt(Entry(command))
+        # A trial is not `sent`. It runs its course, or a row of it that is still in flight could condemn the next.
+        elif (entry := self._live.pop(command.id, None)) and entry.sent and self._send:
             self._leaving.append(entry)
             if len(self._leaving) > 4 * self._slots:
                 self._leaving = self._exposed(self._leaving)
-        # A trial is not `sent`. It runs its course, or a row of it that is still in flight could condemn the next.
-        if entry.sent and self._send:
             self._send(command)
 
     def receive(self, report: Report) -> Report:
@@ -126,14 +149,11 @@ class Replay:
             self._send(_so_far(entry))
 
 
-_UNSENT = _Entry(RequestSpec(0, [], 0))
-
-
-def _rank(entry: _Entry) -> tuple[int, int]:
+def _rank(entry: Entry) -> tuple[int, int]:
     return entry.spec.priority, entry.spec.id
 
 
-def _so_far(entry: _Entry) -> RequestSpec:
+def _so_far(entry: Entry) -> RequestSpec:
     if not entry.output:
         return entry.spec
     sampling = replace(entry.spec.sampling, prompt_logprobs=None)  # they went out with the first token

@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import suppress
 
+from jaxserve.core.cluster import check_cluster
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.front.access import read_origins, read_tls, warn_if_exposed
@@ -14,7 +15,7 @@ from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.server import add_port, make_server
 from jaxserve.front.http_api.server import serve_http
 from jaxserve.front.status_line import log_status
-from jaxserve.front.supervisor import Supervisor
+from jaxserve.front.supervisor import supervise
 from jaxserve.front.tasks import first
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ async def serve(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if options.port == options.http_port != 0:
         raise InvalidArgument(f"--port is for gRPC and --http-port for HTTP, and both are {options.port}; change one")
+    check_cluster(options)
     tls, origins = read_tls(options), read_origins(options)
     _allow_many_connections()
 
@@ -48,8 +50,8 @@ async def serve(options: Options) -> None:
         async with serve_http(gate, http_socket, tls, origins):
             reason = "the server is stopping"
             try:
-                supervisor = Supervisor(options, gate, addresses)
-                await first(supervisor.run(), log_status(gate.metrics), _await_stop(signals, gate, options))
+                engines = supervise(options, gate, addresses)
+                await first(engines, log_status(gate.metrics), _await_stop(signals, gate, options))
             except Error as error:
                 reason = str(error)
                 raise

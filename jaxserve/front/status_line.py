@@ -20,7 +20,7 @@ async def log_status(metrics: Metrics) -> NoReturn:
         totals = metrics.totals(*_TOTALS)
         prompt, cached, generated, preemptions = (total - old for total, old in zip(totals, before, strict=True))
         now, engine = time.monotonic(), metrics.engine
-        if engine and (generated or engine.replay.busy):
+        if engine and (generated or engine.busy):
             stats = engine.stats()
             fields = {
                 "running": stats.running,

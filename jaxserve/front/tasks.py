@@ -13,3 +13,13 @@ async def first(*jobs: Awaitable[Any]) -> None:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     next(task for task in tasks if task in done).result()
+
+
+async def every(*jobs: Awaitable[Any]) -> None:
+    """Run until all return, or one raises. The rest are then cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.files import user_path
 from jaxserve.core.messages import Update, Weights
 from jaxserve.core.storage import BUCKET
 from jaxserve.front.model import Model, find_update
-from jaxserve.front.questions import Questions
+from jaxserve.front.questions import first_refusal
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +19,21 @@ LONGEST_PATH = 4096
 
 
 class Updates:
-    def __init__(self, model: Model, questions: Questions, busy: Callable[[], bool]) -> None:
-        self.weights = model.start.weights  # that a new engine would load
+    def __init__(
+        self, model: Model, ask: Callable[[Update], Awaitable[list[str | None]]], busy: Callable[[], bool]
+    ) -> None:
+        self._weights = model.start.weights
         self.held = 0  # requests
-        self._model, self._questions, self._busy = model, questions, busy
+        self._model, self._ask_all, self._busy = model, ask, busy
         self._one_at_a_time, self._passable = asyncio.Lock(), asyncio.Event()
         self._passable.set()
         self._loading: asyncio.Task[str] | None = None
+
+    async def settled_weights(self) -> Weights:
+        """Those that a new engine must load, once the other engines have answered an update."""
+        if self._loading:
+            await asyncio.wait([self._loading])
+        return self._weights
 
     async def wait_for_turn(self) -> None:
         self.held += 1
@@ -53,10 +61,10 @@ class Updates:
 
     async def _ask(self, weights: Weights, place: str) -> str:
         try:
-            if not (refusal := await self._questions.ask(Update(weights))):
-                self.weights = weights
+            if "" in (answers := await self._ask_all(Update(weights))):
+                self._weights = weights
                 logger.info("Serving new weights", extra={"fields": {"path": place}})
-            return refusal
+            return first_refusal(answers)
         finally:
             self._reopen()
 

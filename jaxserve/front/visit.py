@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any
 
 from jaxserve.core import limits
@@ -52,7 +52,18 @@ class Visit:
         encoding: Encoding = USUAL,
     ) -> AsyncIterator[Stream]:
         """The prompts enter all together or not at all. Leaving the block, for any reason, frees them."""
-        engine = self.engine
+        with self.open(await self.accept(prompts, params, priority, cache_salt, encoding)) as stream:
+            yield stream
+
+    async def accept(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        priority: int,
+        cache_salt: str,
+        encoding: Encoding = USUAL,
+    ) -> list[Job]:
+        engine = self._accepted_by = self.engine
         check_labels(self.request_id, priority, cache_salt)
         jobs: list[Job] = []
         for prompt in prompts:
@@ -69,8 +80,11 @@ class Visit:
             self._notes["prompt"] = str(first[:LOGGED_PROMPT])[:LOGGED_PROMPT]
         self._submitted = time.monotonic()
         await engine.updates.wait_for_turn()
-        with engine.open(jobs, self.request_id, self._observe) as stream:
-            yield stream
+        return jobs
+
+    def open(self, jobs: Sequence[Job]) -> AbstractContextManager[Stream]:
+        """What has been accepted may enter even if a drain has begun since."""
+        return self._accepted_by.open(jobs, self.request_id, self._observe)
 
     def _observe(self, sample: Sample, event: Event) -> None:
         metrics, now = self._metrics, time.monotonic()

@@ -1,7 +1,5 @@
 """Grouped-query attention over the paged pool."""
 
-from functools import partial
-
 import jax
 from flax import nnx
 from jax import Array, lax
@@ -9,14 +7,15 @@ from jax import Array, lax
 from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.layers import Blueprint, Linear, Norm, Tokens
 from jaxserve.models.rope import rotate, turns
-from jaxserve.models.sharding import POOL_AXES, partition, placement, stored_kv_heads
-from pallas_kernels.paged_attention import Pool, View, pool_shapes
+from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
+from pallas_kernels.paged_attention import Pool, Rows, View, pool_shapes
 
 
 def describe_pool(blueprint: Blueprint, pages: int, page_size: int) -> Pool:
-    spec, mesh = blueprint.spec, blueprint.mesh
+    """Of `n` stripes, the i-th has positions i, i + n, i + 2n and so on, and so an equal part of every page."""
+    spec, mesh, stripes = blueprint.spec, blueprint.mesh, blueprint.stripes
     dtype = blueprint.dtype if blueprint.kv_dtype is None else blueprint.kv_dtype
-    shapes = pool_shapes(pages, stored_kv_heads(spec, mesh), page_size, spec.head_dim, dtype)
+    shapes = pool_shapes(pages, stored_kv_heads(spec, mesh) * stripes, page_size // stripes, spec.head_dim, dtype)
     return jax.tree.map(lambda leaf: leaf.update(sharding=placement(mesh, *POOL_AXES)), shapes)
 
 
@@ -36,7 +35,7 @@ class Attention(nnx.Module):
     def __call__(self, x: Array, pool: Pool, tokens: Tokens) -> tuple[Array, Pool]:
         """`x` is `[tokens, hidden]`. Returns the output and the pool, with this batch's KV in it."""
         spec = self.blueprint.spec
-        fused = self.qkv(x).reshape(len(x), self.kv_heads, -1, spec.head_dim)
+        fused = self.blueprint.spread(self.qkv(x), "kv_heads").reshape(len(x), self.kv_heads, -1, spec.head_dim)
         with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
         queries, keys, values = with_gates[:, :, 0], fused[:, :, -2], fused[:, :, -1]
         if self.query_norm is not None and self.key_norm is not None:
@@ -48,13 +47,26 @@ class Attention(nnx.Module):
             queries, keys = rotate(queries, by), rotate(keys, by)
 
         by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
-        output, _, pool = jax.shard_map(
-            partial(self.blueprint.attend, view=View(window=self.window), scale=spec.attention_scale),
+        output, pool = jax.shard_map(
+            self._on_one_device,
             mesh=self.blueprint.mesh,
             in_specs=(by_head, by_head, by_head, by_page, partition()),
-            out_specs=(by_head, by_head, by_page),
+            out_specs=(partition(self.blueprint.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
         )(queries, keys, values, pool, tokens.rows)
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1])
         return self.out(output.reshape(len(x), -1)), pool
+
+    def _on_one_device(self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
+        """Every query meets this stripe's keys. A stripe's output then counts by its share of the softmax."""
+        blueprint, stripes = self.blueprint, self.blueprint.stripes
+        view = View(lax.axis_index(CONTEXT) if stripes > 1 else 0, stripes, self.window)
+        scale = blueprint.spec.attention_scale
+        output, log_sum_exp, pool = blueprint.attend(queries, keys, values, pool, rows, view, scale=scale)
+        if stripes == 1:
+            return output, pool
+        part = output * jax.nn.softmax(lax.all_gather(log_sum_exp, CONTEXT), axis=0)[view.offset, ..., None]
+        divided = blueprint.token_axis(len(part)) == "chunk"
+        merged = lax.psum_scatter(part, CONTEXT, tiled=True) if divided else lax.psum(part, CONTEXT)
+        return merged.astype(output.dtype), pool

@@ -47,7 +47,7 @@ class Stem(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
-        spec = blueprint.spec
+        self.blueprint, spec = blueprint, blueprint.spec
         self.attention_norm = Norm(blueprint)
         self.attention = DeltaNet(blueprint) if kind.recurrent else Attention(blueprint, kind)
         self.after_attention_norm = Norm(blueprint) if spec.after_norms else None
@@ -56,11 +56,12 @@ class Layer(nnx.Module):
         self.after_mlp_norm = Norm(blueprint) if spec.after_norms else None
 
     def __call__(self, x: Array, cache: Cache, tokens: Tokens) -> tuple[Array, Cache]:
-        y, cache = self.attention(self.attention_norm(x), cache, tokens)
-        x += y if self.after_attention_norm is None else self.after_attention_norm(y)
+        spread = self.blueprint.spread
+        y, cache = self.attention(self.attention_norm(x := spread(x)), cache, tokens)
+        x = spread(x + (y if self.after_attention_norm is None else self.after_attention_norm(y)))
         y = self.mlp_norm(x)
         y = self.mlp(y, tokens.locate()[2]) if isinstance(self.mlp, Mixture) else self.mlp(y)
-        return x + (y if self.after_mlp_norm is None else self.after_mlp_norm(y)), cache
+        return spread(x + (y if self.after_mlp_norm is None else self.after_mlp_norm(y))), cache
 
 
 class Decoder(nnx.Module):

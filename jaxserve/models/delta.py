@@ -92,6 +92,7 @@ class DeltaNet(nnx.Module):
     def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
         """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
         by_head, whole = partition("tokens", "heads"), partition()
+        spread = partial(self.blueprint.spread, axis="heads")  # but every stripe has the state, and runs the rule
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
         output, state = jax.shard_map(
             self._on_one_device,
@@ -99,8 +100,8 @@ class DeltaNet(nnx.Module):
             in_specs=(by_head, by_head, partition("heads"), whole, STATE_SPLIT, whole),
             out_specs=(by_head, STATE_SPLIT),
             check_vma=False,
-        )(self.inputs(x), self.rates(x, jnp.float32), weights, self.gain.weight[...], state, tokens)
-        return self.output(output), state
+        )(spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), weights, self.gain.weight[...], state, tokens)
+        return self.output(spread(output)), state
 
     def _on_one_device(
         self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: Tokens

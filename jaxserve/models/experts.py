@@ -16,11 +16,13 @@ from jaxserve.models.sharding import TENSOR, partition
 class Matrices(nnx.Module):
     """A `Linear` for each expert. The weight is `[experts, inputs, outputs]`, as `ragged_dot` takes it."""
 
-    def __init__(self, blueprint: Blueprint, experts: int, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, experts: dict[str, int], inputs: dict[str, int], outputs: dict[str, int]
+    ) -> None:
         stored = STORED.get(blueprint.quantization)
-        self.weight = blueprint.weight(stored, experts=experts, **inputs, **outputs)
-        self.scale = None if stored is None else blueprint.weight(jnp.float32, experts=experts, **outputs)
-        self.split = partition("experts", *inputs, *outputs), partition("experts", *outputs)
+        self.weight = blueprint.weight(stored, **experts, **inputs, **outputs)
+        self.scale = None if stored is None else blueprint.weight(jnp.float32, **experts, **outputs)
+        self.split = partition(*experts, *inputs, *outputs), partition(*experts, *outputs)
 
     @property
     def stack(self) -> Stack:
@@ -28,15 +30,19 @@ class Matrices(nnx.Module):
 
 
 class Mixture(nnx.Module):
-    """Each device has a share of every expert, laid out as in `Mlp`."""
+    """Each device has a share of every expert, laid out as in `Mlp`, or with `whole_experts` all of some.
+
+    Either way it sees every token, and one sum over the devices gives the output.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         experts, hidden = blueprint.spec.experts, {"hidden": blueprint.spec.hidden_size}
         assert experts
         self.blueprint, self.sizes = blueprint, experts
         self.router = Linear(blueprint, hidden, {"experts": experts.count}, quantized=False)
-        self.experts_up = Matrices(blueprint, experts.count, hidden, {"mlp": 2 * experts.size})
-        self.experts_down = Matrices(blueprint, experts.count, {"mlp": experts.size}, hidden)
+        across, within = ("whole_experts", "whole_mlp") if blueprint.whole_experts else ("experts", "mlp")
+        self.experts_up = Matrices(blueprint, {across: experts.count}, hidden, {within: 2 * experts.size})
+        self.experts_down = Matrices(blueprint, {across: experts.count}, {within: experts.size}, hidden)
         self.shared = Mlp(blueprint, experts.shared_size) if experts.shared_size else None
         self.shared_gate = Linear(blueprint, hidden, {"one": 1}, quantized=False) if experts.shared_size else None
 
@@ -45,12 +51,12 @@ class Mixture(nnx.Module):
         weights, chosen = lax.top_k(jax.nn.softmax(self.router(x, jnp.float32)), self.sizes.active)
         if self.sizes.normalized:
             weights /= weights.sum(axis=-1, keepdims=True)
-        up, down, whole = self.experts_up, self.experts_down, partition()
+        up, down, by_token = self.experts_up, self.experts_down, partition(self.blueprint.token_axis(len(x)))
         y = jax.shard_map(
             self._on_one_device,
             mesh=self.blueprint.mesh,
-            in_specs=(whole, whole, whole, up.split, down.split),
-            out_specs=whole,
+            in_specs=(by_token, by_token, by_token, up.split, down.split),
+            out_specs=by_token,
             check_vma=False,
         )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.stack, down.stack)
         if self.shared is not None and self.shared_gate is not None:
@@ -58,10 +64,14 @@ class Mixture(nnx.Module):
         return y
 
     def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Stack, down: Stack) -> Array:
+        own, usual = len(up[0]), chosen.size // self.sizes.count
+        if self.blueprint.whole_experts:  # another device's experts sort last, with the padding, and give zeros
+            chosen -= lax.axis_index(TENSOR) * own
+            chosen = jnp.where(chosen < 0, own, chosen)
         order = jnp.argsort(chosen.ravel())
-        sizes = (chosen.ravel() == jnp.arange(self.sizes.count)[:, None]).sum(axis=1)
+        sizes = (chosen.ravel() == jnp.arange(own)[:, None]).sum(axis=1)
         on_tpu = self.blueprint.attention == "tpu" or self.blueprint.device.platform == "tpu"
-        multiply = partial(grouped_matmul, sizes=sizes, method=self.blueprint.method(), on_tpu=on_tpu)
+        multiply = partial(grouped_matmul, sizes=sizes, usual=usual, method=self.blueprint.method(), on_tpu=on_tpu)
         y = multiply(x[order // self.sizes.active], up)
         y = multiply(activate(y, self.blueprint.spec.activation, gated=True), down)
         by_token = y[jnp.argsort(order)].reshape(*chosen.shape, -1)

@@ -11,8 +11,8 @@ type Stack = tuple[Array, Array | None]  # weights `[groups, inputs, outputs]`, 
 TILES = 8, 256  # the fewest and the most lines in a turn of the loop
 
 
-def grouped_matmul(x: Array, stack: Stack, *, sizes: Array, method: Method, on_tpu: bool) -> Array:
-    """`[lines, inputs]`, in runs of `sizes`, to `[lines, outputs]`. Lines past the last run give zeros.
+def grouped_matmul(x: Array, stack: Stack, *, sizes: Array, usual: int, method: Method, on_tpu: bool) -> Array:
+    """`[lines, inputs]`, in runs of `sizes` near `usual`, to `[lines, outputs]`. Lines past the last run give zeros.
 
     Only on a TPU is `ragged_dot` really grouped. Elsewhere XLA multiplies every line by every matrix.
     """
@@ -21,8 +21,7 @@ def grouped_matmul(x: Array, stack: Stack, *, sizes: Array, method: Method, on_t
         y = lax.ragged_dot(x, weights, sizes)
         return jnp.where((jnp.arange(len(x)) < sizes.sum())[:, None], y, 0)
 
-    usual = 1 << (len(x) // len(sizes)).bit_length()  # of a run, with some to spare
-    tile = 2 * TILES[0] if method.invariant else min(max(usual, TILES[0]), TILES[1])
+    tile = 2 * TILES[0] if method.invariant else min(max(1 << usual.bit_length(), TILES[0]), TILES[1])
     tiles, starts, padded = -(-sizes // tile), jnp.cumsum(sizes) - sizes, jnp.pad(x, ((0, tile), (0, 0)))
 
     def turn(number: Array, y: Array) -> Array:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxserve.core.layout import Layout, lay_out
 from jaxserve.core.model_spec import ModelSpec, Scheme
 from jaxserve.models.matmul import STORED, Method, matmul
-from jaxserve.models.sharding import TENSOR, placement, stored_kv_heads
+from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
 from pallas_kernels.paged_attention import Rows, Sizes, paged_attention
 from pallas_kernels.paged_attention.layout import expand
 
@@ -44,6 +44,22 @@ class Blueprint:
     delta: str = "xla"  # the recurrent layers' kernel
     drafts: int = 0  # the most in a row
     borrowed_table: int | None = None  # of a draft model
+    whole_experts: bool = False  # whether a device has some of the experts, and not a slice of each
+    undivided: int = 0  # every stripe computes all of a step up to so many tokens, and a share of a larger one
+
+    @property
+    def stripes(self) -> int:
+        return int(self.mesh.shape[CONTEXT])
+
+    def token_axis(self, tokens: int) -> str:
+        return "chunk" if tokens > self.undivided and self.stripes > 1 else "tokens"
+
+    def spread(self, x: Array, axis: str = "hidden") -> Array:
+        """Pin `[tokens, axis]` to each stripe's share of the tokens, or XLA may have every stripe compute them all."""
+        if (tokens := self.token_axis(len(x))) == "tokens":
+            return x
+        pinned: Array = lax.with_sharding_constraint(x, placement(self.mesh, tokens, axis))
+        return pinned
 
     @property
     def layout(self) -> Layout:

@@ -1,6 +1,5 @@
-"""Tensor parallelism: one table from an array's named axes to the mesh."""
+"""Tensor, context and expert parallelism: one table from an array's named axes to the mesh."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.splits import Split
 
-TENSOR = "tensor"
-RULES: dict[str, str | None] = {
+CONTEXT, TENSOR = "context", "tensor"
+RULES: dict[str, str | tuple[str, ...] | None] = {
     "heads": TENSOR,
     "kv_heads": TENSOR,
     "mlp": TENSOR,
     "vocab": TENSOR,
+    "whole_experts": TENSOR,
+    "striped_heads": (TENSOR, CONTEXT),  # a pool has each KV head once for each stripe
+    "chunk": CONTEXT,  # the tokens of a step that is large enough to divide
     "hidden": None,
+    "whole_mlp": None,
     "head_dim": None,
     "tokens": None,
     "positions": None,
@@ -29,7 +32,7 @@ RULES: dict[str, str | None] = {
     "key_dim": None,
     "one": None,
 }
-POOL_AXES = "pages", "kv_heads"  # the leading ones of each of a pool's arrays
+POOL_AXES = "pages", "striped_heads"  # the leading ones of each of a pool's arrays
 
 
 def partition(*axes: str) -> PartitionSpec:
@@ -46,34 +49,14 @@ def stored_kv_heads(spec: ModelSpec, mesh: Mesh) -> int:
     return max(spec.kv_heads, mesh.shape[TENSOR])
 
 
-def _divided(spec: ModelSpec) -> dict[str, int]:
-    """The sizes that the devices must divide, besides the heads', as an error names them."""
-    sizes = {"an MLP of {}": spec.mlp_size} if not all(kind.sparse for kind in spec.kinds) else {}
-    if spec.experts:
-        sizes |= {"experts of {}": spec.experts.size, "a shared expert of {}": spec.experts.shared_size}
-    if spec.delta:
-        sizes["{} linear key heads"] = spec.delta.key_heads
-    return {name.format(size): size for name, size in sizes.items() if size}
+def make_mesh(devices: Sequence[jax.Device], split: Split = Split()) -> Mesh:  # noqa: B008 - a tuple
+    """Tensor parallelism talks most, so it gets neighbouring devices."""
+    return Mesh(np.array(devices[: split.devices]).reshape(split.context, split.tensor), (CONTEXT, TENSOR))
 
 
-def possible_splits(spec: ModelSpec) -> list[int]:
-    most = math.gcd(spec.heads, *_divided(spec).values())
-    divisors = (size for size in range(1, most + 1) if most % size == 0)
-    return [size for size in divisors if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
-
-
-def make_mesh(spec: ModelSpec, devices: Sequence[jax.Device], size: int | None) -> Mesh:
-    splits = possible_splits(spec)
-    if size is None:
-        size = 1 if devices[0].platform == "cpu" else max(split for split in splits if split <= len(devices))
-    if size not in splits:
-        raise InvalidArgument(
-            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and "
-            f"{' and '.join(_divided(spec))}; use one of {', '.join(map(str, splits))}"
-        )
-    if size > len(devices):
-        raise InvalidArgument(f"--tensor-parallel-size {size} needs that many devices, and JAX sees {len(devices)}")
-    return Mesh(np.array(devices[:size]), (TENSOR,))
+def put(values: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """This host copies the shards of its own devices, and talks to no other."""
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: np.ascontiguousarray(values[index]))
 
 
 def total_bytes(tree: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from hashlib import sha256
 from typing import NamedTuple
 
 import jax
@@ -17,8 +18,10 @@ from jaxserve.models.checkpoint import EMBEDDING, HEAD, Name, Published, RandomW
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.quantize import Stored
-from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
 from jaxserve.models.tensors import from_safetensors
+
+SAMPLED = 4096  # of a tensor's values, for its digest
 
 
 class Target(NamedTuple):
@@ -76,20 +79,23 @@ def check_weights(targets: Sequence[Target], source: Source) -> None:
         source.check(target.name, target.shape)
 
 
-def load_weights(targets: Sequence[Target], source: Source) -> None:
-    """Each tensor replaces the one before it, so the devices never hold two models."""
+def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
+    """Each tensor replaces the one before it, so the devices never hold two models. Returns a digest of each."""
+    digests = {}
     for name, shape, order, param, scale in progress(targets, "Loading weights"):
         stored: Stored = source.read(name, shape).to(param.get_value().dtype)
+        digests[name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
         if order is not None:
             stored = jax.tree.map(lambda part: part.take(order, int(name.has_experts)), stored)  # noqa: B023
         _put(param, stored.values.swapaxes(1, 2) if name.has_experts else stored.values)
         if scale is not None:
             _put(scale, np.asarray(stored.scale))
+    return digests
 
 
 def _put(param: nnx.Param, values: np.ndarray) -> None:
     # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
-    param.set_value(jax.device_put(np.ascontiguousarray(values), param.get_value().sharding).block_until_ready())
+    param.set_value(put(values, param.get_value().sharding).block_until_ready())
 
 
 def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndarray | None]:
@@ -106,7 +112,7 @@ def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndar
         parts = count // 2, count // 2
     elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
         parts = *spec.delta.widths, count - sum(spec.delta.widths)
-    if devices == 1 or len(parts) == 1:
+    if devices == 1 or len(parts) == 1 or (name.has_experts and blueprint.whole_experts):
         return count, None
     shares = [part.reshape(devices, len(part) // devices) for part in np.split(np.arange(count), np.cumsum(parts)[:-1])]
     return count, np.concatenate(shares, axis=1).ravel()

@@ -1,6 +1,7 @@
 """How a client reaches a server: its address, its key and TLS."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -36,11 +37,11 @@ class Connection:
         secure = tls or any(path is not None for path in files)
         self._credentials = grpc.ssl_channel_credentials(*map(_pem, files)) if secure else None
 
-    def open(self, api: Any = grpc) -> Any:
+    def open(self, api: Any = grpc, more_options: Iterable[tuple[str, Any]] = ()) -> Any:
         """A channel of `grpc` or of `grpc.aio`. Each call on it needs `metadata`."""
         if self._credentials:
-            return api.secure_channel(self.address, self._credentials, _OPTIONS)
-        return api.insecure_channel(self.address, _OPTIONS)
+            return api.secure_channel(self.address, self._credentials, [*_OPTIONS, *more_options])
+        return api.insecure_channel(self.address, [*_OPTIONS, *more_options])
 
 
 def _pem(path: str | None) -> bytes | None:

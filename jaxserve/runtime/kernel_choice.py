@@ -15,10 +15,10 @@ from jax.typing import DTypeLike
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from jaxserve.models.sharding import CONTEXT, TENSOR, stored_kv_heads
 from pallas_kernels import gated_delta
 from pallas_kernels.gated_delta import samples as delta_samples
-from pallas_kernels.paged_attention import unsupported
+from pallas_kernels.paged_attention import View, unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,10 @@ def choose_kernel(
     elif backend == "gpu-interpret" and mesh.size > 1:
         reason = "runs on one device only"  # the interpreter's devices do not wait for one another
     else:
-        group = spec.heads // stored_kv_heads(spec, mesh)
-        reason = unsupported(backend, group, spec.head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype)
+        group, cells = spec.heads // stored_kv_heads(spec, mesh), page_size // mesh.shape[CONTEXT]
+        reason = unsupported(backend, group, spec.head_dim, cells, dtype, invariant, kv_dtype=kv_dtype)
+        if reason and cells < page_size:
+            reason += f" (each stripe has {cells} of a page's {page_size} tokens)"
     if reason is None:
         return backend
     if asked != "auto":
@@ -78,7 +80,8 @@ def choose_delta_kernel(asked: str, attention: str, spec: ModelSpec, dtype: DTyp
 
 def check_kernel(blueprint: Blueprint, page_size: int) -> None:
     """Compare the kernel with the XLA version, at the shape that each device will see."""
-    shape: dict[str, Any] = blueprint.head_shape | {"page_size": page_size}
+    last_stripe = View(blueprint.stripes - 1, blueprint.stripes)
+    shape: dict[str, Any] = blueprint.head_shape | {"page_size": page_size, "view": last_stripe}
 
     def difference(found: Any, expected: Any) -> float:
         sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
@@ -23,6 +24,7 @@ from jaxserve import core, models, runtime
 from jaxserve.core.errors import brief
 from jaxserve.core.storage import filesystem, read_whole, write_whole
 from jaxserve.runtime import compile_cache
+from jaxserve.runtime.hosts import gather
 from jaxserve.runtime.processor import processor_flags
 
 logger = logging.getLogger(__name__)
@@ -33,16 +35,12 @@ SOURCES = [Path(package.__path__[0]) for package in (core, models, runtime, pall
 def kept[K](settings: object, mesh: Mesh, build: Callable[[], dict[K, Compiled]]) -> dict[K, Compiled]:
     """What `build` gives, from the cache if it can be. It must depend on nothing but the `repr` of `settings`."""
     folder, devices = jax.config.jax_compilation_cache_dir, list(mesh.devices.flat)
-    if not folder:
+    path = folder and f"{folder}/programs-{_fingerprint(settings, devices)}"
+    programs: dict[K, Compiled] | None = _load(path, devices) if path else None
+    if all(gather(bool(programs), mesh)) and programs:  # GPU hosts compile together, or wait for one another
+        return programs
+    if not path:
         return build()
-    path = f"{folder}/programs-{_fingerprint(settings, devices)}"
-    try:
-        if filesystem(path).exists(path):
-            parts = pickle.loads(read_whole(path))
-            load = partial(deserialize_and_load, backend=devices[0].client, execution_devices=devices)
-            return {key: load(*part) for key, part in parts.items()}
-    except Exception as error:
-        logger.warning("Compiling again, since %s is unreadable: %s", path, brief(error))
     # A CPU program that came from JAX's cache is saved without its code, and fails only when it is run.
     with compile_cache.left_out():
         programs = build()
@@ -53,9 +51,20 @@ def kept[K](settings: object, mesh: Mesh, build: Callable[[], dict[K, Compiled]]
     return programs
 
 
+def _load(path: str, devices: list[jax.Device]) -> dict[Any, Compiled] | None:
+    try:
+        if filesystem(path).exists(path):
+            load = partial(deserialize_and_load, backend=devices[0].client, execution_devices=devices)
+            return {key: load(*part) for key, part in pickle.loads(read_whole(path)).items()}
+    except Exception as error:
+        logger.warning("Compiling again, since %s is unreadable: %s", path, brief(error))
+    return None
+
+
 def _fingerprint(settings: object, devices: list[jax.Device]) -> str:
     facts = [
         settings,
+        jax.process_index(),
         [version(name) for name in ("jax", "jaxlib", "flax", "numpy")],
         jax.config.values,
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jaxserve.core.messages import Weights
-from jaxserve.core.plan import Plan, Result
+from jaxserve.core.plan import Place, Plan, Result
 from jaxserve.models.weights import list_targets, load_weights
-from jaxserve.runtime import compile_cache
+from jaxserve.runtime import compile_cache, pieces
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.drafters import Drafter, DraftModel, Ngrams
+from jaxserve.runtime.hosts import together
 from jaxserve.runtime.programs import SCORE_TILE, Key
 from jaxserve.runtime.results import read_results
 from jaxserve.runtime.sampling import Choice
@@ -31,6 +32,7 @@ class Runner:
         programs, self._compiled = target.programs, target.compiled
         self._shapes, self._vocab_size = programs.shapes, programs.vocab_size
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
+        self._identity = pieces.identify(self._stacks)
         self.wake_up()
         self._warm_up(programs.samplers)
         self._compilations_at_warmup = compile_cache.compilations()
@@ -45,14 +47,25 @@ class Runner:
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         blueprint = self.target.programs.blueprint
-        targets, source = accept_update(new, list_targets(self.target.model, blueprint), blueprint)
+        with together(blueprint.mesh):
+            targets, source = accept_update(new, list_targets(self.target.model, blueprint), blueprint)
 
         def load() -> None:
             self.target.drop_weight_lists()
-            load_weights(targets, source)
+            self.target.digests |= load_weights(targets, source)
             self.target.list_weights()
+            self._identity = pieces.identify(self._stacks)
 
         return load
+
+    def identity(self) -> dict[str, str]:
+        return self._identity
+
+    def read(self, place: Place) -> bytes:
+        return pieces.read_piece(self._stacks, place)
+
+    def write(self, place: Place, data: bytes) -> bool:
+        return pieces.write_piece(self._stacks, place, data)
 
     def sleep(self) -> None:
         for stack in self._stacks:
@@ -62,9 +75,12 @@ class Runner:
         for stack in self._stacks:
             stack.wake_up()
 
-    def forward(self, plan: Plan, tokens: int = 0) -> None:
+    def copy(self, plan: Plan) -> None:
         for stack in self._stacks:
             stack.copy(plan)
+
+    def forward(self, plan: Plan, tokens: int = 0) -> None:
+        self.copy(plan)
         for bind in plan.binds:
             values = fill_slot(bind, self._shapes, self._vocab_size)
             self.slots = self._compiled[Key("bind")](self.slots, np.int32(bind.slot), values)

@@ -15,8 +15,9 @@ from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.layers import Blueprint
-from jaxserve.models.sharding import total_bytes
+from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.caches import cache_kinds, one_page, one_state
+from jaxserve.runtime.hosts import gather
 from jaxserve.runtime.programs import SCORE_TILE
 
 logger = logging.getLogger(__name__)
@@ -30,11 +31,13 @@ class Memory(NamedTuple):
 
 
 def measure_memory(blueprint: Blueprint) -> Memory:
+    """The least of any host, so that they all choose the same shapes."""
     stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
+    own = Memory(free_host_memory() // len(stats), None)
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
-        return Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
-    return Memory(free_host_memory() // len(stats), None)
+        own = Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
+    return Memory(*min(gather(own, blueprint.mesh), key=lambda memory: memory[0]))
 
 
 def free_host_memory() -> int:
@@ -145,9 +148,11 @@ def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
     """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
     spec, entries = blueprint.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
     slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * entries)
-    experts = spec.experts.active * (spec.experts.size + spec.hidden_size * blueprint.mesh.size) if spec.experts else 0
+    split, experts = blueprint.mesh.shape[TENSOR], 0
+    if spec.experts:
+        experts = spec.experts.active * (spec.experts.size * split**blueprint.whole_experts + spec.hidden_size * split)
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
-    activations = shapes.budget * 4 * (4 * widest // blueprint.mesh.size + 16 * spec.hidden_size)
+    activations = shapes.budget * 4 * (4 * widest // split + 16 * spec.hidden_size)
     logits = max(shapes.picks, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.core.plan import Plan
+from jaxserve.models.checkpoint import Name
 from jaxserve.models.decoder import Cache, Decoder
 from jaxserve.models.sharding import shardings
 from jaxserve.runtime.programs import Key, Programs
@@ -18,13 +19,13 @@ from jaxserve.runtime.swap import Places
 class Stack:
     """It starts asleep, because a GPU's autotuner needs free memory: all compiling comes before any pool."""
 
-    def __init__(self, model: Decoder, programs: Programs) -> None:
-        self.model, self.programs = model, programs
+    def __init__(self, model: Decoder, programs: Programs, digests: dict[Name, str]) -> None:
+        self.model, self.programs, self.digests = model, programs, digests
         self.list_weights()
         self.compiled = programs.compile()
         self.caches: list[Cache] = []
         self._empty_caches = zeros(programs.caches)
-        self._places = [Places(kind, variant, self.compiled) for variant, kind in enumerate(programs.kinds)]
+        self.places = [Places(kind, variant, self.compiled) for variant, kind in enumerate(programs.kinds)]
 
     def list_weights(self) -> None:
         layers, self.stem = self.model.layers, jax.tree.leaves(self.model.stem)
@@ -40,18 +41,18 @@ class Stack:
         for array in jax.tree.leaves(jax.block_until_ready(self.caches)):
             array.delete()
         self.caches = []
-        for places in self._places:
+        for places in self.places:
             places.clear()
 
     def wake_up(self) -> None:
         self.caches = self.caches or jax.block_until_ready(self._empty_caches())
 
     def warm_up_copies(self) -> None:
-        for places in self._places:
+        for places in self.places:
             places.warm_up(self.caches)
 
     def copy(self, plan: Plan) -> None:
-        for places, copies in zip(self._places, (plan.copies, plan.state_copies), strict=True):
+        for places, copies in zip(self.places, (plan.copies, plan.state_copies), strict=True):
             places.copy(self.caches, copies)
 
     def forward(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:

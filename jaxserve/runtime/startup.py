@@ -15,18 +15,21 @@ from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.model_spec import LayerType, ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
+from jaxserve.core.splits import choose_split, tensor_sizes
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED
-from jaxserve.models.sharding import make_mesh, possible_splits, total_bytes
+from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.models.weights import check_weights, list_targets, load_weights, open_source
 from jaxserve.runtime import compile_cache
+from jaxserve.runtime.hosts import check_alike, together
 from jaxserve.runtime.invariance import keep_agreeing_programs
 from jaxserve.runtime.kernel_choice import check_delta_kernel, check_kernel, choose_delta_kernel, choose_kernel
+from jaxserve.runtime.pieces import digest
 from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.sizing import bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.stack import Stack
 from jaxserve.runtime.tile_file import saved_sizes
 
@@ -37,10 +40,16 @@ def choose_blueprint(
     options: Options, spec: ModelSpec, devices: Sequence[jax.Device] | None = None
 ) -> tuple[Blueprint, Options]:
     """How the model runs on this machine, and the options with this machine's defaults."""
-    split = options.tensor_parallel_size or (devices and len(devices)) or None
-    devices = devices or _devices()
-    options = defaults_here(options, devices[0].platform)
-    blueprint = _on_mesh(options, spec, make_mesh(spec, devices, split))
+    chosen, devices = bool(devices), devices or _devices()
+    hosts, platform = len({device.process_index for device in devices}), devices[0].platform
+    if platform == "cpu" and hosts == 1 and not chosen:  # its devices are one processor, so none is used unasked
+        options = replace(options, tensor_parallel_size=options.tensor_parallel_size or 1)
+    split = choose_split(
+        spec, options, len(devices), all_of_them=hosts > 1 or (chosen and not options.tensor_parallel_size)
+    )
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
+    options = defaults_here(options, platform)
+    blueprint = _on_mesh(options, spec, make_mesh(devices, split))
     size, kind, dtype = blueprint.mesh.size, devices[0].device_kind, blueprint.dtype
     logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, blueprint.attention)
     if {blueprint.quantization, options.kv_cache_dtype} != {"none", "auto"}:
@@ -50,19 +59,29 @@ def choose_blueprint(
 
 
 def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
-    assert options.page_size
+    assert options.page_size and options.max_num_seqs and options.max_num_batched_tokens
     dtype, invariant, kv_dtype = jnp.dtype(options.dtype), options.batch_invariant, STORED.get(options.kv_cache_dtype)
     attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, invariant, kv_dtype)
-    scheme = spec.quantization if options.quantization == "auto" else options.quantization
-    delta = choose_delta_kernel(options.attention, attention, spec, dtype)
-    return Blueprint(spec, mesh, dtype, attention, invariant, (), scheme, kv_dtype, delta, most_drafts(options))
+    return Blueprint(
+        spec,
+        mesh,
+        dtype,
+        attention,
+        invariant,
+        quantization=spec.quantization if options.quantization == "auto" else options.quantization,
+        kv_dtype=kv_dtype,
+        delta=choose_delta_kernel(options.attention, attention, spec, dtype),
+        drafts=most_drafts(options),
+        whole_experts=options.expert_parallel,
+        undivided=min(options.max_num_seqs, options.max_num_batched_tokens // 2),  # steps that may be all decodes
+    )
 
 
-def _draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
+def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
     """It reads through the target's widest page table, and so sees no further back than that."""
-    if target.mesh.size not in (splits := possible_splits(spec)):
-        remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, splits))}"
-        raise InvalidArgument(f"the draft model cannot be split over the target's {target.mesh.size} devices; {remedy}")
+    if (size := target.mesh.shape[TENSOR]) not in (sizes := tensor_sizes(spec, options.expert_parallel)):
+        remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, sizes))}"
+        raise InvalidArgument(f"the draft model cannot be split over the target's {size} devices; {remedy}")
     windows = target.layout.windows
     if widest := max(windows, key=lambda window: window or math.inf):
         windowed: tuple[LayerType, ...] = ("sliding_attention",)
@@ -83,14 +102,22 @@ class _Opened:
 
     def check_kernels(self, page_size: int) -> None:
         if self.blueprint.attention == self.blueprint.device.platform:
-            check_kernel(self.blueprint, page_size)
+            check_kernel(self.blueprint, page_size // self.blueprint.stripes)
         if self.blueprint.delta == self.blueprint.device.platform:
             check_delta_kernel(self.blueprint)
 
     def load(self, shapes: Shapes, start: Start) -> Stack:
-        load_weights(self._targets, self._source)
-        processed = start.options.logprobs_mode != "raw_logprobs"
-        return Stack(self.model, Programs(self.blueprint, shapes, start.vocab_size, processed_logprobs=processed))
+        digests, processed = load_weights(self._targets, self._source), start.options.logprobs_mode != "raw_logprobs"
+        programs = Programs(self.blueprint, shapes, start.vocab_size, processed_logprobs=processed)
+        if self.blueprint.mesh.is_multi_process:
+            check_alike({"the weights": digest(digests)})
+        return Stack(self.model, programs, digests)
+
+
+def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: Memory) -> Shapes:
+    """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
+    shapes = choose_shapes(options, blueprints[0], sum(sizes), memory, *blueprints[1:])
+    return replace(shapes, knee=KNEES[blueprints[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
@@ -98,16 +125,19 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     attention, platform = blueprint.attention, blueprint.device.platform
     for warning in idle_options(options):
         logger.warning(warning)
-    compile_cache.use_cache(options.compilation_cache_dir)
-
-    opened = [_Opened(blueprint, start.weights, options)]
-    if start.draft:
-        opened.append(_Opened(_draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
-    sizes, (blueprint, *draft) = [bytes_per_device(one.model) for one in opened], [one.blueprint for one in opened]
-    shapes = choose_shapes(options, blueprint, sum(sizes), measure_memory(blueprint), *draft)
-    shapes = replace(shapes, knee=KNEES[platform], draft_cost=sum(sizes[1:]) / sizes[0])
-    for one in opened:
-        one.check_kernels(shapes.page_size)
+    with together(blueprint.mesh):
+        compile_cache.use_cache(options.compilation_cache_dir)
+        opened = [_Opened(blueprint, start.weights, options)]
+        if start.draft:
+            opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
+    blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
+    if blueprint.mesh.is_multi_process:
+        facts = "spec", "dtype", "attention", "delta", "sizes"
+        check_alike({f"the models' {name}": digest([getattr(one, name) for one in blueprints]) for name in facts})
+    with together(blueprint.mesh):
+        shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)
+        for one in opened:
+            one.check_kernels(shapes.page_size)
     try:
         stacks = [one.load(shapes, start) for one in opened]
         runner = Runner(*stacks)

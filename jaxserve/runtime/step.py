@@ -95,12 +95,14 @@ def run_layers(
     places: Sequence[Place],
     tokens: int,
 ) -> tuple[list[Cache], Array]:
-    most, x, caches = min(tokens, len(tables[0])), hidden[:tokens], list(caches)
+    blueprint, most, caches = layers[0].blueprint, min(tokens, len(tables[0])), list(caches)
+    spare = -tokens % blueprint.stripes if blueprint.token_axis(tokens) == "chunk" else 0  # for equal shares
+    x, positions = jnp.pad(hidden[:tokens], ((0, spare), (0, 0))), jnp.pad(step.token_position[:tokens], (0, spare))
     for layer, (cache, table) in zip(layers, places, strict=True):
         rows = Rows(step.count[:most], step.start[:most], step.slot[:most], tables[table])
-        where = Tokens(rows, step.advance[:most], step.drafts[:most], step.token_position[:tokens])
+        where = Tokens(rows, step.advance[:most], step.drafts[:most], positions)
         x, caches[cache] = _run_layer(layer, x, caches[cache], where)
-    return caches, hidden.at[:tokens].set(x)
+    return caches, hidden.at[:tokens].set(x[:tokens])
 
 
 _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use

@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 from jax.stages import Compiled
 
 from jaxserve.core.plan import Copy
 from jaxserve.models.decoder import Cache
-from jaxserve.models.sharding import shardings
+from jaxserve.models.sharding import put, shardings
 from jaxserve.runtime.caches import Kind
 from jaxserve.runtime.programs import Key
 
@@ -38,10 +39,22 @@ class Places:
                 self._make_room(size)
                 caches[own] = self._export(caches[own], tile) if out else self._import(caches[own], tile)
 
+    def read(self, place: int) -> Cache:
+        """As NumPy arrays. It waits for the copy, and for the shards of any other host."""
+        item = self._places[place]
+        if jax.tree.leaves(item)[0].is_fully_addressable:
+            return jax.tree.map(np.asarray, item)
+        return process_allgather(jax.device_put(item, self._on_device), tiled=True)
+
+    def write(self, place: int, item: Cache) -> None:
+        self._places[place] = jax.tree.map(put, item, self._on_host)
+
     def warm_up(self, caches: list[Cache]) -> None:
         for place in {0, max(self._kind.places - 1, 0)}:
             for size in self._kind.tiles:
                 self.copy(caches, [Copy(0, place, out=True)] * size + [Copy(0, place, out=False)] * size)
+        if self._kind.places > self._kind.device_places:
+            self.write(last := self._kind.places - 1, self.read(last))
 
     def clear(self) -> None:
         self._places.clear()

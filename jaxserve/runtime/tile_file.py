@@ -57,4 +57,5 @@ def save_sizes(path: Path, blueprint: Blueprint, options: Options) -> None:
 def _key(blueprint: Blueprint, options: Options) -> str:
     heads = "{heads}/{kv_heads} heads of {head_dim}".format(**blueprint.head_shape)
     kernel = f"{blueprint.attention} attention in {jnp.dtype(blueprint.dtype)}"
-    return f"{blueprint.device.device_kind}, {kernel}, {heads}, pages of {options.page_size}"
+    cells = (options.page_size or 0) // blueprint.stripes
+    return f"{blueprint.device.device_kind}, {kernel}, {heads}, pages of {cells}"

@@ -28,13 +28,13 @@ class Memory:
     def clear(self) -> None:
         shapes = self._shapes
         self.host, self.states = HostTier(shapes.host_pages), States(shapes)
-        self.pool = PagePool(shapes.pages, self.host.spill if shapes.host_pages else None)
+        self.pool = PagePool(shapes.pages, self.host.spill if shapes.host_pages and shapes.swaps else None)
 
     def _keyed(self, tokens: int) -> int:
         """How many pages of so many tokens others may share."""
         return tokens // self._shapes.page_size if self._caching else 0
 
-    def _entries(self, cursor: int, end: int) -> list[Entry]:
+    def entries(self, cursor: int, end: int) -> list[Entry]:
         """Those that are held at `cursor` and have tokens before `end`, in order of position."""
         spans = self._shapes.spans(cursor, end)
         indices = range(min(span.start for span in spans), self._shapes.pages_for(end))
@@ -43,9 +43,9 @@ class Memory:
     # Admission
 
     def take_hit(self, request: Request) -> Hit:
-        cursor, shared = self._longest_start(request)
+        cursor, shared = self.longest_start(request)
         hit, keyed = Hit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
-        for entry in self._entries(cursor, cursor):
+        for entry in self.entries(cursor, cursor):
             key = _key(request, entry) if entry[1] < keyed else b""
             if (page := self.pool.take_cached(key)) is not None:
                 hit.pages[entry] = page
@@ -56,10 +56,10 @@ class Memory:
                 hit.places[entry] = self.host.pool.hold(request.snapshot.places[entry])
         return hit
 
-    def _longest_start(self, request: Request) -> tuple[int, int]:
+    def longest_start(self, request: Request) -> tuple[int, int]:
         """The `cursor` and `shared` of a `Hit`. A table with a window needs only its last pages to be there."""
         size, snapshot, keyed = self._shapes.page_size, request.snapshot, self._keyed(request.reusable)
-        saved = snapshot.lease.computed if snapshot else 0
+        saved = snapshot.source.computed if snapshot else 0
 
         def kept(entry: Entry) -> bool:
             if snapshot and entry[1] < saved // size and entry in snapshot.places:
@@ -76,7 +76,10 @@ class Memory:
                 shared, cursor = end, end if self.states.allow(request.keys[index]) else cursor
             elif any(at and window is None for at, window in zip(unbroken_from, windows, strict=True)):
                 break
-        return max(cursor, saved if snapshot and snapshot.whole else 0), shared
+        if snapshot and (snapshot.state is not None or not self._shapes.recurrent):
+            whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
+            cursor = max(cursor, saved * whole)
+        return cursor, shared
 
     def let_go(self, hit: Hit) -> None:
         self.pool.release(list(hit.pages.values()))
@@ -103,7 +106,7 @@ class Memory:
             if entry[1] < self._keyed(cursor):
                 self.pool.publish(pages[entry], _key(request, entry))
         self.host.pool.release(list(hit.places.values()))
-        if snapshot and snapshot.state is not None and snapshot.lease.computed == cursor:
+        if snapshot and snapshot.state is not None and snapshot.source.computed == cursor:
             self.states.swap_in(slot, snapshot.state)
         elif cursor >= self._shapes.page_size:
             self.states.restore(slot, request.keys[cursor // self._shapes.page_size - 1])
@@ -111,7 +114,7 @@ class Memory:
 
         filled, count = range(self._shapes.pages_for(cursor)), len(self._shapes.windows)
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
-        lease = Lease(request, slot, tables, cursor, resumed=snapshot is not None, kept_from=cursor, reach=reach)
+        lease = Lease(request, slot, tables, cursor, request.cached_tokens is not None, kept_from=cursor, reach=reach)
         if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
             lease.stops = tuple(sorted({stop for stop in (hit.shared, last) if stop > cursor}))
@@ -146,15 +149,13 @@ class Memory:
     def take_snapshot(self, victim: Lease, cursor: int) -> None:
         """Copy a victim's pages up to `cursor`. The copy follows the row in flight, so it has that row's KV too."""
         request, confirmed = victim.request, self._keyed(victim.computed)
-        entries = self._entries(victim.kept_from, cursor)
+        entries = self.entries(victim.kept_from, cursor)
         places = self.host.store(
             (victim.tables[table][index], _key(request, (table, index)) if index < confirmed else None)
-            for table, index in entries
+            for table, index in (entries if self._shapes.swaps else ())
         )
-        whole = len(places) == len(entries)
-        state = self.states.swap_out(victim.slot) if whole and cursor else None
-        whole &= state is not None or not self._shapes.recurrent
-        request.snapshot = Snapshot(victim, dict(zip(entries, places, strict=False)), state, whole)
+        state = self.states.swap_out(victim.slot) if len(places) == len(entries) and cursor else None
+        request.snapshot = Snapshot(victim, dict(zip(entries, places, strict=False)), state)
 
     def drop_snapshot(self, request: Request) -> None:
         if snapshot := request.snapshot:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jaxserve.core.messages import Ending, RequestSpec
 from jaxserve.core.outputs import Logprob
@@ -37,7 +37,8 @@ class Request:
         self.tokens = [*spec.prompt, *spec.output]  # append-only
         self.keys = PageKeys(self.tokens, page_size, spec.salt)
         self.lease: Lease | None = None
-        self.snapshot: Snapshot | None = None  # while it waits after a preemption
+        self.snapshot: Snapshot | None = None  # while it waits after a preemption or a handoff
+        self.sent_from = len(self.tokens)  # the first page that came from another engine
         self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # and the time of that
@@ -92,13 +93,16 @@ class Lease:
         return [page for level in zip_longest(*self.tables, fillvalue=NO_PAGE) for page in level if page != NO_PAGE]
 
 
-class Snapshot(NamedTuple):
-    """What the host had room for of a victim: its leading pages, of which there may be none, and its state."""
+class Extent(Protocol):
+    computed: int
 
-    lease: Lease  # its `computed` is read on resuming, when the row that was in flight has been committed
+
+class Snapshot(NamedTuple):
+    """What the host has of a victim or a handoff: some pages, of which there may be none, and perhaps its state."""
+
+    source: Extent  # a victim's `computed` is read on resuming, when the row that was in flight has been committed
     places: dict[Entry, int]
     state: int | None
-    whole: bool
 
 
 # A lease, the furthest that its cursor can be after the plan in flight, and how many tokens it wants computed there.

@@ -18,6 +18,7 @@ from jaxserve.core.steps import Step, Work
 from jaxserve.scheduler import record
 from jaxserve.scheduler.drafts import Drafts
 from jaxserve.scheduler.memory import Memory
+from jaxserve.scheduler.parcels import Parcels
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.request import Demand, Lease, Request
 from jaxserve.scheduler.states import Checkpoint
@@ -41,6 +42,7 @@ class Scheduler:
     def __init__(self, shapes: Shapes, options: Options) -> None:
         self.shapes = shapes
         self.memory = Memory(shapes, prefix_caching=options.prefix_caching)
+        self.parcels = Parcels(self.memory, shapes)
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting: list[Request] = []  # best rank first
@@ -82,6 +84,7 @@ class Scheduler:
         if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.limit <= self.shapes.context):
             raise ValueError(f"request {spec.id} does not fit the context")
         request = self.requests[spec.id] = Request(spec, self.shapes.page_size, now)
+        self.parcels.unpack(request)
         insort(self.waiting, request, key=_request_rank)
 
     def finish(self, id: int) -> None:
@@ -98,7 +101,7 @@ class Scheduler:
 
     def forget_prefixes(self) -> None:
         """The KV that the pool holds is no longer that of the weights."""
-        assert self.idle
+        assert self.idle and not self.parcels.held
         self.memory.clear()
 
     # Planning
@@ -118,13 +121,18 @@ class Scheduler:
         }
         if not rows:
             return Plan()  # copies can wait, since no page is written before the next step
-        copies, self.memory.host.copies = self.memory.host.copies, []
-        state_copies, self.memory.states.copies = self.memory.states.copies, []
+        plan = self.take_copies()
         victims, self._victim_slots = self._victim_slots, []
         work = record.measure(rows.values(), copied, self.shapes, sum(tried))
         work = replace(work, drafting=drafting, lookahead=max(made))
         self._in_flight.append(Flight(rows, work, victims, now, self.memory.states.follow(rows)))
-        return Plan(binds, list(rows.values()), copies, work, state_copies)
+        return replace(plan, binds=binds, rows=list(rows.values()), work=work)
+
+    def take_copies(self) -> Plan:
+        """Those that are due before any more rows run."""
+        copies, self.memory.host.copies = self.memory.host.copies, []
+        state_copies, self.memory.states.copies = self.memory.states.copies, []
+        return Plan(copies=copies, state_copies=state_copies)
 
     def _settle_residency(self, now: float) -> tuple[list[Bind], list[Demand]]:
         """Walk running and waiting requests together, best rank first. Victims come from the far end only."""
@@ -193,7 +201,8 @@ class Scheduler:
 
         lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, reach)
         if request.cached_tokens is None:
-            request.cached_tokens, request.admitted_at = lease.computed, now
+            request.cached_tokens = min(lease.computed, request.sent_from * self.shapes.page_size)
+            request.admitted_at = now
         del self.waiting[0]
         insort(self.running, lease, key=_lease_rank)
         filled = [table[: self.shapes.pages_for(lease.computed)] for table in lease.tables]
@@ -239,6 +248,7 @@ class Scheduler:
             if event := self._commit_row(lease, result):
                 events.append(event)
                 if event.ending:
+                    self.parcels.fill(lease, sound=result.finite)
                     self.finish(event.id)
         return events, step
 

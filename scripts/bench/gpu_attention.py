@@ -35,7 +35,7 @@ def main() -> int:
     arguments = make_parser(__doc__).parse_args()
     work, failures = sizes(arguments.toy), 0
     spec = describe_model(AutoConfig.for_model(**work.config))
-    blueprint = Blueprint(spec, make_mesh(spec, jax.devices(), 1), jnp.bfloat16, "gpu")
+    blueprint = Blueprint(spec, make_mesh(jax.devices()), jnp.bfloat16, "gpu")
     for name, spans in work.attention.items():
         batch = make_batch(spans, blueprint, DEFAULTS["gpu"].page_size, DEFAULTS["gpu"].max_num_seqs)
         expected = expected_output(batch.queries, batch.pool, batch.rows)

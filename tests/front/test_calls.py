@@ -1,14 +1,13 @@
 from jaxserve.core import limits
 from jaxserve.core.messages import Cancel, Event, Report, RequestSpec, Stats
 from jaxserve.core.params import SamplingParams
-from jaxserve.core.shapes import Shapes
 from jaxserve.front.calls import Calls
 from jaxserve.front.intake import Job
 
 
 def test_many_stalled_readers_together_hold_a_bounded_backlog_and_a_live_one_loses_nothing():
     sent, read = [], []
-    calls = Calls(sent.append, None, Shapes(context=200, slots=32, budget=32, page_size=4, pages=999), most_unread=100)
+    calls = Calls(sent.append, None, 32, most_unread=100)
     live, *stalled = (calls.open(Job(RequestSpec(0, [1], 200), SamplingParams())) for _ in range(21))
     for token in range(90):  # which is under each one's own limit
         calls.deliver(Report([Event(id, [token], [], [], 0, None) for id in range(21)], Stats()))

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from safetensors.numpy import save_file
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.model_spec import Rope
 from jaxserve.models.rope import rotate, turns
-from jaxserve.models.sharding import make_mesh
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
 
@@ -40,14 +38,6 @@ def test_tensor_parallelism_changes_nothing_even_with_fewer_kv_heads_than_device
 @pytest.mark.slow
 def test_bfloat16_stays_close(tiny_llama):
     assert_matches(tiny_llama, "untied", tolerance=0.3, dtype="bfloat16")
-
-
-def test_impossible_split_is_refused_with_those_that_work():
-    spec = tiny.spec_of(tiny.LLAMA | {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3})
-    with pytest.raises(InvalidArgument, match=r"2 cannot split 9 heads, 3 KV heads .* one of 1, 3$"):
-        make_mesh(spec, jax.devices(), 2)
-    with pytest.raises(InvalidArgument, match="JAX sees 4"):
-        make_mesh(tiny.spec_of(tiny.LLAMA), jax.devices(), 8)
 
 
 @pytest.mark.slow

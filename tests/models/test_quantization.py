@@ -34,7 +34,7 @@ def error(found, expected):
 
 def blueprint(config, **settings):
     spec = tiny.spec_of(config)
-    return Blueprint(spec, make_mesh(spec, jax.devices(), 1), jnp.dtype(jnp.bfloat16), "xla", **settings)
+    return Blueprint(spec, make_mesh(jax.devices()), jnp.dtype(jnp.bfloat16), "xla", **settings)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -61,7 +61,7 @@ def test_grouped_matmul_drops_no_line_and_reads_no_idle_expert(scheme, on_tpu):
         (values if scale is None else scale)[sizes == 0] = np.nan
     stack = jax.tree.map(jnp.asarray, (values.swapaxes(1, 2), scale))
     found = grouped_matmul(
-        jnp.asarray(x), stack, sizes=jnp.asarray(sizes), method=Method(True, scheme=scheme), on_tpu=on_tpu
+        jnp.asarray(x), stack, sizes=jnp.asarray(sizes), usual=8, method=Method(True, scheme=scheme), on_tpu=on_tpu
     )
     assert error(found[:47], expected) < ERRORS.get(scheme, 1e-6) and not found[47:].any()
 

@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
+from jaxserve.core.splits import Split
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED
@@ -32,7 +33,8 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     spec, size = tiny.spec_of(config), int(GIB_A_DEVICE[chip] * 2**30)
     options = with_defaults(Options(**options), platform)
     attention = "xla" if platform == "cpu" else platform
-    blueprint = Blueprint(spec, make_mesh(spec, devices, split), jnp.dtype(options.dtype), attention)
+    split = split or (1 if devices[0].platform == "cpu" else len(devices))
+    blueprint = Blueprint(spec, make_mesh(devices, Split(split)), jnp.dtype(options.dtype), attention)
     scheme = "none" if options.quantization == "auto" else options.quantization
     blueprint = replace(blueprint, delta=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(blueprint))
@@ -125,7 +127,7 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
     programs, spare = programs_for(devices, "tpu", "v5p", 4, config=PUBLISHED[family])
     assert programs.shapes.context == 32768 and bytes_per_device(programs.caches) < spare
     described = AbstractMesh(
-        (4,), ("tensor",), (AxisType.Auto,), abstract_device=AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")
+        (1, 4), ("context", "tensor"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")
     )
     monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
     for key in programs.forward_keys(256)[:-1]:

@@ -11,6 +11,7 @@ import pytest
 from jaxserve import Error, InvalidArgument
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
+from jaxserve.core.splits import Split
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
@@ -31,13 +32,15 @@ DEVICES = {
 
 
 def kernel_for(asked, device, head_dim=128, dtype=jnp.bfloat16, count=1):
-    mesh = SimpleNamespace(devices=np.array([DEVICES[device]] * count), shape={"tensor": count}, size=count)
+    mesh = SimpleNamespace(
+        devices=np.array([DEVICES[device]] * count), shape={"tensor": count, "context": 1}, size=count
+    )
     return choose_kernel(asked, replace(tiny.spec_of(LLAMA_8B), head_dim=head_dim), mesh, 64, dtype)
 
 
 def blueprint(config, attention="xla", dtype=jnp.bfloat16, split=1):
     spec = tiny.spec_of(config)
-    return Blueprint(spec, make_mesh(spec, jax.devices(), split), jnp.dtype(dtype), attention)
+    return Blueprint(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), attention)
 
 
 def test_auto_takes_the_pallas_kernel_where_it_runs_and_says_why_not_elsewhere(caplog):

@@ -100,7 +100,7 @@ class PublishesFromAClosedLease(Scheduler):
 class FixesSnapshotLengthAtPlanTime(Scheduler):
     def _preempt_last(self):
         request = super()._preempt_last()
-        request.snapshot = request.snapshot._replace(lease=replace(request.snapshot.lease))
+        request.snapshot = request.snapshot._replace(source=replace(request.snapshot.source))
         return request
 
 

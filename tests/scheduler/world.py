@@ -5,6 +5,7 @@ its own page tables. A wrong page, slot or cursor therefore shows as a wrong cel
 list of all the cells that it has folded in.
 """
 
+import pickle
 import zlib
 from collections import Counter, defaultdict
 
@@ -58,6 +59,14 @@ class Device:
         assert len(plan.rows) + sum(row.drafts for row in plan.rows) <= plan.work.row_bucket <= self.shapes.picks
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
         assert sum(len(row.pages[0]) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
+        self.copy(plan)
+        for bind in plan.binds:
+            assert 0 <= bind.slot < self.shapes.slots
+            self.slots[bind.slot] = Slot(bind)
+        for row in plan.rows:
+            self.write(row, self.slots[row.slot])
+
+    def copy(self, plan):
         for copy in plan.copies:
             assert 0 <= copy.place < self.shapes.host_pages
             cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
@@ -71,11 +80,6 @@ class Device:
                 self.saved_states[copy.place] = self.states[copy.page]
             else:
                 self.states[copy.page] = self.saved_states[copy.place]
-        for bind in plan.binds:
-            assert 0 <= bind.slot < self.shapes.slots
-            self.slots[bind.slot] = Slot(bind)
-        for row in plan.rows:
-            self.write(row, self.slots[row.slot])
 
     def write(self, row, slot):
         assert slot.spec is row.spec
@@ -166,6 +170,18 @@ class Device:
         return tokens[len(slot.tokens) :]
 
 
+class Keeper:
+    def __init__(self, device):
+        self.copy, self.identity, self.stores = device.copy, dict, (device.host, device.saved_states)
+
+    def read(self, place):
+        return pickle.dumps(self.stores[place.is_state][place.number])
+
+    def write(self, place, data):
+        self.stores[place.is_state][place.number] = pickle.loads(data)
+        return True
+
+
 def check_pool(pool, holdings):
     holders, size = Counter(page for pages in holdings for page in pages), len(pool.references)
     assert pool.references == [holders[page] for page in range(size)]
@@ -189,16 +205,24 @@ class World:
         self.scheduler, self.atomic = scheduler(self.shapes, options), options.batching != "continuous"
         self.pool, self.host = self.scheduler.memory.pool, self.scheduler.memory.host.pool
         self.device, self.now = Device(self.shapes, self.pool.key_of), 0.0
-        self.engine = Engine(self.device, Ready(self.shapes, "cpu", "xla", 1), options, lambda: self.now)
-        self.engine.scheduler = self.scheduler
-        self.specs, self.plans, self.endings = [], [], {}
+        self.engine = Engine(
+            self.device,
+            Ready(self.shapes, "cpu", "xla", 1),
+            options,
+            lambda: self.now,
+            keeper=Keeper(self.device),
+            scheduler=self.scheduler,
+        )
+        self.specs, self.plans, self.mail, self.endings = [], [], [], {}
         self.outputs, self.cached_tokens = defaultdict(list), {}
         self._plan, self.scheduler.plan = self.scheduler.plan, self.checked_plan
 
-    def submit(self, prompt, max_tokens, *, seed=0, stop_ids=(), priority=0, salt="", scored=False):
+    def submit(self, prompt, max_tokens, *, seed=0, stop_ids=(), priority=0, salt="", scored=False, parcel=0):
         sampling = Sampling(seed=seed, prompt_logprobs=0 if scored else None)
         limit = len(prompt) + max_tokens
-        spec = RequestSpec(len(self.specs), list(prompt), limit, sampling, frozenset(stop_ids), priority, salt)
+        spec = RequestSpec(
+            len(self.specs), list(prompt), limit, sampling, frozenset(stop_ids), priority, salt, [], parcel
+        )
         self.engine.handle(spec)
         self.specs.append(spec)
         return spec.id
@@ -210,7 +234,8 @@ class World:
 
     def step(self, count=1):
         for _ in range(count):
-            for event in self.engine.step().events:
+            self.mail += (report := self.engine.step()).mail
+            for event in report.events:
                 self.check_event(event, self.specs[event.id])
             self.check_resources()
             self.now += 0.001
@@ -249,8 +274,9 @@ class World:
         scheduler = self.scheduler
         check_pool(self.pool, [lease.pages for lease in scheduler.running])
         snapshots = [request.snapshot for request in scheduler.waiting if request.snapshot]
-        check_pool(self.host, [snapshot.places.values() for snapshot in snapshots])
-        check_pool(scheduler.memory.states.host, [[one.state] for one in snapshots if one.state is not None])
+        parcels, states = scheduler.parcels.held.values(), [[one.state] for one in snapshots if one.state is not None]
+        check_pool(self.host, [one.places.values() for one in snapshots] + [one.pages.values() for one in parcels])
+        check_pool(scheduler.memory.states.host, states + [one.states for one in parcels])
         slots = [*scheduler.free_slots, *(lease.slot for lease in scheduler.running)]
         assert sorted(slots) == list(range(self.shapes.slots))
         live = [*scheduler.waiting, *(lease.request for lease in scheduler.running if not lease.request.finished)]

@@ -15,11 +15,12 @@ from jaxserve.core import limits
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
+from jaxserve.front.grpc_api.handoff import HandoffService
 from jaxserve.front.grpc_api.inference import InferenceService
 from jaxserve.front.grpc_api.jetstream import Orchestrator
 from jaxserve.front.grpc_api.statuses import Context
 from jaxserve.front.grpc_api.vllm import VllmEngine
-from jaxserve.v1 import inference_pb2, inference_pb2_grpc
+from jaxserve.v1 import handoff_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 # name: (the adapter, and the generated function that adds it)
 SERVICES: dict[str, tuple[Callable[[Gate], Any], Callable[[Any, Any], None]]] = {
@@ -27,6 +28,7 @@ SERVICES: dict[str, tuple[Callable[[Gate], Any], Callable[[Any, Any], None]]] = 
     "vllm.grpc.engine.VllmEngine": (VllmEngine, vllm_pb2_grpc.add_VllmEngineServicer_to_server),
     "jetstream_proto.Orchestrator": (Orchestrator, jetstream_pb2_grpc.add_OrchestratorServicer_to_server),
 }
+HANDOFF = "jaxserve.v1.HandoffService"  # between servers, with keys of its own
 # What reflection describes, each after the files that it imports.
 PROTOS = inference_pb2, vllm_pb2, jetstream_pb2, health_pb2, reflection_pb2
 # The methods that need no key, by the start of their path. Reflection gives only the published protos.
@@ -52,9 +54,10 @@ class _Guard(grpc.aio.ServerInterceptor):
         self._gate = gate
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        keys = self._gate.handoff_keys if details.method.startswith(f"/{HANDOFF}/") else None
         try:
             if not details.method.startswith(OPEN):
-                self._gate.check_key(dict(details.invocation_metadata).get("authorization", ""))
+                self._gate.check_key(dict(details.invocation_metadata).get("authorization", ""), keys)
         except Error as error:
             reason = str(error)
 
@@ -63,7 +66,7 @@ class _Guard(grpc.aio.ServerInterceptor):
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
-        if handler and details.method.split("/")[1] in SERVICES:
+        if handler and details.method.split("/")[1] in (*SERVICES, HANDOFF):
             return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
         return handler
 
@@ -79,6 +82,8 @@ def make_server(gate: Gate) -> grpc.aio.Server:
     server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=[_Guard(gate)])
     for adapter, add in SERVICES.values():
         add(adapter(gate), server)
+    if gate.handoff_keys:
+        handoff_pb2_grpc.add_HandoffServiceServicer_to_server(HandoffService(gate), server)
     gate.services += SERVICES
     health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
     pool = DescriptorPool()  # the other engines' protos are not in the default one

@@ -1,0 +1,1 @@
+"""One engine over several hosts: the leader's calls on its runner, repeated on every follower's."""

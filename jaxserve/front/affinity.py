@@ -1,0 +1,44 @@
+"""Chooses among engines or servers: one that has seen the prompt's start, unless it is much busier than another."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import accumulate, batched, takewhile
+
+from jaxserve.core.messages import RequestSpec
+from jaxserve.core.shapes import Shapes
+
+LEAST_SHARE = 0.125  # of a prompt; a smaller match, such as a chat template's header, is not worth any imbalance
+SLACK = 0.25  # of the slots, by which a match may make one busier than the least busy
+
+
+class Affinity[T]:
+    """It remembers what it sent where, for as many pages as a pool holds. A wrong guess only costs time."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._seen: dict[T, OrderedDict[int, None]] = {}  # the longest unchosen first; likewise its keys
+
+    def choose(self, spec: RequestSpec, loads: Mapping[T, int]) -> T:
+        """`loads` has the candidates, and how many requests each has."""
+        shapes, least = self._shapes, min(loads.values())
+        pages = batched(spec.prompt, shapes.page_size)
+        keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.salt)))[1:]
+        most = least + max(SLACK * shapes.slots, 2)
+        if least < shapes.slots:  # nobody queues while a slot is free
+            most = min(most, shapes.slots - 1)
+
+        def rank(one: T) -> tuple[int, int]:
+            match = sum(1 for _ in takewhile(self._seen.get(one, {}).__contains__, keys))
+            return -match * (match >= LEAST_SHARE * len(keys)), loads[one]
+
+        in_turn = [*(one for one in loads if one not in self._seen), *(one for one in self._seen if one in loads)]
+        chosen = min((one for one in in_turn if loads[one] <= most), key=rank)
+        self._seen[chosen] = seen = self._seen.pop(chosen, OrderedDict())
+        for key in reversed(keys):  # as in a pool, a prefix is forgotten from its end
+            seen[key] = seen.pop(key, None)
+        while len(seen) > shapes.pages + shapes.host_pages * shapes.swaps:
+            seen.popitem(last=False)
+        return chosen
+
+    def forget(self, one: T) -> None:
+        self._seen.pop(one, None)

@@ -1,0 +1,93 @@
+"""Deals requests to the engines of `--data-parallel-size`, and moves those of one that is lost."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import astuple, replace
+
+from jaxserve.core.messages import Cancel, Command, Report, RequestSpec, Stats
+from jaxserve.core.shapes import Shapes
+from jaxserve.core.wire import ToEngine
+from jaxserve.front.affinity import Affinity
+from jaxserve.front.mailbox import Mailbox
+from jaxserve.front.questions import Questions
+from jaxserve.front.replay import Replay, Verdict
+
+_TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
+
+
+class Replica:
+    """One engine's place. It outlives the processes that fill it."""
+
+    def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
+        self.index, self.up = index, False
+        self.replay, self.questions, self.mailbox = Replay(shapes.slots, shapes.drafts, deaths), Questions(), Mailbox()
+        self.stats = Stats(pages_total=shapes.pages)
+        self.earlier = Stats()  # has the totals of the engines that were lost
+
+    @property
+    def owes_a_report(self) -> bool:
+        return self.replay.busy or self.questions.open
+
+
+class Router:
+    def __init__(self, count: int, shapes: Shapes) -> None:
+        deaths: dict[bytes, int] = {}  # shared, or a request could kill each engine in turn as if for the first time
+        self.replicas = [Replica(index, shapes, deaths) for index in range(count)]
+        self._affinity = Affinity[Replica](shapes)
+
+    @property
+    def busy(self) -> bool:
+        return any(one.replay.busy or one.mailbox.parcels for one in self.replicas)
+
+    def stats(self) -> Stats:
+        return _sum(stats for one in self.replicas for stats in (one.stats, one.earlier))
+
+    def choose(self, spec: RequestSpec) -> Replica:
+        """A request waits for an engine only if none is open."""
+        candidates = [one for one in self.replicas if one.replay.open] or self.replicas
+        if len(self.replicas) == 1:
+            return candidates[0]
+        for one in candidates:
+            if spec.parcel in one.mailbox.parcels:
+                return one
+        return self._affinity.choose(spec, {one: one.replay.load + len(one.mailbox.parcels) for one in candidates})
+
+    def send(self, command: Command) -> None:
+        for one in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
+            one.replay.send(command)
+
+    def attach(self, replica: Replica, send: Callable[[ToEngine], None]) -> None:
+        replica.up = True
+        for part in replica.replay, replica.questions, replica.mailbox:
+            part.attach(send)
+        self._move_stranded()
+
+    def receive(self, replica: Replica, report: Report) -> Report:
+        """The report as the calls should see it, with the figures of all engines."""
+        replica.stats, on_trial = report.stats, not replica.replay.open
+        report = replica.replay.receive(report)
+        replica.questions.receive(report.answers)
+        replica.mailbox.receive(report.mail)
+        if on_trial:
+            self._move_stranded()
+        return replace(report, stats=self.stats())
+
+    def detach(self, replica: Replica) -> Verdict | None:
+        totals = Stats(**{name: getattr(replica.stats, name) for name in _TOTALS})
+        replica.stats, replica.earlier = Stats(pages_total=replica.stats.pages_total), _sum([replica.earlier, totals])
+        replica.up = False
+        replica.questions.detach()
+        replica.mailbox.detach()
+        self._affinity.forget(replica)
+        verdict = replica.replay.detach()
+        self._move_stranded()
+        return verdict
+
+    def _move_stranded(self) -> None:
+        if any(one.replay.open for one in self.replicas):
+            for entry in [entry for one in self.replicas if not one.replay.open for entry in one.replay.give_up()]:
+                self.choose(entry.spec).replay.adopt(entry)
+
+
+def _sum(parts: Iterable[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))

@@ -1,0 +1,49 @@
+"""Gives each engine of `--data-parallel-size` its own accelerators, before JAX takes them all."""
+
+import os
+from glob import glob
+
+import jax
+from jax._src.hardware_utils import num_available_tpu_chips_and_device_id  # any public way would take the chips
+
+from jaxserve.core.errors import InvalidArgument
+
+TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the shapes in which libtpu lends a process some of a host's chips
+TPU_PORT = 8500  # of the first replica's libtpu
+
+
+def confine(replica: int, replicas: int) -> None:
+    if jax.config.jax_platforms == "cpu":
+        return
+    if chips := num_available_tpu_chips_and_device_id()[0]:
+        os.environ.update(tpu_variables(_named("TPU_VISIBLE_CHIPS", chips), replica, replicas))
+    elif gpus := _named("CUDA_VISIBLE_DEVICES", len(glob("/dev/nvidia[0-9]*"))):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share(gpus, replica, replicas, "GPUs"))
+
+
+def _named(variable: str, count: int) -> list[str]:
+    listed = os.environ.get(variable)
+    return list(map(str, range(count))) if listed is None else listed.replace(",", " ").split()
+
+
+def share(names: list[str], replica: int, replicas: int, kind: str) -> list[str]:
+    if len(names) % replicas:
+        sizes = ", ".join(str(size) for size in range(1, len(names) + 1) if len(names) % size == 0)
+        raise InvalidArgument(f"--data-parallel-size {replicas} cannot share {len(names)} {kind}; use one of {sizes}")
+    each = len(names) // replicas
+    return names[replica * each : (replica + 1) * each]
+
+
+def tpu_variables(chips: list[str], replica: int, replicas: int) -> dict[str, str]:
+    own = share(chips, replica, replicas, "TPU chips")
+    if len(own) not in TPU_BOUNDS:
+        raise InvalidArgument(f"a replica can have 1, 2 or 4 TPU chips, not {len(own)}; change --data-parallel-size")
+    return {
+        "TPU_VISIBLE_CHIPS": ",".join(own),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": TPU_BOUNDS[len(own)],
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_PORT": str(TPU_PORT + replica),
+        "TPU_PROCESS_ADDRESSES": f"localhost:{TPU_PORT + replica}",
+        "CLOUD_TPU_TASK_ID": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
