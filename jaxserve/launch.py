@@ -37,7 +37,7 @@ def _engine(start: Start, grammars: Grammars, runner: mirror.Runner, ready: Read
 
     folder = start.options.profile_dir
     profiler = JaxProfiler(f"{folder}/replica-{start.replica}" if start.replica else folder) if folder else None
-    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars)
+    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars, depot=runner)
 
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
@@ -70,8 +70,8 @@ def main() -> NoReturn:
         if options.data_parallel_size > 1:
             confine(start.replica, options.data_parallel_size)
         # A CPU can stand in for several devices, which lets anyone try a split.
-        devices = (options.tensor_parallel_size or 1) * (options.context_parallel_size or 1)
-        jax.config.update("jax_num_cpu_devices", min(-(-devices // (hosts.count if hosts else 1)), MOST_CPU_DEVICES))
+        own = -(-options.devices // (hosts.count if hosts else 1))
+        jax.config.update("jax_num_cpu_devices", min(own, MOST_CPU_DEVICES))
         return _build_in_a_group(start, hosts) if hosts else build_engine(start)
 
     run_engine(int(sys.argv[1]), build)

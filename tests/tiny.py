@@ -140,7 +140,10 @@ def expected_logprobs(variant):
 
 
 def flags(options):
-    return [word for name, value in options.items() for word in ("--" + name.replace("_", "-"), str(value))]
+    def words(name, value):
+        return [f"--{'' if value else 'no-'}{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+
+    return [word for name, value in options.items() for word in words(name.replace("_", "-"), value)]
 
 
 def spec_of(config):

@@ -39,13 +39,13 @@ def load_settings(arguments: Namespace) -> LoadSettings:
     taken = {user_path(name).resolve() for name in inputs if name}
     for flag, name in ("--json", arguments.json), ("--report", arguments.report):
         if name is not None:
-            _check_output(flag, name, path := user_path(name).resolve(), taken)
-            taken.add(path)
+            check_output(flag, name, taken)
+            taken.add(user_path(name).resolve())
     return settings
 
 
-def _check_output(flag: str, name: str, path: Path, taken: set[Path]) -> None:
-    if path in taken:
+def check_output(flag: str, name: str, taken: set[Path]) -> None:
+    if (path := user_path(name).resolve()) in taken:
         raise InvalidArgument(f"{flag} {name} would overwrite another file of this command; choose a new name")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InvalidArgument(f"cannot write {flag} {name}; name a file in a folder that you can write to")
@@ -74,14 +74,14 @@ def _hand_over(arguments: Namespace, results: Results) -> None:
         show(results.text() + "\n")
     finally:  # the reader of a pipe may have gone
         if arguments.json:
-            _write(arguments.json, results.json())
+            write_output(arguments.json, results.json())
         if arguments.report:
             from jaxserve.load.report import render  # matplotlib is slow to import
 
-            _write(arguments.report, render(results).encode(errors="replace"))
+            write_output(arguments.report, render(results).encode(errors="replace"))
 
 
-def _write(name: str, content: bytes) -> None:
+def write_output(name: str, content: bytes) -> None:
     try:
         user_path(name).write_bytes(content)
     except OSError as error:

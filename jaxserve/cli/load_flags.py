@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,12 @@ def _limit(text: str) -> tuple[str, float]:
     if name not in OF_A_REQUEST or not value:
         raise argparse.ArgumentTypeError("expected ttft:MS, tpot:MS or e2el:MS")
     return name, _number(float, 0, 1e9)(value.removesuffix("ms"))
+
+
+def _split(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+)[:p](\d+)d?", text.strip().lower())):
+        raise argparse.ArgumentTypeError("expected the numbers of prefill and decode servers, such as 1:3")
+    return _number(int, 0, 64)(found[1]), _number(int, 1, 64)(found[2])
 
 
 def _section(parser: argparse.ArgumentParser, title: str, prefix: str, text: str | None = None) -> Callable[..., None]:
@@ -91,6 +98,8 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
 def add_simulate(parser: argparse.ArgumentParser) -> None:
     policies = f"{', '.join(POLICIES)} or OPTION=VALUE, or several with commas (alone: {' '.join(USUAL)})"
     parser.add_argument("--compare", nargs="*", action="extend", metavar="POLICY", help=f"side by side: {policies}")
+    servers = "so many prefill and decode servers, with a column for each; 0:4 is four that do both"
+    parser.add_argument("--split", nargs="+", action="extend", type=_split, metavar="P:D", help=servers)
     figure = _number(float, 1e-9, 1e9)
     add = _section(parser, "hardware", "", "A figure replaces that of the chip or the model.")
     add("--chip", "", f"(default: {DEFAULT_CHIP})", type=str.lower, choices=CHIPS)
@@ -98,6 +107,7 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     add("--bandwidth-tb", "N", "of memory, in TB/s", type=figure)
     add("--memory-gb", "N", "for the weights and the pool, all of it unless --memory-fraction is given", type=figure)
     add("--host-link-gb", "N", "to and from the swap space, in GB/s", type=figure)
+    add("--handoff-gb", "N", "between servers, in GB/s (default: 1)", type=figure, default=1)
     add("--weights-gb", "N", "the size of a dense model's weights", type=figure)
     add("--kv-mib", "N", "its KV for one token", type=figure)
     chance = "with --speculative, the chance that a draft is right (default: 0.7)"

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVE_ONLY, Options, Words, flag
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVE_ONLY, SERVER, Options, Words, flag
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
@@ -16,6 +16,8 @@ _SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXS
 _KERNEL_OPTIONS = {"model", "revision", "download_dir", "dtype", "tensor_parallel_size", "page_size"}
 _KERNEL_OPTIONS |= {"attention", "tile_file"}
 _CONVERT_OPTIONS = {"revision", "download_dir", "dtype", "quantization", "tokenizer", "chat_template", "load_format"}
+_NOT_MODELLED = {"coordinator", "num_hosts", "host_index", "prefill_server", "prefill_tls_ca"}
+_NOT_MODELLED |= {"handoff_key", "handoff_seconds"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,7 +86,14 @@ def build_parser() -> argparse.ArgumentParser:
     simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
     simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")
     load_flags.add_simulate(simulate)
-    _add_options(simulate, GROUPS, left_out=["seed"])
+    _add_options(simulate, GROUPS, left_out={"seed", "role", *_NOT_MODELLED})
+
+    plan = command("plan", "[MODEL] --tpu SLICE", "Find whether a model fits a TPU slice, without one.")
+    plan.add_argument("operand", nargs="?", metavar="MODEL", help="a model's id, folder or config.json")
+    plan.add_argument("--tpu", required=True, metavar="SLICE", help="such as v6e-8, v5litepod-4, v5p-16 or tpu7x-8")
+    plan.add_argument("--no-compile", dest="compile", action="store_false", help="estimate, with no TPU compiler")
+    plan.add_argument("--json", metavar="FILE", help="write every figure")
+    _add_options(plan, [group for group in GROUPS if group != SERVER], left_out=_NOT_MODELLED)
     return parser
 
 

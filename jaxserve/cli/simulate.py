@@ -3,6 +3,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 from jaxserve.cli.experiment import conduct, load_settings
@@ -20,14 +21,17 @@ from jaxserve.load.run import Subject, unique_labels
 from jaxserve.load.workload import make_workload
 from jaxserve.sim.calibration import read_calibration
 from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
+from jaxserve.sim.fleet import Modelled
 from jaxserve.sim.machine import as_measured, on_chip
-from jaxserve.sim.model_size import ModelSize, size_from_config, size_from_figures
+from jaxserve.sim.model_size import ModelSize, number_bytes, size_from_config, size_from_figures
 from jaxserve.sim.policies import USUAL, parse_policy
-from jaxserve.sim.simulation import Modelled, simulate
+from jaxserve.sim.simulation import simulate
 
 logger = logging.getLogger(__name__)
 
 CHIP_FIGURES = "tflops", "bandwidth_tb", "memory_gb", "host_link_gb"
+MEASURED: tuple[str, ...] = "model", "dtype", "quantization", "kv_cache_dtype", "memory_fraction"
+MEASURED += "tensor_parallel_size", "context_parallel_size"
 CONTEXT = 4096  # of a model that is given by its figures alone
 
 type Builder = Callable[[str, Options, bool], Modelled]  # from a label, options, and whether memory is reserved
@@ -36,17 +40,25 @@ type Builder = Callable[[str, Options, bool], Modelled]  # from a label, options
 def run(arguments: Namespace) -> None:
     settings, given = load_settings(arguments), given_model_options(arguments)
     title, options, build = (_calibrated if arguments.calibrate else _roofline)(arguments, given)
-    if arguments.compare is None:
-        engines = [build(options.batching, options, False)]
-    else:
+    variants: list[tuple[str, Options, bool]] = [(options.batching, options, False)]
+    if arguments.compare is not None:
         spellings = arguments.compare or USUAL
-        engines = [
-            build(label, with_values(options, values, "--compare"), reserved)
+        variants = [
+            (label, with_values(options, values, "--compare"), reserved)
             for label, (values, reserved) in zip(unique_labels(spellings), map(parse_policy, spellings), strict=True)
         ]
-    engines = [replace(engine, acceptance=arguments.draft_acceptance) for engine in engines]
+    engines = []
+    for (label, own, reserved), split in product(variants, dict.fromkeys(arguments.split or [None])):
+        prefills, decodes = split or (0, 1)
+        if split:
+            label = f"{label} " * (arguments.compare is not None) + f"{prefills}:{decodes}"
+        replicas = own.data_parallel_size
+        own = replace(own, data_parallel_size=decodes * replicas, role="decode" if prefills else "both")
+        engine = build(label, own, reserved)
+        more = {"acceptance": arguments.draft_acceptance, "link_gb": arguments.handoff_gb}
+        engines.append(replace(engine, prefills=prefills * replicas, **more))
     for engine in engines:
-        for warning in idle_options(engine.options):
+        for warning in idle_options(replace(engine.options, role="decode") if arguments.split else engine.options):
             logger.warning("%s: %s", engine.label, warning)
     context = min(engine.shapes.context for engine in engines)
     workload = make_workload(settings, context, partial(_encode, options, context))
@@ -71,15 +83,11 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
         return size_from_config(any_config(read_json_object(file), model), width)
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:
-        width, weights = 4 if own.dtype == "float32" else 2, own.quantization not in ("auto", "none")
-        held = [
-            size(model, width).in_8_bits(width, weights=weights, kv=own.kv_cache_dtype != "auto")
-            for model in filter(None, (own.model, own.draft_model))
-        ]
+        held = [size(model, number_bytes(own)).stored_as(own) for model in (own.model, own.draft_model) if model]
         return on_chip(label, own, chip, *held, reserved=reserved)
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
-    devices = f"{options.tensor_parallel_size} devices of " if options.tensor_parallel_size else ""
+    devices = f"{options.devices} devices of " if options.devices > 1 else ""
     peaks = f"{chip.tflops:g} TFLOP/s, {chip.bandwidth_tb:g} TB/s and {chip.memory_gb:g} GB"
     return f"Modelled by roofline: {model} on {devices}{'a chip' if figures else name} with {peaks}", options, build
 
@@ -94,7 +102,7 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Optio
     measured = with_values(Options(), own, arguments.calibrate)
 
     def build(label: str, options: Options, reserved: bool) -> Modelled:
-        for name in "model", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size", "memory_fraction":
+        for name in MEASURED:
             if getattr(options, name) != getattr(measured, name):
                 raise InvalidArgument(f"{flag(name)} cannot change under --calibrate; measure that server in its place")
         if options.draft_model:

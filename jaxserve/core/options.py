@@ -149,6 +149,11 @@ class Options:
     )
 
     @property
+    def devices(self) -> int:
+        """That one engine has been told to use."""
+        return (self.tensor_parallel_size or 1) * (self.context_parallel_size or 1)
+
+    @property
     def draft_model(self) -> str | None:
         return None if (self.speculative or "ngram").lower() == "ngram" else self.speculative
 

@@ -92,8 +92,8 @@ class Executor(Protocol):
     def compilations_after_warmup(self) -> int: ...
 
 
-class Keeper(Protocol):
-    """Of the weights and the caches. It changes the weights only while no step runs."""
+class Depot(Protocol):
+    """The swap space, as handoffs use it."""
 
     def identity(self) -> dict[str, str]:
         """All that the bytes of `read` depend on, besides the tokens."""
@@ -105,6 +105,10 @@ class Keeper(Protocol):
 
     def write(self, place: Place, data: bytes) -> bool:
         """False if the data has the wrong size."""
+
+
+class Keeper(Protocol):
+    """Of the weights and the caches. It changes them only while no step runs."""
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         """Raises `InvalidArgument` if the weights do not fit. The returned function loads them."""

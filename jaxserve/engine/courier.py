@@ -1,11 +1,9 @@
 """Carries the pieces of handoffs between the swap space and the front."""
 
-from collections.abc import Callable
-
 from msgspec.structs import replace
 
 from jaxserve.core.messages import Mail, Piece, Release, Reserve
-from jaxserve.core.plan import Keeper
+from jaxserve.core.plan import Depot
 from jaxserve.scheduler.scheduler import Scheduler
 
 REPORT_BYTES = 2**28  # of pieces, after which the rest wait for the next report
@@ -14,12 +12,8 @@ REPORT_BYTES = 2**28  # of pieces, after which the rest wait for the next report
 class Courier:
     """A copy that is planned and not yet made may name a place that is now a parcel's, so all are made first."""
 
-    def __init__(self, scheduler: Scheduler, keeper: Callable[[], Keeper]) -> None:
-        self._scheduler, self._parcels, self._keeper = scheduler, scheduler.parcels, keeper
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._parcels.filled)
+    def __init__(self, scheduler: Scheduler, depot: Depot) -> None:
+        self._scheduler, self._parcels, self._depot = scheduler, scheduler.parcels, depot
 
     def handle(self, command: Reserve | Piece | Release) -> None:
         if isinstance(command, Reserve):
@@ -28,18 +22,18 @@ class Courier:
             self._parcels.release(command.parcel)
         elif (parcel := self._parcels.held.get(command.parcel)) and command.number < len(parcel.pieces):
             self._make_copies()
-            if self._keeper().write(parcel.pieces[command.number], command.data):
+            if self._depot.write(parcel.pieces[command.number], command.data):
                 parcel.arrived.add(command.number)
 
     def collect(self) -> list[Mail]:
-        mail: list[Mail] = [replace(one, identity=self._keeper().identity()) for one in self._parcels.answers()]
+        mail: list[Mail] = [replace(one, identity=self._depot.identity()) for one in self._parcels.answers()]
         filled, size = self._parcels.filled, 0
         while filled and size < REPORT_BYTES:
             id, left = filled[0]
             if left:
                 self._make_copies()
                 number = len(self._parcels.held[id].pieces) - len(left)
-                mail.append(piece := Piece(id, number, self._keeper().read(left.pop(0))))
+                mail.append(piece := Piece(id, number, self._depot.read(left.pop(0))))
                 size += len(piece.data)
             else:
                 mail.append(Release(filled.popleft()[0]))
@@ -47,4 +41,4 @@ class Courier:
 
     def _make_copies(self) -> None:
         if (plan := self._scheduler.take_copies()).copies or plan.state_copies:
-            self._keeper().copy(plan)
+            self._depot.copy(plan)

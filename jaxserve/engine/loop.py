@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import Cancel, Command, Delivery, Event, Question, Ready, Report, RequestSpec, Trace, Update
 from jaxserve.core.options import Options
-from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
+from jaxserve.core.plan import Depot, Executor, Keeper, Plan, Profiler, Result
 from jaxserve.core.steps import Step
 from jaxserve.engine.courier import Courier
 from jaxserve.engine.grammars import Grammars
@@ -31,11 +31,12 @@ class Engine:
         profiler: Profiler | None = None,
         keeper: Keeper | None = None,
         grammars: Grammars | None = None,
+        depot: Depot | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
         self.ready, self._keeper, self._grammars = ready, keeper, grammars or Grammars()
         self.scheduler = scheduler or Scheduler(ready.shapes, options)
-        self._courier = Courier(self.scheduler, lambda: self.keeper)
+        self._courier = depot and Courier(self.scheduler, depot)
         self._clock = clock
         self._executor = executor
         self._overlap = options.async_scheduling
@@ -52,13 +53,12 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not (self._grammars.compiling or self._courier.busy)
+        return self.scheduler.idle and not self._grammars.compiling
 
     @property
     def pause(self) -> float:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
-        due = -math.inf if self._courier.busy else self.scheduler.due
-        return min(max(due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
+        return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
     def handle(self, command: Command | Question | Delivery) -> None:
         if isinstance(command, Cancel):
@@ -69,6 +69,7 @@ class Engine:
         elif isinstance(command, Update):
             self._answers.append(self._update(command))
         elif not isinstance(command, RequestSpec):
+            assert self._courier
             self._courier.handle(command)
         elif command.sampling.grammar:
             self._grammars.compile(command)
@@ -105,7 +106,7 @@ class Engine:
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
-        mail = self._courier.collect()  # before the commit too, or reading a parcel would wait for the next step
+        mail = self._courier.collect() if self._courier else []  # likewise, or it would wait for the next step
         events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []

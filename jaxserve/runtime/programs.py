@@ -48,12 +48,12 @@ class Programs:
 
     def compile(self) -> dict[Key, Compiled]:
         if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
-            return self._compile()
+            return self.compile_afresh(list(self.keys()))
         settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.blocks
-        return program_cache.kept(settings, self.blueprint.mesh, self._compile)
+        return program_cache.kept(settings, self.blueprint.mesh, lambda: self.compile_afresh(list(self.keys())))
 
-    def _compile(self) -> dict[Key, Compiled]:
-        keys, one_at_a_time = list(self.keys()), threading.Lock()
+    def compile_afresh(self, keys: list[Key]) -> dict[Key, Compiled]:
+        one_at_a_time = threading.Lock()
 
         def build(key: Key) -> Compiled:
             with one_at_a_time:  # lowering is Python, so only the compiles gain from threads

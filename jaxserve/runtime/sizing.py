@@ -28,6 +28,7 @@ class Memory(NamedTuple):
 
     free: int
     total: int | None  # None on a CPU, whose memory belongs to other programs too
+    host: float = math.inf  # that the swap space could have
 
 
 def measure_memory(blueprint: Blueprint) -> Memory:
@@ -37,7 +38,7 @@ def measure_memory(blueprint: Blueprint) -> Memory:
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
         own = Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
-    return Memory(*min(gather(own, blueprint.mesh), key=lambda memory: memory[0]))
+    return Memory(*min(gather(own[:2], blueprint.mesh)))._replace(host=free_host_memory())
 
 
 def free_host_memory() -> int:
@@ -64,7 +65,7 @@ def choose_shapes(
     page = [one_page(model, options.page_size) for model in models]
     state, windows = one_state(blueprint), blueprint.layout.windows
     page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
-    _check_swap_space(options, host_page_bytes)
+    _check_swap_space(options, host_page_bytes, memory.host)
     if state and options.num_pages is None:
         options = _fit_states(options, bytes_per_device(state), _share(options, memory, memory.free - weight_bytes))
 
@@ -136,9 +137,9 @@ def _copied_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
     return sum(count * bytes_per_device(item) for count, item in counts)
 
 
-def _check_swap_space(options: Options, page_bytes: int) -> None:
+def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
     """It fills only as it is used, so a size that the host lacks would otherwise show as a crash under load."""
-    if (wanted := swap_bytes(options)) > (free := free_host_memory()):
+    if (wanted := swap_bytes(options)) > free:
         raise InvalidArgument(f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free; lower it")
     if options.preemption == "swap" and wanted < page_bytes:
         logger.warning("--swap-space holds no page of %d bytes, so preempted requests will recompute", page_bytes)

@@ -56,12 +56,12 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self.requests and not self._in_flight
+        return not (self.requests or self._in_flight or self.parcels.filled)
 
     @property
     def due(self) -> float:
         """The time from which there is work to do, if no request comes or goes."""
-        if self.running or self._in_flight:
+        if self.running or self._in_flight or self.parcels.filled:
             return -math.inf
         return self._policy.due(self.waiting) if self.waiting else math.inf
 

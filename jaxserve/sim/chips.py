@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jaxserve.core.options import Options
+
 
 class Chip(NamedTuple):
     platform: str  # whose defaults the engine takes
@@ -15,6 +17,11 @@ class Chip(NamedTuple):
         """As if tensor parallelism cost nothing."""
         tflops, bandwidth, memory, link = (figure * chips for figure in self[1:5])
         return Chip(self.platform, tflops, bandwidth, memory, link, round(self.devices * chips))
+
+    def for_engine(self, options: Options) -> "Chip":
+        """The devices of one stripe, in the engine's dtype."""
+        chip = self.times((options.tensor_parallel_size or self.devices) / self.devices)
+        return chip._replace(tflops=chip.tflops / 2) if options.dtype == "float32" else chip
 
 
 CHIPS = {

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from jaxserve.core.plan import Plan, Result, Row
+from jaxserve.core.plan import Place, Plan, Result, Row
 from jaxserve.sim.roofline import Cost
 
 
@@ -31,6 +31,18 @@ class VirtualDevice:
             return results
 
         return wait
+
+    def identity(self) -> dict[str, str]:
+        return {}
+
+    def copy(self, plan: Plan) -> None:
+        pass
+
+    def read(self, place: Place) -> bytes:
+        return b""
+
+    def write(self, place: Place, data: bytes) -> bool:
+        return True
 
     def _result(self, row: Row) -> Result:
         accepted = [*self._drafts[row.slot][: row.drafts], 1].index(1) if row.drafts else 0

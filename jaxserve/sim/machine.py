@@ -8,9 +8,9 @@ from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.sim.calibration import Calibration
 from jaxserve.sim.chips import Chip
+from jaxserve.sim.fleet import Modelled
 from jaxserve.sim.model_size import ModelSize
 from jaxserve.sim.roofline import Cost, Roofline
-from jaxserve.sim.simulation import Modelled
 
 MOST_PAGES = 2**22  # the scheduler keeps a few numbers for each
 MOST_SLOTS = 2**16
@@ -21,13 +21,11 @@ def on_chip(
 ) -> Modelled:
     options = with_defaults(options, chip.platform)
     assert options.page_size and options.memory_fraction
-    chip = chip.times((options.tensor_parallel_size or chip.devices) / chip.devices)
-    if options.dtype == "float32":
-        chip = chip._replace(tflops=chip.tflops / 2)
+    chip, stripes = chip.for_engine(options), options.context_parallel_size or 1
     usable = chip.memory_gb * 1e9 * options.memory_fraction
     held = [size, draft] if draft else [size]
     weight_bytes, kv_bytes = sum(one.weight_bytes for one in held), sum(one.kv_bytes for one in held)
-    if (tokens := int((usable - weight_bytes) / kv_bytes)) < max(options.page_size, 2):
+    if (tokens := int((usable - weight_bytes) * stripes / kv_bytes)) < max(options.page_size, 2):
         raise InvalidArgument(
             f"the weights take {weight_bytes / 1e9:.3g} GB of {usable / 1e9:.3g} GB, which leaves no room for the "
             "KV pool; raise --tensor-parallel-size, or use another --chip"
@@ -39,7 +37,7 @@ def on_chip(
     )
 
     def cost(page_size: int) -> Roofline:
-        return Roofline(chip, size, page_size, draft and Roofline(chip, draft, page_size))
+        return Roofline(chip, size, page_size, draft and Roofline(chip, draft, page_size, stripes=stripes), stripes)
 
     return pool.engine(label, options, reserved, cost)
 
@@ -73,4 +71,4 @@ class _Pool:
         options = replace(options, page_size=page_size)
         shapes = make_shapes(options, context, pages, max(round(page_size * self.token_bytes), 1))
         shapes = replace(shapes, knee=KNEES.get(self.platform, shapes.knee), draft_cost=self.draft_cost)
-        return Modelled(label, options, shapes, cost(page_size))
+        return Modelled(label, options, shapes, cost(page_size), page_size * self.token_bytes)

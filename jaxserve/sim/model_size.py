@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ class ModelSize(NamedTuple):
         """Of weights. Tokens are taken to choose their experts independently."""
         return self.read_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
 
-    def in_8_bits(self, width: int, *, weights: bool, kv: bool) -> "ModelSize":
-        """From numbers of `width` bytes. The embedding and the head stay as they are, and so does the arithmetic."""
-        saved = weights * (1 - 1 / width)
+    def stored_as(self, options: Options) -> "ModelSize":
+        """Quantized, if they say so. The embedding and the head stay as they are, and so does the arithmetic."""
+        width, kv = number_bytes(options), options.kv_cache_dtype != "auto"
+        saved = (options.quantization not in ("auto", "none")) * (1 - 1 / width)
         dense = self.read_bytes - self.row_flops / 2 * width
         return self._replace(
             weight_bytes=self.weight_bytes - saved * (dense + self.expert_bytes),
@@ -36,6 +38,10 @@ class ModelSize(NamedTuple):
             expert_bytes=self.expert_bytes * (1 - saved),
             kv_bytes=self.kv_bytes / (width if kv else 1),
         )
+
+
+def number_bytes(options: Options) -> int:
+    return 4 if options.dtype == "float32" else 2
 
 
 def size_from_figures(weight_bytes: float, kv_bytes: float, context: int, width: int) -> ModelSize:

@@ -33,13 +33,16 @@ class Roofline:
     size: ModelSize
     page_size: int
     draft: "Roofline | None" = None
+    stripes: int = 1  # each has a chip and all the weights, and a share of the KV and of a prompt's tokens
 
     def seconds(self, work: Work) -> float:
         """A step is padded to its buckets, as a real one is. It waits for pages from the host, not those to it."""
         size = self.size
-        flops = work.token_bucket * size.token_flops + work.row_bucket * size.row_flops + work.pairs * size.pair_flops
-        traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes
-        page = self.page_size * size.kv_bytes / (self.chip.host_link_gb * 1e9)
+        computed = work.token_bucket / (self.stripes if work.prompt_context else 1)
+        flops = computed * size.token_flops + work.row_bucket * size.row_flops
+        flops += work.pairs * size.pair_flops / self.stripes
+        traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes / self.stripes
+        page = self.page_size * size.kv_bytes / (self.stripes * self.chip.host_link_gb * 1e9)
         own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
         if not (self.draft and work.drafting):
             return own
@@ -55,7 +58,7 @@ class Roofline:
         return self._first_bound(0)
 
     def compute_batch_with_kv(self, context: float) -> int | str:
-        return batch if (batch := self._first_bound(context)) < NEVER else "never"
+        return batch if (batch := self._first_bound(context / self.stripes)) < NEVER else "never"
 
     def _first_bound(self, context: float) -> int:
         def binds(batch: int) -> bool:

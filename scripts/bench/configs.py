@@ -23,6 +23,8 @@ LLAMA_8B = {  # the published shape of Llama 3.1 8B
         "original_max_position_embeddings": 8192,
     },
 }
+LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B["num_attention_heads"] = 64
 
 
 def _shape(kind: str, layers: int, hidden: int, heads: tuple[int, int, int], vocab: int, **rest: Any) -> dict[str, Any]:

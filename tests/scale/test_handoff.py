@@ -142,4 +142,4 @@ def test_handoffs_go_over_mutual_tls(tiny_llama, tmp_path):
         Client(decode.address, tls_ca=str(ca)) as client,
     ):
         ask(client, 1)
-        eventually(lambda: "protocol=handoff code=OK" in prefill.log)
+        eventually(lambda: 'protocol="handoff" code="OK"' in prefill.log)

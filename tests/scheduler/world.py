@@ -170,7 +170,7 @@ class Device:
         return tokens[len(slot.tokens) :]
 
 
-class Keeper:
+class Depot:
     def __init__(self, device):
         self.copy, self.identity, self.stores = device.copy, dict, (device.host, device.saved_states)
 
@@ -210,7 +210,7 @@ class World:
             Ready(self.shapes, "cpu", "xla", 1),
             options,
             lambda: self.now,
-            keeper=Keeper(self.device),
+            depot=Depot(self.device),
             scheduler=self.scheduler,
         )
         self.specs, self.plans, self.mail, self.endings = [], [], [], {}

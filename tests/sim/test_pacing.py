@@ -10,9 +10,10 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.load.settings import LoadSettings
 from jaxserve.load.workload import Item, Workload
 from jaxserve.sim.chips import CHIPS
+from jaxserve.sim.fleet import Modelled
 from jaxserve.sim.model_size import size_from_figures
 from jaxserve.sim.roofline import Roofline
-from jaxserve.sim.simulation import Modelled, simulate
+from jaxserve.sim.simulation import simulate
 from tests.sim.helpers import command
 
 SHAPES = Shapes(context=32768, slots=32, budget=4096, page_size=64, pages=4096)

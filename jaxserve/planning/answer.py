@@ -1,0 +1,73 @@
+"""Whether a model fits a slice, and what to do either way."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.files import user_path
+from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.options import SERVER, Options, Words, flag
+from jaxserve.core.splits import Split, check_split
+from jaxserve.planning import compiler
+from jaxserve.planning.figures import figures, table
+from jaxserve.planning.fit import fit, smallest_fit
+from jaxserve.planning.slices import Slice
+
+
+class Answer(NamedTuple):
+    text: str
+    facts: dict[str, Any]
+
+
+def answer(
+    specs: Sequence[ModelSpec], config: Mapping[str, Any], options: Options, target: Slice, *, compiling: bool
+) -> Answer:
+    """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
+    check_split(specs[0], options)
+    if not 2 <= (options.max_model_len or 2) <= specs[0].context:
+        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {specs[0].context} positions")
+    facts: dict[str, Any] = {"model": options.model, "tpu": target.name, "hosts": target.hosts}
+
+    def refusal(reason: str, advice: str, **more: Any) -> Answer:
+        text = f"{options.model} does not fit {target.name}: {reason}.\n{advice}"
+        return Answer(text, facts | {"fits": False, "reason": reason} | more)
+
+    try:
+        fitted = fit(specs, options, target)
+    except InvalidArgument as error:
+        if (smallest := smallest_fit(specs, options, target.generation)) is None:
+            advice = f"No {target.generation} slice would; try --quantization int8, or another generation."
+            return refusal(str(error), advice, smallest_slice=None)
+        other, split = smallest
+        advice = f"The smallest slice that would is {other.name}, with {split}."
+        return refusal(str(error), advice, smallest_slice=other.name)
+
+    compiled = compiler.compile_step(fitted, compiler.described_devices(target)) if compiling else None
+    facts |= figures(fitted, target, config, compiled)
+    if compiled and (lacking := fitted.weights + fitted.caches + compiled.temporary - target.device_bytes) > 0:
+        reason = f"the compiled step lacks {lacking / 2**30:.2f} GiB beside the pool"
+        return refusal(reason, "Lower --memory-fraction or --max-num-batched-tokens.")
+    command = serve_command(options, fitted.split, target)
+    where = f"on each of its {target.hosts} hosts" if target.hosts > 1 else "there"
+    text = f"{options.model} fits {target.name}.\n{table(facts, target)}\n\nRun {where}:\n{command}"
+    return Answer(text, facts | {"fits": True, "command": command})
+
+
+def serve_command(options: Options, split: Split, target: Slice) -> str:
+    """Chips that the split leaves idle become replicas. Keys stay out of it."""
+    if options.data_parallel_size == target.hosts == 1:
+        sizes = range(1, target.devices // split.devices + 1)
+        options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))
+    stripes = split.context if split.context > 1 else None
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=stripes)
+    model = user_path(options.model)
+    words = ["jaxserve", "serve", str(model.parent) if model.is_file() else options.model]
+    for entry in fields(options)[1:]:
+        value = getattr(options, entry.name)
+        if value == entry.default or entry.type is Words or entry.metadata["group"] == SERVER:
+            continue
+        name = flag(f"no_{entry.name}" if value is False else entry.name)
+        words += [name] if isinstance(value, bool) else [name, str(value)]
+    return shlex.join(words)

@@ -1,0 +1,71 @@
+"""What `plan` says of a model that fits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxserve.load.table import align
+from jaxserve.planning.compiler import Compiled
+from jaxserve.planning.fit import USEFUL_CONTEXT, Fit
+from jaxserve.planning.slices import Slice
+from jaxserve.sim.chips import CHIPS
+from jaxserve.sim.model_size import number_bytes, size_from_config
+from jaxserve.sim.roofline import Roofline
+
+
+def figures(fit: Fit, target: Slice, config: Mapping[str, Any], compiled: Compiled | None) -> dict[str, Any]:
+    """Of one engine. Sizes are in bytes on each device."""
+    shapes, chip = fit.shapes, CHIPS[target.generation]
+    length = fit.options.max_model_len or min(shapes.context, USEFUL_CONTEXT)
+    batch = min(sequences := shapes.pages // shapes.most_pages(length), shapes.rows)
+    options = fit.options
+    if options.quantization == "auto":
+        options = replace(options, quantization=fit.specs[0].quantization)
+    size = size_from_config(config, number_bytes(options)).stored_as(options)
+    seconds = Roofline(chip.for_engine(options), size, shapes.page_size, stripes=fit.split.context).seconds
+    chunks = [(start, min(shapes.budget, length - start)) for start in range(0, length, shapes.budget)]
+    return {
+        "tensor_parallel_size": fit.split.tensor,
+        "context_parallel_size": fit.split.context,
+        "compiled": compiled is not None,
+        "attention": compiled and compiled.attention,
+        "device_bytes": target.device_bytes,
+        "weight_bytes": fit.weights,
+        "cache_bytes": fit.caches,
+        "temporary_bytes": compiled and compiled.temporary,
+        "pages": shapes.pages,
+        "page_size": shapes.page_size,
+        "max_model_len": shapes.context,
+        "sequence_length": length,
+        "sequences": sequences,
+        "collectives": compiled and compiled.collectives,
+        "decode_batch": batch,
+        "modelled_one_stream_tokens_per_s": 1 / seconds(shapes.work([length - 1])),
+        "modelled_decode_tokens_per_s": batch / seconds(shapes.work([length - 1] * batch)),
+        "modelled_prefill_tokens_per_s": length / sum(seconds(shapes.work([], [chunk])) for chunk in chunks),
+    }
+
+
+def table(found: dict[str, Any], target: Slice) -> str:
+    unit, length = "a chip" if target.devices == target.chips else "a device (two a chip)", found["sequence_length"]
+    sizes = {"Memory": "device", "  weights": "weight", "  KV pool and slots": "cache", "  a step's own": "temporary"}
+    rows = [
+        [f"{title} {unit}, GiB" if name == "device" else title, f"{size / 2**30:.2f}"]
+        for title, name in sizes.items()
+        if (size := found[f"{name}_bytes"]) is not None
+    ]
+    counts = {
+        f"Pages of {found['page_size']} tokens": "pages",
+        "Longest context": "max_model_len",
+        f"Sequences of {length:,} tokens": "sequences",
+        "Modelled decode, one stream, tokens/s": "modelled_one_stream_tokens_per_s",
+        f"Modelled decode, {found['decode_batch']} streams, tokens/s": "modelled_decode_tokens_per_s",
+        "Modelled prefill, tokens/s": "modelled_prefill_tokens_per_s",
+    }
+    rows += [[title, f"{found[name]:,.0f}"] for title, name in counts.items()]
+    lines = [align(rows)]
+    for step, collectives in (found["collectives"] or {}).items():
+        listed = ", ".join(f"{count} {name}" for name, count in collectives.items())
+        lines.append(f"Collectives in a {step} step: {listed or 'none'}")
+    checked = f"Compiled with {found['attention']} attention" if found["compiled"] else "Not compiled"
+    return "\n".join([*lines, f"{checked}. Speeds are a roofline's upper bounds, in which collectives are free."])

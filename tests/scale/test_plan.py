@@ -1,0 +1,93 @@
+"""`jaxserve plan`."""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import pytest
+
+from jaxserve import InvalidArgument
+from jaxserve.cli.parser import build_parser, given_model_options
+from jaxserve.core.options import Options
+from jaxserve.core.settings import load_options
+from jaxserve.core.splits import Split
+from jaxserve.planning import compiler
+from jaxserve.planning.answer import answer, serve_command
+from jaxserve.planning.slices import find_slice
+from scripts.bench.configs import LLAMA_8B, LLAMA_70B
+from tests import tiny
+from tests.tpu import tpu_devices
+
+
+def plan(folder, *arguments):
+    (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+    command = [sys.executable, "-m", "jaxserve", "plan", folder, "--json", folder / "plan.json", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done.returncode, done.stdout, json.loads((folder / "plan.json").read_text())
+
+
+def planned(config, name, compiling=False, **options):
+    return answer([tiny.spec_of(config)], config, Options(**options), find_slice(name), compiling=compiling)
+
+
+@pytest.mark.slow
+def test_llama_70b_fits_a_v6e_8_and_not_a_v6e_1(tmp_path):
+    status, text, facts = plan(tmp_path, "--tpu", "v6e-8", "--no-compile")
+    assert status == 0 and text.endswith(f"jaxserve serve {tmp_path} --tensor-parallel-size 8\n")
+    assert facts["weight_bytes"] == pytest.approx(70.55e9 * 2 / 8, rel=0.001) and "Not compiled" in text
+    assert facts["cache_bytes"] == pytest.approx(facts["pages"] * 128 * 80 * 2 * 128 * 2, rel=0.06)
+    assert facts["modelled_one_stream_tokens_per_s"] == pytest.approx(8 * 1.64e12 / 141e9, rel=0.02)
+    status, text, facts = plan(tmp_path, "--tpu", "V6E-1")
+    assert (status, facts["smallest_slice"]) == (1, "v6e-8") and "smallest slice that would is v6e-8" in text
+
+
+@pytest.mark.slow
+def test_the_tpu_compiler_builds_llama_70b_for_a_v6e_8(tmp_path):
+    tpu_devices("v6e:2x4")
+    status, _, facts = plan(tmp_path, "--tpu", "v6e-8")
+    assert (status, facts["attention"]) == (0, "tpu") and facts["collectives"]["decode"]["all-reduce"] >= 160
+
+
+@pytest.mark.slow
+def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypatch):
+    """The CPU's compiler stands in."""
+    monkeypatch.setattr(compiler, "described_devices", lambda _: jax.devices())
+    config = tiny.LLAMA | {"num_hidden_layers": 5}
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "tensor_parallel_size": 2, "context_parallel_size": 2}
+    text, facts = planned(config, "v6e-4", compiling=True, **options)
+    decode, prefill = facts["collectives"].values()
+    assert facts["fits"] and facts["temporary_bytes"] > 0 and "Collectives in a prefill step: " in text
+    assert (decode["all-reduce"], prefill["reduce-scatter"]) == (3 * 5 + 1, 5) and "reduce-scatter" not in decode
+    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled("tpu", 2**35, {}))
+    assert "the compiled step lacks" in planned(config, "v6e-4", compiling=True, **options).facts["reason"]
+
+
+def test_without_the_tpu_compiler_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(compiler, "find_spec", lambda _: None)
+    with pytest.raises(InvalidArgument, match=r"\[tpu\] extra.*--no-compile"):
+        planned(tiny.LLAMA, "v6e-1", compiling=True)
+
+
+def test_a_context_that_the_pool_cannot_hold_is_no_fit():
+    assert planned(LLAMA_8B, "v6e-1").facts["max_model_len"] < 131072
+    assert planned(LLAMA_8B, "v6e-1", max_model_len=131072).facts["smallest_slice"] == "v6e-4"
+
+
+def test_the_command_gives_back_the_options_and_puts_idle_chips_to_use():
+    options = Options(model="a b", prefix_caching=False, expert_parallel=True, speculative="ngram", api_key=("secret",))
+    words = shlex.split(serve_command(options, Split(3), find_slice("v5litepod-8")))
+    found = load_options(given_model_options(build_parser().parse_args(words[1:])), serving=True)
+    assert found == replace(options, tensor_parallel_size=3, data_parallel_size=2, api_key=())
+    assert "data-parallel" not in serve_command(Options(), Split(8, 2), find_slice("v6e-16"))
+
+
+def test_slices_go_by_googles_names():
+    sizes = [find_slice(name)[3:] for name in ("v6e-8", "v5litepod-16", "v5p-16", "tpu7x-8")]
+    assert sizes == [(8, 8, 1), (16, 16, 4), (8, 8, 2), (4, 8, 1)]
+    for name, message in ("v6e-3", "use one of v6e-1, v6e-4, v6e-8"), ("h100", "such as v6e-8"):
+        with pytest.raises(InvalidArgument, match=message):
+            find_slice(name)
