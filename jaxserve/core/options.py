@@ -49,6 +49,9 @@ class Options:
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = _option(
         SERVER, 25, "how long open streams may go on after SIGTERM"
     )
+    drain_delay_seconds: Annotated[float, Meta(ge=0, le=86400)] = _option(
+        SERVER, 0, "for how much of the drain new calls are still taken, while a proxy notices that health has flipped"
+    )
     api_key: Words = _option(SERVER, (), "a key that clients must send; repeat it, or use commas, for several")
     tls_cert: str | None = _option(SERVER, None, "a PEM certificate chain, for TLS on both ports", "ssl_certfile")
     tls_key: str | None = _option(SERVER, None, "its PEM private key", "ssl_keyfile")
