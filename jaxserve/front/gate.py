@@ -29,11 +29,12 @@ class Gate:
 
     @property
     def serving(self) -> bool:
-        return self._reason is None
+        """What health checks are told. A drain takes calls for a while after this turns false."""
+        return self._reason is None and not self.stopping
 
     @property
     def engine(self) -> EngineClient:
-        """For new work. Raises unless the server is serving."""
+        """For new work. Raises unless the server takes it."""
         if self._reason:
             raise Error(self._reason, "UNAVAILABLE")
         return self.started_engine
@@ -77,9 +78,12 @@ class Gate:
             await self._announce(reason)
 
     async def drain(self) -> None:
-        """Refuse for good, and return when the open calls have ended."""
-        await self.refuse("the server is stopping")
+        """Flip health, give proxies time to notice, refuse for good, and return when the open calls have ended."""
         self.stopping = True
+        if self._reason is None and self._options.drain_delay_seconds:
+            await self._announce(None)
+            await asyncio.sleep(self._options.drain_delay_seconds)
+        await self._announce("the server is stopping")
         while self._holds:
             await asyncio.sleep(0.05)
 

@@ -31,6 +31,8 @@ async def serve(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if options.port == options.http_port != 0:
         raise InvalidArgument(f"--port is for gRPC and --http-port for HTTP, and both are {options.port}; change one")
+    if 0 < options.drain_delay_seconds >= options.drain_seconds:
+        raise InvalidArgument("--drain-delay-seconds is part of --drain-seconds, so it must be the smaller")
     check_cluster(options)
     tls, origins = read_tls(options), read_origins(options)
     _allow_many_connections()
