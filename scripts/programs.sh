@@ -4,7 +4,12 @@
 
 PROGRAMS=$TOOLS/programs
 
-has_program() { command -v "$1" >/dev/null || "$PROGRAMS/bin/$1" --version >/dev/null 2>&1; }
+# Fails unless the fetched program runs.
+show_version() {
+    if [ "$1" = traefik ]; then "$PROGRAMS/bin/$1" version; else "$PROGRAMS/bin/$1" --version; fi
+}
+
+has_program() { command -v "$1" >/dev/null || show_version "$1" >/dev/null 2>&1; }
 
 # apt-get with lists and downloads of its own, and without the hooks by which an update touches the system.
 own_apt() {
@@ -43,7 +48,7 @@ done
 export SYSTEMD_UNIT_PATH="\$root/lib/systemd/system:\$root/usr/lib/systemd/system:\${SYSTEMD_UNIT_PATH:-}"
 exec "\$root/$3" "\$@"
 END
-    chmod +x "$PROGRAMS/bin/$1" && "$PROGRAMS/bin/$1" --version && return
+    chmod +x "$PROGRAMS/bin/$1" && show_version "$1" && return
     rm -rf "$folder" # or it would never be fetched again
     return 1
 }
@@ -58,7 +63,7 @@ from_conda_forge() {
         HOME=$PROGRAMS/mamba micromamba create --yes --root-prefix "$PROGRAMS/mamba" --prefix "$PROGRAMS/conda/$2" \
             --override-channels --channel conda-forge "$2" || return
     fi
-    ln -sf "../conda/$2/bin/$1" "$PROGRAMS/bin/$1" && "$PROGRAMS/bin/$1" --version
+    ln -sf "../conda/$2/bin/$1" "$PROGRAMS/bin/$1" && show_version "$1"
 }
 
 fetch_program() {
@@ -68,7 +73,7 @@ fetch_program() {
     shellcheck) from_debian "$1" shellcheck usr/bin/shellcheck || from_conda_forge "$1" shellcheck ;;
     systemd-analyze) from_debian "$1" systemd usr/bin/systemd-analyze ;;
     chromium) from_debian "$1" chromium usr/lib/chromium/chromium ;; # usr/bin has a launcher with absolute paths
-    grpcurl) from_conda_forge "$1" grpcurl ;;
+    grpcurl | traefik) from_conda_forge "$1" "$1" ;;
     esac
 }
 
@@ -76,7 +81,7 @@ fetch_program() {
 fetch_programs() {
     local name
     rm -rf "$PROGRAMS/apt" # what a run that was cut short left
-    for name in prometheus promtool shellcheck systemd-analyze chromium grpcurl; do
+    for name in prometheus promtool shellcheck systemd-analyze chromium grpcurl traefik; do
         has_program "$name" && continue
         say "fetching $name into $PROGRAMS"
         mkdir -p "$PROGRAMS/bin"

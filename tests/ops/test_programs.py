@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-NAMES = {"prometheus", "promtool", "shellcheck", "systemd-analyze", "chromium", "grpcurl"}
+NAMES = {"prometheus", "promtool", "shellcheck", "systemd-analyze", "chromium", "grpcurl", "traefik"}
 
 # A package is a file that names what unpacking it makes: a program that prints its library path.
 APT_GET = """
@@ -22,7 +22,7 @@ esac
 DPKG_DEB = """made=$3/$(cat "$2"); mkdir -p "${made%/*}"; echo 'echo "$LD_LIBRARY_PATH"' >"$made"; chmod +x "$made" """
 MICROMAMBA = """
 while [ "$1" != --prefix ]; do shift; done
-mkdir -p "$2/bin"; printf '#!/bin/sh\\necho fetched\\n' >"$2/bin/grpcurl"; chmod +x "$2/bin/grpcurl"
+made=$2/bin/${2##*/}; mkdir -p "$2/bin"; chmod +x package; mv package "$made"
 """
 
 
@@ -67,6 +67,9 @@ def test_debian_package_is_unpacked_once_with_its_libraries_and_never_installed(
     assert "--download-only" in install and fetch(machine, {"chromium"}) == ""
 
 
-def test_what_debian_lacks_comes_from_conda_forge(machine):
-    assert "could not" not in fetch(machine, {"grpcurl"}, micromamba=MICROMAMBA)
-    assert subprocess.check_output(machine / ".tools/programs/bin/grpcurl", text=True) == "fetched\n"
+@pytest.mark.parametrize(("name", "word"), [("grpcurl", "--version"), ("traefik", "version")])
+def test_what_debian_lacks_comes_from_conda_forge_once(machine, name, word):
+    (machine / "package").write_text(f'#!/bin/sh\n[ "$1" = {word} ] && echo fetched\n')
+    assert "could not" not in fetch(machine, {name}, micromamba=MICROMAMBA)
+    assert subprocess.check_output([machine / ".tools/programs/bin" / name, word], text=True) == "fetched\n"
+    assert fetch(machine, {name}) == ""
