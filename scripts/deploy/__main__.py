@@ -35,10 +35,10 @@ def _matching(pattern: str, expected: str) -> Callable[[str], str]:
     return read
 
 
-def _number(most: int) -> Callable[[str], int]:
+def _number(most: int, least: int = 1) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, not {text!r}")
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")
         return int(text)
 
     return read
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--tpu", metavar="TYPE", help="for --dry-run alone: the type that it supposes (default: v6e-4)")
         return add
 
-    create = command("create", "Rent a TPU VM and start the server on it.", _SERVER_FLAGS)
+    create = command("create", "Rent a TPU VM or a slice, and start the server on it.", _SERVER_FLAGS)
     create("--spot", action="store_true", help="use cheaper capacity, which Google may take back")
     bucket = _matching(r"(?:gs://)?([a-z0-9][-_.a-z0-9]+)/?", "a bucket's name, with no folder")
     create("--bucket", type=bucket, help="give the VM write access to this bucket")
@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     logs = command("logs", "Print the server's log.")
     logs("-n", "--lines", type=_number(10**9), default=200, metavar="N", help="how many (default: 200)")
     logs("-f", "--follow", action="store_true", help="go on printing new lines")
+    logs("--host-index", type=_number(999, 0), default=0, metavar="N", help="which host of a slice (default: 0)")
 
     tunnel = command("tunnel", "Forward the server's ports to this machine, until Ctrl-C.")
     tunnel("--port", type=_number(65535), help="the local gRPC port (default: the server's)")
@@ -118,7 +119,7 @@ def main(words: list[str]) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         if "deploy" in words[:2]:
-            say("an install that has begun goes on; see `scripts/tpu-vm status`")
+            say("an install that has begun goes on, but on a slice only its step does; see `scripts/tpu-vm status`")
         elif "create" in words[:2]:
             say("what was rented so far stays rented; run this again to go on, or `scripts/tpu-vm delete` to end it")
         return 130

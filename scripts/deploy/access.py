@@ -20,19 +20,18 @@ def grant_bucket(gcloud: Gcloud, bucket: str, account: str | None, machine: Fact
     gcloud.change("storage buckets add-iam-policy-binding", f"gs://{bucket}", *grant)
 
 
-def refuse_open_firewall(gcloud: Gcloud, network: str, tags: Collection[str], ports: Collection[int]) -> None:
+def refuse_open_firewall(gcloud: Gcloud, place: Facts, ports: Collection[int], remedy: str) -> None:
     """The VM's public address leads to the same interface as its private one, so only the firewall tells them apart."""
     for rule in gcloud.look("compute firewall-rules list"):
         applies = (
-            rule["network"].split("/")[-1] == network.split("/")[-1]
+            rule["network"].split("/")[-1] == place.network.split("/")[-1]
             and not rule.get("disabled")
             and "0.0.0.0/0" in rule.get("sourceRanges", ())
-            and (not rule.get("targetTags") or set(rule["targetTags"]) & set(tags))
+            and (not rule.get("targetTags") or set(rule["targetTags"]) & set(place.tags))
         )
         if applies and (exposed := [port for port in ports if any(_covers(a, port) for a in rule.get("allowed", ()))]):
             raise InvalidArgument(
-                f"the firewall rule {rule['name']} would open port {exposed[0]} to the internet; "
-                "narrow it, or use --no-internal and a tunnel"
+                f"the firewall rule {rule['name']} would open port {exposed[0]} to the internet; narrow it, {remedy}"
             )
 
 

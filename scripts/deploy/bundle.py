@@ -5,6 +5,7 @@ import io
 import subprocess
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
 from scripts.deploy import say
@@ -34,7 +35,12 @@ class Source:
             self.version += " with uncommitted changes"
 
 
-def pack(source: Source, settings: Settings) -> bytes:
+class Bundle(NamedTuple):
+    name: str
+    archive: bytes
+
+
+def pack(source: Source, settings: Settings) -> Bundle:
     """A release is named after its content, so that the VM knows one that it already runs."""
     files = {f"source/{name}": content for name, content in source.files.items()}
     files |= {f"settings/{name}": content for name, content in settings.folder().items()}
@@ -46,7 +52,7 @@ def pack(source: Source, settings: Settings) -> bytes:
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(content), 0o640 if name.startswith("settings/") else 0o644
             archive.addfile(entry, io.BytesIO(content))
-    return packed.getvalue()
+    return Bundle(digest[:16], packed.getvalue())
 
 
 def _git(*words: str) -> list[str]:

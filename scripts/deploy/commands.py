@@ -13,26 +13,29 @@ from scripts.deploy.bundle import Source, pack
 from scripts.deploy.disk import Disk
 from scripts.deploy.gcloud import Gcloud
 from scripts.deploy.machines import Facts, Machine, Tpu, find_machine, find_tpu, machine_for
-from scripts.deploy.model import Needs, check_model, on_the_vm
+from scripts.deploy.model import Needs, check_model
 from scripts.deploy.remote import Remote
 from scripts.deploy.settings import LOOPBACK, Changes, Settings, check_complete
+from scripts.deploy.slices import MEETING_PORTS, NO_DISK, Rollout, check_slice, hosts_of, on_every_host
 
 
 def create(arguments: Namespace) -> None:
     tpu, changes = find_tpu(arguments.tpu), Changes(arguments.server_flags, arguments.internal)
     gcloud, source = _gcloud(arguments), Source()
     machine, disk = machine_for(gcloud, arguments.name, tpu), Disk(gcloud, arguments.name)
-    disk.check(tpu)
+    if not (machine.facts or gcloud.dry_run) and (other := find_machine(gcloud, machine.name, None)).facts:
+        machine = other  # rented the other way, and so refused below
     if facts := machine.facts:
         if not facts.ours:
             raise InvalidArgument(f"{machine.name} was not made by this script; use `deploy`, or another name")
         if (facts.type, facts.spot) != (tpu.google_name, arguments.spot):
-            raise InvalidArgument(f"{machine.name} is already {_describe(facts)}; `delete --keep-disk` gives it back")
+            raise InvalidArgument(f"{machine.name} is already {_describe(facts)}; `delete` gives it back")
+    disk.check(tpu)
 
     settings, needs = changes.applied_to(Settings()), Needs()
     if not disk.gb:  # otherwise the disk has the rest of the settings
         check_complete(settings)
-        if on_the_vm(settings.options.model):
+        if settings.options.model.startswith("/"):
             raise InvalidArgument(f"a new VM has no folder {settings.options.model}; start with a Hugging Face id")
     if not machine.ready:
         needs = _check(gcloud, settings, tpu, Facts("", "", network=arguments.network), arguments.disk_gb)
@@ -54,27 +57,33 @@ def status(arguments: Namespace) -> None:
     assert machine.facts
     _row("vm", f"{machine.name} in {machine.gcloud.zone}, {_describe(machine.facts)}, {machine.facts.state}")
     settings = _deployed(machine, failure=Error)
-    options, found = settings.options, Remote(machine).status(settings)
+    hosts = on_every_host(machine, lambda host: _host_status(host, settings))
     if arguments.dry_run:
         return
+    options, found = settings.options, hosts[0]
     host = found["Address"].partition(" ")[0] if settings.internal else LOOPBACK
     guards = " with TLS" * bool(options.tls_cert) + ", key required" * bool(options.api_key)
     _row("model", options.model)
     _row("version", found["Version"])
     _row("listens", f"gRPC on {host}:{options.port}, HTTP on {host}:{options.http_port}{guards}")
-    _row("service", f"{found['ActiveState']} ({found['SubState']}), {found['NRestarts']} restarts")
+    for index, one in enumerate(hosts):
+        service = one.get("Problem") or f"{one['ActiveState']} ({one['SubState']}), {one['NRestarts']} restarts"
+        _row(f"host {index}" if len(hosts) > 1 else "service", service)
+    healthy = all(one.get("ActiveState") == "active" for one in hosts)
     if options.tls_client_ca:
         _row("health", "not asked, since that takes a client's certificate")
-        healthy = found["ActiveState"] == "active"
     else:
         _row("health", found["Health"] or "no answer")
-        healthy = '"SERVING"' in found["Health"]
+        healthy &= '"SERVING"' in found["Health"]
     if not healthy:
         raise Error(f"the server is not serving; see `{_command('logs', machine)}`")
 
 
 def logs(arguments: Namespace) -> None:
-    Remote(_running(arguments)).logs(arguments.lines, arguments.follow)
+    hosts = hosts_of(_running(arguments))
+    if arguments.host_index >= len(hosts):
+        raise InvalidArgument(f"--host-index counts from 0, and the last host of {arguments.name} is {len(hosts) - 1}")
+    hosts[arguments.host_index].logs(arguments.lines, arguments.follow)
 
 
 def tunnel(arguments: Namespace) -> None:
@@ -98,7 +107,10 @@ def delete(arguments: Namespace) -> None:
     if machine.facts and not machine.facts.ours:
         raise InvalidArgument(f"{machine.name} was not made by this script, so delete it with gcloud")
     doomed: list[Machine | Disk] = [machine] if machine.facts else []
-    if (disk.gb or gcloud.dry_run) and not arguments.keep_disk:
+    is_slice = machine.facts is not None and machine.tpu.hosts > 1
+    if is_slice and arguments.keep_disk:
+        raise InvalidArgument(f"--keep-disk {NO_DISK}")
+    if (disk.gb or (gcloud.dry_run and not is_slice)) and not arguments.keep_disk:
         doomed.append(disk)
     names = " and ".join(thing.name for thing in doomed)
     if not doomed:
@@ -117,14 +129,19 @@ def delete(arguments: Namespace) -> None:
 
 def _check(gcloud: Gcloud, settings: Settings, tpu: Tpu, place: Facts, disk_gb: int | None) -> Needs:
     options = settings.options
+    if tpu.hosts > 1 and disk_gb:
+        raise InvalidArgument(f"--disk-gb {NO_DISK}")
     if settings.internal:
-        refuse_open_firewall(gcloud, place.network, place.tags, (options.port, options.http_port))
+        refuse_open_firewall(gcloud, place, (options.port, options.http_port), "or use --no-internal and a tunnel")
     needs = check_model(options, tpu, settings.token) if options.model else Needs()
+    if tpu.hosts > 1:
+        check_slice(settings, needs)
+        refuse_open_firewall(gcloud, place, MEETING_PORTS, "since the hosts of a slice may meet there, with no key")
     return needs._replace(disk_gb=max(needs.disk_gb, disk_gb or 0))
 
 
 def _rent(machine: Machine, disk: Disk, tpu: Tpu, needs: Needs, arguments: Namespace) -> None:
-    if new_disk := not disk.gb:
+    if new_disk := tpu.hosts == 1 and not disk.gb:
         disk.create(tpu, needs.disk_gb)
     try:
         machine.bring_up(tpu, disk.name, arguments)
@@ -137,24 +154,39 @@ def _rent(machine: Machine, disk: Disk, tpu: Tpu, needs: Needs, arguments: Names
 
 def _install(machine: Machine, disk: Disk, source: Source, changes: Changes, arguments: Namespace) -> None:
     assert machine.facts
-    tpu, remote = find_tpu(machine.facts.type), Remote(machine)
-    remote.wait_for_ssh()
-    if machine.facts.ours:
+    tpu, remote = machine.tpu, Remote(machine)
+    remote.wait_for_ssh()  # alone, since the first ssh may make a key
+    if tpu.hosts > 1:
+        on_every_host(machine, Remote.wait_for_ssh)
+    if has_disk := machine.facts.ours and tpu.hosts == 1:
         remote.mount_disk()
     old = None if arguments.reset else remote.read_settings()
     settings = changes.applied_to(old or Settings())
     if not arguments.dry_run:  # which does not know the old settings
         check_complete(settings)
     needs = _check(machine.gcloud, settings, tpu, machine.facts, arguments.disk_gb)
-    if machine.facts.ours and needs.disk_gb > disk.gb > 0:
+    if has_disk and needs.disk_gb > disk.gb > 0:
         disk.resize(needs.disk_gb)
         remote.mount_disk()
     if not arguments.dry_run:
         secrets = ["your Hugging Face token"] * bool(needs.token) + ["an API key"] * bool(settings.options.api_key)
         say(f"sending {' and '.join([f'version {source.version}', *secrets])}")
-    remote.install(pack(source, msgspec.structs.replace(settings, token=needs.token)))
+    bundle = pack(source, msgspec.structs.replace(settings, token=needs.token))
+    if tpu.hosts > 1:
+        Rollout(machine, bundle).run()
+    else:
+        remote.install(bundle)
     if not arguments.dry_run:
         say(f"{machine.name} is serving {settings.options.model}; reach it with `{_command('tunnel', machine)}`")
+
+
+def _host_status(host: Remote, settings: Settings) -> dict[str, str]:
+    try:
+        return host.status(settings)
+    except Error as error:
+        if not host.index:
+            raise
+        return {"Problem": str(error)}
 
 
 def _gcloud(arguments: Namespace) -> Gcloud:

@@ -14,6 +14,12 @@ class Disk:
         self.gb = int(self._found["sizeGb"]) if self._found and is_ours(self._found) else 0
 
     def check(self, tpu: Tpu) -> None:
+        if tpu.hosts > 1:
+            if self.gb:
+                raise InvalidArgument(
+                    f"a slice's hosts cannot share the disk {self.name}; `delete` it or choose another name"
+                )
+            return
         if self._found and not self.gb:
             raise InvalidArgument(f"there is a disk {self.name} that this script did not make; choose another name")
         if self._found and not self._found["type"].endswith(f"/{tpu.disk_type}"):

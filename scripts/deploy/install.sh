@@ -1,91 +1,12 @@
 #!/usr/bin/env bash
-# Run as root on the VM, in a folder that holds an unpacked release. Makes that release the one that systemd runs.
-#
-#   releases/NAME/source     the checkout, with its own .venv
-#   releases/NAME/settings   options, keys and the token, for root and the server's group alone
-#   current, proven          links to the release that systemd runs, and to the last one that reached SERVING
-#   cache                    weights and compiled steps: all that the server may write
-#
+# Run as root on a single host, in a folder that holds an unpacked release. Makes it the one that systemd runs.
 # The old server runs on until the new one is installed and has its weights, and comes back if the new one fails.
 set -euo pipefail
-umask 022
-
-home=${DESTDIR:-}/opt/jaxserve
-unit=${DESTDIR:-}/etc/systemd/system/jaxserve.service
-release=$home/releases/$(cat name)
-start_seconds=3600
-
-say() { echo "jaxserve: $*" >&2; }
-property() { systemctl show jaxserve --value --property="$1"; }
-log_of() { journalctl --quiet --output=cat --no-pager "_SYSTEMD_INVOCATION_ID=$1"; }
-says_serving() { grep -E '^[0-9:]+ INFO SERVING |"message": "SERVING ' >/dev/null; }
-
-add_user() {
-    getent passwd jaxserve >/dev/null ||
-        useradd --system --user-group --no-create-home --home-dir "$home/cache" --shell /usr/sbin/nologin jaxserve
-    mkdir -p "$home/cache"
-    chown -R -h jaxserve:jaxserve "$home/cache" # on a VM made again for an old disk, the user's number may be new
-}
-
-copy_release() {
-    if [ ! -d "$release" ]; then
-        rm -rf "$release.part"
-        cp -a . "$release.part"
-        chmod 750 "$release.part/settings"
-        ln -s "$home/tools" "$release.part/source/.tools"
-        mv "$release.part" "$release"
-    fi
-    chown -R root:jaxserve "$home"/releases/*/settings
-}
-
-install_packages() (
-    # shellcheck source=scripts/environment.sh
-    source "$release/source/scripts/environment.sh"
-    if [ "$(accelerator_extra "${DESTDIR:-}")" != tpu ]; then
-        say "this VM shows no TPU device"
-        return 2
-    fi
-    # By default uv keeps the Python that it downloads in root's home, where the server could not read it.
-    export UV_PYTHON_INSTALL_DIR=$home/tools/python UV_CACHE_DIR=$home/tools/cache
-    set_up .venv --compile-bytecode '.[tpu]' || return 1
-)
-
-fetch_weights() (
-    cd "$release/settings" &&
-        runuser -u jaxserve -- env HOME="$home/cache" XDG_CACHE_HOME="$home/cache" HF_TOKEN_PATH="$PWD/hf-token" \
-            "$release/source/.venv/bin/python" -P "$release/source/scripts/deploy/prefetch.py"
-)
-
-# Shows the new server's log until it serves or ends. The log tells that whatever the ports and certificates are.
-await_serving() {
-    local run log alive shown=0 deadline=$((SECONDS + start_seconds))
-    run=$(property InvocationID)
-    while [ "$SECONDS" -lt "$deadline" ]; do
-        alive=yes
-        if [ "$(property ActiveState)" != active ] || [ "$(property InvocationID)" != "$run" ]; then
-            alive=no
-            journalctl --sync
-        fi
-        log=$(log_of "$run")
-        [ "${#log}" -le "$shown" ] || printf '%s\n' "${log:shown}"
-        [ -z "$log" ] || shown=$((${#log} + 1))
-        [ "$alive" = yes ] || return 1
-        if says_serving <<<"$log"; then return 0; fi
-        sleep 1
-    done
-    say "the server was not serving after $start_seconds s"
-    return 1
-}
+# shellcheck source=scripts/deploy/host.sh
+source source/scripts/deploy/host.sh
 
 # Only one process can hold a TPU, so the old server drains and ends before the new one starts.
-switch_to() {
-    { [ ! -e "$unit" ] || systemctl stop jaxserve; } &&
-        ln -sfn "$1" "$home/current" &&
-        sed "s/^TimeoutStopSec=.*/TimeoutStopSec=$(cat "$1/settings/stop-seconds")/" \
-            "$1/source/scripts/deploy/jaxserve.service" >"$unit" &&
-        systemctl daemon-reload && systemctl enable --quiet jaxserve && sync --file-system "$unit" "$home" &&
-        systemctl start jaxserve && await_serving
-}
+switch_to() { stop_service && start_service "$1" && await_up; }
 
 roll_back() {
     local proven
@@ -102,29 +23,14 @@ roll_back() {
     fi
 }
 
-mkdir -p "$home/releases" "$home/tools"
-# A laptop that goes away must not leave the server half replaced, so nothing here depends on its reading.
-trap '' HUP
-exec > >(tee -p -a "$home/install.log") 2>&1 </dev/null
-exec 9>"$home/lock"
-flock --nonblock 9 || { say "waiting for another deploy to end" && flock 9; }
-
-if [ "$(readlink "$home/current")" = "$release" ] && [ "$(property ActiveState)" = active ] &&
-    log_of "$(property InvocationID)" | says_serving; then
+begin
+if runs_release; then
     say "nothing has changed, so the server runs on"
 else
-    add_user
-    copy_release
-    if install_packages && fetch_weights; then
-        if ! switch_to "$release"; then
-            roll_back
-            exit 1
-        fi
-    else
-        status=$?
-        say "the service was left as it was"
-        exit "$((status == 2 ? 2 : 1))"
+    prepare
+    if ! switch_to "$release"; then
+        roll_back
+        exit 1
     fi
 fi
-ln -sfn "$release" "$home/proven"
-find "$home/releases" -mindepth 1 -maxdepth 1 ! -name "${release##*/}" -exec rm -rf {} +
+keep_release

@@ -1,6 +1,5 @@
 """The two ways of renting a TPU VM: as a Compute Engine instance, and through the Cloud TPU API's queue."""
 
-import re
 import time
 from abc import ABC, abstractmethod
 from argparse import Namespace
@@ -20,14 +19,19 @@ class Tpu(NamedTuple):
     chip: str
     chips: int
     google_name: str
-    disk_type: str
+    disk_type: str = ""  # a slice has no data disk, since only one VM can write to a disk
+    hosts: int = 1
 
 
 TPUS = {
     **{f"v6e-{n}": Tpu("v6e", n, f"ct6e-standard-{n}t", "hyperdisk-balanced") for n in (1, 4, 8)},
     **{f"v5e-{n}": Tpu("v5e", n, f"v5litepod-{n}", "pd-balanced") for n in (1, 4, 8)},
     "v5p-8": Tpu("v5p", 4, "ct5p-hightpu-4t", "pd-balanced"),  # v5p's names count cores
+    **{f"v6e-{n}": Tpu("v6e", n, f"v6e-{n}", hosts=n // 4) for n in (16, 32, 64)},
+    **{f"v5e-{n}": Tpu("v5e", n, f"v5litepod-{n}", hosts=n // 4) for n in (16, 32, 64)},
+    **{f"v5p-{n}": Tpu("v5p", n // 2, f"v5p-{n}", hosts=n // 8) for n in (16, 32, 64, 128)},
 }
+RUNTIMES = {"v5e": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 
 
 def find_tpu(name: str) -> Tpu:
@@ -35,8 +39,6 @@ def find_tpu(name: str) -> Tpu:
     short = name.lower().replace("v5litepod", "v5e")
     if tpu := TPUS.get(short) or next((tpu for tpu in TPUS.values() if tpu.google_name == short), None):
         return tpu
-    if (found := re.fullmatch(r"v(?:5e|5p|6e)-(\d+)", short)) and int(found[1]) > 8:
-        raise InvalidArgument(f"{name} is a slice of several hosts, and jaxserve runs on one; use {', '.join(TPUS)}")
     raise InvalidArgument(f"{name} is not a TPU type that this script knows; use one of {', '.join(TPUS)}")
 
 
@@ -44,7 +46,7 @@ class Facts(NamedTuple):
     state: str
     type: str
     spot: bool = False
-    ours: bool = True  # made by `create`, and so has its disk
+    ours: bool = True  # made by `create`, and so has its disk, unless it is a slice
     network: str = "default"
     tags: tuple[str, ...] = ()
     account: str | None = None
@@ -65,6 +67,11 @@ class Machine(ABC):
     @property
     def ready(self) -> bool:
         return self.facts is not None and self.facts.state == self.READY
+
+    @property
+    def tpu(self) -> Tpu:
+        assert self.facts
+        return find_tpu(self.facts.type)
 
     def bring_up(self, tpu: Tpu, disk: str, wishes: Namespace) -> None:
         """From any state, so that `create` can be run again after an interruption or a preemption."""
@@ -161,7 +168,7 @@ class QueuedResource(Machine):
             return None
         spec = found["tpu"]["nodeSpec"][0]
         if "nodeId" not in spec or len(found["tpu"]["nodeSpec"]) > 1:
-            raise InvalidArgument(f"{self.name} has several hosts, and jaxserve runs on one")
+            raise InvalidArgument(f"{self.name} has several slices, and a server runs on one")
         self.ssh_name, node = spec["nodeId"], spec["node"]
         account = node.get("serviceAccount", {})
         return Facts(
@@ -181,14 +188,15 @@ class QueuedResource(Machine):
     def _start(self, tpu: Tpu, disk: str, wishes: Namespace) -> None:
         if self.facts:  # a request that failed or was preempted never runs again, and still holds the name
             self.delete()
+        source = f"projects/{self.gcloud.project}/zones/{self.gcloud.zone}/disks/{disk}"
         self.gcloud.change(
             "compute tpus queued-resources create",
             self.name,
             self._zone,
             f"--node-id={self.name}",
             f"--accelerator-type={tpu.google_name}",
-            "--runtime-version=v2-alpha-tpuv5-lite",
-            f"--data-disk=source=projects/{self.gcloud.project}/zones/{self.gcloud.zone}/disks/{disk},mode=read-write",
+            f"--runtime-version={RUNTIMES[tpu.chip]}",
+            *([f"--data-disk=source={source},mode=read-write"] if tpu.hosts == 1 else []),
             LABELS,
             *(["--spot"] if wishes.spot else []),
             *_given(network=wishes.network, subnetwork=wishes.subnet, service_account=wishes.service_account),
@@ -197,7 +205,7 @@ class QueuedResource(Machine):
 
 
 def machine_for(gcloud: Gcloud, name: str, tpu: Tpu) -> Machine:
-    return QueuedResource(gcloud, name) if tpu.chip == "v5e" else Instance(gcloud, name)
+    return QueuedResource(gcloud, name) if tpu.chip == "v5e" or tpu.hosts > 1 else Instance(gcloud, name)
 
 
 def find_machine(gcloud: Gcloud, name: str, supposed: str | None) -> Machine:

@@ -21,6 +21,7 @@ BASE_GB = 50  # for the environments and the compile cache
 class Needs(NamedTuple):
     disk_gb: int = BASE_GB
     token: str | None = None  # only if a repository asks for it
+    download_gb: int = 0
 
 
 class _Answer(NamedTuple):
@@ -49,12 +50,15 @@ def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
         raise InvalidArgument(f"{options.model} has no weights in safetensors")
 
     weights_gb = parameters * (1 if quantized else 4 if options.dtype == "float32" else 2) / 1e9
-    if weights_gb > (memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or 8, tpu.chips)):
+    if weights_gb > (
+        memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or tpu.chips, tpu.chips)
+    ):
         raise InvalidArgument(
             f"the weights of {options.model} take {weights_gb:.0f} GB, and its chips would have {memory_gb:.0f}; "
             "use a larger --tpu"
         )
-    return Needs(BASE_GB + math.ceil(2 * stored / 2**30), used or needed)  # room for the next revision too
+    disk_gb = BASE_GB + math.ceil(2 * stored / 2**30)  # room for the next revision too
+    return Needs(disk_gb, used or needed, math.ceil(stored / 2**30))
 
 
 def on_the_vm(name: str) -> bool:

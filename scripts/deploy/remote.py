@@ -1,5 +1,6 @@
 """What is done on the VM, over ssh. A user's text travels only inside the bundle, on standard input."""
 
+import re
 import shlex
 import subprocess
 import time
@@ -11,17 +12,23 @@ import msgspec
 
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from scripts.deploy import say
+from scripts.deploy.bundle import Bundle
 from scripts.deploy.machines import Machine, pauses
 from scripts.deploy.settings import LOOPBACK, Settings
 
 BOOT_SECONDS = 600
-_CURRENT = '"$DESTDIR"/opt/jaxserve/current'  # DESTDIR is for tests; sudo clears it
-_MISTAKE, _NO_CONNECTION = 2, 255
+_HOME = '"$DESTDIR"/opt/jaxserve'  # DESTDIR is for tests; sudo clears it
+_CURRENT = f"{_HOME}/current"
+_MISTAKE = 2
+BROKEN = 3, 255  # after a lost connection, gcloud may send the command again, with nothing left on its input
 
 
 class Remote:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    """One host. With no index it is the only one, or the first of a slice."""
+
+    def __init__(self, machine: Machine, index: int | None = None) -> None:
+        self._machine, self.index = machine, index
+        self._name = machine.name if index is None else f"host {index} of {machine.name}"
 
     def wait_for_ssh(self) -> None:
         """Comes before any input is sent: gcloud tries a new key with an ssh of its own, which could use that up."""
@@ -32,7 +39,7 @@ class Remote:
             if attempt == 0:
                 say(f"waiting for ssh, which so far says: {_last_words(result)}")
             if time.monotonic() > deadline:
-                raise Error(f"{self._machine.name} is rented, and ssh does not reach it: {_last_words(result)}")
+                raise Error(f"{self._name} is rented, and ssh does not reach it: {_last_words(result)}")
             time.sleep(pause)
 
     def mount_disk(self) -> None:
@@ -48,16 +55,23 @@ class Remote:
         except msgspec.DecodeError:
             raise InvalidArgument("the VM's settings cannot be read; deploy with --reset and every option") from None
 
-    def install(self, bundle: bytes) -> None:
+    def install(self, bundle: Bundle) -> None:
+        if status := self.run_in_bundle(bundle, "install.sh").returncode:
+            raise install_failure(self._machine, status)
+
+    def run_in_bundle(self, bundle: Bundle, command: str, **streams: Any) -> subprocess.CompletedProcess[bytes]:
         unpack = """folder=$(mktemp -d) && trap 'rm -rf "$folder"' EXIT && mkdir "$folder/release" && """
-        unpack += 'cd "$folder/release" && { tar -xzmf - || exit 3; } && bash source/scripts/deploy/install.sh'
-        status = self._as_root(unpack, bundle).returncode
-        # After a lost connection, gcloud may send the command again, with nothing left on its input.
-        if status in (3, _NO_CONNECTION):
-            raise Error("the connection broke. An install that had begun goes on; see `status`, or run this again")
-        if status:
-            kind = InvalidArgument if status == _MISTAKE else Error
-            raise kind(f"the deploy failed, for the reason above. {self._machine.name} is still rented")
+        unpack += 'cd "$folder/release" && { tar -xzmf - || exit 3; }'
+        return self._as_root(f"{unpack} && bash source/scripts/deploy/{command}", bundle.archive, **streams)
+
+    def run_in_release(self, name: str, command: str, **streams: Any) -> subprocess.CompletedProcess[bytes]:
+        return self._as_root(f"cd {_HOME}/releases/{name} && bash source/scripts/deploy/{command}", **streams)
+
+    def proven_release(self) -> str | None:
+        """The name of the last one that came up."""
+        answer = self._ask("find its last release", f'echo "Proven=$(readlink {_HOME}/proven)"')
+        found = re.search(rb"^Proven=.*/([0-9a-f]+)$", answer, re.MULTILINE)
+        return found[1].decode() if found else None
 
     def status(self, settings: Settings) -> dict[str, str]:
         options = settings.options
@@ -84,7 +98,7 @@ class Remote:
     def _ask(self, purpose: str, script: str, input: bytes = b"") -> bytes:
         result = self._as_root(script, input, capture_output=True)
         if result.returncode:
-            raise Error(f"could not reach {self._machine.name} and {purpose}: {_last_words(result)}")
+            raise Error(f"could not reach {self._name} and {purpose}: {_last_words(result)}")
         return result.stdout
 
     def _as_root(self, script: str, input: bytes = b"", **streams: Any) -> subprocess.CompletedProcess[bytes]:
@@ -92,7 +106,15 @@ class Remote:
 
     def _ssh(self, *words: str, **streams: Any) -> subprocess.CompletedProcess[bytes]:
         machine = self._machine
-        return machine.gcloud.run(machine.SSH, [machine.ssh_name, f"--zone={machine.gcloud.zone}", *words], **streams)
+        where = [f"--zone={machine.gcloud.zone}"] + [f"--worker={self.index}"] * (self.index is not None)
+        return machine.gcloud.run(machine.SSH, [machine.ssh_name, *where, *words], **streams)
+
+
+def install_failure(machine: Machine, status: int) -> Error:
+    if status in BROKEN:
+        return Error("the connection broke. An install that had begun goes on; see `status`, or run this again")
+    kind = InvalidArgument if status == _MISTAKE else Error
+    return kind(f"the deploy failed, for the reason above. {machine.name} is still rented")
 
 
 def _last_words(result: subprocess.CompletedProcess[bytes]) -> str:

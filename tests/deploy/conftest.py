@@ -1,7 +1,12 @@
+import os
 import sys
+from unittest import mock
 
 import pytest
+from huggingface_hub import constants
 
+from scripts.deploy import bundle, machines
+from scripts.deploy.__main__ import main
 from tests.deploy.hub import serve_hub
 from tests.deploy.world import World
 
@@ -18,4 +23,26 @@ def world(tmp_path, hub):
         pytest.skip("the stand-in VM needs Linux")
     world = World(tmp_path, hub)
     yield world
-    world.systemctl("stop", "jaxserve")
+    for host in range(len(world.hosts)):
+        world.systemctl("stop", "jaxserve", host=host)
+
+
+@pytest.fixture
+def run_here(world, hub, monkeypatch, capfd):
+    """Runs a line of `scripts/tpu-vm` in this process, checks its status and gives its output."""
+    monkeypatch.chdir(world.folder)
+    monkeypatch.setattr(bundle, "ROOT", world.checkout)
+    monkeypatch.setattr(machines, "pauses", lambda: iter([0] * 10))
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(world.folder / "no-token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+
+    def run(line, status=0, **variables):
+        with mock.patch.dict(os.environ, world.env | variables, clear=True):
+            ended = main(line.split())
+        output = "".join(capfd.readouterr())
+        assert ended == status, output
+        return output
+
+    return run

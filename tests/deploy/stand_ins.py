@@ -1,24 +1,20 @@
 """Stand-ins for gcloud and for the VM's systemd, run as `stand_ins.py FOLDER PROGRAM ARGUMENT...`.
 
-FOLDER/cloud.json is the project, and FOLDER/vm the VM's root. An ssh command really runs, with DESTDIR set to that root
-and with a PATH of stand-ins and harmless tools alone. Only the standard library is imported, for a quick start.
+FOLDER/cloud.json is the project, and FOLDER/vm the VM's root; a slice's other hosts are FOLDER/vm-1 and so on. An ssh
+command really runs, with DESTDIR set to that root and with a PATH of stand-ins and harmless tools alone. Only the
+standard library is imported, and its slower parts late, for a quick start.
 """
 
 import json
 import os
-import shlex
-import shutil
 import signal
-import socket
-import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
-VM = FOLDER / "vm"
+VM = Path(os.environ.get("DESTDIR", FOLDER / "vm"))
 ACCOUNT = "1-compute@developer.gserviceaccount.com"
 
 # The flags that each command takes, of those in Google's reference. A command or flag that is not here fails.
@@ -40,7 +36,7 @@ FLAGS = {
     "compute tpus queued-resources create": "zone node-id accelerator-type runtime-version data-disk labels spot "
     "network subnetwork service-account scopes",
     "compute tpus queued-resources delete": "zone force",
-    "compute tpus tpu-vm ssh": "zone command",
+    "compute tpus tpu-vm ssh": "zone command worker",
     "storage buckets add-iam-policy-binding": "member role condition",
 }
 NEXT_STATE = {"WAITING_FOR_RESOURCES": "ACTIVE"}
@@ -62,7 +58,11 @@ def gcloud(*words):
     *_, kind, verb = command.split()
     if verb == "ssh":
         assert name in cloud["instances" if kind == "compute" else "queued-resources"]
-        return ssh(flags["command"]) if "command" in flags else forward(words[len(ours) + 1 :])
+        return (
+            ssh(flags["command"], int(flags.get("worker", 0)))
+            if "command" in flags
+            else forward(words[len(ours) + 1 :])
+        )
     answer = act(cloud, kind, verb, name, flags)
     print(json.dumps(answer))
     for request in cloud["queued-resources"].values() if (kind, verb) == ("queued-resources", "list") else ():
@@ -113,7 +113,10 @@ def make(cloud, kind, name, flags):
             "networkInterfaces": [{"network": f"networks/{flags['network']}"}],
             "serviceAccounts": [{"email": flags.get("service-account", ACCOUNT), "scopes": [f"auth/{scope}"]}],
         }
-    assert pairs("data-disk")["source"].split("/")[-1] in cloud["disks"]
+    if int(flags["accelerator-type"].split("-")[1]) > 8:
+        assert "data-disk" not in flags, "only one VM can write to a disk"
+    else:
+        assert pairs("data-disk")["source"].split("/")[-1] in cloud["disks"]
     node = {"acceleratorType": flags["accelerator-type"], "labels": labels}
     return {
         "name": f"projects/{flags['project']}/locations/{flags['zone']}/queuedResources/{name}",
@@ -122,16 +125,24 @@ def make(cloud, kind, name, flags):
     } | ({"spot": {}} if "spot" in flags else {})
 
 
-def vm_environment():
-    return json.loads((FOLDER / "vm-environment.json").read_text())
+def vm_environment(root=VM):
+    return json.loads((FOLDER / "vm-environment.json").read_text()) | {"DESTDIR": str(root)}
 
 
-def ssh(command):
+def ssh(command, worker):
+    root = FOLDER / (f"vm-{worker}" if worker else "vm")
+    if (root / "unreachable").exists():
+        print("ssh: Connection timed out", file=sys.stderr)
+        return 255
     print("Welcome to the VM", flush=True)
-    return subprocess.run(["bash", "-c", command], env=vm_environment(), cwd=VM).returncode
+    os.chdir(root)
+    return os.execvpe("bash", ["bash", "-c", command], vm_environment(root))
 
 
 def forward(words):
+    import socket
+    import threading
+
     def pump(source, sink):
         with suppress(OSError):
             while data := source.recv(65536):
@@ -185,7 +196,7 @@ def systemctl(verb, *words):
         start()
     elif verb in ("stop", "disable"):
         if verb == "disable":
-            ENABLED.unlink()
+            ENABLED.unlink(missing_ok=True)
         if running:
             os.kill(int(pid), signal.SIGTERM)
         while main_process()[1]:
@@ -196,6 +207,9 @@ def systemctl(verb, *words):
 
 
 def start():
+    import shlex
+    import subprocess
+
     # The machine's variables come last, so that JAX stays on the CPU whatever the unit says.
     env = dict(value.split("=", 1) for value in unit_values("Environment")) | vm_environment()
     with open(JOURNAL / "new", "w") as log:
@@ -223,6 +237,9 @@ def journalctl(*words):
 
 def uv(*words):
     """Builds and unpacks the project's real wheel. Its dependencies are those of the tests, so nothing is fetched."""
+    import shutil
+    import subprocess
+
     python, libraries = json.loads((FOLDER / "python.json").read_text())
     if "--help" in words:
         print("--group")

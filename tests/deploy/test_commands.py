@@ -1,16 +1,11 @@
 """Renting, refusing and remembering. The commands run in this process, and an install only keeps what it was sent."""
 
-import os
 import socket
-from unittest import mock
 
 import pytest
 import yaml
-from huggingface_hub import constants
 
 from jaxserve.core.settings import load_options
-from scripts.deploy import bundle, machines
-from scripts.deploy.__main__ import main
 from tests.deploy.hub import TOKEN
 
 CREATE = "create demo --tpu v6e-4 --model acme/open"
@@ -19,25 +14,10 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture
-def run(world, hub, monkeypatch, capfd):
+def run(world, run_here):
     world.clone(["pyproject.toml", "scripts/deploy/install.sh"])
     (world.checkout / "scripts/deploy/install.sh").write_text(KEEP)
-    monkeypatch.chdir(world.folder)
-    monkeypatch.setattr(bundle, "ROOT", world.checkout)
-    monkeypatch.setattr(machines, "pauses", lambda: iter([0] * 10))
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(world.folder / "no-token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-
-    def run(line, status=0, **variables):
-        with mock.patch.dict(os.environ, world.env | variables, clear=True):
-            ended = main(line.split())
-        output = "".join(capfd.readouterr())
-        assert ended == status, output
-        return output
-
-    return run
+    return run_here
 
 
 def sent(world, name="options.yaml"):
@@ -52,7 +32,9 @@ def call(world, command):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("create demo --tpu v6e-16", "several hosts"),
+        (f"{CREATE} --tpu v6e-256", "not a TPU type"),
+        (f"{CREATE} --tpu v6e-16 --disk-gb 500", "a slice has none"),
+        (f"{CREATE} --tpu v6e-16 --model acme/70b", "would download 131 GiB, and has room for 70"),
         ("create demo --tpu h100", "not a TPU type"),
         ("create Demo;ls --tpu v6e-4", "small letters"),
         ("create demo --tpu v6e-4", "give --model"),

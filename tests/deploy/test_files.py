@@ -47,6 +47,11 @@ def test_systemd_leaves_the_engine_to_the_front():
     assert {"KillMode=mixed", "OOMPolicy=continue"} <= set(UNIT.splitlines())
 
 
+def test_systemd_starts_a_host_again_after_any_exit_and_never_gives_up():
+    assert {"Restart=always", "StartLimitIntervalSec=0", "Type=exec"} <= set(UNIT.splitlines())
+    assert "RestartPreventExitStatus" not in UNIT and UNIT.index("StartLimitIntervalSec") < UNIT.index("[Service]")
+
+
 @pytest.mark.slow
 def test_the_laptop_needs_only_what_its_script_installs():
     code = "import sys, scripts.deploy.__main__; print(*{name.split('.')[0] for name in sys.modules})"

@@ -4,7 +4,6 @@ import signal
 import socket
 import stat
 import time
-from contextlib import ExitStack
 
 import grpc
 import psutil
@@ -15,6 +14,7 @@ from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny
 from tests.deploy.hub import TOKEN
+from tests.deploy.world import free_ports
 from tests.programs import program
 
 pytestmark = pytest.mark.slow
@@ -22,11 +22,6 @@ pytestmark = pytest.mark.slow
 FEW_SHAPES = tiny.OPTIONS | {"max_num_seqs": 1, "max_num_batched_tokens": 1}  # the VM's compile cache starts empty
 KEY = """k3y'"$(id)`\\#%n"""
 NAME = """it's "$(mkdir oops)"; `mkdir oops`  %h \\n 模型 🙂"""
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def stream(port, key=KEY):

@@ -4,10 +4,11 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from scripts.deploy.bundle import ROOT, SHIPPED
@@ -29,16 +30,20 @@ PRETENDED = {
 }
 
 
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 class World:
     def __init__(self, folder, hub):
         _check_that_the_scripts_stay_in_destdir()
         self.folder, self.vm, self.checkout = folder, folder / "vm", folder / "my checkout"
         self.home = self.vm / "opt/jaxserve"
         self._write_programs()
-        for name in "dev/disk/by-id", "etc/systemd/system", "journal", "run", "tmp":
-            (self.vm / name).mkdir(parents=True)
-        for name in "dev/accel0", "dev/disk/by-id/google-persistent-disk-1", "etc/fstab", "done", "../calls":
-            (self.vm / name).touch()
+        self.hosts = []
+        self.add_host()
+        (folder / "calls").touch()
         common = {"PATH": str(folder / "bin"), "HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": "1"}
         self.env = common | {"HOME": str(folder / "laptop")}
         self._vm_env = common | {name: value for name, value in os.environ.items() if name.startswith("TPU_")}
@@ -49,6 +54,14 @@ class World:
         empty = {kind: {} for kind in ("instances", "queued-resources", "disks", "firewall-rules", "failures")}
         config = {"core": {"project": "acme"}, "compute": {"zone": "us-east5-b"}}
         (folder / "cloud.json").write_text(json.dumps(empty | {"config": config}))
+
+    def add_host(self):
+        root = self.folder / f"vm-{len(self.hosts)}" if self.hosts else self.vm
+        for name in "dev/disk/by-id", "etc/systemd/system", "journal", "run", "tmp":
+            (root / name).mkdir(parents=True)
+        for name in "dev/accel0", "dev/disk/by-id/google-persistent-disk-1", "etc/fstab", "done":
+            (root / name).touch()
+        self.hosts.append(root)
 
     def _write_programs(self):
         programs = self.folder / "bin"
@@ -87,8 +100,9 @@ class World:
             command, env=self.env | variables, cwd=self.folder, text=True, process_group=0, **streams
         )
 
-    def systemctl(self, *words):
-        return subprocess.check_output(["systemctl", *words], env=self._vm_env, text=True).strip()
+    def systemctl(self, *words, host=0):
+        env = self._vm_env | {"DESTDIR": str(self.hosts[host])}
+        return subprocess.check_output(["systemctl", *words], env=env, text=True).strip()
 
     @contextmanager
     def cloud(self):
@@ -109,7 +123,9 @@ class World:
 
 
 def _check_that_the_scripts_stay_in_destdir():
-    for name in "install.sh", "mount-disk.sh", "remote.py":
+    for name in "host.sh", "install.sh", "slice-step.sh", "mount-disk.sh", "remote.py":
         text = (ROOT / "scripts/deploy" / name).read_text()
         before = re.findall(r"(.{0,12})/(?:etc|opt|var|run|home|root)/", text)
-        assert before and all("DESTDIR" in words for words in before), f"{name} could touch this machine"
+        assert (before or "/host.sh" in text) and all("DESTDIR" in words for words in before), (
+            f"{name} could touch this machine"
+        )
