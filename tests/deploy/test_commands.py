@@ -33,6 +33,8 @@ def call(world, command):
     ("line", "words"),
     [
         (f"{CREATE} --tpu v6e-256", "not a TPU type"),
+        (f"{CREATE} --tpu v6e-16 --num-hosts 4", "leave out --num-hosts"),
+        (f"{CREATE} --tpu v6e-16 --data-parallel-size 2", "works on one host"),
         (f"{CREATE} --tpu v6e-16 --disk-gb 500", "a slice has none"),
         (f"{CREATE} --tpu v6e-16 --model acme/70b", "would download 131 GiB, and has room for 70"),
         ("create demo --tpu h100", "not a TPU type"),

@@ -7,10 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from jaxserve.core.errors import InvalidArgument
-from scripts.deploy.model import Needs
-from scripts.deploy.settings import Settings
-from scripts.deploy.slices import check_slice
 from tests.deploy.world import free_ports
 from tests.programs import program
 
@@ -99,12 +95,6 @@ def test_every_host_ends_a_step_before_any_begins_the_next(run, tpu, runtime, ho
 
 def test_logs_of_a_host_that_is_not_there_are_refused(run):
     assert "the last host of demo is 3" in run("logs demo --host-index 4 --tpu v6e-16 --dry-run", status=2)
-
-
-@pytest.mark.parametrize(("name", "value"), [("num_hosts", 4), ("coordinator", "a:1"), ("data_parallel_size", 2)])
-def test_options_that_cannot_work_on_a_slice_are_refused(name, value):
-    with pytest.raises(InvalidArgument, match=f"--{name.replace('_', '-')}"):
-        check_slice(Settings({name: value}), Needs())
 
 
 @pytest.mark.parametrize("ports", ["8000-9000", "40000"])
