@@ -140,7 +140,7 @@ def test_published_weights_are_read_with_their_scales(tmp_path, published, schem
 
 
 def test_the_simulator_s_bytes_are_those_of_the_real_model():
-    modelled = size_from_config(LLAMA_8B, 2).in_8_bits(2, weights=True, kv=True)
+    modelled = size_from_config(LLAMA_8B, 2).stored_as(Options(quantization="int8", kv_cache_dtype="fp8"))
     real = blueprint(LLAMA_8B, quantization="int8", kv_dtype=jnp.int8)
     assert modelled.weight_bytes == pytest.approx(total_bytes(Decoder(real)), rel=0.001)
     assert modelled.kv_bytes == pytest.approx(total_bytes(one_page(real, 1)), rel=0.02)

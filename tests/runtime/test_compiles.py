@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
-from jaxserve.core.defaults import with_defaults
+from jaxserve.core.defaults import most_drafts, with_defaults
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
 from jaxserve.models.decoder import Decoder
@@ -33,8 +33,9 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     spec, size = tiny.spec_of(config), int(GIB_A_DEVICE[chip] * 2**30)
     options = with_defaults(Options(**options), platform)
     attention = "xla" if platform == "cpu" else platform
-    split = split or (1 if devices[0].platform == "cpu" else len(devices))
-    blueprint = Blueprint(spec, make_mesh(devices, Split(split)), jnp.dtype(options.dtype), attention)
+    split = Split(split or (1 if devices[0].platform == "cpu" else len(devices)), options.context_parallel_size or 1)
+    blueprint = Blueprint(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
+    blueprint = replace(blueprint, whole_experts=options.expert_parallel, drafts=most_drafts(options))
     scheme = "none" if options.quantization == "auto" else options.quantization
     blueprint = replace(blueprint, delta=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(blueprint))
@@ -133,6 +134,31 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
     for key in programs.forward_keys(256)[:-1]:
         text = programs.lower(key, "tpu").as_text()
         assert "tpu_custom_call" in text and ("ragged_dot" in text) == bool(programs.blueprint.spec.experts)
+
+
+SCALED = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_stripes_whole_experts_and_drafts_lower_for_an_accelerator(platform, monkeypatch):
+    devices, chip = jax.devices()[1:] + jax.devices()[:1], {"tpu": ("tpu", "v5p"), "cuda": ("gpu", "h100")}[platform]
+    programs, _ = programs_for(devices, *chip, 2, PUBLISHED["qwen3_5_moe"], **SCALED)
+    if platform == "tpu":
+        kind = AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")
+        described = AbstractMesh((2, 2), ("context", "tensor"), (AxisType.Auto,) * 2, abstract_device=kind)
+        monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
+    text = programs.lower(Key("layers", 512, programs.blocks[3].variant), platform).as_text()
+    assert ("tpu_custom_call" if platform == "tpu" else "mosaic_gpu") in text and "reduce_scatter" in text
+    for key in Key("argmax", 8), Key("look_up", 8), Key("settle"):
+        assert "@main" in programs.lower(key, platform).as_text()
+
+
+def test_stripes_and_whole_experts_compile_for_a_slice_of_four_hosts():
+    programs, _ = programs_for(tpu_devices("v6e:4x4"), "tpu", "v6e", 8, PUBLISHED["qwen3_moe"], **SCALED)
+    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
+    for tokens in 8, 512:
+        memory = programs.lower(Key("layers", tokens)).compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= bytes_per_device(programs.caches[0])
 
 
 def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):

@@ -180,3 +180,22 @@ def test_a_draft_model_costs_its_own_steps(tmp_path):
     words = f"simulate {large} --num-prompts 1 --compare continuous speculative={small} speculative=ngram"
     plain, by_model, for_free = (run["output_throughput"] for run in command(tmp_path, words)["runs"])
     assert 1.2 * plain < by_model < for_free / 1.2
+
+
+def test_a_split_steadies_streams_and_shows_which_side_is_short(tmp_path):
+    load = "--num-prompts 40 --input-len 2000 --output-len 100 --request-rate 16 --swap-space 32"
+    whole, few, even = simulate(tmp_path, f"{load} --split 0:4 1:3 2:2 --handoff-gb 50")
+    (slow,) = simulate(tmp_path, f"{load} --split 2:2 --handoff-gb 2")
+    assert [run["completed"] for run in (whole, few, even, slow)] == [40] * 4
+    assert even["max_itl_ms"] < whole["max_itl_ms"] / 4 and not even["stalls"]
+    assert whole["mean_ttft_ms"] < even["mean_ttft_ms"] < few["mean_ttft_ms"]
+    assert slow["mean_ttft_ms"] > even["mean_ttft_ms"] + 1000 * 2000 * 2**19 / 2e9
+    (cramped,) = simulate(tmp_path, "--num-prompts 2 --input-len 2000 --split 1:1 --swap-space 0.5")
+    assert "2 prompts were too large" in cramped["warnings"][0]
+
+
+def test_replicas_add_throughput_and_stripes_add_pool(tmp_path):
+    load = "--num-prompts 64 --input-len 1000 --output-len 8 --compare continuous"
+    one, replicas, stripes = simulate(tmp_path, f"{load} data-parallel-size=2 context-parallel-size=2")
+    assert replicas["output_throughput"] == pytest.approx(2 * one["output_throughput"], rel=0.1)
+    assert stripes["memory_batch"] == pytest.approx(2 * one["memory_batch"], abs=1)
