@@ -16,9 +16,9 @@ from jaxserve.core.options import Options
 from jaxserve.core.storage import file_sizes
 from jaxserve.front.model import GENERATION_CONFIG, Model, open_model
 from jaxserve.models import orbax_store
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import check_weights, list_targets, open_source

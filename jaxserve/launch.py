@@ -37,7 +37,7 @@ def _engine(start: Start, grammars: Grammars, runner: mirror.Runner, ready: Read
 
     folder = start.options.profile_dir
     profiler = JaxProfiler(f"{folder}/replica-{start.replica}" if start.replica else folder) if folder else None
-    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars, depot=runner)
+    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars)
 
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:

@@ -85,7 +85,7 @@ def build_engine(start, devices=None):
         Ready(replace(shapes, knee=12), "cpu", "xla", 1, "float32", 10**6, 512),
         ScriptedDevice(options.seed),
     )
-    return Engine(device, ready, options, keeper=device, depot=device, grammars=Grammars(start))
+    return Engine(device, ready, options, keeper=device, grammars=Grammars(start))
 
 
 if __name__ == "__main__":

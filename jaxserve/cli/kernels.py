@@ -8,7 +8,7 @@ from jaxserve.core.settings import load_options
 from jaxserve.front.hub import Repository
 from jaxserve.front.model import read_config
 from jaxserve.load.table import align
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.runtime import tile_file
 from jaxserve.runtime.startup import choose_blueprint
 from jaxserve.sim.chips import one_device

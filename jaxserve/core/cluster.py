@@ -1,6 +1,7 @@
 """The options by which a server works with other processes, and which of them go together."""
 
 import re
+import socket
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -64,3 +65,14 @@ def check_cluster(options: Options) -> None:
 def _is_address(text: str) -> bool:
     found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", text, re.ASCII)
     return bool(found and 0 < int(found[1]) < 2**16)
+
+
+def listen(host: str, port: int, flags: str) -> socket.socket:
+    """`flags` are those that would mend a failure."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise InvalidArgument(
+            f"cannot listen on port {port} of {host or 'this host'}: {cause}; change {flags}"
+        ) from None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jaxserve.core.model_spec import ModelSpec
 
 
-class Place(NamedTuple):
+class LayerPlace(NamedTuple):
     cache: int  # the pools come first, then each recurrent layer's state
     table: int
 
@@ -23,23 +23,23 @@ class Layout(NamedTuple):
     pools: int
     states: int
     windows: tuple[int | None, ...]  # by table
-    places: tuple[Place, ...]  # by layer
+    places: tuple[LayerPlace, ...]  # by layer
 
 
 def lay_out(spec: ModelSpec, borrowed: int | None = None) -> Layout:
     """A draft model has a pool for each layer, all under one `borrowed` table of the target's."""
     if borrowed is not None:
-        return Layout(spec.layers, 0, (), tuple(Place(layer, borrowed) for layer in range(spec.layers)))
+        return Layout(spec.layers, 0, (), tuple(LayerPlace(layer, borrowed) for layer in range(spec.layers)))
     counts = Counter(kind.window for kind in spec.kinds if not kind.recurrent)
     pools = min(counts.values())
     windows = tuple(window for window, count in counts.items() for _ in range(-(-count // pools)))
     places, seen, states = [], Counter[int | None](), 0
     for kind in spec.kinds:
         if kind.recurrent:
-            places.append(Place(pools + states, 0))
+            places.append(LayerPlace(pools + states, 0))
             states += 1
         else:
             pool, table = divmod(seen[kind.window], windows.count(kind.window))
-            places.append(Place(pool, windows.index(kind.window) + table))
+            places.append(LayerPlace(pool, windows.index(kind.window) + table))
             seen[kind.window] += 1
     return Layout(pools, states, windows, tuple(places))

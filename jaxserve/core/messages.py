@@ -80,6 +80,11 @@ class RequestSpec(Struct, frozen=True, tag=True):
     output: list[int] = []  # what an earlier engine made of it
     parcel: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
 
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower runs first."""
+        return self.priority, self.id
+
 
 class Cancel(Struct, frozen=True, tag=True):
     id: int

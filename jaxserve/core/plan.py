@@ -76,22 +76,6 @@ class Result(Struct, frozen=True, gc=False):
     drafts: Sequence[int] = ()  # for the next row
 
 
-class Executor(Protocol):
-    """Runs plans in order. Neither call waits for the device."""
-
-    def forward(self, plan: Plan) -> None: ...
-
-    def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
-        """Finish the plan last given to `forward`. The returned function waits for its results.
-
-        If any row has a grammar, `masks` is int32 `[Shapes.picks, vocab / 32]`: a bit for each token that is allowed.
-        A row has a line, and one more after each of its drafts.
-        """
-
-    @property
-    def compilations_after_warmup(self) -> int: ...
-
-
 class Depot(Protocol):
     """The swap space, as handoffs use it."""
 
@@ -105,6 +89,22 @@ class Depot(Protocol):
 
     def write(self, place: Place, data: bytes) -> bool:
         """False if the data has the wrong size."""
+
+
+class Executor(Depot, Protocol):
+    """Runs plans in order. Neither call waits for the device, but in a burst of copies past its staging space."""
+
+    def forward(self, plan: Plan) -> None: ...
+
+    def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
+        """Finish the plan last given to `forward`. The returned function waits for its results.
+
+        If any row has a grammar, `masks` is int32 `[Shapes.picks, vocab / 32]`: a bit for each token that is allowed.
+        A row has a line, and one more after each of its drafts.
+        """
+
+    @property
+    def compilations_after_warmup(self) -> int: ...
 
 
 class Keeper(Protocol):

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from jaxserve.core import wire
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import RequestSpec, Weights
-from jaxserve.core.plan import Depot, Executor, Keeper, Place, Plan, Result, Row
+from jaxserve.core.plan import Executor, Keeper, Place, Plan, Result, Row
 
 _NO_SPEC = RequestSpec(0, [], 0)
 
 
-class Runner(Executor, Keeper, Depot, Protocol):
+class Runner(Executor, Keeper, Protocol):
     pass
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from jaxserve.core.errors import Error
 from jaxserve.core.messages import Cancel, Command, Delivery, Event, Question, Ready, Report, RequestSpec, Trace, Update
 from jaxserve.core.options import Options
-from jaxserve.core.plan import Depot, Executor, Keeper, Plan, Profiler, Result
+from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
 from jaxserve.core.steps import Step
 from jaxserve.engine.courier import Courier
 from jaxserve.engine.grammars import Grammars
@@ -31,12 +31,11 @@ class Engine:
         profiler: Profiler | None = None,
         keeper: Keeper | None = None,
         grammars: Grammars | None = None,
-        depot: Depot | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
         self.ready, self._keeper, self._grammars = ready, keeper, grammars or Grammars()
         self.scheduler = scheduler or Scheduler(ready.shapes, options)
-        self._courier = depot and Courier(self.scheduler, depot)
+        self._courier = Courier(self.scheduler, executor)
         self._clock = clock
         self._executor = executor
         self._overlap = options.async_scheduling
@@ -61,20 +60,20 @@ class Engine:
         return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
     def handle(self, command: Command | Question | Delivery) -> None:
-        if isinstance(command, Cancel):
-            self.scheduler.finish(command.id)
-            self._grammars.forget(command.id)
-        elif isinstance(command, Trace):
-            self._answers.append(self._profiler.trace(command.on) if self._profiler else "this engine has no profiler")
-        elif isinstance(command, Update):
-            self._answers.append(self._update(command))
-        elif not isinstance(command, RequestSpec):
-            assert self._courier
-            self._courier.handle(command)
-        elif command.sampling.grammar:
-            self._grammars.compile(command)
-        else:
-            self.scheduler.submit(command, self._clock())
+        match command:
+            case RequestSpec() if command.sampling.grammar:
+                self._grammars.compile(command)
+            case RequestSpec():
+                self.scheduler.submit(command, self._clock())
+            case Cancel(id):
+                self.scheduler.finish(id)
+                self._grammars.forget(id)
+            case Trace(on):
+                self._answers.append(self._profiler.trace(on) if self._profiler else "this engine has no profiler")
+            case Update():
+                self._answers.append(self._update(command))
+            case _:
+                self._courier.handle(command)
 
     def _update(self, update: Update) -> str:
         try:
@@ -92,7 +91,7 @@ class Engine:
 
         N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
         """
-        sampled = self._sample()
+        sampled = self._sample()  # always None without overlap
         with self.stage("plan"):
             for spec in self._grammars.take_compiled():
                 self.scheduler.submit(spec, self._clock())
@@ -106,7 +105,7 @@ class Engine:
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
-        mail = self._courier.collect() if self._courier else []  # likewise, or it would wait for the next step
+        mail = self._courier.collect()  # likewise, or it would wait for the next step
         events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []

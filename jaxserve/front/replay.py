@@ -9,6 +9,7 @@ content and not its id, since a caller may well give up and send it again.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from operator import attrgetter
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ TRIAL = 4  # steps' tokens. The engine plans a step ahead, so it may die with tw
 REMEMBERED = 4096  # deaths
 # Goes on trial after each verdict. An engine that dies of this too is sick, whatever it is given.
 CANARY = RequestSpec(-1, [0], 2)
+
+_rank = attrgetter("spec.rank")
 
 type Verdict = tuple[bytes, list[int]]  # a culprit's fingerprint, and the live ids that have it
 
@@ -145,12 +148,7 @@ class Replay:
             self._send(replace(spec, limit=min(spec.limit, len(spec.prompt) + len(spec.output) + self._trial)))
             return
         for entry in sorted(self._live.values(), key=_rank):
-            entry.sent = True
-            self._send(_so_far(entry))
-
-
-def _rank(entry: Entry) -> tuple[int, int]:
-    return entry.spec.priority, entry.spec.id
+            self.adopt(entry)
 
 
 def _so_far(entry: Entry) -> RequestSpec:

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import resource
 import signal
-import socket
 from contextlib import suppress
 
-from jaxserve.core.cluster import check_cluster
+from jaxserve.core.cluster import check_cluster, listen
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.front.access import read_origins, read_tls, warn_if_exposed
@@ -41,8 +40,8 @@ async def serve(options: Options) -> None:
     gate = Gate(options)
     grpc_server = make_server(gate)
     await gate.refuse("the server is warming up")
-    with _listen(options.host, options.http_port, "--http-port") as http_socket:
-        _listen(options.host, options.port, "--port").close()  # gRPC's own error does not give the cause
+    with listen(options.host, options.http_port, "--http-port or --host") as http_socket:
+        listen(options.host, options.port, "--port or --host").close()  # gRPC's own error does not give the cause
         host = f"[{options.host}]" if ":" in options.host else options.host
         port = add_port(grpc_server, f"{host}:{options.port}", tls)
         addresses = f"gRPC on {host}:{port}, HTTP on {host}:{http_socket.getsockname()[1]}"
@@ -76,11 +75,3 @@ def _allow_many_connections() -> None:
     with suppress(ValueError, OSError):
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise InvalidArgument(f"cannot listen on port {port} of {host}: {cause}; change {flag} or --host") from None

@@ -5,7 +5,8 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxserve.core.model_spec import LayerKind
-from jaxserve.models.layers import Blueprint, Linear, Norm, Tokens
+from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.layers import Linear, Norm, Tokens
 from jaxserve.models.rope import rotate, turns
 from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
 from pallas_kernels.paged_attention import Pool, Rows, View, pool_shapes

@@ -51,8 +51,8 @@ class Published:
 
     def keys(self, name: Name, shape: Shape) -> list[list[str]]:
         """The parts of each expert that is stored by itself, or else of the whole. They need not be there."""
-        table, prefix = (self._names.layer, f"{self._names.layers}.{name.layer}.")
-        table, prefix = (self._names.stem, "") if name.layer is None else (table, prefix)
+        table = self._names.stem if name.layer is None else self._names.layer
+        prefix = "" if name.layer is None else f"{self._names.layers}.{name.layer}."
 
         def key(stored: str, expert: int) -> str:
             bare = prefix + stored.replace("*", str(expert))

@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.attention import Attention
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.delta import DeltaNet
 from jaxserve.models.experts import Mixture
-from jaxserve.models.layers import Blueprint, Linear, Mlp, Norm, Tokens
+from jaxserve.models.layers import Linear, Mlp, Norm, Tokens
 from jaxserve.models.sharding import TENSOR, placement
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
@@ -60,7 +61,7 @@ class Layer(nnx.Module):
         y, cache = self.attention(self.attention_norm(x := spread(x)), cache, tokens)
         x = spread(x + (y if self.after_attention_norm is None else self.after_attention_norm(y)))
         y = self.mlp_norm(x)
-        y = self.mlp(y, tokens.locate()[2]) if isinstance(self.mlp, Mixture) else self.mlp(y)
+        y = self.mlp(y, tokens.real) if isinstance(self.mlp, Mixture) else self.mlp(y)
         return spread(x + (y if self.after_mlp_norm is None else self.after_mlp_norm(y))), cache
 
 

@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxserve.models.layers import Blueprint, Linear, Tokens, Values, inverse_rms
+from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.layers import Linear, Tokens, Values, inverse_rms
 from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.gated_delta import drafts, gated_delta
 from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
@@ -129,7 +130,9 @@ class DeltaNet(nnx.Module):
         rows, most, (row, index, real) = tokens.rows, self.blueprint.drafts, tokens.locate()
         draft = index - tokens.advance[row]
         log_decay, beta = (jnp.where((real & (draft < 0))[:, None], gate, 0) for gate in batch[3:])
-        output, memory = gated_delta(*batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta)
+        output, memory = gated_delta(
+            *batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta_kernel
+        )
         if not most:
             return output, state._replace(memory=memory)
         first = jnp.cumsum(rows.count) - rows.count + tokens.advance

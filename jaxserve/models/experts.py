@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxserve.models.grouped import Stack, grouped_matmul
-from jaxserve.models.layers import Blueprint, Linear, Mlp, activate
+from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.grouped import Grouped, grouped_matmul
+from jaxserve.models.layers import Linear, Mlp, activate
 from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import TENSOR, partition
 
@@ -25,7 +26,7 @@ class Matrices(nnx.Module):
         self.split = partition(*experts, *inputs, *outputs), partition(*experts, *outputs)
 
     @property
-    def stack(self) -> Stack:
+    def stack(self) -> Grouped:
         return self.weight[...], None if self.scale is None else self.scale[...]
 
 
@@ -63,7 +64,7 @@ class Mixture(nnx.Module):
             y += (self.shared(x) * jax.nn.sigmoid(self.shared_gate(x, jnp.float32))).astype(x.dtype)
         return y
 
-    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Stack, down: Stack) -> Array:
+    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Grouped, down: Grouped) -> Array:
         own, usual = len(up[0]), chosen.size // self.sizes.count
         if self.blueprint.whole_experts:  # another device's experts sort last, with the padding, and give zeros
             chosen -= lax.axis_index(TENSOR) * own

@@ -6,12 +6,12 @@ from jax import Array, lax
 from jaxserve.models.matmul import Method, matmul
 from pallas_kernels.paged_attention.layout import expand
 
-type Stack = tuple[Array, Array | None]  # weights `[groups, inputs, outputs]`, and scales `[groups, outputs]`
+type Grouped = tuple[Array, Array | None]  # weights `[groups, inputs, outputs]`, and scales `[groups, outputs]`
 
 TILES = 8, 256  # the fewest and the most lines in a turn of the loop
 
 
-def grouped_matmul(x: Array, stack: Stack, *, sizes: Array, usual: int, method: Method, on_tpu: bool) -> Array:
+def grouped_matmul(x: Array, stack: Grouped, *, sizes: Array, usual: int, method: Method, on_tpu: bool) -> Array:
     """`[lines, inputs]`, in runs of `sizes` near `usual`, to `[lines, outputs]`. Lines past the last run give zeros.
 
     Only on a TPU is `ragged_dot` really grouped. Elsewhere XLA multiplies every line by every matrix.

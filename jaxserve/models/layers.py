@@ -1,23 +1,19 @@
 """Building blocks. A module is built with descriptions of its weights, which `weights.py` then fills in."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.core.layout import Layout, lay_out
-from jaxserve.core.model_spec import ModelSpec, Scheme
-from jaxserve.models.matmul import STORED, Method, matmul
-from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
-from pallas_kernels.paged_attention import Rows, Sizes, paged_attention
+from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.matmul import STORED, matmul
+from jaxserve.models.sharding import TENSOR
+from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -27,80 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that a module needs in order to be built."""
-
-    spec: ModelSpec
-    mesh: Mesh
-    dtype: DTypeLike
-    attention: str
-    invariant: bool = False  # whether a token must get the same bits in any batch
-    sizes: Sizes = ()  # of attention's tiles
-    quantization: Scheme = "none"
-    kv_dtype: DTypeLike | None = None  # where it is not `dtype`
-    delta: str = "xla"  # the recurrent layers' kernel
-    drafts: int = 0  # the most in a row
-    borrowed_table: int | None = None  # of a draft model
-    whole_experts: bool = False  # whether a device has some of the experts, and not a slice of each
-    undivided: int = 0  # every stripe computes all of a step up to so many tokens, and a share of a larger one
-
-    @property
-    def stripes(self) -> int:
-        return int(self.mesh.shape[CONTEXT])
-
-    def token_axis(self, tokens: int) -> str:
-        return "chunk" if tokens > self.undivided and self.stripes > 1 else "tokens"
-
-    def spread(self, x: Array, axis: str = "hidden") -> Array:
-        """Pin `[tokens, axis]` to each stripe's share of the tokens, or XLA may have every stripe compute them all."""
-        if (tokens := self.token_axis(len(x))) == "tokens":
-            return x
-        pinned: Array = lax.with_sharding_constraint(x, placement(self.mesh, tokens, axis))
-        return pinned
-
-    @property
-    def layout(self) -> Layout:
-        return lay_out(self.spec, self.borrowed_table)
-
-    @property
-    def device(self) -> jax.Device:
-        """The first; the others are of its kind."""
-        return self.mesh.devices.flat[0]
-
-    @property
-    def on_cpu(self) -> bool:
-        return bool(self.device.platform == "cpu")
-
-    @property
-    def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
-        return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.sizes)
-
-    @property
-    def head_shape(self) -> dict[str, int]:
-        """What attention sees on each device."""
-        spec, split = self.spec, self.mesh.shape[TENSOR]
-        kv_heads = stored_kv_heads(spec, self.mesh)
-        return {"heads": spec.heads // split, "kv_heads": kv_heads // split, "head_dim": spec.head_dim}
-
-    @contextmanager
-    def numerics(self) -> Iterator[None]:
-        """Trace under this, whatever the host program has set. By default accelerators round float32 in matmuls."""
-        with jax.enable_x64(False), jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default"):
-            yield
-
-    def weight(self, dtype: DTypeLike | None = None, /, **axes: int) -> nnx.Param:
-        """Describe a weight by the names and sizes of its axes."""
-        return nnx.Param(self.describe(dtype, **axes))
-
-    def describe(self, dtype: DTypeLike | None = None, /, **axes: int) -> jax.ShapeDtypeStruct:
-        sharding = placement(self.mesh, *axes)
-        return jax.ShapeDtypeStruct(tuple(axes.values()), self.dtype if dtype is None else dtype, sharding=sharding)
-
-    def method(self, quantized: bool = True) -> Method:
-        return Method(self.on_cpu, self.invariant, self.quantization if quantized else "none")
 
 
 class Tokens(NamedTuple):
@@ -115,6 +37,10 @@ class Tokens(NamedTuple):
         """For each token: its row, its index there, and whether it is no padding."""
         row, index, in_a_row = expand(self.rows.count, jnp.arange(len(self.positions)))
         return row, index, in_a_row & (index < (self.advance + self.drafts)[row])
+
+    @property
+    def real(self) -> Array:
+        return self.locate()[2]
 
 
 class Values(nnx.Module):

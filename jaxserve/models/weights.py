@@ -14,9 +14,9 @@ from jaxserve.core.console import progress
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
 from jaxserve.models.tensors import from_safetensors
@@ -108,7 +108,9 @@ def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndar
         order = (heads.reshape(-1, 1) * spec.head_dim + np.arange(spec.head_dim)).ravel()
         return int(order.max()) + 1, order
     parts: tuple[int, ...] = (count,)
-    if (name.module.endswith("up") and spec.gated_mlp) or name.module == "attention.rates":
+    if (
+        name.module in ("mlp.up", "mlp.shared.up", "mlp.experts_up") and spec.gated_mlp
+    ) or name.module == "attention.rates":
         parts = count // 2, count // 2
     elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
         parts = *spec.delta.widths, count - sum(spec.delta.widths)

@@ -11,11 +11,11 @@ from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.splits import Split, choose_split
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.planning.slices import Slice, slices_of
 from jaxserve.runtime.programs import Programs
-from jaxserve.runtime.sizing import Memory, bytes_per_device
+from jaxserve.runtime.sizing import FreeMemory, bytes_per_device
 from jaxserve.runtime.startup import choose_blueprint, draft_blueprint, size_engine
 
 USEFUL_CONTEXT = 2048  # a pool that holds less does not count as a fit
@@ -46,7 +46,7 @@ def fit(specs: Sequence[ModelSpec], options: Options, target: Slice) -> Fit:
     options = with_defaults(options, "tpu")
     blueprints = _blueprints(replace(options, attention="xla"), specs, jax.devices("cpu"))
     weights = [bytes_per_device(Decoder(one)) for one in blueprints]
-    shapes = size_engine(options, blueprints, weights, Memory(target.device_bytes, target.device_bytes))
+    shapes = size_engine(options, blueprints, weights, FreeMemory(target.device_bytes, target.device_bytes))
     if shapes.context < (wanted := options.max_model_len or min(specs[0].context, USEFUL_CONTEXT)):
         raise InvalidArgument(f"the KV pool holds a context of {shapes.context} tokens, and not {wanted}")
     programs = _programs(blueprints, shapes)

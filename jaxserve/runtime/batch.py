@@ -13,7 +13,7 @@ class Batch(NamedTuple):
 
     # One entry a row.
     slot: Any
-    count: Any  # padding and drafts included
+    size: Any  # padding and drafts included
     advance: Any
     drafts: Any
     offset: Any  # from the cursor to its first token
@@ -48,7 +48,7 @@ def pack_pass(slots: list[int], offset: int, shapes: Shapes) -> np.ndarray:
     """For a draft model: one token of each slot, which moves no cursor."""
     packed, batch = _empty(shapes)
     batch.slot[: len(slots)], batch.offset[:] = slots, offset
-    batch.count[: len(slots)] = batch.drafts[: len(slots)] = 1
+    batch.size[: len(slots)] = batch.drafts[: len(slots)] = 1
     return packed
 
 
@@ -57,7 +57,7 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     # A line at a time, since NumPy reads a flat list many times faster than a list of tuples.
     rows = plan.rows
     batch.slot[: len(rows)] = [row.slot for row in rows]
-    batch.count[: len(rows)] = [row.count + row.padding + row.drafts for row in rows]
+    batch.size[: len(rows)] = [row.count + row.padding + row.drafts for row in rows]
     batch.drafts[: len(rows)] = [row.drafts for row in rows]
     batch.advance[: len(rows)] = [row.count for row in rows]
     batch.samples[: len(rows)] = [row.samples for row in rows]

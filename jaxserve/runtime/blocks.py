@@ -3,7 +3,7 @@
 from itertools import batched
 from typing import NamedTuple
 
-from jaxserve.core.layout import Layout, Place
+from jaxserve.core.layout import LayerPlace, Layout
 from jaxserve.core.model_spec import ModelSpec
 
 CPU_BLOCK = 3
@@ -13,7 +13,7 @@ class Block(NamedTuple):
     layers: tuple[int, ...]
     caches: list[int]  # that they use, each once
     tables: list[int]
-    places: tuple[Place, ...]  # by layer, as indices into those two
+    places: tuple[LayerPlace, ...]  # by layer, as indices into those two
     variant: int  # blocks that share it share a program
 
 
@@ -32,7 +32,7 @@ def cut_blocks(spec: ModelSpec, layout: Layout, size: int) -> list[Block]:
     for layers in batched(range(spec.layers), size):
         used = [everywhere[layer] for layer in layers]
         caches, tables = sorted({place.cache for place in used}), sorted({place.table for place in used})
-        places = tuple(Place(caches.index(cache), tables.index(table)) for cache, table in used)
+        places = tuple(LayerPlace(caches.index(cache), tables.index(table)) for cache, table in used)
         variant = variants.setdefault((places, *(kinds[layer] for layer in layers)), len(variants))
         blocks.append(Block(layers, caches, tables, places, variant))
     return blocks

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.attention import describe_pool
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Cache
 from jaxserve.models.delta import describe_state
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import total_bytes
 
 STAGING_BYTES = 2**30  # over all devices
@@ -27,6 +27,11 @@ class Kind(NamedTuple):
         return min(max(STAGING_BYTES // total_bytes(self.item), 2 * max(self.tiles)), 2**20) if self.tiles else 0
 
 
+class Kinds(NamedTuple):
+    pages: Kind
+    states: Kind
+
+
 def one_page(blueprint: Blueprint, page_size: int) -> Cache:
     """Of every pool: the pools stand where the pages did."""
     return describe_pool(blueprint, blueprint.layout.pools, page_size)
@@ -44,11 +49,10 @@ def describe_caches(blueprint: Blueprint, shapes: Shapes) -> list[Cache]:
     return [describe_pool(blueprint, shapes.pages, shapes.page_size)] * layout.pools + states
 
 
-def cache_kinds(blueprint: Blueprint, shapes: Shapes) -> tuple[Kind, Kind]:
-    """Pages, and states."""
+def cache_kinds(blueprint: Blueprint, shapes: Shapes) -> Kinds:
     pools, pages, states = blueprint.layout.pools, shapes.host_pages, shapes.checkpoints + shapes.host_states
     states *= blueprint.layout.states > 0
-    return (
+    return Kinds(
         Kind(slice(pools), one_page(blueprint, shapes.page_size), pages, 0, (8, 1) if pages else ()),
         Kind(slice(pools, None), one_state(blueprint), states, shapes.checkpoints, (1,) if states else ()),
     )

@@ -54,7 +54,7 @@ class DraftModel:
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
         batch = Batch.of(packed := packed.copy())
-        batch.advance[:], batch.drafts[:] = 0, batch.count  # so no cursor moves, and no token is padding
+        batch.advance[:], batch.drafts[:] = 0, batch.size  # so no cursor moves, and no token is padding
         return self._stack.forward(slots, packed, tokens)
 
     def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:

@@ -36,7 +36,7 @@ def guess(stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int) -> 
     logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]
     temperature = slots.temperature[slot, None]
     scores = lax.cond(
-        ((temperature[:, 0] > 0) & (step.count[:rows] > 0)).any(),
+        ((temperature[:, 0] > 0) & (step.size[:rows] > 0)).any(),
         lambda: logits + temperature * noise(slots.key[slot], position, logits.shape[1]),
         lambda: logits,
     )

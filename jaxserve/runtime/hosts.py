@@ -15,7 +15,7 @@ from jax._src.clusters import GceTpuCluster, GkeTpuCluster  # JAX has no public 
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
-from jaxserve.core.cluster import Hosts, given_hosts
+from jaxserve.core.cluster import Hosts, given_hosts, listen
 from jaxserve.core.errors import Error, InvalidArgument, brief, error_for
 from jaxserve.core.options import SERVE_ONLY, Options, flag
 
@@ -52,7 +52,7 @@ def _may_use_tpus() -> bool:
 def join(hosts: Hosts) -> None:
     port = int(hosts.coordinator.rpartition(":")[2])
     if hosts.index == 0:
-        _check_port(hosts.bind_host, port)
+        listen(hosts.bind_host, port, "--coordinator").close()  # JAX would crash, or share it with another server
     logger.info("Host %d of %d, waiting for the others at %s", hosts.index, hosts.count, hosts.coordinator)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     host = hosts.bind_host or "::"
@@ -65,15 +65,6 @@ def join(hosts: Hosts) -> None:
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         coordinator_bind_address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
     )
-
-
-def _check_port(host: str, port: int) -> None:
-    """JAX would crash, or share the port with another server's hosts."""
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise InvalidArgument(f"cannot listen on port {port}: {cause}; change --coordinator") from None
 
 
 def gather(value: Any, mesh: Mesh | None = None) -> list[Any]:
@@ -96,9 +87,9 @@ def together(mesh: Mesh) -> Iterator[None]:
         raise error_for(code, message)
 
 
-def check_alike(facts: Mapping[str, object]) -> None:
+def check_alike(facts: Mapping[str, object], mesh: Mesh | None = None) -> None:
     """Hosts that ran different programs would hang, or give wrong numbers."""
-    first, *others = gather({name: brief(value, 100) for name, value in facts.items()})
+    first, *others = gather({name: brief(value, 100) for name, value in facts.items()}, mesh)
     for theirs in others:
         for name, value in first.items():
             if theirs.get(name) != value:

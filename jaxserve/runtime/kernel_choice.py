@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.model_spec import ModelSpec
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.sharding import CONTEXT, TENSOR, stored_kv_heads
 from pallas_kernels import gated_delta
 from pallas_kernels.gated_delta import samples as delta_samples
@@ -112,8 +112,10 @@ def check_delta_kernel(blueprint: Blueprint) -> None:
             value_dim=sizes.value_dim,
             dtype=blueprint.dtype,
         )
-        kernel, define = (partial(gated_delta.gated_delta, backend=backend) for backend in (blueprint.delta, "xla"))
-        _compare(f"{blueprint.delta} gated delta", kernel, define, sample, difference)
+        kernel, define = (
+            partial(gated_delta.gated_delta, backend=backend) for backend in (blueprint.delta_kernel, "xla")
+        )
+        _compare(f"{blueprint.delta_kernel} gated delta", kernel, define, sample, difference)
 
 
 def _compare(name: str, kernel: Op, define: Op, sample: Sequence[Any], measure: Callable[[Any, Any], float]) -> None:

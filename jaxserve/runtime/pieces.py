@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxserve.core.plan import Place
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.delta import State
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.stack import Stack
 from pallas_kernels.paged_attention.pool import Scaled

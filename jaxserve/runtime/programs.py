@@ -14,8 +14,8 @@ from jax.stages import Compiled, Traced
 from jaxserve.core.console import progress
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import Shapes
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import placement, shardings
 from jaxserve.runtime import drafting, program_cache, sampling, step
 from jaxserve.runtime.batch import pack
@@ -122,16 +122,17 @@ class Programs:
                 sample = partial(step.sample, size=key.bucket, most_drafts=self.shapes.drafts, choose=choose)
                 return self._trace_with(stem, sample, self.slots, hidden, rows, self.masks)
             case "settle":
-                states, settle = self.caches[self.kinds[1].caches], partial(step.settle, mesh=self.blueprint.mesh)
+                states, settle = self.caches[self.kinds.states.caches], partial(step.settle, mesh=self.blueprint.mesh)
                 return self._jit(settle, (0,), shardings(states)).trace(states, self.slots.cursor, rows)
             case "look_up":
                 look_up = partial(drafting.look_up, rows=key.bucket, most=self.shapes.drafts)
                 return self._jit(look_up, donate=(0,)).trace(self.slots, rows)
             case "guess":
                 return self._trace_with(stem, partial(drafting.guess, rows=key.bucket), self.slots, hidden, rows)
-            case _:
+            case "score":
                 tile = self._describe(number, SCORE_TILE)
                 return self._trace_with(stem, step.score, self.slots, hidden, rows, tile, number, donate=())
+        raise KeyError(key)
 
     def _trace_with(
         self,

@@ -15,7 +15,7 @@ from jaxserve.runtime.step import Sampled
 def read_results(
     rows: Sequence[Row], sampled: Sampled, scores: list[Choice], drafted: Callable[[], Iterable[list[int]]]
 ) -> list[Result]:
-    """Wait for a step. This is the only wait on the device."""
+    """Wait for a step."""
     (cursors, accepted, sound, choice), scores = jax.tree.map(np.asarray, (sampled, scores))
     scored = ((tile, index) for tile in scores for index in range(SCORE_TILE))
     results, tokens, first = [], choice.token.tolist(), 0

@@ -14,7 +14,7 @@ from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.caches import cache_kinds, one_page, one_state
 from jaxserve.runtime.hosts import gather
@@ -23,7 +23,7 @@ from jaxserve.runtime.programs import SCORE_TILE
 logger = logging.getLogger(__name__)
 
 
-class Memory(NamedTuple):
+class FreeMemory(NamedTuple):
     """Bytes on each device, before the weights load."""
 
     free: int
@@ -31,14 +31,14 @@ class Memory(NamedTuple):
     host: float = math.inf  # that the swap space could have
 
 
-def measure_memory(blueprint: Blueprint) -> Memory:
+def measure_memory(blueprint: Blueprint) -> FreeMemory:
     """The least of any host, so that they all choose the same shapes."""
     stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
-    own = Memory(free_host_memory() // len(stats), None)
+    own = FreeMemory(free_host_memory() // len(stats), None)
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
-        own = Memory(total - max(entry["bytes_in_use"] for entry in stats), total)
-    return Memory(*min(gather(own[:2], blueprint.mesh)))._replace(host=free_host_memory())
+        own = FreeMemory(total - max(entry["bytes_in_use"] for entry in stats), total)
+    return FreeMemory(*min(gather(own[:2], blueprint.mesh)))._replace(host=free_host_memory())
 
 
 def free_host_memory() -> int:
@@ -53,7 +53,7 @@ def bytes_per_device(tree: Any) -> int:
 
 
 def choose_shapes(
-    options: Options, blueprint: Blueprint, weight_bytes: int, memory: Memory, draft: Blueprint | None = None
+    options: Options, blueprint: Blueprint, weight_bytes: int, memory: FreeMemory, draft: Blueprint | None = None
 ) -> Shapes:
     """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
@@ -112,7 +112,7 @@ def choose_shapes(
     return shapes
 
 
-def _share(options: Options, memory: Memory, spare: int) -> float:
+def _share(options: Options, memory: FreeMemory, spare: int) -> float:
     """How much of the `spare` bytes the caches may take."""
     assert options.memory_fraction
     fraction = options.memory_fraction

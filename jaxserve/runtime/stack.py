@@ -69,7 +69,7 @@ class Stack:
 
     def settle(self, slots: Slots) -> None:
         """Bring recurrent states up to the cursors, which accepted drafts have moved."""
-        if states := self.caches[own := self.programs.kinds[1].caches]:
+        if states := self.caches[own := self.programs.kinds.states.caches]:
             self.caches[own] = self.compiled[Key("settle")](states, slots.cursor, self.step)
 
 

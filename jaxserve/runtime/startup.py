@@ -16,8 +16,8 @@ from jaxserve.core.model_spec import LayerType, ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.splits import choose_split, tensor_sizes
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.models.weights import check_weights, list_targets, load_weights, open_source
@@ -29,7 +29,7 @@ from jaxserve.runtime.pieces import digest
 from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.stack import Stack
 from jaxserve.runtime.tile_file import saved_sizes
 
@@ -70,7 +70,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
         invariant,
         quantization=spec.quantization if options.quantization == "auto" else options.quantization,
         kv_dtype=kv_dtype,
-        delta=choose_delta_kernel(options.attention, attention, spec, dtype),
+        delta_kernel=choose_delta_kernel(options.attention, attention, spec, dtype),
         drafts=most_drafts(options),
         whole_experts=options.expert_parallel,
         undivided=min(options.max_num_seqs, options.max_num_batched_tokens // 2),  # steps that may be all decodes
@@ -103,18 +103,17 @@ class _Opened:
     def check_kernels(self, page_size: int) -> None:
         if self.blueprint.attention == self.blueprint.device.platform:
             check_kernel(self.blueprint, page_size // self.blueprint.stripes)
-        if self.blueprint.delta == self.blueprint.device.platform:
+        if self.blueprint.delta_kernel == self.blueprint.device.platform:
             check_delta_kernel(self.blueprint)
 
     def load(self, shapes: Shapes, start: Start) -> Stack:
         digests, processed = load_weights(self._targets, self._source), start.options.logprobs_mode != "raw_logprobs"
         programs = Programs(self.blueprint, shapes, start.vocab_size, processed_logprobs=processed)
-        if self.blueprint.mesh.is_multi_process:
-            check_alike({"the weights": digest(digests)})
+        check_alike({"the weights": digest(digests)}, self.blueprint.mesh)
         return Stack(self.model, programs, digests)
 
 
-def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: Memory) -> Shapes:
+def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: FreeMemory) -> Shapes:
     """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
     shapes = choose_shapes(options, blueprints[0], sum(sizes), memory, *blueprints[1:])
     return replace(shapes, knee=KNEES[blueprints[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
@@ -131,9 +130,8 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
         if start.draft:
             opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
     blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
-    if blueprint.mesh.is_multi_process:
-        facts = "spec", "dtype", "attention", "delta", "sizes"
-        check_alike({f"the models' {name}": digest([getattr(one, name) for one in blueprints]) for name in facts})
+    for name in "spec", "dtype", "attention", "delta_kernel", "sizes":
+        check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
     with together(blueprint.mesh):
         shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)
         for one in opened:
@@ -148,7 +146,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
         if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
             remedy = "try --attention xla" if attention != "xla" else "this is a bug"
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
-    page_bytes = total_bytes([stack.programs.kinds[0].item for stack in stacks])
+    page_bytes = total_bytes([stack.programs.kinds.pages.item for stack in stacks])
     kv_bytes, weight_bytes = page_bytes * len(shapes.windows) // shapes.page_size, total_bytes(opened[0].model)
     return runner, Ready(shapes, platform, attention, blueprint.mesh.size, options.dtype, weight_bytes, kv_bytes)
 

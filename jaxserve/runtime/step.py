@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxserve.core.layout import Place
+from jaxserve.core.layout import LayerPlace
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.decoder import Cache, Layer, Stem
 from jaxserve.models.delta import State, accept_drafts
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
 
     slot: Array  # of a row
-    count: Array  # type: ignore[assignment]
+    size: Array
     advance: Array  # how many of those tokens move the cursor
     drafts: Array  # and how many more may
     start: Array
@@ -67,7 +67,7 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
     budget = shapes.budget
     batch, named = Batch.of(packed[:, :budget]), Batch.of(packed[:, : tokens * pages_a_token(shapes)])
     start = slots.cursor[batch.slot] + batch.offset
-    row, index, real = expand(batch.count[: len(slots.cursor)], jnp.arange(tokens))
+    row, index, real = expand(batch.size[: len(slots.cursor)], jnp.arange(tokens))
     slot, position = jnp.where(real, batch.slot[row], 0), jnp.where(real, start[row] + index, 0)
     hidden = stem.embed(slots.tokens[slot, position], position)
     slots = slots._replace(
@@ -81,7 +81,7 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
     def padded(array: Array) -> Array:
         return jnp.zeros((budget, *array.shape[1:]), array.dtype).at[:tokens].set(array)
 
-    by_row = batch.slot, batch.count, batch.advance, batch.drafts, start, batch.samples
+    by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
     return slots, Step(*by_row, padded(slot), padded(position)), padded(hidden)
 
 
@@ -92,14 +92,14 @@ def run_layers(
     step: Step,
     tables: Sequence[Array],
     *,
-    places: Sequence[Place],
+    places: Sequence[LayerPlace],
     tokens: int,
 ) -> tuple[list[Cache], Array]:
     blueprint, most, caches = layers[0].blueprint, min(tokens, len(tables[0])), list(caches)
     spare = -tokens % blueprint.stripes if blueprint.token_axis(tokens) == "chunk" else 0  # for equal shares
     x, positions = jnp.pad(hidden[:tokens], ((0, spare), (0, 0))), jnp.pad(step.token_position[:tokens], (0, spare))
     for layer, (cache, table) in zip(layers, places, strict=True):
-        rows = Rows(step.count[:most], step.start[:most], step.slot[:most], tables[table])
+        rows = Rows(step.size[:most], step.start[:most], step.slot[:most], tables[table])
         where = Tokens(rows, step.advance[:most], step.drafts[:most], positions)
         x, caches[cache] = _run_layer(layer, x, caches[cache], where)
     return caches, hidden.at[:tokens].set(x[:tokens])
@@ -125,12 +125,12 @@ def sample(
     prompt gets logits too: they show whether the KV that it wrote is finite.
     """
     rows, picks = jax.tree.map(lambda field: field[:size], step), jnp.arange(size)
-    each = jnp.where(rows.count > 0, 1 + rows.drafts, 0)
+    each = jnp.where(rows.size > 0, 1 + rows.drafts, 0)
     row, index, real = expand(each, picks) if most_drafts else (picks, 0 * picks, each > 0)
     slot, position = rows.slot[row], (rows.start + rows.advance)[row] + index
     back, live = jnp.arange(1, most_drafts + 1), real & (rows.samples[row] > 0)
     earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
-    last = (jnp.cumsum(rows.count) - rows.count + jnp.maximum(rows.advance - 1, 0))[row] + index
+    last = (jnp.cumsum(rows.size) - rows.size + jnp.maximum(rows.advance - 1, 0))[row] + index
     logits = stem.logits(hidden[last], slots.bias.shape[1])
     choice = choose(logits, slots, Picks(slot, position, live, earlier, masks[:size]))
 

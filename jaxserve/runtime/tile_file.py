@@ -11,7 +11,7 @@ from platformdirs import user_cache_path
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import make_writable, read_json_object, user_path, write_whole
 from jaxserve.core.options import Options
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from pallas_kernels.paged_attention import Sizes, size_choices
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import HEAD, Published, Source
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.tensors import from_arrays
 from jaxserve.models.weights import Target, check_weights, has_own_head, open_source
 

@@ -23,7 +23,7 @@ STATE_COST = 0.2  # of a row that has drafts, as a share of reading the weights:
 
 class Shares(NamedTuple):
     tried: list[int]  # by lease
-    made: list[int]
+    ahead: list[int]
     drafting: bool
 
 
@@ -49,8 +49,9 @@ class Drafts:
             ]
         )
         sizes = np.add(counts, paddings)
-        made = np.minimum([lease.drafted for lease, _, _ in demands], 0 if self._paced and max(counts) > 1 else rooms)
-        _, tried = self._best(chances, made, int(sizes.sum()), int(np.count_nonzero(sizes)))
+        drafted = [lease.drafted for lease, _, _ in demands]
+        ready = np.minimum(drafted, 0 if self._paced and max(counts) > 1 else rooms)
+        _, tried = self._best(chances, ready, int(sizes.sum()), int(np.count_nonzero(sizes)))
         if not (depth := self._depth(chances)):  # nothing is learned meanwhile, so a bad record must wear off
             for lease, _, _ in demands:
                 lease.request.acceptance.fade(SHARED_MEMORY)

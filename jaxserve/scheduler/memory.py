@@ -46,7 +46,7 @@ class Memory:
         cursor, shared = self.longest_start(request)
         hit, keyed = Hit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
         for entry in self.entries(cursor, cursor):
-            key = _key(request, entry) if entry[1] < keyed else b""
+            key = _key(request, entry) if entry[1] < keyed else b""  # which no page has
             if (page := self.pool.take_cached(key)) is not None:
                 hit.pages[entry] = page
             elif (place := self.host.pool.take_cached(key)) is not None:
@@ -73,20 +73,22 @@ class Memory:
             unbroken_from = [at if kept((table, index)) else index + 1 for table, at in enumerate(unbroken_from)]
             end = (index + 1) * size
             if all(at <= span.start for at, span in zip(unbroken_from, self._shapes.spans(end, end), strict=True)):
-                shared, cursor = end, end if self.states.allow(request.keys[index]) else cursor
+                shared = end
+                if self.states.allow(request.keys[index]):
+                    cursor = end
             elif any(at and window is None for at, window in zip(unbroken_from, windows, strict=True)):
                 break
-        if snapshot and (snapshot.state is not None or not self._shapes.recurrent):
-            whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
-            cursor = max(cursor, saved * whole)
-        return cursor, shared
+        if snapshot is None or (snapshot.state is None and self._shapes.recurrent):
+            return cursor, shared
+        whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
+        return max(cursor, saved) if whole else cursor, shared
 
     def let_go(self, hit: Hit) -> None:
         self.pool.release(list(hit.pages.values()))
         self.host.pool.release(list(hit.places.values()))
 
     def prefetch(self, request: Request, hit: Hit, room: Callable[[], float]) -> bool:
-        """If the host has more for a request than this step has room to copy, move that much into the prefix cache."""
+        """True if a request must wait, since this step has no room for all its copies. Some go to the prefix cache."""
         keyed = self._keyed(min(hit.cursor, request.reusable))
         entries = [entry for entry in hit.places if entry[1] < keyed]
         if too_many := bool(entries) and len(entries) > (count := room()):
@@ -114,7 +116,8 @@ class Memory:
 
         filled, count = range(self._shapes.pages_for(cursor)), len(self._shapes.windows)
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
-        lease = Lease(request, slot, tables, cursor, request.cached_tokens is not None, kept_from=cursor, reach=reach)
+        resumed = request.cached_tokens is not None
+        lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach)
         if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
             lease.stops = tuple(sorted({stop for stop in (hit.shared, last) if stop > cursor}))

@@ -83,7 +83,7 @@ class Parcels:
         arrived = [item for number, item in enumerate(parcel.pages.items()) if number in parcel.arrived]
         state = states.hold(parcel.states[0]) if len(parcel.pages) in parcel.arrived else None
         request.snapshot = Snapshot(parcel, {entry: pages.hold(place) for entry, place in arrived}, state)
-        request.sent_from = parcel.first_page
+        request.most_cached = parcel.first_page * self._shapes.page_size
         self.release(id)
 
     def fill(self, lease: Lease, sound: bool) -> None:

@@ -33,12 +33,12 @@ class Acceptance:
 class Request:
     def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
         self.spec, self.arrival = spec, arrival
-        self.rank = spec.priority, spec.id  # lower runs first
+        self.rank = spec.rank
         self.tokens = [*spec.prompt, *spec.output]  # append-only
         self.keys = PageKeys(self.tokens, page_size, spec.salt)
         self.lease: Lease | None = None
         self.snapshot: Snapshot | None = None  # while it waits after a preemption or a handoff
-        self.sent_from = len(self.tokens)  # the first page that came from another engine
+        self.most_cached = len(self.tokens)  # KV from another engine is no cache hit
         self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # and the time of that

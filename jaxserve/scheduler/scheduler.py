@@ -113,10 +113,10 @@ class Scheduler:
         binds, demands = self._settle_residency(now)
         copied = self.memory.host.copied
         counts, paddings = self._policy.share(demands, copied)
-        tried, made, drafting = self._drafts.share(demands, counts, paddings)
+        tried, aheads, drafting = self._drafts.share(demands, counts, paddings)
         rows = {
             demand[0]: self._row(demand, count, padding, drafts, ahead)
-            for demand, count, padding, drafts, ahead in zip(demands, counts, paddings, tried, made, strict=True)
+            for demand, count, padding, drafts, ahead in zip(demands, counts, paddings, tried, aheads, strict=True)
             if count or padding
         }
         if not rows:
@@ -124,8 +124,9 @@ class Scheduler:
         plan = self.take_copies()
         victims, self._victim_slots = self._victim_slots, []
         work = record.measure(rows.values(), copied, self.shapes, sum(tried))
-        work = replace(work, drafting=drafting, lookahead=max(made))
-        self._in_flight.append(Flight(rows, work, victims, now, self.memory.states.follow(rows)))
+        work = replace(work, drafting=drafting, lookahead=max(aheads))
+        checkpoints = self.memory.states.follow(rows)  # after `take_copies`, since these copies follow the rows
+        self._in_flight.append(Flight(rows, work, victims, now, checkpoints))
         return replace(plan, binds=binds, rows=list(rows.values()), work=work)
 
     def take_copies(self) -> Plan:
@@ -188,12 +189,9 @@ class Scheduler:
         # The hit is held before pages are counted, or its own pages would count as available.
         pool, hit = self.memory.pool, self.memory.take_hit(request)
         lacking = sum(map(len, self.shapes.spans(hit.cursor, reach))) - len(hit.pages)
-        after_evictions = pool.available_after(lease.pages for lease in outranked)
-        if self.free_slots and lacking <= pool.available:
-            waits = self.memory.prefetch(request, hit, self._page_room)
-        else:
-            waits = lacking > pool.available and not any(lacking <= available for available in after_evictions)
-        if waits:
+        fits, after_evictions = lacking <= pool.available, pool.available_after(lease.pages for lease in outranked)
+        possible = fits or any(lacking <= available for available in after_evictions)
+        if not possible or (fits and self.free_slots and self.memory.prefetch(request, hit, self._page_room)):
             self.memory.let_go(hit)
             return None
         while not self.free_slots or lacking > pool.available:
@@ -201,8 +199,7 @@ class Scheduler:
 
         lease = request.lease = self.memory.open(request, self.free_slots.pop(), hit, reach)
         if request.cached_tokens is None:
-            request.cached_tokens = min(lease.computed, request.sent_from * self.shapes.page_size)
-            request.admitted_at = now
+            request.cached_tokens, request.admitted_at = min(lease.computed, request.most_cached), now
         del self.waiting[0]
         insort(self.running, lease, key=_lease_rank)
         filled = [table[: self.shapes.pages_for(lease.computed)] for table in lease.tables]
@@ -230,7 +227,8 @@ class Scheduler:
 
     def _row(self, demand: Demand, count: int, padding: int, drafts: int, ahead: int) -> Row:
         (lease, start, want), size = demand, self.shapes.page_size
-        spec, lease.drafted = lease.request.spec, ahead
+        spec = lease.request.spec
+        lease.drafted = ahead  # for the next plan, which may try them
         first, end = start // size, (start + count + padding + drafts + ahead - 1) // size + 1
         pages = [table[first:end] for table in lease.tables]
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)

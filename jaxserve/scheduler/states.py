@@ -72,5 +72,5 @@ def cut(demand: Demand, count: int, page_size: int) -> int:
     """Shorten a prompt's chunk to its next stop, or if the budget has cut it anyway, to a page's end."""
     lease, cursor, want = demand
     end = cursor + count
-    edges = [stop for stop in lease.stops if cursor < stop <= end] or [end - end % page_size * (count < want)]
+    edges = [stop for stop in lease.stops if cursor < stop <= end] or [end - end % page_size if count < want else end]
     return edges[0] - cursor if edges[0] > cursor else count

@@ -34,7 +34,7 @@ class Node:
     def __init__(self, subject: Modelled) -> None:
         self.device = device = VirtualDevice(subject.cost, subject.acceptance)
         ready = Ready(subject.shapes, "modelled", "modelled", 1)
-        self.engine = Engine(device, ready, subject.options, lambda: device.now, depot=device)
+        self.engine = Engine(device, ready, subject.options, lambda: device.now)
         self.load = 0
         self.link_free_at = 0.0
         self._inbox: list[tuple[float, int, Command | Delivery]] = []

@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 
 from jaxserve.core.errors import brief
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.tuning.cases import cases, least_work, make_batch
 from jaxserve.tuning.timing import Attend, Limits, seconds_a_call
 from pallas_kernels.paged_attention import Sizes

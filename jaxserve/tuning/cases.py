@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from pallas_kernels.paged_attention import Rows
 
 type Spans = list[tuple[int, int]]  # (position, count) a row

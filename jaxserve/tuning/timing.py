@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.core.errors import Error
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.runtime.kernel_choice import TOLERANCE, output_error
 from jaxserve.tuning.cases import Batch
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from jaxserve.core.defaults import DEFAULTS
 from jaxserve.core.families import describe_model
-from jaxserve.models.layers import Blueprint
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tuning.cases import make_batch
 from jaxserve.tuning.timing import seconds_a_call

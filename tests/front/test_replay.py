@@ -31,10 +31,10 @@ class FragileDevice(Device):
         super().__init__(SHAPES, {})
         self.fatal = fatal  # id: the position that cannot be computed
 
-    def write(self, row, slot):
+    def write_row(self, row, slot):
         if row.start <= self.fatal.get(row.spec.id, -1) < row.start + row.count:
             raise Died
-        super().write(row, slot)
+        super().write_row(row, slot)
 
 
 @pytest.mark.parametrize("seed", range(300))

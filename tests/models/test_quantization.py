@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 from jaxserve import LLM, SamplingParams
 from jaxserve.core.options import Options
 from jaxserve.front.model import open_model
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.grouped import grouped_matmul
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED, Method, matmul
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes

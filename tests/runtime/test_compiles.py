@@ -12,13 +12,13 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jaxserve.core.defaults import most_drafts, with_defaults
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.blocks import cut_blocks
 from jaxserve.runtime.programs import Key, Programs
-from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
+from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
 from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
@@ -37,9 +37,11 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     blueprint = Blueprint(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
     blueprint = replace(blueprint, whole_experts=options.expert_parallel, drafts=most_drafts(options))
     scheme = "none" if options.quantization == "auto" else options.quantization
-    blueprint = replace(blueprint, delta=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
+    blueprint = replace(
+        blueprint, delta_kernel=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype)
+    )
     weights = bytes_per_device(Decoder(blueprint))
-    shapes = choose_shapes(options, blueprint, weights, Memory(size, size))
+    shapes = choose_shapes(options, blueprint, weights, FreeMemory(size, size))
     return Programs(blueprint, shapes, spec.vocab_size, processed_logprobs=False), size - weights
 
 
@@ -109,7 +111,7 @@ def test_page_copies_compile_for_tpu_and_leave_the_pool_in_place(topology):
     )
     assert_pool_stays_in_place(programs, programs.lower(Key("import", 8)).compile())
     export = programs.lower(Key("export", 8)).compile()
-    assert export.memory_analysis().temp_size_in_bytes <= 8 * bytes_per_device(programs.kinds[0].item)
+    assert export.memory_analysis().temp_size_in_bytes <= 8 * bytes_per_device(programs.kinds.pages.item)
     assert not re.search("all-(gather|reduce)", export.as_text())
 
 

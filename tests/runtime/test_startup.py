@@ -12,12 +12,12 @@ from jaxserve import Error, InvalidArgument
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import Blueprint
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime import compile_cache, startup
 from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
-from jaxserve.runtime.sizing import Memory, bytes_per_device, choose_shapes
+from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, TOY
 from tests import tiny
@@ -96,18 +96,18 @@ def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):
 
 
 def test_accelerator_pool_takes_most_of_what_the_weights_leave():
-    shapes = shapes_for("gpu", Memory(75 * GIB, 75 * GIB))
+    shapes = shapes_for("gpu", FreeMemory(75 * GIB, 75 * GIB))
     pool = shapes.pages * shapes.page_size * 2**17  # bytes a token
     assert 0.85 * 75 * GIB < pool + 16.06e9 < 0.9 * 75 * GIB
     assert shapes.context == 131072
-    assert shapes == shapes_for("gpu", Memory(75 * GIB - 2**20, 75 * GIB))  # so the compile cache still fits
-    assert shapes_for("gpu", Memory(75 * GIB, 75 * GIB), split=4).pages > 4 * shapes.pages
+    assert shapes == shapes_for("gpu", FreeMemory(75 * GIB - 2**20, 75 * GIB))  # so the compile cache still fits
+    assert shapes_for("gpu", FreeMemory(75 * GIB, 75 * GIB), split=4).pages > 4 * shapes.pages
 
 
 def test_cpu_pool_is_a_modest_share_and_no_more_than_the_slots_can_use():
-    shapes = shapes_for("cpu", Memory(100 * GIB, None))
+    shapes = shapes_for("cpu", FreeMemory(100 * GIB, None))
     assert 4 * GIB < shapes.pages * shapes.page_size * 2**17 <= 10 * GIB
-    assert shapes_for("cpu", Memory(100 * GIB, None), TOY, max_num_seqs=2).pages == 2 * 2 * 256 // 16
+    assert shapes_for("cpu", FreeMemory(100 * GIB, None), TOY, max_num_seqs=2).pages == 2 * 2 * 256 // 16
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_cpu_pool_is_a_modest_share_and_no_more_than_the_slots_can_use():
 )
 def test_what_cannot_fit_is_refused_before_loading(gib, options, reason):
     with pytest.raises(InvalidArgument, match=reason):
-        shapes_for("gpu", Memory(gib * GIB, gib * GIB), **options)
+        shapes_for("gpu", FreeMemory(gib * GIB, gib * GIB), **options)
 
 
 def test_compile_cache_is_on_by_default_and_an_unwritable_one_is_reported(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from jaxserve.core.options import Options
 from jaxserve.core.splits import Split, choose_split
 from jaxserve.runtime import startup
 from jaxserve.runtime.programs import Key, Programs
-from jaxserve.runtime.sizing import Memory, bytes_per_device
+from jaxserve.runtime.sizing import FreeMemory, bytes_per_device
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import families, tiny
 
@@ -48,7 +48,7 @@ def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(fa
 def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, monkeypatch):
     options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 8, "memory_fraction": 0.5}
     token_bytes, prompt = 2 * 2 * 2 * 16 * 4, tiny.PROMPT
-    monkeypatch.setattr(startup, "measure_memory", lambda _: Memory(2**30, 2**30))
+    monkeypatch.setattr(startup, "measure_memory", lambda _: FreeMemory(2**30, 2**30))
     monkeypatch.setattr("jaxserve.runtime.sizing._share", lambda *_: 16 * token_bytes)  # of each device
     with LLM(tiny_llama, **options) as llm, pytest.raises(InvalidArgument, match="longer than the context of 16"):
         llm.generate([prompt])
@@ -62,7 +62,7 @@ def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, m
 def compiled_layers(config, tokens, **options):
     spec = replace(tiny.spec_of(config), layers=1, layer_types=())
     blueprint, options = startup.choose_blueprint(Options(dtype="float32", num_pages=64, **options), spec)
-    shapes = startup.size_engine(options, [blueprint], [1], Memory(2**40, None))
+    shapes = startup.size_engine(options, [blueprint], [1], FreeMemory(2**40, None))
     return Programs(blueprint, shapes, 1, processed_logprobs=False).lower(Key("layers", tokens)).compile()
 
 

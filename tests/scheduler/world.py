@@ -64,7 +64,7 @@ class Device:
             assert 0 <= bind.slot < self.shapes.slots
             self.slots[bind.slot] = Slot(bind)
         for row in plan.rows:
-            self.write(row, self.slots[row.slot])
+            self.write_row(row, self.slots[row.slot])
 
     def copy(self, plan):
         for copy in plan.copies:
@@ -81,7 +81,17 @@ class Device:
             else:
                 self.states[copy.page] = self.saved_states[copy.place]
 
-    def write(self, row, slot):
+    def identity(self):
+        return {}
+
+    def read(self, place):
+        return pickle.dumps((self.host, self.saved_states)[place.is_state][place.number])
+
+    def write(self, place, data):
+        (self.host, self.saved_states)[place.is_state][place.number] = pickle.loads(data)
+        return True
+
+    def write_row(self, row, slot):
         assert slot.spec is row.spec
         assert row.count + row.padding and row.start - slot.cursor in (0, slot.unsure)
         assert row.drafts <= len(slot.drafts) and (row.samples or not row.drafts + row.ahead)
@@ -124,10 +134,10 @@ class Device:
         return slot.spec.salt, table, slot.tokens[: position + 1]
 
     def sample(self, plan, masks=None):
-        results = [self.read(row, self.slots[row.slot]) for row in plan.rows]
+        results = [self.read_row(row, self.slots[row.slot]) for row in plan.rows]
         return lambda: results
 
-    def read(self, row, slot):
+    def read_row(self, row, slot):
         cells = {
             (table, position): self.cells.get(self.place(slot, table, position))
             for table, window in enumerate(self.shapes.windows)
@@ -170,18 +180,6 @@ class Device:
         return tokens[len(slot.tokens) :]
 
 
-class Depot:
-    def __init__(self, device):
-        self.copy, self.identity, self.stores = device.copy, dict, (device.host, device.saved_states)
-
-    def read(self, place):
-        return pickle.dumps(self.stores[place.is_state][place.number])
-
-    def write(self, place, data):
-        self.stores[place.is_state][place.number] = pickle.loads(data)
-        return True
-
-
 def check_pool(pool, holdings):
     holders, size = Counter(page for pages in holdings for page in pages), len(pool.references)
     assert pool.references == [holders[page] for page in range(size)]
@@ -210,7 +208,6 @@ class World:
             Ready(self.shapes, "cpu", "xla", 1),
             options,
             lambda: self.now,
-            depot=Depot(self.device),
             scheduler=self.scheduler,
         )
         self.specs, self.plans, self.mail, self.endings = [], [], [], {}
