@@ -40,6 +40,13 @@ class Gate:
         return self.started_engine
 
     @property
+    def healthy_engine(self) -> EngineClient:
+        """For health checks. Raises as soon as a drain begins."""
+        if not self.serving:
+            raise Error(self._reason or "the server is stopping", "UNAVAILABLE")
+        return self.started_engine
+
+    @property
     def started_engine(self) -> EngineClient:
         """For calls about open requests, which outlast a restart and a drain. Raises only during the first start."""
         if self._engine is None:

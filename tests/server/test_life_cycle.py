@@ -104,6 +104,18 @@ def test_ctrl_c_or_the_end_of_a_drain_ends_open_streams_with_a_reason(tiny_llama
         assert server.process.wait(30) == 0 and "ERROR" not in server.log
 
 
+def test_a_delayed_drain_flips_health_and_still_takes_calls(tiny_llama):
+    with (
+        scripted_server(tiny_llama, "--drain-seconds", 600, "--drain-delay-seconds", 500) as server,
+        Client(server.address) as client,
+    ):
+        server.process.terminate()
+        eventually(lambda: health(server) == ("NOT_SERVING", 503))
+        assert len(client.generate("a", SamplingParams(max_tokens=3))[0].token_ids) == 3
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
 def test_busy_port_is_refused_at_once(tiny_llama):
     with scripted_server(tiny_llama) as server:
         for flag, other, address in (

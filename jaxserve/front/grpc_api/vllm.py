@@ -86,7 +86,7 @@ class VllmEngine:
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         try:
-            return pb.HealthCheckResponse(healthy=True, message=f"serving {self._gate.engine.model.name}")
+            return pb.HealthCheckResponse(healthy=True, message=f"serving {self._gate.healthy_engine.model.name}")
         except Error as error:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
 

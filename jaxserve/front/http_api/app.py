@@ -54,7 +54,7 @@ def make_app(gate: Gate, holdings: Holdings, allowed_origins: Sequence[str]) -> 
 
     async def health(request: Request) -> Response:
         try:
-            return JSONResponse({"status": "SERVING", "model": gate.engine.model.name})
+            return JSONResponse({"status": "SERVING", "model": gate.healthy_engine.model.name})
         except Error as error:
             return JSONResponse({"status": "NOT_SERVING", "reason": str(error)}, 503)
 
