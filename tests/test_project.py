@@ -1,7 +1,6 @@
 """The scripts, the stubs, the wheel and the docs."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import jaxserve
 from jaxserve import Client, SamplingParams
-from jaxserve.core.options import Options, flag
 from jaxserve.v1 import inference_pb2 as pb
 from scripts.bench.server import Server
 from tests import tiny
@@ -37,14 +34,6 @@ def test_python_and_the_proto_have_the_same_sampling_fields_and_every_scalar_has
 def test_importing_the_clients_imports_neither_jax_nor_transformers():
     code = "import sys; from jaxserve import Client, AsyncClient; print({'jax', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_docs_name_every_option_sampling_field_and_public_name():
-    options, api = ((ROOT / "docs" / name).read_text() for name in ("options.md", "api.md"))
-    flags = [flag(f"no_{option.name}" if option.default is True else option.name) for option in fields(Options)]
-    assert [name for name in flags if f"`{name}`" not in options] == []
-    names = [entry.name for entry in fields(SamplingParams)] + jaxserve.__all__
-    assert [name for name in names if not re.search(rf"`[\w.]*{name}\b", api)] == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXS
 _KERNEL_OPTIONS = {"model", "revision", "download_dir", "dtype", "tensor_parallel_size", "page_size"}
 _KERNEL_OPTIONS |= {"attention", "tile_file"}
 _CONVERT_OPTIONS = {"revision", "download_dir", "dtype", "quantization", "tokenizer", "chat_template", "load_format"}
-_NOT_MODELLED = {"coordinator", "num_hosts", "host_index", "prefill_server", "prefill_tls_ca"}
+_NOT_MODELLED = {"role", "coordinator", "num_hosts", "host_index", "prefill_server", "prefill_tls_ca"}
 _NOT_MODELLED |= {"handoff_key", "handoff_seconds"}
 
 
@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     simulate = command("simulate", "[MODEL]", "Run the scheduler on a modelled chip.")
     simulate.add_argument("operand", nargs="?", metavar="MODEL", help="any model's id, folder or config.json")
     load_flags.add_simulate(simulate)
-    _add_options(simulate, GROUPS, left_out={"seed", "role", *_NOT_MODELLED})
+    _add_options(simulate, GROUPS, left_out={"seed", *_NOT_MODELLED})
 
     plan = command("plan", "[MODEL] --tpu SLICE", "Find whether a model fits a TPU slice, without one.")
     plan.add_argument("operand", nargs="?", metavar="MODEL", help="a model's id, folder or config.json")

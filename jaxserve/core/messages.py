@@ -34,6 +34,7 @@ class Start(Struct, frozen=True, tag=True):
     vocabulary: str = ""  # the tokenizer as JSON, for grammars
     end_ids: tuple[int, ...] = ()
     replica: int = 0
+    again: bool = False  # whether another engine of this server has started before
 
 
 class Sampling(Struct, frozen=True):
@@ -114,7 +115,7 @@ class Reserved(Struct, frozen=True, tag=True):
     parcel: int
     first_page: int
     pieces: int  # 0 if there will be no handoff
-    too_large: bool = False
+    no_room: bool = False
     identity: dict[str, str] = {}  # which must be the same on both engines
 
 

@@ -26,7 +26,8 @@ class Courier:
                 parcel.arrived.add(command.number)
 
     def collect(self) -> list[Mail]:
-        mail: list[Mail] = [replace(one, identity=self._depot.identity()) for one in self._parcels.answers()]
+        answers = self._parcels.answers(self._scheduler.least_urgent)
+        mail: list[Mail] = [replace(one, identity=self._depot.identity()) for one in answers]
         filled, size = self._parcels.filled, 0
         while filled and size < REPORT_BYTES:
             id, left = filled[0]

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, NoReturn
 from jaxserve.core import wire
 from jaxserve.core.console import show_logs
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Failed, Ready, Start
+from jaxserve.core.messages import Failed, Piece, Ready, Start
 from jaxserve.engine.loop import Engine
 
 logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
+PIECE_BYTES = 2**25  # of handoffs that are taken in between two steps, since streams wait meanwhile
 SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -67,8 +68,11 @@ def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoRet
             with suppress(Empty):
                 engine.handle(inbox.get(timeout=None if engine.idle else min(pause, HEARTBEAT)))
         with engine.stage("take requests"):
+            room = PIECE_BYTES
             for _ in range(inbox.qsize()):
-                engine.handle(inbox.get())
+                engine.handle(command := inbox.get())
+                if isinstance(command, Piece) and (room := room - len(command.data)) <= 0:
+                    break
 
 
 def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, QueueFull
-from jaxserve.core.messages import Question, Ready, Report, Stats
+from jaxserve.core.messages import Ready, Report, Stats
 from jaxserve.core.params import Prompt, SamplingParams, prompt_size
 from jaxserve.front.calls import Calls, Observer
 from jaxserve.front.handoffs import Handoffs
@@ -41,7 +41,7 @@ class EngineClient:
         self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
         self.handoffs = Handoffs(self.router, servers, ready.shapes)
         self.slots = count * ready.shapes.slots
-        self.updates = Updates(model, self.ask, lambda: self.busy)
+        self.updates = Updates(model, self.router, lambda: self.busy)
         self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=limits.UNREAD_TOKENS)
         self._intake = Intake(model, ready.shapes)
         self._threads, self._preparing = ThreadPoolExecutor(2), 0
@@ -99,12 +99,6 @@ class EngineClient:
         """The engines' last, but for `waiting`, which also counts what they have not seen yet."""
         stats = self.router.stats()
         return replace(stats, waiting=max(self._calls.unfinished - stats.running, 0) + self._preparing)
-
-    async def ask(self, question: Question) -> list[str | None]:
-        """Each engine's answer: why it refused, nothing, or None if it was lost first."""
-        if not all(replica.up for replica in self.router.replicas):
-            raise Error("an engine is restarting; try again when it is back", "UNAVAILABLE")
-        return await asyncio.gather(*[replica.questions.ask(question) for replica in self.router.replicas])
 
     @contextmanager
     def watch_steps(self) -> Iterator[StepWatch]:

@@ -24,10 +24,12 @@ class EngineProcess:
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self.silent_seconds = 0.0  # for which it has had work and reported nothing
+        self._unanswered = False  # a report follows every command
 
     def send(self, message: wire.ToEngine) -> None:
         if not self._writer.is_closing():  # otherwise `report` is about to say why
             self._writer.write(wire.encode(message))
+        self._unanswered = True
 
     async def start(self, start: Start) -> Ready:
         self.send(start)
@@ -35,13 +37,16 @@ class EngineProcess:
 
     async def report(self) -> Report:
         report = await self._receive(Report)
-        self.silent_seconds = 0
+        self.silent_seconds, self._unanswered = 0, False
         return report
+
+    def kill(self) -> None:
+        self._process.kill()
 
     async def stop(self) -> None:
         """Until this returns, the process holds the devices. Safe to repeat."""
         self._writer.close()
-        self._process.kill()
+        self.kill()
         await asyncio.to_thread(self._process.wait)
 
     async def watch(self, patience: float, busy: Callable[[], bool]) -> NoReturn:
@@ -50,7 +55,7 @@ class EngineProcess:
         while self.silent_seconds <= patience:
             await asyncio.sleep(tick)
             # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
-            self.silent_seconds += tick if busy() or self.silent_seconds > 0 else 0
+            self.silent_seconds += tick if busy() or self._unanswered or self.silent_seconds > 0 else 0
         raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")
 
     async def _receive[T](self, kind: type[T]) -> T:

@@ -5,6 +5,7 @@ Whatever goes wrong, the request is submitted all the same, and the engine compu
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from jaxserve.front.router import Router
 
 logger = logging.getLogger(__name__)
 
-OUTCOMES = "done", "unneeded", "too_large", "refused", "failed"
+OUTCOMES = "done", "unneeded", "no_room", "refused", "failed"
 
 
 class Handoffs:
@@ -61,14 +62,20 @@ class Handoffs:
                 parcel = held.enter_context(self._router.choose(spec).mailbox.reserve(spec))
                 spec = replace(spec, parcel=parcel.id)
                 outcome = await self._fill(parcel, spec)
-            except Exception as error:
-                if not isinstance(error, Error):
-                    logger.exception("A handoff failed")
+            except Error:  # the engine was lost
+                pass
+            except Exception:
+                logger.exception("A handoff failed")
             self.outcomes[outcome] += 1
             self._router.send(spec)
             await asyncio.Future()  # the engine takes the parcel only once a grammar has compiled
 
     async def _fill(self, parcel: Parcel, spec: RequestSpec) -> str:
-        if (wanted := await parcel.read(Reserved)).pieces:
-            return await self._servers.fill(parcel, spec, wanted, self._affinity)
-        return "too_large" if wanted.too_large else "unneeded"
+        deadline = time.monotonic() + self._servers.seconds
+        try:
+            wanted = await asyncio.wait_for(parcel.read(Reserved), self._servers.seconds)
+        except TimeoutError:
+            return "no_room"
+        if wanted.pieces:
+            return await self._servers.fill(parcel, spec, wanted, self._affinity, deadline)
+        return "no_room" if wanted.no_room else "unneeded"

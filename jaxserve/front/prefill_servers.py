@@ -33,12 +33,13 @@ class Server:
     stub: HandoffServiceStub
     calls: int = 0
     rests_until: float = 0
+    quiet_until: float = 0  # in the log
 
 
 class PrefillServers:
     def __init__(self, options: Options) -> None:
         """Over TLS, this server shows its own certificate if it has one."""
-        self._seconds, self._servers = options.handoff_seconds, list[Server]()
+        self.seconds, self._servers = options.handoff_seconds, list[Server]()
         own = (options.tls_cert, options.tls_key) if options.prefill_tls_ca else ()
         for address in dict.fromkeys(options.prefill_server):
             connection = Connection(address, options.handoff_key[0], False, options.prefill_tls_ca, *own)
@@ -47,7 +48,9 @@ class PrefillServers:
     def __bool__(self) -> bool:
         return bool(self._servers)
 
-    async def fill(self, parcel: Parcel, spec: RequestSpec, wanted: Reserved, affinity: Affinity[Server]) -> str:
+    async def fill(
+        self, parcel: Parcel, spec: RequestSpec, wanted: Reserved, affinity: Affinity[Server], deadline: float
+    ) -> str:
         """Ask one server after another, until the time is up. Returns the outcome."""
         request = pb.PrefillRequest(
             token_ids=spec.prompt,
@@ -56,15 +59,16 @@ class PrefillServers:
             first_page=wanted.first_page,
             identity=wanted.identity,
         )
-        untried, deadline, outcome = list(self._servers), time.monotonic() + self._seconds, "failed"
+        untried, outcome = list(self._servers), "failed"
         while (now := time.monotonic()) < deadline and (untried := [one for one in untried if one.rests_until <= now]):
             untried.remove(server := affinity.choose(spec, {one: one.calls for one in untried}))
             try:
                 return "done" if await _fetch(server, request, deadline - now, parcel, wanted.pieces) else "failed"
             except grpc.aio.AioRpcError as error:
                 outcome = "refused" if error.code() in REFUSALS else "failed"
+                _log(server, error)
                 if error.code() in FAULTS:
-                    _rest(server, error)
+                    server.rests_until = time.monotonic() + REST_SECONDS
                 elif error.code() != Code.RESOURCE_EXHAUSTED:  # the prompt may be the cause, so no other server gets it
                     break
         return outcome
@@ -84,9 +88,9 @@ async def _fetch(server: Server, request: pb.PrefillRequest, seconds: float, par
         call.cancel()
 
 
-def _rest(server: Server, error: grpc.aio.AioRpcError) -> None:
-    if server.rests_until <= time.monotonic():
-        server.rests_until = time.monotonic() + REST_SECONDS
+def _log(server: Server, error: grpc.aio.AioRpcError) -> None:
+    if server.quiet_until <= time.monotonic():
+        server.quiet_until = time.monotonic() + REST_SECONDS
         remedies = {Code.UNIMPLEMENTED: "start it with --role prefill", Code.UNAUTHENTICATED: "check --handoff-key"}
         fields = {"server": server.connection.address, "code": error.code().name}
         fields["cause"] = remedies.get(error.code()) or brief(error.details())

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 
-from jaxserve.core.errors import Error
 from jaxserve.core.messages import Question
 
 
@@ -35,9 +34,3 @@ class Questions:
         self._send = None
         while self._asked:
             self._asked.popleft().set_result(None)
-
-
-def first_refusal(answers: Sequence[str | None]) -> str:
-    if None in answers:
-        raise Error("an engine was lost before it had done that; the server's log has the cause", "UNAVAILABLE")
-    return next(filter(None, answers), "")

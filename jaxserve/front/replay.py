@@ -136,6 +136,8 @@ class Replay:
                 event = replace(event, ending=None)
             else:
                 self._live.pop(event.id, None)
+                if self._deaths:  # it has shown its innocence
+                    self._deaths.pop(fingerprint(entry.spec), None)
             if self._suspects:
                 del self._suspects[0]
                 self._resume()

@@ -1,16 +1,21 @@
 """Deals requests to the engines of `--data-parallel-size`, and moves those of one that is lost."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+import logging
+from collections.abc import Iterable
 
 from msgspec.structs import astuple, replace
 
-from jaxserve.core.messages import Cancel, Command, Report, RequestSpec, Stats
+from jaxserve.core.errors import Error
+from jaxserve.core.messages import Cancel, Command, Question, Report, RequestSpec, Stats, Update
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.wire import ToEngine
 from jaxserve.front.affinity import Affinity
+from jaxserve.front.engine_process import EngineProcess
 from jaxserve.front.mailbox import Mailbox
 from jaxserve.front.questions import Questions
 from jaxserve.front.replay import Replay, Verdict
+
+logger = logging.getLogger(__name__)
 
 _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
 
@@ -19,10 +24,15 @@ class Replica:
     """One engine's place. It outlives the processes that fill it."""
 
     def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
-        self.index, self.up = index, False
+        self.index = index
+        self.process: EngineProcess | None = None
         self.replay, self.questions, self.mailbox = Replay(shapes.slots, shapes.drafts, deaths), Questions(), Mailbox()
         self.stats = Stats(pages_total=shapes.pages)
         self.earlier = Stats()  # has the totals of the engines that were lost
+
+    @property
+    def up(self) -> bool:
+        return self.process is not None
 
     @property
     def owes_a_report(self) -> bool:
@@ -42,6 +52,24 @@ class Router:
     def stats(self) -> Stats:
         return _sum(stats for one in self.replicas for stats in (one.stats, one.earlier))
 
+    def check_all_up(self) -> None:
+        if not all(one.up for one in self.replicas):
+            raise Error("an engine is restarting; try again when it is back", "UNAVAILABLE")
+
+    async def ask(self, question: Question) -> str:
+        """Why the engines refused, or nothing. Those that fail an update which another has made are started again."""
+        self.check_all_up()
+        answers = await asyncio.gather(*[one.questions.ask(question) for one in self.replicas])
+        if isinstance(question, Update) and "" in answers:
+            for one, answer in zip(self.replicas, answers, strict=True):
+                if answer and one.process:
+                    logger.error("Replica %d could not load the weights that another has: %s", one.index, answer)
+                    one.process.kill()
+            return ""
+        if None in answers:
+            raise Error("an engine was lost before it had done that; the server's log has the cause", "UNAVAILABLE")
+        return next(filter(None, answers), "")
+
     def choose(self, spec: RequestSpec) -> Replica:
         """A request waits for an engine only if none is open."""
         candidates = [one for one in self.replicas if one.replay.open] or self.replicas
@@ -56,10 +84,10 @@ class Router:
         for one in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
             one.replay.send(command)
 
-    def attach(self, replica: Replica, send: Callable[[ToEngine], None]) -> None:
-        replica.up = True
+    def attach(self, replica: Replica, process: EngineProcess) -> None:
+        replica.process = process
         for part in replica.replay, replica.questions, replica.mailbox:
-            part.attach(send)
+            part.attach(process.send)
         self._move_stranded()
 
     def receive(self, replica: Replica, report: Report) -> Report:
@@ -75,7 +103,7 @@ class Router:
     def detach(self, replica: Replica) -> Verdict | None:
         totals = Stats(**{name: getattr(replica.stats, name) for name in _TOTALS})
         replica.stats, replica.earlier = Stats(pages_total=replica.stats.pages_total), _sum([replica.earlier, totals])
-        replica.up = False
+        replica.process = None
         replica.questions.detach()
         replica.mailbox.detach()
         self._affinity.forget(replica)

@@ -74,7 +74,7 @@ class Supervisor:
         engine, index = self._engine, self._replica.index
         options = replace(self._options, num_pages=engine.ready.shapes.pages, max_num_seqs=engine.ready.shapes.slots)
         weights = await engine.updates.settled_weights()
-        start = msgspec.structs.replace(engine.model.start, options=options, weights=weights, replica=index)
+        start = msgspec.structs.replace(engine.model.start, options=options, weights=weights, replica=index, again=True)
         await _start_alike(process, start, engine.ready, self._patience)
 
     async def run(self, process: EngineProcess, began: float) -> NoReturn:
@@ -85,6 +85,9 @@ class Supervisor:
         while True:
             self._losses += 1
             if self._losses > (most := self._options.max_restarts):
+                if self._gate.serving:  # other replicas have its streams
+                    logger.error("Giving up on %s, and draining: %s", self._name, cause)
+                    await first(self._gate.drain(), asyncio.sleep(self._options.drain_seconds))
                 times = f"{self._losses} times in a row" if most else "once"
                 raise Error(f"the server lost its engine {times} and is stopping (--max-restarts {most}): {cause}")
             logger.error("Lost %s, and starting another (%d of %d): %s", self._name, self._losses, most, cause)
@@ -101,7 +104,7 @@ class Supervisor:
     async def _serve(self, process: EngineProcess, began: float) -> str:
         """Serve until the engine is lost, and return the cause."""
         engine, replica, gate, serving_from = self._engine, self._replica, self._gate, time.monotonic()
-        engine.router.attach(replica, process.send)
+        engine.router.attach(replica, process)
         if gate.serving and self._losses:
             logger.info("Replica %d is back after %.0f s", replica.index, serving_from - began)
         elif not gate.serving:

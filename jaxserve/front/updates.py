@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 import posixpath
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.files import user_path
 from jaxserve.core.messages import Update, Weights
 from jaxserve.core.storage import BUCKET
 from jaxserve.front.model import Model, find_update
-from jaxserve.front.questions import first_refusal
+from jaxserve.front.router import Router
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +19,10 @@ LONGEST_PATH = 4096
 
 
 class Updates:
-    def __init__(
-        self, model: Model, ask: Callable[[Update], Awaitable[list[str | None]]], busy: Callable[[], bool]
-    ) -> None:
+    def __init__(self, model: Model, router: Router, busy: Callable[[], bool]) -> None:
         self._weights = model.start.weights
         self.held = 0  # requests
-        self._model, self._ask_all, self._busy = model, ask, busy
+        self._model, self._router, self._busy = model, router, busy
         self._one_at_a_time, self._passable = asyncio.Lock(), asyncio.Event()
         self._passable.set()
         self._loading: asyncio.Task[str] | None = None
@@ -47,6 +45,7 @@ class Updates:
         """A caller that leaves before the engine has begun calls the update off."""
         place = resolve(path, self._model.start.options.allow_weight_updates)
         weights = await asyncio.to_thread(find_update, place, self._model)
+        self._router.check_all_up()
         await self._one_at_a_time.acquire()
         self._passable.clear()
         try:
@@ -61,10 +60,10 @@ class Updates:
 
     async def _ask(self, weights: Weights, place: str) -> str:
         try:
-            if "" in (answers := await self._ask_all(Update(weights))):
+            if not (refusal := await self._router.ask(Update(weights))):
                 self._weights = weights
                 logger.info("Serving new weights", extra={"fields": {"path": place}})
-            return first_refusal(answers)
+            return refusal
         finally:
             self._reopen()
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import user_path
 from jaxserve.core.model_spec import ModelSpec
-from jaxserve.core.options import SERVER, Options, Words, flag
+from jaxserve.core.options import SERVE_ONLY, Options, flag
 from jaxserve.core.splits import Split, check_split
 from jaxserve.planning import compiler
 from jaxserve.planning.figures import figures, table
@@ -56,7 +56,7 @@ def answer(
 
 
 def serve_command(options: Options, split: Split, target: Slice) -> str:
-    """Chips that the split leaves idle become replicas. Keys stay out of it."""
+    """Chips that the split leaves idle become replicas. Keys and addresses stay out of it."""
     if options.data_parallel_size == target.hosts == 1:
         sizes = range(1, target.devices // split.devices + 1)
         options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))
@@ -66,7 +66,7 @@ def serve_command(options: Options, split: Split, target: Slice) -> str:
     words = ["jaxserve", "serve", str(model.parent) if model.is_file() else options.model]
     for entry in fields(options)[1:]:
         value = getattr(options, entry.name)
-        if value == entry.default or entry.type is Words or entry.metadata["group"] == SERVER:
+        if value == entry.default or (entry.metadata["group"] in SERVE_ONLY and entry.name != "data_parallel_size"):
             continue
         name = flag(f"no_{entry.name}" if value is False else entry.name)
         words += [name] if isinstance(value, bool) else [name, str(value)]

@@ -36,9 +36,10 @@ def find_hosts(options: Options) -> Hosts | None:
     try:
         for cluster in GkeTpuCluster, GceTpuCluster:
             if cluster.is_env_present():
-                if (count := cluster.get_process_count()) == 1:
+                if len(cluster._get_worker_list_in_slice()) == 1:  # on GKE, without a word to the metadata server
                     return None
-                return Hosts(cluster.get_coordinator_address(MEETING_SECONDS, None), count, cluster.get_process_id())
+                coordinator = cluster.get_coordinator_address(MEETING_SECONDS, None)
+                return Hosts(coordinator, cluster.get_process_count(), cluster.get_process_id())
     except Exception as error:
         remedy = "give --coordinator, --num-hosts and --host-index, or --num-hosts 1"
         raise Error(f"JAX cannot tell which hosts this TPU slice has; {remedy} ({brief(error)})") from error

@@ -140,7 +140,9 @@ def _copied_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
 def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
     """It fills only as it is used, so a size that the host lacks would otherwise show as a crash under load."""
     if (wanted := swap_bytes(options)) > free:
-        raise InvalidArgument(f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free; lower it")
+        raise InvalidArgument(
+            f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free for each engine; lower it"
+        )
     if options.preemption == "swap" and wanted < page_bytes:
         logger.warning("--swap-space holds no page of %d bytes, so preempted requests will recompute", page_bytes)
 

@@ -59,7 +59,7 @@ def choose_blueprint(
 
 
 def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
-    assert options.page_size and options.max_num_seqs and options.max_num_batched_tokens
+    assert options.page_size and options.max_num_batched_tokens
     dtype, invariant, kv_dtype = jnp.dtype(options.dtype), options.batch_invariant, STORED.get(options.kv_cache_dtype)
     attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, invariant, kv_dtype)
     return Blueprint(
@@ -73,7 +73,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
         delta_kernel=choose_delta_kernel(options.attention, attention, spec, dtype),
         drafts=most_drafts(options),
         whole_experts=options.expert_parallel,
-        undivided=min(options.max_num_seqs, options.max_num_batched_tokens // 2),  # steps that may be all decodes
+        undivided=options.max_num_batched_tokens // 4,  # by default, at least a step with a decode in every slot
     )
 
 
@@ -130,6 +130,8 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
         if start.draft:
             opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
     blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
+    if not start.again:  # the first engine looks for the swap space of all
+        memory = memory._replace(host=memory.host / options.data_parallel_size)
     for name in "spec", "dtype", "attention", "delta_kernel", "sizes":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
     with together(blueprint.mesh):

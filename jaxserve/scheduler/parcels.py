@@ -36,16 +36,21 @@ class Parcels:
 
     def reserve(self, command: Reserve) -> None:
         asked = command, Request(command.spec, self._shapes.page_size, 0)
-        if not self._answer(*asked, may_take=False):
+        if not self._answer(*asked, may_take=False, must_answer=False):
             insort(self._queue, asked, key=lambda one: (one[0].spec.priority, one[0].parcel))
 
-    def answers(self) -> list[Reserved]:
-        while self._queue and self._answer(*self._queue[0], may_take=True):
+    def answers(self, least_urgent: float) -> list[Reserved]:
+        """One that outranks a request here does not wait for room, which that request may hold for long."""
+        while self._queue:
+            command, request = self._queue[0]
+            urgent = command.first_page is None and command.spec.priority < least_urgent
+            if not self._answer(command, request, may_take=True, must_answer=urgent):
+                break
             del self._queue[0]
         answers, self._answers = self._answers, []
         return answers
 
-    def _answer(self, command: Reserve, request: Request, may_take: bool) -> bool:
+    def _answer(self, command: Reserve, request: Request, *, may_take: bool, must_answer: bool) -> bool:
         """False if it has to wait for room."""
         shapes, memory, tokens = self._shapes, self._memory, len(request.tokens) - 1
         first, outbound = command.first_page or 0, command.first_page is not None
@@ -55,10 +60,12 @@ class Parcels:
         pages, states = memory.host.pool, memory.states.host
         # A few tokens ride along in a step for nothing.
         pointless = not outbound and tokens - first * shapes.page_size < shapes.knee
-        if pointless or len(entries) > shapes.host_pages or shapes.recurrent > shapes.host_states:
-            self._answers.append(Reserved(command.parcel, first, 0, too_large=not pointless))
+        fits = len(entries) <= pages.available and shapes.recurrent <= states.available
+        never = len(entries) > shapes.host_pages or shapes.recurrent > shapes.host_states
+        if pointless or never or (must_answer and not fits):
+            self._answers.append(Reserved(command.parcel, first, 0, no_room=not pointless))
             return True
-        if not may_take or len(entries) > pages.available or shapes.recurrent > states.available:
+        if not (may_take and fits):
             return False
         places, state = pages.take(len(entries)), states.take(shapes.recurrent)
         pieces = [Place(False, page) for page in places] + [Place(True, shapes.checkpoints + one) for one in state]

@@ -65,6 +65,12 @@ class Scheduler:
             return -math.inf
         return self._policy.due(self.waiting) if self.waiting else math.inf
 
+    @property
+    def least_urgent(self) -> float:
+        """The highest priority number of any request."""
+        last = *self.waiting[-1:], *(lease.request for lease in self.running[-1:])
+        return max((request.spec.priority for request in last), default=-math.inf)
+
     def stats(self) -> Stats:
         pool, host = self.memory.pool, self.memory.host.pool
         return Stats(

@@ -65,7 +65,7 @@ class Fleet:
             Affinity[Node](subject.shapes),
         )
         self._handoffs: dict[int, tuple[RequestSpec, Node, list[Piece]]] = {}  # by parcel
-        self.too_large = 0
+        self.no_room = 0
 
     def submit(self, spec: RequestSpec, at: float) -> None:
         node = self._choose(spec, self.decodes)
@@ -86,7 +86,7 @@ class Fleet:
             if isinstance(mail, Piece):
                 pieces.append(mail)
             elif isinstance(mail, Release) or not mail.pieces:
-                self.too_large += isinstance(mail, Reserved) and mail.too_large
+                self.no_room += isinstance(mail, Reserved) and mail.no_room
                 self._deliver(node, mail.parcel)
             elif node is decode:
                 self._choose(spec, self.prefills).post(node.device.now, Reserve(mail.parcel, spec, mail.first_page))

@@ -57,8 +57,8 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
     warnings = subject.cost.doubts(steps)
     if max(step.waiting for step in steps) > (limit := subject.options.max_waiting):
         warnings.append(f"the queue grew past --max-waiting {limit}, where a real server would refuse requests")
-    if fleet.too_large:
-        warnings.append(f"{fleet.too_large} prompts were too large for --swap-space, so a decode engine computed them")
+    if fleet.no_room:
+        warnings.append(f"{fleet.no_room} prompts found no room in --swap-space, so a decode engine computed them")
     end = max(node.device.now for node in fleet.nodes)
     return Run(subject.label, rate, timings, end, steps, options, capacity(subject, workload), warnings)
 

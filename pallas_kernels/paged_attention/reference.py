@@ -56,7 +56,8 @@ CHOICES = {
 
 def _sweeps(tokens: int, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
     """Sizes for decodes, for prompts and for both. A CPU pays for each item of a turn, an accelerator for each turn."""
-    on_cpu = jax.default_backend() == "cpu"
+    described = jax.sharding.get_abstract_mesh().abstract_device  # which may be a chip that this machine lacks
+    on_cpu = (described.platform if described else jax.default_backend()) == "cpu"
     own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 8) if on_cpu else Tuning(256, 128, 128, 256, 16)
     tuning = own._replace(**sizes)
     both = Sweep(4, 64, 4, apart=True) if on_cpu else Sweep(8, 256, 64, apart=True)

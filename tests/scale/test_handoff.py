@@ -1,6 +1,5 @@
 """Prefill and decode servers."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -23,7 +22,7 @@ TWO = SamplingParams(max_tokens=2)
 
 
 def outcomes(server):
-    names = "done", "unneeded", "too_large", "refused", "failed"
+    names = "done", "unneeded", "no_room", "refused", "failed"
     return {name: count for name in names if (count := metric(server, "jaxserve_handoffs_total", outcome=name))}
 
 
@@ -91,7 +90,14 @@ def test_a_prompt_that_kills_a_prefill_engine_is_sent_to_no_other_and_a_cancel_f
         killer = script(crash=0, only_with_prompt=39)
         ask(client, 1, cache_salt=killer)
         assert sum(metric(server, "jaxserve_engine_restarts_total") for server in prefills) == 1
-        assert outcomes(decode) == {"failed": 1}
+        assert outcomes(decode) == {"failed": 1} and "the engine lost this handoff" in decode.log
+
+
+def test_the_watchdog_sees_a_decode_engine_that_froze_before_a_handoff(tiny_llama):
+    with scripted_pair(tiny_llama, ("--watchdog-seconds", 2)) as (decode, _), Client(decode.address) as client:
+        decode.engine.suspend()
+        ask(client, 1)
+        assert "no step in 2 s" in decode.log
 
 
 def test_other_weights_a_wrong_key_and_too_little_room_each_mean_a_local_prefill(tiny_llama):
@@ -102,7 +108,7 @@ def test_other_weights_a_wrong_key_and_too_little_room_each_mean_a_local_prefill
     ):
         ask(client, 1)
         client.generate([[2] * 100], TWO)
-        assert outcomes(pair[0]) == {"refused": 1, "too_large": 1}
+        assert outcomes(pair[0]) == {"refused": 1, "no_room": 1}
         assert "differ in weights: the prefill server has 1, and the decode server None" in pair[0].log
         assert "check --handoff-key" in pair[0].log and KEY[1] not in pair[0].log
 
@@ -121,14 +127,14 @@ def test_only_a_handoff_key_opens_the_service_and_an_unread_handoff_expires(tiny
             return caught.value.code().name
 
         assert [status(None), status("client")] == ["UNAUTHENTICATED"] * 2
-        assert {status(KEY[1], ids) for ids in ([], [1], [1] * 129, [tiny.VOCAB] * 9)} == {"INVALID_ARGUMENT"}
+        assert {status(KEY[1], ids) for ids in ([], [1], [tiny.VOCAB] * 9)} == {"INVALID_ARGUMENT"}
+        assert status(KEY[1], [1] * 129) == "RESOURCE_EXHAUSTED"
         assert [len(reply.piece) for reply in call(KEY[1], first_page=5)] == [scripted.PIECE_BYTES] * 3
         with Client(server.address, api_key=KEY[1]) as client, pytest.raises(Error, match="key is missing or wrong"):
             client.info()
         server.engine.suspend()
         assert status(KEY[1]) == "DEADLINE_EXCEEDED"
         server.engine.resume()
-        time.sleep(0.2)
         eventually(lambda: not metric(server, "jaxserve_pages", state="host"))
 
 

@@ -116,6 +116,7 @@ def test_a_slice_needs_no_flags(monkeypatch):
     assert group.find_hosts(Options()) == Hosts("localhost:8482", 4, 2)
     assert group.find_hosts(Options(num_hosts=1)) is None
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
+    monkeypatch.delenv("MEGASCALE_NUM_SLICES")
     assert group.find_hosts(Options()) is None
 
 

@@ -1,16 +1,20 @@
 """Several engines behind one front."""
 
+import asyncio
 import random
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from jaxserve import Client, Error, InvalidArgument, SamplingParams
-from jaxserve.core.messages import RequestSpec
+from jaxserve.core.messages import Report, RequestSpec, Stats, Update, Weights
 from jaxserve.core.outputs import collect
 from jaxserve.core.shapes import Shapes
 from jaxserve.front.affinity import Affinity
+from jaxserve.front.router import Router
 from jaxserve.runtime import replicas
 from tests import tiny
 from tests.scripted import script, usual_token
@@ -88,3 +92,27 @@ def test_a_request_that_kills_replicas_is_still_blamed_at_the_third_death(tiny_l
             client.generate("b", SamplingParams(max_tokens=20), cache_salt=script(crash=10))
         assert collect([*chunks, *innocent]).token_ids == list(map(usual_token, range(100)))
         assert metric(server, "jaxserve_engine_restarts_total") == 3
+
+
+@pytest.mark.slow
+def test_giving_up_on_a_replica_lets_the_streams_end_first(tiny_llama):
+    with scripted_server(tiny_llama, *TWO, "--max-restarts", 0) as server, Client(server.address) as client:
+        streams = [client.stream([id], SamplingParams(max_tokens=50), cache_salt=script(delay=0.01)) for id in (1, 2)]
+        begun = [next(stream) for stream in streams]
+        psutil.Process(server.process.pid).children()[0].kill()
+        assert [len(collect([one, *rest]).token_ids) for one, rest in zip(begun, streams, strict=True)] == [50, 50]
+        assert server.process.wait(30) == 1
+
+
+def test_a_replica_that_fails_an_update_which_another_made_is_started_again():
+    async def update(*answers):
+        router, killed = Router(2, SHAPES), []
+        for replica in router.replicas:
+            router.attach(replica, SimpleNamespace(send=id, kill=partial(killed.append, replica.index)))
+        asked = asyncio.create_task(router.ask(Update(Weights())))
+        await asyncio.sleep(0)
+        for replica, answer in zip(router.replicas, answers, strict=True):
+            router.receive(replica, Report([], Stats(), answers=[answer]))
+        return await asked, killed
+
+    assert [asyncio.run(update(first, "unreadable")) for first in ("", "unreadable")] == [("", [1]), ("unreadable", [])]

@@ -94,7 +94,16 @@ def test_room_goes_to_the_best_rank_and_a_prompt_that_could_never_fit_is_told_at
     answers = []
     for id in 1, 3, 2:
         world.step()
-        answers.append([(one.parcel, one.pieces, one.too_large) for one in world.mail])
+        answers.append([(one.parcel, one.pieces, one.no_room) for one in world.mail])
         world.mail.clear()
         world.engine.handle(Release(id))
     assert answers == [[(4, 0, True), (1, 4, False)], [(3, 4, False)], [(2, 4, False)]]
+
+
+def test_an_urgent_prompt_does_not_wait_for_room_behind_lesser_work():
+    world = World(host_pages=4, knee=1)
+    world.submit([1], 20, priority=1)
+    for id, priority in enumerate([1, 1, 0], 1):
+        world.engine.handle(Reserve(id, RequestSpec(0, [id] * 17, 0, priority=priority)))
+        world.step()
+    assert [(one.parcel, one.no_room) for one in world.mail] == [(1, False), (3, True)]

@@ -191,7 +191,7 @@ def test_a_split_steadies_streams_and_shows_which_side_is_short(tmp_path):
     assert whole["mean_ttft_ms"] < even["mean_ttft_ms"] < few["mean_ttft_ms"]
     assert slow["mean_ttft_ms"] > even["mean_ttft_ms"] + 1000 * 2000 * 2**19 / 2e9
     (cramped,) = simulate(tmp_path, "--num-prompts 2 --input-len 2000 --split 1:1 --swap-space 0.5")
-    assert "2 prompts were too large" in cramped["warnings"][0]
+    assert "2 prompts found no room" in cramped["warnings"][0]
 
 
 def test_replicas_add_throughput_and_stripes_add_pool(tmp_path):

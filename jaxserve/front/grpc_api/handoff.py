@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.core.errors import Error, brief
 from jaxserve.core.messages import Piece, Reserved
 from jaxserve.core.params import SamplingParams
 from jaxserve.front.gate import Gate
@@ -34,7 +34,7 @@ class HandoffService:
 async def _prefill(visit: Visit, request: pb.PrefillRequest, context: Context) -> None:
     engine = visit.engine
     if len(request.token_ids) > (most := engine.ready.shapes.context):
-        raise InvalidArgument(f"the prompt is longer than this prefill server's context of {most} tokens")
+        raise Error(f"the prompt is longer than this prefill server's context of {most} tokens", "RESOURCE_EXHAUSTED")
     ids = list(request.token_ids)
     (job,) = await visit.accept([ids[:-1]], ONE_TOKEN, request.priority, request.cache_salt)
     with engine.router.choose(job.spec).mailbox.reserve(replace(job.spec, prompt=ids), request.first_page) as parcel:

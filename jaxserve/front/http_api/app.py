@@ -17,14 +17,13 @@ from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import completions, lookups
 from jaxserve.front.http_api.exchange import Exchange, Guarded
 from jaxserve.front.http_api.holdings import Holdings
-from jaxserve.front.questions import first_refusal
 
 
 async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
     engine = gate.engine
     if not (folder := engine.model.start.options.profile_dir):
         raise InvalidArgument("profiling is off; start the server with --profile-dir")
-    if failure := first_refusal(await engine.ask(Trace(on))):
+    if failure := await engine.router.ask(Trace(on)):
         raise Error(failure)
     await exchange.reply({"tracing": on, "folder": folder})
 
