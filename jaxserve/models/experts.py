@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.grouped import Grouped, grouped_matmul
 from jaxserve.models.layers import Linear, Mlp, activate
-from jaxserve.models.matmul import STORED
+from jaxserve.models.matmul import STORED, peaks_of
 from jaxserve.models.sharding import TENSOR, partition
 
 
@@ -73,7 +73,9 @@ class Mixture(nnx.Module):
         sizes = (chosen.ravel() == jnp.arange(own)[:, None]).sum(axis=1)
         on_tpu = self.blueprint.attention == "tpu" or self.blueprint.device.platform == "tpu"
         multiply = partial(grouped_matmul, sizes=sizes, usual=usual, method=self.blueprint.method(), on_tpu=on_tpu)
-        y = multiply(x[order // self.sizes.active], up)
-        y = multiply(activate(y, self.blueprint.spec.activation, gated=True), down)
+        y = activate(multiply(x[order // self.sizes.active], up), self.blueprint.spec.activation, gated=True)
+        # A device with a slice of each expert must round its activations as one with the whole would.
+        rounds = self.blueprint.quantization in ("w8a8", "fp8") and not self.blueprint.whole_experts
+        y = multiply(y, down, lax.pmax(peaks_of(y), TENSOR) if rounds else None)
         by_token = y[jnp.argsort(order)].reshape(*chosen.shape, -1)
         return lax.psum((by_token * weights[..., None]).sum(axis=1).astype(x.dtype), TENSOR)

@@ -21,14 +21,16 @@ class Method(NamedTuple):
     scheme: Scheme = "none"
 
 
-def matmul(x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None, method: Method) -> Array:
-    """A quantized weight has a float32 `scale` for each output."""
+def matmul(
+    x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None, method: Method, peaks: Array | None = None
+) -> Array:
+    """A quantized weight has a float32 `scale` for each output. If `x` has only some inputs, `peaks` is of them all."""
     if scale is None:
         return _product(x, weight, dtype, method)
     if method.scheme == "int8":
         y = _product(x, weight, jnp.float32, method)
     else:
-        small, steps = _quantize_tokens(x, weight.dtype)
+        small, steps = _quantize_tokens(x, weight.dtype, peaks_of(x) if peaks is None else peaks)
         if weight.dtype == jnp.int8:
             y = jnp.einsum("ti,oi->to", small, weight, preferred_element_type=jnp.int32) * steps
         else:
@@ -36,10 +38,14 @@ def matmul(x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None
     return (y * scale).astype(dtype or x.dtype)
 
 
-def _quantize_tokens(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+def peaks_of(x: Array) -> Array:
+    return jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
+
+
+def _quantize_tokens(x: Array, dtype: DTypeLike, peaks: Array) -> tuple[Array, Array]:
     """Each token has its own scale, so that it does not depend on its neighbours. NaN goes on in that scale."""
     wide, largest = x.astype(jnp.float32), LARGEST[jnp.dtype(dtype)]
-    steps = jnp.maximum(jnp.abs(wide).max(axis=-1, keepdims=True), 1e-30) / largest
+    steps = jnp.maximum(peaks, 1e-30) / largest
     wide = jnp.clip(wide / steps, -largest, largest)
     return (jnp.round(wide) if dtype == jnp.int8 else wide).astype(dtype), steps
 

@@ -10,15 +10,16 @@ from safetensors.numpy import save_file
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.core.options import Options
+from jaxserve.core.splits import Split
 from jaxserve.front.model import open_model
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.checkpoint import Name
+from jaxserve.models.checkpoint import Name, RandomWeights
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.grouped import grouped_matmul
 from jaxserve.models.matmul import STORED, Method, matmul
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
-from jaxserve.models.weights import open_source
+from jaxserve.models.weights import list_targets, load_weights, open_source
 from jaxserve.runtime.caches import one_page
 from jaxserve.sim.model_size import size_from_config
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
@@ -144,3 +145,16 @@ def test_the_simulator_s_bytes_are_those_of_the_real_model():
     real = blueprint(LLAMA_8B, quantization="int8", kv_dtype=jnp.int8)
     assert modelled.weight_bytes == pytest.approx(total_bytes(Decoder(real)), rel=0.001)
     assert modelled.kv_bytes == pytest.approx(total_bytes(one_page(real, 1)), rel=0.02)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
+def test_experts_round_their_activations_alike_however_they_are_split(scheme):
+    def output(split, **more):
+        spec = tiny.spec_of({"model_type": "mixtral"} | families.CONFIGS["mixtral"])
+        blueprint = Blueprint(spec, make_mesh(jax.devices(), split), jnp.float32, "xla", quantization=scheme, **more)
+        load_weights(list_targets(model := Decoder(blueprint), blueprint), RandomWeights(0, jnp.float32))
+        x = np.random.default_rng(0).normal(size=(8, spec.hidden_size)).astype("f")
+        return jax.jit(lambda mlp: mlp(x, np.ones(8, bool)))(model.layers[0].mlp)
+
+    whole = output(Split())
+    assert error(output(Split(2)), whole) < 1e-6 and error(output(Split(2), whole_experts=True), whole) < 1e-6

@@ -22,6 +22,12 @@ from tests import tiny
 from tests.tpu import tpu_devices
 
 
+@pytest.fixture(autouse=True)
+def no_options_in_variables(monkeypatch):
+    for name in "JAXSERVE_TILE_FILE", "JAXSERVE_COMPILATION_CACHE_DIR":
+        monkeypatch.delenv(name)
+
+
 def plan(folder, *arguments):
     (folder / "config.json").write_text(json.dumps(LLAMA_70B))
     command = [sys.executable, "-m", "jaxserve", "plan", folder, "--json", folder / "plan.json", *arguments]
