@@ -26,6 +26,7 @@ async def hit_rate(addresses: list[str]) -> float:
         async with room:
             params = SamplingParams(max_tokens=8, ignore_eos=True)
             (output,) = await clients[number % len(clients)].generate([prompts[number]], params)
+        assert output.usage
         return output.usage.cached_tokens
 
     async with AsyncExitStack() as stack:

@@ -136,3 +136,14 @@ def test_absurd_length_or_depth_is_refused_without_waiting_or_crashing():
         next(wire.read_for_engine(io.BytesIO(b"\xff" * 8)))
     with pytest.raises(Error, match="malformed"):
         wire.decode_for_front(b"\x81\xa1x" + b"\x91" * 100_000)
+
+
+def test_a_request_that_has_finished_since_is_no_suspect_when_it_is_sent_again():
+    replay, sent, spec = Replay(2), [], RequestSpec(0, [1, 2], 3)
+    replay.attach(sent.append)
+    for _ in "first loss", "second loss":
+        replay.send(spec)
+        replay.detach()
+        replay.attach(sent.append)
+        assert replay.open
+        replay.receive(Report([Event(0, [5], [], [], 0, "length")], Stats()))

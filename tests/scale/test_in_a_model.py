@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,9 +12,10 @@ import pytest
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split, choose_split
-from jaxserve.runtime import startup
+from jaxserve.runtime import pieces, startup
 from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device
+from pallas_kernels.paged_attention.pool import Scaled
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import families, tiny
 
@@ -106,3 +109,14 @@ def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_ta
     with pytest.raises(InvalidArgument, match="must all work; use --tensor-parallel-size 1 --context-parallel-size 8"):
         choose_split(spec, Options(tensor_parallel_size=3), 8, all_of_them=True)
     assert startup.choose_blueprint(Options(), spec, jax.devices()[:2])[0].stripes == 2
+
+
+def test_a_striped_page_is_handed_over_in_order_of_position():
+    """Each line and each scale holds its head and position. 2 devices have 2 heads each, in 2 stripes of 3 cells."""
+    blueprint = SimpleNamespace(mesh=SimpleNamespace(shape={"tensor": 2}), stripes=2)
+    plain = 10 * np.arange(4)[:, None] + np.arange(6)
+    striped = np.array([plain[2 * device + head, stripe::2] for device, stripe, head in product(range(2), repeat=3)])
+    page = Scaled(striped[None, :, :, None].repeat(5, axis=-1), striped[None, :, None, :])
+    sent = pieces._turn(page, blueprint, striping=False)
+    assert sent.scales.ravel().tolist() == sent.lines[..., 4].ravel().tolist() == plain.ravel().tolist()
+    assert all(map(np.array_equal, pieces._turn(sent, blueprint, striping=True), page))

@@ -286,7 +286,7 @@ class World:
             assert len(lease.pages) <= self.shapes.most_pages(lease.reach)
 
     def checked_plan(self, now):
-        due = self.scheduler.due <= now
+        due = self.scheduler.due <= now and not self.scheduler.parcels.filled
         before = list(self.scheduler.running)
         slots = {lease: self.device.slots[lease.slot] for lease in before}
         cursors = {lease: slot.cursor + slot.unsure for lease, slot in slots.items()}
