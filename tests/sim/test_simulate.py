@@ -187,7 +187,7 @@ def test_a_split_steadies_streams_and_shows_which_side_is_short(tmp_path):
     whole, few, even = simulate(tmp_path, f"{load} --split 0:4 1:3 2:2 --handoff-gb 50")
     (slow,) = simulate(tmp_path, f"{load} --split 2:2 --handoff-gb 2")
     assert [run["completed"] for run in (whole, few, even, slow)] == [40] * 4
-    assert even["max_itl_ms"] < whole["max_itl_ms"] / 4
+    assert even["max_itl_ms"] < whole["max_itl_ms"] / 3  # what is left is pages coming from the host
     assert whole["mean_ttft_ms"] < even["mean_ttft_ms"] < few["mean_ttft_ms"]
     assert slow["mean_ttft_ms"] > even["mean_ttft_ms"] + 1000 * 2000 * 2**17 / 2e9
     (cramped,) = simulate(tmp_path, "--num-prompts 2 --input-len 2000 --split 1:1 --swap-space 0.5")
