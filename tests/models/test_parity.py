@@ -29,7 +29,9 @@ def test_logprobs_match_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("variant", "split"), [("biases", 2), ("biases", 4), ("gpt2", 4)])
+@pytest.mark.parametrize(
+    ("variant", "split"), [pytest.param("biases", 2, marks=pytest.mark.thorough), ("biases", 4), ("gpt2", 4)]
+)
 def test_tensor_parallelism_changes_nothing_even_with_fewer_kv_heads_than_devices(tmp_path, variant, split):
     folder = tiny.write_variant(tmp_path, variant)
     assert assert_matches(folder, variant, tensor_parallel_size=split) == assert_matches(folder, variant)

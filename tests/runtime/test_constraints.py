@@ -131,7 +131,10 @@ def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(one, marks=[pytest.mark.thorough] * (one not in ("qwen", "mistral_list"))) for one in TEMPLATES],
+)
 def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     options = tiny.OPTIONS | {"max_num_seqs": 1, "num_pages": 128, "chat_template": TEMPLATES[family]}
     llm, bias = LLM(chats.write_model(tmp_path), **options), {chats.marked_tokenizer().token_to_id("</think>"): 3}

@@ -136,7 +136,9 @@ def test_a_step_mixes_a_prompt_chunk_with_drafts(drafted, eager):
     [
         ("qwen3_5_moe", {"tensor_parallel_size": 2, "preemption": "swap", "num_pages": 24}),
         ("gemma3", {"num_pages": 96}),
-        ("mistral3", {"batching": "static", "async_scheduling": False, "num_pages": 96}),
+        pytest.param(
+            "mistral3", {"batching": "static", "async_scheduling": False, "num_pages": 96}, marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, options, eager, monkeypatch, tiny_llama):

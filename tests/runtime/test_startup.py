@@ -85,7 +85,7 @@ def test_start_check_stops_a_faulty_kernel_and_names_the_way_out(fault, monkeypa
         *results, written = paged_attention(queries, keys, values, pool, rows, view, backend="xla")
         return *results, pool if backend != "xla" and fault == "write_is_lost" else written
 
-    monkeypatch.setattr("jaxserve.models.layers.paged_attention", faulty)
+    monkeypatch.setattr("jaxserve.models.blueprint.paged_attention", faulty)
     with pytest.raises(Error, match="--attention xla"):
         check_kernel(blueprint(LLAMA_8B, "gpu"), 64)
 

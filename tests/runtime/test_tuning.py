@@ -115,7 +115,7 @@ def test_a_wrong_kernel_fails_the_command_and_saves_nothing(bench, monkeypatch, 
     def faulty(*batch, **options):
         return paged_attention(*batch, **options, scale=next(scales, 1.0))
 
-    monkeypatch.setattr("jaxserve.models.layers.paged_attention", faulty)
+    monkeypatch.setattr("jaxserve.models.blueprint.paged_attention", faulty)
     assert run() == 1
     assert "differs from the XLA version" in capsys.readouterr().err
     assert not path.exists()

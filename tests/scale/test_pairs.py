@@ -34,7 +34,8 @@ PARAMS = {False: [GREEDY, SEEDED, GREEDY, SEEDED, GREEDY]}
 PARAMS[True] = [replace(one, regex="([a-h]{2,3}-)+") if index < 3 else one for index, one in enumerate(PARAMS[False])]
 
 CASES = pairs.make_cases()
-SAMPLE = random.Random(0).sample(CASES, 2)
+# CI has time only for cases that start one server, with no probe. The other files here try the rest alone.
+SAMPLE = random.Random(0).sample([one for one in CASES if one["role"] == "both" and not one["invariance"]], 2)
 
 
 def folder_of(case):

@@ -79,7 +79,7 @@ def exercise(scheduler, examples, phases=tuple(Phase)):
     run()
 
 
-@pytest.mark.parametrize("examples", [300, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [300, pytest.param(1500, marks=[pytest.mark.slow, pytest.mark.thorough])])
 def test_invariants_hold_under_any_workload(examples):
     exercise(Scheduler, examples)
 
