@@ -26,6 +26,7 @@ from jaxserve.front.tasks import every, first
 logger = logging.getLogger(__name__)
 
 ENGINE = "-m", "jaxserve.launch"
+GROUP_LOST = "the server has lost one of its hosts, and is stopping so that all can start again"
 STEADY_SECONDS = 60  # an engine that served for this long was not part of a loop
 SLOWER_START = 5  # a restart counts as hung after this many times the first start, plus --watchdog-seconds
 
@@ -56,7 +57,7 @@ async def _follow(process: EngineProcess, gate: Gate) -> None:
             await process.report()
     except Error as error:
         if not gate.stopping:
-            raise Error(f"this host is stopping, so that all can start again: {error}") from None
+            raise Error(f"{GROUP_LOST}: {error}") from None
 
 
 class Supervisor:
@@ -80,7 +81,7 @@ class Supervisor:
     async def run(self, process: EngineProcess, began: float) -> NoReturn:
         cause = await self._serve(process, began)
         if self._engine.ready.hosts > 1:
-            raise Error(f"the server is stopping, so that all its hosts can start again: {cause}")
+            raise Error(f"{GROUP_LOST}: {cause}")
         await process.stop()
         while True:
             self._losses += 1
