@@ -2,11 +2,13 @@
 
 It is a process of its own because a grammar can overflow llguidance's stack, and a thread cannot be stopped. It reads
 `{"root": Lark, "parts": [[label, kind, text]]}`, and prints llguidance's form, or exits with `REFUSED` and the reason.
+Its argument is the seconds after which SIGPROF ends it.
 """
 
 import json
 import os
 import resource
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +58,7 @@ def _from_schema(text: str) -> str:
 
 def main() -> None:
     os.nice(10)
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # processor time: a busy machine blames no grammar
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))

@@ -1,6 +1,7 @@
 """Runs `grammar_trial.py`. Requests with the same grammar share one trial, and its verdict."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from jaxserve.core.errors import Error, InvalidArgument, QueueFull, brief
 from jaxserve.front import grammar_trial
 
 AT_ONCE, WAITING, REMEMBERED = 8, 512, 64
+PATIENCE_SECONDS = 120  # on the clock; a trial gives way to the engine
 REMEMBERED_SECONDS = 60  # since a refusal may have been for a busy machine
 
 type Trial = Future[str | Error]  # the grammar in llguidance's form, or why there is none
@@ -35,15 +37,17 @@ class Trials:
 
 
 def _run(request: str) -> str | Error:
-    command = [sys.executable, "-P", grammar_trial.__file__]
+    command = [sys.executable, "-P", grammar_trial.__file__, str(limits.GRAMMAR_SECONDS)]
     try:
-        ended = subprocess.run(command, input=request, capture_output=True, text=True, timeout=limits.GRAMMAR_SECONDS)
+        ended = subprocess.run(command, input=request, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
-        return InvalidArgument(f"the grammar takes over {limits.GRAMMAR_SECONDS} s to compile; simplify it")
+        return Error("the machine is too busy to compile the grammar; try again later", "UNAVAILABLE")
     except OSError as error:
         return Error(f"the grammar cannot be compiled now: {brief(error)}", "UNAVAILABLE")
     if ended.returncode == grammar_trial.REFUSED:
         return InvalidArgument(brief(json.loads(ended.stdout), 400))
+    if ended.returncode == -signal.SIGPROF:
+        return InvalidArgument(f"the grammar takes over {limits.GRAMMAR_SECONDS} s to compile; simplify it")
     if ended.returncode:
         return InvalidArgument("the grammar is too large or too deeply nested to compile; simplify it")
     return ended.stdout

@@ -15,6 +15,7 @@ from jaxserve.core.outputs import collect
 from jaxserve.engine import grammars
 from jaxserve.front import trials
 from jaxserve.front.grammar_trial import assemble
+from jaxserve.front.grammars import describe_grammar
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
@@ -167,3 +168,14 @@ def test_requests_with_one_grammar_share_its_trial_and_its_refusal(monkeypatch):
     shared = trials.Trials()
     first, second, other = map(shared.begin, ("[", "[", "{"))
     assert first is second is not other and isinstance(first.result(), InvalidArgument)
+
+
+def test_only_a_grammars_own_time_counts_against_it(monkeypatch):
+    def verdict(**schema):
+        return trials.Trials().begin(describe_grammar(SamplingParams(json_schema=schema), None)).result()
+
+    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0.001)
+    assert verdict(type="object").code == "UNAVAILABLE"
+    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 120)
+    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.001)
+    assert "over 0.001 s to compile" in str(verdict(enum=[f"word {number}" for number in range(20_000)]))
