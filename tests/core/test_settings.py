@@ -23,7 +23,8 @@ def from_file(path, text):
 def test_each_option_is_a_flag_a_keyword_a_variable_and_a_key(option, tmp_path, monkeypatch):
     monkeypatch.delenv("JAXSERVE_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAXSERVE_TILE_FILE")
-    value = str(not option.default) if option.type is bool else choices(option)[-1] if choices(option) else "2"
+    number = "2" if option.default == 1 else "1"
+    value = str(not option.default) if option.type is bool else choices(option)[-1] if choices(option) else number
     expected = load_options({option.name: value}, serving=True)
     assert getattr(expected, option.name) != option.default
     switch = flag(f"no_{option.name}" if option.default else option.name)

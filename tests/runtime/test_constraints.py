@@ -113,9 +113,9 @@ def test_a_bad_grammar_fails_its_own_request_alone(llm, values, cause):
 
 
 def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InvalidArgument, match="to compile"):
+    with monkeypatch.context() as patch, pytest.raises(InvalidArgument, match=r"over 0\.001 s to compile"):
         patch.setattr(limits, "GRAMMAR_SECONDS", 0.001)
-        ask(llm, regex="slow")
+        ask(llm, json_schema={"enum": [f"word {number}" for number in range(20_000)]})
     monkeypatch.setattr(limits, "MASK_SECONDS", -0.1)
     with pytest.raises(InvalidArgument, match="ms a token"):
         ask(llm, regex="a{50}")
@@ -170,12 +170,6 @@ def test_requests_with_one_grammar_share_its_trial_and_its_refusal(monkeypatch):
     assert first is second is not other and isinstance(first.result(), InvalidArgument)
 
 
-def test_only_a_grammars_own_time_counts_against_it(monkeypatch):
-    def verdict(**schema):
-        return trials.Trials().begin(describe_grammar(SamplingParams(json_schema=schema), None)).result()
-
+def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
     monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0.001)
-    assert verdict(type="object").code == "UNAVAILABLE"
-    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 120)
-    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.001)
-    assert "over 0.001 s to compile" in str(verdict(enum=[f"word {number}" for number in range(20_000)]))
+    assert trials.Trials().begin(describe_grammar(SamplingParams(regex="a"), None)).result().code == "UNAVAILABLE"
