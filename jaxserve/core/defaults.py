@@ -45,8 +45,12 @@ def batch_delay_ms(options: Options) -> float:
     return 1000 if options.batching == "static" else 10
 
 
+def _uses_swap_space(options: Options) -> bool:
+    return options.preemption == "swap" or options.role != "both"
+
+
 def swap_bytes(options: Options) -> int:
-    return int(options.swap_space * 2**30) if options.preemption == "swap" or options.role != "both" else 0
+    return int(options.swap_space * 2**30) if _uses_swap_space(options) else 0
 
 
 def most_drafts(options: Options) -> int:
@@ -109,7 +113,7 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
 def idle_options(options: Options) -> list[str]:
     """A warning for each option that was set, and that another leaves with nothing to do."""
     atomic, batching = options.batching != "continuous", f"--batching {options.batching}"
-    paced, swaps = options.target_tpot_ms is not None, options.preemption == "swap" or options.role != "both"
+    paced, swaps = options.target_tpot_ms is not None, _uses_swap_space(options)
     counted = options.num_speculative_tokens != Options.num_speculative_tokens
     cases = [
         ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not atomic, batching),

@@ -34,7 +34,7 @@ def _divided(spec: ModelSpec, whole_experts: bool) -> dict[str, int]:
 
 def tensor_sizes(spec: ModelSpec, whole_experts: bool = False) -> list[int]:
     most = math.gcd(spec.heads, *_divided(spec, whole_experts).values())
-    return [size for size in _divisors(most) if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
+    return [size for size in divisors(most) if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
 
 
 def check_split(spec: ModelSpec, options: Options) -> None:
@@ -50,7 +50,7 @@ def check_split(spec: ModelSpec, options: Options) -> None:
     if options.page_size and options.page_size % (size := options.context_parallel_size or 1):
         raise InvalidArgument(
             f"--context-parallel-size {size} cannot stripe a --page-size of {options.page_size}; use one of "
-            f"{_listed(_divisors(options.page_size))}, or leave the page size out"
+            f"{_listed(divisors(options.page_size))}, or leave the page size out"
         )
 
 
@@ -73,7 +73,7 @@ def choose_split(spec: ModelSpec, options: Options, devices: int, *, all_of_them
     raise InvalidArgument(f"{problem}; use {', or '.join(widest) or 'another --page-size'}")
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
     return sorted({*small, *(number // size for size in small)})
 

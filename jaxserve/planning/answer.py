@@ -14,6 +14,7 @@ from jaxserve.planning import compiler
 from jaxserve.planning.figures import figures, table
 from jaxserve.planning.fit import fit, smallest_fit
 from jaxserve.planning.slices import Slice
+from jaxserve.runtime.sizing import wanted_context
 
 
 class Answer(NamedTuple):
@@ -26,8 +27,7 @@ def answer(
 ) -> Answer:
     """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
     check_split(specs[0], options)
-    if not 2 <= (options.max_model_len or 2) <= specs[0].context:
-        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {specs[0].context} positions")
+    wanted_context(options, specs[0])
     facts: dict[str, Any] = {"model": options.model, "tpu": target.name, "hosts": target.hosts}
 
     def refusal(reason: str, advice: str, **more: Any) -> Answer:

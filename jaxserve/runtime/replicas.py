@@ -7,6 +7,7 @@ import jax
 from jax._src.hardware_utils import num_available_tpu_chips_and_device_id  # any public way would take the chips
 
 from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.splits import divisors
 
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the shapes in which libtpu lends a process some of a host's chips
 TPU_PORT = 8500  # of the first replica's libtpu
@@ -28,7 +29,7 @@ def _named(variable: str, count: int) -> list[str]:
 
 def share(names: list[str], replica: int, replicas: int, kind: str) -> list[str]:
     if len(names) % replicas:
-        sizes = ", ".join(str(size) for size in range(1, len(names) + 1) if len(names) % size == 0)
+        sizes = ", ".join(map(str, divisors(len(names))))
         raise InvalidArgument(f"--data-parallel-size {replicas} cannot share {len(names)} {kind}; use one of {sizes}")
     each = len(names) // replicas
     return names[replica * each : (replica + 1) * each]

@@ -12,6 +12,7 @@ import psutil
 
 from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.blueprint import Blueprint
@@ -34,11 +35,12 @@ class FreeMemory(NamedTuple):
 def measure_memory(blueprint: Blueprint) -> FreeMemory:
     """The least of any host, so that they all choose the same shapes."""
     stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
-    own = FreeMemory(free_host_memory() // len(stats), None)
+    host = free_host_memory()
+    own = FreeMemory(host // len(stats), None)
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
         own = FreeMemory(total - max(entry["bytes_in_use"] for entry in stats), total)
-    return FreeMemory(*min(gather(own[:2], blueprint.mesh)))._replace(host=free_host_memory())
+    return FreeMemory(*min(gather(own[:2], blueprint.mesh)))._replace(host=host)
 
 
 def free_host_memory() -> int:
@@ -52,15 +54,19 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def wanted_context(options: Options, spec: ModelSpec) -> int:
+    context = options.max_model_len or spec.context
+    if not 2 <= context <= spec.context:
+        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
+    return context
+
+
 def choose_shapes(
     options: Options, blueprint: Blueprint, weight_bytes: int, memory: FreeMemory, draft: Blueprint | None = None
 ) -> Shapes:
     """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
-    spec, budget = blueprint.spec, options.max_num_batched_tokens
-    context = options.max_model_len or spec.context
-    if not 2 <= context <= spec.context:
-        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
+    budget, context = options.max_num_batched_tokens, wanted_context(options, blueprint.spec)
     models = [blueprint, draft] if draft else [blueprint]
     page = [one_page(model, options.page_size) for model in models]
     state, windows = one_state(blueprint), blueprint.layout.windows

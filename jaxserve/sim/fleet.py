@@ -59,11 +59,8 @@ class Fleet:
     def __init__(self, subject: Modelled) -> None:
         self.decodes = [Node(subject) for _ in range(subject.options.data_parallel_size)]
         self.prefills = [Node(subject) for _ in range(subject.prefills)]
-        self.nodes, self._subject, self._affinity = (
-            self.decodes + self.prefills,
-            subject,
-            Affinity[Node](subject.shapes),
-        )
+        self.nodes = self.decodes + self.prefills
+        self._subject, self._affinity = subject, Affinity[Node](subject.shapes)
         self._handoffs: dict[int, tuple[RequestSpec, Node, list[Piece]]] = {}  # by parcel
         self.no_room = 0
 

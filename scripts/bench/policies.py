@@ -27,6 +27,7 @@ type Figures = dict[str, Any]
 type Targets = Iterator[tuple[str, bool]]  # each target, and whether it was met
 
 SIGMAS = 0, 0.5, 1, 1.5, 2
+GAPS = "Longest gap, ms", "p99 gap, ms", "Median gap, ms", "Mean TTFT of a long prompt, s"
 
 
 class Lab:
@@ -106,17 +107,21 @@ def spread(lab: Lab) -> Targets:
     yield f"uniform lengths gain {gain:.2f} times; little", gain < 1.25
 
 
+def gap_cells(got: Figures) -> list[str]:
+    """Under `GAPS`, for a load of four streams and then long prompts."""
+    waits = [request["ttft_ms"] / 1000 for request in got["requests"][4:]]
+    return [*(f"{got[f'{name}_itl_ms']:,.0f}" for name in ("max", "p99", "median")), f"{sum(waits) / len(waits):.1f}"]
+
+
 def chunking(lab: Lab) -> Targets:
     load = lab.trace("long", [(0, 16, 400, 0)] * 4 + [(2 + 7 * turn, 2000, 1, 0) for turn in range(4)])
-    header("Option", "Longest gap, ms", "p99 gap, ms", "Median gap, ms", "Mean TTFT of a long prompt, s")
+    header("Option", *GAPS)
     runs = {}
     paced = "--target-tpot-ms 400", "--target-tpot-ms 200"
     for flags in "--no-chunked-prefill", "", "--max-num-batched-tokens 64", *paced:
         with lab.serve(f"--max-num-seqs 8 --max-model-len 2042 {flags}") as server:
             got = runs[flags] = lab.bench(server, "chunks" + flags.replace(" ", ""), load)
-        waits = [request["ttft_ms"] / 1000 for request in got["requests"][4:]]
-        gaps = (f"{got[f'{name}_itl_ms']:,.0f}" for name in ("max", "p99", "median"))
-        row(f"`{flags}`" if flags else "none: a budget of 256", *gaps, f"{sum(waits) / len(waits):.1f}")
+        row(f"`{flags}`" if flags else "none: a budget of 256", *gap_cells(got))
     for budget, flags in (256, ""), (64, "--max-num-batched-tokens 64"):
         cut = runs["--no-chunked-prefill"]["max_itl_ms"] / runs[flags]["max_itl_ms"]
         yield f"chunks of {budget} cut the longest gap {cut:.1f} times; at least 4", cut >= 4

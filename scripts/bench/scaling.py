@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxserve import AsyncClient, SamplingParams
 from scripts.bench.load import random_prompt
-from scripts.bench.policies import Figures, Lab, header, row
+from scripts.bench.policies import GAPS, Lab, gap_cells, header, row
 from scripts.bench.server import SERVE, Server
 
 PREFIXES, PREFIX_TOKENS, REQUESTS, AT_ONCE = 12, 512, 240, 4
@@ -45,16 +45,10 @@ def routing(lab: Lab) -> None:
 def handoffs(lab: Lab) -> None:
     load = lab.trace("long", [(0, 8, 400, 0)] * 4 + [(2 + 10 * turn, 1000, 1, 0) for turn in range(3)])
     sizes = "--max-num-seqs 8 --max-model-len 2048 --num-pages 512"
-
-    def show(name: str, got: Figures) -> None:
-        waits = [request["ttft_ms"] / 1000 for request in got["requests"][4:]]
-        gaps = (f"{got[f'{name}_itl_ms']:,.0f}" for name in ("max", "p99", "median"))
-        row(name, *gaps, f"{sum(waits) / len(waits):.1f}")
-
-    header("On two cores", "Longest gap, ms", "p99 gap, ms", "Median gap, ms", "Mean TTFT of a long prompt, s")
+    header("On two cores", *GAPS)
     for budget in 256, 64:
         with lab.serve(f"{sizes} --max-num-batched-tokens {budget}") as server:
-            show(f"One server, chunks of {budget}", lab.bench(server, "one", load))
+            row(f"One server, chunks of {budget}", *gap_cells(lab.bench(server, "one", load)))
     with ExitStack() as servers:
 
         def on_core(core: int, role: str) -> Server:
@@ -62,7 +56,7 @@ def handoffs(lab: Lab) -> None:
             return servers.enter_context(Server(*flags.split(), command=("taskset", "-c", str(core), *SERVE)))
 
         decode = on_core(1, f"decode --prefill-server {on_core(0, 'prefill').address}")
-        show("Prefill and decode, a core each", got := lab.bench(decode, "split", load))
+        row("Prefill and decode, a core each", *gap_cells(got := lab.bench(decode, "split", load)))
         if not got["pages_swapped_in"]:
             raise RuntimeError("no handoff took place")
 

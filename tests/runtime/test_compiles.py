@@ -16,6 +16,7 @@ from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import make_mesh
+from jaxserve.planning.slices import USABLE_GIB
 from jaxserve.runtime.blocks import cut_blocks
 from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
@@ -25,7 +26,7 @@ from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
 
 pytestmark = pytest.mark.slow
 
-GIB_A_DEVICE = {"v5e": 15.75, "v5p": 95, "v6e": 31.25, "tpu7x": 94, "h100": 75, "cpu": 64}
+GIB_A_DEVICE = USABLE_GIB | {"h100": 75, "cpu": 64}
 
 
 def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options):
