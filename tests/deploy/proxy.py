@@ -13,10 +13,9 @@ from jaxserve import Client, SamplingParams
 from jaxserve.core.errors import Error
 from jaxserve.core.outputs import collect
 from scripts.deploy.bundle import ROOT
-from tests.deploy.world import free_ports
 from tests.programs import program
 from tests.scripted import script, usual_token
-from tests.server.helpers import http
+from tests.server.helpers import free_ports, http
 
 MACHINES = {"10.0.0.1": "127.0.0.2", "10.0.0.2": "127.0.0.3"}
 TOKENS, PACE = 12, script(delay=0.002)

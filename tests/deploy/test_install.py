@@ -14,8 +14,8 @@ from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny
 from tests.deploy.hub import TOKEN
-from tests.deploy.world import free_ports
 from tests.programs import program
+from tests.server.helpers import free_ports
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.world import free_ports
 from tests.programs import program
+from tests.server.helpers import free_ports
 
 CREATE = "create demo --tpu v5p-16 --model acme/open"  # which has two hosts
 UV = f"""#!/bin/sh

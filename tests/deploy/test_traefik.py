@@ -15,10 +15,9 @@ from jaxserve.front.server import serve
 from scripts.deploy.bundle import ROOT
 from tests.deploy.forked import forking
 from tests.deploy.proxy import MACHINES, grpc_stream, http_stream, load, outcome, traefik
-from tests.deploy.world import free_ports
 from tests.programs import program
 from tests.scripted import script
-from tests.server.helpers import eventually, http
+from tests.server.helpers import eventually, free_ports, http
 
 
 @pytest.fixture

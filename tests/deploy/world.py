@@ -4,11 +4,10 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from scripts.deploy.bundle import ROOT, SHIPPED
@@ -28,11 +27,6 @@ PRETENDED = {
     "hostname": "echo 10.0.0.7 172.17.0.1",
     **dict.fromkeys(["useradd", "chown", "resize2fs", "sync"], ""),
 }
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class World:

@@ -1,16 +1,11 @@
 """Several servers that work as one."""
 
-import socket
 from contextlib import ExitStack, contextmanager
 
 from scripts.bench.server import SERVE, Server
+from tests.server.helpers import free_ports
 
 KEY = "--handoff-key", "between-servers"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
 
 
 def begin(stack, *arguments, **settings):
@@ -21,7 +16,7 @@ def begin(stack, *arguments, **settings):
 
 
 def begin_hosts(stack, *arguments, count=2, of_follower=()):
-    common = *arguments, "--coordinator", f"127.0.0.1:{free_port()}", "--num-hosts", count
+    common = *arguments, "--coordinator", f"127.0.0.1:{free_ports(1)[0]}", "--num-hosts", count
     return [begin(stack, *common, "--host-index", index, *of_follower * bool(index)) for index in range(count)]
 
 

@@ -1,6 +1,7 @@
 import json
 import socket
 import time
+from contextlib import ExitStack
 
 import grpc
 import httpx2
@@ -14,6 +15,11 @@ from tests import scripted
 
 def scripted_server(model, *arguments):
     return Server(model, "--load-format", "dummy", *arguments, command=scripted.COMMAND)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def eventually(condition, seconds=30):
