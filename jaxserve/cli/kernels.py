@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> None:
     print("Every timed call agrees with the XLA version. jaxserve's times include the KV write.")
     print("Tile sizes:", ", ".join(f"{name}={value}" for name, value in sizes) or "the kernel's own")
     if path:
-        tile_file.save_sizes(path, replace(blueprint, sizes=sizes), options)
+        tile_file.save_sizes(path, replace(blueprint, tiles=sizes), options)
         print(f"Saved in {path}, for `serve` with the same {'--tile-file, ' * bool(options.tile_file)}chip and heads.")
 
 

@@ -42,8 +42,6 @@ def open_model(options: Options) -> Model:
     repository = Repository(options.model, options.revision, options.download_dir)
     config = read_config(repository)
     spec = _describe(config, repository)
-    if options.batch_invariant and spec.delta:
-        raise InvalidArgument("--batch-invariant cannot hold for recurrent layers, which round by a prompt's chunks")
     check_split(spec, options)
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)

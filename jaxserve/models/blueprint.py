@@ -29,7 +29,7 @@ class Blueprint:
     dtype: DTypeLike
     attention: str
     invariant: bool = False  # whether a token must get the same bits in any batch
-    sizes: Sizes = ()  # of attention's tiles
+    tiles: Sizes = ()  # of attention
     quantization: Scheme = "none"
     kv_dtype: DTypeLike | None = None  # where it is not `dtype`
     delta_kernel: str = "xla"  # of the recurrent layers
@@ -67,7 +67,7 @@ class Blueprint:
 
     @property
     def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
-        return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.sizes)
+        return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.tiles)
 
     @property
     def head_shape(self) -> dict[str, int]:

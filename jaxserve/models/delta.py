@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
-from jax.sharding import Mesh
 
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.layers import Linear, Tokens, Values, inverse_rms
@@ -59,18 +58,18 @@ def describe_state(blueprint: Blueprint, slots: int) -> State:
     )
 
 
-def accept_drafts(state: State, slot: Array, accepted: Array, mesh: Mesh) -> State:
+def accept_drafts(state: State, slot: Array, accepted: Array, blueprint: Blueprint) -> State:
     """Take each row's state through so many of the drafts that it has put aside."""
 
     def on_one_device(state: State, slot: Array, accepted: Array) -> State:
         inputs, keys, *rest = state.aside
         lines, kept = jnp.concatenate([state.tail[slot], inputs[slot]], axis=1), jnp.arange(state.tail.shape[1])
         tails = lines[jnp.arange(len(slot))[:, None], accepted[:, None] + kept]
-        memory = drafts.fold(RuleTokens(keys, keys, *rest), state.memory, slot, accepted)
+        memory = drafts.fold(RuleTokens(keys, keys, *rest), state.memory, slot, accepted, blueprint.invariant)
         return State(state.tail.at[slot].set(tails, mode="drop"), memory, state.aside)
 
     specs = STATE_SPLIT, partition(), partition()
-    sharded = jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False)
+    sharded = jax.shard_map(on_one_device, mesh=blueprint.mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False)
     return sharded(state, slot, accepted)
 
 
@@ -128,15 +127,15 @@ class DeltaNet(nnx.Module):
     def _apply_rule(self, batch: RuleTokens, inputs: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
         """Only certain tokens write and forget. Drafts read on from the state that those leave."""
         rows, most, (row, index, real) = tokens.rows, self.blueprint.drafts, tokens.locate()
-        draft = index - tokens.advance[row]
+        draft, invariant = index - tokens.advance[row], self.blueprint.invariant
         log_decay, beta = (jnp.where((real & (draft < 0))[:, None], gate, 0) for gate in batch[3:])
         output, memory = gated_delta(
-            *batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta_kernel
+            *batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta_kernel, invariant=invariant
         )
         if not most:
             return output, state._replace(memory=memory)
-        first = jnp.cumsum(rows.count) - rows.count + tokens.advance
-        output, memory = drafts.preview(batch, output, memory, rows.slot, first, tokens.drafts, most=most)
+        first = rows.first + tokens.advance
+        output, memory = drafts.preview(batch, output, memory, rows.slot, first, tokens.drafts, most, invariant)
         place = rows.slot[row], jnp.where(real & (draft >= 0), draft, most)
         aside = jax.tree.map(
             lambda old, new: old.at[place].set(new, mode="drop"), state.aside, Aside(inputs, *batch[1:])
@@ -152,7 +151,7 @@ def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens) -> tuple[Arra
     """Each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail; and new tails."""
     rows, length = tokens.rows, tails.shape[1]
     old = jnp.where((rows.position > 0)[:, None, None], tails[rows.slot], 0)
-    lines, first = jnp.concatenate([x, old.reshape(-1, x.shape[1])]), jnp.cumsum(rows.count) - rows.count
+    lines, first = jnp.concatenate([x, old.reshape(-1, x.shape[1])]), rows.first
 
     def at(row: Array, index: Array) -> Array:
         """A row's input. A negative index is in its tail."""

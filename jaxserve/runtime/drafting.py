@@ -6,12 +6,12 @@ from jax import Array, lax
 from jaxserve.models.decoder import Stem
 from jaxserve.runtime.sampling import noise
 from jaxserve.runtime.slots import Slots
-from jaxserve.runtime.step import Step
+from jaxserve.runtime.step import Placed
 
 LONGEST_MATCH = 4  # tokens
 
 
-def look_up(slots: Slots, step: Step, *, rows: int, most: int) -> tuple[Slots, Array]:
+def look_up(slots: Slots, step: Placed, *, rows: int, most: int) -> tuple[Slots, Array]:
     """Draft what followed the longest earlier match of each row's last tokens; of equal matches, the latest."""
     slot = step.slot[:rows]
     tokens, newest = slots.tokens[slot], slots.cursor[slot, None]
@@ -30,7 +30,7 @@ def look_up(slots: Slots, step: Step, *, rows: int, most: int) -> tuple[Slots, A
     return slots._replace(tokens=slots.tokens.at[slot[:, None], where].set(drafts, mode="drop")), drafts
 
 
-def guess(stem: Stem, slots: Slots, hidden: Array, step: Step, *, rows: int) -> tuple[Slots, Array]:
+def guess(stem: Stem, slots: Slots, hidden: Array, step: Placed, *, rows: int) -> tuple[Slots, Array]:
     """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
     slot, position = step.slot[:rows], step.start[:rows] + 1
     logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]

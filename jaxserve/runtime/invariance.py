@@ -1,7 +1,8 @@
 """`--batch-invariant`: runs only the buckets whose programs round as the largest one does.
 
-Attention is invariant by construction. The other sums are XLA's, which picks their order for each shape and promises
-nothing about it. That order does not depend on the values, so random tokens show at start which buckets share it.
+Attention and the recurrent rule are invariant by construction. The other sums are XLA's, which picks their order for
+each shape and promises nothing about it. That order does not depend on the values, so random tokens show at start which
+buckets share it.
 """
 
 import logging
@@ -70,10 +71,13 @@ class _Probe:
         self._whole = self._hidden()
 
     def layers_agree(self, bucket: int, wanted: int) -> bool:
-        """Compares about `wanted` tokens from the prompt's end, in steps of a decode and as many chunks as fit."""
-        for end in range(self._length, max(self._length - wanted, 0), -bucket):
-            size = min(end, bucket - 1)
-            spans = [(end - 1, 1)] + [(end - size, size)] * min((bucket - 1) // max(size, 1), self._shapes.rows - 1)
+        """Compares about `wanted` tokens, in steps of a decode and as many chunks as fit. Each row keeps its slot."""
+        stride = max(bucket - 1, 1)
+        # Late tokens have the longest sums, but a recurrent state must be built from the first.
+        first = 0 if self._shapes.recurrent else max(self._length - max(wanted, stride), 0)
+        chunks = min((bucket - 1) // min(stride, self._length), self._shapes.rows - 1)
+        for turn, start in enumerate(range(first, min(first + wanted, self._length), stride)):
+            spans = [(first + turn, 1)] + [(start, min(stride, self._length - start))] * chunks
             self._forward(spans, bucket)
             positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
             if self._hidden()[: len(positions)].tobytes() != self._whole[positions].tobytes():
@@ -94,6 +98,7 @@ class _Probe:
         for some in batched(range(self._length)[-ROWS:][::direction], rows):
             positions = np.resize(some, rows).tolist()
             plan = self._forward([(position, 1) for position in positions], bucket)
+            self._runner.target.hidden = np.resize(self._whole[positions], self._whole.shape)  # whatever the states
             results = self._runner.sample(plan, key=Key("sample", bucket))()
             yield from zip(positions, (repr(result.logprobs) for result in results), strict=True)
 

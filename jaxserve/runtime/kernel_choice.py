@@ -66,11 +66,12 @@ def choose_kernel(
     return "xla"
 
 
-def choose_delta_kernel(asked: str, attention: str, spec: ModelSpec, dtype: DTypeLike) -> str:
+def choose_delta_kernel(asked: str, attention: str, spec: ModelSpec, dtype: DTypeLike, invariant: bool = False) -> str:
     """The recurrent layers follow attention, where they can."""
     if spec.delta is None:
         return "xla"
-    if (reason := gated_delta.unsupported(attention, spec.delta.key_dim, spec.delta.value_dim, dtype)) is None:
+    reason = gated_delta.unsupported(attention, spec.delta.key_dim, spec.delta.value_dim, dtype, invariant)
+    if reason is None:
         return attention
     if asked != "auto":
         raise InvalidArgument(f"in recurrent layers, --attention {asked} {reason}; use --attention xla")
@@ -91,7 +92,7 @@ def check_kernel(blueprint: Blueprint, page_size: int) -> None:
 
     with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
         sample = sample_batch(CHECK_ROWS, **shape, dtype=blueprint.dtype, kv_dtype=blueprint.kv_dtype)
-        define = replace(blueprint, attention="xla", sizes=()).attend
+        define = replace(blueprint, attention="xla", tiles=()).attend
         _compare(f"{blueprint.attention} attention", blueprint.attend, define, sample, difference)
 
 

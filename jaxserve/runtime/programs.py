@@ -91,7 +91,7 @@ class Programs:
         stem = self._model.stem
         budget, number = self.shapes.budget, self._describe(np.int32(0))
         hidden = self._describe(np.zeros(self.blueprint.spec.hidden_size, self.blueprint.dtype), budget)
-        rows = step.Step(*self._describe([number] * len(step.Step._fields), budget))
+        rows = step.Placed(*self._describe([number] * len(step.Placed._fields), budget))
         match key.name:
             case "export" | "import":
                 kind = self.kinds[key.variant]
@@ -122,7 +122,7 @@ class Programs:
                 sample = partial(step.sample, size=key.bucket, most_drafts=self.shapes.drafts, choose=choose)
                 return self._trace_with(stem, sample, self.slots, hidden, rows, self.masks)
             case "settle":
-                states, settle = self.caches[self.kinds.states.caches], partial(step.settle, mesh=self.blueprint.mesh)
+                states, settle = self.caches[self.kinds.states.caches], partial(step.settle, blueprint=self.blueprint)
                 return self._jit(settle, (0,), shardings(states)).trace(states, self.slots.cursor, rows)
             case "look_up":
                 look_up = partial(drafting.look_up, rows=key.bucket, most=self.shapes.drafts)

@@ -70,7 +70,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
         invariant,
         quantization=spec.quantization if options.quantization == "auto" else options.quantization,
         kv_dtype=kv_dtype,
-        delta_kernel=choose_delta_kernel(options.attention, attention, spec, dtype),
+        delta_kernel=choose_delta_kernel(options.attention, attention, spec, dtype, invariant),
         drafts=most_drafts(options),
         whole_experts=options.expert_parallel,
         undivided=options.max_num_batched_tokens // 4,  # by default, at least a step with a decode in every slot
@@ -95,7 +95,7 @@ class _Opened:
 
     def __init__(self, blueprint: Blueprint, weights: Weights, options: Options) -> None:
         self._source, spec = open_source(weights, blueprint.spec, options.seed or 0, blueprint.dtype)
-        self.blueprint = replace(blueprint, spec=spec, sizes=saved_sizes(blueprint, options))
+        self.blueprint = replace(blueprint, spec=spec, tiles=saved_sizes(blueprint, options))
         self.model = Decoder(self.blueprint)
         self._targets = list_targets(self.model, self.blueprint)
         check_weights(self._targets, self._source)
@@ -132,7 +132,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
     if not start.again:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
-    for name in "spec", "dtype", "attention", "delta_kernel", "sizes":
+    for name in "spec", "dtype", "attention", "delta_kernel", "tiles":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
     with together(blueprint.mesh):
         shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)

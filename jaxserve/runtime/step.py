@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 
 from jaxserve.core.layout import LayerPlace
 from jaxserve.core.shapes import Shapes
+from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Cache, Layer, Stem
 from jaxserve.models.delta import State, accept_drafts
 from jaxserve.models.layers import Tokens
@@ -25,7 +25,7 @@ from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 
 
-class Step(NamedTuple):
+class Placed(NamedTuple):
     """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
 
     slot: Array  # of a row
@@ -62,7 +62,7 @@ def import_items(caches: list[Cache], items: Array, contents: list[Cache]) -> tu
     return jax.tree.map(lambda array, new: array.at[items].set(new), caches, news), items + 1
 
 
-def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes) -> tuple[Slots, Step, Array]:
+def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes) -> tuple[Slots, Placed, Array]:
     """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
     budget = shapes.budget
     batch, named = Batch.of(packed[:, :budget]), Batch.of(packed[:, : tokens * pages_a_token(shapes)])
@@ -82,14 +82,14 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
         return jnp.zeros((budget, *array.shape[1:]), array.dtype).at[:tokens].set(array)
 
     by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
-    return slots, Step(*by_row, padded(slot), padded(position)), padded(hidden)
+    return slots, Placed(*by_row, padded(slot), padded(position)), padded(hidden)
 
 
 def run_layers(
     layers: Sequence[Layer],
     caches: list[Cache],
     hidden: Array,
-    step: Step,
+    step: Placed,
     tables: Sequence[Array],
     *,
     places: Sequence[LayerPlace],
@@ -112,7 +112,7 @@ def sample(
     stem: Stem,
     slots: Slots,
     hidden: Array,
-    step: Step,
+    step: Placed,
     masks: Array,
     *,
     size: int,
@@ -150,14 +150,14 @@ def sample(
     return slots, Sampled(rows.start + rows.advance + accepted, accepted, finite, choice)
 
 
-def settle(states: list[State], cursor: Array, step: Step, *, mesh: Mesh) -> list[State]:
+def settle(states: list[State], cursor: Array, step: Placed, *, blueprint: Blueprint) -> list[State]:
     """Take every recurrent layer's state through the drafts that `sample` accepted."""
     rows = jax.tree.map(lambda field: field[: len(cursor)], step)
     accepted = jnp.where(rows.drafts > 0, cursor[rows.slot] - rows.start - rows.advance, 0)
-    return [accept_drafts(state, rows.slot, accepted, mesh) for state in states]
+    return [accept_drafts(state, rows.slot, accepted, blueprint) for state in states]
 
 
-def score(stem: Stem, slots: Slots, hidden: Array, step: Step, tile: Array, alternatives: Array) -> Choice:
+def score(stem: Stem, slots: Slots, hidden: Array, step: Placed, tile: Array, alternatives: Array) -> Choice:
     """Logprobs of the tokens that follow those of the batch listed in `tile`."""
     logits = stem.logits(hidden[tile], slots.bias.shape[1])
     return describe(logits, slots.tokens[step.token_slot[tile], step.token_position[tile] + 1], alternatives)

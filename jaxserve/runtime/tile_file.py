@@ -50,7 +50,7 @@ def entries_to_keep(path: Path) -> dict[str, object]:
 
 
 def save_sizes(path: Path, blueprint: Blueprint, options: Options) -> None:
-    entries = entries_to_keep(path) | {_key(blueprint, options): dict(blueprint.sizes)}
+    entries = entries_to_keep(path) | {_key(blueprint, options): dict(blueprint.tiles)}
     write_whole(path, f"{json.dumps(entries, indent=2)}\n".encode())
 
 

@@ -18,21 +18,21 @@ class Bench:
     def __init__(self, blueprint: Blueprint, page_size: int, slots: int) -> None:
         self._blueprint, self.cases = blueprint, cases(blueprint.on_cpu)
         self._batches, self._expected = [], []
-        define = jax.jit(replace(blueprint, attention="xla", sizes=()).attend)
+        define = jax.jit(replace(blueprint, attention="xla", tiles=()).attend)
         for spans in self.cases.values():
             batch = make_batch(spans, blueprint, page_size, slots)
             self._batches.append(batch)
             self._expected.append(define(*batch)[0])
 
     def time(self, sizes: Sizes) -> list[float]:
-        attend = replace(self._blueprint, sizes=sizes).attend
+        attend = replace(self._blueprint, tiles=sizes).attend
         return [seconds_a_call(attend, *case) for case in zip(self._batches, self._expected, strict=True)]
 
     def time_peer(self) -> list[float | None]:
         """None for a case that JAX's TPU kernel refuses, as it does some head sizes and counts."""
         from jaxserve.tuning import tpu_peer
 
-        write: Attend = jax.jit(replace(self._blueprint, attention="xla", sizes=()).attend)
+        write: Attend = jax.jit(replace(self._blueprint, attention="xla", tiles=()).attend)
         times: list[float | None] = []
         for name, batch, expected in zip(self.cases, self._batches, self._expected, strict=True):
             try:

@@ -24,6 +24,7 @@ def gated_delta(
     rows: Rows,
     *,
     backend: str,
+    invariant: bool = False,
 ) -> tuple[Array, Array]:
     """Take each row's state `S` through its tokens. For each head, a token does
 
@@ -36,23 +37,26 @@ def gated_delta(
         state: float32 `[places, heads, key_dim, value_dim]`. A row has the place `rows.slot` to itself, and at
             position 0 starts from zeros, whatever that holds. A row with no tokens touches no place.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
+        invariant: take every token alone, so that its bits do not depend on where its row was cut.
 
     Returns:
         The output `[tokens, heads, value_dim]`, with zeros for padding, and the state.
     """
-    if reason := unsupported(backend, keys.shape[2], values.shape[2], values.dtype):
+    if reason := unsupported(backend, keys.shape[2], values.shape[2], values.dtype, invariant):
         raise ValueError(f"{backend} gated delta rule {reason}")
     batch = Tokens(queries, keys, values, log_decay, beta)
     if backend == "xla":
-        return reference.advance(batch, state, rows)
+        return reference.advance(batch, state, rows, invariant)
     kernels, interpret = _kernels(backend)
     return launches.advance(batch, state, rows, kernels=kernels, interpret=interpret)
 
 
-def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike) -> str | None:
+def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, invariant: bool = False) -> str | None:
     """Why the backend cannot take this shape, such as "needs heads of 128, not 16", or None."""
     if backend == "xla":
         return None
+    if invariant:
+        return "is not batch-invariant"
     kernels, interpret = _kernels(backend)
     for size in key_dim, value_dim:
         if size != kernels.DIM:

@@ -11,27 +11,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.gated_delta.layout import Runs, Tokens
-from pallas_kernels.gated_delta.reference import chunked, sweep
+from pallas_kernels.gated_delta.reference import chunked, stepwise, sweep
 
 
-@partial(jax.jit, static_argnames="most")
+@partial(jax.jit, static_argnames=("most", "invariant"))
 def preview(
-    batch: Tokens, output: Array, state: Array, slot: Array, first: Array, count: Array, *, most: int
+    batch: Tokens, output: Array, state: Array, slot: Array, first: Array, count: Array, most: int, invariant: bool
 ) -> tuple[Array, Array]:
     """Write into `output` that of each row's `count` tokens from `first`, at `most`. Also returns the same state."""
 
     def read_only(own: Tokens, before: Array) -> tuple[Array, Array]:
-        return chunked(own, before)[0].astype(output.dtype), before
+        return (stepwise if invariant else chunked)(own, before)[0].astype(output.dtype), before
 
     return sweep(read_only, most, _runs(slot, first, count), batch, (output, state))
 
 
-@jax.jit
-def fold(aside: Tokens, state: Array, slot: Array, count: Array) -> Array:
+@partial(jax.jit, static_argnames="invariant")
+def fold(aside: Tokens, state: Array, slot: Array, count: Array, invariant: bool) -> Array:
     """Take each row's state through the first `count` of its slot's tokens in `aside`, `[places, drafts, ...]`."""
-    most = aside.beta.shape[1]
+    most, form = aside.beta.shape[1], stepwise if invariant else chunked
     batch = Tokens(*(array.reshape(-1, *array.shape[2:]) for array in aside))
-    return sweep(chunked, most, _runs(slot, slot * most, count), batch, (jnp.zeros(batch.values.shape), state))[1]
+    return sweep(form, most, _runs(slot, slot * most, count), batch, (jnp.zeros(batch.values.shape), state))[1]
 
 
 def _runs(slot: Array, first: Array, count: Array) -> Runs:

@@ -53,12 +53,13 @@ def list_prompts(rows: Rows, tokens: int) -> Runs:
 
 def list_chunks(rows: Rows, tokens: int, size: int, *, aligned: bool) -> Runs:
     """The longer rows, in order, in runs of at most `size` tokens."""
-    lead = _starts(rows) % size if aligned else 0
+    lead = rows.first % size if aligned else 0
     return _cut(rows, rows.count > 1, size, lead, min(tokens // 2, len(rows.count)) + (tokens - 1) // size)
 
 
-def _starts(rows: Rows) -> Array:
-    return jnp.cumsum(rows.count) - rows.count
+def list_tokens(rows: Rows, tokens: int) -> Runs:
+    """A run for each token of every row."""
+    return _cut(rows, rows.count > 0, 1, 0, tokens)
 
 
 def _cut(rows: Rows, chosen: Array, size: int, lead: Array | int, capacity: int) -> Runs:
@@ -66,5 +67,5 @@ def _cut(rows: Rows, chosen: Array, size: int, lead: Array | int, capacity: int)
     lead = jnp.broadcast_to(lead, chosen.shape)
     row, index, used = expand(jnp.where(chosen, -(-(lead + rows.count) // size), 0), jnp.arange(capacity))
     first, end = (jnp.clip(edge * size - lead[row], 0, rows.count[row]) for edge in (index, index + 1))
-    fields = rows.slot[row], _starts(rows)[row] + first, end - first, rows.position[row] + first
+    fields = rows.slot[row], rows.first[row] + first, end - first, rows.position[row] + first
     return Runs(*(jnp.where(used, values, 0).astype(jnp.int32) for values in fields))

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_decodes
+from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_decodes, list_tokens
 from pallas_kernels.gated_delta.triangle import invert
 from pallas_kernels.paged_attention import Rows
 
@@ -30,14 +30,16 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-@jax.jit  # so that a model's layers share one trace
-def advance(batch: Tokens, state: Array, rows: Rows) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames="invariant")  # so that a model's layers share one trace
+def advance(batch: Tokens, state: Array, rows: Rows, invariant: bool) -> tuple[Array, Array]:
     """The results of `gated_delta`."""
-    tokens = len(batch.values)
-    results = sweep(_recurrent, 1, list_decodes(rows, tokens), batch, (jnp.zeros(batch.values.shape), state))
-    if tokens > 1:
-        size = min(CHUNK, tokens)
-        results = sweep(chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
+    tokens, results = len(batch.values), (jnp.zeros(batch.values.shape), state)
+    if invariant:
+        results = sweep(stepwise, 1, list_tokens(rows, tokens), batch, results)
+    else:
+        results = sweep(_recurrent, 1, list_decodes(rows, tokens), batch, results)
+        if (size := min(CHUNK, tokens)) > 1:
+            results = sweep(chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
     return results[0].astype(batch.values.dtype), results[1]
 
 
@@ -67,6 +69,17 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
     written = own.beta[..., None] * (own.values - recalled)
     output = read + (own.queries * own.keys).sum(axis=-1, keepdims=True) * written
     return output, decay * state + own.keys.swapaxes(1, 2) * written
+
+
+def stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
+    """Several tokens, each rounded as if alone. The barriers keep XLA from fusing a token with what surrounds it."""
+
+    def turn(state: Array, token: Tokens) -> tuple[Array, Array]:
+        output, state = lax.optimization_barrier(_recurrent(*lax.optimization_barrier((token, state))))
+        return state, output[:, 0]
+
+    state, outputs = lax.scan(turn, state, Tokens(*(array.swapaxes(0, 1)[:, :, None] for array in own)))
+    return outputs.swapaxes(0, 1), state
 
 
 def chunked(own: Tokens, state: Array) -> tuple[Array, Array]:

@@ -71,7 +71,7 @@ def lay_out(queries: Array, rows: Rows, height: int, spare: int) -> Lines:
     spaced = -(-rows.count // unit) * unit
     capacity = -(-tokens // unit) * unit + len(spaced) * unit + spare // height
     row, index, _ = expand(spaced, jnp.arange(capacity))
-    source = jnp.minimum((jnp.cumsum(rows.count) - rows.count)[row] + index, tokens - 1)
+    source = jnp.minimum(rows.first[row] + index, tokens - 1)
     lines = jnp.pad(queries[source], ((0, 0), (0, 0), (0, height - group), (0, 0)))
     row, index, _ = expand(rows.count, jnp.arange(tokens))
     start = ((jnp.cumsum(spaced) - spaced)[row] + index) * height

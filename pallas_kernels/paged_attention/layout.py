@@ -29,6 +29,11 @@ class Rows(NamedTuple):
     slot: Array  # [rows] which line of the page table
     page_table: Array  # [slots, pages]; entries that a row does not need may name any page of the pool
 
+    @property
+    def first(self) -> Array:
+        """`[rows]`: where each row's tokens begin in the batch."""
+        return jnp.cumsum(self.count) - self.count
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def cut_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array | bo
     skipped = index * size
     count = jnp.minimum(rows.count[row] - skipped, size)
     position = rows.position[row] + skipped
-    token = (jnp.cumsum(rows.count) - rows.count)[row] + skipped
+    token = rows.first[row] + skipped
     fields = rows.slot[row], token, count, position, view.first_cell(position), view.cells_before(position + count)
 
     row, index, real = expand(rows.count, jnp.arange(tokens))

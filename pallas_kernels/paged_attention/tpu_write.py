@@ -70,7 +70,7 @@ def list_patches(rows: Rows, view: View, tokens: int, lines: Array, chosen: Arra
     row, index, _ = expand(per_row, jnp.arange(min(tokens, 2 * len(rows.count) + tokens // size)))
     start = (begin[row] // size + index) * size
     first, last = jnp.maximum(begin[row], start), jnp.minimum(end[row], start + size)
-    token = (jnp.cumsum(rows.count) - rows.count - rows.position)[row] + view.offset + first * view.stride
+    token = (rows.first - rows.position)[row] + view.offset + first * view.stride
     page = rows.page_table[rows.slot[row], start // page_size]
     return jnp.stack(Patches(page, start % page_size, first - start, last - first, token)), per_row.sum()
 

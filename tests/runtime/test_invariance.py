@@ -10,7 +10,7 @@ from jaxserve import LLM, Error, SamplingParams
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models import layers
-from tests import tiny
+from tests import families, tiny
 from tests.runtime.test_engine import ask, preempted
 
 CONFIG = tiny.LLAMA | {"hidden_size": 256, "num_attention_heads": 4}
@@ -49,6 +49,19 @@ def test_bits_survive_neighbours_other_chunks_a_prefix_hit_and_a_preemption(mode
         greedy = replace(PARAMS, temperature=0)
         assert ask(llm, PROMPT, replace(greedy, logprobs=None)).token_ids == ask(llm, PROMPT, greedy).token_ids
         assert llm._stepper.engine.step().stats.compilations_after_warmup == 0
+
+
+@pytest.mark.slow
+def test_recurrent_layers_keep_their_bits_too_even_through_drafts():
+    options = OPTIONS | {"speculative": "ngram", "num_speculative_tokens": 3}
+    with LLM(families.FOLDER / "qwen3_5", **options, batch_invariant=True) as llm:
+        assert len(distinct_results(llm)) == 1
+        looping = replace(PARAMS, temperature=0, max_tokens=24, logit_bias={5: 100})
+        steps = llm._stepper.engine.step().stats.steps
+        drafted = ask(llm, [5] * 9, looping)
+        assert llm._stepper.engine.step().stats.steps - steps < 20
+        as_prompts = [ask(llm, [5] * length, replace(looping, max_tokens=1)).logprobs[0] for length in range(9, 33)]
+        assert repr(as_prompts) == repr(list(drafted.logprobs))
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def choose(path, config=tiny.LLAMA, **options):
 
 def save(path, sizes, **options):
     blueprint, options = choose(path, **options)
-    tile_file.save_sizes(path, replace(blueprint, sizes=sizes), options)
+    tile_file.save_sizes(path, replace(blueprint, tiles=sizes), options)
 
 
 def test_saved_sizes_serve_their_own_shape_only_and_saving_keeps_the_others(tmp_path):

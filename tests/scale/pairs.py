@@ -18,7 +18,6 @@ FEATURES = {
 }
 # Refused at start, with these words. docs/scaling.md lists them.
 REFUSED = {
-    (("model", "hybrid"), ("invariance", True)): "cannot hold for recurrent layers",
     (("model", "dense"), ("parallelism", "expert")): "needs experts",
     (("model", "windowed"), ("parallelism", "expert")): "needs experts",
 }
