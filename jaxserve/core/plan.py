@@ -32,7 +32,7 @@ class Row(Struct, frozen=True, gc=False):
     count: int
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
-    pages: Sequence[Sequence[int]]  # by table, those that the row writes to, from the one that holds `start`
+    pages: Sequence[Sequence[int]]  # that the row is first to write to: for each, an index, and its page in every table
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
     drafts: int = 0  # of those that the slot's last row made
     ahead: int = 0  # drafts to make for its next

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     drafts: Any
     offset: Any  # from the cursor to its first token
     samples: Any
-    # One entry for each page that a row writes to: page_tables[:, table_slot, table_index] = pages.
+    # One entry for each page that is new to a slot: page_tables[:, table_slot, table_index] = pages.
     table_slot: Any
     table_index: Any
     pages: Any  # a line for each table
@@ -61,10 +61,6 @@ def pack(plan: Plan, shapes: Shapes) -> np.ndarray:
     batch.drafts[: len(rows)] = [row.drafts for row in rows]
     batch.advance[: len(rows)] = [row.count for row in rows]
     batch.samples[: len(rows)] = [row.samples for row in rows]
-    each = np.array([len(row.pages[0]) for row in rows], np.int32)
-    first, used = np.array([row.start for row in rows], np.int32) // shapes.page_size, each.sum()
-    for table, line in enumerate(batch.pages):
-        line[:used] = [page for row in rows for page in row.pages[table]]
-    batch.table_slot[:used] = batch.slot[: len(rows)].repeat(each)
-    batch.table_index[:used] = (first - each.cumsum() + each).repeat(each) + np.arange(used)
+    if entries := [(row.slot, *entry) for row in rows for entry in row.pages]:
+        packed[Batch._fields.index("table_slot") :, : len(entries)] = np.transpose(entries)
     return packed

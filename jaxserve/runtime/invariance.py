@@ -105,10 +105,9 @@ class _Probe:
     def _forward(self, spans: Sequence[Span], tokens: int | None = None) -> Plan:
         spec, each, tables = self._spec, self._shapes.pages_for(self._length), range(len(self._shapes.windows))
         pages = [range(table * each, (table + 1) * each) for table in tables]
-        none = [()] * len(pages)
         plan = Plan(
             [Bind(slot, spec, spec.prompt, start, pages) for slot, (start, _) in enumerate(spans)],
-            [Row(slot, spec, start, count, 0, True, none, range(0)) for slot, (start, count) in enumerate(spans)],
+            [Row(slot, spec, start, count, 0, True, (), range(0)) for slot, (start, count) in enumerate(spans)],
         )
         self._runner.forward(plan, bucket_for(tokens or self._shapes.budget, self._shapes.token_buckets))
         return plan

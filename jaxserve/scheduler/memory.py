@@ -117,7 +117,7 @@ class Memory:
         filled, count = range(self._shapes.pages_for(cursor)), len(self._shapes.windows)
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
         resumed = request.cached_tokens is not None
-        lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach)
+        lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
         if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
             lease.stops = tuple(sorted({stop for stop in (hit.shared, last) if stop > cursor}))

@@ -78,6 +78,7 @@ class Lease:
     resumed: bool  # after a preemption
     kept_from: int  # the cursor at which windows last gave their pages back
     reach: int  # the tokens that it is meant to have pages for
+    listed: int  # the entries of each table that the device has been told
     covered: int = 0  # up to so many tokens, it is known to lack no page
     stops: tuple[int, ...] = ()  # where a row should end, to leave a checkpoint of the recurrent state
     drafted: int = 0  # drafts that its last planned row makes
@@ -91,6 +92,11 @@ class Lease:
     def pages(self) -> list[int]:
         """In order of position."""
         return [page for level in zip_longest(*self.tables, fillvalue=NO_PAGE) for page in level if page != NO_PAGE]
+
+    def list_pages(self, end: int) -> list[tuple[int, ...]]:
+        """For a row. An entry never changes while it is in use, so the device is told it once."""
+        first, self.listed = self.listed, end
+        return [(index, *(table[index] for table in self.tables)) for index in range(first, end)]
 
 
 class Extent(Protocol):

@@ -208,7 +208,7 @@ class Scheduler:
             request.cached_tokens, request.admitted_at = min(lease.computed, request.most_cached), now
         del self.waiting[0]
         insort(self.running, lease, key=_lease_rank)
-        filled = [table[: self.shapes.pages_for(lease.computed)] for table in lease.tables]
+        filled = [table[: lease.listed] for table in lease.tables]
         return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
 
     def _page_room(self) -> float:
@@ -232,11 +232,11 @@ class Scheduler:
         lease.request.lease = None
 
     def _row(self, demand: Demand, count: int, padding: int, drafts: int, ahead: int) -> Row:
-        (lease, start, want), size = demand, self.shapes.page_size
+        lease, start, want = demand
         spec = lease.request.spec
         lease.drafted = ahead  # for the next plan, which may try them
-        first, end = start // size, (start + count + padding + drafts + ahead - 1) // size + 1
-        pages = [table[first:end] for table in lease.tables]
+        end = (start + count + padding + drafts + ahead - 1) // self.shapes.page_size + 1
+        pages = lease.list_pages(end) if end > lease.listed else ()
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
         return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, ahead)
 

@@ -46,10 +46,7 @@ def make_binds(shapes: Shapes, spans: Spans, sampling: Sampling) -> list[Bind]:
 
 def standing_plan(shapes: Shapes, binds: list[Bind]) -> Plan:
     """Computes each request from its cursor to its end. The tokens count as padding, so the step can be repeated."""
-    rows = []
-    for bind in binds:
-        count, pages = len(bind.tokens) - bind.cursor, [bind.pages[0][bind.cursor // shapes.page_size :]]
-        rows.append(Row(bind.slot, bind.spec, bind.cursor, 0, count, True, pages, range(0)))
+    rows = [Row(one.slot, one.spec, one.cursor, 0, len(one.tokens) - one.cursor, True, (), range(0)) for one in binds]
     decodes = [row.start for row in rows if row.padding == 1]
     return Plan(rows=rows, work=shapes.work(decodes, [(row.start, row.padding) for row in rows if row.padding > 1]))
 

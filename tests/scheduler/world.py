@@ -58,7 +58,7 @@ class Device:
         assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.budget
         assert len(plan.rows) + sum(row.drafts for row in plan.rows) <= plan.work.row_bucket <= self.shapes.picks
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
-        assert sum(len(row.pages[0]) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
+        assert sum(len(row.pages) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
         self.copy(plan)
         for bind in plan.binds:
             assert 0 <= bind.slot < self.shapes.slots
@@ -98,8 +98,9 @@ class Device:
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
         assert slot.cursor + row.size <= self.shapes.context
         end = slot.cursor + row.count
-        for table, pages in enumerate(row.pages):
-            slot.tables[table].update(enumerate(pages, row.start // self.shapes.page_size))
+        for table, entries in enumerate(slot.tables):
+            assert not entries.keys() & {index for index, *_ in row.pages}, "the device was told an entry twice"
+            entries.update((index, pages[table]) for index, *pages in row.pages)
             for position in range(slot.cursor, end + row.padding):
                 page, offset = self.place(slot, table, position)
                 assert page not in self.published, "a published page was written"
