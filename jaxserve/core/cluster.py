@@ -48,7 +48,7 @@ def check_cluster(options: Options) -> None:
         "--role decode needs at least one --prefill-server HOST:PORT": role == "decode" and not options.prefill_server,
         "--prefill-server and --prefill-tls-ca are for --role decode": role != "decode"
         and (options.prefill_server or options.prefill_tls_ca),
-        f"--role {role} needs a --handoff-key, which prefill and decode servers share": role != "both"
+        f"--role {role} needs a --handoff-key or JAXSERVE_HANDOFF_KEY, which both roles share": role != "both"
         and not options.handoff_key,
         f"--role {role} needs --swap-space above 0, since handoffs wait there": role != "both"
         and not options.swap_space,

@@ -12,10 +12,10 @@ from scripts.deploy.machines import TPUS
 
 _SERVER_FLAGS = (
     "Any other flag is one of `jaxserve serve`, such as --max-num-seqs or --config, and is kept for later "
-    "deploys. Secrets come from the variables HF_TOKEN and JAXSERVE_API_KEY."
+    "deploys. Secrets come from the variables HF_TOKEN, JAXSERVE_API_KEY and JAXSERVE_HANDOFF_KEY."
 )
 _DRY_RUN = "print the gcloud commands, and run none"
-_SECRET_FLAGS = {"--api-key": "JAXSERVE_API_KEY", "--hf-token": "HF_TOKEN"}
+_SECRET_FLAGS = {"--api-key": "JAXSERVE_API_KEY", "--handoff-key": "JAXSERVE_HANDOFF_KEY", "--hf-token": "HF_TOKEN"}
 
 
 class _Parser(argparse.ArgumentParser):

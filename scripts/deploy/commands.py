@@ -169,7 +169,13 @@ def _install(machine: Machine, disk: Disk, source: Source, changes: Changes, arg
         disk.resize(needs.disk_gb)
         remote.mount_disk()
     if not arguments.dry_run:
-        secrets = ["your Hugging Face token"] * bool(needs.token) + ["an API key"] * bool(settings.options.api_key)
+        options = settings.options
+        kinds = {
+            "your Hugging Face token": needs.token,
+            "an API key": options.api_key,
+            "a handoff key": options.handoff_key,
+        }
+        secrets = [kind for kind, value in kinds.items() if value]
         say(f"sending {' and '.join([f'version {source.version}', *secrets])}")
     bundle = pack(source, msgspec.structs.replace(settings, token=needs.token))
     if tpu.hosts > 1:

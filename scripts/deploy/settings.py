@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from jaxserve.cli.parser import build_parser, given_model_options
+from jaxserve.core.cluster import check_cluster
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import read_text, user_path
 from jaxserve.core.options import Options, flag
@@ -17,7 +18,8 @@ from scripts.deploy.model import on_the_vm
 
 LOOPBACK, EVERY_INTERFACE = "127.0.0.1", "0.0.0.0"
 STOP_MARGIN_SECONDS = 15
-_FILE_OPTIONS = "tls_cert", "tls_key", "tls_client_ca", "chat_template"
+_FILE_OPTIONS = "tls_cert", "tls_key", "tls_client_ca", "prefill_tls_ca", "chat_template"
+_KEYS = "JAXSERVE_API_KEY", "JAXSERVE_HANDOFF_KEY"
 _NOTHING = Options(model="")
 
 
@@ -49,7 +51,7 @@ class Changes:
     """The server's flags, as given here. Making one checks them, and reads the files that they name."""
 
     def __init__(self, flags: Sequence[str], internal: bool | None) -> None:
-        for name in [name for name in os.environ if name.startswith("JAXSERVE_") and name != "JAXSERVE_API_KEY"]:
+        for name in [name for name in os.environ if name.startswith("JAXSERVE_") and name not in _KEYS]:
             del os.environ[name]  # these are meant for a server on this machine
         self._flags, self._internal = given_model_options(build_parser().parse_args(["serve", *flags])), internal
         self._alone = given = load_options(self._flags, serving=True, base=_NOTHING)
@@ -84,8 +86,10 @@ def check_complete(settings: Settings) -> None:
         raise InvalidArgument("--internal needs a key; try `export JAXSERVE_API_KEY=$(openssl rand -hex 24)`")
     if options.port == options.http_port or min(options.port, options.http_port) < 1024:
         raise InvalidArgument("--port and --http-port must differ, and each be 1024 or more")
-    if settings.files.keys() - {"chat_template"} and (missing := {"tls_cert", "tls_key"} - settings.files.keys()):
+    tls = {name for name in settings.files if name.startswith("tls_")}
+    if tls and (missing := {"tls_cert", "tls_key"} - tls):
         raise InvalidArgument(f"TLS needs {flag(min(missing))} too")
+    check_cluster(options)
 
 
 def _plain(value: Any) -> Any:

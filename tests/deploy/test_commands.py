@@ -46,6 +46,9 @@ def call(world, command):
         (f"{CREATE} --internal", "needs a key"),
         (f"{CREATE} --port 80", "1024 or more"),
         (f"{CREATE} --api-key={TOKEN}", "variable JAXSERVE_API_KEY"),
+        (f"{CREATE} --handoff-key={TOKEN}", "variable JAXSERVE_HANDOFF_KEY"),
+        (f"{CREATE} --role prefill", "or JAXSERVE_HANDOFF_KEY"),
+        (f"{CREATE} --role decode", "at least one --prefill-server"),
         (f"{CREATE} --tls-cert absent.pem", "cannot read absent.pem"),
         (f"{CREATE} --tls-cert cloud.json", "TLS needs --tls-key"),
         (f"{CREATE} --bucket gs://weights/llama", "no folder"),
@@ -108,6 +111,15 @@ def test_a_preempted_vm_is_made_again_round_its_disk(world, run, tpu, kind):
     assert "already a spot" in run(f"create demo --tpu {tpu}", status=2)
     again = [f"{kind} delete"] * (kind != "instances") + [f"{kind} create"]
     assert world.changes() == ["disks create", f"{kind} create", *again]
+
+
+@slow
+def test_a_decode_server_is_sent_its_handoff_key_and_its_prefill_servers_authority(world, run):
+    (world.folder / "ca.pem").write_text("authority")
+    flags = "--role decode --prefill-server 10.0.0.2:50051 --prefill-tls-ca ca.pem"
+    output = run(f"{CREATE} {flags}", JAXSERVE_HANDOFF_KEY="sesame")
+    assert "a handoff key" in output and "sesame" not in output
+    assert (sent(world)["handoff_key"], sent(world, "prefill_tls_ca")) == (["sesame"], "authority")
 
 
 @slow
