@@ -80,6 +80,7 @@ def test_wheel_serves_from_outside_the_checkout(tmp_path, tiny_llama):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_served_benchmark_runs_and_fails_below_its_target():
     command = [sys.executable, "-m", "scripts.bench.saturated", "--toy", "--target", "1e9"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -31,6 +31,7 @@ TASKS = {
 }
 
 
+@pytest.mark.thorough
 def test_generative_and_loglikelihood_tasks_get_what_the_grpc_api_gives(tiny_llama, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"q": text, "label": n}) + "\n" for n, text in enumerate(QUESTIONS)))

@@ -25,6 +25,7 @@ from pallas_kernels.paged_attention import (
 from pallas_kernels.paged_attention.layout import cut_tiles, write_cells
 from pallas_kernels.paged_attention.samples import sample_batch
 from tests.kernels.dense import assert_same, dense
+from tests.marks import in_ci
 
 FP8 = jnp.float8_e4m3fn
 SHAPE = {"heads": 2, "kv_heads": 1, "head_dim": 64, "page_size": 32, "dtype": jnp.float32}
@@ -163,20 +164,27 @@ def test_odd_groups_and_pages_give_dense_attention_and_stay_inside_the_page_tabl
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "heads", "kv_heads", "head_dim", "page_size", "view", "dtype", "kv_dtype"),
-    [
-        (2048, 32, 8, 128, 8, View(), "bfloat16", None),
-        (2048, 32, 8, 128, 16, View(), "bfloat16", "float8_e4m3fn"),
-        (2048, 32, 8, 128, 64, View(), "bfloat16", "int8"),
-        (2048, 32, 8, 128, 256, View(), "bfloat16", None),
-        (1, 32, 8, 128, 64, View(), "bfloat16", None),
-        (128, 32, 8, 128, 16, View(stride=4, window=4096), "bfloat16", None),
-        (2048, 9, 3, 64, 16, View(), "bfloat16", None),
-        (2048, 9, 3, 64, 32, View(), "float16", "int8"),
-        (128, 12, 12, 64, 32, View(), "float16", None),
-        (128, 12, 12, 64, 8, View(), "float16", "float8_e4m3fn"),
-        (2048, 8, 4, 256, 64, View(window=1024), "bfloat16", None),
-        (2048, 8, 4, 256, 128, View(window=1024), "bfloat16", "int8"),
-    ],
+    in_ci(
+        [
+            (2048, 32, 8, 128, 8, View(), "bfloat16", None),
+            (2048, 32, 8, 128, 16, View(), "bfloat16", "float8_e4m3fn"),
+            (2048, 32, 8, 128, 64, View(), "bfloat16", "int8"),
+            (2048, 32, 8, 128, 256, View(), "bfloat16", None),
+            (1, 32, 8, 128, 64, View(), "bfloat16", None),
+            (128, 32, 8, 128, 16, View(stride=4, window=4096), "bfloat16", None),
+            (2048, 9, 3, 64, 16, View(), "bfloat16", None),
+            (2048, 9, 3, 64, 32, View(), "float16", "int8"),
+            (128, 12, 12, 64, 32, View(), "float16", None),
+            (128, 12, 12, 64, 8, View(), "float16", "float8_e4m3fn"),
+            (2048, 8, 4, 256, 64, View(window=1024), "bfloat16", None),
+            (2048, 8, 4, 256, 128, View(window=1024), "bfloat16", "int8"),
+        ],
+        1,
+        4,
+        5,
+        7,
+        10,
+    ),
 )
 def test_kernel_lowers_for_cuda(tokens, heads, kv_heads, head_dim, page_size, view, dtype, kv_dtype):
     """Lowering checks the limit on shared memory too."""

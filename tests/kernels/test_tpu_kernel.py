@@ -97,6 +97,7 @@ def test_kernel_is_dense_attention_across_its_own_boundaries(spans, changes, cap
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_layers_with_heads_split_over_devices_read_the_last_cell_of_a_131072_token_table(capsys):
     """The interpreter raises on a read out of bounds."""
     mesh, by_head = Mesh(jax.devices()[:2], ("heads",)), P(None, "heads")

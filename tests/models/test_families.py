@@ -11,6 +11,7 @@ from jaxserve.core.outputs import join
 from scripts.bench.server import Server
 from tests import families, tiny
 from tests.families import PROMPTS
+from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,8 @@ def interrupt(client, expected, salt):
     assert_matches(urgent.result()[0].token_ids, urgent.result()[0].logprobs, expected[1])
 
 
-@pytest.mark.parametrize("family", families.CONFIGS)
+# In CI, tests/scale holds the other three against transformers.
+@pytest.mark.parametrize("family", in_ci(families.CONFIGS, 1, 2, 3, 4, 5))
 def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(family):
     swaps = family in ("gemma3", "qwen3_5_moe")
     flags = tiny.flags(OPTIONS | {"tensor_parallel_size": 2, "preemption": "swap" if swaps else "recompute"})

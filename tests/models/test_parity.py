@@ -12,6 +12,7 @@ from jaxserve.core.model_spec import Rope
 from jaxserve.models.rope import rotate, turns
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
+from tests.marks import in_ci
 
 
 def assert_matches(folder, variant, tolerance=2e-3, **options):
@@ -29,9 +30,7 @@ def test_logprobs_match_transformers(tmp_path, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("variant", "split"), [pytest.param("biases", 2, marks=pytest.mark.thorough), ("biases", 4), ("gpt2", 4)]
-)
+@pytest.mark.parametrize(("variant", "split"), in_ci([("biases", 2), ("biases", 4), ("gpt2", 4)], 1, 2))
 def test_tensor_parallelism_changes_nothing_even_with_fewer_kv_heads_than_devices(tmp_path, variant, split):
     folder = tiny.write_variant(tmp_path, variant)
     assert assert_matches(folder, variant, tensor_parallel_size=split) == assert_matches(folder, variant)

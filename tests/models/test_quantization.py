@@ -24,6 +24,7 @@ from jaxserve.runtime.caches import one_page
 from jaxserve.sim.model_size import size_from_config
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny
+from tests.marks import in_ci
 
 FP8 = jnp.float8_e4m3fn
 ERRORS = {"int8": 0.012, "w8a8": 0.016, "fp8": 0.05}  # of a product; rounding normal values gives about two thirds
@@ -84,11 +85,19 @@ def test_pool_holds_19_tenths_of_the_tokens_even_with_heads_of_64(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options", "most"),
-    [
-        ("gemma3", {"quantization": "int8", "kv_cache_dtype": "int8", "num_pages": 40, "tensor_parallel_size": 2}, 0.1),
-        ("qwen2", {"quantization": "w8a8", "tensor_parallel_size": 2}, 0.1),
-        ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.3),
-    ],
+    in_ci(
+        [
+            (
+                "gemma3",
+                {"quantization": "int8", "kv_cache_dtype": "int8", "num_pages": 40, "tensor_parallel_size": 2},
+                0.1,
+            ),
+            ("qwen2", {"quantization": "w8a8", "tensor_parallel_size": 2}, 0.1),
+            ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.3),
+        ],
+        0,
+        2,
+    ),
 )
 def test_logprobs_move_a_little_and_not_with_a_swap(family, options, most):
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "page_size": 4, "num_pages": 24, "dtype": "float32"}

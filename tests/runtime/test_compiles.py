@@ -22,6 +22,7 @@ from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
+from tests.marks import in_ci
 from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
 
 pytestmark = pytest.mark.slow
@@ -172,7 +173,7 @@ def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
         assert len(re.findall(rf"dot_general.*\(tensor<\S+x{operand}>, tensor<\S+x{operand}>\)", text)) == 4
 
 
-@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("split", in_ci([1, 2], 1))
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
     programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 32)  # as on a GPU

@@ -11,6 +11,7 @@ from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models import layers
 from tests import families, tiny
+from tests.marks import in_ci
 from tests.runtime.test_engine import ask, preempted
 
 CONFIG = tiny.LLAMA | {"hidden_size": 256, "num_attention_heads": 4}
@@ -42,7 +43,7 @@ def round_differently(monkeypatch, factor):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", in_ci(["float32", "bfloat16"], 0))
 def test_bits_survive_neighbours_other_chunks_a_prefix_hit_and_a_preemption(model, dtype):
     with LLM(model, **OPTIONS | {"dtype": dtype}, batch_invariant=True) as llm:
         assert len(distinct_results(llm)) == 1

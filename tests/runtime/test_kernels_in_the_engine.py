@@ -51,6 +51,7 @@ def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
 
 
 @pytest.mark.parametrize("attention", KERNELS)
+@pytest.mark.thorough
 def test_recurrent_layers_and_an_8_bit_pool_give_the_logprobs_of_the_xla_path(tmp_path, attention):
     linear = {
         "linear_num_key_heads": 1,

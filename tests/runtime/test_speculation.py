@@ -11,6 +11,7 @@ from jaxserve.core.outputs import collect
 from jaxserve.runtime.compile_cache import compilations
 from jaxserve.scheduler import drafts
 from tests import families, tiny
+from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -133,13 +134,14 @@ def test_a_step_mixes_a_prompt_chunk_with_drafts(drafted, eager):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [
-        ("qwen3_5_moe", {"tensor_parallel_size": 2, "preemption": "swap", "num_pages": 24}),
-        ("gemma3", {"num_pages": 96}),
-        pytest.param(
-            "mistral3", {"batching": "static", "async_scheduling": False, "num_pages": 96}, marks=pytest.mark.thorough
-        ),
-    ],
+    in_ci(
+        [
+            ("qwen3_5_moe", {"tensor_parallel_size": 2, "preemption": "swap", "num_pages": 24}),
+            ("gemma3", {"num_pages": 96}),
+            ("mistral3", {"batching": "static", "async_scheduling": False, "num_pages": 96}),
+        ],
+        0,
+    ),
 )
 def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, options, eager, monkeypatch, tiny_llama):
     """The draft model runs, and then its drafts are replaced by the expected tokens, with every fifth one wrong."""
@@ -169,6 +171,7 @@ def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, op
     assert watched.engine.scheduler.stats().preemptions or "preemption" not in options
 
 
+@pytest.mark.thorough
 def test_a_mixture_of_experts_that_drafts_for_itself_is_never_wrong(eager):
     itself = Watched(folder := families.FOLDER / "mixtral", speculative=str(folder), max_num_seqs=1)
     itself.ask([PROMPTS[1]], GREEDY)
@@ -190,3 +193,6 @@ def test_a_draft_model_that_cannot_work_is_refused_at_start(tiny_llama, tmp_path
     ):
         with pytest.raises(InvalidArgument, match=cause):
             LLM(tiny_llama, speculative=str(draft))
+    one_head = tiny.write_model(tmp_path / "one", tiny.LLAMA | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    with pytest.raises(InvalidArgument, match="cannot be split over the target's 2 devices"):
+        LLM(tiny_llama, speculative=str(one_head), tensor_parallel_size=2)

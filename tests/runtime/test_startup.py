@@ -21,6 +21,7 @@ from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, TOY
 from tests import tiny
+from tests.marks import in_ci
 
 GIB = 2**30
 DEVICES = {
@@ -65,7 +66,7 @@ def test_a_kernel_that_was_asked_for_is_never_replaced(asked, device, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", ["tpu-interpret", "gpu-interpret"])
+@pytest.mark.parametrize("attention", in_ci(["tpu-interpret", "gpu-interpret"], 0))
 def test_start_check_passes_a_sound_kernel(attention, caplog):
     with caplog.at_level("INFO", "jaxserve"):
         check_kernel(blueprint(TOY, attention), 64)

@@ -91,6 +91,7 @@ def bench(tiny_llama, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_engine_uses_the_sizes_that_the_command_saves(bench, tiny_llama, monkeypatch, capsys):
     run, path = bench
     monkeypatch.setattr("jaxserve.tuning.search.GAIN", 0)  # so that the one size wins, however the timings fall

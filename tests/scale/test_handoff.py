@@ -12,7 +12,7 @@ from jaxserve.rpc.connection import Connection
 from jaxserve.v1 import handoff_pb2 as pb
 from jaxserve.v1.handoff_pb2_grpc import HandoffServiceStub
 from tests import families, scripted, tiny
-from tests.scale.groups import KEY, split_servers
+from tests.scale.groups import KEY, prefill_flags, split_servers
 from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, metric, scripted_server
 
@@ -80,6 +80,21 @@ def test_prompts_are_shared_among_prefill_servers_and_losing_them_fails_no_reque
         eventually(
             lambda: not metric(other, "jaxserve_pages", state="host") + metric(other, "jaxserve_requests_waiting")
         )
+
+
+def test_two_decode_servers_share_a_prefill_server_and_its_prefix_cache(tiny_llama):
+    with (
+        scripted_pair(tiny_llama) as (decode, prefill),
+        scripted_server(tiny_llama, *prefill_flags(prefill)) as second,
+        Client(decode.address) as one,
+        Client(second.address) as other,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        list(threads.map(ask, [one, other] * 4, range(8)))
+        assert metric(prefill, "jaxserve_cached_prompt_tokens_total") == 0
+        ask(other, 0)
+        assert [outcomes(decode), outcomes(second)] == [{"done": 4}, {"done": 5}]
+        assert metric(prefill, "jaxserve_cached_prompt_tokens_total") > 0
 
 
 def test_a_prompt_that_kills_a_prefill_engine_is_sent_to_no_other_and_a_cancel_frees_both_ends(tiny_llama):

@@ -135,6 +135,7 @@ def test_mistake_that_only_the_engine_can_see_is_still_a_usage_error(tiny_llama)
     assert "use one of 1, 2, 4, 8" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.thorough
 def test_in_a_silent_minute_pings_every_10_seconds_survive_and_a_mute_client_is_pinged(tiny_llama):
     pings = {"keepalive_time_ms": 10_000, "keepalive_permit_without_calls": 1, "http2.max_pings_without_data": 0}
     options = [(f"grpc.{name}", value) for name, value in (pings | {"use_local_subchannel_pool": 1}).items()]

@@ -10,12 +10,13 @@ import pytest
 from jaxserve import Client, SamplingParams
 from scripts.bench.server import Server
 from tests import tiny
+from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
 
 CASES = json.loads((Path(__file__).parent.parent / "data/greedy.json").read_text())["cases"]
 MODELS = sorted({case["model"] for case in CASES})
-OVERLAPS = "--async-scheduling", "--no-async-scheduling"
+SETUPS = list(product(MODELS, ["--async-scheduling", "--no-async-scheduling"]))
 PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, skip_special_tokens=False, logprobs=0)
 
 
@@ -23,10 +24,6 @@ PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, skip_spec
 def compiled_as_for_users(monkeypatch):
     for name in "JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS":
         monkeypatch.delenv(name, raising=False)
-
-
-def setups(usual):
-    return [pytest.param(*one, marks=() if one == usual else pytest.mark.thorough) for one in product(MODELS, OVERLAPS)]
 
 
 def cases_of(model):
@@ -42,7 +39,7 @@ def check(client, cases, salt):
     return outputs
 
 
-@pytest.mark.parametrize(("model", "overlap"), setups(usual=(MODELS[0], OVERLAPS[0])))
+@pytest.mark.parametrize(("model", "overlap"), in_ci(SETUPS, 0))
 def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
     cases = cases_of(model)
     options = {"dtype": "float32", "max_num_seqs": len(cases), "num_pages": 256}
@@ -63,7 +60,7 @@ def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
             assert output.text == case["text"].partition("<|im_end|>")[0]
 
 
-@pytest.mark.parametrize(("model", "overlap"), setups(usual=(MODELS[1], OVERLAPS[1])))
+@pytest.mark.parametrize(("model", "overlap"), in_ci(SETUPS))
 def test_with_an_odd_budget_and_under_preemption(model, overlap):
     cases = sorted(cases_of(model), key=lambda case: -len(case["prompt_token_ids"]))
     # The longest prompt and any other fit the pool together, but not with their outputs.

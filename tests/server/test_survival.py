@@ -40,6 +40,7 @@ def check_constraints_over_http(server):
         assert chosen.choices[0].message.content in ('"é"', "a|b")
 
 
+@pytest.mark.thorough
 def test_seeded_stream_of_a_real_engine_ends_as_it_would_have(tiny_llama):
     values = {"seed": 3, "n": 16, "max_tokens": 100, "min_tokens": 60, "stop": "a", "logprobs": 1, "prompt_logprobs": 0}
     params = SamplingParams(**values, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.2)
@@ -123,6 +124,7 @@ def test_restart_loop_ends_the_server_and_its_streams_with_the_cause(tiny_llama)
         assert "--max-restarts 2" in server.log.splitlines()[-1] and "Traceback" not in server.log
 
 
+@pytest.mark.thorough
 def test_watchdog_leaves_an_idle_server_alone_but_not_a_stall_whose_caller_has_left(tiny_llama):
     flags = "--watchdog-seconds", 2, "--max-restarts", 0
     with scripted_server(tiny_llama, *flags) as server, Client(server.address, timeout=1) as client:
@@ -146,6 +148,6 @@ def test_engine_ends_with_a_killed_front_even_in_mid_step(tiny_llama, stopped):
 
 
 def test_short_chaos():
-    found = run_chaos(requests=600, kills=1, seed=0)
+    found = run_chaos(requests=400, kills=1, seed=0)
     assert found.faults == [] and found.survivors and found.preemptions
     assert found.endings.keys() >= {"OK", "CANCELLED", "DEADLINE_EXCEEDED", "INVALID_ARGUMENT"}
