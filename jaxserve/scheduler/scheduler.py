@@ -235,7 +235,7 @@ class Scheduler:
         lease, start, want = demand
         spec = lease.request.spec
         lease.drafted = ahead  # for the next plan, which may try them
-        end = (start + count + padding + drafts + ahead - 1) // self.shapes.page_size + 1
+        end = (start + count + max(padding, drafts + ahead) - 1) // self.shapes.page_size + 1
         pages = lease.list_pages(end) if end > lease.listed else ()
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
         return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, ahead)

@@ -59,3 +59,12 @@ def test_a_paced_step_with_prompts_has_no_drafts():
     world.submit([0] * 20, 5)
     world.drain()
     assert tried(world) and not any(plan.work.drafts for plan in world.plans if any(row.count > 1 for row in plan.rows))
+
+
+@pytest.mark.parametrize("batching", ["static", "dynamic"])
+def test_drafts_reuse_the_cells_of_a_prompt_s_padding(batching):
+    world = World(**SIZES | {"page_size": 16}, policy={"batching": batching})
+    world.submit([1] * 16, 10)
+    world.submit([2] * 4, 10)
+    world.drain()
+    assert any(row.padding and row.ahead for plan in world.plans for row in plan.rows)

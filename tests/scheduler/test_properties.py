@@ -143,5 +143,5 @@ PLANTED += GivesBackAWindowOnThePlan, HitsWithNoCheckpoint, TakesDraftsInFlightF
 
 @pytest.mark.parametrize("planted", PLANTED)
 def test_a_planted_bug_is_caught(planted):
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, IndexError)):  # the second, from a row that has no page
         exercise(planted, 300, phases=[Phase.generate])
