@@ -74,7 +74,7 @@ class _Probe:
         """Compares about `wanted` tokens, in steps of a decode and as many chunks as fit. Each row keeps its slot."""
         stride = max(bucket - 1, 1)
         # Late tokens have the longest sums, but a recurrent state must be built from the first.
-        first = 0 if self._shapes.recurrent else max(self._length - max(wanted, stride), 0)
+        first = 0 if self._shapes.recurrent else max(self._length - max(wanted, bucket), 0)
         chunks = min((bucket - 1) // min(stride, self._length), self._shapes.rows - 1)
         for turn, start in enumerate(range(first, min(first + wanted, self._length), stride)):
             spans = [(first + turn, 1)] + [(start, min(stride, self._length - start))] * chunks

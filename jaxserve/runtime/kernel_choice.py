@@ -74,7 +74,7 @@ def choose_delta_kernel(asked: str, attention: str, spec: ModelSpec, dtype: DTyp
     if reason is None:
         return attention
     if asked != "auto":
-        raise InvalidArgument(f"in recurrent layers, --attention {asked} {reason}; use --attention xla")
+        raise InvalidArgument(f"in recurrent layers, --attention {asked} {reason}; use --attention auto")
     logger.warning("Using the slower XLA recurrent layers, because the %s kernel %s", attention, reason)
     return "xla"
 

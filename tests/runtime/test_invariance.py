@@ -10,6 +10,7 @@ from jaxserve import LLM, Error, SamplingParams
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.models import layers
+from jaxserve.runtime import invariance
 from tests import families, tiny
 from tests.marks import in_ci
 from tests.runtime.test_engine import ask, preempted
@@ -81,7 +82,9 @@ def test_bucket_that_rounds_differently_is_not_used(tmp_path, monkeypatch, caplo
 
 
 @pytest.mark.slow
-def test_device_on_which_a_token_s_place_matters_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("values", [invariance.VALUES, 1024])  # a large model needs fewer tokens than a step holds
+def test_device_on_which_a_token_s_place_matters_is_refused(tmp_path, monkeypatch, values):
+    monkeypatch.setattr(invariance, "VALUES", values)
     round_differently(monkeypatch, lambda x: 1 + 2**-22 * (jnp.arange(len(x))[:, None] == len(x) - 1))
     with pytest.raises(Error, match="--batch-invariant cannot hold here"):
         LLM(tiny.write_model(tmp_path, CONFIG | {"intermediate_size": 24}), **tiny.OPTIONS, batch_invariant=True)
