@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def given_hosts(options: Options) -> Hosts | None:
 
 
 def check_cluster(options: Options) -> None:
-    count, role = options.num_hosts or 1, options.role
+    count = options.num_hosts or 1
     given = [value is not None for value in (options.coordinator, options.num_hosts, options.host_index)]
     mistakes = {
         "--coordinator, --num-hosts and --host-index go together; give all three": any(given)
@@ -45,6 +46,14 @@ def check_cluster(options: Options) -> None:
         f"--host-index counts from 0, so it must be below --num-hosts {count}": (options.host_index or 0) >= count,
         "--data-parallel-size works on one host; put several groups of hosts behind a proxy": count > 1
         and options.data_parallel_size > 1,
+    }
+    _refuse(mistakes, "--coordinator", [options.coordinator])
+    check_role(options)
+
+
+def check_role(options: Options) -> None:
+    role = options.role
+    mistakes = {
         "--role decode needs at least one --prefill-server HOST:PORT": role == "decode" and not options.prefill_server,
         "--prefill-server and --prefill-tls-ca are for --role decode": role != "decode"
         and (options.prefill_server or options.prefill_tls_ca),
@@ -53,13 +62,16 @@ def check_cluster(options: Options) -> None:
         f"--role {role} needs --swap-space above 0, since handoffs wait there": role != "both"
         and not options.swap_space,
     }
+    _refuse(mistakes, "--prefill-server", options.prefill_server)
+
+
+def _refuse(mistakes: Mapping[str, object], flag: str, addresses: Sequence[str | None]) -> None:
     for message, made in mistakes.items():
         if made:
             raise InvalidArgument(message)
-    for flag, addresses in ("--coordinator", [options.coordinator]), ("--prefill-server", options.prefill_server):
-        for address in addresses:
-            if address is not None and not _is_address(address):
-                raise InvalidArgument(f"{flag} must be HOST:PORT, not {brief(address, 60)!r}")
+    for address in addresses:
+        if address is not None and not _is_address(address):
+            raise InvalidArgument(f"{flag} must be HOST:PORT, not {brief(address, 60)!r}")
 
 
 def _is_address(text: str) -> bool:

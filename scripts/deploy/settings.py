@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from jaxserve.cli.parser import build_parser, given_model_options
-from jaxserve.core.cluster import check_cluster
+from jaxserve.core.cluster import check_role
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import read_text, user_path
 from jaxserve.core.options import Options, flag
@@ -67,7 +67,11 @@ class Changes:
         base = old.options
         if self._alone.model not in ("", base.model):  # these belong to the last model
             base = replace(base, revision=None, tokenizer=None, chat_template=None)
+        if load_options(self._flags, serving=True, base=base).role != base.role:
+            base = replace(base, prefill_server=(), prefill_tls_ca=None)
         options = load_options(self._flags, serving=True, base=base)
+        if options.role == "both":  # a key that happens to be exported stays here
+            options = replace(options, handoff_key=())
         if self._internal is not None:
             options = replace(options, host=EVERY_INTERFACE if self._internal else LOOPBACK)
         values = asdict(options) | {name: name for name in self._files}
@@ -89,7 +93,9 @@ def check_complete(settings: Settings) -> None:
     tls = {name for name in settings.files if name.startswith("tls_")}
     if tls and (missing := {"tls_cert", "tls_key"} - tls):
         raise InvalidArgument(f"TLS needs {flag(min(missing))} too")
-    check_cluster(options)
+    check_role(options)
+    if options.role == "prefill" and not settings.internal:
+        raise InvalidArgument("--role prefill needs --internal, or no decode server can reach it")
 
 
 def _plain(value: Any) -> Any:

@@ -121,6 +121,10 @@ def test_a_decode_server_is_sent_its_handoff_key_and_its_prefill_servers_authori
     assert "a handoff key" in output and "sesame" not in output
     assert (sent(world)["handoff_key"], sent(world, "prefill_tls_ca")) == (["sesame"], "authority")
 
+    assert "needs --internal" in run("deploy demo --role prefill", status=2)
+    run("deploy demo --role both", JAXSERVE_HANDOFF_KEY="sesame")
+    assert sent(world).keys() == {"model"}
+
 
 @slow
 def test_a_deploy_keeps_what_it_does_not_name(world, run, monkeypatch):
