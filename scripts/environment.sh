@@ -68,8 +68,8 @@ set_up() (
     uv=$(find_uv) || return
     cd "$ROOT" || return
     say "installing into $folder"
-    if [ ! -x "$folder/bin/python" ] && ! "$uv" venv --quiet --allow-existing --python 3.12 "$folder" &&
-        ! (cd / && "$uv" venv --quiet --allow-existing --python '>=3.12' "$folder"); then
+    if [ ! -x "$folder/bin/python" ] && ! "$uv" venv --quiet --seed --allow-existing --python 3.12 "$folder" &&
+        ! (cd / && "$uv" venv --quiet --seed --allow-existing --python '>=3.12' "$folder"); then
         say "found no Python 3.12 or later, and could not download one; install it and run this again"
         return 1
     fi

@@ -61,7 +61,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_every_command_has_flags_and_files_that_exist(monkeypatch):
     monkeypatch.setenv("JAXSERVE_HANDOFF_KEY", "key")
-    lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in commands(block)]
+    lines = [shlex.split(line.removesuffix("&"), comments=True) for block in blocks("sh") for line in commands(block)]
     for words in lines:
         if words[0] == "jaxserve" and (arguments := build_parser().parse_args(words[1:])).command == "serve":
             check_cluster(load_options(given_model_options(arguments), serving=True))

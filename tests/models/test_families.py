@@ -36,8 +36,11 @@ def interrupt(client, expected, salt):
     assert_matches(urgent.result()[0].token_ids, urgent.result()[0].logprobs, expected[1])
 
 
-# In CI, tests/scale holds the other three against transformers.
-@pytest.mark.parametrize("family", in_ci(families.CONFIGS, 1, 2, 3, 4, 5))
+IN_SCALE_TESTS = "qwen2", "qwen3_5", "qwen3_5_moe"  # which hold them against transformers in CI
+OTHERS = [place for place, family in enumerate(families.CONFIGS) if family not in IN_SCALE_TESTS]
+
+
+@pytest.mark.parametrize("family", in_ci(families.CONFIGS, *OTHERS))
 def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(family):
     swaps = family in ("gemma3", "qwen3_5_moe")
     flags = tiny.flags(OPTIONS | {"tensor_parallel_size": 2, "preemption": "swap" if swaps else "recompute"})
