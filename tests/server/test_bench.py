@@ -1,4 +1,4 @@
-"""`jaxserve bench`, `WatchSteps` and the batch's delay, against a server with a scripted engine."""
+"""`jaxserve bench`, `WatchSteps` and the batch's delay, mostly against a server with a scripted engine."""
 
 import asyncio
 import json
@@ -15,7 +15,9 @@ from jaxserve.core.steps import Step, Work
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.server.helpers import eventually, scripted_server
+from scripts.bench.server import Server
+from tests import tiny
+from tests.server.helpers import eventually, metric, scripted_server
 from tests.sim.helpers import command
 
 
@@ -44,6 +46,15 @@ def test_a_run_counts_every_token_and_records_every_step(tmp_path, server, capsy
     assert all(step["end"] >= step["seconds"] > 0 for step in run["steps"])
     assert all(request["late_ms"] >= 0 for request in run["requests"])
     assert "Measured: " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_run_and_the_metrics_count_the_drafts_that_spared_a_step(tmp_path, tiny_llama):
+    with Server(tiny_llama, *tiny.flags(tiny.OPTIONS), "--speculative", "ngram", "--no-async-scheduling") as server:
+        (run,) = bench(tmp_path, server, "--num-prompts 4 --max-concurrency 1 --input-len 4 --output-len 56")
+        tried, accepted = (metric(server, f"jaxserve_{kind}_tokens_total") for kind in ("draft", "accepted_draft"))
+    assert 0 < accepted == 4 * 56 - len(run["steps"]) < tried
+    assert (run["draft_tokens"], run["draft_acceptance"]) == (tried, accepted / tried)
 
 
 def test_no_request_is_sent_before_it_is_due_and_a_closed_loop_holds_its_limit(tmp_path, server):
