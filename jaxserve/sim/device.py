@@ -1,10 +1,20 @@
 """The `Executor` that computes nothing, and only moves a clock."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 
+from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Place, Plan, Result, Row
 from jaxserve.sim.roofline import Cost
+
+# Results share their lists, since a long run has millions of rows and nobody changes a result.
+_NO_LOGPROBS: list[Logprob] = []
+
+
+@cache
+def _zeros(count: int) -> list[int]:
+    return [0] * count
 
 
 class VirtualDevice:
@@ -47,7 +57,7 @@ class VirtualDevice:
     def _result(self, row: Row) -> Result:
         accepted = [*self._drafts[row.slot][: row.drafts], 1].index(1) if row.drafts else 0
         cursor = self._cursors[row.slot] = self._cursors[row.slot] + row.count + accepted
-        if not row.ahead:
-            return Result(cursor, [0] * (row.samples + accepted), [], [], True)
-        drafts = self._drafts[row.slot] = [int(self._random.random() >= self._acceptance) for _ in range(row.ahead)]
-        return Result(cursor, [0] * (1 + accepted), [], [], True, drafts)
+        drafts: Sequence[int] = ()
+        if row.ahead:
+            drafts = self._drafts[row.slot] = [int(self._random.random() >= self._acceptance) for _ in range(row.ahead)]
+        return Result(cursor, _zeros(row.samples + accepted), _NO_LOGPROBS, _NO_LOGPROBS, True, drafts)

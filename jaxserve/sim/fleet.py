@@ -77,7 +77,7 @@ class Fleet:
 
     def step(self, node: Node) -> Report:
         report = node.step()
-        node.load -= sum(event.ending is not None for event in report.events)
+        node.load -= len([event for event in report.events if event.ending])
         for mail in report.mail:
             spec, decode, pieces = self._handoffs[mail.parcel]
             if isinstance(mail, Piece):
