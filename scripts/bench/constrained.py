@@ -72,10 +72,12 @@ def rate(client: Client, constrained: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--schemas", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments, options = parser.parse_known_args()
     with Server(*options) as server, Client(server.address) as client:
         sound = validate(client, arguments.schemas)
-        free, half = zip(*([rate(client, 0), rate(client, STREAMS // 2)] for _ in range(3)), strict=True)
+        rounds = [(rate(client, 0), rate(client, STREAMS // 2)) for _ in range(arguments.rounds)]
+    free, half = zip(*rounds, strict=True)
     print("Tokens a second with none constrained:", *(f"{one:.1f}" for one in free))
     print("With half:", *(f"{one:.1f}" for one in half))
     print(f"Best against best: {(kept := max(half) / max(free)):.1%}, for a target of {TARGET:.0%}")
