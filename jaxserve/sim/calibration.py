@@ -35,11 +35,12 @@ class _File(msgspec.Struct):
 class Calibration:
     server: MeasuredRun
     fitted: StepModel
+    scale: float  # the fit leans to the quicker of steps that vary, and a run takes as long as their mean
     sizes: set[tuple[int, int]]  # of which it had a few steps at least
     swapped: bool  # whether the cost of copying pages was seen
 
     def seconds(self, work: Work) -> float:
-        return self.fitted.seconds(work)
+        return self.scale * self.fitted.seconds(work)
 
     @property
     def compute_batch(self) -> int:
@@ -78,4 +79,6 @@ def read_calibration(name: str) -> Calibration:
     if len(steps) < LEAST_STEPS:
         raise InvalidArgument(f"{name} has {len(steps)} steps, and calibration needs {LEAST_STEPS}; run a longer load")
     sizes = {size for size, count in Counter(_size(work) for work, _ in steps).items() if count >= FEW_STEPS}
-    return Calibration(runs[0], StepModel(steps), sizes, swapped=any(work.pages_in for work, _ in steps))
+    fitted = StepModel(steps)
+    scale = sum(seconds for _, seconds in steps) / sum(fitted.seconds(work) for work, _ in steps)
+    return Calibration(runs[0], fitted, scale, sizes, swapped=any(work.pages_in for work, _ in steps))

@@ -52,7 +52,8 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
             timing.output_tokens += len(event.tokens)
             if event.ending:
                 timing.cached_tokens = event.cached_tokens
-                heapq.heappush(places, now)
+                # However quick a client is, the next step is planned before its next request arrives.
+                heapq.heappush(places, math.nextafter(now, math.inf))
     options = options_in_force(subject.options, subject.shapes, subject.options.dtype)
     warnings = subject.cost.doubts(steps)
     if max(step.waiting for step in steps) > (limit := subject.options.max_waiting):

@@ -4,13 +4,16 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from jaxserve.cli import main
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_model import StepModel
+from jaxserve.core.steps import Step
 from jaxserve.front.model import any_config
+from jaxserve.sim.calibration import MeasuredRun, read_calibration
 from jaxserve.sim.chips import CHIPS
 from jaxserve.sim.model_size import size_from_config
 from scripts.bench.configs import LLAMA_8B, write_config
@@ -68,6 +71,12 @@ def test_it_imports_no_jax_and_says_that_it_is_a_model(tmp_path):
 def test_a_closed_loop_keeps_so_many_requests_open_and_times_each_from_its_start(tmp_path):
     (run,) = simulate(tmp_path, "--num-prompts 12 --max-concurrency 3 --input-len 4 --output-len 20")
     assert run["mean_batch"] == 3 and run["duration"] * 1000 == pytest.approx(4 * run["max_e2el_ms"], rel=0.001)
+
+
+@pytest.mark.parametrize(("flags", "steps"), [("--async-scheduling", 3), ("--no-async-scheduling", 2)])
+def test_a_closed_loops_next_request_misses_the_steps_that_are_planned_by_then(tmp_path, flags, steps):
+    (run,) = simulate(tmp_path, f"--num-prompts 3 --max-concurrency 2 --input-len 4 --output-len cycle:40,5 {flags}")
+    assert run["max_ttft_ms"] == pytest.approx(steps * run["median_itl_ms"], rel=0.01)
 
 
 def test_shared_prefixes_are_found_in_the_cache(tmp_path):
@@ -130,6 +139,17 @@ def test_a_fit_recovers_the_terms_and_shrugs_off_a_pause():
     model = StepModel([(work, seconds(work)) for work in works] + [(works[0], 5.0)])
     for work in shapes.work([], [(700, 16)]), shapes.work([], [(3000, 64)]), works[0]:
         assert model.seconds(work) == pytest.approx(seconds(work), rel=0.01)
+
+
+def test_calibration_gives_the_mean_of_steps_whose_times_vary(tmp_path):
+    work = Shapes(context=4096, slots=8, budget=64, page_size=16, pages=256).work([5])
+    rest = {"end": 0, "padding": 0, "slots": "", "victims": [], "waiting": 0, "pages_used": 0}
+    steps = [Step(seconds=seconds, work=work, **rest) for seconds in (0.01, 0.03) * 10]
+    sizes = dict.fromkeys(("max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"), "16")
+    (path := tmp_path / "run.json").write_bytes(
+        msgspec.json.encode({"runs": [MeasuredRun("", "", 1, 1, sizes, steps)]})
+    )
+    assert read_calibration(str(path)).seconds(work) == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize(
