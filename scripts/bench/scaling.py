@@ -1,4 +1,4 @@
-"""What routing by prefix and separate prefill servers buy. Prints Markdown, in about 8 minutes on 2 cores."""
+"""What routing by prefix and separate prefill servers buy. Prints Markdown, in about 5 minutes on 2 cores."""
 
 import asyncio
 import random
