@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 
 from jaxserve.core.layout import Layout, lay_out
 from jaxserve.core.model_spec import ModelSpec, Scheme
-from jaxserve.models.matmul import Method
 from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
+from pallas_kernels.matmul import Method
 from pallas_kernels.paged_attention import Sizes, paged_attention
 
 
@@ -33,6 +33,7 @@ class Blueprint:
     quantization: Scheme = "none"
     kv_dtype: DTypeLike | None = None  # where it is not `dtype`
     delta_kernel: str = "xla"  # of the recurrent layers
+    experts_kernel: str = "xla"  # of the grouped matmul
     drafts: int = 0  # the most in a row
     borrowed_table: int | None = None  # of a draft model
     whole_experts: bool = False  # whether a device has some of the experts, and not a slice of each

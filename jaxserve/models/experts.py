@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.grouped import Grouped, grouped_matmul
 from jaxserve.models.layers import Linear, Mlp, activate
-from jaxserve.models.matmul import STORED, peaks_of
 from jaxserve.models.sharding import TENSOR, partition
+from pallas_kernels.matmul import STORED, peaks_of
 
 
 class Matrices(nnx.Module):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.models.matmul import Method, matmul
+from pallas_kernels.matmul import Method, matmul
 from pallas_kernels.paged_attention.layout import expand
 
 type Grouped = tuple[Array, Array | None]  # weights `[groups, inputs, outputs]`, and scales `[groups, outputs]`

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.matmul import STORED, matmul
 from jaxserve.models.sharding import TENSOR
+from pallas_kernels.matmul import STORED, matmul
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxserve.models.matmul import LARGEST
+from pallas_kernels.matmul import LARGEST
 
 PIECE = 2**20  # values that a thread rounds at once
 

@@ -18,7 +18,6 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.core.splits import choose_split, tensor_sizes
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.models.weights import check_weights, list_targets, load_weights, open_source
 from jaxserve.runtime import compile_cache
@@ -32,6 +31,7 @@ from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.stack import Stack
 from jaxserve.runtime.tile_file import saved_sizes
+from pallas_kernels.matmul import STORED
 
 logger = logging.getLogger(__name__)
 

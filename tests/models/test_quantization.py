@@ -16,12 +16,12 @@ from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name, RandomWeights
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.grouped import grouped_matmul
-from jaxserve.models.matmul import STORED, Method, matmul
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.models.weights import list_targets, load_weights, open_source
 from jaxserve.runtime.caches import one_page
 from jaxserve.sim.model_size import size_from_config
+from pallas_kernels.matmul import STORED, Method, matmul
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny
 from tests.marks import in_ci

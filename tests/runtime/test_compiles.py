@@ -14,12 +14,12 @@ from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.matmul import STORED
 from jaxserve.models.sharding import make_mesh
 from jaxserve.planning.slices import USABLE_GIB
 from jaxserve.runtime.blocks import cut_blocks
 from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
+from pallas_kernels.matmul import STORED
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
 from tests.marks import in_ci

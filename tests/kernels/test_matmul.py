@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.models.matmul import Method, matmul
+from pallas_kernels.matmul import Method, matmul
 
 
 @pytest.mark.parametrize(("tokens", "inputs"), [(1, 7), (1, 97), (1, 576), (1, 2310), (3, 576)])

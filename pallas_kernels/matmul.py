@@ -6,8 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxserve.core.model_spec import Scheme
-
 FEW_TOKENS = 32
 LANES = 16  # float32 values in the widest vector
 MOST_SLICES = 128  # of `_by_lanes`, which bounds its time to compile
@@ -18,7 +16,7 @@ LARGEST = {jnp.dtype(jnp.int8): 127.0, jnp.dtype(jnp.float8_e4m3fn): 448.0}
 class Method(NamedTuple):
     on_cpu: bool
     invariant: bool = False  # then a CPU has one form for any number of tokens, since each form sums in its own order
-    scheme: Scheme = "none"
+    scheme: str = "none"  # or a key of STORED
 
 
 def matmul(
