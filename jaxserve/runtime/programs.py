@@ -21,6 +21,7 @@ from jaxserve.runtime import drafting, program_cache, sampling, step
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.blocks import block_size, cut_blocks
 from jaxserve.runtime.caches import cache_kinds, describe_caches
+from jaxserve.runtime.layers import run_layers
 from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
@@ -110,11 +111,11 @@ class Programs:
             case "layers":
                 block = next(block for block in self.blocks if block.variant == key.variant)
                 layers = [self._model.layers[layer] for layer in block.layers]
-                run_layers = partial(step.run_layers, places=block.places, tokens=key.bucket)
+                run_block = partial(run_layers, places=block.places, tokens=key.bucket)
                 caches = [self.caches[cache] for cache in block.caches]
                 arguments = caches, hidden, rows, [self.slots.page_tables[table] for table in block.tables]
                 outputs = shardings(caches), self._everywhere
-                return self._trace_with(layers, run_layers, *arguments, donate=(1, 2), outputs=outputs)
+                return self._trace_with(layers, run_block, *arguments, donate=(1, 2), outputs=outputs)
             case "sample" | "argmax":
                 choose = (
                     partial(sampling.choose, processed=self._processed) if key.name == "sample" else sampling.argmax

@@ -4,7 +4,7 @@ The first two are compiled for each bucket of tokens, and `sample` for each buck
 has the largest bucket's shape, so that the numbers of programs add and do not multiply.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -12,16 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.core.layout import LayerPlace
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.decoder import Cache, Layer, Stem
+from jaxserve.models.decoder import Cache, Stem
 from jaxserve.models.delta import State, accept_drafts
-from jaxserve.models.layers import Tokens
 from jaxserve.runtime.batch import Batch, pages_a_token
 from jaxserve.runtime.sampling import NO_TOKEN, Choice, Picks, describe
 from jaxserve.runtime.slots import Slots
-from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 
 
@@ -83,29 +80,6 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
 
     by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
     return slots, Placed(*by_row, padded(slot), padded(position)), padded(hidden)
-
-
-def run_layers(
-    layers: Sequence[Layer],
-    caches: list[Cache],
-    hidden: Array,
-    step: Placed,
-    tables: Sequence[Array],
-    *,
-    places: Sequence[LayerPlace],
-    tokens: int,
-) -> tuple[list[Cache], Array]:
-    blueprint, most, caches = layers[0].blueprint, min(tokens, len(tables[0])), list(caches)
-    spare = -tokens % blueprint.stripes if blueprint.token_axis(tokens) == "chunk" else 0  # for equal shares
-    x, positions = jnp.pad(hidden[:tokens], ((0, spare), (0, 0))), jnp.pad(step.token_position[:tokens], (0, spare))
-    for layer, (cache, table) in zip(layers, places, strict=True):
-        rows = Rows(step.size[:most], step.start[:most], step.slot[:most], tables[table])
-        where = Tokens(rows, step.advance[:most], step.drafts[:most], positions)
-        x, caches[cache] = _run_layer(layer, x, caches[cache], where)
-    return caches, hidden.at[:tokens].set(x[:tokens])
-
-
-_run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use
 
 
 def sample(
