@@ -28,6 +28,8 @@ def paged_attention(
     scale: float | None = None,
     invariant: bool = False,
     sizes: Sizes = (),
+    drafts: int = 0,
+    check_bounds: bool = False,
 ) -> tuple[Array, Array, Pool]:
     """Store the batch's keys and values in the pool, then attend causally over each row's cells.
 
@@ -35,9 +37,13 @@ def paged_attention(
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
         keys, values: `[tokens, kv_heads, head_dim]`.
         pool: As `pool_shapes` describes it. With 8 bits, the batch too attends over what was stored.
-        backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
+        backend: `xla`, `gpu`, `tpu` or `tpu-plain`, or one of the last three with `-interpret` after it. None falls
+            back to another.
         invariant: Give a query the same bits wherever it stands, in a decode or a chunk, among any other rows.
         sizes: Tile sizes from `size_choices`, in place of the backend's own.
+        drafts: The most drafts in a row, so that a row of up to `1 + drafts` tokens is taken as a decode. It changes
+            the speed alone.
+        check_bounds: Have the `tpu` kernel check the bounds of its copies, which is slower. `tpu-plain` always does.
 
     Returns:
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
@@ -53,8 +59,12 @@ def paged_attention(
         pool = write_cells(pool, keys, values, rows, view)
         return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
     kernel, interpret = _kernel(backend)
+    if backend.startswith("tpu-plain"):
+        pool = write_cells(pool, keys, values, rows, view)
+        return *kernel.attend(queries, pool, rows, view, scale, interpret=interpret), pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
     if backend.startswith("tpu"):
+        settings |= {"drafts": drafts, "check_bounds": check_bounds}
         output, log_sum_exp, pool = kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
     else:
         pool = write_cells(pool, keys, values, rows, view)
@@ -100,5 +110,5 @@ def unsupported(
 
 def _kernel(backend: str) -> tuple[ModuleType, bool]:
     """The kernel's module, imported on first use since Pallas is slow to load, and whether to interpret it."""
-    platform = backend.removesuffix("-interpret")
-    return import_module(f"{__name__}.{platform}"), platform != backend
+    form = backend.removesuffix("-interpret")
+    return import_module(f"{__name__}.{form.replace('-', '_')}"), form != backend

@@ -17,6 +17,7 @@ type Ref = Any  # Pallas has no public type for a kernel's references, nor for a
 type Copy = Any
 
 LANES = 128
+CORES = 2  # a v5p device has two; a device with one runs both shares in turn
 
 
 class Sweep(NamedTuple):
@@ -61,8 +62,7 @@ class Pipeline:
     """
 
     sweep: Sweep
-    core: Array
-    tiles: Ref  # `[cores, fields of Tiles, tiles]`
+    tiles: Ref  # `[fields of Tiles, tiles]`; each core takes every other tile, up to its first unused one
     hbm: Operands
     buffers: Operands
     semaphores: Operands
@@ -81,8 +81,8 @@ class Pipeline:
         return self.sweep.pages * self.page_size
 
     def tile(self, number: Array) -> Tiles:
-        _, fields, length = self.tiles.shape
-        return Tiles(*(self.tiles[self.core, field, jnp.minimum(number, length - 1)] for field in range(fields)))
+        fields, length = self.tiles.shape
+        return Tiles(*(self.tiles[field, jnp.minimum(number, length - 1)] for field in range(fields)))
 
     def blocks(self, tile: Tiles) -> tuple[Array, Array]:
         """A tile's range of blocks. It is never empty, so that a tile which sees no cell still has a step."""
@@ -102,12 +102,12 @@ class Pipeline:
         return lax.cond(
             step.block + 1 < self.blocks(step.tile)[1],
             lambda: step._replace(side=1 - step.side, block=step.block + 1),
-            lambda: self.first_step(1 - step.side, step.number + 1),
+            lambda: self.first_step(1 - step.side, step.number + CORES),
         )
 
-    def fill(self) -> tuple[Step, Step]:
+    def fill(self, core: Array) -> tuple[Step, Step]:
         """Start the copies that earlier steps would have started, and return the first two steps."""
-        now = self.first_step(jnp.int32(0), jnp.int32(0))
+        now = self.first_step(jnp.int32(0), core)
         soon = self.after(now)
         self.copy_queries(start, now.number, now.tile)
         self.copy_table(start, now)
@@ -118,9 +118,9 @@ class Pipeline:
 
     def fetch_queries(self, now: Step) -> Ref:
         """Start on the next tile's queries, and return this tile's."""
-        self.copy_queries(start, now.number + 1, self.tile(now.number + 1))
+        self.copy_queries(start, now.number + CORES, self.tile(now.number + CORES))
         self.copy_queries(wait, now.number, now.tile)
-        return self.buffers.queries.at[now.number % 2]
+        return self.buffers.queries.at[now.number // CORES % 2]
 
     def fetch_block(self, now: Step, soon: Step, later: Step) -> Ref:
         """Move each stage of the pipeline on by a step, and return this step's block."""
@@ -133,7 +133,7 @@ class Pipeline:
     def copy_queries(self, act: Callable[[Copy], None], number: Array, tile: Tiles) -> None:
         @pl.when(tile.count > 0)
         def _() -> None:
-            side = number % 2
+            side = number // CORES % 2
             source = self.hbm.queries.at[:, pl.ds(tile.token, tile.count)]
             target = self.buffers.queries.at[side, :, pl.ds(0, tile.count)]
             act(pltpu.make_async_copy(source, target, self.semaphores.queries.at[side]))

@@ -40,6 +40,14 @@ class Patches(NamedTuple):
     token: Array  # index in the batch of the first one's token
 
 
+class Write(NamedTuple):
+    """What a launch stores."""
+
+    fresh: Ref  # from `lay_out`
+    patches: Ref  # `[cores, fields of Patches, patches]`
+    used: Ref  # `[cores]`: how many of each core's patches
+
+
 class Leaf(NamedTuple):
     """The lines or the scales: where they are in HBM, and a batch's buffers with their semaphores."""
 
@@ -75,9 +83,11 @@ def list_patches(rows: Rows, view: View, tokens: int, lines: Array, chosen: Arra
     return jnp.stack(Patches(page, start % page_size, first - start, last - first, token)), per_row.sum()
 
 
-def write(patches: Ref, used: Array, core: Array, fresh: Ref, pool: Ref, stride: int) -> None:
+def store(write: Write, core: Array, pool: Ref, stride: int) -> None:
     """Store a core's patches, and wait until they are in HBM."""
-    lines, pairs = lines_of(pool), list(zip(jax.tree.leaves(pool), jax.tree.leaves(fresh), strict=True))
+    lines = lines_of(pool)
+    used = write.used[core]
+    pairs = list(zip(jax.tree.leaves(pool), jax.tree.leaves(write.fresh), strict=True))
     (_, kv_heads, _, width), size = lines.shape, _patch_cells(lines)
     fitting = BATCH_BYTES // (kv_heads * size * stride * width * lines.dtype.itemsize)
     batch = min(max(fitting, 1), MOST_IN_A_BATCH // len(pairs))
@@ -87,7 +97,7 @@ def write(patches: Ref, used: Array, core: Array, fresh: Ref, pool: Ref, stride:
 
         @pl.loop(0, pl.cdiv(used, batch))
         def _(turn: Array) -> None:
-            own = Batch(patches, core, turn * batch, jnp.minimum(used - turn * batch, batch), stride, *leaves)
+            own = Batch(write.patches, core, turn * batch, jnp.minimum(used - turn * batch, batch), stride, *leaves)
             for stage in own.fetch, own.change, own.finish:
                 pl.loop(0, own.size)(stage)
 

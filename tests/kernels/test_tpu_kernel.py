@@ -201,7 +201,7 @@ def test_kernel_lowers_to_one_mosaic_call_that_writes_the_pool_itself(case):
     for index, leaf in enumerate(jax.tree.leaves(pool), start=2):
         leaf_type = "x".join(map(str, leaf.shape))
         assert set(re.findall(rf"(stablehlo\.\w+).*<{leaf_type}x", text)) == {"stablehlo.custom_call"}
-        assert f"output_tuple_indices = [{index}], operand_index = {index}" in text
+        assert f"output_tuple_indices = [{index}], operand_index = {index + 1}" in text
 
 
 @pytest.mark.slow

@@ -1,0 +1,283 @@
+"""The Mosaic kernel of ragged paged attention, which `tpu.py` and `tpu_plain.py` both launch.
+
+A launch may first store the new keys and values (`tpu_write.py`). It then makes two sweeps: decodes in small tiles, and
+prompt chunks in large ones. A step folds one block of cells into one tile's softmax, a few KV heads at a time. The
+steps of a core form one pipeline, which does not drain between tiles:
+
+                HBM                                                        on chip
+    step n + 2  page table [slots, pages]                             ->   SMEM [2, 1, 128]
+    step n + 1  pool       [pages, kv_heads, page_size, 2 * head_dim] ->   VMEM [2, kv_heads, cells, 2 * head_dim]
+    step n      scores [heads, queries * group, cells], folded into        VMEM [kv_heads, queries * group, width]
+
+    next tile   queries    [kv_heads, tokens, group, width]           ->   VMEM [2, kv_heads, queries, group, width]
+    prior tile  output     [kv_heads, tokens, group, width]           <-   VMEM [kv_heads, queries, group, width]
+                log-sum-exp          [tokens, group, kv_heads]        <-   VMEM [queries, group, kv_heads]
+
+Tokens lie on an untiled axis, so a copy may start at any token and move any number. Only real queries and needed pages
+move; the rest of a buffer is stale or uninitialised. `width` is the head size, but at least 128 lanes: a head of 64
+multiplies whole K-beside-V lines, with zeros in the query over V, and its answer is the upper half of the output.
+
+A block of 8-bit lines is widened in registers, which is exact. The scales of int8 come with their pages, and multiply
+the scores and the weights, which are far fewer than the keys and values.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.paged_attention import tpu_write
+from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.pool import (
+    Pool,
+    Scaled,
+    compute_dtype,
+    key_scale,
+    kv_dtype_of,
+    lines_of,
+    pool_shapes,
+    value_scale,
+)
+from pallas_kernels.paged_attention.tpu_pipeline import CORES, LANES, Operands, Pipeline, Ref, Step, Sweep, start, wait
+
+VMEM_BYTES = 60 << 20  # v5p and TPU7x have the least, 64 MiB
+
+
+def list_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array) -> Array:
+    """`[fields of Tiles, tiles]`, always ending in an unused tile. Positions count from the view's offset."""
+    tiles, _ = cut_tiles(rows, view, tokens, size, chosen)
+    return jnp.pad(jnp.stack(tiles._replace(position=tiles.position - view.offset)), ((0, 0), (0, 1)))
+
+
+def launch(
+    queries: Array,
+    pool: Pool,
+    rows: Rows,
+    view: View,
+    scale: float,
+    sweeps: Sequence[Sweep],
+    tile_lists: Sequence[Array],
+    write: tpu_write.Write | None = None,
+    *,
+    check_bounds: bool,
+    interpret: bool,
+) -> tuple[Array, Array, Pool]:
+    """The results of `paged_attention`, from a tile list for each sweep. Without a `write`, the pool is only read."""
+    tokens, heads, head_dim = queries.shape
+    kv_heads = lines_of(pool).shape[1]
+    group = heads // kv_heads
+    grouped = queries.astype(compute_dtype(queries, pool)).reshape(tokens, kv_heads, group, head_dim)
+    grouped = _fill_lanes(grouped.swapaxes(0, 1))
+    # The kernel writes over these in place, so padding keeps its zeros and MASKED.
+    blank = jnp.zeros(grouped.shape, queries.dtype), _fill_lanes(jnp.full((tokens, group, kv_heads), MASKED, "float32"))
+    results = (*blank, pool) if write else blank
+    arrays = *blank, grouped, pool, _fill_lanes(rows.page_table)
+    aliases = {0: 0, 1: 1} | {3 + leaf: 2 + leaf for leaf in range(len(jax.tree.leaves(results[2:])))}
+    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+    in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    write_specs = write and tpu_write.Write(jax.tree.map(lambda _: in_hbm, write.fresh), in_smem, in_smem)
+    output, log_sum_exp, *written = pl.pallas_call(
+        partial(_kernel, sweeps, View(stride=view.stride, window=view.window), scale),
+        out_shape=jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), results),
+        grid=(CORES,),
+        in_specs=[*jax.tree.map(lambda _: in_hbm, arrays), [in_smem] * len(sweeps), write_specs],
+        out_specs=jax.tree.map(lambda _: in_hbm, results),
+        input_output_aliases=aliases,
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel",), vmem_limit_bytes=VMEM_BYTES, disable_bounds_checks=not check_bounds
+        ),
+        cost_estimate=_estimate_cost(queries, lines_of(pool), rows, view, sweeps[-1], bool(write)),
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        name="paged_attention",
+    )(*arrays, list(tile_lists), write)
+    output = output[..., -head_dim:].swapaxes(0, 1).reshape(queries.shape)
+    log_sum_exp = log_sum_exp[..., :kv_heads].swapaxes(1, 2).reshape(tokens, heads)
+    return output, log_sum_exp, written[0] if write else pool
+
+
+def _fill_lanes(array: Array) -> Array:
+    """Pad the last axis with zeros to a multiple of LANES."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % LANES)])
+
+
+def _estimate_cost(queries: Array, pool: Array, rows: Rows, view: View, sweep: Sweep, writes: bool) -> pl.CostEstimate:
+    """Contexts are not known at compile time, so this prices a batch whose rows share a full pool evenly."""
+    tokens, heads, head_dim = queries.shape
+    pages, kv_heads, page_size, width = pool.shape
+    busy = min(len(rows.count), tokens)
+    cells = min(pl.cdiv(pages, busy), rows.page_table.shape[1]) * page_size
+    if view.window is not None:
+        cells = min(cells, pl.cdiv(view.window, view.stride))
+    tiles = busy + (tokens - busy) // sweep.queries
+    moved = tiles * cells + (2 * tokens if writes else 0)
+    query_bytes = queries.size * queries.dtype.itemsize
+    return pl.CostEstimate(
+        flops=4 * tokens * heads * cells * head_dim,
+        transcendentals=tokens * heads * cells,
+        bytes_accessed=moved * kv_heads * width * pool.dtype.itemsize + 2 * query_bytes,
+    )
+
+
+class Softmax(NamedTuple):
+    """A tile's running softmax in VMEM, `[kv_heads, queries * group, width or 1]`. Lines never mix."""
+
+    queries: Ref  # past the tile's count these are garbage, and so are their results, which are not copied out
+    peak: Ref
+    total: Ref
+    weighted: Ref
+
+
+class Block(NamedTuple):
+    """Some heads' cells in registers."""
+
+    keys: Array  # [heads, cells, width]
+    values: Array
+    key_scales: Array | None = None  # [heads, 1, cells]
+    value_scales: Array | None = None
+
+
+def _kernel(sweeps: Sequence[Sweep], view: View, scale: float, *refs: Ref) -> None:
+    _, _, queries, pool, page_table, tile_lists, write, output, log_sum_exp, *written = refs
+    core = pl.program_id(0)
+    if write:
+        [pool] = written
+        tpu_write.store(write, core, pool, view.stride)
+    hbm = Operands(queries, pool, page_table, output, log_sum_exp)
+
+    def run(sweep: Sweep, tiles: Ref, buffers: Operands, semaphores: Operands, softmax: Softmax) -> None:
+        _sweep(Pipeline(sweep, tiles, hbm, buffers, semaphores), softmax, core, view, scale)
+
+    for sweep, tiles in zip(sweeps, tile_lists, strict=True):
+        pl.run_scoped(partial(run, sweep, tiles), *_scratch(sweep, hbm))
+
+
+def _sweep(pipeline: Pipeline, softmax: Softmax, core: Array, view: View, scale: float) -> None:
+    """Attend over one core's tiles. `now` is the step to compute, and `soon` the one after it."""
+    for_heads = partial(_for_heads, softmax, pipeline.sweep.heads)
+    query_of_line = lax.broadcasted_iota(jnp.int32, (1, softmax.peak.shape[1], 1), 1) // pipeline.group
+
+    def attend_block(_: Array, steps: tuple[Step, Step]) -> tuple[Step, Step]:
+        now, soon = steps
+        later = pipeline.after(soon)
+        block, cell = pipeline.fetch_block(now, soon, later), now.block * pipeline.cells
+
+        @for_heads
+        def _fold(heads: pl.Slice, own: Softmax) -> None:
+            own_block = _read(block, heads, now.tile, cell, own.queries)
+            scores = _scores(own.queries[...], own_block, now.tile.position + query_of_line, cell, view, scale)
+            _update_softmax(own, scores, own_block)
+
+        return soon, later
+
+    def attend_tile(carry: tuple[Step, Step, Tiles]) -> tuple[Step, Step, Tiles]:
+        now, soon, prior = carry
+        tile, queries = now.tile, pipeline.fetch_queries(now)
+        for_heads(lambda heads, own: _begin_softmax(own, queries[heads]))
+        now, soon = lax.fori_loop(*pipeline.blocks(tile), attend_block, (now, soon))
+        pipeline.copy_results(wait, prior)
+        for_heads(partial(_store, pipeline.buffers))
+        pipeline.copy_results(start, tile)
+        return now, soon, tile
+
+    nothing = Tiles(*[jnp.int32(0)] * len(Tiles._fields))
+    *_, last = lax.while_loop(lambda carry: carry[0].tile.count > 0, attend_tile, (*pipeline.fill(core), nothing))
+    pipeline.copy_results(wait, last)
+
+
+def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
+    """A sweep's buffers, a semaphore for each half of each, and its softmax."""
+    kv_heads, _, group, width = hbm.queries.shape
+    _, _, page_size, kv_width = lines_of(hbm.pool).shape
+    blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, kv_width // 2, kv_dtype_of(hbm.pool))
+    tile, lines = (kv_heads, sweep.queries, group, width), (kv_heads, sweep.queries * group)
+    buffers = Operands(
+        queries=pltpu.VMEM((2, *tile), hbm.queries.dtype),
+        pool=jax.tree.map(lambda leaf: pltpu.VMEM(leaf.shape, leaf.dtype), blocks),
+        page_table=pltpu.SMEM((2, 1, LANES), jnp.int32),
+        output=pltpu.VMEM(tile, hbm.output.dtype),
+        log_sum_exp=pltpu.VMEM((sweep.queries, *hbm.log_sum_exp.shape[1:]), jnp.float32),
+    )
+    double, single = pltpu.SemaphoreType.DMA((2,)), pltpu.SemaphoreType.DMA(())
+    column, sums = pltpu.VMEM((*lines, 1), jnp.float32), pltpu.VMEM((*lines, width), jnp.float32)
+    softmax = Softmax(pltpu.VMEM((*lines, width), hbm.queries.dtype), column, column, sums)
+    return buffers, Operands(double, double, double, single, single), softmax
+
+
+def _for_heads(softmax: Softmax, size: int, stage: Callable[[pl.Slice, Softmax], None]) -> None:
+    """Run a stage on `size` KV heads at a time, with their part of the softmax."""
+
+    @pl.loop(0, softmax.peak.shape[0] // size)
+    def _(turn: Array) -> None:
+        heads = pl.Slice(turn * size, size)
+        stage(heads, Softmax(*(ref.at[heads] for ref in softmax)))
+
+
+def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, cell: Array, queries: Ref) -> Block:
+    """A block that starts at `cell`. Unneeded V is zeroed, or else its scale is, because 0 * NaN is NaN."""
+    lines, width = lines_of(buffer)[heads], queries.shape[-1]
+    if lines.dtype.itemsize == 1:  # every generation converts 8 bits to float32
+        lines = lines.view(kv_dtype_of(buffer)).astype(jnp.float32).astype(queries.dtype)
+
+    def is_needed(shape: tuple[int, ...], axis: int) -> Array:
+        cells = cell + lax.broadcasted_iota(jnp.int32, shape, axis)
+        return (cells >= tile.first_cell) & (cells < tile.end_cell)
+
+    if not isinstance(buffer, Scaled):
+        needed = is_needed((1, lines.shape[1], width), 1)
+        return Block(lines[..., :width], jnp.where(needed, lines[..., -width:], 0))
+    words = buffer.scales[heads]
+    value_scales = jnp.where(is_needed((1, *words.shape[1:]), 2), value_scale(words), 0)
+    return Block(lines[..., :width], lines[..., -width:], key_scale(words), value_scales)
+
+
+def _matmul(subscripts: str, left: Array, right: Array) -> Array:
+    # By default the matrix unit rounds float32 to bfloat16, and Mosaic refuses a higher precision for bfloat16.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _scores(queries: Array, block: Block, position: Array, cell: Array, view: View, scale: float) -> Array:
+    """Masked scores `[heads, queries * group, cells]`, given each line's position and the first key's cell."""
+    key_position = (cell + lax.broadcasted_iota(jnp.int32, (1, 1, block.keys.shape[1]), 2)) * view.stride
+    seen = key_position <= position
+    if view.window is not None:
+        seen &= key_position > position - view.window
+    factor = scale if block.key_scales is None else block.key_scales * scale
+    return jnp.where(seen, _matmul("hqd,hcd->hqc", queries, block.keys) * factor, MASKED)
+
+
+def _begin_softmax(softmax: Softmax, queries: Array) -> None:
+    softmax.queries[...] = queries.reshape(softmax.queries.shape)
+    softmax.peak[...] = jnp.full(softmax.peak.shape, MASKED, jnp.float32)
+    softmax.total[...] = jnp.zeros(softmax.total.shape, jnp.float32)
+    softmax.weighted[...] = jnp.zeros(softmax.weighted.shape, jnp.float32)
+
+
+def _update_softmax(softmax: Softmax, scores: Array, block: Block) -> None:
+    """Until a query sees a key, hidden keys weigh 1. The first real peak decays what they added to exactly 0."""
+    before = softmax.peak[...]
+    peak = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
+    decay, weights = jnp.exp(before - peak), jnp.exp(scores - peak)
+    scaled = weights if block.value_scales is None else weights * block.value_scales
+    weighted = _matmul("hqc,hcd->hqd", scaled.astype(block.values.dtype), block.values)
+    softmax.peak[...] = peak
+    softmax.total[...] = softmax.total[...] * decay + weights.sum(axis=-1, keepdims=True)
+    softmax.weighted[...] = softmax.weighted[...] * decay + weighted
+
+
+def _store(buffers: Operands, heads: pl.Slice, softmax: Softmax) -> None:
+    """Buffer these heads' results. For a query that saw nothing, MASKED plus the logarithm rounds to MASKED."""
+    peak, total = softmax.peak[...], softmax.total[...]
+    output = softmax.weighted[...] * jnp.where(peak == MASKED, 0.0, 1 / total)
+    buffers.output[heads] = output.astype(buffers.output.dtype).reshape(-1, *buffers.output.shape[1:])
+    # Each KV head has one lane, where a column of its own would take all 128. Spare lanes stay uninitialised.
+    by_lane = buffers.log_sum_exp[...].reshape(peak.shape[1], -1)
+    lane, log_sum_exp = lax.broadcasted_iota(jnp.int32, by_lane.shape, 1), peak + jnp.log(total)
+    for head in range(len(log_sum_exp)):
+        by_lane = jnp.where(lane == heads.start + head, log_sum_exp[head], by_lane)
+    buffers.log_sum_exp[...] = by_lane.reshape(buffers.log_sum_exp.shape)
