@@ -88,10 +88,12 @@ def build_parser() -> argparse.ArgumentParser:
     load_flags.add_simulate(simulate)
     _add_options(simulate, GROUPS, left_out={"seed", *_NOT_MODELLED})
 
-    plan = command("plan", "[MODEL] --tpu SLICE", "Find whether a model fits a TPU slice, without one.")
+    plan = command("plan", "[MODEL] (--tpu SLICE | --gpu GPUS)", "Find whether a model fits chips, without them.")
     plan.add_argument("operand", nargs="?", metavar="MODEL", help="a model's id, folder or config.json")
-    plan.add_argument("--tpu", required=True, metavar="SLICE", help="such as v6e-8, v5litepod-4, v5p-16 or tpu7x-8")
-    plan.add_argument("--no-compile", dest="compile", action="store_false", help="estimate, with no TPU compiler")
+    chips = plan.add_mutually_exclusive_group(required=True)
+    chips.add_argument("--tpu", metavar="SLICE", help="such as v6e-8, v5litepod-4, v5p-16 or tpu7x-8")
+    chips.add_argument("--gpu", metavar="GPUS", help="h100 or h200, or several as in h100x4")
+    plan.add_argument("--no-compile", dest="compile", action="store_false", help="estimate, with no compiler")
     plan.add_argument("--json", metavar="FILE", help="write every figure")
     _add_options(plan, [group for group in GROUPS if group != SERVER], left_out=_NOT_MODELLED)
     return parser

@@ -12,11 +12,12 @@ from jaxserve.core.files import user_path
 from jaxserve.core.settings import load_options
 from jaxserve.front.model import read_shape
 from jaxserve.planning.answer import answer
-from jaxserve.planning.slices import find_slice, slices_of
+from jaxserve.planning.slices import find_gpus, find_slice, slices_of
 
 
 def run(arguments: Namespace) -> None:
-    options, target = load_options(given_model_options(arguments), serving=True), find_slice(arguments.tpu)
+    options = load_options(given_model_options(arguments), serving=True)
+    target = find_slice(arguments.tpu) if arguments.gpu is None else find_gpus(arguments.gpu)
     if arguments.json is not None:
         model = user_path(options.model).resolve()
         check_output("--json", arguments.json, {model, model / "config.json"})

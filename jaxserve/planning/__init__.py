@@ -1,1 +1,1 @@
-"""`jaxserve plan`: what a model would be on a TPU slice, found without one."""
+"""`jaxserve plan`: what a model would be on a TPU slice or on GPUs, found without them."""

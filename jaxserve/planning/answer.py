@@ -1,4 +1,4 @@
-"""Whether a model fits a slice, and what to do either way."""
+"""Whether a model fits a slice or a host's GPUs, and what to do either way."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from jaxserve.core.files import user_path
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import SERVE_ONLY, Options, flag
 from jaxserve.core.splits import Split, check_split
-from jaxserve.planning import compiler
+from jaxserve.planning import compiler, devices
 from jaxserve.planning.figures import figures, table
 from jaxserve.planning.fit import fit, smallest_fit
 from jaxserve.planning.slices import Slice
@@ -28,7 +28,7 @@ def answer(
     """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
     check_split(specs[0], options)
     wanted_context(options, specs[0])
-    facts: dict[str, Any] = {"model": options.model, "tpu": target.name, "hosts": target.hosts}
+    facts: dict[str, Any] = {"model": options.model, target.platform: target.name, "hosts": target.hosts}
 
     def refusal(reason: str, advice: str, **more: Any) -> Answer:
         text = f"{options.model} does not fit {target.name}: {reason}.\n{advice}"
@@ -37,14 +37,15 @@ def answer(
     try:
         fitted = fit(specs, options, target)
     except InvalidArgument as error:
+        unit = "slice" if target.platform == "tpu" else "host"
         if (smallest := smallest_fit(specs, options, target.generation)) is None:
-            advice = f"No {target.generation} slice would; try --quantization int8, or another generation."
+            advice = f"No {target.generation} {unit} would; try --quantization int8, or another generation."
             return refusal(str(error), advice, smallest_slice=None)
         other, split = smallest
-        advice = f"The smallest slice that would is {other.name}, with {split}."
+        advice = f"The smallest {unit} that would is {other.name}, with {split}."
         return refusal(str(error), advice, smallest_slice=other.name)
 
-    compiled = compiler.compile_step(fitted, compiler.described_devices(target)) if compiling else None
+    compiled = compiler.compile_step(fitted, devices.described_devices(target)) if compiling else None
     facts |= figures(fitted, target, config, compiled)
     if compiled and (lacking := fitted.weights + fitted.caches + compiled.temporary - target.device_bytes) > 0:
         reason = f"the compiled step lacks {lacking / 2**30:.2f} GiB beside the pool"

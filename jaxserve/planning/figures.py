@@ -39,6 +39,7 @@ def figures(fit: Fit, target: Slice, config: Mapping[str, Any], compiled: Compil
         "sequence_length": length,
         "sequences": sequences,
         "collectives": compiled and compiled.collectives,
+        "launches_per_layer": compiled and compiled.launches_per_layer,
         "decode_batch": batch,
         "modelled_one_stream_tokens_per_s": 1 / seconds(shapes.work([length - 1])),
         "modelled_decode_tokens_per_s": batch / seconds(shapes.work([length - 1] * batch)),
@@ -67,5 +68,7 @@ def table(found: dict[str, Any], target: Slice) -> str:
     for step, collectives in (found["collectives"] or {}).items():
         listed = ", ".join(f"{count} {name}" for name, count in collectives.items())
         lines.append(f"Collectives in a {step} step: {listed or 'none'}")
+    if launches := found["launches_per_layer"]:
+        lines.append(f"Launches per layer: {launches['decode']} in a decode step, {launches['prompt']} with a prompt")
     checked = f"Compiled with {found['attention']} attention" if found["compiled"] else "Not compiled"
     return "\n".join([*lines, f"{checked}. Speeds are a roofline's upper bounds, in which collectives are free."])

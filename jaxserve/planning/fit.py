@@ -43,7 +43,7 @@ def fit(specs: Sequence[ModelSpec], options: Options, target: Slice) -> Fit:
         raise InvalidArgument(f"--data-parallel-size {replicas} must divide the chips of a slice with one host")
     split = choose_split(specs[0], options, target.devices // replicas, all_of_them=target.hosts > 1)
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
-    options = with_defaults(options, "tpu")
+    options = with_defaults(options, target.platform)
     blueprints = _blueprints(replace(options, attention="xla"), specs, jax.devices("cpu"))
     weights = [bytes_per_device(Decoder(one)) for one in blueprints]
     shapes = size_engine(options, blueprints, weights, FreeMemory(target.device_bytes, target.device_bytes))

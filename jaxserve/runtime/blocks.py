@@ -1,5 +1,6 @@
 """Cuts the layers into the runs that one program computes."""
 
+from collections.abc import Iterable
 from itertools import batched
 from typing import NamedTuple
 
@@ -27,9 +28,14 @@ def block_size(spec: ModelSpec, on_cpu: bool) -> int:
 
 
 def cut_blocks(spec: ModelSpec, layout: Layout, size: int) -> list[Block]:
+    return make_blocks(spec, layout, batched(range(spec.layers), size))
+
+
+def make_blocks(spec: ModelSpec, layout: Layout, runs: Iterable[tuple[int, ...]]) -> list[Block]:
+    """A block for each run of layers."""
     kinds, everywhere, blocks = spec.kinds, layout.places, []
     variants: dict[object, int] = {}
-    for layers in batched(range(spec.layers), size):
+    for layers in runs:
         used = [everywhere[layer] for layer in layers]
         caches, tables = sorted({place.cache for place in used}), sorted({place.table for place in used})
         places = tuple(LayerPlace(caches.index(cache), tables.index(table)) for cache, table in used)

@@ -14,7 +14,7 @@ from jaxserve.cli.parser import build_parser, given_model_options
 from jaxserve.core.options import Options
 from jaxserve.core.settings import load_options
 from jaxserve.core.splits import Split
-from jaxserve.planning import compiler
+from jaxserve.planning import compiler, devices
 from jaxserve.planning.answer import answer, serve_command
 from jaxserve.planning.slices import find_slice
 from scripts.bench.configs import LLAMA_8B, LLAMA_70B
@@ -61,7 +61,7 @@ def test_the_tpu_compiler_builds_llama_70b_for_a_v6e_8(tmp_path):
 @pytest.mark.slow
 def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypatch):
     """The CPU's compiler stands in."""
-    monkeypatch.setattr(compiler, "described_devices", lambda _: jax.devices())
+    monkeypatch.setattr(devices, "described_devices", lambda _: jax.devices())
     config = tiny.LLAMA | {"num_hidden_layers": 5}
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "tensor_parallel_size": 2, "context_parallel_size": 2}
     text, facts = planned(config, "v6e-4", compiling=True, **options)
@@ -73,7 +73,7 @@ def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypa
 
 
 def test_without_the_tpu_compiler_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(compiler, "find_spec", lambda _: None)
+    monkeypatch.setattr(devices, "find_spec", lambda _: None)
     with pytest.raises(InvalidArgument, match=r"\[tpu\] extra.*--no-compile"):
         planned(tiny.LLAMA, "v6e-1", compiling=True)
 

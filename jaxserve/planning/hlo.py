@@ -1,0 +1,38 @@
+"""Reads what a compiled program will do from its optimized HLO, which is all that can be known without the chip."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from jax.stages import Compiled
+
+INSTRUCTION = re.compile(r"^  (?:ROOT )?%?([\w.-]+) = (.*?) ([a-z-]+)\(", re.MULTILINE)
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+# These only name memory, or wait for what another instruction launched.
+NO_LAUNCH = re.compile(r"parameter|constant|get-tuple-element|tuple|bitcast|after-all|add-dependency|[a-z-]+-done")
+
+
+class Launch(NamedTuple):
+    name: str
+    operation: str  # such as fusion, custom-call or copy
+    result: str  # its type and shape
+
+
+def launches(program: Compiled) -> list[Launch]:
+    """The kernels and copies that a GPU runs for one call of the program, if it has no loop or condition."""
+    text = _text(program)
+    found = INSTRUCTION.findall(text[text.index("\nENTRY") :])
+    return [Launch(name, operation, result) for name, result, operation in found if not NO_LAUNCH.fullmatch(operation)]
+
+
+def loops(program: Compiled) -> int:
+    """How many loops and conditions the program has. On a GPU, each turn or branch makes the host wait for the chip."""
+    return sum(operation in ("while", "conditional") for _, _, operation in INSTRUCTION.findall(_text(program)))
+
+
+def collectives(program: Compiled) -> Counter[str]:
+    return Counter(COLLECTIVE.findall(_text(program)))
+
+
+def _text(program: Compiled) -> str:
+    return program.as_text() or ""

@@ -1,0 +1,61 @@
+"""H100s that exist only as descriptions: the real compiler targets them, and nothing can run on them."""
+
+import os
+import re
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+import jax
+import pytest
+
+from jaxserve.planning import devices
+from jaxserve.planning.slices import find_gpus
+from jaxserve.runtime import compile_cache
+
+SPILLS = re.compile(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores")
+# Mosaic's kernels are judged by that report. With this, XLA refuses any of its own that spills.
+OPTIONS = devices.NO_GPU | {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
+
+
+def gpu_devices(count=1):
+    """Skips the test where there is no GPU compiler."""
+    if not devices.has_compiler("gpu"):
+        pytest.skip("the GPU compiler is not installed; the full scripts/test installs it on x86 Linux")
+    return devices.described_devices(find_gpus(f"h100x{count}"))
+
+
+def compile_without_spills(lowered):
+    """Fails if ptxas says that a kernel spills registers."""
+    with as_for_users(), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"), tempfile.TemporaryFile() as file:
+        with output_to(file):
+            compiled = lowered.compile(OPTIONS)
+        file.seek(0)
+        found = SPILLS.findall(file.read().decode())
+    assert bool(found) == ("mosaic_gpu" in compiled.as_text()), "ptxas gave no report"
+    assert not [(kernel, spilt) for kernel, spilt in found if int(spilt)], "these kernels spill so many bytes"
+    return compiled
+
+
+@contextmanager
+def as_for_users():
+    """With the optimizations that `conftest.py` turns off, and with no cache, which would skip ptxas."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        with compile_cache.left_out():
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextmanager
+def output_to(file):
+    """The compiler writes to the process's own standard output."""
+    saved = os.dup(1)
+    os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
