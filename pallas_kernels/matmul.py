@@ -28,7 +28,7 @@ def matmul(
     if method.scheme == "int8":
         y = _product(x, weight, jnp.float32, method)
     else:
-        small, steps = _quantize_tokens(x, weight.dtype, peaks_of(x) if peaks is None else peaks)
+        small, steps = quantize_tokens(x, weight.dtype, peaks_of(x) if peaks is None else peaks)
         if weight.dtype == jnp.int8:
             y = jnp.einsum("ti,oi->to", small, weight, preferred_element_type=jnp.int32) * steps
         else:
@@ -40,7 +40,7 @@ def peaks_of(x: Array) -> Array:
     return jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
 
 
-def _quantize_tokens(x: Array, dtype: DTypeLike, peaks: Array) -> tuple[Array, Array]:
+def quantize_tokens(x: Array, dtype: DTypeLike, peaks: Array) -> tuple[Array, Array]:
     """Each token has its own scale, so that it does not depend on its neighbours. NaN goes on in that scale."""
     wide, largest = x.astype(jnp.float32), LARGEST[jnp.dtype(dtype)]
     steps = jnp.maximum(peaks, 1e-30) / largest

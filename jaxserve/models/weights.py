@@ -66,8 +66,6 @@ def list_targets(model: Decoder, blueprint: Blueprint) -> list[Target]:
             continue
         layer, module = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
         name, shape = Name(".".join(map(str, module)), layer, str(path[-1])), list(param.get_value().shape)
-        if name.has_experts:
-            shape[1:] = shape[:0:-1]
         shape[name.has_experts], order = _outputs(name, blueprint, shape[name.has_experts])
         scale = params.get((*path[:-1], "scale")) if name.kind == "weight" else None
         targets.append(Target(name, tuple(shape), order, param, scale))
@@ -87,7 +85,7 @@ def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
         digests[name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
         if order is not None:
             stored = jax.tree.map(lambda part: part.take(order, int(name.has_experts)), stored)  # noqa: B023
-        _put(param, stored.values.swapaxes(1, 2) if name.has_experts else stored.values)
+        _put(param, stored.values)
         if scale is not None:
             _put(scale, np.asarray(stored.scale))
     return digests

@@ -15,7 +15,6 @@ from jaxserve.front.model import open_model
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name, RandomWeights
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.grouped import grouped_matmul
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.models.weights import list_targets, load_weights, open_source
@@ -51,21 +50,6 @@ def test_a_token_s_product_is_close_and_the_same_in_any_batch(scheme, on_cpu):
     assert np.isnan(together[1]).all() and not together[2].any() and not together[3:, 0].any()
     assert 1e-3 < np.mean([error(together[row], weight @ x[row]) for row in range(3, 40)]) < ERRORS[scheme]
     assert error(alone, together[:1]) < 1e-5
-
-
-@pytest.mark.parametrize(("scheme", "on_tpu"), [("none", False), ("none", True), ("w8a8", True)])
-def test_grouped_matmul_drops_no_line_and_reads_no_idle_expert(scheme, on_tpu):
-    random, sizes = np.random.default_rng(0), np.array([0, 37, 1, 0, 9, 0], np.int32)
-    x, weights = random.normal(size=(50, 64)).astype("f"), random.normal(size=(6, 5, 64)).astype("f")
-    expected = np.einsum("li,loi->lo", x[:47], weights.repeat(sizes, axis=0))
-    values, scale = Stored(weights).to(STORED.get(scheme, "float32"))
-    if scale is not None or not on_tpu:  # a CPU's `ragged_dot` would read them
-        (values if scale is None else scale)[sizes == 0] = np.nan
-    stack = jax.tree.map(jnp.asarray, (values.swapaxes(1, 2), scale))
-    found = grouped_matmul(
-        jnp.asarray(x), stack, sizes=jnp.asarray(sizes), usual=8, method=Method(True, scheme=scheme), on_tpu=on_tpu
-    )
-    assert error(found[:47], expected) < ERRORS.get(scheme, 1e-6) and not found[47:].any()
 
 
 @pytest.mark.parametrize("scheme", STORED)

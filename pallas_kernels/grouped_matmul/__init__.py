@@ -1,0 +1,62 @@
+"""A grouped matmul, as a mixture of experts needs: runs of lines, each multiplied by its own group's matrix."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.grouped_matmul import reference
+from pallas_kernels.grouped_matmul.layout import Form, Matrices
+from pallas_kernels.matmul import Method
+
+__all__ = ["Matrices", "grouped_matmul", "unsupported"]
+
+
+def grouped_matmul(
+    x: Array,
+    matrices: Matrices,
+    offsets: Array,
+    peaks: Array | None = None,
+    *,
+    method: Method,
+    usual: int,
+    swiglu: bool = False,
+    backend: str,
+) -> Array:
+    """Multiply each run of lines by its group's matrix, as `matmul` would. Empty groups cost nothing.
+
+    Args:
+        x: `[lines, inputs]`, sorted by group. `routing.sort_choices` gives that order.
+        offsets: int32 `[groups + 1]`, from 0. Group `g` has the lines from `offsets[g]` up to `offsets[g + 1]`.
+        peaks: float32 `[lines, 1]`, each line's largest magnitude, if `x` has only some of a line's inputs.
+        method: the quantization scheme, and whether a line must get the same bits in any batch.
+        usual: about how many lines a group has. It sizes the tiles.
+        swiglu: return `silu(first half of the outputs) * second half`.
+        backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
+
+    Returns:
+        `[lines, outputs]`, or half as wide with `swiglu`. The lines after the last group's are undefined.
+    """
+    _, outputs, inputs = matrices.weights.shape
+    if reason := unsupported(backend, inputs, outputs, x.dtype):
+        raise ValueError(f"{backend} grouped matmul {reason}")
+    form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"))
+    product: Array = _implementation(backend).multiply(x, matrices, offsets, peaks, form)
+    return product
+
+
+def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike) -> str | None:
+    """Why the backend cannot take such matrices in every scheme, such as "needs bfloat16, not float16", or None."""
+    if backend == "xla":
+        return None
+    if not find_spec(f"{__name__}.{backend.removesuffix('-interpret')}"):
+        return "needs a kernel, and there is none"
+    reason: str | None = _implementation(backend).unsupported(inputs, outputs, dtype, backend.endswith("-interpret"))
+    return reason
+
+
+def _implementation(backend: str) -> ModuleType:
+    """A kernel's module is imported on first use, since Pallas is slow to load."""
+    return reference if backend == "xla" else import_module(f"{__name__}.{backend.removesuffix('-interpret')}")

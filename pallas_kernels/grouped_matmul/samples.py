@@ -1,0 +1,47 @@
+"""Random inputs for checking one backend against another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.grouped_matmul.layout import Matrices
+from pallas_kernels.matmul import STORED
+
+POOL = 2**20 + 7  # distinct random weights; a prime, so that no two rows of a matrix are alike
+
+
+class Sample(NamedTuple):
+    """The positional arguments of `grouped_matmul`."""
+
+    x: Array
+    matrices: Matrices
+    offsets: Array
+
+
+def sample_groups(
+    sizes: Sequence[int], *, inputs: int, outputs: int, dtype: DTypeLike, scheme: str, padding: int = 3
+) -> Sample:
+    """Groups of `sizes` lines, whose products are about 1. NaN fills the padding and what an empty group owns."""
+    random = np.random.default_rng(0)
+    empty = np.equal(sizes, 0)
+    x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
+    x *= random.uniform(0.5, 2, (len(x), 1))
+    x[sum(sizes) :] = np.nan
+
+    shape = len(sizes), outputs, inputs
+    pool = random.uniform(-127, 127, min(POOL, np.prod(shape)))
+    unit = 3**0.5 / 127 / inputs**0.5
+    if scheme in STORED:
+        weights = np.resize(pool.astype(STORED[scheme]), shape)
+        scales = random.uniform(unit / 2, 2 * unit, shape[:2]).astype(np.float32)
+        scales[empty] = np.nan
+        matrices = Matrices(jnp.asarray(weights), jnp.asarray(scales))
+    else:
+        weights = np.resize((pool * unit).astype(dtype), shape)
+        weights[empty] = np.nan
+        matrices = Matrices(jnp.asarray(weights), None)
+    return Sample(jnp.asarray(x.astype(dtype)), matrices, jnp.asarray(np.cumsum([0, *sizes], dtype=np.int32)))
