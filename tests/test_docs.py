@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from tokenizers import pre_tokenizers, trainers
 
 import jaxserve
 from jaxserve import SamplingParams
@@ -19,8 +19,8 @@ from jaxserve.cli.parser import build_parser, given_model_options
 from jaxserve.core.cluster import check_cluster
 from jaxserve.core.options import DEFAULT_MODEL, Options, flag
 from jaxserve.core.settings import load_options
-from jaxserve.front.hub import Repository
 from scripts.bench.server import Server
+from tests import tiny
 from tests.programs import program
 
 ROOT = Path(__file__).parent.parent
@@ -70,13 +70,23 @@ def test_every_command_has_flags_and_files_that_exist(monkeypatch):
     assert named and [path for path in paths if not path.exists()] == []
 
 
+def write_stand_in(folder):
+    """One layer with the default model's width, heads and context, and a tokenizer that has learnt the docs' words."""
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    config = tiny.LLAMA | sizes | {"vocab_size": 4096, "num_hidden_layers": 1, "max_position_embeddings": 8192}
+    tokenizer = tiny.byte_tokenizer()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=4096, special_tokens=tiny.SPECIAL, initial_alphabet=alphabet)
+    tokenizer.train_from_iterator(PAGES.values(), trainer)
+    tiny.write_model(folder, config, tokenizer=tokenizer)
+    (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": 8}))
+    return folder
+
+
 @pytest.mark.slow
 def test_the_examples_run(tmp_path):
-    """On the default model cut down to one random layer, and with the server's own ports."""
-    model = tmp_path / "model"
-    shutil.copytree(Repository(DEFAULT_MODEL, None, None).folder, model, ignore=shutil.ignore_patterns("*.safetensors"))
-    for name, change in ("config", {"num_hidden_layers": 1}), ("generation_config", {"max_new_tokens": 8}):
-        (file := model / f"{name}.json").write_text(json.dumps(json.loads(file.read_text()) | change))
+    """On a stand-in for the default model, which does not always download, and with the server's own ports."""
+    model = write_stand_in(tmp_path / "model")
     path = os.pathsep.join([str(Path(sys.executable).parent), str(Path(program("grpcurl")).parent), os.environ["PATH"]])
     usual = os.environ | {"PATH": path, "JAXSERVE_MODEL": str(model)}
     small = usual | {f"JAXSERVE_{name}": value for name, value in SMALL.items()}

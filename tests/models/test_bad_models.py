@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from jaxserve import LLM, InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, Options
+from jaxserve.core.options import Options
 from jaxserve.front.model import open_model
 from tests import families, tiny
 
@@ -89,9 +89,10 @@ def test_missing_or_cut_files_are_named(tmp_path):
         LLM(folder / "absent")
 
 
-def test_rope_theta_is_read_as_published_and_as_saved_again(tmp_path):
-    AutoConfig.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
+def test_rope_theta_is_read_as_published_and_as_saved_again(tiny_llama, tmp_path):
+    assert "rope_theta" in json.loads((tiny_llama / "config.json").read_text())
+    AutoConfig.from_pretrained(tiny_llama).save_pretrained(tmp_path)
     assert "rope_theta" not in json.loads((tmp_path / "config.json").read_text())
-    published, saved = (open_model(Options(model=str(name), load_format="dummy")) for name in (DEFAULT_MODEL, tmp_path))
+    published, saved = (open_model(Options(model=str(name), load_format="dummy")) for name in (tiny_llama, tmp_path))
     assert published.start.spec == saved.start.spec
-    assert published.start.spec.rope.theta == 100000
+    assert published.start.spec.rope.theta == tiny.LLAMA["rope_theta"]

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from jaxserve import Client, SamplingParams
+from jaxserve.core.options import DEFAULT_MODEL
 from scripts.bench.server import Server
 from tests import tiny
 from tests.marks import in_ci
+from tests.unreliable_hub import download_or_skip
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +28,12 @@ def compiled_as_for_users(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def default_model_may_be_withheld(model):
+    if model == DEFAULT_MODEL:
+        download_or_skip(model)
+
+
 def cases_of(model):
     return [case for case in CASES if case["model"] == model]
 
@@ -39,7 +47,7 @@ def check(client, cases, salt):
     return outputs
 
 
-@pytest.mark.parametrize(("model", "overlap"), in_ci(SETUPS, 0))
+@pytest.mark.parametrize(("model", "overlap"), in_ci(SETUPS, 0, 2))
 def test_alone_all_at_once_and_with_prefix_hits(model, overlap):
     cases = cases_of(model)
     options = {"dtype": "float32", "max_num_seqs": len(cases), "num_pages": 256}
