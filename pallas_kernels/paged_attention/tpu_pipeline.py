@@ -1,4 +1,4 @@
-"""The copies that feed the TPU kernel's attention. `tpu.py` draws them."""
+"""The copies that feed the TPU kernel's attention. `tpu_kernel.py` draws them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

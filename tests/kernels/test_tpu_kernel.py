@@ -13,10 +13,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.paged_attention import Rows, View, paged_attention, pool_shapes, unsupported
+from pallas_kernels.paged_attention import View, paged_attention, tpu, unsupported
+from pallas_kernels.paged_attention.layout import Tiles
 from pallas_kernels.paged_attention.samples import sample_batch
 from tests.kernels.dense import assert_same, dense
-from tests.tpu import TOPOLOGIES, abstract_mesh, tpu_devices
+from tests.kernels.mosaic import ACCEPTED, TPU7X, V5E, V5P, V6E, lower_for, read_kernel
+from tests.marks import in_ci
+from tests.tpu import abstract_mesh, tpu_devices
 
 FP8 = jnp.float8_e4m3fn
 SHAPE = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": jnp.float32}
@@ -30,9 +33,10 @@ STRICT = pltpu.InterpretParams(
 )
 
 
-def run(sample):
+def run(sample, **options):
+    attention = jax.jit(functools.partial(paged_attention, backend="tpu-interpret", **options))
     with jax.default_matmul_precision("highest"):
-        return jax.block_until_ready(jax.jit(functools.partial(paged_attention, backend="tpu-interpret"))(*sample))
+        return jax.block_until_ready(attention(*sample))
 
 
 def faults(capsys):
@@ -121,6 +125,52 @@ def test_layers_with_heads_split_over_devices_read_the_last_cell_of_a_131072_tok
     assert faults(capsys) == set()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spans", "padding"),
+    in_ci([([(300, 4), (7, 1), (30, 5), (0, 0), (14, 3), (64, 4)], 3), ([(15, 3), (40, 1)], 0)], 0),
+    ids=["beside_a_chunk", "in_a_batch_of_one_tile"],
+)
+def test_rows_with_drafts_are_dense_attention(spans, padding, capsys):
+    sample = sample_batch(spans, **SHAPE, padding=padding)
+    assert_same(run(sample, drafts=3), dense(sample))
+    assert faults(capsys) == set()
+
+
+@pytest.mark.parametrize(("drafts", "small", "large"), [(0, [1], [2, 4, 5]), (3, [1, 2, 4], [5])])
+def test_a_row_of_a_token_and_its_drafts_takes_the_small_sweep(drafts, small, large, monkeypatch):
+    sample = sample_batch([(20, 4), (9, 1), (30, 5), (0, 0), (3, 2)], **SHAPE)
+
+    def tiles_for_a_pool(queries, pool, rows, view, scale, sweeps, tile_lists, write, **_):
+        return queries, queries[..., 0], {sweep.queries: tiles for sweep, tiles in zip(sweeps, tile_lists, strict=True)}
+
+    monkeypatch.setattr(tpu, "launch", tiles_for_a_pool)
+    monkeypatch.setattr(tpu, "write_and_attend", tpu.write_and_attend.__wrapped__)  # or its cache would keep this trace
+    *_, tile_lists = jax.device_get(run(sample, drafts=drafts))
+    launched = {size: sorted(filter(None, Tiles(*tiles).count)) for size, tiles in tile_lists.items()}
+    assert launched == {1 + drafts: small, len(sample.queries): large}
+
+
+@pytest.mark.slow
+def test_bounds_are_checked_only_when_asked():
+    def disabled(**options):
+        kernel = read_kernel(lower_for(abstract_mesh(V5E), tokens=1, **options)[0])
+        return kernel["parameters"]["custom_call_config"].get("disable_bounds_checks", False)
+
+    assert (disabled(), disabled(check_bounds=True)) == (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("group", "dtype", "padded"),
+    in_ci([(7, "bfloat16", 8), (3, "float32", 3), (3, "bfloat16", 4), (5, "bfloat16", 6), (1, "bfloat16", 1)], 0, 1),
+)
+def test_an_odd_group_of_16_bit_heads_is_padded_to_whole_words(group, dtype, padded):
+    lowered, _ = lower_for(abstract_mesh(V6E), heads=2 * group, kv_heads=2, tokens=1, dtype=jnp.dtype(dtype))
+    queries_and_output = re.findall(r"tensor<2x1x(\d+)x128x(?:bf16|f32)>", read_kernel(lowered)["call"])
+    assert queries_and_output.count(str(padded)) == 3  # the queries, and the output going in and coming out
+
+
 def test_pages_that_do_not_fill_registers_are_refused_on_hardware_only():
     assert unsupported("tpu", 4, 128, 8, jnp.bfloat16) == "needs a page size that is a multiple of 16, not 8"
     assert unsupported("tpu", 4, 128, 8, jnp.float32) is None
@@ -139,52 +189,14 @@ def test_float16_and_huge_pages_are_refused():
     assert unsupported("tpu", 4, 128, 512, jnp.bfloat16) == "needs a page size of at most 256, not 512"
 
 
-def lower_for(
-    mesh,
-    *,
-    heads=32,
-    kv_heads=8,
-    head_dim=128,
-    tokens=2048,
-    page_size=16,
-    dtype=jnp.bfloat16,
-    kv_dtype=None,
-    **view_options,
-):
-    """`paged_attention` for 256 rows of up to 131,072 tokens, and the donated pool of about 1 GiB that it takes."""
-
-    def array(*shape, dtype=jnp.int32):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
-
-    page, kv_dtype = (kv_heads, page_size, head_dim), jnp.dtype(kv_dtype or dtype)
-    shapes = pool_shapes(2**29 // (math.prod(page) * kv_dtype.itemsize), *page, kv_dtype)
-    pool = jax.tree.map(lambda leaf: array(*leaf.shape, dtype=leaf.dtype), shapes)
-    fresh = [array(tokens, count, head_dim, dtype=dtype) for count in (heads, kv_heads, kv_heads)]
-    rows = Rows(array(256), array(256), array(256), array(256, 131072 // page_size))
-    step = jax.jit(functools.partial(paged_attention, backend="tpu"), donate_argnums=3)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_matmul_precision("highest"):
-        return step.trace(*fresh, pool, rows, View(array(), **view_options)).lower(lowering_platforms=("tpu",)), pool
-
-
 IN_PLACE = {"parameter", "bitcast", "get-tuple-element"}
-V5E, V5P, V6E, TPU7X = TOPOLOGIES
-COMPILES = {
-    "llama_8b": (V6E, {}),
-    "llama_8b_16_tokens": (TPU7X, {"tokens": 16, "page_size": 128}),
-    "groups_of_3": (V5E, {"heads": 9, "kv_heads": 3, "head_dim": 64, "tokens": 200, "page_size": 32}),
-    "no_grouping": (V5P, {"heads": 12, "kv_heads": 12, "head_dim": 64, "tokens": 5, "page_size": 64}),
-    "heads_of_256": (V6E, {"heads": 8, "kv_heads": 4, "head_dim": 256, "tokens": 128, "window": 1024}),
-    "32_kv_heads": (TPU7X, {"kv_heads": 32, "tokens": 128, "page_size": 256}),
-    "stride_and_window": (V5E, {"heads": 8, "kv_heads": 2, "tokens": 16, "stride": 4, "window": 4096}),
-    "float32": (V5P, {"heads": 4, "kv_heads": 1, "tokens": 16, "page_size": 8, "dtype": jnp.float32}),
-}
 EIGHT_BIT_SHAPES = {
     V5E: {"heads": 9, "kv_heads": 3, "head_dim": 64, "tokens": 200},
     V5P: {"heads": 8, "kv_heads": 2, "tokens": 16, "stride": 4, "window": 4096, "dtype": jnp.float32},
     V6E: {},
     TPU7X: {"heads": 8, "kv_heads": 4, "head_dim": 256, "tokens": 128, "page_size": 256},
 }
-COMPILES |= {
+COMPILES = ACCEPTED | {
     f"{kv_dtype}_on_{topology}": (topology, {"kv_dtype": kv_dtype, "page_size": least} | shape)
     for kv_dtype, least in (("int8", 128), ("float8_e4m3fn", 32))
     for topology, shape in EIGHT_BIT_SHAPES.items()
