@@ -61,7 +61,8 @@ def paged_attention(
     kernel, interpret = _kernel(backend)
     if backend.startswith("tpu-plain"):
         pool = write_cells(pool, keys, values, rows, view)
-        return *kernel.attend(queries, pool, rows, view, scale, interpret=interpret), pool
+        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
+        return output, log_sum_exp, pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
     if backend.startswith("tpu"):
         settings |= {"drafts": drafts, "check_bounds": check_bounds}

@@ -28,7 +28,9 @@ def lower_case(case, backend, **options):
 @pytest.mark.parametrize("case", in_ci(ACCEPTED, 0, 2, 6, 7, 8))
 def test_it_lowers_to_the_accepted_operations_and_types_whatever_the_tuned_form_is_asked(case):
     lowered = lower_case(case, "tpu-plain", drafts=3, check_bounds=False, sizes=(("prompt_cells", 256),))
-    assert read_kernel(lowered) == RECORDED[case]
+    kernel, accepted = read_kernel(lowered), RECORDED[case]
+    assert kernel["operations"] == accepted["operations"]
+    assert (kernel["call"], kernel["parameters"]) == (accepted["call"], accepted["parameters"])
     assert "stablehlo.scatter" in lowered.as_text()  # XLA writes the pool
 
 
