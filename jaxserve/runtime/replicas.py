@@ -2,13 +2,15 @@
 
 import os
 from glob import glob
+from pathlib import Path
 
 import jax
-from jax._src.hardware_utils import num_available_tpu_chips_and_device_id  # any public way would take the chips
+from jax._src.hardware_utils import _GOOGLE_PCI_VENDOR_ID, _TPU_PCI_DEVICE_IDS  # any public way takes the chips
 
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.splits import divisors
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the shapes in which libtpu lends a process some of a host's chips
 TPU_PORT = 8500  # of the first replica's libtpu
 
@@ -16,10 +18,20 @@ TPU_PORT = 8500  # of the first replica's libtpu
 def confine(replica: int, replicas: int) -> None:
     if jax.config.jax_platforms == "cpu":
         return
-    if chips := num_available_tpu_chips_and_device_id()[0]:
+    if chips := _count_tpu_chips():
         os.environ.update(tpu_variables(_named("TPU_VISIBLE_CHIPS", chips), replica, replicas))
     elif gpus := _named("CUDA_VISIBLE_DEVICES", len(glob("/dev/nvidia[0-9]*"))):
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share(gpus, replica, replicas, "GPUs"))
+
+
+def _count_tpu_chips() -> int:
+    """Counts whole chips by PCI base address. A TPU7x chip is two functions, such as 0000:00:04.0 and .1."""
+    addresses = set()
+    for function in PCI_DEVICES.glob("*"):
+        vendor, device = ((function / name).read_text().strip() for name in ("vendor", "device"))
+        if vendor == _GOOGLE_PCI_VENDOR_ID and device in _TPU_PCI_DEVICE_IDS:
+            addresses.add(function.name.rpartition(".")[0])
+    return len(addresses)
 
 
 def _named(variable: str, count: int) -> list[str]:

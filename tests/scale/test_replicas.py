@@ -54,6 +54,26 @@ def test_each_replica_gets_its_own_chips():
         replicas.share(list("0123"), 0, 3, "GPUs")
 
 
+@pytest.mark.parametrize(("device", "functions"), [("0x006f", 1), ("0x0076", 2)], ids=["v6e", "tpu7x"])
+def test_a_host_s_four_chips_are_shared_whole_however_many_pci_functions_each_has(
+    device, functions, tmp_path, monkeypatch
+):
+    bus = {f"0000:00:0{4 + chip}.{function}": ("0x1ae0", device) for chip in range(4) for function in range(functions)}
+    bus |= {"0000:00:02.0": ("0x1ae0", "0x0042"), "0000:00:03.0": ("0x8086", device)}  # Google's NIC, and no TPU
+    for address, ids in bus.items():
+        (tmp_path / address).mkdir()
+        for name, value in zip(("vendor", "device"), ids, strict=True):
+            (tmp_path / address / name).write_text(f"{value}\n")
+    variables = {}
+    monkeypatch.setattr(replicas, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(replicas, "os", SimpleNamespace(environ=variables))
+    monkeypatch.setattr(replicas, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms="tpu,cpu")))
+    with pytest.raises(InvalidArgument, match="8 cannot share 4 TPU chips; use one of 1, 2, 4"):
+        replicas.confine(0, 8)
+    replicas.confine(1, 2)
+    assert (variables["TPU_VISIBLE_CHIPS"], variables["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == ("2,3", "1,2,1")
+
+
 @pytest.mark.slow
 def test_streams_of_a_lost_replica_go_on_at_the_other_and_it_comes_back(tiny_llama, tmp_path):
     tiny.write_model(tmp_path / "new")
