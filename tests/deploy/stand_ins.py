@@ -168,7 +168,7 @@ ENABLED = UNIT.with_name("enabled")
 
 
 def unit_values(key):
-    lines = UNIT.read_text().replace("/opt/", f"{VM}/opt/").splitlines()
+    lines = UNIT.read_text().replace("/opt/", f"{VM}/opt/").replace("/sys/", f"{VM}/sys/").splitlines()
     return [line.partition("=")[2] for line in lines if line.startswith(f"{key}=")]
 
 
@@ -212,6 +212,10 @@ def start():
 
     # The machine's variables come last, so that JAX stays on the CPU whatever the unit says.
     env = dict(value.split("=", 1) for value in unit_values("Environment")) | vm_environment()
+    for line in unit_values("ExecStartPre"):
+        command = line.lstrip("-+")
+        assert "+" in line.removesuffix(command), "the unit's user may not write to /sys"
+        subprocess.run(shlex.split(command), env=env, check=True)
     with open(JOURNAL / "new", "w") as log:
         process = subprocess.Popen(
             shlex.split(*unit_values("ExecStart")),

@@ -14,6 +14,7 @@ from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny
 from tests.deploy.hub import TOKEN
+from tests.deploy.world import HUGE_PAGES
 from tests.programs import program
 from tests.server.helpers import free_ports
 
@@ -93,7 +94,9 @@ def test_a_server_from_create_to_delete(world, hub):
     # A reboot.
     world.systemctl("stop", "jaxserve")
     assert world.tpu_vm("status", "demo").returncode == 1
+    (world.vm / HUGE_PAGES).write_text("madvise\n")
     world.systemctl("default")
+    assert (world.vm / HUGE_PAGES).read_text() == "always\n"
     deadline = time.monotonic() + 120
     while "INFO SERVING" not in (world.vm / "journal" / main_process(world)).read_text():
         assert time.monotonic() < deadline and world.systemctl("show", "--value", "--property=ActiveState") == "active"

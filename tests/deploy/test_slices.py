@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.deploy.world import HUGE_PAGES
 from tests.programs import program
 from tests.server.helpers import free_ports
 
@@ -44,6 +45,7 @@ def test_a_slice_from_create_to_delete(world, run):
     program("curl")
     run(f"{CREATE} --http-port {free_ports(1)[0]}")
     first_options = options(world)
+    assert [(host / HUGE_PAGES).read_text() for host in world.hosts] == ["always\n"] * 2
     assert "FOLLOWING" in run("logs demo --host-index 1")
 
     # One host that cannot start takes all back, though the other would have waited for it.

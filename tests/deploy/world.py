@@ -15,6 +15,7 @@ from scripts.deploy.bundle import ROOT, SHIPPED
 TOOLS = (
     "bash cat chmod cksum cp curl dirname env find flock git grep gzip ln mkdir mktemp mv readlink rm sed sleep tar tee"
 )
+HUGE_PAGES = "sys/kernel/mm/transparent_hugepage/enabled"
 # What needs root is recorded and not done.
 PRETENDED = {
     "sudo": 'exec "$@"',
@@ -51,9 +52,9 @@ class World:
 
     def add_host(self):
         root = self.folder / f"vm-{len(self.hosts)}" if self.hosts else self.vm
-        for name in "dev/disk/by-id", "etc/systemd/system", "journal", "run", "tmp":
+        for name in "dev/disk/by-id", "etc/systemd/system", "journal", "run", "tmp", Path(HUGE_PAGES).parent:
             (root / name).mkdir(parents=True)
-        for name in "dev/accel0", "dev/disk/by-id/google-persistent-disk-1", "etc/fstab", "done":
+        for name in "dev/accel0", "dev/disk/by-id/google-persistent-disk-1", "etc/fstab", "done", HUGE_PAGES:
             (root / name).touch()
         self.hosts.append(root)
 
