@@ -58,8 +58,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--dry-run", action="store_true", default=argparse.SUPPRESS, help=_DRY_RUN)
         if word == "create":
             add("--tpu", required=True, metavar="TYPE", help=f"one of {', '.join(TPUS)}")
+            add("--queued", action="store_true", help="rent a single v6e or v5p host through the Cloud TPU API's queue")
         else:
             add("--tpu", metavar="TYPE", help="for --dry-run alone: the type that it supposes (default: v6e-4)")
+            add("--queued", action="store_true", help="for --dry-run alone: suppose a queued resource")
         return add
 
     create = command("create", "Rent a TPU VM or a slice, and start the server on it.", _SERVER_FLAGS)
@@ -104,8 +106,11 @@ def _read(words: list[str]) -> argparse.Namespace:
         arguments.server_flags = [word for word in others if word != "--"] + model
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
-    if arguments.tpu and arguments.command != "create" and not arguments.dry_run:
-        raise InvalidArgument("a VM's type cannot change; run `delete --keep-disk`, then `create` with this --tpu")
+    if (arguments.tpu or arguments.queued) and arguments.command != "create" and not arguments.dry_run:
+        raise InvalidArgument(
+            "a VM is found by its name, and its type cannot change; for another --tpu or --queued, run "
+            "`delete --keep-disk` and then `create`"
+        )
     return arguments
 
 

@@ -22,14 +22,18 @@ from scripts.deploy.slices import MEETING_PORTS, NO_DISK, Rollout, check_slice, 
 def create(arguments: Namespace) -> None:
     tpu, changes = find_tpu(arguments.tpu), Changes(arguments.server_flags, arguments.internal)
     gcloud, source = _gcloud(arguments), Source()
-    machine, disk = machine_for(gcloud, arguments.name, tpu), Disk(gcloud, arguments.name)
-    if not (machine.facts or gcloud.dry_run) and (other := find_machine(gcloud, machine.name, None)).facts:
+    machine, disk = machine_for(gcloud, arguments.name, tpu, arguments.queued), Disk(gcloud, arguments.name)
+    wanted = machine.type_of(tpu), arguments.spot
+    if not (machine.facts or gcloud.dry_run) and (other := find_machine(gcloud, machine.name)).facts:
         machine = other  # rented the other way, and so refused below
     if facts := machine.facts:
         if not facts.ours:
             raise InvalidArgument(f"{machine.name} was not made by this script; use `deploy`, or another name")
-        if (facts.type, facts.spot) != (tpu.google_name, arguments.spot):
-            raise InvalidArgument(f"{machine.name} is already {_describe(facts)}; `delete` gives it back")
+        if (facts.type, facts.spot) != wanted:
+            raise InvalidArgument(
+                f"{machine.name} is already {_describe(machine)}; give the --tpu, --spot and --queued that made it, "
+                "or `delete` it"
+            )
     disk.check(tpu)
 
     settings, needs = changes.applied_to(Settings()), Needs()
@@ -55,7 +59,7 @@ def deploy(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     machine = _running(arguments, failure=Error)
     assert machine.facts
-    _row("vm", f"{machine.name} in {machine.gcloud.zone}, {_describe(machine.facts)}, {machine.facts.state}")
+    _row("vm", f"{machine.name} in {machine.gcloud.zone}, {_describe(machine)}, {machine.facts.state}")
     settings = _deployed(machine, failure=Error)
     hosts = on_every_host(machine, lambda host: _host_status(host, settings))
     if arguments.dry_run:
@@ -103,7 +107,8 @@ def tunnel(arguments: Namespace) -> None:
 
 def delete(arguments: Namespace) -> None:
     gcloud = _gcloud(arguments)
-    machine, disk = find_machine(gcloud, arguments.name, arguments.tpu), Disk(gcloud, arguments.name)
+    machine = find_machine(gcloud, arguments.name, arguments.tpu, arguments.queued)
+    disk = Disk(gcloud, arguments.name)
     if machine.facts and not machine.facts.ours:
         raise InvalidArgument(f"{machine.name} was not made by this script, so delete it with gcloud")
     doomed: list[Machine | Disk] = [machine] if machine.facts else []
@@ -147,7 +152,7 @@ def _rent(machine: Machine, disk: Disk, tpu: Tpu, needs: Needs, arguments: Names
         machine.bring_up(tpu, disk.name, arguments)
     except Error:
         # The next try is likely to be in another zone, and would leave an empty disk here to be billed.
-        if new_disk and machine_for(machine.gcloud, machine.name, tpu).facts is None:
+        if new_disk and machine_for(machine.gcloud, machine.name, tpu, arguments.queued).facts is None:
             disk.delete()
         raise
 
@@ -201,7 +206,7 @@ def _gcloud(arguments: Namespace) -> Gcloud:
 
 def _running(arguments: Namespace, failure: type[Error] = InvalidArgument) -> Machine:
     gcloud = _gcloud(arguments)
-    machine = find_machine(gcloud, arguments.name, arguments.tpu)
+    machine = find_machine(gcloud, arguments.name, arguments.tpu, arguments.queued)
     if machine.facts is None and Disk(gcloud, machine.name).gb:
         raise failure(f"{machine.name} was preempted or deleted, and its disk is kept; `create` brings it back")
     if machine.facts is None:
@@ -217,8 +222,9 @@ def _deployed(machine: Machine, failure: type[Error] = InvalidArgument) -> Setti
     return settings or Settings()
 
 
-def _describe(facts: Facts) -> str:
-    return f"a {'spot ' * facts.spot}{facts.type}"
+def _describe(machine: Machine) -> str:
+    assert machine.facts
+    return f"a {'spot ' * machine.facts.spot}{machine.facts.type} {machine.KIND}"
 
 
 def _command(word: str, machine: Machine) -> str:

@@ -41,9 +41,9 @@ class Gcloud:
         """Lists, since a failure of `describe` does not tell "there is none" from "could not ask"."""
         return next((entry for entry in self.look(command, where) if entry["name"].split("/")[-1] == name), None)
 
-    def change(self, command: str, *words: str) -> None:
+    def change(self, command: str, *words: str, remedy: str = "") -> None:
         if self.run(command, words, stdout=subprocess.DEVNULL).returncode:
-            raise Error(f"`gcloud {command}` failed, for the reason above")
+            raise Error(f"`gcloud {command}` failed, for the reason above" + (remedy and f". {remedy}"))
 
     def run(
         self, command: str, words: Sequence[str], input: bytes = b"", **streams: Any

@@ -18,15 +18,16 @@ ALL_SCOPES = "https://www.googleapis.com/auth/cloud-platform"
 class Tpu(NamedTuple):
     chip: str
     chips: int
-    google_name: str
+    accelerator_type: str  # its name in the Cloud TPU API
+    machine_type: str = ""  # its name in Compute Engine, if that rents it too
     disk_type: str = ""  # a slice has no data disk, since only one VM can write to a disk
     hosts: int = 1
 
 
 TPUS = {
-    **{f"v6e-{n}": Tpu("v6e", n, f"ct6e-standard-{n}t", "hyperdisk-balanced") for n in (1, 4, 8)},
-    **{f"v5e-{n}": Tpu("v5e", n, f"v5litepod-{n}", "pd-balanced") for n in (1, 4, 8)},
-    "v5p-8": Tpu("v5p", 4, "ct5p-hightpu-4t", "pd-balanced"),  # v5p's names count cores
+    **{f"v6e-{n}": Tpu("v6e", n, f"v6e-{n}", f"ct6e-standard-{n}t", "hyperdisk-balanced") for n in (1, 4, 8)},
+    **{f"v5e-{n}": Tpu("v5e", n, f"v5litepod-{n}", disk_type="pd-balanced") for n in (1, 4, 8)},
+    "v5p-8": Tpu("v5p", 4, "v5p-8", "ct5p-hightpu-4t", "pd-balanced"),  # v5p's names count cores
     **{f"v6e-{n}": Tpu("v6e", n, f"v6e-{n}", hosts=n // 4) for n in (16, 32, 64)},
     **{f"v5e-{n}": Tpu("v5e", n, f"v5litepod-{n}", hosts=n // 4) for n in (16, 32, 64)},
     **{f"v5p-{n}": Tpu("v5p", n // 2, f"v5p-{n}", hosts=n // 8) for n in (16, 32, 64, 128)},
@@ -37,7 +38,8 @@ RUNTIMES = {"v5e": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-al
 def find_tpu(name: str) -> Tpu:
     """By our name for it, or by Google's."""
     short = name.lower().replace("v5litepod", "v5e")
-    if tpu := TPUS.get(short) or next((tpu for tpu in TPUS.values() if tpu.google_name == short), None):
+    by_machine_type = {tpu.machine_type: tpu for tpu in TPUS.values() if tpu.machine_type}
+    if tpu := TPUS.get(short) or by_machine_type.get(short):
         return tpu
     raise InvalidArgument(f"{name} is not a TPU type that this script knows; use one of {', '.join(TPUS)}")
 
@@ -56,6 +58,7 @@ class Facts(NamedTuple):
 class Machine(ABC):
     """`facts` is None if nothing of this name is rented."""
 
+    KIND: str
     READY: str
     SSH: str
 
@@ -79,7 +82,7 @@ class Machine(ABC):
         if not self.ready:
             self._start(tpu, disk, wishes)
         if self.gcloud.dry_run:
-            self.facts = self.facts or Facts(self.READY, tpu.google_name)
+            self.facts = self.facts or Facts(self.READY, self.type_of(tpu))
             return
         self.facts = self._look()
         self._settle()
@@ -98,6 +101,10 @@ class Machine(ABC):
             self.facts = self._look()
 
     @abstractmethod
+    def type_of(self, tpu: Tpu) -> str:
+        """The name by which this way of renting knows a TPU."""
+
+    @abstractmethod
     def delete(self) -> None: ...
 
     @abstractmethod
@@ -111,7 +118,12 @@ class Machine(ABC):
 
 
 class Instance(Machine):
-    READY, SSH = "RUNNING", "compute ssh"
+    KIND = "instance"
+    READY = "RUNNING"
+    SSH = "compute ssh"
+
+    def type_of(self, tpu: Tpu) -> str:
+        return tpu.machine_type
 
     def delete(self) -> None:
         self.gcloud.change("compute instances delete", self.name, self._zone)
@@ -144,7 +156,7 @@ class Instance(Machine):
             "compute instances create",
             self.name,
             self._zone,
-            f"--machine-type={tpu.google_name}",
+            f"--machine-type={tpu.machine_type}",
             "--image-project=ubuntu-os-accelerator-images",
             "--image-family=ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e",
             "--maintenance-policy=TERMINATE",
@@ -154,11 +166,17 @@ class Instance(Machine):
             *(spot if wishes.spot else ()),
             *_given(network=wishes.network, subnet=wishes.subnet, service_account=wishes.service_account),
             *_given(scopes=wishes.bucket and "default,storage-rw"),
+            remedy="If your quota is for the Cloud TPU API, or to wait in its queue for capacity, add --queued",
         )
 
 
 class QueuedResource(Machine):
-    READY, SSH = "ACTIVE", "compute tpus tpu-vm ssh"
+    KIND = "queued resource"
+    READY = "ACTIVE"
+    SSH = "compute tpus tpu-vm ssh"
+
+    def type_of(self, tpu: Tpu) -> str:
+        return tpu.accelerator_type
 
     def delete(self) -> None:
         self.gcloud.change("compute tpus queued-resources delete", self.name, self._zone, "--force")
@@ -194,7 +212,7 @@ class QueuedResource(Machine):
             self.name,
             self._zone,
             f"--node-id={self.name}",
-            f"--accelerator-type={tpu.google_name}",
+            f"--accelerator-type={tpu.accelerator_type}",
             f"--runtime-version={RUNTIMES[tpu.chip]}",
             *([f"--data-disk=source={source},mode=read-write"] if tpu.hosts == 1 else []),
             LABELS,
@@ -204,16 +222,16 @@ class QueuedResource(Machine):
         )
 
 
-def machine_for(gcloud: Gcloud, name: str, tpu: Tpu) -> Machine:
-    return QueuedResource(gcloud, name) if tpu.chip == "v5e" or tpu.hosts > 1 else Instance(gcloud, name)
+def machine_for(gcloud: Gcloud, name: str, tpu: Tpu, queued: bool) -> Machine:
+    return Instance(gcloud, name) if tpu.machine_type and not queued else QueuedResource(gcloud, name)
 
 
-def find_machine(gcloud: Gcloud, name: str, supposed: str | None) -> Machine:
-    """A dry run, which asks nothing, supposes a running machine of the given type."""
+def find_machine(gcloud: Gcloud, name: str, supposed: str | None = None, queued: bool = False) -> Machine:
+    """A dry run, which asks nothing, supposes a running machine of the given type, rented the given way."""
     if gcloud.dry_run:
         supposed = supposed or "v6e-4"
-        say(f"supposing that {name} is a running {supposed}; --tpu changes that")
-        machine = machine_for(gcloud, name, find_tpu(supposed))
+        machine = machine_for(gcloud, name, find_tpu(supposed), queued)
+        say(f"supposing that {name} is a running {supposed} {machine.KIND}; --tpu and --queued change that")
         machine.facts = Facts(machine.READY, supposed)
         return machine
     instance = Instance(gcloud, name)

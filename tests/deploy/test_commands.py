@@ -7,6 +7,7 @@ import yaml
 
 from jaxserve.core.settings import load_options
 from tests.deploy.hub import TOKEN
+from tests.server.helpers import free_ports
 
 CREATE = "create demo --tpu v6e-4 --model acme/open"
 KEEP = 'rm -rf "$DESTDIR/opt/jaxserve/current"; cp -a . "$DESTDIR/opt/jaxserve/current"'
@@ -62,6 +63,7 @@ def call(world, command):
         (f"{CREATE} --model acme/70b", "take 140 GB, and its chips would have 138"),
         ("deploy demo", "there is no demo in us-east5-b of acme"),
         ("deploy demo --tpu v6e-8", "type cannot change"),
+        ("deploy demo --queued", "type cannot change"),
         ("logs demo --model acme/open", "unrecognized"),
     ],
 )
@@ -84,6 +86,8 @@ def test_a_token_without_access_rents_nothing(world, run):
         ("status demo --tpu v5e-8", "compute tpus tpu-vm ssh"),
         ("logs demo -f -n 5", "--lines=5 --follow"),
         ("delete demo --tpu v5e-8", "queued-resources delete"),
+        ("delete demo --queued", "queued-resources delete"),
+        (f"{CREATE} --tpu v5p-8 --queued", "--accelerator-type=v5p-8 --runtime-version=v2-alpha-tpuv5 --data-disk="),
     ],
 )
 def test_a_dry_run_shows_the_commands_but_no_secret_and_starts_no_gcloud(world, run, line, words):
@@ -173,11 +177,28 @@ def test_a_bucket_gets_both_a_role_and_a_scope(world, run):
     assert "--scopes=default,storage-rw" in call(world, "instances create")
 
 
-def test_a_zone_with_no_capacity_is_left_with_no_disk(world, run):
+@pytest.mark.parametrize(("flag", "kind"), [("", "instances"), ("--queued", "queued-resources")])
+def test_a_refusal_leaves_no_disk_and_names_the_other_way_to_rent(world, run, flag, kind):
     with world.cloud() as cloud:
-        cloud["failures"]["compute instances create"] = "ZONE_RESOURCE_POOL_EXHAUSTED"
-    assert "POOL_EXHAUSTED" in run(CREATE, status=1)
-    assert world.changes() == ["disks create", "instances create", "disks delete"]
+        for command in "compute instances create", "compute tpus queued-resources create":
+            cloud["failures"][command] = "RESOURCE_EXHAUSTED"
+    output = run(f"{CREATE} {flag}", status=1)
+    assert "RESOURCE_EXHAUSTED" in output and ("add --queued" in output) == (not flag)
+    assert world.changes() == ["disks create", f"{kind} create", "disks delete"]
+
+
+@slow
+def test_a_queued_v6e_is_found_by_every_later_command_without_the_flag(world, run):
+    run(f"{CREATE} --queued --http-port {free_ports(1)[0]}")
+    assert {"--accelerator-type=v6e-4", "--runtime-version=v2-alpha-tpuv6e"} <= set(call(world, "resources create"))
+    assert "--type=hyperdisk-balanced" in call(world, "disks create") and len(world.done_as_root("mkfs")) == 1
+    assert "already a v6e-4 queued resource; give the --tpu, --spot and --queued" in run(CREATE, status=2)
+    run("deploy demo --max-num-seqs 8")
+    assert sent(world)["max_num_seqs"] == 8
+    assert "a v6e-4 queued resource, ACTIVE" in run("status demo", status=1)  # this install starts no server
+    run("delete demo --yes")
+    assert world.changes() == ["disks create", "queued-resources create", "queued-resources delete", "disks delete"]
+    assert not [line for line in world.calls() if line.startswith("compute ssh")]
 
 
 def test_a_failed_look_up_is_not_taken_for_nothing_there(world, run):
