@@ -63,10 +63,6 @@ class Sampling(Struct, frozen=True):
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         return bool(penalised or self.logit_bias or self.min_tokens)
 
-    @property
-    def argmax_only(self) -> bool:
-        return self.greedy and self.logprobs is None and not (self.adjusts_logits or self.grammar)
-
 
 class RequestSpec(Struct, frozen=True, tag=True):
     """One sample to make. The front has checked it against the engine's `Shapes`."""

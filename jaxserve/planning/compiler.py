@@ -10,6 +10,7 @@ from jax import stages
 from jaxserve.core.errors import Error, brief
 from jaxserve.core.shapes import bucket_for
 from jaxserve.planning import hlo
+from jaxserve.planning.devices import NO_GPU
 from jaxserve.planning.fit import Fit
 from jaxserve.runtime.blocks import cut_blocks, make_blocks
 from jaxserve.runtime.programs import Key, Programs
@@ -75,6 +76,6 @@ def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]
 
 def _compile(programs: Programs, keys: list[Key]) -> dict[Key, stages.Compiled]:
     try:
-        return programs.compile_afresh(keys)
+        return programs.compile_afresh(keys, NO_GPU if programs.blueprint.device.platform == "gpu" else None)
     except Exception as error:  # Pallas and XLA have no common base for theirs
         raise Error(f"the compiler refused the step: {brief(error, 400)}") from error

@@ -1,10 +1,10 @@
 """The pure functions that make drafts. A wrong draft costs time, and changes no output."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.models.decoder import Stem
-from jaxserve.runtime.sampling import noise
+from jaxserve.runtime.sampling import noise, when
 from jaxserve.runtime.slots import Slots
 from jaxserve.runtime.step import Placed
 
@@ -30,15 +30,16 @@ def look_up(slots: Slots, step: Placed, *, rows: int, most: int) -> tuple[Slots,
     return slots._replace(tokens=slots.tokens.at[slot[:, None], where].set(drafts, mode="drop")), drafts
 
 
-def guess(stem: Stem, slots: Slots, hidden: Array, step: Placed, *, rows: int) -> tuple[Slots, Array]:
+def guess(stem: Stem, slots: Slots, hidden: Array, step: Placed, *, rows: int, branches: bool) -> tuple[Slots, Array]:
     """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
     slot, position = step.slot[:rows], step.start[:rows] + 1
     logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]
-    temperature = slots.temperature[slot, None]
-    scores = lax.cond(
-        ((temperature[:, 0] > 0) & (step.size[:rows] > 0)).any(),
-        lambda: logits + temperature * noise(slots.key[slot], position, logits.shape[1]),
+    settings = slots.settings_of(slot)
+    scores = when(
+        ((settings.temperature > 0) & (step.size[:rows] > 0)).any(),
+        lambda: logits + settings.temperature[:, None] * noise(settings, position, logits.shape[1]),
         lambda: logits,
+        branches=branches,
     )
     token = jnp.argmax(scores, axis=-1)
     return slots._replace(tokens=slots.tokens.at[slot, position].set(token, mode="drop")), token

@@ -33,7 +33,7 @@ type Span = tuple[int, int]  # a row's start and count
 def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
     shapes, spec = programs.shapes, programs.blueprint.spec
     wanted, length = -(-VALUES // (spec.layers * spec.hidden_size)), min(shapes.budget, shapes.context - 1)
-    tokens, rows = shapes.token_buckets, shapes.row_buckets
+    tokens, rows = shapes.token_buckets, [key.bucket for key in programs.sampler_keys()]
     for seed in range(-(-wanted // length)):
         probe = _Probe(runner, programs, length, seed)
         tokens = [bucket for bucket in tokens if probe.layers_agree(bucket, wanted)]
@@ -46,9 +46,8 @@ def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
         probe = _Probe(runner, programs, length, seed)
         rows = [bucket for bucket in rows if probe.samples_agree(bucket)]
         _require(shapes.picks in rows)
-    for bucket in shapes.row_buckets:
-        for name in "sample", "argmax":
-            runner.stand_in(Key(name, bucket), Key("sample", bucket_for(bucket, rows)))
+    for key in programs.sampler_keys():
+        runner.stand_in(key, key._replace(bucket=bucket_for(key.bucket, rows)))
     logger.info("Batch-invariant, with steps of %s tokens and %s rows", tokens, rows)
 
 

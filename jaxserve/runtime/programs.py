@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled, Traced
+from jax.stages import Compiled, CompilerOptions, Traced
 
 from jaxserve.core.console import progress
+from jaxserve.core.messages import Sampling
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import placement, shardings
-from jaxserve.runtime import drafting, program_cache, sampling, step
+from jaxserve.runtime import binding, drafting, program_cache, sampling, step
 from jaxserve.runtime.batch import pack
 from jaxserve.runtime.blocks import block_size, cut_blocks
 from jaxserve.runtime.caches import cache_kinds, describe_caches
 from jaxserve.runtime.layers import run_layers
-from jaxserve.runtime.slots import EMPTY, Slots, fill_slot
+from jaxserve.runtime.samplers import SAMPLERS, choose_programs, least_rank
+from jaxserve.runtime.slots import Slots, describe_slots
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
 
@@ -33,6 +35,11 @@ class Key(NamedTuple):
     variant: int = 0  # of a block of layers, or the kind of cache that is copied
 
 
+def may_branch(blueprint: Blueprint) -> bool:
+    """Whether sampling may have loops and conditions. On a GPU, each makes the host wait for the chip."""
+    return bool(blueprint.device.platform != "gpu")
+
+
 class Programs:
     """The step's programs for one model and one set of shapes. It needs no weights, and no real devices."""
 
@@ -40,26 +47,28 @@ class Programs:
         self.blueprint, self.shapes, self.vocab_size = blueprint, shapes, vocab_size
         self._processed = processed_logprobs
         self._everywhere = placement(blueprint.mesh)
-        self._slot = self._describe(fill_slot(EMPTY, shapes, vocab_size))
-        self.slots: Slots = self._describe(self._slot, shapes.slots)
+        self._branches = may_branch(blueprint)
+        self.slots: Slots = self._describe(describe_slots(shapes, vocab_size))
+        self.upload_forms = binding.upload_forms(shapes)
         self.masks = self._describe(np.int32(0), shapes.picks, -(-vocab_size // 32))
         self.caches, self.kinds = describe_caches(blueprint, shapes), cache_kinds(blueprint, shapes)
-        self.samplers = ("sample",) if blueprint.invariant else ("sample", "argmax")
+        chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=blueprint.invariant)
+        self.samplers = {need: Key(*program) for need, program in chosen.items()}
         self.blocks = cut_blocks(blueprint.spec, blueprint.layout, block_size(blueprint.spec, blueprint.on_cpu))
 
     def compile(self) -> dict[Key, Compiled]:
         if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
             return self.compile_afresh(list(self.keys()))
-        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.blocks
+        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
         return program_cache.kept(settings, self.blueprint.mesh, lambda: self.compile_afresh(list(self.keys())))
 
-    def compile_afresh(self, keys: list[Key]) -> dict[Key, Compiled]:
+    def compile_afresh(self, keys: list[Key], options: CompilerOptions | None = None) -> dict[Key, Compiled]:
         one_at_a_time = threading.Lock()
 
         def build(key: Key) -> Compiled:
             with one_at_a_time:  # lowering is Python, so only the compiles gain from threads
                 lowered = self.lower(key)
-            return lowered.compile()
+            return lowered.compile(options)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
             return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))
@@ -68,9 +77,11 @@ class Programs:
         shapes = self.shapes
         yield from (key for tokens in shapes.token_buckets for key in self.forward_keys(tokens))
         if self.blueprint.borrowed_table is None:
-            looks_up = ["look_up"] if shapes.drafts and not shapes.draft_cost else []
-            yield from (Key(name, rows) for name in (*self.samplers, *looks_up) for rows in shapes.row_buckets)
-            yield from (Key("score"), Key("bind"), *([Key("settle")] if shapes.drafts and shapes.recurrent else []))
+            yield from self.sampler_keys()
+            if shapes.drafts and not shapes.draft_cost:
+                yield from (Key("look_up", rows) for rows in shapes.row_buckets)
+            yield from (Key("bind", form.lines) for form in self.upload_forms)
+            yield from (Key("score"), *([Key("settle")] if shapes.drafts and shapes.recurrent else []))
         else:
             yield from (Key("guess", rows) for rows in shapes.row_buckets)
         for variant, kind in enumerate(self.kinds):
@@ -79,6 +90,12 @@ class Programs:
     def forward_keys(self, tokens: int) -> list[Key]:
         variants = sorted({block.variant for block in self.blocks})
         return [*(Key("layers", tokens, variant) for variant in variants), Key("begin", tokens)]
+
+    def sampler_keys(self) -> list[Key]:
+        return sorted(set(self.samplers.values()))
+
+    def sampler_rank(self, values: Sampling) -> int:
+        return least_rank(values, self.vocab_size, processed_logprobs=self._processed)
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
         with self.blueprint.numerics(), jax.sharding.use_abstract_mesh(self.blueprint.mesh.abstract_mesh):
@@ -103,7 +120,9 @@ class Programs:
                 load = self._jit(step.import_items, donate=(0,), outputs=(shardings(caches), self._everywhere))
                 return load.trace(caches, items, contents)
             case "bind":
-                return self._jit(step.bind, donate=(0,)).trace(self.slots, number, self._slot)
+                form = next(form for form in self.upload_forms if form.lines >= key.bucket)
+                upload = self._describe(binding.empty_upload(form))
+                return self._jit(partial(binding.bind, requests=form.requests), donate=(0,)).trace(self.slots, upload)
             case "begin":
                 batch = self._describe(pack(Plan(), self.shapes))
                 begin = partial(step.begin, tokens=key.bucket, shapes=self.shapes)
@@ -116,9 +135,9 @@ class Programs:
                 arguments = caches, hidden, rows, [self.slots.page_tables[table] for table in block.tables]
                 outputs = shardings(caches), self._everywhere
                 return self._trace_with(layers, run_block, *arguments, donate=(1, 2), outputs=outputs)
-            case "sample" | "argmax":
-                choose = (
-                    partial(sampling.choose, processed=self._processed) if key.name == "sample" else sampling.argmax
+            case name if name in SAMPLERS:
+                choose = partial(
+                    sampling.choose, sampler=SAMPLERS[name], branches=self._branches, processed=self._processed
                 )
                 sample = partial(step.sample, size=key.bucket, most_drafts=self.shapes.drafts, choose=choose)
                 return self._trace_with(stem, sample, self.slots, hidden, rows, self.masks)
@@ -129,10 +148,12 @@ class Programs:
                 look_up = partial(drafting.look_up, rows=key.bucket, most=self.shapes.drafts)
                 return self._jit(look_up, donate=(0,)).trace(self.slots, rows)
             case "guess":
-                return self._trace_with(stem, partial(drafting.guess, rows=key.bucket), self.slots, hidden, rows)
+                guess = partial(drafting.guess, rows=key.bucket, branches=self._branches)
+                return self._trace_with(stem, guess, self.slots, hidden, rows)
             case "score":
                 tile = self._describe(number, SCORE_TILE)
-                return self._trace_with(stem, step.score, self.slots, hidden, rows, tile, number, donate=())
+                score = partial(step.score, branches=self._branches)
+                return self._trace_with(stem, score, self.slots, hidden, rows, tile, number, donate=())
         raise KeyError(key)
 
     def _trace_with(

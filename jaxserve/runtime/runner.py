@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 from jaxserve.core.messages import Weights
-from jaxserve.core.plan import Place, Plan, Result
+from jaxserve.core.plan import Bind, Place, Plan, Result
 from jaxserve.models.weights import list_targets, load_weights
 from jaxserve.runtime import compile_cache, pieces
 from jaxserve.runtime.batch import pack
+from jaxserve.runtime.binding import empty_upload, pack_binds
 from jaxserve.runtime.drafters import Drafter, DraftModel, Ngrams
 from jaxserve.runtime.hosts import together
 from jaxserve.runtime.programs import SCORE_TILE, Key
 from jaxserve.runtime.results import read_results
 from jaxserve.runtime.sampling import Choice
-from jaxserve.runtime.slots import EMPTY, fill_slot
 from jaxserve.runtime.stack import Stack, zeros
 from jaxserve.runtime.updates import accept_update
 
@@ -30,11 +30,12 @@ class Runner:
         self.target, self._stacks = target, [target, draft] if draft else [target]
         self._drafter: Drafter = DraftModel(draft) if draft else Ngrams(target)
         programs, self._compiled = target.programs, target.compiled
-        self._shapes, self._vocab_size = programs.shapes, programs.vocab_size
+        self._shapes = programs.shapes
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
+        self._ranks = [0] * self._shapes.slots  # of the first sampler that serves each slot's request
         self._identity = pieces.identify(self._stacks)
         self.wake_up()
-        self._warm_up(programs.samplers)
+        self._warm_up()
         self._compilations_at_warmup = compile_cache.compilations()
 
     @property
@@ -81,17 +82,16 @@ class Runner:
 
     def forward(self, plan: Plan, tokens: int = 0) -> None:
         self.copy(plan)
-        for bind in plan.binds:
-            values = fill_slot(bind, self._shapes, self._vocab_size)
-            self.slots = self._compiled[Key("bind")](self.slots, np.int32(bind.slot), values)
+        if plan.binds:
+            self._bind(plan.binds)
         packed, tokens = pack(plan, self._shapes), tokens or plan.work.token_bucket
         if plan.work.drafting:
             self.slots = self._drafter.follow(self.slots, packed, tokens)
         self.slots = self.target.forward(self.slots, packed, tokens)
 
     def sample(self, plan: Plan, masks: np.ndarray | None = None, key: Key | None = None) -> Callable[[], list[Result]]:
-        target, name = self.target, "argmax" if all(row.spec.sampling.argmax_only for row in plan.rows) else "sample"
-        program = self._compiled[key or Key(name, plan.work.row_bucket)]
+        target = self.target
+        program = self._compiled[key or self._cheapest_sampler(plan)]
         allowed = self._no_masks if masks is None else masks
         self.slots, sampled = program(target.stem, self.slots, target.hidden, target.step, allowed)
         starts = accumulate((row.size for row in plan.rows), initial=0)
@@ -108,22 +108,34 @@ class Runner:
             self.slots, drafted = self._drafter.draft(self.slots, plan)
         return partial(read_results, plan.rows, sampled, scores, drafted)
 
+    def _bind(self, binds: Sequence[Bind]) -> None:
+        programs = self.target.programs
+        for bind in binds:
+            self._ranks[bind.slot] = programs.sampler_rank(bind.spec.sampling)
+        for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
+            self.slots = self._compiled[Key("bind", form.lines)](self.slots, upload)
+
+    def _cheapest_sampler(self, plan: Plan) -> Key:
+        rank = max((self._ranks[row.slot] for row in plan.rows), default=0)
+        return self.target.programs.samplers[plan.work.row_bucket, rank]
+
     def _score(self, tokens: list[int], alternatives: int) -> Choice:
         tile, target = np.resize(np.array(tokens, np.int32), SCORE_TILE), self.target
         program = self._compiled[Key("score")]
         return program(target.stem, self.slots, target.hidden, target.step, tile, np.int32(alternatives))
 
-    def _warm_up(self, samplers: Sequence[str]) -> None:
+    def _warm_up(self) -> None:
         """Run an empty plan through every program, so that the first request pays for no loading or allocation."""
-        plan = Plan(binds=[EMPTY])
+        plan, programs = Plan(), self.target.programs
+        for form in programs.upload_forms:
+            self.slots = self._compiled[Key("bind", form.lines)](self.slots, empty_upload(form))
         for stack in self._stacks:
             stack.warm_up_copies()
         for tokens in self._shapes.token_buckets:
             self.slots = self._drafter.follow(self.slots, pack(plan, self._shapes), tokens)
             self.forward(plan, tokens)
-        for rows in self._shapes.row_buckets:
-            for name in samplers:
-                self.sample(plan, key=Key(name, rows))()
+        for key in programs.sampler_keys():
+            self.sample(plan, key=key)()
         if self._shapes.drafts:
             self.target.settle(self.slots)
             self.slots = self._drafter.warm_up(self.slots)

@@ -42,10 +42,6 @@ class Sampled(NamedTuple):
     choice: Choice  # of a pick: a row has one, and one more after each draft
 
 
-def bind(slots: Slots, slot: Array, values: Slots) -> Slots:
-    return jax.tree.map(lambda field, value: field.at[slot].set(value), slots, values)
-
-
 def export_items(caches: list[Cache], items: Array) -> list[Cache]:
     """A copy of each page or slot, in which the caches stand where the pages or slots did."""
     stacked = jax.tree.map(lambda *arrays: jnp.stack([array[items] for array in arrays], axis=1), *caches)
@@ -131,7 +127,10 @@ def settle(states: list[State], cursor: Array, step: Placed, *, blueprint: Bluep
     return [accept_drafts(state, rows.slot, accepted, blueprint) for state in states]
 
 
-def score(stem: Stem, slots: Slots, hidden: Array, step: Placed, tile: Array, alternatives: Array) -> Choice:
+def score(
+    stem: Stem, slots: Slots, hidden: Array, step: Placed, tile: Array, alternatives: Array, *, branches: bool
+) -> Choice:
     """Logprobs of the tokens that follow those of the batch listed in `tile`."""
     logits = stem.logits(hidden[tile], slots.bias.shape[1])
-    return describe(logits, slots.tokens[step.token_slot[tile], step.token_position[tile] + 1], alternatives)
+    following = slots.tokens[step.token_slot[tile], step.token_position[tile] + 1]
+    return describe(logits, following, alternatives, branches=branches)

@@ -6,8 +6,8 @@ from jaxserve.core.messages import RequestSpec
 from jaxserve.core.plan import Bind
 from jaxserve.core.shapes import Shapes
 from jaxserve.runtime.drafting import look_up
-from jaxserve.runtime.slots import fill_slot
 from jaxserve.runtime.step import Placed
+from tests.slots import bound
 
 SHAPES = Shapes(context=16, slots=1, budget=1, page_size=4, pages=4)
 program = jax.jit(look_up, static_argnames=("rows", "most"))
@@ -16,9 +16,7 @@ program = jax.jit(look_up, static_argnames=("rows", "most"))
 def drafted(text, samples=True):
     """The slot's text after drafting."""
     tokens = list(text.encode())
-    slots = jax.tree.map(
-        lambda one: one[None], fill_slot(Bind(0, RequestSpec(0, tokens, 16), tokens, len(text) - 1), SHAPES, 128)
-    )
+    slots = bound([Bind(0, RequestSpec(0, tokens, 16), tokens, len(text) - 1)], SHAPES, 128)
     step = Placed(*np.zeros((len(Placed._fields), 1), np.int32))._replace(samples=np.array([samples], np.int32))
     return bytes(program(slots, step, rows=1, most=3)[0].tokens[0].tolist()).rstrip(b"\0").decode()
 

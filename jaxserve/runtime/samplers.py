@@ -1,0 +1,74 @@
+"""Which programs sample, and which of them a request needs.
+
+On a GPU each condition makes the host wait for the chip, so a program does all of its stages for every batch, and the
+host picks the cheapest one that serves all rows. Elsewhere one program skips the stages that no row uses.
+"""
+
+from typing import NamedTuple
+
+from jaxserve.core.messages import Sampling
+
+# `sampling._draw_from_shortlist` says why these three go together.
+SHORTLIST = 64  # tokens
+RECORDS = 16
+LEAST_SHORTLIST_TOP_P = 0.5
+
+FEW_ROWS = 32
+MANY_ROWS = 128  # up to here, a GPU makes logits in the time that it takes to read the head's weights
+
+
+class Sampler(NamedTuple):
+    """A program that samples. Each serves all that the ones before it serve, and gives them the same tokens."""
+
+    name: str
+    draws: bool = False  # with a temperature, min-p, and the top-k and top-p that a shortlist can decide
+    extras: bool = False  # biases, penalties, grammars and logprobs
+    searches: bool = False  # for the cut-off of any top-k and top-p
+
+    def serves(self, sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> bool:
+        has_logprobs = sampling.logprobs is not None
+        if not self.extras and (has_logprobs or sampling.adjusts_logits or sampling.grammar):
+            return False
+        if sampling.greedy or self.searches:
+            return True
+        # A shortlist finds the token, but not where top-p cuts, which processed logprobs show.
+        least_top_p = 1 if has_logprobs and processed_logprobs else LEAST_SHORTLIST_TOP_P
+        return self.draws and sampling.top_p >= least_top_p and not SHORTLIST < sampling.top_k < vocab_size
+
+
+ARGMAX = Sampler("argmax")
+DRAW = Sampler("draw", draws=True)
+ADJUST = Sampler("adjust", draws=True, extras=True)
+SAMPLE = Sampler("sample", draws=True, extras=True, searches=True)
+SAMPLERS = {sampler.name: sampler for sampler in (ARGMAX, DRAW, ADJUST, SAMPLE)}
+
+
+def least_rank(sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> int:
+    """Returns the place in `SAMPLERS` of the first that serves a request."""
+    served = [one.serves(sampling, vocab_size, processed_logprobs=processed_logprobs) for one in SAMPLERS.values()]
+    return served.index(True)
+
+
+def choose_programs(
+    row_buckets: list[int], *, branches: bool, invariant: bool
+) -> dict[tuple[int, int], tuple[str, int]]:
+    """Maps a step's bucket of rows, and the highest rank that they need, to the sampler and bucket that it runs."""
+    buckets = {ARGMAX: row_buckets, SAMPLE: row_buckets} if branches else _buckets_on_a_gpu(row_buckets)
+    if invariant:  # where a row must not change its program with its neighbours
+        buckets = {SAMPLE: buckets[ARGMAX]}
+    names = list(SAMPLERS)
+    programs = sorted((size, names.index(sampler.name)) for sampler, sizes in buckets.items() for size in sizes)
+    return {
+        (rows, needed): next((names[rank], size) for size, rank in programs if size >= rows and rank >= needed)
+        for rows in row_buckets
+        for needed in range(len(names))
+    }
+
+
+def _buckets_on_a_gpu(row_buckets: list[int]) -> dict[Sampler, list[int]]:
+    """More samplers must not make the start slower, so each has few buckets. Padding costs a GPU little at first."""
+    most = row_buckets[-1]
+    if most < MANY_ROWS:
+        return {ARGMAX: [most], DRAW: [most], SAMPLE: [most]}
+    common = [FEW_ROWS, *(rows for rows in row_buckets if rows >= MANY_ROWS)]
+    return {ARGMAX: common, DRAW: common, ADJUST: [most], SAMPLE: [FEW_ROWS, most]}
