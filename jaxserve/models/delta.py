@@ -12,15 +12,15 @@ from jax import Array, lax
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.layers import Linear, Tokens, Values, inverse_rms
 from jaxserve.models.sharding import TENSOR, partition
-from pallas_kernels.gated_delta import drafts, gated_delta
+from pallas_kernels.gated_delta import Drafts, fold_drafts, gated_delta
 from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
 
 
 class Aside(NamedTuple):
-    """What a slot's last drafts would add to its state. Each field is `[slots, drafts, ...]`."""
+    """What a slot's last drafts would add to its state."""
 
-    inputs: Any  # of the convolution
-    keys: Any
+    inputs: Any  # [slots, taps - 1 + drafts, channels]: the convolution's tail, and then the drafts' inputs
+    keys: Any  # [slots, drafts, ...], as are the rest
     values: Any
     log_decay: Any
     beta: Any
@@ -44,7 +44,7 @@ def describe_state(blueprint: Blueprint, slots: int) -> State:
     assert delta
     by_draft = partial(blueprint.describe, slots=slots, drafts=blueprint.drafts)
     aside = Aside(
-        by_draft(heads=sum(delta.widths)),
+        by_draft(drafts=delta.taps - 1 + blueprint.drafts, heads=sum(delta.widths)),
         by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
         by_draft(heads=delta.heads, head_dim=delta.value_dim),
         *[by_draft(jnp.float32, heads=delta.heads)] * 2,
@@ -62,11 +62,11 @@ def accept_drafts(state: State, slot: Array, accepted: Array, blueprint: Bluepri
     """Take each row's state through so many of the drafts that it has put aside."""
 
     def on_one_device(state: State, slot: Array, accepted: Array) -> State:
-        inputs, keys, *rest = state.aside
-        lines, kept = jnp.concatenate([state.tail[slot], inputs[slot]], axis=1), jnp.arange(state.tail.shape[1])
-        tails = lines[jnp.arange(len(slot))[:, None], accepted[:, None] + kept]
-        memory = drafts.fold(RuleTokens(keys, keys, *rest), state.memory, slot, accepted, blueprint.invariant)
-        return State(state.tail.at[slot].set(tails, mode="drop"), memory, state.aside)
+        inputs, keys, values, log_decay, beta = state.aside
+        tails = inputs[slot[:, None], accepted[:, None] + jnp.arange(state.tail.shape[1])]
+        fold = partial(fold_drafts, backend=blueprint.delta_kernel, invariant=blueprint.invariant)
+        memory = fold(keys, values, log_decay, beta, state.memory, slot, accepted)
+        return State(_store(state.tail, slot, accepted > 0, tails), memory, state.aside)
 
     specs = STATE_SPLIT, partition(), partition()
     sharded = jax.shard_map(on_one_device, mesh=blueprint.mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False)
@@ -108,7 +108,7 @@ class DeltaNet(nnx.Module):
     ) -> tuple[Array, State]:
         sizes, (taps, log_rate, rate_offset) = self.sizes, weights
         edges = np.cumsum(sizes.widths) // self.blueprint.mesh.shape[TENSOR]
-        mixed, tail = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens)
+        mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens, self.blueprint.drafts)
         queries, keys, values = jnp.split(jax.nn.silu(mixed), edges[:2], axis=-1)
         queries, keys = (_unit(part.reshape(len(part), -1, sizes.key_dim)) for part in (queries, keys))
         queries, values = queries * sizes.key_dim**-0.5, values.reshape(len(values), -1, sizes.value_dim)
@@ -116,39 +116,47 @@ class DeltaNet(nnx.Module):
 
         writing, forgetting = jnp.split(rates, 2, axis=-1)
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset)
-        batch = RuleTokens(queries, keys, values, log_decay, jax.nn.sigmoid(writing))
-        output, state = self._apply_rule(batch, inputs[:, : edges[2]], state._replace(tail=tail), tokens)
+        log_decay, beta = (jnp.where(tokens.real[:, None], gate, 0) for gate in (log_decay, jax.nn.sigmoid(writing)))
+        output, state = self._apply_rule(RuleTokens(queries, keys, values, log_decay, beta), recent, state, tokens)
 
         output = output.astype(jnp.float32)
         output = (output * inverse_rms(output, self.blueprint.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
         gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
         return (output * gate).astype(inputs.dtype), state
 
-    def _apply_rule(self, batch: RuleTokens, inputs: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
-        """Only certain tokens write and forget. Drafts read on from the state that those leave."""
-        rows, most, (row, index, real) = tokens.rows, self.blueprint.drafts, tokens.locate()
-        draft, invariant = index - tokens.advance[row], self.blueprint.invariant
-        log_decay, beta = (jnp.where((real & (draft < 0))[:, None], gate, 0) for gate in batch[3:])
-        output, memory = gated_delta(
-            *batch[:3], log_decay, beta, state.memory, rows, backend=self.blueprint.delta_kernel, invariant=invariant
-        )
+    def _apply_rule(self, batch: RuleTokens, recent: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
+        """The state takes the certain tokens, and puts the drafts aside. `recent` is from `_convolve`."""
+        rows, most = tokens.rows, self.blueprint.drafts
+        drafts = Drafts(tokens.advance, tokens.drafts, most) if most else None
+        rule = partial(gated_delta, backend=self.blueprint.delta_kernel, invariant=self.blueprint.invariant)
+        output, memory = rule(*batch, state.memory, rows, drafts)
+        tail = _store(state.tail, rows.slot, rows.count > 0, recent[:, : state.tail.shape[1]])
         if not most:
-            return output, state._replace(memory=memory)
-        first = rows.first + tokens.advance
-        output, memory = drafts.preview(batch, output, memory, rows.slot, first, tokens.drafts, most, invariant)
-        place = rows.slot[row], jnp.where(real & (draft >= 0), draft, most)
-        aside = jax.tree.map(
-            lambda old, new: old.at[place].set(new, mode="drop"), state.aside, Aside(inputs, *batch[1:])
-        )
-        return output, State(state.tail, memory, aside)
+            return output, State(tail, memory, None)
+        drafted = (rows.first + tokens.advance)[:, None] + jnp.arange(most)
+        new = Aside(recent, *(array[drafted] for array in batch[1:]))
+        aside = jax.tree.map(lambda old, own: _store(old, rows.slot, tokens.drafts > 0, own), state.aside, new)
+        return output, State(tail, memory, aside)
+
+
+def _store(by_slot: Array, slot: Array, chosen: Array, by_row: Array) -> Array:
+    """Write the `chosen` rows to their slots.
+
+    Each other row names a different slot past the end, since a GPU needs atomic writes unless it is promised that.
+    """
+    slot = jnp.where(chosen, slot, len(by_slot) + jnp.arange(len(slot)))
+    return by_slot.at[slot].set(by_row, mode="drop", unique_indices=True)
 
 
 def _unit(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens) -> tuple[Array, Array]:
-    """Each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail; and new tails."""
+def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens, drafts: int) -> tuple[Array, Array]:
+    """Convolve each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail.
+
+    Also returns `[rows, taps - 1 + drafts, channels]`: each row's new tail, and the inputs that follow it.
+    """
     rows, length = tokens.rows, tails.shape[1]
     old = jnp.where((rows.position > 0)[:, None, None], tails[rows.slot], 0)
     lines, first = jnp.concatenate([x, old.reshape(-1, x.shape[1])]), rows.first
@@ -159,5 +167,5 @@ def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens) -> tuple[Arra
 
     row, index, _ = tokens.locate()
     mixed = sum(at(row, index - length + tap).astype(jnp.float32) * taps[:, tap] for tap in range(length + 1))
-    new = at(jnp.arange(len(first))[:, None], tokens.advance[:, None] + jnp.arange(-length, 0))
-    return jnp.asarray(mixed), tails.at[rows.slot].set(new, mode="drop")  # a spare row names a slot past the end
+    recent = at(jnp.arange(len(first))[:, None], tokens.advance[:, None] + jnp.arange(-length, drafts))
+    return jnp.asarray(mixed), recent

@@ -1,17 +1,20 @@
 """The gated delta rule of linear-attention layers, over decodes and prompt chunks in one flat batch."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.gated_delta import launches, reference
-from pallas_kernels.gated_delta.layout import Tokens
+from pallas_kernels.gated_delta import reference
+from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, certain_runs, compact
 from pallas_kernels.paged_attention import Rows
 
-__all__ = ["gated_delta", "unsupported"]
+__all__ = ["Drafts", "fold_drafts", "gated_delta", "unsupported"]
 
 
 def gated_delta(
@@ -22,6 +25,7 @@ def gated_delta(
     beta: Array,
     state: Array,
     rows: Rows,
+    drafts: Drafts | None = None,
     *,
     backend: str,
     invariant: bool = False,
@@ -36,34 +40,67 @@ def gated_delta(
         log_decay, beta: float32 `[tokens, heads]`. The first is at most 0.
         state: float32 `[places, heads, key_dim, value_dim]`. A row has the place `rows.slot` to itself, and at
             position 0 starts from zeros, whatever that holds. A row with no tokens touches no place.
+        drafts: tokens that get their outputs and leave no mark on the state, since that cannot be wound back.
+            `fold_drafts` later takes it through those that are accepted.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
         invariant: take every token alone, so that its bits do not depend on where its row was cut.
 
     Returns:
         The output `[tokens, heads, value_dim]`, with zeros for padding, and the state.
     """
-    if reason := unsupported(backend, keys.shape[2], values.shape[2], values.dtype, invariant):
-        raise ValueError(f"{backend} gated delta rule {reason}")
     batch = Tokens(queries, keys, values, log_decay, beta)
-    if backend == "xla":
-        return reference.advance(batch, state, rows, invariant)
-    kernels, interpret = _kernels(backend)
-    return launches.advance(batch, state, rows, kernels=kernels, interpret=interpret)
+    results: tuple[Array, Array] = _choose("advance", backend, batch, invariant)(
+        batch, state, certain_runs(rows, drafts), drafts, invariant
+    )
+    return results
+
+
+def fold_drafts(
+    keys: Array,
+    values: Array,
+    log_decay: Array,
+    beta: Array,
+    state: Array,
+    slot: Array,
+    accepted: Array,
+    *,
+    backend: str,
+    invariant: bool = False,
+) -> Array:
+    """Take the state of each row's `slot` through the first `accepted` of its drafts. A row with none costs nothing.
+
+    The drafts' arrays are those of `gated_delta`, with `[places, drafts]` in place of `[tokens]`.
+    """
+    most = beta.shape[1]
+    batch = Tokens(*(array.reshape(-1, *array.shape[2:]) for array in (keys, keys, values, log_decay, beta)))
+    runs = compact(accepted > 0, Runs(slot, slot * most, accepted, position=jnp.ones_like(slot)))
+    folded: Array = _choose("fold", backend, batch, invariant)(batch, state, runs, most, invariant)
+    return folded
 
 
 def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, invariant: bool = False) -> str | None:
     """Why the backend cannot take this shape, such as "needs heads of 128, not 16", or None."""
     if backend == "xla":
         return None
-    if invariant:
-        return "is not batch-invariant"
     kernels, interpret = _kernels(backend)
+    if invariant and not kernels.CAN_BE_INVARIANT:
+        return "is not batch-invariant"
     for size in key_dim, value_dim:
         if size != kernels.DIM:
             return f"needs heads of {kernels.DIM}, not {size}"
     if (name := jnp.dtype(dtype).name) not in (names := kernels.dtypes(interpret=interpret)):
         return f"needs {' or '.join(names)}, not {name}"
     return None
+
+
+def _choose(name: str, backend: str, batch: Tokens, invariant: bool) -> Callable[..., Any]:
+    """The backend's function of this name, if it can take the batch."""
+    if reason := unsupported(backend, batch.keys.shape[2], batch.values.shape[2], batch.values.dtype, invariant):
+        raise ValueError(f"{backend} gated delta rule {reason}")
+    if backend == "xla":
+        return partial(getattr(reference, name))
+    kernels, interpret = _kernels(backend)
+    return partial(getattr(kernels, name), interpret=interpret)
 
 
 def _kernels(backend: str) -> tuple[ModuleType, bool]:

@@ -1,9 +1,12 @@
 """The gated delta rule for Hopper GPUs, in Pallas Mosaic GPU. `reference.py` has the equations.
 
-    launch   a thread block takes                 and is bound by
-    decode   (decode, head, half of the values)   memory                                    `gpu_decode.py`
-    solve    (chunk, head)                        the inverse, which needs no state         `gpu_solve.py`
-    scan     (prompt, head, half of the values)   three dependent matmuls a chunk           `gpu_scan.py`
+    launch      a thread block takes                 and is bound by
+    solve       (chunk, head)                        the inverse, which needs no state      `gpu_solve.py`
+    scan        (prompt, head, half of the values)   three dependent matmuls a chunk        `gpu_scan.py`
+    recurrent   (run, head, half of the values)      memory, where the run is short         `gpu_recurrent.py`
+
+The last takes all that is no prompt: decodes, drafts, and for batch invariance every token. So no step has a loop in
+XLA, where each turn would wait for the host.
 
 A grid does not grow with the most runs that a batch could have. Each thread block takes every n-th real run.
 """
@@ -18,14 +21,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gated_delta import gpu_decode, gpu_scan, gpu_solve
+from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Ref
-from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_prompts
-from pallas_kernels.paged_attention.layout import Rows, expand
+from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, compact, fill_blocks, list_chunks, list_prompts
 
-THREAD_BLOCKS = 2048  # the most in a grid: a few times as many as run at once
-SCAN_THREAD_BLOCKS = 264  # one of these fills a multiprocessor's shared memory
+THREAD_BLOCKS = 4096  # the most in a grid: ten times as many as run at once, so that the last wave is a small part
+CHUNK_THREAD_BLOCKS = 264  # two for each multiprocessor; a step of decodes alone pays for launching these idle
 LEAST_LOG_DECAY = -30.0  # leaves 1e-13 of a state, and keeps running sums small enough to subtract in float32
+CAN_BE_INVARIANT = True
 INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
 
 
@@ -33,33 +36,63 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
     return ("bfloat16", "float32") if interpret else ("bfloat16",)
 
 
-def recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
-    """Take one token for each run."""
+@partial(jax.jit, static_argnames=("invariant", "interpret"))  # so that a model's layers share one trace
+def advance(
+    batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
+) -> tuple[Array, Array]:
+    """The results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
+    tokens = len(batch.values)
+    output = jnp.zeros_like(batch.values)
+    done = jnp.zeros_like(rows.count)  # of each row's tokens, in chunks
+    if tokens > 1 and not invariant:
+        done = jnp.where(rows.count > 1, rows.count, 0)
+        chunked, state = _chunked(fill_blocks(batch, CHUNK), state, rows, interpret=interpret)
+        in_chunk = rows._replace(count=done).locate(tokens)[2]
+        output = jnp.where(in_chunk[:, None, None], chunked[:tokens].reshape(output.shape), output)
+
+    if tokens == 1:  # XLA would fuse the slice that gives its values with the launch, and so hide the state's aliasing
+        batch = lax.optimization_barrier(batch)
+    kept = rows.count - done
+    rest = Runs(rows.slot, rows.token + done, kept if drafts is None else kept + drafts.count, rows.position + done)
+    stepped, state = _recurrent(batch, state, *compact(rest.count > 0, (rest, kept)), interpret=interpret)
+    return jnp.where(rest.locate(tokens)[2][:, None, None], stepped, output), state
+
+
+@partial(jax.jit, static_argnames=("most", "invariant", "interpret"))
+def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
+    """The state after a list of runs. The kernel is the decodes' own, so an accepted draft rounds as a decode does."""
+    return _recurrent(batch, state, runs, runs.count, interpret=interpret)[1]
+
+
+def _recurrent(batch: Tokens, state: Array, runs: Runs, kept: Array, *, interpret: bool) -> tuple[Array, Array]:
+    """Take each run's tokens one at a time, and store its state after the first `kept` of them."""
     places, shape = jax.new_ref(state), (state.shape[1], DIM // HALF)
-    launch = partial(_launch, runs=runs, shape=shape, most=THREAD_BLOCKS, interpret=interpret)
-    output = launch("decode", gpu_decode.kernel, gpu_decode.scratch(), own.values, own, places)
+    launch = partial(
+        _launch, runs=runs, shape=shape, most=THREAD_BLOCKS, params=gpu_recurrent.PARAMS, interpret=interpret
+    )
+    output = launch("recurrent", gpu_recurrent.kernel, gpu_recurrent.scratch(), batch.values, batch, kept, places)
     return output, jax.freeze(places)
 
 
-def chunked(batch: Tokens, state: Array, rows: Rows, *, interpret: bool) -> tuple[Array, Array]:
+def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Take the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     tokens, heads, _ = batch.values.shape
     queries, keys, values = (array.reshape(tokens, -1) for array in batch[:3])
     blocks = Blocks(queries, keys, values, _running_sums(batch.log_decay, rows).T, batch.beta.T)
     dtype, places = batch.values.dtype, jax.new_ref(state)
     chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
-    solve = partial(_launch, runs=chunks, shape=(heads,), most=THREAD_BLOCKS, interpret=interpret)
-    scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=SCAN_THREAD_BLOCKS, interpret=interpret)
+    solve = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
+    scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
     # A token's two solved lines are as long as its values.
     solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype), blocks.values, blocks)
     output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype), blocks.values, blocks, solved, places)
     return output, jax.freeze(places)
 
 
-def _running_sums(log_decay: Array, rows: Rows) -> Array:
+def _running_sums(log_decay: Array, rows: Runs) -> Array:
     """Each chunk's own. A mask keeps the rows of a block apart, where a subtraction would spread NaN."""
     tokens, heads = log_decay.shape
-    index = expand(rows.count, jnp.arange(tokens))[1].reshape(-1, CHUNK, 1, 1)
+    index = rows.locate(tokens)[1].reshape(-1, CHUNK, 1, 1)
     back = (jnp.arange(CHUNK)[:, None] - jnp.arange(CHUNK))[..., None]
     terms = jnp.maximum(log_decay, LEAST_LOG_DECAY).reshape(-1, 1, CHUNK, heads)
     return jnp.where((back >= 0) & (back <= index), terms, 0).sum(axis=2).reshape(tokens, heads)
@@ -74,6 +107,7 @@ def _launch(
     runs: Runs,
     shape: tuple[int, ...],
     most: int,
+    params: plgpu.CompilerParams | None = None,
     interpret: bool,
 ) -> Array:
     """Call `kernel(run's number, run, *index in shape, *arguments, output, scratch)`. The output is `like` an array."""
@@ -96,6 +130,7 @@ def _launch(
         out_type=jax.ShapeDtypeStruct(like.shape, like.dtype),
         grid=(stride, *shape),
         grid_names=("run", *axes),
+        compiler_params=params,
         kernel_name=f"gated_delta_{name}",
         interpret=INTERPRETER if interpret else None,
     )(runs.used[None], runs, *arguments)

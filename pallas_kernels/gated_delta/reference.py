@@ -1,7 +1,7 @@
 """The gated delta rule in plain XLA. It defines the op, and serves CPUs and GPUs other than Hopper.
 
-One loop takes the decodes and another the chunks of prompts. Both stop at the real end of their lists, and move one
-row's state at a time, so the cost follows the batch and not the number of places.
+One loop takes the decodes, another the chunks of prompts and a third the drafts. Each stops at the real end of its
+list, and moves one row's state at a time, so the cost follows the batch and not the number of places.
 
 In a chunk, let `U` hold what each token writes, `beta * (value - key @ S)`. With `S` the state before the chunk,
 `D[i, j]` the decay from after token j to after token i, and `d` the decay from the start:
@@ -18,9 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks, list_decodes, list_tokens
+from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, compact, list_chunks, list_decodes, list_tokens
 from pallas_kernels.gated_delta.triangle import invert
-from pallas_kernels.paged_attention import Rows
 
 CHUNK = 32
 
@@ -31,19 +30,40 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @partial(jax.jit, static_argnames="invariant")  # so that a model's layers share one trace
-def advance(batch: Tokens, state: Array, rows: Rows, invariant: bool) -> tuple[Array, Array]:
-    """The results of `gated_delta`."""
+def advance(batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool) -> tuple[Array, Array]:
+    """The results of `gated_delta`, given each row's certain tokens."""
     tokens, results = len(batch.values), (jnp.zeros(batch.values.shape), state)
     if invariant:
-        results = sweep(stepwise, 1, list_tokens(rows, tokens), batch, results)
+        results = _sweep(_stepwise, 1, list_tokens(rows, tokens), batch, results)
     else:
-        results = sweep(_recurrent, 1, list_decodes(rows, tokens), batch, results)
+        results = _sweep(_recurrent, 1, list_decodes(rows, tokens), batch, results)
         if (size := min(CHUNK, tokens)) > 1:
-            results = sweep(chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
-    return results[0].astype(batch.values.dtype), results[1]
+            results = _sweep(_chunked, size, list_chunks(rows, tokens, size, aligned=False), batch, results)
+    return preview(batch, results[0].astype(batch.values.dtype), results[1], rows, drafts, invariant)
 
 
-def sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
+def preview(
+    batch: Tokens, output: Array, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool
+) -> tuple[Array, Array]:
+    """Add the drafts' outputs to `output`, reading on from `state`. Also returns the same state."""
+    if drafts is None:
+        return output, state
+
+    def read_only(own: Tokens, before: Array) -> tuple[Array, Array]:
+        return (_stepwise if invariant else _chunked)(own, before)[0].astype(output.dtype), before
+
+    runs = Runs(rows.slot, rows.token + rows.count, drafts.count, rows.position + rows.count)
+    return _sweep(read_only, drafts.most, compact(drafts.count > 0, runs), batch, (output, state))
+
+
+@partial(jax.jit, static_argnames=("most", "invariant"))
+def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool) -> Array:
+    """The state after a list of runs, each of at `most` so many tokens."""
+    form = _stepwise if invariant else _chunked
+    return _sweep(form, most, runs, batch, (jnp.zeros(batch.values.shape), state))[1]
+
+
+def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
     tokens, index = len(batch.values), jnp.arange(size)
     group = batch.values.shape[1] // batch.keys.shape[1]
     batch = Tokens(*(array.astype(jnp.float32) for array in batch))
@@ -71,7 +91,7 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
     return output, decay * state + own.keys.swapaxes(1, 2) * written
 
 
-def stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
+def _stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
     """Several tokens, each rounded as if alone. The barriers keep XLA from fusing a token with what surrounds it."""
 
     def turn(state: Array, token: Tokens) -> tuple[Array, Array]:
@@ -82,7 +102,7 @@ def stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
     return outputs.swapaxes(0, 1), state
 
 
-def chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
+def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
     """Several tokens, `[heads, tokens, ...]`."""
     line, column = jnp.indices(own.beta.shape[1:] * 2)
     lower = (line >= column).astype(jnp.float32)

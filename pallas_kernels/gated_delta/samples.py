@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.gated_delta.layout import Drafts
 from pallas_kernels.paged_attention import Rows
 
 
@@ -21,6 +22,7 @@ class Sample(NamedTuple):
     beta: Array
     state: Array
     rows: Rows
+    drafts: Drafts | None
 
 
 def sample_batch(
@@ -32,10 +34,12 @@ def sample_batch(
     value_dim: int,
     dtype: DTypeLike,
     padding: int = 3,
+    drafts: int = 0,
 ) -> Sample:
     """A batch with a row for each (position, count), in shuffled places, with one place to spare.
 
     Padding holds NaN, and so does the place of a row at position 0. A row with no tokens has a slot out of range.
+    A row's last tokens are drafts, up to `drafts` of them, but never its first.
     Queries are left unscaled, so that outputs are about as large as states, and one tolerance suits both.
     """
     random = np.random.default_rng(0)
@@ -52,6 +56,7 @@ def sample_batch(
     # A shared direction makes keys overlap, as a model's do. Without it, a chunk's tokens would barely interact.
     directions = random.normal(size=(2, tokens, key_heads, key_dim)) + random.normal(size=(key_heads, key_dim))
     queries, keys = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
+    guessed = np.clip(count - 1, 0, drafts)
     return Sample(
         padded(queries, dtype),
         padded(keys, dtype),
@@ -60,4 +65,5 @@ def sample_batch(
         padded(random.uniform(size=(tokens, heads)), np.float32),
         jnp.asarray(state),
         Rows(*map(jnp.asarray, (count, position, slots, np.zeros((places, 1), np.int32)))),
+        Drafts(jnp.asarray(count - guessed), jnp.asarray(guessed), drafts) if drafts else None,
     )

@@ -8,7 +8,8 @@ copies, and moves a block only when its index changes:
     state    | row A | row B         | row C | row D |    [heads, 128, 128]; it stays in VMEM between a row's chunks
 
 A decode is vector arithmetic in float32, and waits on memory. A chunk is matmuls of 128 by 128 in the model's dtype,
-with float32 sums. Its block's other lines belong to other rows, and are zeroed as they are read.
+with float32 sums. Its block's other lines belong to other rows, and are zeroed as they are read. Drafts take the
+XLA version, since a TPU runs its loops without the host.
 """
 
 from collections.abc import Callable
@@ -22,15 +23,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.gated_delta.layout import Runs, Tokens, list_chunks
+from pallas_kernels.gated_delta import reference
+from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, fill_blocks, list_chunks, list_decodes
 from pallas_kernels.gated_delta.triangle import invert
-from pallas_kernels.paged_attention import Rows
 
 type Ref = Any  # Pallas has no public type for a kernel's references
 
 CHUNK = DIM = 128  # the stages count on every matrix being this square
 DECODE_HEADS, CHUNK_HEADS = 16, 4  # the most in a step; their buffers take about 4 and 3 MiB of VMEM
 VMEM_BYTES = 32 << 20
+CAN_BE_INVARIANT = False
 
 
 class Step(NamedTuple):
@@ -57,7 +59,30 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
     return "bfloat16", "float32"
 
 
-def recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames=("invariant", "interpret"))  # so that a model's layers share one trace
+def advance(
+    batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
+) -> tuple[Array, Array]:
+    """The results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
+    tokens = len(batch.values)
+    decodes = list_decodes(rows, tokens)
+    own = Tokens(*(array[decodes.token].astype(jnp.float32) for array in batch))
+    decoded, state = _recurrent(own, state, decodes, interpret=interpret)
+    number, _, is_decode = decodes.locate(tokens)
+    output = jnp.where(is_decode[:, None, None], decoded[number].astype(batch.values.dtype), 0)
+    if tokens > 1:
+        chunked, state = _chunked(fill_blocks(batch, CHUNK), state, rows, interpret=interpret)
+        in_chunk = rows.locate(tokens)[2] & ~is_decode
+        output = jnp.where(in_chunk[:, None, None], chunked[:tokens].reshape(output.shape), output)
+    return reference.preview(batch, output, state, rows, drafts, invariant)
+
+
+def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
+    folded: Array = reference.fold(batch, state, runs, most, invariant)
+    return folded
+
+
+def _recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Take one token for each run. Runs lie on an untiled axis, and a head's gates are spread over a line."""
     step, shape = _step(own, DECODE_HEADS), own.values.shape
     gates = [jnp.broadcast_to(gate[..., None], shape) for gate in (own.log_decay, own.beta)]
@@ -73,7 +98,7 @@ def recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tupl
     return output.reshape(shape), state
 
 
-def chunked(batch: Tokens, state: Array, rows: Rows, *, interpret: bool) -> tuple[Array, Array]:
+def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Take the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     step, tokens = _step(batch, CHUNK_HEADS), len(batch.values)
 

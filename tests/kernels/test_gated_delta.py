@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.gated_delta import gated_delta, unsupported
+from pallas_kernels.gated_delta import fold_drafts, gated_delta, unsupported
 from pallas_kernels.gated_delta.samples import sample_batch
 
 PLATFORM = jax.default_backend()
 KERNELS = ["tpu-interpret", "gpu-interpret"] if PLATFORM == "cpu" else [PLATFORM]
 BACKENDS = ["xla", *(pytest.param(kernel, marks=pytest.mark.slow) for kernel in KERNELS)]
+INVARIANT_BACKENDS = ["xla", *(pytest.param(kernel, marks=pytest.mark.slow) for kernel in KERNELS if "gpu" in kernel)]
 SHAPE = {"key_heads": 1, "heads": 2, "key_dim": 128, "value_dim": 128}
 TOKENS, ROWS = 150, 6
 MIXED = [(9, 1), (4, 3), (0, 0), (0, 135), (0, 1), (70, 5)]  # (position, count) a row
@@ -65,12 +66,12 @@ def make(backend, spans, dtype=None, **changes):
 
 
 @functools.cache
-def program(backend):
-    return jax.jit(functools.partial(gated_delta, backend=backend))
+def program(backend, invariant):
+    return jax.jit(functools.partial(gated_delta, backend=backend, invariant=invariant))
 
 
-def run(backend, sample):
-    output, state = program(backend)(*sample)
+def run(backend, sample, invariant=False):
+    output, state = program(backend, invariant)(*sample)
     assert output.dtype == sample.values.dtype
     return np.asarray(output, np.float32), np.asarray(state)
 
@@ -78,18 +79,23 @@ def run(backend, sample):
 def defined(sample):
     queries, keys, values, log_decay, beta, places = (np.array(array, np.float64) for array in sample[:6])
     queries, keys = (array.repeat(values.shape[1] // array.shape[1], axis=1) for array in (queries, keys))
-    output, rows = np.zeros_like(values), zip(*sample.rows[:3], strict=True)
-    for token, (slot, position) in enumerate((slot, first + i) for count, first, slot in rows for i in range(count)):
-        state = places[slot] * np.exp(log_decay[token, :, None, None]) if position else np.zeros_like(places[slot])
-        error = values[token] - np.einsum("hk,hkv->hv", keys[token], state)
-        places[slot] = state + np.einsum("hk,h,hv->hkv", keys[token], beta[token], error)
-        output[token] = np.einsum("hk,hkv->hv", queries[token], places[slot])
+    output, rows = np.zeros_like(values), sample.rows
+    certain = rows.count - (sample.drafts.count if sample.drafts else 0)
+    for first, count, position, slot, kept in zip(np.asarray(rows.first), *rows[:3], certain, strict=True):
+        state = places[slot] if count and position else np.zeros_like(places[0])
+        for token in range(first, first + count):
+            state = state * np.exp(log_decay[token, :, None, None])
+            error = values[token] - np.einsum("hk,hkv->hv", keys[token], state)
+            state = state + np.einsum("hk,h,hv->hkv", keys[token], beta[token], error)
+            output[token] = np.einsum("hk,hkv->hv", queries[token], state)
+            if token - first < kept:
+                places[slot] = state
     return output, places
 
 
-def assert_follows_the_definition(backend, sample, tolerance=1e-5):
+def assert_follows_the_definition(backend, sample, tolerance=1e-5, invariant=False):
     tolerance = tolerance if sample.values.dtype == jnp.float32 else 4e-2
-    output, state = run(backend, sample)
+    output, state = run(backend, sample, invariant)
     for actual, expected in zip((output, state), defined(sample), strict=True):
         np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
     others = np.setdiff1d(np.arange(len(state)), sample.rows.slot)
@@ -111,9 +117,9 @@ def test_backend_follows_the_definition(backend, case):
 @pytest.mark.parametrize("backend", KERNELS)
 def test_bfloat16_holds_up_with_one_key_when_each_step_takes_the_least_work(backend, monkeypatch):
     """A GPU's thread block then takes several runs in turn, and a TPU's steps share a key head."""
-    for size in "gpu.THREAD_BLOCKS", "gpu.SCAN_THREAD_BLOCKS", "tpu.DECODE_HEADS", "tpu.CHUNK_HEADS":
+    for size in "gpu.THREAD_BLOCKS", "gpu.CHUNK_THREAD_BLOCKS", "tpu.DECODE_HEADS", "tpu.CHUNK_HEADS":
         monkeypatch.setattr(f"pallas_kernels.gated_delta.{size}", 1)
-    sample = make(backend, [(9, 1), (0, 70), (0, 1), (4, 3)], jnp.bfloat16, key_heads=2, heads=4)
+    sample = make(backend, [(9, 1), (0, 70), (0, 1), (4, 5)], jnp.bfloat16, key_heads=2, heads=4, drafts=2)
     assert_follows_the_definition(backend, with_one_key(sample))
 
 
@@ -158,10 +164,58 @@ def test_xla_version_updates_a_donated_state_with_no_copy_of_it():
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_drafts_read_on_from_the_state_and_leave_no_mark_on_it(backend):
+    """They follow a decode, a first token and a prompt's chunk, and one row has none."""
+    assert_follows_the_definition(backend, make(backend, [(9, 4), (0, 0), (0, 2), (5, 1), (3, 9)], drafts=3))
+
+
+def fold(backend, sample, accepted, invariant=False):
+    """The state after each row's first token and `accepted` of its three drafts, by way of `fold_drafts`."""
+    rows, state = sample.rows, run(backend, sample, invariant)[1]
+    tokens = np.zeros((len(state) + 1, 3), int)
+    tokens[rows.slot] = np.asarray(rows.first)[:, None] + np.arange(1, 4)
+    aside = [array[tokens[:-1]] for array in sample[1:5]]
+    accepted = np.array(accepted + [0] * (ROWS - len(accepted)), np.int32)
+    return np.asarray(fold_drafts(*aside, state, rows.slot, accepted, backend=backend, invariant=invariant))
+
+
+def cut_short(sample, counts):
+    """The same rows with only their first tokens, and no drafts."""
+    counts = np.array(counts + [0] * (ROWS - len(counts)), np.int32)
+    taken = np.concatenate([first + np.arange(count) for first, count in zip(sample.rows.first, counts, strict=True)])
+    tokens = [array[np.resize(taken, TOKENS)] for array in sample[:5]]
+    return type(sample)(*tokens, sample.state, sample.rows._replace(count=counts), None)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_folding_takes_the_state_through_the_accepted_drafts_alone(backend):
+    sample = make(backend, [(9, 4), (2, 4), (5, 3)], drafts=3)
+    expected = defined(cut_short(sample, [4, 1, 2]))[1]
+    np.testing.assert_allclose(fold(backend, sample, [3, 0, 1]), expected, atol=1e-5, rtol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("backend", INVARIANT_BACKENDS)
+def test_invariant_token_gets_the_same_bits_in_a_chunk_as_a_draft_and_as_a_decode(backend):
+    drafted = make(backend, [(9, 4), (0, 4)], drafts=3)
+    whole = drafted._replace(drafts=None)
+    assert_follows_the_definition(backend, whole, invariant=True)
+    output, state = run(backend, whole, invariant=True)
+    assert run(backend, drafted, invariant=True)[0].tobytes() == output.tobytes()
+    assert fold(backend, drafted, [3, 3], invariant=True).tobytes() == state.tobytes()
+
+    before = run(backend, cut_short(whole, [3, 3]), invariant=True)[1]
+    rows = whole.rows._replace(count=np.minimum(whole.rows.count, 1), position=whole.rows.position + 3)
+    last = type(whole)(*(array[np.resize([3, 7], TOKENS)] for array in whole[:5]), before, rows, None)
+    decoded, after = run(backend, last, invariant=True)
+    assert (decoded[:2].tobytes(), after.tobytes()) == (output[[3, 7]].tobytes(), state.tobytes())
+
+
 @pytest.mark.slow
 def test_unsupported_shape_or_dtype_is_refused_by_name():
     assert unsupported("tpu", 128, 256, jnp.bfloat16) == "needs heads of 128, not 256"
     assert unsupported("tpu", 128, 128, jnp.float16) == "needs bfloat16 or float32, not float16"
     assert unsupported("gpu", 128, 128, jnp.float32) == "needs bfloat16, not float32"
+    assert unsupported("tpu", 128, 128, jnp.bfloat16, invariant=True) == "is not batch-invariant"
     with pytest.raises(ValueError, match="gpu gated delta rule needs heads of 128, not 16"):
         run("gpu", make("gpu", MIXED, key_dim=16))
