@@ -7,8 +7,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 FEW_TOKENS = 32
-LANES = 16  # float32 values in the widest vector
-MOST_SLICES = 128  # of `_by_lanes`, which bounds its time to compile
 STORED: dict[str, DTypeLike] = {"int8": jnp.int8, "w8a8": jnp.int8, "fp8": jnp.float8_e4m3fn}  # by scheme
 LARGEST = {jnp.dtype(jnp.int8): 127.0, jnp.dtype(jnp.float8_e4m3fn): 448.0}
 
@@ -52,9 +50,9 @@ def _product(x: Array, weight: Array, dtype: DTypeLike | None, method: Method) -
     on_cpu, invariant, _ = method
     if not on_cpu:
         return jnp.einsum("ti,oi->to", x, weight.astype(x.dtype), preferred_element_type=dtype)
-    # XLA's CPU backend widens a bfloat16 weight, at every step, unless it has several tokens and sums in float32.
-    if weight.dtype != jnp.float32 and len(x) == 1 and not invariant:
-        y = _by_lanes(x, weight)
+    # For one token, XLA's CPU matmul runs on one core, and first widens a whole weight that is not float32.
+    if len(x) == 1 and not invariant:
+        y = _as_a_sum(x, weight)
     elif x.dtype == jnp.float32 and 1 < len(x) <= FEW_TOKENS and not invariant:
         y = _weight_on_the_left(x, weight.astype(x.dtype))
     else:
@@ -67,11 +65,10 @@ def _weight_on_the_left(x: Array, weight: Array) -> Array:
     return lax.optimization_barrier(weight @ lax.optimization_barrier(x.T)).T
 
 
-def _by_lanes(x: Array, weight: Array) -> Array:
-    """A sum of slices a vector wide, which fuses into one loop that reads the weight once, at the memory's speed."""
-    inputs = weight.shape[1]
-    lanes = next((n for n in range(max(LANES, inputs // MOST_SLICES), inputs) if inputs % n == 0), inputs)
-    x = lax.optimization_barrier(x.astype(jnp.float32))  # or whatever made it is computed again for each output
-    slices = (slice(at, at + lanes) for at in range(0, inputs, lanes))
-    sums = sum(x[:, None, part] * weight[:, part].astype(jnp.float32) for part in slices)
-    return lax.optimization_barrier(sums).sum(axis=-1)
+def _as_a_sum(x: Array, weight: Array) -> Array:
+    """Under `cpu.FUSED_SUMS` this is one loop, on every core, that reads the weight once as it is stored.
+
+    Without the barriers, XLA would fuse its neighbours into that loop, and compute them again for each element.
+    """
+    x = lax.optimization_barrier(x.astype(jnp.float32))
+    return lax.optimization_barrier((x[:, None] * weight.astype(jnp.float32)).sum(axis=-1))

@@ -1,5 +1,7 @@
 import pytest
 
+AS_FOR_USERS = {"xla_backend_extra_options": "", "xla_backend_optimization_level": 3}  # options that undo conftest.py
+
 
 def in_ci(cases, *chosen):
     """For `parametrize`: CI runs the cases at these places, and `--all` the rest."""

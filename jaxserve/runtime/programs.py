@@ -23,6 +23,7 @@ from jaxserve.runtime.batch import pack
 from jaxserve.runtime.blocks import block_size, cut_blocks
 from jaxserve.runtime.caches import cache_kinds, describe_caches
 from jaxserve.runtime.layers import run_layers
+from jaxserve.runtime.processor import compiler_options
 from jaxserve.runtime.samplers import SAMPLERS, choose_programs, least_rank
 from jaxserve.runtime.slots import Slots, describe_slots
 
@@ -68,7 +69,7 @@ class Programs:
         def build(key: Key) -> Compiled:
             with one_at_a_time:  # lowering is Python, so only the compiles gain from threads
                 lowered = self.lower(key)
-            return lowered.compile(options)
+            return lowered.compile(options or compiler_options(self.blueprint, key.name, key.bucket))
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
             return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))

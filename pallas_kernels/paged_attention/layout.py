@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import cpu
 from pallas_kernels.paged_attention.pool import Pool, encode, kv_dtype_of, lines_of
 
 MASKED = -1e30
@@ -115,5 +116,13 @@ def write_cells(pool: Pool, keys: Array, values: Array, rows: Rows, view: View) 
         flat = old.reshape(-1, *line).at[lines].set(new.reshape(-1, *line), mode="drop", unique_indices=True)
         return flat.reshape(old.shape)
 
-    written: Pool = jax.tree.map(store, pool, encode(keys, values, kv_dtype_of(pool)))
+    def store_on_a_cpu(old: Array, new: Array) -> Array:
+        """There, a pool with an axis of 1 would come back from the flat view in another layout, and be copied."""
+        line = new.shape[2:]
+        page, rest = jnp.divmod(lines, kv_heads * page_size)
+        within = jnp.unravel_index(rest, old.shape[1 : old.ndim - len(line)])
+        return old.at[page, *within].set(new.reshape(-1, *line), mode="drop", unique_indices=True)
+
+    cells = encode(keys, values, kv_dtype_of(pool))
+    written: Pool = jax.tree.map(store_on_a_cpu if cpu.is_target() else store, pool, cells)
     return written

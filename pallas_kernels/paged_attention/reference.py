@@ -12,12 +12,14 @@ blocks in the same order, wherever it stands.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels import cpu
 from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles, expand
-from pallas_kernels.paged_attention.pool import Pool, Scaled, compute_dtype, decode, lines_of
+from pallas_kernels.paged_attention.pool import Pool, Scaled, compute_dtype, decode, kv_dtype_of, lines_of
+
+type Weigh = Callable[[Array], Array]  # from `[items, kv_heads, queries, group, cells]` to `[..., head_dim]`
 
 
 class Sweep(NamedTuple):
@@ -25,6 +27,7 @@ class Sweep(NamedTuple):
     cells: int  # a block
     items: int  # a turn of the loop
     apart: bool = False  # whether they are all of different tiles
+    in_place: bool = False  # whether its products are sums over the pool itself, with no copy of a block
 
 
 class Softmax(NamedTuple):
@@ -45,6 +48,8 @@ class Tuning(NamedTuple):
     prompt_items: int
 
 
+MOST_IN_PLACE = 4  # queries for each KV head. Each reads the pages for itself, so a larger group gains from a copy.
+
 CHOICES = {
     "decode_cells": (32, 64, 128, 256),
     "decode_items": (4, 8, 16, 32, 128),
@@ -54,14 +59,14 @@ CHOICES = {
 }
 
 
-def _sweeps(tokens: int, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
+def _sweeps(tokens: int, group: int, pool: Pool, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
     """Sizes for decodes, for prompts and for both. A CPU pays for each item of a turn, an accelerator for each turn."""
-    described = jax.sharding.get_abstract_mesh().abstract_device  # which may be a chip that this machine lacks
-    on_cpu = (described.platform if described else jax.default_backend()) == "cpu"
+    on_cpu = cpu.is_target()
     own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 8) if on_cpu else Tuning(256, 128, 128, 256, 16)
     tuning = own._replace(**sizes)
     both = Sweep(4, 64, 4, apart=True) if on_cpu else Sweep(8, 256, 64, apart=True)
-    return Sweep(1, *tuning[:2]), Sweep(*tuning[2:]), both
+    in_place = on_cpu and group <= MOST_IN_PLACE and kv_dtype_of(pool).itemsize > 1
+    return Sweep(1, *tuning[:2], in_place=in_place), Sweep(*tuning[2:]), both
 
 
 def attend(
@@ -72,7 +77,7 @@ def attend(
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
     # Zeros over V's half of a line cost less than slicing K out of each block.
     grouped = lax.optimization_barrier(jnp.concatenate([grouped, jnp.zeros_like(grouped)], axis=-1))
-    decodes, prompts, both = _sweeps(tokens, sizes)
+    decodes, prompts, both = _sweeps(tokens, grouped.shape[2], pool, sizes)
     if invariant:
         state = _sweep(both, True, state, grouped, pool, rows, view, scale)
     else:
@@ -111,13 +116,13 @@ def _sweep(
         cell = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
         # Unneeded cells are zeroed, not just masked, because 0 * NaN is NaN.
         needed = (cell >= own.first_cell) & (cell < own.end_cell)
-        block = decode(_fetch(pool, rows.page_table, own.slot, cell), compute_dtype(queries, pool))
-        kv = jnp.where(needed[:, None, :, None], block, 0)
-        scores = _matmul("ihld,ihcd->ihlc", queries[token].swapaxes(1, 2), kv) * scale
+        pages = rows.page_table[own.slot, cell[:, ::page_size] // page_size]
+        products = _in_place if sweep.in_place else _from_a_copy
+        scores, weigh = products(queries[token].swapaxes(1, 2), pool, pages, needed)
         position = (own.position + query)[..., None]
         seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
         leads = (index == 0) | (jnp.arange(sweep.items) == 0) | sweep.apart
-        return _merge(state, token, leads, scores, seen[:, None, :, None], kv)
+        return _merge(state, token, leads, scores * scale, seen[:, None, :, None], weigh)
 
     return lax.fori_loop(0, turns, turn, state)
 
@@ -135,14 +140,56 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
     return jnp.diff(cuts).max(), lambda turn: jnp.where(cuts[:-1] + turn < cuts[1:], cuts[:-1] + turn, edges[-1])
 
 
-def _fetch(pool: Pool, page_table: Array, slot: Array, cell: Array) -> Pool:
+def _from_a_copy(queries: Array, pool: Pool, pages: Array, needed: Array) -> tuple[Array, Weigh]:
+    """Gather the items' blocks, and multiply by matmuls. Returns the scores, and what turns weights into values."""
+    block = decode(_fetch(pool, pages), compute_dtype(queries, pool))
+    kv = jnp.where(needed[:, None, :, None], block, 0)
+
+    def weigh(weights: Array) -> Array:
+        return _matmul("ihlc,ihcd->ihld", weights, kv)[..., kv.shape[-1] // 2 :]
+
+    return _matmul("ihld,ihcd->ihlc", queries, kv), weigh
+
+
+def _in_place(queries: Array, pool: Pool, pages: Array, needed: Array) -> tuple[Array, Weigh]:
+    """Likewise for tiles of one query, by sums that `cpu.FUSED_SUMS` fuses with their gathers.
+
+    The terms are `[items, kv_heads, pages, group, page_size, head_dim]`. XLA fuses a gather only if each of its values
+    is used once, so each sum has a gather of its own, which names a page once for each query of the group.
+    """
+    _, kv_heads, page_size, width = lines_of(pool).shape
+    items, group, head_dim = len(pages), queries.shape[3], width // 2
+
+    def half(start: int) -> Array:
+        heads = jnp.repeat(_heads_of(pages, kv_heads)[..., None], group, axis=-1)
+        heads = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, start)], axis=-1))
+        axes = lax.GatherDimensionNumbers(offset_dims=(4, 5), collapsed_slice_dims=(0,), start_index_map=(0, 2))
+        by_head = lines_of(pool).reshape(-1, page_size, width)
+        return lax.gather(by_head, heads, axes, (1, page_size, head_dim), mode="clip").astype(jnp.float32)
+
+    def weigh(weights: Array) -> Array:
+        weights = lax.optimization_barrier(weights.reshape(items, kv_heads, group, -1, page_size).swapaxes(2, 3))
+        values = jnp.where(needed.reshape(items, 1, -1, 1, page_size, 1), half(head_dim), 0)
+        by_page = lax.optimization_barrier((weights[..., None] * values).sum(axis=-2))
+        return by_page.sum(axis=2, keepdims=True)
+
+    queries, needed = lax.optimization_barrier((queries[..., :head_dim].astype(jnp.float32), needed))
+    scores = lax.optimization_barrier((queries[..., None, :] * half(0)).sum(axis=-1))
+    return scores.swapaxes(2, 3).reshape(items, kv_heads, 1, group, -1), weigh
+
+
+def _heads_of(pages: Array, kv_heads: int) -> Array:
+    """`[items, kv_heads, pages]`: where each head of each page lies, if the pool's first two axes are one."""
+    return pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
+
+
+def _fetch(pool: Pool, pages: Array) -> Pool:
     """Gather whole pages, head-major: `[items, kv_heads, cells, 2 * head_dim]`."""
     _, kv_heads, page_size, width = lines_of(pool).shape
-    pages = page_table[slot, cell[:, ::page_size] // page_size]
-    lines = pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
-    block = lines_of(pool).reshape(-1, page_size, width)[lines].reshape(len(slot), kv_heads, -1, width)
+    heads = _heads_of(pages, kv_heads)
+    block = lines_of(pool).reshape(-1, page_size, width)[heads].reshape(len(pages), kv_heads, -1, width)
     if isinstance(pool, Scaled):
-        return Scaled(block, pool.scales.reshape(-1, page_size)[lines].reshape(block.shape[:3]))
+        return Scaled(block, pool.scales.reshape(-1, page_size)[heads].reshape(block.shape[:3]))
     return block
 
 
@@ -152,16 +199,15 @@ def _matmul(subscripts: str, left: Array, kv: Array) -> Array:
     return jnp.einsum(subscripts, lines, kv, preferred_element_type=jnp.float32).reshape(*left.shape[:-1], -1)
 
 
-def _merge(state: Softmax, token: Array, leads: Array, scores: Array, seen: Array, kv: Array) -> Softmax:
+def _merge(state: Softmax, token: Array, leads: Array, scores: Array, seen: Array, weigh: Weigh) -> Softmax:
     """Fold items into their `[items, queries]` tokens. Of the items of one tile, the one that `leads` rescales it."""
     scores = jnp.where(seen, scores, MASKED)
     peak = state.peak.at[token].max(scores.max(axis=-1).swapaxes(1, 2), mode="drop")
     decay = jnp.where(leads[:, None, None, None], jnp.exp(state.peak[token] - peak[token]), 1)
     weights = jnp.where(seen, jnp.exp(scores - peak[token].swapaxes(1, 2)[..., None]), 0)
-    weighted = _matmul("ihlc,ihcd->ihld", weights, kv)
 
     def fold(old: Array, decay: Array, new: Array) -> Array:
         return old.at[token].multiply(decay, mode="drop").at[token].add(new.swapaxes(1, 2), mode="drop")
 
-    values = weighted[..., kv.shape[-1] // 2 :]
+    values = weigh(weights)
     return Softmax(peak, fold(state.total, decay, weights.sum(axis=-1)), fold(state.weighted, decay[..., None], values))

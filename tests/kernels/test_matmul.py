@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.cpu import FUSED_SUMS
 from pallas_kernels.matmul import Method, matmul
+from tests.marks import AS_FOR_USERS
 
 
 @pytest.mark.parametrize(("tokens", "inputs"), [(1, 7), (1, 97), (1, 576), (1, 2310), (3, 576)])
@@ -12,3 +14,15 @@ def test_bfloat16_on_a_cpu_sums_in_float32_at_any_width(tokens, inputs):
     x, weight = (random.normal(size=(rows, inputs)).astype(jnp.bfloat16) for rows in (tokens, 5))
     result = jax.jit(lambda x, weight: matmul(x, weight, None, jnp.float32, Method(on_cpu=True)))(x, weight)
     np.testing.assert_allclose(result, x.astype(np.float64) @ weight.astype(np.float64).T, atol=1e-4)
+
+
+@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_one_token_on_a_cpu_reads_the_weight_as_it_is_stored_in_one_loop(stored):
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(1, 1531)).astype(np.float32), random.integers(-9, 9, (512, 1531)).astype(stored)
+    product = jax.jit(lambda x, weight: matmul(x, weight, None, jnp.float32, Method(on_cpu=True)))
+    compiled = product.lower(x, weight).compile(AS_FOR_USERS | FUSED_SUMS)
+    np.testing.assert_allclose(compiled(x, weight), x @ weight.astype(np.float64).T, atol=1e-3)
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2 * x.nbytes
+    assert "kind=kLoop" in compiled.as_text()
+    assert "kind=kCustom" not in compiled.as_text()  # a library's fusion

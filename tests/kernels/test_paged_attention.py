@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.cpu import FUSED_SUMS
 from pallas_kernels.paged_attention import Rows, View, paged_attention, unsupported
+from pallas_kernels.paged_attention.reference import MOST_IN_PLACE
 from pallas_kernels.paged_attention.samples import Sample, sample_batch
 from tests.kernels.dense import assert_same, dense
+from tests.marks import AS_FOR_USERS
 
 PLATFORM = jax.default_backend()
 KERNELS = ["tpu-interpret", "gpu-interpret"] if PLATFORM == "cpu" else [PLATFORM]
@@ -149,6 +152,16 @@ def test_xla_version_takes_any_page_and_head_size(page_size, kv_dtype):
     changes = {"page_size": page_size, "head_dim": 24, "dtype": jnp.float32, "kv_dtype": kv_dtype}
     sample = sample_batch(MIXED, **SHAPE | changes)
     assert_same(run("xla", sample), dense(sample))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [MOST_IN_PLACE, MOST_IN_PLACE + 1])
+def test_xla_version_is_right_with_fused_sums_whether_it_copies_pages_or_not(group):
+    changes = {"heads": 2 * group, "dtype": jnp.float32, "view": View(window=300)}
+    sample = sample_batch([(349, 1), (40, 3), (0, 1), (16, 1)], **SHAPE | changes)
+    with jax.default_matmul_precision("highest"):
+        lowered = attend.lower(*sample, backend="xla")
+    assert_same(lowered.compile(AS_FOR_USERS | FUSED_SUMS if PLATFORM == "cpu" else None)(*sample), dense(sample))
 
 
 def with_nan(sample, **places):

@@ -101,7 +101,7 @@ def test_the_engine_uses_the_sizes_that_the_command_saves(bench, tiny_llama, mon
     assert list(json.loads(path.read_text()).values()) == [{"decode_cells": 32}]
 
     used, sweeps = [], reference._sweeps
-    monkeypatch.setattr(reference, "_sweeps", lambda tokens, sizes: used.append(sizes) or sweeps(tokens, sizes))
+    monkeypatch.setattr(reference, "_sweeps", lambda *arguments: used.append(arguments[-1]) or sweeps(*arguments))
     LLM(
         str(tiny_llama), tile_file=str(path), max_num_batched_tokens=1, max_num_seqs=1, compilation_cache_dir="off"
     ).close()
