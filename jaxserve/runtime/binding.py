@@ -8,7 +8,8 @@ The device builds what is as long as the vocabulary: a token of the prompt, for 
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ HEADER = 3  # words of a line, before its values
 WIDTH = 32  # values in a line
 UNUSED = np.iinfo(np.int32).max  # fills the rest. As a slot or a token it is out of range, so its write is dropped
 SETTINGS = len(Settings._fields)
+DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 class Field(IntEnum):
@@ -94,32 +96,47 @@ def _lines(slot: int, field: int, first: int, values: Any) -> np.ndarray:
     return lines
 
 
-def bind(slots: Slots, upload: Array, *, requests: int) -> Slots:
+def bind(slots: Slots, upload: Array, *, requests: int, branches: bool) -> Slots:
     """Write an upload into the slots. No line of settings comes after the first `requests`."""
+    slots = _start_afresh(slots, upload[:requests], branches=branches)
     slot, field, first, values = jnp.split(upload, [1, 2, HEADER], axis=1)
     index = jnp.where(values == UNUSED, UNUSED, first + jnp.arange(WIDTH))
 
-    def slots_of(wanted: Array) -> Array:
-        return jnp.where(wanted, slot, UNUSED)
+    def cells(array: Array, wanted: Array, place: Array) -> Any:
+        return array.at[jnp.where(wanted, slot, UNUSED), place]
 
-    def write(array: Array, where: Any, new: Any) -> Array:
-        return array.at[where].set(new, mode="drop", wrap_negative_indices=False)
-
-    new = slots_of(field == Field.SETTINGS)[:requests, 0]
-    empty = jax.tree.map(lambda array: write(array, new, jnp.zeros((), array.dtype)), slots)
     is_prompt = field == Field.PROMPT
     is_output = field == Field.OUTPUT
     biases = lax.bitcast_convert_type(values[:, 1::2], jnp.float32)
-    return Slots(
-        tokens=write(empty.tokens, (slots_of(is_prompt | is_output), index), values),
-        cursor=write(slots.cursor, new, values[:requests, SETTINGS]),
+    return slots._replace(
+        tokens=cells(slots.tokens, is_prompt | is_output, index).set(values, **DROP),
         page_tables=[
-            write(table, (slots_of(field == Field.PAGES + number), index), values)
-            for number, table in enumerate(empty.page_tables)
+            cells(table, field == Field.PAGES + number, index).set(values, **DROP)
+            for number, table in enumerate(slots.page_tables)
         ],
-        settings=write(slots.settings, new, values[:requests, :SETTINGS]),
-        is_stop=write(empty.is_stop, (slots_of(field == Field.STOP), values), True),
-        in_prompt=write(empty.in_prompt, (slots_of(is_prompt), values), True),
-        in_output=empty.in_output.at[slots_of(is_output), values].add(1, mode="drop", wrap_negative_indices=False),
-        bias=write(empty.bias, (slots_of(field == Field.BIAS), values[:, ::2]), biases),
+        is_stop=cells(slots.is_stop, field == Field.STOP, values).set(True, **DROP),
+        in_prompt=cells(slots.in_prompt, is_prompt, values).set(True, **DROP),
+        in_output=cells(slots.in_output, is_output, values).add(1, **DROP),
+        bias=cells(slots.bias, field == Field.BIAS, values[:, ::2]).set(biases, **DROP),
     )
+
+
+def _start_afresh(slots: Slots, lines: Array, *, branches: bool) -> Slots:
+    """Empty the slot of each line of settings, and give it those and its cursor."""
+    is_new = lines[:, 1] == Field.SETTINGS
+
+    def contents(line: Array) -> Slots:
+        zeros: Slots = jax.tree.map(lambda array: jnp.zeros(array.shape[1:], array.dtype), slots)
+        return zeros._replace(settings=line[HEADER : HEADER + SETTINGS], cursor=line[HEADER + SETTINGS])
+
+    def write_one(number: Array, slots: Slots) -> Any:
+        line = lines[number]
+        return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=line[0], axis=0), slots, contents(line))
+
+    def write_all(array: Array, new: Array) -> Array:
+        return array.at[jnp.where(is_new, lines[:, 0], UNUSED)].set(new, **DROP)
+
+    # For `write_all` a CPU would make the zeros of every line, used or not.
+    if branches:
+        return cast(Slots, lax.fori_loop(0, is_new.sum(), write_one, slots))
+    return cast(Slots, jax.tree.map(write_all, slots, jax.vmap(contents)(lines)))

@@ -37,7 +37,7 @@ class Key(NamedTuple):
 
 
 def may_branch(blueprint: Blueprint) -> bool:
-    """Whether sampling may have loops and conditions. On a GPU, each makes the host wait for the chip."""
+    """Whether sampling and binding may have loops and conditions. On a GPU, each makes the host wait for the chip."""
     return bool(blueprint.device.platform != "gpu")
 
 
@@ -123,7 +123,8 @@ class Programs:
             case "bind":
                 form = next(form for form in self.upload_forms if form.lines >= key.bucket)
                 upload = self._describe(binding.empty_upload(form))
-                return self._jit(partial(binding.bind, requests=form.requests), donate=(0,)).trace(self.slots, upload)
+                bind = partial(binding.bind, requests=form.requests, branches=self._branches)
+                return self._jit(bind, donate=(0,)).trace(self.slots, upload)
             case "begin":
                 batch = self._describe(pack(Plan(), self.shapes))
                 begin = partial(step.begin, tokens=key.bucket, shapes=self.shapes)

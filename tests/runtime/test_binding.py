@@ -51,14 +51,15 @@ def uploads(binds, shapes, vocab_size):
 @pytest.mark.parametrize(
     ("lengths", "count"), [([1, 31, 32, 33, 64], 1), ([2] * 17, 1), ([SHAPES.context] * 2, 1), ([4000] * 19, 2)]
 )
-def test_new_requests_replace_all_of_the_old_ones_and_spare_the_other_slots(lengths, count):
+@pytest.mark.parametrize("branches", [True, False])
+def test_new_requests_replace_all_of_the_old_ones_and_spare_the_other_slots(lengths, count, branches):
     random = np.random.default_rng(0)
     old = [random_bind(random, slot, 3000) for slot in range(SHAPES.slots)]
     places = random.permutation(SHAPES.slots).tolist()
     new = [random_bind(random, slot, length) for slot, length in zip(places, lengths, strict=False)]
     new.append(Bind(places[-1], RequestSpec(0, [0], 2), (0,)))
     assert len(uploads(new, SHAPES, VOCAB)) == count
-    slots = bound(new, SHAPES, VOCAB, bound(old, SHAPES, VOCAB))
+    slots = bound(new, SHAPES, VOCAB, bound(old, SHAPES, VOCAB), branches)
     for bind in {bind.slot: bind for bind in old + new}.values():
         assert_holds(slots, bind)
 
