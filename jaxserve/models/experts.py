@@ -11,13 +11,15 @@ from jax import Array, lax
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.layers import Linear, Mlp, activate
 from jaxserve.models.sharding import TENSOR, partition
-from pallas_kernels.grouped_matmul import Matrices, grouped_matmul, unsupported
+from pallas_kernels.grouped_matmul import Matrices, alignment, grouped_matmul, unsupported
 from pallas_kernels.grouped_matmul.layout import rounds_lines
-from pallas_kernels.grouped_matmul.routing import sort_choices, top_k
+from pallas_kernels.grouped_matmul.routing import sort_choices
 from pallas_kernels.grouped_matmul.samples import Sample, sample_groups
 from pallas_kernels.matmul import STORED, peaks_of
 
-SAMPLE_SIZES = 5, 0, 150  # lines of each expert in `sample_experts`: part of a tile, none, and several tiles
+type Arrays = tuple[Array, Array | None]  # the weight and the scale of an `ExpertLinear`
+
+SAMPLE_SIZES = 8, 0, 168  # lines of each expert in `sample_experts`: part of a tile, none, and several tiles
 
 
 class ExpertLinear(nnx.Module):
@@ -32,8 +34,8 @@ class ExpertLinear(nnx.Module):
         self.split = partition(*experts, *outputs, *inputs), partition(*experts, *outputs)
 
     @property
-    def matrices(self) -> Matrices:
-        return Matrices(self.weight[...], None if self.scale is None else self.scale[...])
+    def arrays(self) -> Arrays:
+        return self.weight[...], None if self.scale is None else self.scale[...]
 
 
 class Mixture(nnx.Module):
@@ -60,35 +62,32 @@ class Mixture(nnx.Module):
         y = jax.shard_map(
             self._on_one_device,
             mesh=self.blueprint.mesh,
-            in_specs=(by_token, by_token, by_token, Matrices(*up.split), Matrices(*down.split)),
+            in_specs=(by_token, by_token, by_token, up.split, down.split),
             out_specs=by_token,
             check_vma=False,
-        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.matrices, down.matrices)
+        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays)
         if self.shared is not None and self.shared_gate is not None:
             y += (self.shared(x) * jax.nn.sigmoid(self.shared_gate(x, jnp.float32))).astype(x.dtype)
         return y
 
     def _route(self, x: Array) -> tuple[Array, Array]:
-        """The weights and the numbers of each token's experts, both `[tokens, active]`."""
-        logits = self.router(x, jnp.float32)
-        if not self.sizes.normalized:
-            return top_k(jax.nn.softmax(logits), self.sizes.active)
-        best, chosen = top_k(logits, self.sizes.active)
-        weights = jnp.exp(best - best[:, :1])
-        return weights / weights.sum(axis=1, keepdims=True), chosen
+        """Returns the weights and the numbers of each token's experts, both `[tokens, active]`."""
+        logits, normalized = self.router(x, jnp.float32), self.sizes.normalized
+        weights, chosen = lax.top_k(logits if normalized else jax.nn.softmax(logits), self.sizes.active)
+        return jax.nn.softmax(weights) if normalized else weights, chosen
 
-    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Matrices, down: Matrices) -> Array:
-        blueprint, own = self.blueprint, len(up.weights)
+    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Arrays, down: Arrays) -> Array:
+        blueprint, own = self.blueprint, len(up[0])
         if blueprint.whole_experts:  # another device's experts sort last, with the padding
             chosen -= lax.axis_index(TENSOR) * own
             chosen = jnp.where((chosen >= 0) & (chosen < own), chosen, own)
-        token, line, offsets = sort_choices(chosen, own)
+        token, line, offsets = sort_choices(chosen, own, alignment(blueprint.experts_kernel))
         multiply = partial(_multiply, blueprint, blueprint.experts_kernel, chosen.size // self.sizes.count)
-        y = multiply(x.at[token].get(mode="promise_in_bounds"), up, offsets, gated=True)
+        y = multiply(x.take(token, axis=0, mode="clip"), Matrices(*up), offsets, gated=True)
         # A device with a slice of each expert must round its activations as one with the whole would.
         sliced = rounds_lines(blueprint.method()) and not blueprint.whole_experts
-        y = multiply(y, down, offsets, lax.pmax(peaks_of(y), TENSOR) if sliced else None)
-        by_token = y.at[line].get(mode="promise_in_bounds") * weights[..., None]
+        y = multiply(y, Matrices(*down), offsets, lax.pmax(peaks_of(y), TENSOR) if sliced else None)
+        by_token = y.take(line, axis=0, mode="clip") * weights[..., None]
         return lax.psum(jnp.where((chosen < own)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
 
 

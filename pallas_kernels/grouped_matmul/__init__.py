@@ -1,17 +1,16 @@
 """A grouped matmul, as a mixture of experts needs: runs of lines, each multiplied by its own group's matrix."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul import reference
-from pallas_kernels.grouped_matmul.layout import Form, Matrices
+from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Form, Matrices
 from pallas_kernels.matmul import Method
 
-__all__ = ["Matrices", "grouped_matmul", "unsupported"]
+__all__ = ["Matrices", "alignment", "grouped_matmul", "unsupported"]
 
 
 def grouped_matmul(
@@ -30,6 +29,7 @@ def grouped_matmul(
     Args:
         x: `[lines, inputs]`, sorted by group. `routing.sort_choices` gives that order.
         offsets: int32 `[groups + 1]`, from 0. Group `g` has the lines from `offsets[g]` up to `offsets[g + 1]`.
+            All are multiples of `alignment(backend)`.
         peaks: float32 `[lines, 1]`, each line's largest magnitude, if `x` has only some of a line's inputs.
         method: the quantization scheme, and whether a line must get the same bits in any batch.
         usual: about how many lines a group has. It sizes the tiles.
@@ -47,12 +47,15 @@ def grouped_matmul(
     return product
 
 
+def alignment(backend: str) -> int:
+    """The number of lines at whose multiples the backend needs groups to start and end."""
+    return GPU_ALIGNMENT if backend.startswith("gpu") else 1
+
+
 def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike) -> str | None:
     """Why the backend cannot take such matrices in every scheme, such as "needs bfloat16, not float16", or None."""
     if backend == "xla":
         return None
-    if not find_spec(f"{__name__}.{backend.removesuffix('-interpret')}"):
-        return "needs a kernel, and there is none"
     reason: str | None = _implementation(backend).unsupported(inputs, outputs, dtype, backend.endswith("-interpret"))
     return reason
 

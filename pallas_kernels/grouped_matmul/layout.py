@@ -8,6 +8,8 @@ from jax import Array
 
 from pallas_kernels.matmul import Method, peaks_of, quantize_tokens
 
+GPU_ALIGNMENT = 8  # lines; Hopper copies swizzled memory in blocks of so many
+
 
 class Matrices(NamedTuple):
     """A matrix for each group. Inputs are the last axis, since Hopper multiplies 8-bit values in no other order."""
@@ -37,12 +39,12 @@ def rounds_lines(method: Method) -> bool:
     return method.scheme in ("w8a8", "fp8")
 
 
-def pad_lines(x: Array, multiple: int) -> Array:
-    return jnp.pad(x, ((0, -len(x) % multiple), (0, 0)))
+def pad_lines(x: Array, length: int) -> Array:
+    return jnp.pad(x, ((0, length - len(x)), (0, 0)))
 
 
 def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return (number + multiple - 1) // multiple * multiple
 
 
 def gate(first: Array, second: Array) -> Array:

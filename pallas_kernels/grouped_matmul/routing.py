@@ -1,50 +1,62 @@
-"""Picks each token's groups and sorts those choices by group.
+"""Sorts tokens' choices of groups into the order that the grouped matmul takes.
 
-Both count comparisons, which XLA fuses into a few reductions. `lax.top_k` and `argsort` are slow sorts on a GPU.
+The sort counts comparisons, which XLA fuses into a few reductions. On a GPU, a long `argsort` is many launches.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.grouped_matmul.layout import round_up
+
 BLOCK = 1024  # choices that are all compared with one another
 
 
 class Sorted(NamedTuple):
-    """The choices in order of group, a line each. Choices of no group come last."""
+    """The choices in order of group, a line each."""
 
-    token: Array  # [lines] whose choice each line is
+    token: Array  # [lines] whose choice each line is; a line that only fills a gap has any number
     line: Array  # [tokens, choices] where each choice went
     offsets: Array  # [groups + 1] each group's first line, and the end of the last
 
 
-def top_k(scores: Array, count: int) -> tuple[Array, Array]:
-    """As `lax.top_k` on `[tokens, groups]`. A token with a NaN score gets a NaN among its values, and valid groups."""
-    group = jnp.arange(scores.shape[1])
-    own, other = scores[:, :, None], scores[:, None, :]
-    rank = ((other > own) | ((other == own) & (group < group[:, None]))).sum(axis=2)
-    picked = rank[:, None, :] == jnp.arange(count)[:, None]
-    return jnp.where(picked, scores[:, None, :], 0).sum(axis=2), jnp.where(picked, group, 0).max(axis=2)
+def sort_choices(chosen: Array, groups: int, alignment: int) -> Sorted:
+    """A stable counting sort of int32 `[tokens, choices]`, in which each group starts at a multiple of `alignment`.
 
-
-def sort_choices(chosen: Array, groups: int) -> Sorted:
-    """A stable counting sort of int32 `[tokens, choices]`, in which the value `groups` stands for no group."""
+    That is a power of two. The value `groups` stands for no group. Such choices come after the last group.
+    """
+    if len(chosen) == 1:
+        return _sort_one_token(chosen[0], groups, alignment)
     size = min(chosen.size, BLOCK)
     blocks = jnp.pad(chosen.ravel(), (0, -chosen.size % size), constant_values=groups).reshape(-1, size)
-    below = (blocks[:, None, :] < jnp.arange(groups + 2)[:, None]).sum(axis=2)  # [blocks, groups + 2]
+    counts = (blocks[:, None, :] == jnp.arange(groups + 1)[:, None]).sum(axis=2)  # [blocks, groups + 1]
+    offsets = sums_before((counts[:, :groups].sum(axis=0) + alignment - 1) & -alignment)
 
-    # A choice follows the lower groups of every block, and its own group in earlier blocks and earlier in its block.
-    own, other, index = blocks[:, :, None], blocks[:, None, :], jnp.arange(size)
-    line = (other < own + (index < index[:, None])).sum(axis=2)
-    if len(blocks) > 1:
-        block = jnp.arange(len(blocks))
-        later = (block[:, None] - block)[..., None]
-        elsewhere = jnp.where(later > 0, below[:, 1:], jnp.where(later < 0, below[:, :-1], 0)).sum(axis=1)
-        line += jnp.take_along_axis(elsewhere, blocks, axis=1, mode="promise_in_bounds")
-    line = line.ravel()[: chosen.size]
+    # A choice follows the lower groups, then its group's choices in earlier blocks, then those earlier in its own.
+    block_starts = offsets + sums_before(counts.T)[:, :-1].T
+    index = jnp.arange(size)
+    in_block = ((blocks[:, :, None] == blocks[:, None, :]) & (index < index[:, None])).sum(axis=2)
+    line = (jnp.take_along_axis(block_starts, blocks, axis=1, mode="clip") + in_block).ravel()[: chosen.size]
 
+    lines = round_up(chosen.size + min(chosen.size, groups) * (alignment - 1), alignment)
     tokens = jnp.arange(chosen.size) // chosen.shape[1]
-    if len(chosen) > 1:
-        tokens = lax.empty(line.shape, jnp.int32).at[line].set(tokens, unique_indices=True, mode="promise_in_bounds")
-    return Sorted(tokens, line.reshape(chosen.shape), below[:, :-1].sum(axis=0))
+    token = lax.empty((lines,), jnp.int32).at[line].set(tokens, unique_indices=True, mode="promise_in_bounds")
+    return Sorted(token, line.reshape(chosen.shape), offsets)
+
+
+def _sort_one_token(chosen: Array, groups: int, alignment: int) -> Sorted:
+    """Each choice gets `alignment` lines and all lines are alike, which leaves a GPU few kernels to launch."""
+
+    def lines_before(group: Array) -> Array:
+        return reduce(jnp.add, (jnp.where(choice < group, alignment, 0) for choice in chosen))
+
+    token = jnp.zeros(len(chosen) * alignment, jnp.int32)
+    return Sorted(token, lines_before(chosen)[None], lines_before(jnp.arange(groups + 1)))
+
+
+def sums_before(counts: Array) -> Array:
+    """The running sums of the last axis, from 0 to the total. On a GPU this is one kernel, and `cumsum` is several."""
+    places = jnp.arange(counts.shape[-1] + 1)
+    return jnp.where(places[:-1] < places[:, None], counts[..., None, :], 0).sum(axis=-1)

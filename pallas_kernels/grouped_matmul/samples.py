@@ -1,5 +1,6 @@
 """Random inputs for checking one backend against another."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def sample_groups(
     x[sum(sizes) :] = np.nan
 
     shape = len(sizes), outputs, inputs
-    pool = random.uniform(-127, 127, min(POOL, np.prod(shape)))
+    pool = random.uniform(-127, 127, min(POOL, math.prod(shape)))
     unit = 3**0.5 / 127 / inputs**0.5
     if scheme in STORED:
         weights = np.resize(pool.astype(STORED[scheme]), shape)

@@ -1,29 +1,34 @@
 """Every backend of the grouped matmul against NumPy, and the routing that feeds it."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
-from pallas_kernels.grouped_matmul import grouped_matmul, routing
+from pallas_kernels.grouped_matmul import alignment, gpu, grouped_matmul, routing, tpu
+from pallas_kernels.grouped_matmul.layout import round_up
 from pallas_kernels.grouped_matmul.samples import sample_groups
-from pallas_kernels.matmul import LARGEST, STORED, Method
+from pallas_kernels.matmul import STORED, Method, peaks_of, quantize_tokens
+from tests.marks import in_ci
 
-BACKENDS = ("xla",)
+PLATFORM = jax.default_backend()
+BACKENDS = ("xla", *(chip if chip == PLATFORM else f"{chip}-interpret" for chip in ("gpu", "tpu")))
 SCHEMES = ("none", *STORED)
-RAGGED = 0, 21, 1, 0, 3, 0  # empty groups at both ends and between, several tiles, and groups that share 8 lines
+RAGGED = 0, 1, 0, 37, 3, 0  # empty groups at both ends and between, and one of several tiles
 
 
 def expected(sample, scheme, swiglu=False, peaks=None):
-    """In float64, from lines that are rounded as the scheme says."""
-    sizes = np.diff(sample.offsets)
-    x, (weights, scales) = np.asarray(sample.x, np.float32)[: sizes.sum()], sample.matrices
+    """In float64, from lines that are rounded as for a dense layer."""
+    x, (weights, scales) = np.asarray(sample.x, np.float32)[: sample.offsets[-1]], sample.matrices
     if scheme in ("w8a8", "fp8"):
-        steps = (np.abs(x).max(axis=1, keepdims=True) if peaks is None else peaks[: len(x)]) / LARGEST[weights.dtype]
-        x = (np.round(x / steps) if scheme == "w8a8" else (x / steps).astype(weights.dtype).astype(float)) * steps
+        rounded = jax.jit(
+            lambda x: quantize_tokens(x, weights.dtype, peaks_of(x) if peaks is None else peaks[: len(x)])
+        )
+        small, steps = map(np.asarray, rounded(x))
+        x = small.astype(float) * steps
     matrices = np.asarray(weights).astype(float) * (1 if scales is None else np.asarray(scales)[..., None])
     y = np.concatenate(
         [run @ matrix.T for run, matrix in zip(np.split(x, sample.offsets[1:-1]), matrices, strict=True)]
@@ -46,26 +51,83 @@ def assert_close(found, wanted, dtype):
     assert errors.max() < (1e-4 if dtype == jnp.float32 else 1e-2)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_ragged_groups_are_right_and_neither_padding_nor_an_idle_group_reaches_them(backend, scheme):
-    sample = sample_groups(RAGGED, inputs=256, outputs=128, dtype=jnp.float32, scheme=scheme)
+def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=jnp.float32, padding=3):
+    aligned = [round_up(size, alignment(backend)) for size in sizes]
+    return sample_groups(aligned, inputs=inputs, outputs=outputs, dtype=dtype, scheme=scheme, padding=padding)
+
+
+@pytest.fixture(autouse=True)
+def no_races(capfd):
+    """The interpreters only print a race. The attention kernels' tests show that they do."""
+    yield
+    jax.effects_barrier()
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, SCHEMES)), 0, 2, 4, 5, 7, 8, 10))
+def test_ragged_groups_are_right_and_neither_padding_nor_an_idle_group_reaches_them(backend, scheme, monkeypatch):
+    """Small buffers make the GPU's ring go round, and a TPU take the inputs in two steps and the lines in two tiles."""
+    monkeypatch.setattr(gpu, "RING_BYTES", 60 << 10)
+    monkeypatch.setattr(tpu, "MOST_INPUTS", 256)
+    monkeypatch.setattr(tpu, "USUAL_LINES", 32)
+    sample = make(backend, RAGGED, scheme, inputs=512)
     assert_close(multiply(backend, sample, scheme), expected(sample, scheme), jnp.float32)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 700])
-def test_sorting_choices_is_stable_and_puts_those_of_no_group_last(tokens):
-    chosen = np.random.default_rng(0).integers(0, 7, (tokens, 3), np.int32)
-    token, line, offsets = jax.jit(routing.sort_choices, static_argnums=1)(chosen, 6)
-    order = np.argsort(chosen.ravel(), kind="stable")
-    np.testing.assert_array_equal(token, order // 3)
-    np.testing.assert_array_equal(line.ravel(), np.argsort(order))
-    np.testing.assert_array_equal(offsets, np.searchsorted(chosen.ravel()[order], np.arange(7)))
+@pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, SCHEMES)), 0, 6, 9))
+def test_swiglu_pairs_each_output_with_its_gate_in_every_block(backend, scheme, monkeypatch):
+    """192 inputs are a quarter of a Qwen3-30B-A3B expert's. With no padding, the last tile would pass the end."""
+    monkeypatch.setattr(tpu, "MOST_OUTPUTS", 128)
+    sample = make(backend, (9, 2), scheme, inputs=192, outputs=256, dtype=jnp.bfloat16, padding=0)
+    assert_close(multiply(backend, sample, scheme, swiglu=True), expected(sample, scheme, swiglu=True), jnp.bfloat16)
 
 
-def test_top_k_breaks_ties_as_lax_does_and_passes_on_a_nan():
-    scores = np.random.default_rng(0).integers(-3, 3, (9, 12)).astype(np.float32)
-    scores[0, 5] = np.nan
-    values, groups = jax.jit(routing.top_k, static_argnums=1)(scores, 4)
-    np.testing.assert_array_equal((values[1:], groups[1:]), lax.top_k(scores[1:], 4))
-    assert np.isnan(values[0]).any() and set(groups[0].tolist()) <= set(range(12))
+@pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, ("w8a8", "fp8"))), 0))
+def test_lines_are_rounded_by_the_peaks_that_are_given(backend, scheme):
+    sample = make(backend, (3, 2), scheme)
+    peaks = np.full((len(sample.x), 1), 37, np.float32)
+    assert_close(multiply(backend, sample, scheme, peaks), expected(sample, scheme, peaks=peaks), jnp.float32)
+
+
+@pytest.mark.parametrize(("backend", "usual"), in_ci(list(product(BACKENDS, (0, 200))), 2))
+def test_the_narrowest_and_the_widest_tiles_are_right(backend, usual):
+    sample = make(backend, (1, 0, 2 * usual + 9), inputs=192)
+    assert_close(multiply(backend, sample, usual=usual), expected(sample, "none"), jnp.float32)
+
+
+@pytest.mark.parametrize("backend", in_ci(BACKENDS, 0))
+def test_a_batch_of_nothing_but_padding_runs(backend):
+    assert multiply(backend, make(backend, (0, 0), "int8", padding=8), "int8").shape == (0, 128)
+
+
+@pytest.mark.parametrize("backend", in_ci(BACKENDS, 0))
+def test_an_invariant_line_has_the_same_bits_in_any_batch(backend):
+    """The GPU's interpreter multiplies with NumPy, whose sums depend on a line's place in its tile."""
+    sample, first = make(backend, (40, 80), inputs=256), 40 if backend == "gpu-interpret" else 77
+    alone = sample._replace(x=sample.x[first : first + 8], offsets=jnp.array([0, 0, 8]))
+    together = multiply(backend, sample, usual=55, invariant=True)
+    np.testing.assert_array_equal(multiply(backend, alone, usual=0, invariant=True), together[first : first + 8])
+
+
+@pytest.mark.parametrize(
+    ("backend", "inputs", "dtype", "reason"),
+    [
+        ("gpu", 96, jnp.bfloat16, "inputs in multiples of 64"),
+        ("gpu", 64, jnp.float32, "bfloat16 or float16"),
+        ("tpu", 2880, jnp.bfloat16, "at most 2048 inputs or a multiple of 128"),
+        ("tpu", 128, jnp.float16, "bfloat16 or float32"),
+    ],
+)
+def test_a_backend_says_what_it_needs_and_does_not_fall_back(backend, inputs, dtype, reason):
+    with pytest.raises(ValueError, match=f"{backend} grouped matmul needs {reason}"):
+        multiply(backend, make(backend, (8,), inputs=inputs, dtype=dtype))
+
+
+@pytest.mark.parametrize(("tokens", "multiple"), [(1, 1), (1, 8), (5, 8), (700, 1), (700, 8)])
+def test_each_choice_gets_a_line_of_its_own_group_and_those_of_no_group_come_last(tokens, multiple):
+    chosen = np.random.default_rng(0).random((tokens, 8)).argsort(axis=1)[:, :3].clip(max=6).astype(np.int32)
+    token, line, offsets = map(np.asarray, jax.jit(routing.sort_choices, static_argnums=(1, 2))(chosen, 6, multiple))
+    sizes = round_up(np.bincount(chosen.ravel(), minlength=7)[:6], multiple)
+    np.testing.assert_array_equal(offsets, np.cumsum([0, *sizes]))
+    np.testing.assert_array_equal(np.searchsorted(offsets, line, side="right") - 1, chosen)
+    assert (token[line] == np.arange(tokens)[:, None]).all() and offsets[-1] <= len(token)

@@ -1,0 +1,114 @@
+"""A mixture layer on every backend of the grouped matmul, and what the real GPU compiler makes of it."""
+
+import math
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxserve.core.splits import Split
+from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.experts import Mixture, sample_experts, why_unsupported
+from jaxserve.models.sharding import make_mesh
+from jaxserve.planning import hlo
+from scripts.bench.configs import PUBLISHED
+from tests import tiny
+from tests.gpu import compile_without_spills, gpu_devices
+from tests.marks import in_ci
+
+QWEN3_30B = PUBLISHED["qwen3_moe"] | {"norm_topk_prob": True}
+SMALL = QWEN3_30B | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
+
+
+def blueprint_of(config, devices, dtype=jnp.bfloat16, **settings):
+    mesh = make_mesh(devices, Split(len(devices), 1))
+    return Blueprint(tiny.spec_of(config), mesh, jnp.dtype(dtype), "xla", **settings)
+
+
+def as_function(blueprint):
+    """The layer as a function of its weights, and their shapes."""
+    graph, weights = nnx.split(Mixture(blueprint))
+    return jax.jit(lambda weights, x, real: nnx.merge(graph, weights)(x, real)), weights
+
+
+def by_numpy(weights, x, active):
+    """Every token goes through every expert, and most of the results then weigh nothing."""
+    router, up, down = (np.asarray(weights[name]["weight"][...]) for name in ("router", "experts_up", "experts_down"))
+    shares = np.exp(x @ router.T)
+    shares[shares < np.sort(shares, axis=1)[:, [-active]]] = 0
+    gate, gated = np.split(np.einsum("th,eoh->teo", x, up), 2, axis=2)
+    return np.einsum("te,tei,ehi->th", shares / shares.sum(1, keepdims=True), gate / (1 + np.exp(-gate)) * gated, down)
+
+
+@pytest.mark.parametrize(
+    ("backend", "tokens", "devices"),
+    in_ci(
+        [
+            ("xla", 1, 2),
+            ("gpu-interpret", 13, 1),
+            ("gpu-interpret", 1, 1),
+            ("tpu-interpret", 13, 1),
+            ("tpu-interpret", 1, 1),
+            ("xla", 13, 2),
+        ],
+        0,
+        1,
+    ),
+)
+def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, tokens, devices):
+    blueprint = blueprint_of(SMALL, jax.devices("cpu")[:devices], jnp.float32, experts_kernel=backend)
+    layer, shapes = as_function(replace(blueprint, whole_experts=True))
+    random = np.random.default_rng(0)
+    weights = jax.tree.map(lambda one: jax.device_put(random.normal(0, 0.1, one.shape), one.sharding), shapes)
+    x, real = random.standard_normal((tokens, 128), np.float32), np.arange(tokens) % 4 < 3
+    expected = by_numpy(weights, x, 2) * real[:, None]
+    x[~real] = np.nan
+    np.testing.assert_allclose(layer(weights, x, real), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "scheme"), in_ci([("gpu-interpret", "fp8"), ("tpu-interpret", "none")]))
+def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(backend, scheme):
+    op, arguments = sample_experts(blueprint_of(SMALL, jax.devices("cpu")[:1], jnp.float32, quantization=scheme))
+    expected = op(*arguments, backend="xla")
+    assert 0.1 < expected.std() < 10
+    np.testing.assert_allclose(op(*arguments, backend=backend), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
+    sliced = blueprint_of(SMALL, jax.devices("cpu")[:4])
+    assert why_unsupported(sliced, "gpu").endswith("not 128 and 64")
+    assert why_unsupported(replace(sliced, whole_experts=True), "gpu") is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "gpus", "settings", "most"),
+    in_ci(
+        [
+            (1, 1, {}, 9),
+            (128, 1, {}, 16),
+            (2048, 1, {}, 18),
+            (128, 4, {"quantization": "fp8"}, 23),
+            (2048, 4, {"whole_experts": True}, 20),
+            (1, 4, {"whole_experts": True, "quantization": "w8a8"}, 16),
+            (16, 4, {"quantization": "int8", "invariant": True}, 16),
+        ],
+        0,
+        3,
+        4,
+    ),
+)
+def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(tokens, gpus, settings, most):
+    blueprint = blueprint_of(QWEN3_30B, gpu_devices(gpus), experts_kernel="gpu", **settings)
+    layer, weights = as_function(blueprint)
+    x, real = blueprint.describe(tokens=tokens, hidden=2048), blueprint.describe(jnp.bool, tokens=tokens)
+    compiled = compile_without_spills(layer.lower(weights, x, real))
+    assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= most
+    assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped_matmul', compiled.as_text())) == 2
+    down = weights["experts_down"]["weight"].get_value()
+    cells = math.prod(down.sharding.shard_shape(down.shape))
+    assert compiled.memory_analysis().temp_size_in_bytes < cells * down.dtype.itemsize
