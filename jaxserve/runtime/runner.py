@@ -116,7 +116,7 @@ class Runner:
             self.slots = self._compiled[Key("bind", form.lines)](self.slots, upload)
 
     def _cheapest_sampler(self, plan: Plan) -> Key:
-        rank = max((self._ranks[row.slot] for row in plan.rows), default=0)
+        rank = max((self._ranks[row.slot] for row in plan.rows if row.samples), default=0)
         return self.target.programs.samplers[plan.work.row_bucket, rank]
 
     def _score(self, tokens: list[int], alternatives: int) -> Choice:

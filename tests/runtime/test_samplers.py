@@ -122,3 +122,26 @@ def test_an_engine_with_a_gpus_samplers_picks_one_by_the_batch_and_keeps_its_tok
         assert samples[0] == (list(requests)[count - 1], [])
         assert {name for name, _ in samples} <= set(list(requests)[:count])
     assert compilations() == before
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_gpus_samplers_keep_the_tokens_and_logprobs_of_a_large_batch(tiny_llama, monkeypatch, invariant):
+    penalised = SamplingParams(max_tokens=4, top_p=0.8, repetition_penalty=1.2, logprobs=2, prompt_logprobs=2)
+    prompts, params = [[5, 6]] * 40, [replace(penalised, seed=seed) for seed in range(40)]
+    expected = LLM(tiny_llama, **tiny.OPTIONS).generate(prompts, params, progress=False)
+    monkeypatch.setattr("jaxserve.runtime.programs.may_branch", lambda _: False)
+    wide = {"max_num_seqs": 128, "max_num_batched_tokens": 128, "num_pages": 128, "batch_invariant": invariant}
+    llm = LLM(tiny_llama, **tiny.OPTIONS | wide)
+    runner = llm._stepper.engine._executor
+    runner._compiled = recorded = Recorded(runner._compiled)
+
+    for output, other in zip(llm.generate(prompts, params, progress=False), expected, strict=True):
+        assert output.token_ids == other.token_ids
+        np.testing.assert_allclose(alternatives(output), alternatives(other), atol=1e-4)
+    assert ("adjust" in dict(recorded.calls)) != invariant
+
+
+def alternatives(output):
+    return [(one.token_id, one.logprob) for entry in output.logprobs + output.prompt_logprobs[1:] for one in entry.top]
