@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.splits import Split
+from jaxserve.models.huge_pages import in_huge_pages
 
 CONTEXT, TENSOR = "context", "tensor"
 RULES: dict[str, str | tuple[str, ...] | None] = {
@@ -56,7 +57,9 @@ def make_mesh(devices: Sequence[jax.Device], split: Split = Split()) -> Mesh:  #
 
 def put(values: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """This host copies the shards of its own devices, and talks to no other."""
-    return jax.make_array_from_callback(values.shape, sharding, lambda index: np.ascontiguousarray(values[index]))
+    on_cpu = next(iter(sharding.device_set)).platform == "cpu"
+    lay_out = in_huge_pages if on_cpu else np.ascontiguousarray
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: lay_out(values[index]))
 
 
 def total_bytes(tree: Any) -> int:
