@@ -33,7 +33,8 @@ def compile_without_spills(lowered):
         file.seek(0)
         found = SPILLS.findall(file.read().decode())
     assert bool(found) == ("mosaic_gpu" in compiled.as_text()), "ptxas gave no report"
-    assert not [(kernel, spilt) for kernel, spilt in found if int(spilt)], "these kernels spill so many bytes"
+    spills = [(kernel, spilt) for kernel, spilt in found if int(spilt)]
+    assert not spills, f"these kernels spill so many bytes: {spills}"
     return compiled
 
 

@@ -1,4 +1,6 @@
-"""Ragged paged attention for Hopper GPUs. `gpu_work.py` shares out the batch, and `gpu_kernel.py` computes it.
+"""Ragged paged attention for Hopper GPUs.
+
+`gpu_work.py` shares out the batch, `gpu_kernel.py` computes the pieces, and `gpu_merge.py` puts them together.
 
     rows      | decode | decode | a few tokens | a prompt chunk                        |
     launch    | narrow: tiles of 64 lines      | wide: tiles of 128 lines              |
@@ -17,8 +19,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention.gpu_kernel import LINES, Settings, launch
-from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Attended, Split, choose, collect, cut_pieces, lay_out
-from pallas_kernels.paged_attention.layout import Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.gpu_merge import Launched, merge_log_sum_exp, merge_outputs, room_for
+from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Split, alignment, as_lines, cut_pieces
+from pallas_kernels.paged_attention.layout import Rows, Tiles, View, cut_tiles, most_tiles
 from pallas_kernels.paged_attention.pool import Pool, compute_dtype, lines_of
 
 FEW_SCALES = 32  # 128 bytes, to which a copy into shared memory is aligned
@@ -85,16 +88,16 @@ def attend(
     group = heads // kv_heads
     height = 1 << (group - 1).bit_length()  # a power of two, so that every tile starts where a copy can
     grouped = queries.astype(compute_dtype(queries, pool)).reshape(tokens, kv_heads, group, head_dim)
-    lines = lay_out(grouped, rows, height, 2 * LINES)
+    lines, align = as_lines(grouped, height, 2 * LINES), alignment(height)
 
-    def run(settings: Settings, chosen: Array | bool, most: int, split: Split | None) -> tuple[Attended, Array]:
-        """Attend for the `chosen` rows, which make at most `most` tiles. Also says which tokens are theirs."""
-        tiles, place = cut_tiles(rows, view, tokens, settings.size, chosen)
+    def run(settings: Settings, chosen: Array | bool, most_rows: int, split: Split | None) -> Launched:
+        """Attend for the `chosen` rows."""
+        tiles, place = cut_tiles(rows, view, tokens, settings.size, chosen, align)
+        most = most_tiles(most_rows, tokens, settings.size, align)
         # Counting positions from cell 0's keeps the offset, which may be traced, out of the kernel.
         tiles = Tiles(*(values[:most] for values in tiles._replace(position=tiles.position - view.offset)))
-        pieces, places = cut_pieces(tiles, place, lines, settings.size, settings.cells, split)
-        results = launch(settings, pieces, rows.page_table, lines.queries, pool)
-        return collect(results, places, group, split), place >= 0
+        pieces, places = cut_pieces(tiles, place, height, settings.size, settings.cells, split)
+        return Launched(launch(settings, pieces, rows.page_table, lines, pool, room_for(split)), places)
 
     narrow = Settings(
         False, tuning.narrow_cells, tuning.narrow_stages, height, view.stride, view.window, scale, interpret
@@ -102,13 +105,13 @@ def attend(
     split = None if invariant else _split(tuning, tokens, kv_heads, rows.page_table.shape[1] * page_size)
     # A batch with room for a row a token is likely all decodes, and is spared a second launch.
     if invariant or tokens <= len(rows.count) or tokens < tuning.wide_from:
-        attended, _ = run(narrow, True, tokens, split)
+        launches = [run(narrow, True, tokens, split)]
     else:
         cells = tuning.wide_cells if head_dim <= 128 else tuning.narrow_cells
         wide, long = narrow._replace(wide=True, cells=cells, stages=tuning.wide_stages), rows.count >= tuning.wide_from
-        chunks, in_chunk = run(wide, long, tokens // wide.size + tokens // tuning.wide_from, None)
-        attended = choose(in_chunk, chunks, run(narrow, ~long, tokens, split)[0])
-    return attended.output.astype(queries.dtype), attended.log_sum_exp
+        launches = [run(narrow, ~long, tokens, split), run(wide, long, tokens // tuning.wide_from, None)]
+    output = merge_outputs(launches, group, split, interpret=interpret)
+    return output.astype(queries.dtype), merge_log_sum_exp(launches, group, split)
 
 
 def _split(tuning: Tuning, tokens: int, kv_heads: int, context: int) -> Split | None:

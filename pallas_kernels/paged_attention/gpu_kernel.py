@@ -33,12 +33,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Attended, Pieces
+from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Pieces, Results
 from pallas_kernels.paged_attention.layout import MASKED
 from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, lines_of, value_scale
 
 LINES = 64  # a warpgroup's; the height of a wgmma
 SWIZZLE_BYTES = 128
+PATCH_COLUMNS = 128  # the fewest that 8-bit lines can be cut into, under that swizzle
 FOLD_REGISTERS, FETCH_REGISTERS = 232, 40  # a thread; a wide block's three warpgroups have 512 between them
 INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
 
@@ -87,7 +88,7 @@ class Scratch(NamedTuple):
     keys: Ref  # [stages, cells, head_dim]
     values: Ref  # [stages, cells, head_dim]
     scales: Ref | None  # [stages, cells], for int8
-    decoded: tuple[Ref, Ref] | None  # [cells, head_dim] keys and values, for 8 bits
+    decoded: tuple[Ref, Ref] | None  # [1, cells, head_dim] keys and values, for 8 bits
     log_sum_exp: Ref  # [folders, LINES]
     weights: Ref | None  # [folders, LINES, cells], in the interpreter only
     loaded: Ref  # [folders] barriers: the queries have landed
@@ -115,16 +116,17 @@ class Softmax(NamedTuple):
     weighted: Array  # [LINES, head_dim]
 
 
-def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array, pool: Pool) -> Attended:
-    """Results by `[pieces, kv_heads, tokens of a tile, height]`. Those of no query are left unwritten."""
+def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array, pool: Pool, room: int = 0) -> Results:
+    """The results have `room` for so many pieces at least."""
     kv_heads, _, head_dim = queries.shape
     grid = len(pieces.slot), kv_heads
+    shape = max(len(pieces.slot), room), kv_heads
     threads: dict[str, Any] = {"num_threads": settings.folders + 1, "thread_name": "warpgroup"} if settings.wide else {}
     output, log_sum_exp = plgpu.kernel(
         functools.partial(_kernel, settings),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, settings.folders, LINES, head_dim), queries.dtype),
-            jax.ShapeDtypeStruct((*grid, settings.folders, LINES), jnp.float32),
+            jax.ShapeDtypeStruct((*shape, settings.folders, LINES, head_dim), queries.dtype),
+            jax.ShapeDtypeStruct((*shape, settings.folders, LINES), jnp.float32),
         ),
         grid=grid,
         grid_names=("piece", "kv_head"),
@@ -134,8 +136,7 @@ def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array
         interpret=INTERPRETER if settings.interpret else None,
         **threads,
     )(jnp.stack(pieces, axis=1), page_table, queries, lines_of(pool), pool.scales if isinstance(pool, Scaled) else None)
-    shape = *grid, settings.size, settings.height
-    return Attended(output.reshape(*shape, head_dim), log_sum_exp.reshape(shape))
+    return Results(output.reshape(*shape, -1, head_dim), log_sum_exp.reshape(*shape, -1))
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
@@ -203,12 +204,14 @@ def _fold(job: Job, folder: Array | int, block: Array, state: Softmax) -> Softma
     scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
     if scratch.decoded is None:
-        keys, values = scratch.keys.at[stage], scratch.values.at[stage]
+        queries, keys, values = scratch.queries.at[folder], scratch.keys.at[stage], scratch.values.at[stage]
         _zero_unseen_values(job, folder, block, values)
     else:
-        keys, values = scratch.decoded
+        # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
+        zero = jnp.minimum(block, 0)
+        queries, (keys, values) = scratch.queries.at[folder + zero], (buffer.at[zero] for buffer in scratch.decoded)
         _decode_block(job, folder, block, keys, values)
-    scores = _mask(job, folder, block, _matmul(scratch.queries.at[folder], keys.transpose((1, 0))))
+    scores = _mask(job, folder, block, _matmul(queries, keys.transpose((1, 0))))
     staging = None if scratch.weights is None else scratch.weights.at[folder]
     return _update(state, scores, job.settings.scale, values, staging)
 
@@ -229,7 +232,7 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
         keys=swizzled(stages, cells, head_dim, dtype=pool.dtype),
         values=swizzled(stages, cells, head_dim, dtype=pool.dtype),
         scales=plgpu.SMEM((stages, cells), jnp.int32) if scaled else None,
-        decoded=(swizzled(cells, head_dim), swizzled(cells, head_dim)) if pool.dtype.itemsize == 1 else None,
+        decoded=(swizzled(1, cells, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
         log_sum_exp=plgpu.SMEM((folders, LINES), jnp.float32),
         weights=swizzled(folders, LINES, cells) if settings.interpret else None,
         loaded=plgpu.Barrier(num_barriers=folders),
@@ -292,17 +295,30 @@ def _load_queries(job: Job, folder: Array | int) -> None:
     _move_lines(job, folder, load)
 
 
-def _seen_only(job: Job, block: Array, values: Array) -> Array:
+def _for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -> None:
+    """Call `rewrite(cells, columns)` over `[cells, head_dim]`. The whole would not fit beside the softmax's state."""
+    columns = min(block.shape[1], PATCH_COLUMNS)
+    across = block.shape[1] // columns
+
+    @pl.loop(0, block.shape[0] // LINES * across)
+    def _(patch: Array) -> None:
+        rewrite(pl.ds(lax.div(patch, across) * LINES, LINES), pl.ds(lax.rem(patch, across) * columns, columns))
+
+
+def _seen_only(job: Job, block: Array, cells: pl.Slice, values: Array) -> Array:
     """Cells outside the tile's range may hold NaN, and a weight of 0 times NaN is NaN."""
-    cell, start = _iota(values.shape, 0), block * job.settings.cells
+    cell, start = _iota(values.shape, 0), block * job.settings.cells + cells.start
     return jnp.where((cell >= job.piece.first_cell - start) & (cell < job.piece.end_cell - start), values, 0)
 
 
 def _zero_unseen_values(job: Job, folder: Array | int, block: Array, values: Ref) -> None:
     cells = job.settings.cells
 
+    def zero_patch(cells: pl.Slice, columns: pl.Slice) -> None:
+        values[cells, columns] = _seen_only(job, block, cells, values[cells, columns])
+
     def zero() -> None:
-        values[...] = _seen_only(job, block, values[...])
+        _for_each_patch(values, zero_patch)
         plgpu.commit_smem()  # orders these accesses before the matmul, and before the copy that refills the stage
 
     @pl.when((job.piece.first_cell > block * cells) | (job.piece.end_cell < (block + 1) * cells))
@@ -314,24 +330,24 @@ def _zero_unseen_values(job: Job, folder: Array | int, block: Array, values: Ref
 def _decode_block(job: Job, folder: Array | int, block: Array, keys: Ref, values: Ref) -> None:
     scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
 
-    def decode(ring: Ref, scale_of: Callable[[Array], Array]) -> Array:
-        lines = plgpu.load(ring.at[stage], layout=plgpu.Layout.WGMMA)
+    def decode(ring: Ref, scale_of: Callable[[Array], Array], cells: pl.Slice, columns: pl.Slice) -> Array:
+        lines = plgpu.load(ring.at[stage, cells, columns], layout=plgpu.Layout.WGMMA)
         if scratch.scales is None:  # Hopper has no instruction from fp8 to bfloat16
             return lines.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
         # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
         exact = jnp.bfloat16 if keys.dtype == jnp.bfloat16 else jnp.float32
-        words = plgpu.load(scratch.scales.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        words = plgpu.load(scratch.scales.at[stage, cells], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
         return (lines.astype(exact) * _across(scale_of(words).astype(exact), lines)).astype(keys.dtype)
 
-    def decode_keys() -> None:
-        keys[...] = decode(scratch.keys, key_scale)
+    def decode_keys(cells: pl.Slice, columns: pl.Slice) -> None:
+        keys[cells, columns] = decode(scratch.keys, key_scale, cells, columns)
 
-    def decode_values() -> None:
-        values[...] = _seen_only(job, block, decode(scratch.values, value_scale))
+    def decode_values(cells: pl.Slice, columns: pl.Slice) -> None:
+        values[cells, columns] = _seen_only(job, block, cells, decode(scratch.values, value_scale, cells, columns))
 
     _meet(job)  # the other folder may still be multiplying by the block before
-    pl.when(folder == 0)(decode_keys)
-    pl.when(folder == job.settings.folders - 1)(decode_values)
+    pl.when(folder == 0)(lambda: _for_each_patch(keys, decode_keys))
+    pl.when(folder == job.settings.folders - 1)(lambda: _for_each_patch(values, decode_values))
     plgpu.commit_smem()
     _meet(job)
 

@@ -79,22 +79,33 @@ def _sum_triangle(counts: Array) -> Array:
     return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
 
 
-def cut_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array | bool = True) -> tuple[Tiles, Array]:
+def most_tiles(rows: int, tokens: int, size: int, align: int = 1) -> int:
+    """How many tiles `cut_tiles` can make of so many rows."""
+    return min(tokens, rows + (tokens + rows * max(align - 2, 0)) // size)
+
+
+def cut_tiles(
+    rows: Rows, view: View, tokens: int, size: int, chosen: Array | bool = True, align: int = 1
+) -> tuple[Tiles, Array]:
     """Cut the `chosen` rows of a batch of `tokens` into tiles of at most `size` queries.
+
+    Each tile starts at a multiple of `align` in the batch. So a row's first tile may begin with tokens of other rows,
+    which it counts as its own earlier positions, and whose results are to be ignored.
 
     Also returns each token's place, `tile * size + index in the tile`, or -1 for a token in no tile.
     """
-    per_row = jnp.where(chosen, -(-rows.count // size), 0)
-    capacity = min(tokens, len(rows.count) + tokens // size)
-    row, index, used = expand(per_row, jnp.arange(capacity))
-    skipped = index * size
+    lead = jnp.where(rows.count > 0, rows.first % align, 0) if align > 1 else jnp.zeros_like(rows.count)
+    per_row = jnp.where(chosen, -(-(lead + rows.count) // size), 0)
+    row, index, used = expand(per_row, jnp.arange(most_tiles(len(rows.count), tokens, size, align)))
+    skipped = index * size - lead[row]
     count = jnp.minimum(rows.count[row] - skipped, size)
     position = rows.position[row] + skipped
     token = rows.first[row] + skipped
-    fields = rows.slot[row], token, count, position, view.first_cell(position), view.cells_before(position + count)
+    first_cell = view.first_cell(jnp.maximum(position, rows.position[row]))
+    fields = rows.slot[row], token, count, position, first_cell, view.cells_before(position + count)
 
     row, index, real = expand(rows.count, jnp.arange(tokens))
-    place = jnp.where(real & (per_row[row] > 0), (jnp.cumsum(per_row) - per_row)[row] * size + index, -1)
+    place = jnp.where(real & (per_row[row] > 0), ((jnp.cumsum(per_row) - per_row) * size + lead)[row] + index, -1)
     return Tiles(*(jnp.where(used, values, 0) for values in fields)), place
 
 

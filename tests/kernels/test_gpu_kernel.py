@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import SingleDeviceSharding
 
 from pallas_kernels.paged_attention import (
     Rows,
@@ -24,6 +25,7 @@ from pallas_kernels.paged_attention import (
 )
 from pallas_kernels.paged_attention.layout import cut_tiles, write_cells
 from pallas_kernels.paged_attention.samples import sample_batch
+from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
 from tests.marks import in_ci
 
@@ -47,11 +49,12 @@ def assert_is_dense_attention(sample):
 
 
 @interpreted
-def test_kernel_has_no_race():
+def test_kernel_has_no_race(capfd):
     # Four blocks and both ends ragged, so that a stage is refilled after its values were zeroed.
     sample = sample_batch([(290, 2)], **SHAPE, view=View(window=200), padding=0)
     whole = functools.partial(paged_attention, backend="gpu-interpret", invariant=True)  # or it would be split
     assert not races(lambda: jax.jit(whole)(*sample))
+    assert "RACE DETECTED" not in capfd.readouterr().out  # of the kernels before the last
 
 
 @interpreted
@@ -99,9 +102,8 @@ def check_invariant_bits():
 @jax.jit
 def cut(rows):
     """As for 128 tokens at Llama-3.1-8B's shape."""
-    tiles, place = cut_tiles(rows, View(), 128, 16)
-    lines = gpu_work.lay_out(jnp.zeros((128, 8, 4, 1)), rows, 4, 0)
-    return gpu_work.cut_pieces(tiles, place, lines, 16, 64, gpu_work.Split(33, 2, 16))[0]
+    tiles, place = cut_tiles(rows, View(), 128, 16, align=2)
+    return gpu_work.cut_pieces(tiles, place, 4, 16, 64, gpu_work.Split(33, 2, 16))[0]
 
 
 def blocks_of_pieces(contexts):
@@ -216,3 +218,19 @@ def test_float32_is_for_the_interpreter_alone():
 def test_group_taller_than_a_tile_is_refused():
     assert gpu.unsupported(64, 16, jnp.bfloat16, interpret=False) is None
     assert "not 65" in gpu.unsupported(65, 16, jnp.bfloat16, interpret=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "head_dim", "kv_dtype"),
+    in_ci([(512, 8, 2, 256, "bfloat16"), (512, 9, 3, 64, "int8"), (8, 8, 1, 128, "float8_e4m3fn")], 0),
+)
+def test_kernels_compile_for_a_gpu_and_spill_nothing(tokens, heads, kv_heads, head_dim, kv_dtype):
+    per_row = jax.ShapeDtypeStruct((min(tokens, 16),), jnp.int32)
+    rows = Rows(per_row, per_row, per_row, jax.ShapeDtypeStruct((16, 512), jnp.int32))
+    queries = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.bfloat16)
+    arguments = queries, pool_shapes(4096, kv_heads, 64, head_dim, kv_dtype), rows
+    device = SingleDeviceSharding(gpu_devices()[0])
+    arguments = jax.tree.map(lambda leaf: leaf.update(sharding=device), arguments)
+    attend = jax.jit(lambda *arguments: gpu.attend(*arguments, View(), 0.1, interpret=False)[0])
+    assert compile_without_spills(attend.lower(*arguments)).as_text().count('"mosaic_gpu') == 2 + (tokens > 16)
