@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.layers import Linear, Norm, Tokens
+from jaxserve.models.layers import Linear, Norm, OutputLinear, Tokens
 from jaxserve.models.rope import rotate, turns
 from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
 from pallas_kernels.paged_attention import Pool, Rows, View, pool_shapes
@@ -31,10 +31,10 @@ class Attention(nnx.Module):
         self.qkv = Linear(blueprint, hidden, fused, bias=spec.qkv_bias)
         self.query_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
         self.key_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
-        self.out = Linear(blueprint, {"heads": spec.heads * spec.head_dim}, hidden, bias=spec.out_bias)
+        self.out = OutputLinear(blueprint, {"heads": spec.heads * spec.head_dim}, bias=spec.out_bias)
 
     def __call__(self, x: Array, pool: Pool, tokens: Tokens) -> tuple[Array, Pool]:
-        """`x` is `[tokens, hidden]`. Returns the output and the pool, with this batch's KV in it."""
+        """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
         spec = self.blueprint.spec
         fused = self.blueprint.spread(self.qkv(x), "kv_heads").reshape(len(x), self.kv_heads, -1, spec.head_dim)
         with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
@@ -57,7 +57,7 @@ class Attention(nnx.Module):
         )(queries, keys, values, pool, tokens.rows)
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1])
-        return self.out(output.reshape(len(x), -1)), pool
+        return self.out.parts(output.reshape(len(x), -1)), pool
 
     def _on_one_device(self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
         """Every query meets this stripe's keys. A stripe's output then counts by its share of the softmax."""

@@ -34,6 +34,7 @@ class Blueprint:
     kv_dtype: DTypeLike | None = None  # where it is not `dtype`
     delta_kernel: str = "xla"  # of the recurrent layers
     experts_kernel: str = "xla"  # of the grouped matmul
+    norm_kernel: str = "xla"  # of the residual sums and their norms
     drafts: int = 0  # the most in a row
     borrowed_table: int | None = None  # of a draft model
     whole_experts: bool = False  # whether a device has some of the experts, and not a slice of each
@@ -68,7 +69,8 @@ class Blueprint:
 
     @property
     def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
-        return partial(paged_attention, backend=self.attention, invariant=self.invariant, sizes=self.tiles)
+        settings: dict[str, Any] = {"invariant": self.invariant, "sizes": self.tiles, "drafts": self.drafts}
+        return partial(paged_attention, backend=self.attention, **settings)
 
     @property
     def head_shape(self) -> dict[str, int]:

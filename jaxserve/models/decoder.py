@@ -15,6 +15,7 @@ from jaxserve.models.delta import DeltaNet
 from jaxserve.models.experts import Mixture
 from jaxserve.models.layers import Linear, Mlp, Norm, Tokens
 from jaxserve.models.sharding import TENSOR, placement
+from pallas_kernels.add_norm import Update
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
 
@@ -56,13 +57,17 @@ class Layer(nnx.Module):
         self.mlp = Mixture(blueprint) if kind.sparse else Mlp(blueprint, spec.mlp_size)
         self.after_mlp_norm = Norm(blueprint) if spec.after_norms else None
 
-    def __call__(self, x: Array, cache: Cache, tokens: Tokens) -> tuple[Array, Cache]:
-        spread = self.blueprint.spread
-        y, cache = self.attention(self.attention_norm(x := spread(x)), cache, tokens)
-        x = spread(x + (y if self.after_attention_norm is None else self.after_attention_norm(y)))
-        y = self.mlp_norm(x)
-        y = self.mlp(y, tokens.real) if isinstance(self.mlp, Mixture) else self.mlp(y)
-        return spread(x + (y if self.after_mlp_norm is None else self.after_mlp_norm(y))), cache
+    def __call__(self, residual: Array, update: Update, cache: Cache, tokens: Tokens) -> tuple[Array, Update, Cache]:
+        """A layer adds the update of the one before it, and leaves its own to the next, so that sum and norm fuse."""
+        residual, x = self.attention_norm.after_adding(residual, update)
+        parts, cache = self.attention(x, cache, tokens)
+        residual, x = self.mlp_norm.after_adding(residual, _update(parts, self.after_attention_norm))
+        parts = self.mlp(x, tokens.real)[None] if isinstance(self.mlp, Mixture) else self.mlp.parts(x)
+        return residual, _update(parts, self.after_mlp_norm), cache
+
+
+def _update(parts: Array, norm: Norm | None) -> Update:
+    return Update(parts, None if norm is None else norm.weights)
 
 
 class Decoder(nnx.Module):

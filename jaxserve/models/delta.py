@@ -10,8 +10,9 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.layers import Linear, Tokens, Values, inverse_rms
+from jaxserve.models.layers import Linear, OutputLinear, Tokens, Values
 from jaxserve.models.sharding import TENSOR, partition
+from pallas_kernels.add_norm.reference import inverse_rms
 from pallas_kernels.gated_delta import Drafts, fold_drafts, gated_delta
 from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
 
@@ -87,7 +88,7 @@ class DeltaNet(nnx.Module):
         self.log_rate = Values(blueprint, jnp.float32, heads=delta.heads)
         self.rate_offset = Values(blueprint, jnp.float32, heads=delta.heads)
         self.gain = Values(blueprint, jnp.float32, head_dim=delta.value_dim)
-        self.output = Linear(blueprint, {"heads": values}, hidden)
+        self.output = OutputLinear(blueprint, {"heads": values})
 
     def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
         """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
@@ -101,7 +102,7 @@ class DeltaNet(nnx.Module):
             out_specs=(by_head, STATE_SPLIT),
             check_vma=False,
         )(spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), weights, self.gain.weight[...], state, tokens)
-        return self.output(spread(output)), state
+        return self.output.parts(spread(output)), state
 
     def _on_one_device(
         self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: Tokens

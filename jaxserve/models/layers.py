@@ -7,14 +7,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.sharding import TENSOR
+from jaxserve.models.sharding import TENSOR, partition
+from pallas_kernels.add_norm import NormWeights, Update, add_norm, normalize
 from pallas_kernels.matmul import STORED, matmul
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
+from pallas_kernels.split_k import choose_parts, split_k
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -77,26 +79,50 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...]
 
 
+class OutputLinear(Linear):
+    """A sublayer's last matmul. A GPU splits its inputs to fill the chip, and the norm's kernel sums the parts."""
+
+    def __init__(self, blueprint: Blueprint, inputs: dict[str, int], *, bias: bool = False) -> None:
+        super().__init__(blueprint, inputs, {"hidden": blueprint.spec.hidden_size}, bias=bias)
+        self.splits = blueprint.norm_kernel != "xla" and blueprint.mesh.size == 1
+
+    def parts(self, x: Array) -> Array:
+        """`[tokens, inputs]` to `[parts, tokens, hidden]`, whose sum is the product."""
+        weight, scale = self.weight[...], None if self.scale is None else self.scale[...]
+        count = choose_parts(len(x), len(weight), x.shape[1], self.method) if self.splits else 1
+        if count == 1:
+            return self(x)[None]
+        y = split_k(x, weight, scale, self.method, count)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype) / count
+
+
 class Norm(nnx.Module):
     """RMS norm, or layer norm, which also centres and has a bias. It is over a token, or over each head."""
 
     def __init__(self, blueprint: Blueprint, *, of_heads: bool = False) -> None:
-        spec = blueprint.spec
+        self.blueprint, spec = blueprint, blueprint.spec
         axis = {"head_dim": spec.head_dim} if of_heads else {"hidden": spec.hidden_size}
-        self.epsilon, self.offset = spec.norm_epsilon, int(spec.norm == "rms_plus_one")
         self.weight = blueprint.weight(**axis)
         self.bias = blueprint.weight(**axis) if spec.norm == "layer" else None
 
+    @property
+    def weights(self) -> NormWeights:
+        spec, bias = self.blueprint.spec, None if self.bias is None else self.bias[...]
+        return NormWeights(self.weight[...], bias, spec.norm_epsilon, int(spec.norm == "rms_plus_one"))
+
     def __call__(self, x: Array) -> Array:
-        y = x.astype(jnp.float32)
-        if self.bias is not None:
-            y -= y.mean(axis=-1, keepdims=True)
-        y *= inverse_rms(y, self.epsilon) * (self.weight[...].astype(jnp.float32) + self.offset)
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+        return normalize(x, self.weights)
 
-
-def inverse_rms(x: Array, epsilon: float) -> Array:
-    return lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)
+    def after_adding(self, residual: Array, update: Update) -> tuple[Array, Array]:
+        """Returns the residual stream with the update added, and its norm, both `[tokens, hidden]`."""
+        blueprint = self.blueprint
+        op, tokens = partial(add_norm, backend=blueprint.norm_kernel), blueprint.token_axis(len(residual))
+        if blueprint.norm_kernel != "xla":  # XLA cannot split a kernel over devices itself
+            by_token, whole = partition(tokens), partition()
+            splits = by_token, Update(partition("parts", tokens), whole), whole  # type: ignore[arg-type]
+            op = jax.shard_map(op, mesh=blueprint.mesh, in_specs=splits, out_specs=by_token, check_vma=False)
+        total, normed = op(residual, update, self.weights)
+        return blueprint.spread(total), blueprint.spread(normed)
 
 
 class Mlp(nnx.Module):
@@ -107,11 +133,17 @@ class Mlp(nnx.Module):
         hidden = {"hidden": spec.hidden_size}
         self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, blueprint.mesh.shape[TENSOR]
         self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias)
-        self.down = Linear(blueprint, {"mlp": size}, hidden, bias=spec.mlp_bias)
+        self.down = OutputLinear(blueprint, {"mlp": size}, bias=spec.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
+        return self.down(self._activations(x))
+
+    def parts(self, x: Array) -> Array:
+        return self.down.parts(self._activations(x))
+
+    def _activations(self, x: Array) -> Array:
         y = activate(self.up(x).reshape(len(x), self.devices, -1), self.activation, self.gated)
-        return self.down(y.reshape(len(x), -1))
+        return y.reshape(len(x), -1)
 
 
 def activate(x: Array, activation: str, gated: bool) -> Array:

@@ -31,6 +31,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "taps": None,
     "drafts": None,
     "key_dim": None,
+    "parts": None,
     "one": None,
 }
 POOL_AXES = "pages", "striped_heads"  # the leading ones of each of a pool's arrays

@@ -10,6 +10,7 @@ from jaxserve.core.layout import LayerPlace
 from jaxserve.models.decoder import Cache, Layer
 from jaxserve.models.layers import Tokens
 from jaxserve.runtime.step import Placed
+from pallas_kernels.add_norm import Update, add
 from pallas_kernels.paged_attention import Rows
 
 
@@ -26,11 +27,12 @@ def run_layers(
     blueprint, most, caches = layers[0].blueprint, min(tokens, len(tables[0])), list(caches)
     spare = -tokens % blueprint.stripes if blueprint.token_axis(tokens) == "chunk" else 0  # for equal shares
     x, positions = jnp.pad(hidden[:tokens], ((0, spare), (0, 0))), jnp.pad(step.token_position[:tokens], (0, spare))
+    update = Update(jnp.zeros_like(x)[None])
     for layer, (cache, table) in zip(layers, places, strict=True):
         rows = Rows(step.size[:most], step.start[:most], step.slot[:most], tables[table])
         where = Tokens(rows, step.advance[:most], step.drafts[:most], positions)
-        x, caches[cache] = _run_layer(layer, x, caches[cache], where)
-    return caches, hidden.at[:tokens].set(x[:tokens])
+        x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], where)
+    return caches, hidden.at[:tokens].set(blueprint.spread(add(x, update))[:tokens])
 
 
 _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use
