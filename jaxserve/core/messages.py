@@ -145,6 +145,7 @@ class Ready(Struct, frozen=True, tag=True):
     kv_bytes_per_token: int = 0
     hosts: int = 1
     follows: bool = False  # whether another host leads
+    kernels: dict[str, str] = {}  # the backend of each op
 
 
 class Failed(Struct, frozen=True, tag=True):

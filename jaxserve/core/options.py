@@ -119,9 +119,9 @@ class Options:
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=31)] = _option(
         STEPS, 7, "most drafts that a request tries in a step; acceptance and load decide how many"
     )
-    attention: Literal["auto", "tpu", "gpu", "xla", "tpu-interpret", "gpu-interpret"] = _option(
-        KERNELS, "auto", "the attention kernel"
-    )
+    attention: Literal[
+        "auto", "tpu", "tpu-plain", "gpu", "xla", "tpu-interpret", "tpu-plain-interpret", "gpu-interpret"
+    ] = _option(KERNELS, "auto", "the kernels, of attention and the other ops")
     tile_file: str | None = _option(
         KERNELS, None, "the tile sizes of `bench kernels`, or off (default: under the user's cache folder)"
     )

@@ -97,6 +97,10 @@ class Metrics:
         for outcome, count in engine.handoffs.outcomes.items():
             handoffs.add_metric([outcome], count)
         yield handoffs
+        kernels = GaugeMetricFamily("jaxserve_kernel_info", "1 for what runs each op", labels=["op", "backend"])
+        for op, backend in engine.ready.kernels.items():
+            kernels.add_metric([op, backend], 1)
+        yield kernels
 
         model = {"model_name": engine.model.name}
         pool = {"block_size": str(shapes.page_size), "num_gpu_blocks": str(stats.pages_total)}

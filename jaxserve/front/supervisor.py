@@ -141,6 +141,8 @@ async def _start_alike(process: EngineProcess, start: Start, before: Ready, pati
         raise Error(f"the engine did not start in {patience:.0f} s") from None
     if ready != before:  # JAX falls back to the CPU when an accelerator has gone
         now, then = (f"{one.devices} x {one.platform}" for one in (ready, before))
+        if now == then and ready.kernels != before.kernels:
+            now, then = (f"the kernels {one.kernels}" for one in (ready, before))
         raise Error(f"the new engine, on {now}, differs from the first, on {then}")
 
 

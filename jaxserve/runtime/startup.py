@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,14 @@ from jaxserve.models.weights import check_weights, list_targets, load_weights, o
 from jaxserve.runtime import compile_cache
 from jaxserve.runtime.hosts import check_alike, together
 from jaxserve.runtime.invariance import keep_agreeing_programs
-from jaxserve.runtime.kernel_choice import check_delta_kernel, check_kernel, choose_delta_kernel, choose_kernel
+from jaxserve.runtime.kernel_choice import (
+    OUT_OF_MEMORY,
+    check_kernels,
+    choose_kernels,
+    compile_with_fallback,
+    is_out_of_memory,
+)
+from jaxserve.runtime.ops import OPS, kernels_of, ops_with_kernels
 from jaxserve.runtime.pieces import digest
 from jaxserve.runtime.processor import processor_flags
 from jaxserve.runtime.programs import Programs
@@ -60,21 +68,19 @@ def choose_blueprint(
 
 def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
     assert options.page_size and options.max_num_batched_tokens
-    dtype, invariant, kv_dtype = jnp.dtype(options.dtype), options.batch_invariant, STORED.get(options.kv_cache_dtype)
-    attention = choose_kernel(options.attention, spec, mesh, options.page_size, dtype, invariant, kv_dtype)
-    return Blueprint(
+    in_xla = Blueprint(
         spec,
         mesh,
-        dtype,
-        attention,
-        invariant,
+        jnp.dtype(options.dtype),
+        attention="xla",
+        invariant=options.batch_invariant,
         quantization=spec.quantization if options.quantization == "auto" else options.quantization,
-        kv_dtype=kv_dtype,
-        delta_kernel=choose_delta_kernel(options.attention, attention, spec, dtype, invariant),
+        kv_dtype=STORED.get(options.kv_cache_dtype),
         drafts=most_drafts(options),
         whole_experts=options.expert_parallel,
         undivided=options.max_num_batched_tokens // 4,  # by default, at least a step with a decode in every slot
     )
+    return choose_kernels(in_xla, options)
 
 
 def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
@@ -100,17 +106,12 @@ class _Opened:
         self._targets = list_targets(self.model, self.blueprint)
         check_weights(self._targets, self._source)
 
-    def check_kernels(self, page_size: int) -> None:
-        if self.blueprint.attention == self.blueprint.device.platform:
-            check_kernel(self.blueprint, page_size // self.blueprint.stripes)
-        if self.blueprint.delta_kernel == self.blueprint.device.platform:
-            check_delta_kernel(self.blueprint)
-
-    def load(self, shapes: Shapes, start: Start) -> Stack:
-        digests, processed = load_weights(self._targets, self._source), start.options.logprobs_mode != "raw_logprobs"
-        programs = Programs(self.blueprint, shapes, start.vocab_size, processed_logprobs=processed)
+    def load(self, shapes: Shapes, vocab_size: int, options: Options) -> Stack:
+        """Every kernel of an op reads the same weights, so they are loaded once, whichever the compiler accepts."""
+        digests, processed = load_weights(self._targets, self._source), options.logprobs_mode != "raw_logprobs"
         check_alike({"the weights": digest(digests)}, self.blueprint.mesh)
-        return Stack(self.model, programs, digests)
+        programs_for = partial(Programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
+        return compile_with_fallback(self.blueprint, options, programs_for, partial(Stack, self.model, digests=digests))
 
 
 def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: FreeMemory) -> Shapes:
@@ -121,7 +122,6 @@ def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequen
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
     blueprint, options = choose_blueprint(start.options, start.spec, devices)
-    attention, platform = blueprint.attention, blueprint.device.platform
     for warning in idle_options(options):
         logger.warning(warning)
     with together(blueprint.mesh):
@@ -132,25 +132,40 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
     if not start.again:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
-    for name in "spec", "dtype", "attention", "delta_kernel", "tiles":
+    for name in "spec", "dtype", *(op.field for op in OPS), "tiles":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
     with together(blueprint.mesh):
         shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)
-        for one in opened:
-            one.check_kernels(shapes.page_size)
+    for one in opened:
+        one.blueprint = check_kernels(one.blueprint, options)
     try:
-        stacks = [one.load(shapes, start) for one in opened]
+        stacks = [one.load(shapes, start.vocab_size, options) for one in opened]
         runner = Runner(*stacks)
         if options.batch_invariant:
             keep_agreeing_programs(runner, runner.target.programs)
     except jax.errors.JaxRuntimeError as error:
-        remedy = "lower --memory-fraction, and see that no other program is on the device"
-        if "RESOURCE_EXHAUSTED" not in str(error) or "vmem" in str(error).lower():
-            remedy = "try --attention xla" if attention != "xla" else "this is a bug"
+        remedy = "try --attention xla" if ops_with_kernels(blueprint) else "this is a bug"
+        remedy = OUT_OF_MEMORY if is_out_of_memory(error) else remedy
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
+    return runner, _ready(stacks, shapes, options)
+
+
+def _ready(stacks: Sequence[Stack], shapes: Shapes, options: Options) -> Ready:
+    blueprint = stacks[0].programs.blueprint
+    kernels = kernels_of(blueprint)
+    for draft in stacks[1:]:
+        kernels |= {f"draft_{op}": backend for op, backend in kernels_of(draft.programs.blueprint).items()}
     page_bytes = total_bytes([stack.programs.kinds.pages.item for stack in stacks])
-    kv_bytes, weight_bytes = page_bytes * len(shapes.windows) // shapes.page_size, total_bytes(opened[0].model)
-    return runner, Ready(shapes, platform, attention, blueprint.mesh.size, options.dtype, weight_bytes, kv_bytes)
+    return Ready(
+        shapes,
+        blueprint.device.platform,
+        blueprint.attention,
+        blueprint.mesh.size,
+        options.dtype,
+        weight_bytes=total_bytes(stacks[0].model),
+        kv_bytes_per_token=page_bytes * len(shapes.windows) // shapes.page_size,
+        kernels=kernels,
+    )
 
 
 def _devices() -> Sequence[jax.Device]:

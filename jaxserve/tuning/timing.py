@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxserve.core.errors import Error
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.runtime.kernel_choice import TOLERANCE, output_error
+from jaxserve.runtime.kernel_checks import TOLERANCE, output_error
 from jaxserve.tuning.cases import Batch
 
 ROUNDS = 5

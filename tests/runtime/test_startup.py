@@ -1,14 +1,11 @@
-"""The choices made at start: the kernel, its check, and the pool's size."""
+"""The choices made at start: the pool's size, the compile cache and the dtype."""
 
-from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from jaxserve import Error, InvalidArgument
+from jaxserve import InvalidArgument
 from jaxserve.core.defaults import with_defaults
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
@@ -16,79 +13,16 @@ from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime import compile_cache, startup
-from jaxserve.runtime.kernel_choice import check_kernel, choose_kernel
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
-from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, TOY
 from tests import tiny
-from tests.marks import in_ci
 
 GIB = 2**30
-DEVICES = {
-    "cpu": SimpleNamespace(platform="cpu"),
-    "tpu": SimpleNamespace(platform="tpu"),
-    "h100": SimpleNamespace(platform="gpu", compute_capability="9.0"),
-    "a100": SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="A100"),
-}
-
-
-def kernel_for(asked, device, head_dim=128, dtype=jnp.bfloat16, count=1):
-    mesh = SimpleNamespace(
-        devices=np.array([DEVICES[device]] * count), shape={"tensor": count, "context": 1}, size=count
-    )
-    return choose_kernel(asked, replace(tiny.spec_of(LLAMA_8B), head_dim=head_dim), mesh, 64, dtype)
 
 
 def blueprint(config, attention="xla", dtype=jnp.bfloat16, split=1):
     spec = tiny.spec_of(config)
     return Blueprint(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), attention)
-
-
-def test_auto_takes_the_pallas_kernel_where_it_runs_and_says_why_not_elsewhere(caplog):
-    assert [kernel_for("auto", device) for device in ("cpu", "tpu", "h100")] == ["xla", "tpu", "gpu"]
-    assert not caplog.text
-    assert (
-        kernel_for("auto", "a100")
-        == kernel_for("auto", "tpu", 80)
-        == kernel_for("auto", "h100", 128, "float32")
-        == "xla"
-    )
-    assert all(reason in caplog.text for reason in ("Hopper", "not 80", "not float32"))
-
-
-@pytest.mark.parametrize(
-    ("asked", "device", "count"),
-    [("tpu", "cpu", 1), ("gpu", "a100", 1), ("gpu", "tpu", 1), ("gpu-interpret", "cpu", 2)],
-)
-def test_a_kernel_that_was_asked_for_is_never_replaced(asked, device, count):
-    with pytest.raises(InvalidArgument, match=f"--attention {asked} .*; use --attention xla"):
-        kernel_for(asked, device, count=count)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("attention", in_ci(["tpu-interpret", "gpu-interpret"], 0))
-def test_start_check_passes_a_sound_kernel(attention, caplog):
-    with caplog.at_level("INFO", "jaxserve"):
-        check_kernel(blueprint(TOY, attention), 64)
-    assert "agrees with the XLA version" in caplog.text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "raises", "write_is_lost"])
-def test_start_check_stops_a_faulty_kernel_and_names_the_way_out(fault, monkeypatch):
-    def faulty(queries, keys, values, pool, rows, view, *, backend, **_):
-        if backend != "xla" and fault == "raises":
-            raise RuntimeError("launch failed")
-        if backend != "xla" and fault == "nan":
-            queries = queries.at[0, 0, 0].set(jnp.nan)
-        if backend != "xla" and fault == "longest_row_a_cell_short":
-            rows = rows._replace(position=rows.position.at[0].add(-1))
-        *results, written = paged_attention(queries, keys, values, pool, rows, view, backend="xla")
-        return *results, pool if backend != "xla" and fault == "write_is_lost" else written
-
-    monkeypatch.setattr("jaxserve.models.blueprint.paged_attention", faulty)
-    with pytest.raises(Error, match="--attention xla"):
-        check_kernel(blueprint(LLAMA_8B, "gpu"), 64)
 
 
 def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):

@@ -57,6 +57,7 @@ class InferenceService:
             vocab_size=engine.model.start.vocab_size,
             platform=ready.platform,
             attention=ready.attention,
+            kernels=ready.kernels,
             devices=ready.devices * len(engine.router.replicas),
             version=VERSION,
             options=options_in_force(engine.model.start.options, ready.shapes, ready.dtype),
