@@ -9,22 +9,23 @@ from jax import Array
 
 from pallas_kernels.matmul import Method, matmul
 
-TILE_TOKENS, TILE_OUTPUTS, TILE_INPUTS = 64, 128, 64  # of a usual thread block
-RESIDENT_TILES = 264  # two on each of a Hopper's 132 multiprocessors
-LEAST_INPUTS = 256  # in a part
-PARTS = 8, 4, 2
+TILE_TOKENS, TILE_OUTPUTS = 64, 128  # of a usual thread block
+STEP_INPUTS = 32  # a part's inputs are a multiple of this, so that its loads are aligned
+ENOUGH_TILES = 256  # about two for each of a Hopper's multiprocessors; with fewer, XLA would split again
+LEAST_INPUTS = 512  # in a part
+PARTS = 1, 2, 4, 8, 16
 
 
 def choose_parts(tokens: int, outputs: int, inputs: int, method: Method) -> int:
-    """Returns the most parts whose tiles all run at once.
+    """Returns the fewest parts that fill the chip, or else the most that the inputs allow.
 
     A batch-invariant matmul must sum in one order. One that quantizes its tokens has a launch after it anyway.
     """
     if method.invariant or method.scheme not in ("none", "int8"):
         return 1
     tiles = -(-tokens // TILE_TOKENS) * -(-outputs // TILE_OUTPUTS)
-    most = min(RESIDENT_TILES // tiles, inputs // LEAST_INPUTS)
-    return next((parts for parts in PARTS if parts <= most and inputs % (parts * TILE_INPUTS) == 0), 1)
+    possible = [parts for parts in PARTS if inputs % (parts * STEP_INPUTS) == 0 and inputs >= parts * LEAST_INPUTS]
+    return next((parts for parts in possible if parts * tiles >= ENOUGH_TILES), max(possible, default=1))
 
 
 def split_k(x: Array, weight: Array, scale: Array | None, method: Method, parts: int) -> Array:

@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged pool."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
@@ -36,7 +37,10 @@ class Attention(nnx.Module):
     def __call__(self, x: Array, pool: Pool, tokens: Tokens) -> tuple[Array, Pool]:
         """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
         spec = self.blueprint.spec
-        fused = self.blueprint.spread(self.qkv(x), "kv_heads").reshape(len(x), self.kv_heads, -1, spec.head_dim)
+        fused = self.blueprint.spread(self.qkv(x), "kv_heads")
+        if self.blueprint.attention == "gpu":  # rounding between a split matmul's sum and the rope would cost a launch
+            fused = fused.astype(jnp.float32)
+        fused = fused.reshape(len(x), self.kv_heads, -1, spec.head_dim)
         with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
         queries, keys, values = with_gates[:, :, 0], fused[:, :, -2], fused[:, :, -1]
         if self.query_norm is not None and self.key_norm is not None:
@@ -54,9 +58,9 @@ class Attention(nnx.Module):
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(partition(self.blueprint.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
-        )(queries, keys, values, pool, tokens.rows)
+        )(*(part.astype(x.dtype) for part in (queries, keys, values)), pool, tokens.rows)
         if spec.output_gate:
-            output *= jax.nn.sigmoid(with_gates[:, :, 1])
+            output *= jax.nn.sigmoid(with_gates[:, :, 1].astype(x.dtype))
         return self.out.parts(output.reshape(len(x), -1)), pool
 
     def _on_one_device(self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
