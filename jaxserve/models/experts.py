@@ -105,8 +105,9 @@ def sample_experts(blueprint: Blueprint) -> tuple[Callable[..., Array], tuple[Sa
     """
 
     def op(up: Sample, down: Sample, *, backend: str) -> Array:
-        multiply = partial(_multiply, blueprint, backend, sum(SAMPLE_SIZES) // len(SAMPLE_SIZES))
-        return jnp.concatenate([multiply(*up, gated=True), multiply(*down)], axis=1)[: sum(SAMPLE_SIZES)]
+        few, _, many = SAMPLE_SIZES  # so that one has the tiles of decodes, and the other those of a prompt
+        products = _multiply(blueprint, backend, few, *up, gated=True), _multiply(blueprint, backend, many, *down)
+        return jnp.concatenate(products, axis=1)[: sum(SAMPLE_SIZES)]
 
     up, down = (
         sample_groups(

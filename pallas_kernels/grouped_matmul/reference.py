@@ -3,20 +3,22 @@
 `lax.ragged_dot` is no substitute, since except on a TPU it multiplies every line by every matrix.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate
-from pallas_kernels.matmul import matmul
+from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, round_up, rounds_lines
+from pallas_kernels.matmul import Method, matmul
 from pallas_kernels.paged_attention.layout import expand
 
 FEWEST_LINES, MOST_LINES, INVARIANT_LINES = 8, 256, 16  # in a tile
 
 
 def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
-    fitting = min(max(1 << form.usual.bit_length(), FEWEST_LINES), MOST_LINES)
-    tile = INVARIANT_LINES if form.method.invariant else fitting
+    roomy = min(1 << form.usual.bit_length(), round_up(form.usual + 2 * math.isqrt(form.usual), 2 * FEWEST_LINES))
+    tile = INVARIANT_LINES if form.method.invariant else min(max(roomy, FEWEST_LINES), MOST_LINES)
     tiles = -(-jnp.diff(offsets) // tile)
     padded = jax.tree.map(lambda lines: jnp.pad(lines, ((0, tile), (0, 0))), (x, peaks))
 
@@ -26,9 +28,18 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
         start = offsets[group] + index * tile
         lines, own_peaks = jax.tree.map(lambda lines: lax.dynamic_slice_in_dim(lines, start, tile), padded)
         weight, scale = jax.tree.map(lambda stacked: stacked[group], matrices)
-        product = matmul(lines, weight, scale, None, form.method, own_peaks)
+        product = _multiply_tile(lines, weight, scale, own_peaks, form.method)
         return lax.dynamic_update_slice_in_dim(y, product, start, axis=0)
 
     blank = jnp.zeros((len(x) + tile, matrices.weights.shape[1]), x.dtype)
     y: Array = lax.fori_loop(0, tiles.sum(), turn, blank)[: len(x)]
     return gate(*jnp.split(y, 2, axis=1)) if form.swiglu else y
+
+
+def _multiply_tile(lines: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:
+    """On a CPU, the lines go on the right, or XLA would transpose the weight for the sake of a few lines."""
+    if not method.on_cpu or rounds_lines(method):
+        return matmul(lines, weight, scale, None, method, peaks)
+    columns = lax.optimization_barrier(lines.T)  # without the barriers, XLA would swap the operands back
+    y = lax.optimization_barrier(jnp.dot(weight.astype(lines.dtype), columns, preferred_element_type=jnp.float32)).T
+    return (y if scale is None else y * scale).astype(lines.dtype)

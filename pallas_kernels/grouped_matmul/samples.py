@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.grouped_matmul.layout import Matrices
-from pallas_kernels.matmul import STORED
+from pallas_kernels.grouped_matmul.layout import Matrices, rounds_lines
+from pallas_kernels.matmul import LARGEST, STORED, Method
 
 POOL = 2**20 + 7  # distinct random weights; a prime, so that no two rows of a matrix are alike
 
@@ -30,7 +30,9 @@ def sample_groups(
     random = np.random.default_rng(0)
     empty = np.equal(sizes, 0)
     x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
-    x *= random.uniform(0.5, 2, (len(x), 1))
+    if rounds_lines(Method(on_cpu=False, scheme=scheme)):
+        x = _exact_in_8_bits(x, STORED[scheme])
+    x *= 2.0 ** random.integers(-1, 2, (len(x), 1))
     x[sum(sizes) :] = np.nan
 
     shape = len(sizes), outputs, inputs
@@ -46,3 +48,11 @@ def sample_groups(
         weights[empty] = np.nan
         matrices = Matrices(jnp.asarray(weights), None)
     return Sample(jnp.asarray(x.astype(dtype)), matrices, jnp.asarray(np.cumsum([0, *sizes], dtype=np.int32)))
+
+
+def _exact_in_8_bits(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Lines like `x` that lose nothing when quantized. Two correct programs may round a tie in opposite directions."""
+    largest = LARGEST[jnp.dtype(dtype)]
+    scaled = np.round(x / np.abs(x).max(axis=1, keepdims=True) * largest)
+    exact: np.ndarray = scaled.astype(dtype).astype(np.float32) / 2 ** round(math.log2(largest / 4))
+    return exact

@@ -11,24 +11,22 @@ import pytest
 from pallas_kernels.grouped_matmul import alignment, gpu, grouped_matmul, routing, tpu
 from pallas_kernels.grouped_matmul.layout import round_up
 from pallas_kernels.grouped_matmul.samples import sample_groups
-from pallas_kernels.matmul import STORED, Method, peaks_of, quantize_tokens
+from pallas_kernels.matmul import LARGEST, STORED, Method
 from tests.marks import in_ci
 
 PLATFORM = jax.default_backend()
-BACKENDS = ("xla", *(chip if chip == PLATFORM else f"{chip}-interpret" for chip in ("gpu", "tpu")))
+BACKENDS = ("xla", "gpu-interpret", "tpu-interpret") if PLATFORM == "cpu" else ("xla", PLATFORM)
+WIDEST = jnp.float32 if PLATFORM == "cpu" else jnp.bfloat16
 SCHEMES = ("none", *STORED)
 RAGGED = 0, 1, 0, 37, 3, 0  # empty groups at both ends and between, and one of several tiles
 
 
 def expected(sample, scheme, swiglu=False, peaks=None):
-    """In float64, from lines that are rounded as for a dense layer."""
+    """In float64, from lines that are rounded as the scheme says."""
     x, (weights, scales) = np.asarray(sample.x, np.float32)[: sample.offsets[-1]], sample.matrices
     if scheme in ("w8a8", "fp8"):
-        rounded = jax.jit(
-            lambda x: quantize_tokens(x, weights.dtype, peaks_of(x) if peaks is None else peaks[: len(x)])
-        )
-        small, steps = map(np.asarray, rounded(x))
-        x = small.astype(float) * steps
+        steps = (np.abs(x).max(axis=1, keepdims=True) if peaks is None else peaks[: len(x)]) / LARGEST[weights.dtype]
+        x = (np.round(x / steps) if scheme == "w8a8" else (x / steps).astype(weights.dtype).astype(float)) * steps
     matrices = np.asarray(weights).astype(float) * (1 if scales is None else np.asarray(scales)[..., None])
     y = np.concatenate(
         [run @ matrix.T for run, matrix in zip(np.split(x, sample.offsets[1:-1]), matrices, strict=True)]
@@ -38,7 +36,7 @@ def expected(sample, scheme, swiglu=False, peaks=None):
 
 
 def multiply(backend, sample, scheme="none", peaks=None, *, usual=4, swiglu=False, invariant=False):
-    method = Method(on_cpu=True, invariant=invariant, scheme=scheme)
+    method = Method(on_cpu=PLATFORM == "cpu", invariant=invariant, scheme=scheme)
     op = jax.jit(partial(grouped_matmul, method=method, usual=usual, swiglu=swiglu, backend=backend))
     y = op(*sample, peaks)
     assert (len(y), y.dtype) == (len(sample.x), sample.x.dtype)
@@ -51,7 +49,7 @@ def assert_close(found, wanted, dtype):
     assert errors.max() < (1e-4 if dtype == jnp.float32 else 1e-2)
 
 
-def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=jnp.float32, padding=3):
+def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=WIDEST, padding=3):
     aligned = [round_up(size, alignment(backend)) for size in sizes]
     return sample_groups(aligned, inputs=inputs, outputs=outputs, dtype=dtype, scheme=scheme, padding=padding)
 
@@ -71,7 +69,7 @@ def test_ragged_groups_are_right_and_neither_padding_nor_an_idle_group_reaches_t
     monkeypatch.setattr(tpu, "MOST_INPUTS", 256)
     monkeypatch.setattr(tpu, "USUAL_LINES", 32)
     sample = make(backend, RAGGED, scheme, inputs=512)
-    assert_close(multiply(backend, sample, scheme), expected(sample, scheme), jnp.float32)
+    assert_close(multiply(backend, sample, scheme), expected(sample, scheme), WIDEST)
 
 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, SCHEMES)), 0, 6, 9))
@@ -85,14 +83,14 @@ def test_swiglu_pairs_each_output_with_its_gate_in_every_block(backend, scheme, 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, ("w8a8", "fp8"))), 0))
 def test_lines_are_rounded_by_the_peaks_that_are_given(backend, scheme):
     sample = make(backend, (3, 2), scheme)
-    peaks = np.full((len(sample.x), 1), 37, np.float32)
-    assert_close(multiply(backend, sample, scheme, peaks), expected(sample, scheme, peaks=peaks), jnp.float32)
+    peaks = np.full((len(sample.x), 1), 37.3, np.float32)
+    assert_close(multiply(backend, sample, scheme, peaks), expected(sample, scheme, peaks=peaks), WIDEST)
 
 
 @pytest.mark.parametrize(("backend", "usual"), in_ci(list(product(BACKENDS, (0, 200))), 2))
 def test_the_narrowest_and_the_widest_tiles_are_right(backend, usual):
     sample = make(backend, (1, 0, 2 * usual + 9), inputs=192)
-    assert_close(multiply(backend, sample, usual=usual), expected(sample, "none"), jnp.float32)
+    assert_close(multiply(backend, sample, usual=usual), expected(sample, "none"), WIDEST)
 
 
 @pytest.mark.parametrize("backend", in_ci(BACKENDS, 0))
@@ -100,10 +98,10 @@ def test_a_batch_of_nothing_but_padding_runs(backend):
     assert multiply(backend, make(backend, (0, 0), "int8", padding=8), "int8").shape == (0, 128)
 
 
-@pytest.mark.parametrize("backend", in_ci(BACKENDS, 0))
-def test_an_invariant_line_has_the_same_bits_in_any_batch(backend):
+@pytest.mark.parametrize(("backend", "dtype"), in_ci(list(product(BACKENDS, (WIDEST, jnp.bfloat16))), 0, 1))
+def test_an_invariant_line_has_the_same_bits_in_any_batch(backend, dtype):
     """The GPU's interpreter multiplies with NumPy, whose sums depend on a line's place in its tile."""
-    sample, first = make(backend, (40, 80), inputs=256), 40 if backend == "gpu-interpret" else 77
+    sample, first = make(backend, (40, 80), inputs=256, dtype=dtype), 40 if backend == "gpu-interpret" else 77
     alone = sample._replace(x=sample.x[first : first + 8], offsets=jnp.array([0, 0, 8]))
     together = multiply(backend, sample, usual=55, invariant=True)
     np.testing.assert_array_equal(multiply(backend, alone, usual=0, invariant=True), together[first : first + 8])
@@ -127,7 +125,7 @@ def test_a_backend_says_what_it_needs_and_does_not_fall_back(backend, inputs, dt
 def test_each_choice_gets_a_line_of_its_own_group_and_those_of_no_group_come_last(tokens, multiple):
     chosen = np.random.default_rng(0).random((tokens, 8)).argsort(axis=1)[:, :3].clip(max=6).astype(np.int32)
     token, line, offsets = map(np.asarray, jax.jit(routing.sort_choices, static_argnums=(1, 2))(chosen, 6, multiple))
-    sizes = round_up(np.bincount(chosen.ravel(), minlength=7)[:6], multiple)
+    sizes = [round_up((chosen == group).sum(), multiple) for group in range(6)]
     np.testing.assert_array_equal(offsets, np.cumsum([0, *sizes]))
     np.testing.assert_array_equal(np.searchsorted(offsets, line, side="right") - 1, chosen)
     assert (token[line] == np.arange(tokens)[:, None]).all() and offsets[-1] <= len(token)

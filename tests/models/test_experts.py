@@ -20,6 +20,8 @@ from tests import tiny
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.marks import in_ci
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreters run on a CPU")
+
 QWEN3_30B = PUBLISHED["qwen3_moe"] | {"norm_topk_prob": True}
 SMALL = QWEN3_30B | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 
@@ -60,7 +62,7 @@ def by_numpy(weights, x, active):
     ),
 )
 def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, tokens, devices):
-    blueprint = blueprint_of(SMALL, jax.devices("cpu")[:devices], jnp.float32, experts_kernel=backend)
+    blueprint = blueprint_of(SMALL, jax.devices()[:devices], jnp.float32, experts_kernel=backend)
     layer, shapes = as_function(replace(blueprint, whole_experts=True))
     random = np.random.default_rng(0)
     weights = jax.tree.map(lambda one: jax.device_put(random.normal(0, 0.1, one.shape), one.sharding), shapes)
@@ -70,16 +72,16 @@ def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, to
     np.testing.assert_allclose(layer(weights, x, real), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("backend", "scheme"), in_ci([("gpu-interpret", "fp8"), ("tpu-interpret", "none")]))
+@pytest.mark.parametrize(("backend", "scheme"), in_ci([("gpu-interpret", "fp8"), ("tpu-interpret", "none")], 1))
 def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(backend, scheme):
-    op, arguments = sample_experts(blueprint_of(SMALL, jax.devices("cpu")[:1], jnp.float32, quantization=scheme))
+    op, arguments = sample_experts(blueprint_of(SMALL, jax.devices()[:1], jnp.float32, quantization=scheme))
     expected = op(*arguments, backend="xla")
     assert 0.1 < expected.std() < 10
     np.testing.assert_allclose(op(*arguments, backend=backend), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
-    sliced = blueprint_of(SMALL, jax.devices("cpu")[:4])
+    sliced = blueprint_of(SMALL, jax.devices()[:4])
     assert why_unsupported(sliced, "gpu").endswith("not 128 and 64")
     assert why_unsupported(replace(sliced, whole_experts=True), "gpu") is None
 
@@ -99,7 +101,6 @@ def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
         ],
         0,
         3,
-        4,
     ),
 )
 def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(tokens, gpus, settings, most):

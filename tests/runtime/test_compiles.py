@@ -37,7 +37,9 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     attention = "xla" if platform == "cpu" else platform
     split = Split(split or (1 if devices[0].platform == "cpu" else len(devices)), options.context_parallel_size or 1)
     blueprint = Blueprint(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
-    blueprint = replace(blueprint, whole_experts=options.expert_parallel, drafts=most_drafts(options))
+    blueprint = replace(
+        blueprint, experts_kernel=attention, whole_experts=options.expert_parallel, drafts=most_drafts(options)
+    )
     scheme = "none" if options.quantization == "auto" else options.quantization
     blueprint = replace(
         blueprint, delta_kernel=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype)
@@ -137,7 +139,7 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
     monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
     for key in programs.forward_keys(256)[:-1]:
         text = programs.lower(key, "tpu").as_text()
-        assert "tpu_custom_call" in text
+        assert "tpu_custom_call" in text and ("@gmm" in text) == bool(programs.blueprint.spec.experts)
 
 
 SCALED = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
