@@ -58,7 +58,8 @@ class Arrays(NamedTuple):
     tiles: Tiles
     lines: Ref  # [lines, inputs]
     line_scales: Ref | None  # [lines], if the lines have 8 bits
-    matrices: Matrices
+    weights: Ref  # [groups, outputs, inputs]
+    scales: Ref | None  # [groups, outputs], if the weights have 8 bits
     output: Ref  # [lines, outputs]
 
 
@@ -95,13 +96,13 @@ def launch(
         # No sum crosses warps, so the memory kept for that can go to the stages.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
-    )(tiles, lines, line_scales, matrices)
+    )(tiles, lines, line_scales, *matrices)
     return product
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
     arrays, block = Arrays(*references), lax.axis_index("block")
-    columns = arrays.matrices.weights.shape[1] // (2 * ROWS)
+    columns = arrays.weights.shape[1] // (2 * ROWS)
     tile = lax.div(block, BAND * columns) * BAND + lax.rem(block, BAND)
     column = lax.rem(lax.div(block, BAND), columns)
     group = arrays.tiles.group[tile]
@@ -118,7 +119,7 @@ def _kernel(settings: Settings, *references: Ref) -> None:
 
 def _ring(job: Job) -> Ring:
     tile, depth, stages, _, interpret = job.settings
-    weights, lines = job.arrays.matrices.weights, job.arrays.lines
+    weights, lines = job.arrays.weights, job.arrays.lines
     return Ring(
         weights=_swizzled((stages, 2 * ROWS, depth), weights.dtype),
         lines=_swizzled((stages, tile, depth), lines.dtype),
@@ -137,7 +138,7 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
 def _rows(job: Job, half: int) -> Any:
     """The rows of the group's matrix that make one half of the sums."""
     if job.settings.swiglu:
-        return pl.ds(job.column * ROWS + half * (job.arrays.matrices.weights.shape[1] // 2), ROWS)
+        return pl.ds(job.column * ROWS + half * (job.arrays.weights.shape[1] // 2), ROWS)
     return pl.ds((2 * job.column + half) * ROWS, ROWS)
 
 
@@ -146,7 +147,7 @@ def _fetch(job: Job, ring: Ring, step: Array) -> None:
     tile, depth, stages, *_ = job.settings
     stage, inputs = lax.rem(step, stages), pl.ds(step * depth, depth)
     for half in range(2):
-        weights = job.arrays.matrices.weights.at[job.group, _rows(job, half), inputs]
+        weights = job.arrays.weights.at[job.group, _rows(job, half), inputs]
         plgpu.copy_gmem_to_smem(weights, ring.weights.at[stage, pl.ds(half * ROWS, ROWS)], ring.arrived.at[stage])
     lines = job.arrays.lines.at[pl.ds(job.start * ALIGNMENT, tile), inputs]
     plgpu.copy_gmem_to_smem(lines, ring.lines.at[stage], ring.arrived.at[stage])
@@ -207,7 +208,7 @@ def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
 
 def _finish(job: Job, sums: Array) -> list[Array]:
     """Scale the sums and apply the gate. Returns one or two blocks of outputs, each `[ROWS, tile]`."""
-    line_scales, scales = job.arrays.line_scales, job.arrays.matrices.scales
+    line_scales, scales = job.arrays.line_scales, job.arrays.scales
     halves = [sums[:ROWS].astype(jnp.float32), sums[ROWS:].astype(jnp.float32)]
     if line_scales is not None:
         by_line = _spread(job, line_scales.at[pl.ds(job.start * ALIGNMENT, job.settings.tile)], axis=1)

@@ -1,6 +1,5 @@
 """The choices made at start: the pool's size, the compile cache and the dtype."""
 
-
 import jax
 import jax.numpy as jnp
 import pytest

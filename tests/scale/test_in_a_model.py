@@ -81,7 +81,7 @@ def test_stripes_divide_a_chunks_arithmetic_and_repeat_a_decodes():
 @pytest.mark.slow
 def test_whole_experts_stay_on_their_devices_and_cost_no_more_collectives():
     text = compiled_layers(MIXTURE, 16, tensor_parallel_size=2, expert_parallel=True).as_text()
-    assert f"f32[3,{MIXTURE['moe_intermediate_size']},{MIXTURE['hidden_size']}]" in text
+    assert f"f32[3,{MIXTURE['hidden_size']},{MIXTURE['moe_intermediate_size']}]" in text
     assert re.findall(r" (all-\w+|reduce-scatter|collective-permute)[-\w]*\(", text) == ["all-reduce"] * 2
 
 
