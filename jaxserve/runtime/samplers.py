@@ -71,4 +71,4 @@ def _buckets_on_a_gpu(row_buckets: list[int]) -> dict[Sampler, list[int]]:
     if most < MANY_ROWS:
         return {ARGMAX: [most], DRAW: [most], SAMPLE: [most]}
     common = [FEW_ROWS, *(rows for rows in row_buckets if rows >= MANY_ROWS)]
-    return {ARGMAX: common, DRAW: common, ADJUST: [most], SAMPLE: [FEW_ROWS, most]}
+    return {ARGMAX: common, DRAW: common, ADJUST: [FEW_ROWS, most], SAMPLE: [FEW_ROWS, most]}

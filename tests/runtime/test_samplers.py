@@ -56,9 +56,9 @@ def test_every_step_has_a_sampler_that_holds_and_serves_it_and_an_invariant_one_
     assert {name for name, _ in choose_programs(buckets, branches=branches, invariant=True).values()} == {"sample"}
 
 
-def test_a_gpu_takes_the_smallest_bucket_and_then_the_cheapest_sampler():
+def test_a_gpu_takes_the_cheapest_sampler_in_the_least_of_its_few_buckets():
     chosen = choose_programs([1, 8, 16, 32, 64, 128, 256], branches=False, invariant=False)
-    assert [chosen[1, rank] for rank in range(4)] == [("argmax", 32), ("draw", 32), ("sample", 32), ("sample", 32)]
+    assert [chosen[1, rank] for rank in range(4)] == [("argmax", 32), ("draw", 32), ("adjust", 32), ("sample", 32)]
     assert [chosen[64, rank] for rank in range(4)] == [("argmax", 128), ("draw", 128), ("adjust", 256), ("sample", 256)]
 
 
