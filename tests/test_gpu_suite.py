@@ -1,13 +1,28 @@
-"""How the GPU suite turns times into rates, and figures into verdicts."""
+"""How the GPU suite turns times into rates, and figures into verdicts; and its parts, rehearsed on a CPU."""
+
+import json
+import math
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from jaxserve.core.settings import load_options
+from jaxserve.front.model import open_model
+from jaxserve.planning.fit import fit
+from jaxserve.planning.slices import find_gpus
+from jaxserve.runtime.ops import kernels_of
 from scripts.bench import gpu_cases as cases
-from scripts.bench.gpu_cases import OURS, PEER, Figure
+from scripts.bench import gpu_first_light, gpu_profile, gpu_steps, gpu_work
+from scripts.bench.configs import write_config
+from scripts.bench.gpu_cases import CARD, OURS, PEER, Figure
 from scripts.bench.gpu_report import judge
 from scripts.bench.load import decoding_rate, overall_rate
+from tests.gpu import gpu_devices
+from tests.marks import in_ci
 
 H100, H200 = "NVIDIA H100 80GB HBM3, GPU-1", "NVIDIA H200, GPU-2"
+WORK = cases.sizes(toy=False)
 
 
 def verdict(name, *figures):
@@ -40,3 +55,88 @@ def test_decoding_rate_counts_only_the_time_in_which_every_stream_decodes():
     assert (decoding_rate(streams), overall_rate(streams)) == (2, 0.5)
     with pytest.raises(RuntimeError, match="never all decoded at once"):
         decoding_rate([[0, 1, 2], [0, 3, 4]])
+
+
+def test_bandwidth_target_is_a_share_of_the_same_card_s_limit():
+    limits = Figure(cases.READING, CARD, 3000, "GB/s", H100), Figure(cases.READING, CARD, 4500, "GB/s", H200)
+    assert verdict(cases.HYBRID_STEP, *limits, Figure(cases.HYBRID_STEP, OURS, 2250, "GB/s", H100)) == (0.75, "met")
+    assert verdict(cases.HYBRID_STEP, *limits, Figure(cases.HYBRID_STEP, OURS, 2250, "GB/s", H200)) == (0.5, "MISSED")
+
+
+@pytest.mark.parametrize(("sampled", "expected"), [(15.9, "met"), (16.5, "met"), (16.6, "MISSED")])
+def test_sampling_may_take_half_a_millisecond_more_than_greedy(sampled, expected):
+    greedy = Figure(cases.SAMPLING, cases.GREEDY, 16, "ms", H100)
+    assert verdict(cases.SAMPLING, greedy, Figure(cases.SAMPLING, OURS, sampled, "ms", H100))[1] == expected
+
+
+def test_profile_adds_up_a_gpu_s_streams_by_kernel():
+    def line(name, *events):
+        return SimpleNamespace(name=name, events=[SimpleNamespace(name=n, duration_ns=ns) for n, ns in events])
+
+    stream = line("Stream #7(Compute)", ("loop_fusion_3", 1e6), ("grouped_matmul", 8e6), ("loop_fusion_12", 3e6))
+    gpu = SimpleNamespace(name="/device:GPU:0", lines=[stream, line("XLA Modules", ("jit_run_layers", 12e6))])
+    host = SimpleNamespace(name="/host:CPU", lines=[line("python", ("cuLaunchKernel", 5e6))])
+    assert gpu_profile.add_up([host, gpu], steps=2) == [("grouped_matmul", 0.004, 0.5), ("loop_fusion", 0.002, 1)]
+    with pytest.raises(RuntimeError, match="the trace has no kernel"):
+        gpu_profile.add_up([host], steps=2)
+
+
+def test_first_light_fails_on_an_op_that_fell_back_or_is_not_named():
+    assert gpu_first_light.fallbacks({"attention": "gpu", "add_norm": "gpu"}, "gpu") == []
+    assert gpu_first_light.fallbacks({"attention": "gpu", "gated_delta": "xla"}, "gpu") == ["gated_delta runs on xla"]
+    assert gpu_first_light.fallbacks({}, "gpu") == ["attention runs on nothing"]
+
+
+def test_first_light_counts_wrong_logprobs_greedy_tokens_that_are_not_the_best_and_nan():
+    def error(logprobs, greedy):
+        right, score = gpu_first_light.Answer([], [], [-2, -3], False), {"own": [-2, -3], "best": [-2, -1]}
+        return gpu_first_light.worst_error([right, right._replace(logprobs=logprobs, greedy=greedy)], [score] * 2)
+
+    assert [error([-2, -3], False), error([-2.5, -3], False), error([-2, -3], True)] == [0, 0.25, 1]
+    assert error([math.nan, -3], False) == math.inf
+
+
+def on_an_h100(folder, config, options):
+    options = load_options({"model": str(write_config(folder, config)), "load_format": "dummy"} | options)
+    return fit([open_model(options).start.spec], options, find_gpus("h100")).programs(gpu_devices())[0]
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", gpu_first_light.list_checks(toy=False, attention="auto"))
+def test_each_check_of_first_light_fits_an_h100_and_has_a_kernel_for_every_op(tmp_path, name):
+    check = gpu_first_light.list_checks(toy=False, attention="auto")[name]
+    blueprint = on_an_h100(tmp_path, check.config, check.options).blueprint
+    assert gpu_first_light.fallbacks(kernels_of(blueprint), "gpu") == []
+
+
+@pytest.mark.slow
+def test_steps_fit_an_h100_and_move_the_bytes_that_the_published_sizes_give(tmp_path):
+    one, many, prompt = WORK.steps.values()
+    experts = on_an_h100(tmp_path, WORK.experts, cases.EXPERTS_OPTIONS)
+    # Qwen3-30B-A3B has 30.53 billion weights, with 3.35 active and 0.31 in the embedding, and 96 KiB of KV a token.
+    assert gpu_work.decode_bytes(experts.blueprint, one) == pytest.approx(2 * 3.04e9 + 96 * 2**20, rel=2e-3)
+    assert gpu_work.decode_bytes(experts.blueprint, many) == pytest.approx(2 * 30.22e9 + 96 * 2**27, rel=2e-3)
+    assert gpu_work.expert_operations(experts.blueprint, prompt) == 2048 * 48 * 8 * 2 * 3 * 2048 * 768
+    # Qwen3.5-9B has 7.94 billion besides its embedding, 32 KiB of KV a token, and 49.1 MiB of state a row.
+    hybrid = on_an_h100(tmp_path, WORK.hybrid, {})
+    assert hybrid.shapes.slots >= 128
+    expected = 2 * 7.94e9 + 32 * 2**27 + 2 * 128 * 49.1 * 2**20
+    assert gpu_work.decode_bytes(hybrid.blueprint, many) == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    in_ci([("experts", cases.EXPERT_STEPS), ("hybrid", [cases.HYBRID_STEP]), ("dense", [cases.SAMPLING])], 0),
+)
+def test_rehearsed_steps_give_the_report_its_figures_and_list_their_kernels(
+    tmp_path, monkeypatch, capsys, shape, names
+):
+    file = tmp_path / "figures.jsonl"
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.95")  # so that it is put back
+    monkeypatch.setattr(sys, "argv", ["gpu_steps", "--toy", "--shape", shape, "--figures", str(file)])
+    assert gpu_steps.main() == 0
+    figures = [Figure(**json.loads(line)) for line in file.read_text().splitlines()]
+    assert set(names) <= {line.name for line in judge(figures) if line.ours}
+    assert "device time by kernel" in capsys.readouterr().out

@@ -55,6 +55,7 @@ def gated_delta_error(blueprint: Blueprint, page_size: int) -> float:
         key_dim=sizes.key_dim,
         value_dim=sizes.value_dim,
         dtype=blueprint.dtype,
+        drafts=min(blueprint.drafts, 2),
     )
     found, expected = _run_both(partial(gated_delta, invariant=blueprint.invariant), blueprint.delta_kernel, sample)
     states = (np.nan_to_num(_wide(results[1])) for results in (found, expected))  # a spare slot's is NaN

@@ -49,8 +49,8 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
 
 def measure_limits(blueprint: Blueprint) -> Limits:
     """The speed of reading a matrix that outgrows any cache, and of multiplying two."""
-    side = 1024 if blueprint.on_cpu else 8192
-    large, square = jnp.ones((2**18, 512)), jnp.full((side, side), 1 / side, blueprint.dtype)
+    lines, side = (2**18, 1024) if blueprint.on_cpu else (2**21, 8192)  # a call must dwarf the gap before the next
+    large, square = jnp.ones((lines, 512)), jnp.full((side, side), 1 / side, blueprint.dtype)
     read = jax.jit(lambda vector, matrix: (matrix @ vector)[: len(vector)] + (matrix @ vector).min())
     multiply = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32).astype(x.dtype))
     reading = _least_seconds(lambda vector: read(vector, large), jnp.zeros(large.shape[1]))

@@ -67,6 +67,10 @@ TOY = {
     "vocab_size": 512,
     "max_position_embeddings": 256,
 }
+TOY_EXPERTS = TOY | {"model_type": "qwen3_moe", "num_hidden_layers": 1, "head_dim": 64, "moe_intermediate_size": 128}
+TOY_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
+TOY_HYBRID = TOY | {"model_type": "qwen3_5_text", "head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 
 
 def write_config(folder: str | Path, config: dict[str, Any]) -> Path:

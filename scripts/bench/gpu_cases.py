@@ -12,12 +12,13 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scripts.bench.configs import LLAMA_8B, TOY
+from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, TOY_EXPERTS, TOY_HYBRID
 
 type Spans = list[tuple[int, int]]  # (position, count) a row
 
-OURS, PEER = "jaxserve", "peer"
+OURS, PEER, CARD, GREEDY = "jaxserve", "peer", "card", "greedy"
 TEMPERATURE, TOP_P = 0.8, 0.95
+EXPERTS_OPTIONS = {"num_pages": 128 * 17}  # beside 61 GB of weights, an H100 has little more room than this
 
 
 class Load(NamedTuple):
@@ -30,20 +31,29 @@ class Sizes(NamedTuple):
     """A case is named for its real size, at a toy size too."""
 
     config: dict[str, Any]
+    experts: dict[str, Any]  # the config of a mixture of experts
+    hybrid: dict[str, Any]  # and of a model with recurrent layers
     options: dict[str, int]  # the engine's, where they are not the defaults
     attention: dict[str, Spans]
     steps: dict[str, Spans]
     saturated: Load
     one_stream: Load
     streams: Load  # its mean context is that of `bare_step`
+    saturated_fp8: Load  # twice as many requests as the server has slots
 
     @property
     def flags(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}={value}" for name, value in self.options.items()]
+        return as_flags(self.options)
 
     @property
     def bare_step(self) -> Spans:
         return decodes([self.streams.prompt + self.streams.output // 2] * self.streams.requests)
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """Spell the engine's options for `jaxserve serve`."""
+    flags = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    return [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
 
 
 def decodes(contexts: list[int]) -> Spans:
@@ -63,6 +73,11 @@ STREAMS, SATURATED, ONE_STREAM = "served, 256 sampled streams", "served, saturat
 INVARIANT = "served, saturated, batch-invariant"
 QUANTIZED = {"int8": STEPS[0], "w8a8": STEPS[2], "fp8": STEPS[2]}  # the step that each scheme is meant to speed up
 COLD, WARM = "start, cold", "start, warm"
+READING, MULTIPLYING = "limit, reading", "limit, multiplying"
+EXPERT_STEPS = "experts, 1 decode", "experts, 128 decodes", "experts, 2,048-token prompt"
+HYBRID_STEP = "hybrid, 128 decodes"
+SAMPLING = "step, 256 sampled decodes"
+SATURATED_FP8, TRAFFIC_FP8 = "served, saturated, fp8", "served, saturated, fp8, its reads"
 
 
 def sizes(toy: bool) -> Sizes:
@@ -71,21 +86,22 @@ def sizes(toy: bool) -> Sizes:
         attention = few, decodes([5, 70]), decodes([256]), chunk, few + chunk
         steps = decodes([8]), few, [(0, 8)]
         options = {"max_num_batched_tokens": 8, "max_num_seqs": 2, "page_size": 64, "num_pages": 2}
-        config, loads = TOY, (Load(3, 4, 3), Load(1, 4, 4), Load(2, 2, 12))
+        configs, loads = (TOY, TOY_EXPERTS, TOY_HYBRID), (Load(3, 4, 3), Load(1, 4, 4), Load(2, 2, 12), Load(4, 4, 3))
     else:
         many, chunk = decodes([1024] * 128), [(2048, 2048)]
         ragged = decodes(random.Random(0).choices(range(64, 4097), k=128))
         attention = many, ragged, decodes([32768]), chunk, many + chunk
         steps = decodes([1024]), many, [(0, 2048)]
-        config, options, loads = LLAMA_8B, {}, (Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512))
+        configs, options = (LLAMA_8B, PUBLISHED["qwen3_moe"], PUBLISHED["qwen3_5"]), {}
+        loads = Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512), Load(1024, 1000, 1000)
     return Sizes(
-        config, options, dict(zip(ATTENTION, attention, strict=True)), dict(zip(STEPS, steps, strict=True)), *loads
+        *configs, options, dict(zip(ATTENTION, attention, strict=True)), dict(zip(STEPS, steps, strict=True)), *loads
     )
 
 
 class Figure(NamedTuple):
     name: str
-    side: str  # OURS, PEER, or a variant of ours
+    side: str  # OURS, PEER, CARD, or a variant of ours
     value: float
     unit: str
     device: str

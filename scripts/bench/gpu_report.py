@@ -3,20 +3,22 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from scripts.bench import gpu_cases as cases
-from scripts.bench.gpu_cases import OURS, PEER, Figure
+from scripts.bench.gpu_cases import CARD, GREEDY, OURS, PEER, Figure
 
 
 class Target(NamedTuple):
     name: str
     against: tuple[str, str] | dict[str, float]  # another figure's name and side, or a value for each model of card
     least: float | None = 1  # our speed over that one's; None for a row that only informs
+    allowance: float = 0  # added to the other figure, in its unit
 
 
+READING, MULTIPLYING = (cases.READING, CARD), (cases.MULTIPLYING, CARD)
 TARGETS = [
     *(Target(name, (name, PEER), least) for name, least in zip(cases.ATTENTION, (1, 1, 0.9, 0.95, 0.95), strict=True)),
     *(Target(name, (name, PEER), least) for name, least in zip(cases.STEPS, (1.05, 1.05, 1), strict=True)),
@@ -28,6 +30,14 @@ TARGETS = [
     *(Target(f"{name}, {scheme}", (name, OURS), 1.3) for scheme, name in cases.QUANTIZED.items()),
     Target(cases.COLD, {"H100": 120, "H200": 120}),
     Target(cases.WARM, {"H100": 30, "H200": 30}),
+    Target(cases.EXPERT_STEPS[0], READING, 0.5),
+    Target(cases.EXPERT_STEPS[1], READING, 0.75),
+    Target(cases.EXPERT_STEPS[2], {"H100": 250, "H200": 250}),
+    Target(cases.EXPERT_STEPS[2], MULTIPLYING, None),
+    Target(cases.HYBRID_STEP, READING, 0.7),
+    Target(cases.SAMPLING, (cases.SAMPLING, GREEDY), allowance=0.5),
+    Target(cases.SATURATED_FP8, {"H100": 15300, "H200": 17800}),
+    Target(cases.TRAFFIC_FP8, READING, None),
 ]
 
 
@@ -41,9 +51,10 @@ class Line(NamedTuple):
     verdict: str
 
 
-def judge(figures: Iterable[Figure]) -> list[Line]:
-    """Of a figure that was measured twice, the later counts."""
+def judge(figures: Sequence[Figure]) -> list[Line]:
+    """Of a figure that was measured twice, the later counts, and is set against the latest of the same card."""
     latest = {(figure.name, figure.side): figure for figure in figures}
+    by_card = {(figure.name, figure.side, figure.device): figure.value for figure in figures}
 
     def line(target: Target) -> Line:
         if not (ours := latest.get((target.name, OURS))):
@@ -52,11 +63,11 @@ def judge(figures: Iterable[Figure]) -> list[Line]:
             against = next((value for card, value in target.against.items() if card in ours.device), None)
             lack = "no target for this device"
         else:
-            other = latest.get(target.against)
-            against = other.value if other and other.device == ours.device else None
-            lack = "the other figure is of another card" if other else "the other figure is unmeasured"
+            against = by_card.get((*target.against, ours.device))
+            lack = f"the other figure is {'of another card' if target.against in latest else 'unmeasured'}"
         if against is None:
             return Line(target.name, ours.unit, ours.value, None, None, target.least, lack)
+        against += target.allowance
         ratio = ours.value / against if ours.unit.endswith("/s") else against / ours.value
         verdict = "" if target.least is None else "met" if ratio >= target.least else "MISSED"
         return Line(target.name, ours.unit, ours.value, against, ratio, target.least, verdict)

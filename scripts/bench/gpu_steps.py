@@ -1,114 +1,199 @@
-"""Times whole steps of Llama-3.1-8B's shape through the engine's own `Runner`, with no scheduler and no server."""
+"""Times whole steps through the engine's own `Runner`, with no scheduler and no server, and lists their kernels."""
 
 import random
 import statistics
+import sys
 import tempfile
 import time
-from itertools import batched
+import traceback
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
 
 from jaxserve.core.messages import RequestSpec, Sampling
-from jaxserve.core.plan import Bind, Executor, Plan, Row
+from jaxserve.core.plan import Bind, Plan, Row
 from jaxserve.core.settings import load_options
-from jaxserve.core.shapes import Shapes
 from jaxserve.front.model import open_model
 from jaxserve.launch import claim_gpu_memory
 from jaxserve.runtime.startup import start_runner
+from scripts.bench import gpu_cases as cases
+from scripts.bench import gpu_profile
 from scripts.bench.configs import write_config
-from scripts.bench.gpu_cases import (
-    BARE,
-    BARE_SAMPLED,
-    OURS,
-    QUANTIZED,
-    TEMPERATURE,
-    TOP_P,
-    Spans,
-    make_parser,
-    record,
-    sizes,
-)
+from scripts.bench.gpu_cases import OURS, QUANTIZED, Sizes, Spans
+from scripts.bench.gpu_work import decode_bytes, expert_operations
 from scripts.bench.load import random_prompt
 
-GREEDY, SAMPLED = Sampling(temperature=0), Sampling(temperature=TEMPERATURE, top_p=TOP_P)
+GREEDY, SAMPLED = Sampling(temperature=0), Sampling(temperature=cases.TEMPERATURE, top_p=cases.TOP_P)
+# Random layers make all tokens alike, and a few experts would then get them all. An embedding that outweighs the
+# layers keeps tokens apart, so that they spread evenly over the experts. No step's work changes with it.
+EXPERTS_EMBEDDING_SCALE = 2.0**14
 
 
-def make_binds(shapes: Shapes, spans: Spans, sampling: Sampling) -> list[Bind]:
-    """A request for each span, with its cursor at the span's start. Rows of one length always get the same pages."""
-    generator, binds = random.Random(0), []
-    pages = shapes.pages_for(max(position + count for position, count in spans))
-    if pages * len(spans) > shapes.pages:
-        raise RuntimeError(f"the step needs {pages * len(spans)} pages, and the pool has {shapes.pages}")
-    for slot, (position, count) in enumerate(spans):
-        prompt = random_prompt(generator, position + count, vocab_size=500)
-        spec = RequestSpec(id=slot, prompt=prompt, limit=len(prompt) + 1, sampling=sampling)
-        binds.append(Bind(slot, spec, prompt, position, [range(slot * pages, (slot + 1) * pages)]))
-    return binds
+class Bench:
+    """An engine with dummy weights, whose steps are planned here. Their tokens are real, as padding meets no expert."""
+
+    def __init__(self, config: dict[str, Any], options: dict[str, Any], toy: bool) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            given = {"model": str(write_config(folder, config)), "load_format": "dummy", "tensor_parallel_size": 1}
+            start = open_model(load_options(given | options)).start
+            if start.spec.experts:
+                spec = replace(start.spec, embedding_scale=EXPERTS_EMBEDDING_SCALE)
+                start = msgspec.structs.replace(start, spec=spec)
+            self.runner, ready = start_runner(start)
+        self.shapes, self.blueprint = ready.shapes, self.runner.target.programs.blueprint
+        self.rounds, self.steps = (1, 2) if toy else (3, 30)
+        self.unprofiled: list[str] = []
+        self._filled = 0  # pages
+
+    def seconds(self, spans: Spans, sampling: Sampling = GREEDY) -> float:
+        """The median time of a step. Decodes move on, and the middle one has the positions of `spans`."""
+        first, *plans = self._plan(spans, sampling)
+
+        def one_round() -> float:
+            self._run([first])
+            began = time.perf_counter()
+            self._run(plans)
+            return (time.perf_counter() - began) / len(plans)
+
+        return statistics.median(one_round() for _ in range(self.rounds))
+
+    def list_kernels(self, name: str, spans: Spans, sampling: Sampling = GREEDY) -> list[gpu_profile.Kernel]:
+        """Prints them. If the profiler fails there are none, and the other steps can still be timed."""
+        first, *plans = self._plan(spans, sampling)[:3]
+        self._run([first])
+        try:
+            kernels = gpu_profile.profile(partial(self._run, plans), len(plans))
+        except Exception:
+            print(f"{name}: FAILED to profile\n{traceback.format_exc(limit=-3)}", flush=True)
+            self.unprofiled.append(name)
+            return []
+        print(f"{name}: device time by kernel\n{gpu_profile.table(kernels)}", flush=True)
+        return kernels
+
+    def _plan(self, spans: Spans, sampling: Sampling) -> list[Plan]:
+        """One step more than are timed. Decodes are bound in the first, and a prompt anew in each."""
+        decoding = all(count == 1 for _, count in spans)
+        if decoding:
+            spans = [(position - self.steps // 2, 1) for position, _ in spans]
+        pages = self.shapes.pages_for(max(position + count for position, count in spans) + decoding * self.steps)
+        self._fill_pool(pages * len(spans))
+        binds = self._bind(spans, sampling, pages, first_page=0)
+        if not decoding:
+            return [self._step(binds, 0)] * (1 + self.steps)
+        return [self._step(binds, number) for number in range(1 + self.steps)]
+
+    def _bind(self, spans: Spans, sampling: Sampling, pages: int, first_page: int) -> list[Bind]:
+        """A request for each span, with its cursor at the span's start, and so many pages."""
+        generator, binds = random.Random(first_page), []
+        for slot, (position, count) in enumerate(spans):
+            prompt = random_prompt(generator, position + count, self.blueprint.spec.vocab_size)
+            spec = RequestSpec(id=slot, prompt=prompt, limit=len(prompt) + 2 + self.steps, sampling=sampling)
+            own = range(first_page + slot * pages, first_page + (slot + 1) * pages)
+            binds.append(Bind(slot, spec, prompt, position, [own]))
+        return binds
+
+    def _step(self, binds: list[Bind], number: int) -> Plan:
+        """Step 0 binds the requests and computes them to their ends. Each later one decodes."""
+        rows = [
+            Row(bind.slot, bind.spec, bind.cursor + number, len(bind.tokens) - bind.cursor, 0, True, (), range(0))
+            for bind in binds
+        ]
+        decodes = [row.start for row in rows if row.count == 1]
+        work = self.shapes.work(decodes, [(row.start, row.count) for row in rows if row.count > 1])
+        return Plan(binds=() if number else binds, rows=rows, work=work)
+
+    def _fill_pool(self, pages: int) -> None:
+        """Compute real KV for the first pages, since a chip is faster on zeros."""
+        shapes = self.shapes
+        if pages > shapes.pages:
+            raise RuntimeError(f"the step needs {pages} pages, and the pool has {shapes.pages}")
+        while self._filled < pages:
+            tokens = min(shapes.budget, (pages - self._filled) * shapes.page_size)
+            self._run([self._step(self._bind([(0, tokens)], GREEDY, shapes.pages_for(tokens), self._filled), 0)])
+            self._filled += shapes.pages_for(tokens)
+
+    def _run(self, plans: list[Plan]) -> None:
+        """As in the engine, the host starts a step before it reads the last one's tokens."""
+        self.runner.forward(plans[0])
+        for plan, following in zip(plans, [*plans[1:], None], strict=True):
+            wait = self.runner.sample(plan)
+            if following:
+                self.runner.forward(following)
+            results = wait()
+            if not all(result.finite for result in results):
+                raise RuntimeError("a step's logits are not finite")
+            if [result.cursor for result in results] != [row.start + row.count for row in plan.rows]:
+                raise RuntimeError("the device's cursors are not the plan's")
 
 
-def standing_plan(shapes: Shapes, binds: list[Bind]) -> Plan:
-    """Computes each request from its cursor to its end. The tokens count as padding, so the step can be repeated."""
-    rows = [Row(one.slot, one.spec, one.cursor, 0, len(one.tokens) - one.cursor, True, (), range(0)) for one in binds]
-    decodes = [row.start for row in rows if row.padding == 1]
-    return Plan(rows=rows, work=shapes.work(decodes, [(row.start, row.padding) for row in rows if row.padding > 1]))
+def time_dense(bench: Bench, work: Sizes, arguments: Namespace) -> None:
+    record, steps = partial(cases.record, arguments.figures), work.steps
+    if scheme := arguments.quantization:
+        steps = {f"{QUANTIZED[scheme]}, {scheme}": steps[QUANTIZED[scheme]]}
+    for name, spans in steps.items():
+        record(name, OURS, bench.seconds(spans) * 1e3, "ms")
+    if not scheme:
+        for name, side, sampling in (cases.BARE, cases.GREEDY, GREEDY), (cases.BARE_SAMPLED, OURS, SAMPLED):
+            seconds = bench.seconds(work.bare_step, sampling)
+            record(name, OURS, len(work.bare_step) / seconds, "tokens/s")
+            record(cases.SAMPLING, side, seconds * 1e3, "ms")
+        bench.list_kernels(cases.BARE, work.bare_step)
+        bench.list_kernels(cases.BARE_SAMPLED, work.bare_step, SAMPLED)
+    for name, spans in steps.items():
+        bench.list_kernels(name, spans)
 
 
-def fill_pool(runner: Executor, shapes: Shapes, spans: Spans) -> None:
-    """Compute real KV for these rows, since a chip is faster on zeros."""
-    whole = [(0, position + count) for position, count in spans]
-    for binds in batched(make_binds(shapes, whole, GREEDY), max(shapes.budget // whole[0][1], 1)):
-        run_once(runner, standing_plan(shapes, list(binds)), list(binds))
+def time_experts(bench: Bench, work: Sizes, arguments: Namespace) -> None:
+    *decodes, (name, prompt) = zip(cases.EXPERT_STEPS, work.steps.values(), strict=True)
+    cases.record(arguments.figures, name, "whole step", bench.seconds(prompt) * 1e3, "ms")
+    time_decodes(bench, dict(decodes), arguments)
+    if kernels := bench.list_kernels(name, prompt):
+        # In a rehearsal, the interpreter's operations have no kernel's name.
+        seconds = sum(kernel.seconds for kernel in kernels if "grouped_matmul" in kernel.name or arguments.toy)
+        if not seconds:
+            raise RuntimeError("the prompt ran no kernel of the grouped matmul")
+        rate = expert_operations(bench.blueprint, prompt) / seconds
+        cases.record(arguments.figures, name, OURS, rate / 1e12, "TFLOP/s")
 
 
-def run_once(runner: Executor, plan: Plan, binds: list[Bind]) -> None:
-    runner.forward(Plan(binds=binds, rows=plan.rows, work=plan.work))
-    runner.sample(plan)()
+def time_hybrid(bench: Bench, work: Sizes, arguments: Namespace) -> None:
+    time_decodes(bench, {cases.HYBRID_STEP: work.steps[cases.STEPS[1]]}, arguments)
 
 
-def seconds_a_step(runner: Executor, shapes: Shapes, binds: list[Bind], steps: int) -> float:
-    """As in the engine, the host starts a step before it reads the last one's tokens."""
-    plan = standing_plan(shapes, binds)
-    run_once(runner, plan, binds)
-    began = time.perf_counter()
-    runner.forward(plan)
-    for left in reversed(range(steps)):
-        wait = runner.sample(plan)
-        if left:
-            runner.forward(plan)
-        if not all(result.finite for result in wait()):
-            raise RuntimeError("a step's logits are not finite")
-    return (time.perf_counter() - began) / steps
+def time_decodes(bench: Bench, steps: dict[str, Spans], arguments: Namespace) -> None:
+    """Kernels are listed last, since a profiler that has once been attached may slow what follows."""
+    for name, spans in steps.items():
+        seconds = bench.seconds(spans)
+        cases.record(arguments.figures, name, "whole step", seconds * 1e3, "ms")
+        cases.record(arguments.figures, name, OURS, decode_bytes(bench.blueprint, spans) / seconds / 1e9, "GB/s")
+    for name, spans in steps.items():
+        bench.list_kernels(name, spans)
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
+def main() -> int:
+    parser = cases.make_parser(__doc__)
     parser.add_argument("--attention", default="auto")
+    parser.add_argument("--shape", choices=("dense", "experts", "hybrid"), default="dense")
     parser.add_argument("--quantization", choices=QUANTIZED, help="time only the step that it is meant to speed up")
     arguments = parser.parse_args()
+    if arguments.quantization and arguments.shape != "dense":
+        parser.error("--quantization is for the dense shape")
 
-    work, scheme = sizes(arguments.toy), arguments.quantization
+    work = cases.sizes(arguments.toy)
+    config, own_options, measure = {
+        "dense": (work.config, {"quantization": arguments.quantization}, time_dense),
+        "experts": (work.experts, cases.EXPERTS_OPTIONS, time_experts),
+        "hybrid": (work.hybrid, {}, time_hybrid),
+    }[arguments.shape]
     # The server's share. The pool then has the server's size, and the programs are in the cache if it has run.
     claim_gpu_memory()
-    with tempfile.TemporaryDirectory() as folder:
-        given = {"model": str(write_config(folder, work.config)), "attention": arguments.attention, **work.options}
-        options = load_options(given | {"load_format": "dummy", "tensor_parallel_size": 1, "quantization": scheme})
-        runner, ready = start_runner(open_model(options).start)
-    shapes = ready.shapes
-    fill_pool(runner, shapes, work.bare_step)
-
-    def median_seconds(spans: Spans, sampling: Sampling) -> float:
-        binds = make_binds(shapes, spans, sampling)
-        rounds, steps = (1, 2) if arguments.toy else (3, 30)
-        return statistics.median(seconds_a_step(runner, shapes, binds, steps) for _ in range(rounds))
-
-    if scheme:
-        seconds = median_seconds(work.steps[QUANTIZED[scheme]], GREEDY)
-        record(arguments.figures, f"{QUANTIZED[scheme]}, {scheme}", OURS, seconds * 1e3, "ms")
-        return
-    for name, spans in work.steps.items():
-        record(arguments.figures, name, OURS, median_seconds(spans, GREEDY) * 1e3, "ms")
-    for name, sampling in (BARE, GREEDY), (BARE_SAMPLED, SAMPLED):
-        rate = len(work.bare_step) / median_seconds(work.bare_step, sampling)
-        record(arguments.figures, name, OURS, rate, "tokens/s")
+    bench = Bench(config, {"attention": arguments.attention} | own_options | work.options, arguments.toy)
+    measure(bench, work, arguments)
+    return int(bool(bench.unprofiled))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Serves Llama-3.1-8B's shape with dummy weights over gRPC, and saturates it: 1,000 tokens in and 1,000 out.
 
-With --all it also times a cold and a warm start, one stream, and 256 sampled streams.
+With --all it also times a cold and a warm start, one stream, and 256 sampled streams. With --fp8 it saturates
+a server that has fp8 weights and KV, and does nothing else.
 """
 
 import json
@@ -50,7 +51,10 @@ def main() -> int:
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--target", type=float, default=0, help="exit 1 below this many output tokens a second")
     parser.add_argument("--all", type=Path, metavar="CACHE", help="a new or empty folder for the compiled steps")
+    parser.add_argument("--fp8", action="store_true")
     arguments = parser.parse_args()
+    if arguments.all and arguments.fp8:
+        parser.error("--all is for bfloat16 alone")
     if arguments.all and any(arguments.all.glob("*")):
         parser.error(f"{arguments.all} is not empty, so a start would not be cold")
 
@@ -59,6 +63,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         options: list[object] = [write_config(folder, work.config), "--load-format", "dummy", "--log-requests", "off"]
         options += ["--attention", arguments.attention, "--tensor-parallel-size", 1, *work.flags]
+        load = work.saturated_fp8 if arguments.fp8 else work.saturated
+        if arguments.fp8:
+            options += ["--quantization", "fp8", "--kv-cache-dtype", "fp8", "--max-num-seqs", load.requests // 2]
         if arguments.all:
             options += ["--compilation-cache-dir", arguments.all]
             with serve(*options) as (_, seconds):
@@ -69,11 +76,17 @@ def main() -> int:
                 record(cases.ONE_STREAM, cases.OURS, decoding_rate(send(server, work.one_stream, 1)), "tokens/s")
                 streams = send(server, work.streams, clients, cases.TEMPERATURE, cases.TOP_P)
                 record(cases.STREAMS, cases.OURS, decoding_rate(streams), "tokens/s")
-            rate = overall_rate(send(server, work.saturated, clients))
-            record(cases.SATURATED, cases.OURS, rate, "tokens/s")
+            rate = overall_rate(send(server, load, clients))
+            record(cases.SATURATED_FP8 if arguments.fp8 else cases.SATURATED, cases.OURS, rate, "tokens/s")
             with Client(server.address) as client:
                 info, stats = client.info(), client.stats()
-    facts = {"platform": info.platform, "attention": info.attention, "preemptions": stats.preemptions}
+    if arguments.fp8:
+        # Each step reads the weights but for the embedding, and each output token the KV of its context.
+        weights = info.weight_bytes - 2 * work.config["vocab_size"] * work.config["hidden_size"]
+        kv = (load.prompt + load.output / 2) * info.kv_bytes_per_token
+        a_token = weights * stats.steps / (load.requests * load.output) + kv
+        record(cases.TRAFFIC_FP8, cases.OURS, rate * a_token / 1e9, "GB/s")
+    facts = {"platform": info.platform, "kernels": dict(info.kernels), "preemptions": stats.preemptions}
     print(json.dumps(facts | {"compilations_after_warmup": stats.compilations_after_warmup}))
     # An interpreter compiles its own helpers as it goes.
     recompiled = stats.compilations_after_warmup > 0 and not info.attention.endswith("-interpret")

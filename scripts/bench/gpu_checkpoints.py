@@ -1,0 +1,50 @@
+"""The small checkpoints of first light: one for each kind of model, and for each option that changes the kernels."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 2048,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.05,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+GPT2 = {"model_type": "gpt2", "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 2048}
+GPT2 |= {name: LLAMA[name] for name in ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id")}
+WINDOWS = LLAMA | {"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 200}
+WINDOWS |= {"layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = LLAMA | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+EXPERTS |= {"norm_topk_prob": True}
+HYBRID = LLAMA | {"model_type": "qwen3_5_text", "head_dim": 256, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SWAPPING = {"preemption": "swap", "swap_space": 0.25, "num_pages": 24, "max_model_len": 1280}
+
+
+class Checkpoint(NamedTuple):
+    config: dict[str, Any]
+    options: Mapping[str, Any] = MappingProxyType({})
+    tolerance: float = 0.03  # of a request's mean error in logprobs: three times or more what XLA on a CPU gives
+
+
+CHECKPOINTS = {
+    "llama": Checkpoint(LLAMA, SWAPPING | {"speculative": "ngram"}),
+    "gpt2": Checkpoint(GPT2),
+    "odd-groups": Checkpoint(LLAMA | {"model_type": "qwen2", "num_attention_heads": 14, "head_dim": 64}),
+    "windows": Checkpoint(WINDOWS),
+    "experts": Checkpoint(EXPERTS),
+    "hybrid": Checkpoint(HYBRID, {"speculative": "ngram"}),
+    "invariant": Checkpoint(HYBRID, {"batch_invariant": True}),
+    "int8": Checkpoint(EXPERTS, {"quantization": "int8", "kv_cache_dtype": "int8"}, 0.06),
+    "w8a8": Checkpoint(LLAMA, {"quantization": "w8a8"}, 0.08),
+    "fp8": Checkpoint(LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.3),
+}
