@@ -1,11 +1,13 @@
 """SmolLM2-135M-Instruct on a CPU: jaxserve over gRPC beside transformers and llama.cpp in process, taking turns.
 
 The mixed load is 32 requests at once, with prompts of 32 to 256 random tokens and outputs of 16 to 128. One stream is
-32 tokens in and 128 out. Exits 1 if jaxserve misses a target against transformers' best dtype.
+32 tokens in and 128 out. Exits 1 if the default server misses a target against transformers' best dtype, or against
+llama.cpp with weights of the same size.
 """
 
 import argparse
 import json
+import math
 import random
 import shlex
 import subprocess
@@ -13,13 +15,16 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+from jaxserve import Client
 from jaxserve.core.options import DEFAULT_MODEL
 from scripts.bench.load import Work, random_prompt, tokens_a_second
 from scripts.bench.server import Server
 
-TARGETS = {"Mixed load": 1.8, "One stream": 1.3}
+TARGETS = {"Mixed load": 1.8, "One stream": 1.3}  # against transformers
+LLAMA_TARGET = 0.9  # for one stream
 
 
 def loads() -> list[Work]:
@@ -33,35 +38,57 @@ def peer_rate(python: str, script: str, arguments: list[str], work: Work) -> flo
     return float(subprocess.run(command, input=json.dumps(work), stdout=subprocess.PIPE, text=True, check=True).stdout)
 
 
+def misses(rates: dict[str, float], ours: str, peer: str, target: float) -> bool:
+    """Prints a server's rate over the best of those whose names start with `peer`."""
+    ratio = rates[ours] / max(rate for name, rate in rates.items() if name.startswith(peer))
+    print(f"Best of {ours} against {peer}: {ratio:.2f} times, for a target of {target}", flush=True)
+    return ratio < target
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has torch and transformers")
     parser.add_argument("--peer-dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--gguf", help="the model for llama.cpp; that Python then needs llama-cpp-python too")
+    parser.add_argument(
+        "--gguf",
+        nargs="+",
+        type=Path,
+        default=[],
+        help="the model for llama.cpp, in one or more sizes; that Python then needs llama-cpp-python too",
+    )
     parser.add_argument("--also", action="append", default=[], help="flags for one more server: --also=--dtype=float32")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=list(TARGETS), help="one of the two loads")
     arguments = parser.parse_args()
 
     peer = partial(peer_rate, arguments.peer_python)
     with ExitStack() as servers:
         runners: dict[str, Callable[[Work], float]] = {}
+        weight_bytes: dict[str, int] = {}
         for flags in "", *arguments.also:
-            server = servers.enter_context(Server(*shlex.split(flags)))
-            runners[f"jaxserve {flags}".strip()] = partial(tokens_a_second, server.address)
+            name, server = f"jaxserve {flags}".strip(), servers.enter_context(Server(*shlex.split(flags)))
+            runners[name] = partial(tokens_a_second, server.address)
+            with Client(server.address) as client:
+                weight_bytes[name] = client.info().weight_bytes
         for dtype in arguments.peer_dtypes:
             runners[f"transformers, {dtype}"] = partial(peer, "transformers_peer.py", [DEFAULT_MODEL, dtype])
-        for cache in ("unified", "split") if arguments.gguf else ():
-            runners[f"llama.cpp, {cache} KV"] = partial(peer, "llama_peer.py", [arguments.gguf, cache])
+        for file, cache in product(arguments.gguf, ["unified", "split"]):
+            runners[f"llama.cpp, {file.name}, {cache} KV"] = partial(peer, "llama_peer.py", [str(file), cache])
         missed = False
         for (title, target), work in zip(TARGETS.items(), loads(), strict=True):
+            if arguments.only not in (None, title):
+                continue
             rounds = [[run(work) for run in runners.values()] for _ in range(arguments.rounds)]
             rates = dict(zip(runners, zip(*rounds, strict=True), strict=True))
             print(f"{title}, in output tokens a second by round:")
             for name, values in rates.items():
                 print(f"  {name:36}", *(f"{value:7.1f}" for value in values))
-            ratio = max(rates["jaxserve"]) / max(max(rates[name]) for name in rates if name.startswith("transformers"))
-            print(f"Best against transformers' best: {ratio:.2f} times, for a target of {target}", flush=True)
-            missed |= ratio < target
+            best = {name: max(values) for name, values in rates.items()}
+            missed |= misses(best, "jaxserve", "transformers", target)
+            for name, file in product(weight_bytes, arguments.gguf if title == "One stream" else []):
+                if math.isclose(weight_bytes[name], file.stat().st_size, rel_tol=0.05):
+                    short = misses(best, name, f"llama.cpp, {file.name}", LLAMA_TARGET)
+                    missed |= short and name == "jaxserve"
     return int(missed)
 
 
