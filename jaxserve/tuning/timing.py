@@ -12,6 +12,7 @@ from jaxserve.core.errors import Error
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.runtime.kernel_checks import TOLERANCE, output_error
 from jaxserve.tuning.cases import Batch
+from pallas_kernels import cpu
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
@@ -40,7 +41,7 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
             outputs.append(lax.optimization_barrier(output))  # or its end would fuse with the next call's start
         return pool, outputs[1], outputs[-1]
 
-    program = jax.jit(chain, donate_argnums=0)
+    program = jax.jit(chain, donate_argnums=0, compiler_options=cpu.FUSED_SUMS if cpu.is_target() else None)
     pool, output, _ = program(batch.pool.copy(), batch)
     if not (error := output_error(output, expected)) <= TOLERANCE:
         raise Error(f"it differs from the XLA version by {error:.3g}")

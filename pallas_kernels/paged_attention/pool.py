@@ -76,14 +76,6 @@ def encode(keys: Array, values: Array, dtype: DTypeLike) -> Pool:
     return Scaled(steps.astype(jnp.int8).reshape(lines.shape), words)
 
 
-def decode(cells: Pool, dtype: DTypeLike) -> Array:
-    """The lines that `encode` was given, but for its rounding."""
-    if not isinstance(cells, Scaled):
-        return cells.view(kv_dtype_of(cells)).astype(dtype)
-    halves = cells.lines.reshape(*cells.scales.shape, 2, -1)
-    return (halves * _by_half(cells.scales)).astype(dtype).reshape(cells.lines.shape)
-
-
 def key_scale(words: Array) -> Array:
     """In float32, whose upper half is a bfloat16."""
     return lax.bitcast_convert_type(words << 16, jnp.float32)

@@ -10,14 +10,24 @@ blocks in the same order, wherever it stands.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import cpu
 from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles, expand
-from pallas_kernels.paged_attention.pool import Pool, Scaled, compute_dtype, decode, kv_dtype_of, lines_of
+from pallas_kernels.paged_attention.pool import (
+    Pool,
+    Scaled,
+    compute_dtype,
+    key_scale,
+    kv_dtype_of,
+    lines_of,
+    value_scale,
+)
 
 type Weigh = Callable[[Array], Array]  # from `[items, kv_heads, queries, group, cells]` to `[..., head_dim]`
 
@@ -48,6 +58,7 @@ class Tuning(NamedTuple):
     prompt_items: int
 
 
+KEYS, VALUES = 0, 1  # the halves of a line
 MOST_IN_PLACE = 4  # queries for each KV head. Each reads the pages for itself, so a larger group gains from a copy.
 
 CHOICES = {
@@ -62,7 +73,7 @@ CHOICES = {
 def _sweeps(tokens: int, group: int, pool: Pool, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
     """Sizes for decodes, for prompts and for both. A CPU pays for each item of a turn, an accelerator for each turn."""
     on_cpu = cpu.is_target()
-    own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 8) if on_cpu else Tuning(256, 128, 128, 256, 16)
+    own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 4) if on_cpu else Tuning(256, 128, 128, 256, 16)
     tuning = own._replace(**sizes)
     both = Sweep(4, 64, 4, apart=True) if on_cpu else Sweep(8, 256, 64, apart=True)
     in_place = on_cpu and group <= MOST_IN_PLACE and kv_dtype_of(pool).itemsize > 1
@@ -75,8 +86,7 @@ def attend(
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, lines_of(pool).shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
-    # Zeros over V's half of a line cost less than slicing K out of each block.
-    grouped = lax.optimization_barrier(jnp.concatenate([grouped, jnp.zeros_like(grouped)], axis=-1))
+    grouped = lax.optimization_barrier(grouped)  # or whatever made the queries is computed again at each turn
     decodes, prompts, both = _sweeps(tokens, grouped.shape[2], pool, sizes)
     if invariant:
         state = _sweep(both, True, state, grouped, pool, rows, view, scale)
@@ -101,7 +111,8 @@ def _sweep(
     scale: float,
 ) -> Softmax:
     """Fold in every cell of the `chosen` rows. Scores are `[items, kv_heads, queries, group, cells]`."""
-    tokens, page_size = len(queries), lines_of(pool).shape[2]
+    tokens = len(queries)
+    _, kv_heads, page_size, _ = lines_of(pool).shape
     query = jnp.arange(sweep.queries)
     block_size = -(-sweep.cells // page_size) * page_size
     tiles, _ = cut_tiles(rows, view, tokens, sweep.queries, chosen)
@@ -114,11 +125,12 @@ def _sweep(
         own = Tiles(*(values[tile, None] for values in tiles))
         token = jnp.where(real[:, None] & (query < own.count), own.token + query, tokens)  # past the end is dropped
         cell = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
-        # Unneeded cells are zeroed, not just masked, because 0 * NaN is NaN.
+        # Unneeded values are zeroed, not just masked, because 0 * NaN is NaN.
         needed = (cell >= own.first_cell) & (cell < own.end_cell)
         pages = rows.page_table[own.slot, cell[:, ::page_size] // page_size]
+        heads = pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
         products = _in_place if sweep.in_place else _from_a_copy
-        scores, weigh = products(queries[token].swapaxes(1, 2), pool, pages, needed)
+        scores, weigh = products(queries[token].swapaxes(1, 2), pool, heads, needed)
         position = (own.position + query)[..., None]
         seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
         leads = (index == 0) | (jnp.arange(sweep.items) == 0) | sweep.apart
@@ -140,57 +152,48 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
     return jnp.diff(cuts).max(), lambda turn: jnp.where(cuts[:-1] + turn < cuts[1:], cuts[:-1] + turn, edges[-1])
 
 
-def _from_a_copy(queries: Array, pool: Pool, pages: Array, needed: Array) -> tuple[Array, Weigh]:
+def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
     """Gather the items' blocks, and multiply by matmuls. Returns the scores, and what turns weights into values."""
-    block = decode(_fetch(pool, pages), compute_dtype(queries, pool))
-    kv = jnp.where(needed[:, None, :, None], block, 0)
-
-    def weigh(weights: Array) -> Array:
-        return _matmul("ihlc,ihcd->ihld", weights, kv)[..., kv.shape[-1] // 2 :]
-
-    return _matmul("ihld,ihcd->ihlc", queries, kv), weigh
+    dtype, shape = compute_dtype(queries, pool), (*heads.shape[:2], -1, queries.shape[-1])
+    keys = _fetch(pool, heads, KEYS, dtype).reshape(shape)
+    values = jnp.where(needed[:, None, :, None], _fetch(pool, heads, VALUES, dtype).reshape(shape), 0)
+    return _matmul("ihld,ihcd->ihlc", queries, keys), partial(_matmul, "ihlc,ihcd->ihld", kv=values)
 
 
-def _in_place(queries: Array, pool: Pool, pages: Array, needed: Array) -> tuple[Array, Weigh]:
+def _in_place(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
     """Likewise for tiles of one query, by sums that `cpu.FUSED_SUMS` fuses with their gathers.
 
     The terms are `[items, kv_heads, pages, group, page_size, head_dim]`. XLA fuses a gather only if each of its values
-    is used once, so each sum has a gather of its own, which names a page once for each query of the group.
+    is used once, so a page is named once for each query of the group.
     """
-    _, kv_heads, page_size, width = lines_of(pool).shape
-    items, group, head_dim = len(pages), queries.shape[3], width // 2
-
-    def half(start: int) -> Array:
-        heads = jnp.repeat(_heads_of(pages, kv_heads)[..., None], group, axis=-1)
-        heads = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, start)], axis=-1))
-        axes = lax.GatherDimensionNumbers(offset_dims=(4, 5), collapsed_slice_dims=(0,), start_index_map=(0, 2))
-        by_head = lines_of(pool).reshape(-1, page_size, width)
-        return lax.gather(by_head, heads, axes, (1, page_size, head_dim), mode="clip").astype(jnp.float32)
+    (items, kv_heads, pages), group = heads.shape, queries.shape[3]
+    heads = jnp.repeat(heads[..., None], group, axis=-1)
+    queries, needed = lax.optimization_barrier((queries.astype(jnp.float32), needed))
 
     def weigh(weights: Array) -> Array:
-        weights = lax.optimization_barrier(weights.reshape(items, kv_heads, group, -1, page_size).swapaxes(2, 3))
-        values = jnp.where(needed.reshape(items, 1, -1, 1, page_size, 1), half(head_dim), 0)
+        weights = lax.optimization_barrier(weights.reshape(items, kv_heads, group, pages, -1).swapaxes(2, 3))
+        values = jnp.where(needed.reshape(items, 1, pages, 1, -1, 1), _fetch(pool, heads, VALUES, jnp.float32), 0)
         by_page = lax.optimization_barrier((weights[..., None] * values).sum(axis=-2))
         return by_page.sum(axis=2, keepdims=True)
 
-    queries, needed = lax.optimization_barrier((queries[..., :head_dim].astype(jnp.float32), needed))
-    scores = lax.optimization_barrier((queries[..., None, :] * half(0)).sum(axis=-1))
+    scores = lax.optimization_barrier((queries[..., None, :] * _fetch(pool, heads, KEYS, jnp.float32)).sum(axis=-1))
     return scores.swapaxes(2, 3).reshape(items, kv_heads, 1, group, -1), weigh
 
 
-def _heads_of(pages: Array, kv_heads: int) -> Array:
-    """`[items, kv_heads, pages]`: where each head of each page lies, if the pool's first two axes are one."""
-    return pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
+def _fetch(pool: Pool, heads: Array, half: int, dtype: DTypeLike) -> Array:
+    """Gather the keys or the values of pages: `[*heads.shape, page_size, head_dim]`.
 
-
-def _fetch(pool: Pool, pages: Array) -> Pool:
-    """Gather whole pages, head-major: `[items, kv_heads, cells, 2 * head_dim]`."""
-    _, kv_heads, page_size, width = lines_of(pool).shape
-    heads = _heads_of(pages, kv_heads)
-    block = lines_of(pool).reshape(-1, page_size, width)[heads].reshape(len(pages), kv_heads, -1, width)
+    `heads` are indices into the pool's first two axes, taken as one. A slice after the gather would be one more copy.
+    """
+    _, _, page_size, width = lines_of(pool).shape
+    starts = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, half * width // 2)], axis=-1))
+    axes = lax.GatherDimensionNumbers((heads.ndim, heads.ndim + 1), collapsed_slice_dims=(0,), start_index_map=(0, 2))
+    by_head = lines_of(pool).reshape(-1, page_size, width)
+    cells = lax.gather(by_head, starts, axes, (1, page_size, width // 2), mode="clip").view(kv_dtype_of(pool))
     if isinstance(pool, Scaled):
-        return Scaled(block, pool.scales.reshape(-1, page_size)[heads].reshape(block.shape[:3]))
-    return block
+        words = pool.scales.reshape(-1, page_size)[heads]
+        cells *= (key_scale if half == KEYS else value_scale)(words)[..., None]
+    return cells.astype(dtype)
 
 
 def _matmul(subscripts: str, left: Array, kv: Array) -> Array:
