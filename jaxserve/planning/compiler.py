@@ -13,12 +13,13 @@ from jaxserve.planning import hlo
 from jaxserve.planning.devices import NO_GPU
 from jaxserve.planning.fit import Fit
 from jaxserve.runtime.blocks import cut_blocks, make_blocks
+from jaxserve.runtime.ops import kernels_of
 from jaxserve.runtime.programs import Key, Programs
 
 
 @dataclass(frozen=True)
 class Compiled:
-    attention: str
+    kernels: dict[str, str]  # the backend of each op
     temporary: int  # bytes on each device, of the program that needs most
     collectives: dict[str, dict[str, int]]  # of a full step of decodes, and of prompt tokens
     launches_per_layer: dict[str, int] | None = None  # on a GPU; a TPU runs a whole program as one launch
@@ -37,7 +38,7 @@ def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> Compiled:
     compiled = _compile(programs, sorted({key for keys in steps.values() for key in keys}))
     found = {key: hlo.collectives(program) for key, program in compiled.items()}
     return Compiled(
-        programs.blueprint.attention,
+        kernels_of(programs.blueprint),
         max(program.memory_analysis().temp_size_in_bytes for program in compiled.values()),  # type: ignore[union-attr]
         {name: dict(sum((found[key] for key in keys), Counter())) for name, keys in steps.items()},
         launches,
@@ -45,14 +46,11 @@ def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> Compiled:
 
 
 def launches_per_layer(programs: Programs) -> dict[str, int]:
-    """The most that one more layer adds to a step of decodes, and to a step of any size, which a prompt may be."""
+    """For `decode`, the larger count of one decode and of a decode in every slot. For `prompt`, a full step's."""
     shapes = programs.shapes
-    added = added_launches(programs, shapes.token_buckets)
-    most_decodes = bucket_for(shapes.rows, shapes.token_buckets)
-    return {
-        "decode": max(count for bucket, count in added.items() if bucket <= most_decodes),
-        "prompt": max(added.values()),
-    }
+    decodes = [bucket_for(rows, shapes.token_buckets) for rows in (1, shapes.rows)]
+    added = added_launches(programs, sorted({*decodes, shapes.budget}))
+    return {"decode": max(added[bucket] for bucket in decodes), "prompt": added[shapes.budget]}
 
 
 def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]:

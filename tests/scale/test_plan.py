@@ -1,6 +1,7 @@
 """`jaxserve plan`."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -16,9 +17,10 @@ from jaxserve.core.settings import load_options
 from jaxserve.core.splits import Split
 from jaxserve.planning import compiler, devices
 from jaxserve.planning.answer import answer, serve_command
-from jaxserve.planning.slices import find_slice
+from jaxserve.planning.slices import find_gpus, find_slice
 from scripts.bench.configs import LLAMA_8B, LLAMA_70B
 from tests import tiny
+from tests.gpu import gpu_devices
 from tests.tpu import tpu_devices
 
 
@@ -28,10 +30,11 @@ def no_options_in_variables(monkeypatch):
         monkeypatch.delenv(name)
 
 
-def plan(folder, *arguments):
-    (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+def plan(folder, *arguments, config=LLAMA_70B):
+    (folder / "config.json").write_text(json.dumps(config))
     command = [sys.executable, "-m", "jaxserve", "plan", folder, "--json", folder / "plan.json", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
+    as_for_users = {name: value for name, value in os.environ.items() if not name.startswith(("XLA_", "JAX_"))}
+    done = subprocess.run(command, capture_output=True, text=True, env=as_for_users)
     assert "Traceback" not in done.stderr
     return done.returncode, done.stdout, json.loads((folder / "plan.json").read_text())
 
@@ -59,6 +62,27 @@ def test_the_tpu_compiler_builds_llama_70b_for_a_v6e_8(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_layer_of_llama_8b_takes_11_launches_to_decode_on_an_h100_and_12_for_a_prompt(tmp_path):
+    gpu_devices()
+    status, text, facts = plan(tmp_path, "--gpu", "h100", config=LLAMA_8B)
+    assert (status, facts["gpu"], facts["kernels"]) == (0, "h100", {"attention": "gpu", "add_norm": "gpu"})
+    assert facts["launches_per_layer"] == {"decode": 11, "prompt": 12}
+    assert "Launches per layer: 11 in a decode step, 12 with a prompt" in text
+    assert facts["collectives"] == {"decode": {}, "prefill": {}} and 0 < facts["temporary_bytes"] < 2**31
+
+
+def test_llama_70b_needs_four_h100s_or_two_h200s():
+    def on(name):
+        return answer([tiny.spec_of(LLAMA_70B)], LLAMA_70B, Options(model="m"), find_gpus(name), compiling=False)
+
+    assert on("h100").facts["smallest_slice"] == "h100x4" and on("H200").facts["smallest_slice"] == "h200x2"
+    assert on("h100x4").facts["command"] == "jaxserve serve m --tensor-parallel-size 4"
+    for name in "a100", "h100x3", "v6e-8":
+        with pytest.raises(InvalidArgument, match="h100"):
+            find_gpus(name)
+
+
+@pytest.mark.slow
 def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypatch):
     """The CPU's compiler stands in."""
     monkeypatch.setattr(devices, "described_devices", lambda _: jax.devices())
@@ -68,7 +92,7 @@ def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypa
     decode, prefill = facts["collectives"].values()
     assert facts["fits"] and facts["temporary_bytes"] > 0 and "Collectives in a prefill step: " in text
     assert (decode["all-reduce"], prefill["reduce-scatter"]) == (3 * 5 + 1, 5) and "reduce-scatter" not in decode
-    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled("tpu", 2**35, {}))
+    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled({"attention": "tpu"}, 2**35, {}))
     assert "the compiled step lacks" in planned(config, "v6e-4", compiling=True, **options).facts["reason"]
 
 
