@@ -38,7 +38,7 @@ class Attention(nnx.Module):
         """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
         spec = self.blueprint.spec
         fused = self.blueprint.spread(self.qkv(x), "kv_heads")
-        if self.blueprint.attention == "gpu":  # rounding between a split matmul's sum and the rope would cost a launch
+        if self.blueprint.attention.startswith("gpu"):  # to round a split matmul's sum here would cost a launch
             fused = fused.astype(jnp.float32)
         fused = fused.reshape(len(x), self.kv_heads, -1, spec.head_dim)
         with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)

@@ -54,20 +54,21 @@ def launches_per_layer(programs: Programs) -> dict[str, int]:
 
 
 def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]:
-    """For each bucket, the launches of two layers less those of one, for the kind of layer that adds the most.
+    """For each bucket, the launches of three layers less those of two, for the kind of layer that adds the most.
 
-    What all layers share, such as the rope's angles and the plan of attention, is in both programs.
+    What all layers share, such as the rope's angles and the plan of attention, is in both programs. With one layer
+    alone, XLA would fuse that differently.
     """
     blueprint = programs.blueprint
     kinds = blueprint.spec.kinds
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
-    runs = [(layer,) * count for layer in firsts for count in (1, 2)]
+    runs = [(layer,) * count for layer in firsts for count in (2, 3)]
     programs.blocks = make_blocks(blueprint.spec, blueprint.layout, runs)
     compiled = _compile(programs, [Key("layers", size, block.variant) for size in buckets for block in programs.blocks])
 
     def added(bucket: int) -> int:
         counts = [len(hlo.launches(compiled[Key("layers", bucket, block.variant)])) for block in programs.blocks]
-        return max(two - one for one, two in zip(counts[::2], counts[1::2], strict=True))
+        return max(three - two for two, three in zip(counts[::2], counts[1::2], strict=True))
 
     return {bucket: added(bucket) for bucket in buckets}
 

@@ -10,6 +10,7 @@ INSTRUCTION = re.compile(r"^  (?:ROOT )?%?([\w.-]+) = (.*?) ([a-z-]+)\(", re.MUL
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 # These only name memory, or wait for what another instruction launched.
 NO_LAUNCH = re.compile(r"parameter|constant|get-tuple-element|tuple|bitcast|after-all|add-dependency|[a-z-]+-done")
+EMPTY_BUFFER = 'custom_call_target="AllocateBuffer"'
 
 
 class Launch(NamedTuple):
@@ -21,7 +22,8 @@ class Launch(NamedTuple):
 def launches(program: Compiled) -> list[Launch]:
     """The kernels and copies that a GPU runs for one call of the program, if it has no loop or condition."""
     text = _text(program)
-    found = INSTRUCTION.findall(text[text.index("\nENTRY") :])
+    entry = text[text.index("\nENTRY") :].splitlines()
+    found = INSTRUCTION.findall("\n".join(line for line in entry if EMPTY_BUFFER not in line))
     return [Launch(name, operation, result) for name, result, operation in found if not NO_LAUNCH.fullmatch(operation)]
 
 

@@ -18,6 +18,7 @@ from pallas_kernels.paged_attention import (
     View,
     gpu,
     gpu_kernel,
+    gpu_merge,
     gpu_work,
     paged_attention,
     pool_shapes,
@@ -132,6 +133,41 @@ def test_pieces_cover_each_block_once_with_the_longest_row_first(contexts, piece
     assert covered == [(slot, block) for slot, context in enumerate(contexts) for block in range(-(-context // 64))]
     assert (len(found), max(end - first for _, first, end in found)) == (pieces, longest)
     assert contexts[found[0][0]] == max(contexts)
+
+
+@pytest.mark.parametrize(("size", "align"), [(16, 2), (64, 8), (8, 1)])
+def test_aligned_tiles_hold_every_token_once_and_see_no_cell_before_the_window(size, align):
+    random, view = np.random.default_rng(0), View(window=20)
+    cut_aligned = jax.jit(lambda rows: cut_tiles(rows, view, 256, size, align=align))
+    for _ in range(200):
+        count = random.choice([0, 1, 2, size - 1, size, size + 2], 4).astype(np.int32)
+        count = np.where(np.cumsum(count) <= 256, count, 0)
+        position = random.integers(0, 40, 4, np.int32)
+        tiles, place = jax.device_get(cut_aligned(Rows(count, position, np.arange(4), np.zeros((4, 1), np.int32))))
+        row, tokens = np.repeat(np.arange(4), count), np.arange(count.sum())
+        own_position = position[row] + tokens - (np.cumsum(count) - count)[row]
+        tile, index = np.divmod(place[tokens], size)
+        assert (place[len(tokens) :] == -1).all() and (tiles.token % align == 0).all()
+        assert (tiles.token[tile] + index == tokens).all() and (index < tiles.count[tile]).all()
+        assert (tiles.slot[tile] == row).all() and (tiles.position[tile] + index == own_position).all()
+        assert (tiles.first_cell[tile] >= position[row] - 19).all()
+        assert (tiles.first_cell[tile] <= np.maximum(own_position - 19, 0)).all()
+
+
+def test_merge_weighs_more_pieces_than_one_load_holds_and_reads_nothing_unwritten():
+    """The tokens have 70 pieces, one, none, and the last three of the results."""
+    places = gpu_work.Places(*map(np.array, ([0, 70, 0, 77], [70, 1, 0, 3], [2, 0, 0, 6])))
+    random = np.random.default_rng(0)
+    output, sums = np.full((80, 2, 8, 64), np.nan, np.float32), np.full((80, 2, 8), np.nan, np.float32)
+    expected = np.zeros((4, 2, 2, 64))
+    for token in 0, 1, 3:
+        first, pieces, line = (field[token] for field in places)
+        own = np.s_[first : first + pieces, :, line : line + 2]
+        output[own], sums[own] = random.normal(size=output[own].shape), random.normal(0, 3, sums[own].shape)
+        expected[token] = (output[own] * jax.nn.softmax(sums[own], axis=0)[..., None]).sum(axis=0)
+    merge = functools.partial(gpu_merge.merge_outputs, group=2, split=gpu_work.Split(73, 1, 3), interpret=ON_CPU)
+    merged = jax.jit(merge)([gpu_merge.Launched(gpu_work.Results(output, sums), places)])
+    np.testing.assert_allclose(merged, expected.reshape(4, 4, 64), atol=1e-5)
 
 
 @interpreted

@@ -10,12 +10,14 @@ from jaxserve import LLM, Client, SamplingParams
 from scripts.bench.configs import write_config
 from scripts.bench.server import Server
 from tests import tiny
+from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
 
 ON_CPU = jax.default_backend() == "cpu"
 KERNELS = ["tpu-interpret", "gpu-interpret"] if ON_CPU else [jax.default_backend()]
 CONFIG = tiny.LLAMA | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+CONFIG |= {"hidden_size": 128, "intermediate_size": 1024}  # the least that a GPU's norm kernel and split matmul take
 OPTIONS = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 16, "num_pages": 8}
 OPTIONS |= {"dtype": "float32" if ON_CPU else "bfloat16"}
 PROMPTS = [tiny.PROMPT[:3], tiny.PROMPT[:21], tiny.PROMPT[5:14]]
@@ -35,6 +37,8 @@ def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
     params = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True, logprobs=0)
     with serve(folder, attention) as server, Client(server.address) as client:
         outputs = client.generate(PROMPTS, params)
+        norms = attention if attention.startswith("gpu") else "xla"
+        assert client.info().kernels == {"attention": attention, "add_norm": norms}
         assert client.info().attention == attention
         assert ON_CPU or client.stats().compilations_after_warmup == 0  # an interpreter compiles helpers as it goes
         assert f"with {attention} attention" in server.log and "RACE DETECTED" not in server.log
@@ -68,3 +72,20 @@ def test_recurrent_layers_and_an_8_bit_pool_give_the_logprobs_of_the_xla_path(tm
         return [entry.logprob for entry in output.prompt_logprobs[1:]]
 
     np.testing.assert_allclose(scores(attention), scores("xla"), atol=max(TOLERANCE, 5e-3))
+
+
+@pytest.mark.parametrize(("family", "quantization"), in_ci([("gpt2", "int8"), ("gemma3", "none")], 0))
+def test_biases_scales_and_after_norms_pass_through_a_gpus_split_matmuls(tmp_path, family, quantization):
+    options = OPTIONS | {"max_num_seqs": 1, "quantization": quantization}
+    if family == "gpt2":
+        folder = tiny.write_model(tmp_path, tiny.GPT2 | {"n_embd": 256, "n_head": 4})
+    else:
+        folder = write_config(tmp_path, CONFIG | {"model_type": "gemma3_text", "sliding_window": 4})
+        options |= {"load_format": "dummy"}
+
+    def scores(backend):
+        with LLM(folder, **options, attention=backend) as llm:
+            (output,) = llm.generate([tiny.PROMPT[:7]], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return [entry.logprob for entry in output.prompt_logprobs[1:]]
+
+    np.testing.assert_allclose(scores(KERNELS[-1]), scores("xla"), atol=TOLERANCE)
