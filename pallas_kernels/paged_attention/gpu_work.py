@@ -13,7 +13,7 @@ The cut depends on the rows alone, so the layers of one program can share it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.paged_attention.layout import Tiles, expand
 
@@ -80,6 +80,8 @@ def cut_pieces(
     blocks = jnp.where(tiles.first_cell < tiles.end_cell, -(-tiles.end_cell // cells) - first, 0)
     order = jnp.argsort(-blocks)
     tiles, first, blocks = Tiles(*(values[order] for values in tiles)), first[order], blocks[order]
+    # Without this, XLA would fuse the whole chain of look-ups into one kernel, which spills registers.
+    tiles, first, blocks = lax.optimization_barrier((tiles, first, blocks))
 
     parts, capacity = jnp.minimum(blocks, 1), len(order)
     if split:

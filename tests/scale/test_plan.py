@@ -77,7 +77,7 @@ def test_llama_70b_needs_four_h100s_or_two_h200s():
 
     assert on("h100").facts["smallest_slice"] == "h100x4" and on("H200").facts["smallest_slice"] == "h200x2"
     assert on("h100x4").facts["command"] == "jaxserve serve m --tensor-parallel-size 4"
-    for name in "a100", "h100x3", "v6e-8":
+    for name in "a100", "h100x9", "v6e-8":
         with pytest.raises(InvalidArgument, match="h100"):
             find_gpus(name)
 
