@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxserve.core import limits
 from jaxserve.runtime.samplers import RECORDS, SHORTLIST, Sampler
-from jaxserve.runtime.selection import cut_by_loop, cut_by_passes, first_records, largest, ordered, weigh
+from jaxserve.runtime.selection import cut_by_loop, cut_by_passes, first_records, largest, ordered, row_major, weigh
 from jaxserve.runtime.slots import Settings, Slots
 
 # The logits of tokens that cannot be drawn. They are finite, so that no row becomes NaN, and a stop token that comes
@@ -48,6 +48,8 @@ class Choice(NamedTuple):
 
 def choose(logits: Array, slots: Slots, picks: Picks, *, sampler: Sampler, branches: bool, processed: bool) -> Choice:
     """Pick a token for each row. The host has seen to it that `sampler` serves every live one."""
+    if sampler.draws and not branches:
+        logits = row_major(logits)
     settings = slots.settings_of(picks.slot)
     random = picks.live & (settings.temperature > 0)
     finite = jnp.isfinite(logits).all(axis=-1)

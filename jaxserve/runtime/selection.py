@@ -5,10 +5,17 @@ from operator import add
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 FAN_OUT = 16  # of the tree of maxima
 SORTED = 1024  # the most values of a row that are sorted at once; a GPU does so many in one kernel
 BITS_A_PASS = 4  # a GPU compares a key with 15 bars in about the time that it takes to read it
+
+
+def row_major(values: Array) -> Array:
+    """Lays rows out whole. Logits gathered from several GPUs lie column by column, which makes every pass slow."""
+    laid_out: Array = lax.optimization_barrier(with_layout_constraint(values, Layout(major_to_minor=(0, 1))))
+    return laid_out
 
 
 def ordered(values: Array) -> Array:

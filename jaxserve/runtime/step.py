@@ -18,6 +18,7 @@ from jaxserve.models.decoder import Cache, Stem
 from jaxserve.models.delta import State, accept_drafts
 from jaxserve.runtime.batch import Batch, pages_a_token
 from jaxserve.runtime.sampling import NO_TOKEN, Choice, Picks, describe
+from jaxserve.runtime.selection import row_major
 from jaxserve.runtime.slots import Slots
 from pallas_kernels.paged_attention.layout import expand
 
@@ -133,4 +134,4 @@ def score(
     """Logprobs of the tokens that follow those of the batch listed in `tile`."""
     logits = stem.logits(hidden[tile], slots.bias.shape[1])
     following = slots.tokens[step.token_slot[tile], step.token_position[tile] + 1]
-    return describe(logits, following, alternatives, branches=branches)
+    return describe(logits if branches else row_major(logits), following, alternatives, branches=branches)

@@ -37,7 +37,7 @@ def largest_of_each(programs):
 def passes(program, rows, vocab_size):
     """How often the program reads or writes a whole array of logits or the like. Gathers and scatters touch little."""
     text = program.as_text()
-    whole = re.compile(rf"[fu]32\[{rows},{vocab_size}\]")
+    whole = re.compile(rf"[fu]32\[(?:{rows},{vocab_size}|{vocab_size},{rows})\]")
     results = {name: result for name, result, _ in hlo.INSTRUCTION.findall(text)}
     count = 0
     for launch in hlo.launches(program):
@@ -66,13 +66,19 @@ def test_the_compiler_adds_no_loop_or_condition_and_copies_no_slots(name):
             assert compiled.memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots), key
 
 
-@pytest.mark.parametrize(
-    ("name", "most_launches", "most_passes"),
-    in_ci([("argmax", 15, 3), ("draw", 40, 8), ("adjust", 56, 14), ("sample", 92, 44)], 1),
-)
-def test_256_rows_are_sampled_in_few_launches_and_passes(name, most_launches, most_passes):
+BUDGETS = [
+    ("plain", "argmax", 15, 3),
+    ("plain", "draw", 38, 7),
+    ("plain", "adjust", 52, 12),
+    ("plain", "sample", 88, 42),
+    ("four GPUs", "draw", 40, 9),
+]
+
+
+@pytest.mark.parametrize(("where", "name", "most_launches", "most_passes"), in_ci(BUDGETS, 1))
+def test_256_rows_are_sampled_in_few_launches_and_passes(where, name, most_launches, most_passes):
     """The passes include the one that writes the logits."""
-    programs = set_up("plain")
+    programs = set_up(where)
     compiled = compile_without_spills(programs.lower(Key(name, 256)))
     assert hlo.loops(compiled) == 0
     assert len(hlo.launches(compiled)) <= most_launches
