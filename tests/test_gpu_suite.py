@@ -87,6 +87,13 @@ def test_first_light_fails_on_an_op_that_fell_back_or_is_not_named():
     assert gpu_first_light.fallbacks({}, "gpu") == ["attention runs on nothing"]
 
 
+def test_first_light_shows_the_cause_of_a_fallback_however_long_the_log():
+    warning = "10:00:00 WARNING Using the slower xla form of attention"
+    log = ["attention runs on xla", warning, *["10:00:01 INFO Status"] * 99, *["Compiling: 3/10 |###"] * 99, "last"]
+    shown = gpu_first_light.shorten("\n".join(log)).splitlines()
+    assert shown == [*log[:2], *[log[2]] * 24, "last"]
+
+
 def test_first_light_counts_wrong_logprobs_greedy_tokens_that_are_not_the_best_and_nan():
     def error(logprobs, greedy):
         right, score = gpu_first_light.Answer([], [], [-2, -3], False), {"own": [-2, -3], "best": [-2, -1]}

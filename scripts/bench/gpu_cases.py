@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
     saturated: Load
     one_stream: Load
     streams: Load  # its mean context is that of `bare_step`
-    saturated_fp8: Load  # twice as many requests as the server has slots
+    saturated_fp8: Load  # the server has half as many slots, which is as many as an H100 has KV for
 
     @property
     def flags(self) -> list[str]:
@@ -93,7 +93,7 @@ def sizes(toy: bool) -> Sizes:
         attention = many, ragged, decodes([32768]), chunk, many + chunk
         steps = decodes([1024]), many, [(0, 2048)]
         configs, options = (LLAMA_8B, PUBLISHED["qwen3_moe"], PUBLISHED["qwen3_5"]), {}
-        loads = Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512), Load(1024, 1000, 1000)
+        loads = Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512), Load(896, 1000, 1000)
     return Sizes(
         *configs, options, dict(zip(ATTENTION, attention, strict=True)), dict(zip(STEPS, steps, strict=True)), *loads
     )

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -35,6 +36,7 @@ SECONDS = 260  # for the servers; the rest of five minutes is for the scores
 # Servers share the GPU, so each takes memory only as it needs it, and keeps no program that was tuned in that crowd.
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 OPTIONS = {"dtype": "bfloat16", "tensor_parallel_size": 1, "compilation_cache_dir": "off"}
+LAST_LINES = 25  # of a failed server's log
 SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "page_size": 64, "num_pages": 256}
 TWO_TOKENS = {200: 50.0, 201: 50.0}  # an answer of these alone repeats itself, so that drafts are made and accepted
 
@@ -83,7 +85,7 @@ def accepted_drafts(server: Server) -> float:
 
 @contextmanager
 def connect(folder: Path, check: Check) -> Iterator[tuple[Server, Client]]:
-    """A failure carries the end of the server's log, which has the cause of any fallback."""
+    """A failure carries the server's log, which has the cause of any fallback."""
     with Server(folder, "--log-requests=off", *cases.as_flags(check.options), env=os.environ | SHARING) as server:
         try:
             with Client(server.address) as client:
@@ -171,6 +173,13 @@ def compare_all(answers: dict[str, list[Answer]], root: Path, peer: str) -> list
     return failed
 
 
+def shorten(failure: str) -> str:
+    """Keep a failure's first line, the warnings in its log, and the log's end."""
+    first, _, rest = failure.partition("\n")
+    log = [line for line in rest.splitlines() if line and not re.search(r"\d+/\d+ \|", line)]  # no progress bar
+    return "\n".join([first, *(line for line in log[:-LAST_LINES] if " WARNING " in line), *log[-LAST_LINES:]])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CHECK", help=f"of: {' '.join(list_checks(False, 'auto'))}")
@@ -189,8 +198,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as root:
         for name, run in serve_all(checks, Path(root), arguments).items():
             if error := "it never started" if run.cancelled() else run.exception():
-                cause, _, log = str(error).partition("\n")
-                print(f"{name}: FAILED: {cause}\n{log[-3000:]}", flush=True)
+                print(f"{name}: FAILED: {shorten(str(error))}", flush=True)
                 failed.append(name)
             elif name in CHECKPOINTS:
                 answers[name] = run.result()
