@@ -17,7 +17,7 @@ from jaxserve.models.experts import sample_experts
 from jaxserve.models.sharding import TENSOR
 from pallas_kernels.add_norm import add_norm
 from pallas_kernels.add_norm.samples import sample_tokens
-from pallas_kernels.gated_delta import gated_delta
+from pallas_kernels.gated_delta import fold_drafts, gated_delta
 from pallas_kernels.gated_delta import samples as delta_samples
 from pallas_kernels.paged_attention import View
 from pallas_kernels.paged_attention.samples import sample_batch
@@ -59,7 +59,12 @@ def gated_delta_error(blueprint: Blueprint, page_size: int) -> float:
     )
     found, expected = _run_both(partial(gated_delta, invariant=blueprint.invariant), blueprint.delta_kernel, sample)
     states = (np.nan_to_num(_wide(results[1])) for results in (found, expected))  # a spare slot's is NaN
-    return float(np.maximum(output_error(found[0], expected[0]), output_error(*states)))
+    errors = [output_error(found[0], expected[0]), output_error(*states)]
+    if blueprint.drafts:
+        fold = partial(fold_drafts, invariant=blueprint.invariant)
+        accepted = delta_samples.sample_accepted(sample, blueprint.drafts)
+        errors.append(output_error(*_run_both(fold, blueprint.delta_kernel, accepted)))
+    return float(np.max(errors))
 
 
 def grouped_matmul_error(blueprint: Blueprint, page_size: int) -> float:

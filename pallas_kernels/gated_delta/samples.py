@@ -67,3 +67,12 @@ def sample_batch(
         Rows(*map(jnp.asarray, (count, position, slots, np.zeros((places, 1), np.int32)))),
         Drafts(jnp.asarray(count - guessed), jnp.asarray(guessed), drafts) if drafts else None,
     )
+
+
+def sample_accepted(batch: Sample, drafts: int) -> tuple[Array, ...]:
+    """Returns the positional arguments of `fold_drafts`, made of a batch's tokens. Rows accept none, some and all."""
+    places = len(batch.state)
+    tokens = np.arange(places * drafts).reshape(places, drafts) % int(batch.rows.count.sum())
+    accepted = np.linspace(0, drafts, places).round().astype(np.int32)
+    arrays = (array[tokens] for array in (batch.keys, batch.values, batch.log_decay, batch.beta))
+    return *arrays, jnp.nan_to_num(batch.state), jnp.arange(places)[::-1], jnp.asarray(accepted)

@@ -15,6 +15,7 @@ from jaxserve import LLM, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.core.options import Options
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime import kernel_checks
 from jaxserve.runtime.kernel_choice import choose_kernels, fault_in_check, is_out_of_memory
 from jaxserve.runtime.ops import ATTENTION, OPS, kernels_of
 from jaxserve.runtime.programs import Programs
@@ -22,7 +23,7 @@ from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
 from tests import tiny
 from tests.marks import in_ci
-from tests.runtime.stand_in_kernels import STEP_TOKENS, stand_in, try_kernels_of
+from tests.runtime.stand_in_kernels import STEP_TOKENS, faulty, stand_in, try_kernels_of
 from tests.scale.groups import begin, wait_for
 from tests.server.helpers import free_ports, http
 
@@ -141,6 +142,14 @@ def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
 def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
     stand_in("gpu", {f"gpu {op.name}": "wrong"}, monkeypatch)
     assert "differs from the XLA version" in fault_in_check(op, op.on(blueprint_of(EVERY_OP), "gpu"), 64)
+
+
+@pytest.mark.parametrize("faults", [{}, {"gpu fold_drafts": "wrong"}])
+def test_the_check_covers_the_folding_of_accepted_drafts(faults, monkeypatch):
+    stand_in("gpu", faults, monkeypatch)
+    monkeypatch.setattr(kernel_checks, "fold_drafts", faulty("fold_drafts", kernel_checks.fold_drafts, faults))
+    blueprint = replace(blueprint_of(EVERY_OP), delta_kernel="gpu", drafts=3)
+    assert (kernel_checks.gated_delta_error(blueprint, 64) > kernel_checks.TOLERANCE) == bool(faults)
 
 
 def serve(folder, config=DENSE, **options):
