@@ -41,7 +41,9 @@ PUBLISHED = {
     "mistral": _shape("mistral", 32, 4096, (32, 8, 128), 32000, intermediate_size=14336, sliding_window=4096),
     "gemma3": _shape("gemma3_text", 62, 5376, (32, 16, 128), 262208, intermediate_size=21504, sliding_window=1024),
     "mixtral": _shape("mixtral", 32, 4096, (32, 8, 128), 32000, intermediate_size=14336, num_local_experts=8),
-    "qwen3_moe": _shape("qwen3_moe", 48, 2048, (32, 4, 128), 151936, num_experts=128, moe_intermediate_size=768),
+    "qwen3_moe": _shape(
+        "qwen3_moe", 48, 2048, (32, 4, 128), 151936, num_experts=128, moe_intermediate_size=768, norm_topk_prob=True
+    ),
     "qwen3_5": _shape("qwen3_5_text", 32, 4096, (16, 4, 256), 248320, intermediate_size=12288),
     "qwen3_5_moe": _shape("qwen3_5_moe_text", 40, 2048, (16, 2, 256), 248320, num_experts=256),
 }
