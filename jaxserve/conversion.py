@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from jaxserve.core.checksums import folder_checksums
 from jaxserve.core.console import progress
 from jaxserve.core.destinations import open_destination
 from jaxserve.core.errors import Error, InvalidArgument, brief
@@ -27,7 +28,7 @@ from jaxserve.models.weights import check_weights, list_targets, open_source
 def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
     def fill(small: Path, weights: str) -> Manifest:
         _write_small_files(model, small)
-        return _write_weights(model, options, weights)
+        return _write_weights(model, options, weights, folder_checksums(str(small)))
 
     destination, model = open_destination(folder, overwrite), open_model(options)
     try:
@@ -46,7 +47,7 @@ def _write_small_files(model: Model, folder: Path) -> None:
         model.tokenizer.save(folder)
 
 
-def _write_weights(model: Model, options: Options, folder: str) -> Manifest:
+def _write_weights(model: Model, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
     source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
     scheme = spec.quantization if options.quantization == "auto" else options.quantization
@@ -60,4 +61,5 @@ def _write_weights(model: Model, options: Options, folder: str) -> Manifest:
             yield name, stored if as_it_is else stored.to(param.get_value().dtype)
 
     orbax_store.save(folder, tensors())
-    return Manifest(FORMAT, scheme, spec.tied_head, dict(sorted(file_sizes(folder).items())))
+    sizes, checksums = dict(sorted(file_sizes(folder).items())), folder_checksums(folder)
+    return Manifest(FORMAT, scheme, spec.tied_head, sizes, checksums=checksums, small_checksums=small_checksums)

@@ -12,10 +12,11 @@ from jaxserve.core.steps import Step
 
 
 class Weights(Struct, frozen=True):
-    """Where they are. With neither field, they are random."""
+    """Where they are. With no shards and no folder, they are random."""
 
     shards: list[str] = []  # safetensors files
     orbax: str = ""  # the weights' folder in a converted checkpoint
+    checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
 
 
 class Draft(Struct, frozen=True):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from jaxserve.core import manifest
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import read_json_object, read_text, user_path
-from jaxserve.core.manifest import MANIFEST, Manifest, check_whole, parse_manifest
+from jaxserve.core.manifest import MANIFEST, Manifest, check_intact, check_whole, parse_manifest
 from jaxserve.core.messages import Weights
 from jaxserve.core.storage import bucket_url, file_sizes, read_whole
 from jaxserve.front.small_copies import copy_here
@@ -36,6 +36,8 @@ class Repository:
             self._open_bucket(url)
         else:
             self._open_folder(revision)
+        if self.manifest:
+            check_intact(self._root, self.manifest.small_checksums)
 
     def _open_bucket(self, url: str) -> None:
         self._listed = file_sizes(url)
@@ -91,7 +93,7 @@ class Repository:
             return Weights(shards=self._shards())
         folder = f"{self._root}/{manifest.WEIGHTS}"
         check_whole(self.manifest, file_sizes(folder), self.name)
-        return Weights(orbax=folder)
+        return Weights(orbax=folder, checksums=self.manifest.checksums)
 
     def _shards(self) -> list[str]:
         """The weight files. With an index, exactly those that it lists."""

@@ -5,7 +5,8 @@ Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MO
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import groupby
 
@@ -14,6 +15,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.manifest import check_intact
 from jaxserve.core.storage import BUCKET, filesystem, refusal
 from jaxserve.models.checkpoint import Name, Shape
 from jaxserve.models.quantize import Stored
@@ -35,16 +37,18 @@ def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
 
 
 class Converted:
-    """The host holds one layer at a time."""
+    """The host holds one layer at a time, and gives out none of it before its files' checksums have been compared."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, checksums: Mapping[str, str]) -> None:
         filesystem(folder)  # which sets up Orbax's clients too
         self._folder, self._handler = folder, ocp.PyTreeCheckpointHandler()
+        self._checksums = checksums
         self._checkpointer = ocp.Checkpointer(self._handler)
         self._shapes, self._tensors = cache(self._list), lru_cache(1)(self._restore)
 
     def check(self, name: Name, shape: Shape) -> None:
         if (found := self._shapes(name.layer).get(_key(name))) != shape:
+            self._check_files(name.layer)
             where = _part(self._folder, name.layer)
             raise InvalidArgument(f"{_key(name)} in {where} has the shape {found}, but config.json implies {shape}")
 
@@ -57,14 +61,27 @@ class Converted:
             tree = self._handler.metadata(epath.Path(_part(self._folder, layer))).tree
             return {key: tuple(entry.shape) for key, entry in tree.items()}
         except Exception as error:  # Orbax and TensorStore have no common base for theirs
+            self._check_files(layer)
             raise self._damaged(layer, error) from None
 
     def _restore(self, layer: int | None) -> dict[str, np.ndarray]:
         as_numpy = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in self._shapes(layer)}
-        try:
-            return dict(self._checkpointer.restore(_part(self._folder, layer), restore_args=as_numpy))
-        except Exception as error:
-            raise self._damaged(layer, error) from None
+        # Both read the same files at the same time, so the disk delivers them once.
+        with ThreadPoolExecutor(1) as thread:
+            checked = thread.submit(self._check_files, layer)
+            try:
+                return dict(self._checkpointer.restore(_part(self._folder, layer), restore_args=as_numpy))
+            except Exception as error:
+                raise self._damaged(layer, error) from None
+            finally:
+                checked.result()  # its error names the file, so it replaces any of Orbax's
+
+    def _check_files(self, layer: int | None) -> None:
+        part = _part(self._folder, layer) + "/"
+        own = {
+            name: checksum for name, checksum in self._checksums.items() if f"{self._folder}/{name}".startswith(part)
+        }
+        check_intact(self._folder, own)
 
     def _damaged(self, layer: int | None, error: Exception) -> InvalidArgument:
         where = _part(self._folder, layer)

@@ -39,7 +39,7 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
     if weights.orbax:
         from jaxserve.models.orbax_store import Converted  # Orbax takes seconds to import
 
-        return Converted(weights.orbax), spec
+        return Converted(weights.orbax, weights.checksums), spec
     if not weights.shards:
         return RandomWeights(seed, dtype), spec
     source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names)

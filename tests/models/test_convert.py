@@ -13,9 +13,11 @@ from jaxserve.conversion import convert
 from jaxserve.core.options import Options
 from jaxserve.front.model import open_model
 from jaxserve.models import orbax_store
+from jaxserve.models.checkpoint import Name
 from tests import families, tiny
 
 VERSION_1 = Path(__file__).parent.parent / "data/format-1"  # never made again: every release must open it as it is
+VERSION_2 = VERSION_1.with_name("format-2")  # likewise; it is the same model, with checksums
 SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "page_size": 4, "num_pages": 20, "dtype": "float32"}
 PARAMS = SamplingParams(max_tokens=4, temperature=0, prompt_logprobs=0)
 
@@ -27,6 +29,13 @@ def scores(folder, prompt=families.PROMPTS[0], **options):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_all(folder):
+    """Returns each layer's tensors, and last those of the stem."""
+    start = open_model(Options(model=str(folder))).start
+    source = orbax_store.Converted(start.weights.orbax, start.weights.checksums)
+    return [source._restore(layer) for layer in (*range(start.spec.layers), None)]
 
 
 @pytest.fixture
@@ -42,6 +51,46 @@ def test_version_1_opens_whole():
     np.testing.assert_allclose(found, scores(VERSION_1, **SIZES, quantization="none"), atol=2e-3)  # multiplied out
     chat = open_model(Options(model=str(VERSION_1))).tokenizer.describe()["chat_template"]
     assert chat == tiny.TEMPLATE
+
+
+def test_version_2_opens_whole():
+    assert json.loads((VERSION_2 / "jaxserve.json").read_text())["format_version"] == 2
+    np.testing.assert_equal(read_all(VERSION_2), read_all(VERSION_1))
+    assert open_model(Options(model=str(VERSION_2))).tokenizer.describe()["chat_template"] == tiny.TEMPLATE
+
+
+def test_64_zeroed_bytes_in_a_new_conversion_are_refused_with_the_files_name(tiny_llama, tmp_path):
+    convert(Options(model=str(tiny_llama)), str(tmp_path / "out"), overwrite=False)
+    largest, content = max(files(tmp_path / "out/weights").items(), key=lambda entry: len(entry[1]))
+    middle = len(content) // 2
+    largest.write_bytes(content[:middle] + bytes(64) + content[middle + 64 :])
+    with pytest.raises(InvalidArgument, match=f"{largest} is damaged"):
+        LLM(tmp_path / "out", **SIZES)
+
+
+def test_one_flipped_bit_in_any_kind_of_file_is_refused_with_the_files_name(tmp_path):
+    copy = Path(shutil.copytree(VERSION_2, tmp_path / "copy"))
+    for path, content in files(copy).items():
+        if path.parent == copy or "layer-0" in path.parts:
+            middle = len(content) // 2
+            path.write_bytes(content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
+            with pytest.raises(InvalidArgument, match=f"{path.name} (of .* )?is damaged"):
+                read_all(copy)
+            path.write_bytes(content)
+    shutil.copy(copy / "weights/layer-0/manifest.ocdbt", copy / "weights/layer-2")  # sound, and in the wrong place
+    with pytest.raises(InvalidArgument, match=r"layer-2/manifest\.ocdbt is damaged"):
+        read_all(copy)
+    (copy / "generation_config.json").unlink()
+    with pytest.raises(InvalidArgument, match=r"generation_config\.json is missing"):
+        read_all(copy)
+
+
+def test_a_checkpoint_that_is_replaced_after_it_was_opened_is_not_mixed_in(tiny_llama, tmp_path):
+    copy = Path(shutil.copytree(VERSION_2, tmp_path / "copy"))
+    weights = open_model(Options(model=str(copy))).start.weights
+    convert(Options(model=str(tiny_llama)), str(copy), overwrite=True)
+    with pytest.raises(InvalidArgument, match="damaged or was changed"):
+        orbax_store.Converted(weights.orbax, weights.checksums).read(Name("tokens", None), ())
 
 
 @pytest.mark.slow
@@ -74,7 +123,7 @@ def test_it_overwrites_only_its_own_and_only_when_asked(tiny_llama, copy, tmp_pa
     convert(options, str(copy), overwrite=True)
     assert open_model(Options(model=str(copy))).start.spec.quantization == "fp8"
     assert list(tmp_path.iterdir()) == [copy] and not (copy / "weights/layer-2").exists()
-    assert str(orbax_store.Converted(str(copy / "weights"))._restore(0)["mlp.up.weight"].dtype) == "float8_e4m3fn"
+    assert str(read_all(copy)[0]["mlp.up.weight"].dtype) == "float8_e4m3fn"
 
 
 @pytest.mark.parametrize(("fault", "seen"), [(OSError, InvalidArgument), (KeyboardInterrupt, KeyboardInterrupt)])
@@ -101,7 +150,7 @@ def test_truncated_damaged_or_newer_checkpoint_is_named(copy):
         (lambda: largest.write_bytes(content[:100]), f"truncated: .*{largest.name} has 100 bytes of {len(content)}"),
         (largest.unlink, f"truncated: .*{largest.name} is missing"),
         (lambda: (copy / "jaxserve.json").write_text(json.dumps(manifest | {"files": 1})), "is damaged"),
-        (lambda: (copy / "jaxserve.json").write_text('{"format_version": 2}'), "format version 2, .* upgrade"),
+        (lambda: (copy / "jaxserve.json").write_text('{"format_version": 3}'), "format version 3, .* upgrade"),
         ((copy / "jaxserve.json").unlink, "truncated: jaxserve.json is missing"),
     ):
         change()

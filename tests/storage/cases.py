@@ -71,7 +71,8 @@ def opened(name, **options):
 
 
 def stem(name):
-    return orbax_store.Converted(opened(name).start.weights.orbax)._restore(None)
+    weights = opened(name).start.weights
+    return orbax_store.Converted(weights.orbax, weights.checksums)._restore(None)
 
 
 def refusal(call, *arguments, **options):
@@ -180,7 +181,7 @@ def test_truncated_newer_and_foreign_checkpoints_are_named(bucket, sharded):
     bucket.put_folder("out", VERSION_1)
     for name, content, url, reason in (
         ("out/weights/stem/_METADATA", b"{", OUT, "truncated: weights/stem/_METADATA has 1 bytes of"),
-        ("out/jaxserve.json", b'{"format_version": 2}', OUT, "format version 2"),
+        ("out/jaxserve.json", b'{"format_version": 3}', OUT, "format version 3"),
         ("out/jaxserve.json", b"{", OUT, "jaxserve.json of gs://models/out is damaged"),
         ("maxtext/0/items/_METADATA", b"{}", "gs://models/maxtext", "to_huggingface"),
         ("sharded/model.safetensors.index.json", b'{"weight_map": {"a": "b"}}', sharded, "has no b; fetch it again"),
@@ -190,6 +191,20 @@ def test_truncated_newer_and_foreign_checkpoints_are_named(bucket, sharded):
     for length in 5000, 4, 0:
         bucket.put("cut", bucket.objects["sharded/part-0.safetensors"][:length])
         assert "damaged or incomplete" in refusal(from_safetensors, ["gs://models/cut"])
+
+
+def test_damage_in_a_bucket_is_named_and_the_checksums_cost_no_download(bucket):
+    bucket.put_folder("out", VERSION_1)
+    stem(OUT)
+    unchecked = sum(size for name, size in bucket.reads if "/weights/" in name)
+    bucket.reset()
+    bucket.put_folder("out", VERSION_1.with_name("format-2"))
+    stem(OUT)
+    assert 0 < sum(size for name, size in bucket.reads if "/weights/" in name) < 1.5 * unchecked
+    largest = max((name for name in bucket.objects if "/stem/" in name), key=lambda name: len(bucket.objects[name]))
+    for name in largest, "out/tokenizer.json":
+        bucket.put(name, bucket.objects[name][:2000] + bytes(64) + bucket.objects[name][2064:])
+        assert f"gs://models/{name} is damaged" in refusal(stem, OUT)
 
 
 def test_wrong_names_and_refusals_take_one_line(bucket, sharded, small, caplog):

@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import google_crc32c
+
 BUCKET = "models"
 REASONS = {
     401: "Anonymous caller does not have storage.objects.list access to the Google Cloud Storage bucket.",
@@ -53,6 +55,7 @@ class Emulator(ThreadingHTTPServer):
         facts = {"kind": "storage#object", "bucket": BUCKET, "name": name, "size": str(len(content))}
         facts |= {"generation": str(self.generations[name]), "metageneration": "1"}
         digest = base64.b64encode(hashlib.md5(content).digest()).decode()
+        facts["crc32c"] = base64.b64encode(google_crc32c.Checksum(content).digest()).decode()
         return facts | {"md5Hash": digest, "updated": time, "timeCreated": time}
 
     def handle_error(self, request, client_address):
