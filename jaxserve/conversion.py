@@ -20,6 +20,7 @@ from jaxserve.models import orbax_store
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.finite import check_finite
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import check_weights, list_targets, open_source
@@ -57,6 +58,7 @@ def _write_weights(model: Model, options: Options, folder: str, small_checksums:
     def tensors() -> Iterator[tuple[Name, Stored]]:
         for name, shape, _, param, scale in progress(targets, "Converting"):
             stored = source.read(name, shape)
+            check_finite(name, stored, param.get_value().dtype)
             as_it_is = options.dtype == "auto" and scale is None and stored.scale is None
             yield name, stored if as_it_is else stored.to(param.get_value().dtype)
 

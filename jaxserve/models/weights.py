@@ -17,6 +17,7 @@ from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.finite import check_finite
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
 from jaxserve.models.tensors import from_safetensors
@@ -81,7 +82,9 @@ def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
     """Each tensor replaces the one before it, so the devices never hold two models. Returns a digest of each."""
     digests = {}
     for name, shape, order, param, scale in progress(targets, "Loading weights"):
-        stored: Stored = source.read(name, shape).to(param.get_value().dtype)
+        stored: Stored = source.read(name, shape)
+        check_finite(name, stored, param.get_value().dtype)
+        stored = stored.to(param.get_value().dtype)
         digests[name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
         if order is not None:
             stored = jax.tree.map(lambda part: part.take(order, int(name.has_experts)), stored)  # noqa: B023

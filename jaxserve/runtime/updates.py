@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from jaxserve.core.console import progress
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import HEAD, Published, Source
+from jaxserve.models.finite import check_finite
 from jaxserve.models.tensors import from_arrays
 from jaxserve.models.weights import Target, check_weights, has_own_head, open_source
 
@@ -19,7 +21,10 @@ NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the r
 def accept_update(
     new: Weights | Mapping[str, Any], targets: Sequence[Target], blueprint: Blueprint
 ) -> tuple[Sequence[Target], Source]:
-    """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together."""
+    """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together.
+
+    Every tensor is read here and again when it is loaded, since neither host nor device has room for a second model.
+    """
     spec = blueprint.spec
     source: Source
     if isinstance(new, Weights):
@@ -32,6 +37,8 @@ def accept_update(
     if unties:
         raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
     check_weights(targets, source)
+    for target in progress(targets, "Checking weights"):
+        check_finite(target.name, source.read(target.name, target.shape), target.param.get_value().dtype)
     return targets, source
 
 

@@ -17,6 +17,7 @@ from tests import tiny
 OLD = tiny.make_weights()
 NEW = {name: np.roll(values, 1, axis=0) for name, values in OLD.items()}
 QUERY = "model.layers.0.self_attn.q_proj.weight"
+ONE_NAN = NEW | {"model.norm.weight": np.append(NEW["model.norm.weight"][1:], np.float32("nan"))}
 PARAMS = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True)
 
 
@@ -70,6 +71,8 @@ def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
         (NEW | {QUERY: NEW[QUERY].astype(int)}, "is int64"),
         (NEW | {QUERY: [1.0]}, "JAX or NumPy array, not a list"),
         ({QUERY: NEW[QUERY]}, "no tensor layers.0.self_attn.k_proj"),
+        (ONE_NAN, "norm.weight holds NaN"),
+        (tiny.write_model(tmp_path / "nan", weights=ONE_NAN), "norm.weight holds NaN"),
         ({}, "none of this model's tensors"),
         (tiny.write_model(tmp_path, tiny.LLAMA | {"rope_theta": 9.0}, NEW), "another model: its rope"),
     ):
@@ -83,6 +86,7 @@ def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
 def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(tiny_llama, tokens, tmp_path):
     tiny.write_model(tmp_path / "new", weights=NEW)
     tiny.write_model(tmp_path / "wrong", weights=NEW | {"model.norm.weight": np.ones(5, "f")})
+    tiny.write_model(tmp_path / "nan", weights=ONE_NAN)
 
     async def run(server):
         async with AsyncClient(server.address, timeout=120) as client:
@@ -92,6 +96,8 @@ def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(
 
             with pytest.raises(InvalidArgument, match=r"norm\.weight"):
                 await client.update_weights("wrong")
+            with pytest.raises(InvalidArgument, match="holds NaN"):
+                await client.update_weights("nan")
             assert (await ask()).token_ids == tokens[0]
 
             stream = client.stream(tiny.PROMPT, PARAMS)
