@@ -4,15 +4,18 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+from jax._src import compilation_cache  # JAX has no public way to choose how its cache is stored
+from jax._src.compilation_cache_interface import CacheInterface
 from platformdirs import user_cache_path
 
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import make_writable, user_path
+from jaxserve.core.files import user_path
 from jaxserve.core.storage import bucket_url, check_writable
+from jaxserve.runtime.cache_folder import NotPrivate, make_private, read_entry, write_entry
 
 logger = logging.getLogger(__name__)
 _compilations = 0
@@ -31,30 +34,46 @@ def _count(event: str, duration_secs: float, **_: Any) -> None:
 jax.monitoring.register_event_duration_secs_listener(_count)
 
 
+class _CheckedCache(CacheInterface):
+    """Stores JAX's cache of single programs. JAX's own store trusts every file, and never replaces a damaged one."""
+
+    def __init__(self, place: str) -> None:
+        self._place, self._path = place, Path(place)  # JAX logs the second
+
+    def get(self, key: str) -> bytes | None:
+        return read_entry(f"{self._place}/{key}-program")
+
+    def put(self, key: str, value: bytes) -> None:
+        write_entry(f"{self._place}/{key}-program", value)
+
+
 def use_cache(folder: str | None) -> None:
     """`folder` is the option's value: a place, "off", or None for the default."""
     place = None
     if folder != "off":
         try:
-            place = _writable(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+            place = _open(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR"))
         except InvalidArgument as error:
             if folder:
                 raise InvalidArgument(f"--compilation-cache-dir: {error}") from None
             logger.warning("Every start will compile, so set --compilation-cache-dir: %s", error)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick compiles are not kept
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would read their files unchecked
     _move_to(place)
 
 
-def _writable(name: str | None) -> str:
-    """JAX would go on without a word."""
+def _open(name: str | None) -> str | None:
+    """Raises if the place takes no files, where JAX would go on without a word. Returns None if it is unsafe."""
     if name and (url := bucket_url(name)):
         check_writable(url)
         return url
     path = user_path(name) if name else user_cache_path("jaxserve") / "compiled"
     try:
-        make_writable(path)
-    except OSError as error:
-        raise InvalidArgument(f"cannot write to {path}: {error.strerror}") from None
+        make_private(path)
+    except NotPrivate as reason:
+        message = "The compile cache %s is not used, since it holds code and %s; %s"
+        logger.warning(message, path, reason, "give --compilation-cache-dir a folder that is yours alone")
+        return None
     return str(path.resolve())
 
 
@@ -72,3 +91,4 @@ def left_out() -> Iterator[None]:
 def _move_to(place: str | None) -> None:
     jax.config.update("jax_compilation_cache_dir", place)
     compilation_cache.reset_cache()
+    compilation_cache._cache = _CheckedCache(place) if place else None

@@ -22,8 +22,8 @@ from jax.stages import Compiled
 import pallas_kernels
 from jaxserve import core, models, runtime
 from jaxserve.core.errors import brief
-from jaxserve.core.storage import filesystem, read_whole, write_whole
 from jaxserve.runtime import compile_cache
+from jaxserve.runtime.cache_folder import read_entry, write_entry
 from jaxserve.runtime.hosts import gather
 from jaxserve.runtime.processor import processor_flags
 
@@ -45,17 +45,17 @@ def kept[K](settings: object, mesh: Mesh, build: Callable[[], dict[K, Compiled]]
     with compile_cache.left_out():
         programs = build()
     try:
-        write_whole(path, pickle.dumps({key: serialize(program) for key, program in programs.items()}))
-    except Exception as error:  # such as a full disk
+        write_entry(path, pickle.dumps({key: serialize(program) for key, program in programs.items()}))
+    except Exception as error:  # such as a program that cannot be serialized
         logger.warning("The next start will be slower, since %s could not be saved: %s", path, brief(error))
     return programs
 
 
 def _load(path: str, devices: list[jax.Device]) -> dict[Any, Compiled] | None:
     try:
-        if filesystem(path).exists(path):
+        if content := read_entry(path):
             load = partial(deserialize_and_load, backend=devices[0].client, execution_devices=devices)
-            return {key: load(*part) for key, part in pickle.loads(read_whole(path)).items()}
+            return {key: load(*part) for key, part in pickle.loads(content).items()}
     except Exception as error:
         logger.warning("Compiling again, since %s is unreadable: %s", path, brief(error))
     return None

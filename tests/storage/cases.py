@@ -105,8 +105,8 @@ def test_a_server_takes_its_model_tokenizer_cache_and_updates_from_a_bucket(buck
         client.update_weights("1")
         np.testing.assert_allclose(scores(), tiny.expected_logprobs("tied_with_a_copy")[:7], atol=2e-3)
         assert "WARNING" not in server.log and "Traceback" not in server.log
-    kinds = {re.sub(r"-\w{64}$|^.*-(?=cache$)", "", name[6:]) for name in bucket.objects if name.startswith("cache/")}
-    assert kinds == {"programs", "cache"}
+    kinds = {re.sub(r"-\w{64}$|^.*-(?=program$)", "", name[6:]) for name in bucket.objects if name.startswith("cache/")}
+    assert kinds == {"programs", "program"}
     on_disk = {path.name for path in (tmp_path / "disk").rglob("*") if path.is_file()}
     assert "config.json" in on_disk and all(name.endswith((".json", ".jinja")) for name in on_disk)
 
