@@ -9,7 +9,7 @@ from typing import Any
 from jaxserve.core import limits
 from jaxserve.core.errors import brief
 from jaxserve.core.files import parse_number
-from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST
+from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST, TIME_UNITS
 from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
 from jaxserve.sim.policies import POLICIES, USUAL
 
@@ -62,6 +62,7 @@ def add_load(parser: argparse.ArgumentParser) -> None:
     add("--input-len --random-input-len", "LENGTHS", "tokens in a prompt (default: 128)")
     add("--output-len --random-output-len", "LENGTHS", "tokens in an answer (default: a file's own, or 128)")
     add("--dataset --dataset-path", "FILE", "take them from ShareGPT JSON, JSON Lines or a CSV trace")
+    add("--timestamp-unit", "", "of its timestamps (default: s, or what fits Unix time)", choices=TIME_UNITS)
     tokens = _number(int, 0, limits.LOAD_TOKENS)
     add("--prefix-len --random-prefix-len", "N", "shared tokens to put before each prompt", type=tokens)
     add("--num-prefixes", "N", "how many different ones (default: 1)", type=count)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import parse_number, plain_name, read_text
+from jaxserve.core.files import open_lines, parse_number, plain_name
 from jaxserve.core.params import CONSTRAINTS, Prompt, SamplingParams, check_prompt
 from jaxserve.core.records import located, readers, text_lines
 
@@ -32,9 +32,9 @@ def read_prompts(name: str, defaults: SamplingParams) -> list[Entry]:
     by_ending = readers(lambda cell: plain_name(cell) == "prompt", missing) | {".txt": text_lines}
     if (reader := by_ending.get(Path(name).suffix.lower())) is None:
         raise InvalidArgument(f"--input {name} must end in .txt, .jsonl or .csv")
-    text, entries = read_text(name), []
-    with located(name):
-        for number, pairs in reader(text):
+    entries = []
+    with open_lines(name) as lines, located(name):
+        for number, pairs in reader(lines):
             with located(place := f"line {number}"):
                 entries.append(_entry(place, pairs, defaults))
     if not entries:

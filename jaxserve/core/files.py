@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -16,16 +17,27 @@ def user_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))  # `Path.expanduser` raises for an unknown user
 
 
-def read_text(path: str | Path) -> str:
-    try:
-        text = user_path(path).read_text(encoding="utf-8-sig")
-        if "\0" in text:
+@contextmanager
+def open_lines(path: str | Path) -> Iterator[Iterator[str]]:
+    """Gives a text file's lines one at a time. Whatever ended a line, it now ends in a line feed."""
+
+    def checked(line: str) -> str:
+        if "\0" in line:
             raise UnicodeError
+        return line
+
+    try:
+        with user_path(path).open(encoding="utf-8-sig") as file:
+            yield map(checked, file)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise InvalidArgument(f"{path} is not UTF-8 text; save it again as UTF-8") from None
-    return text
+
+
+def read_text(path: str | Path) -> str:
+    with open_lines(path) as lines:
+        return "".join(lines)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

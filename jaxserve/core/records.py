@@ -1,22 +1,21 @@
-"""Rows of a JSON Lines or CSV file, as people save them."""
+"""Rows of a JSON Lines or CSV file, as people save them. Only one row is in memory at a time."""
 
 import csv
-import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
 
-_NO_SEPARATOR = "\0"  # `read_text` lets none through
+_NO_SEPARATOR = "\0"  # `open_lines` lets none through
 _TITLE_LINES = 1000
 
 type Records = Iterator[tuple[int, list[tuple[str, Any]]]]  # a line's number, and its (key, value) pairs
-type Reader = Callable[[str], Records]
+type Reader = Callable[[Iterable[str]], Records]  # takes lines with their endings
 
 
 def readers(is_known: Callable[[str], bool], missing: str) -> dict[str, Reader]:
@@ -34,16 +33,16 @@ def located(place: str) -> Iterator[None]:
         raise InvalidArgument(f"{place}: {error}") from None
 
 
-def _numbered(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+def _numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(map(str.strip, lines), 1) if line)
 
 
-def text_lines(text: str) -> Records:
-    return ((number, [("prompt", line)]) for number, line in _numbered(text))
+def text_lines(lines: Iterable[str]) -> Records:
+    return ((number, [("prompt", line)]) for number, line in _numbered(lines))
 
 
-def _json_lines(text: str) -> Records:
-    for number, line in _numbered(text):
+def _json_lines(lines: Iterable[str]) -> Records:
+    for number, line in _numbered(lines):
         try:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -52,32 +51,42 @@ def _json_lines(text: str) -> Records:
         yield number, list(value.items()) if isinstance(value, dict) else [("prompt", value)]
 
 
-def _table_rows(text: str, is_known: Callable[[str], bool], missing: str) -> Records:
+def _table_rows(lines: Iterable[str], is_known: Callable[[str], bool], missing: str) -> Records:
     """The header is the first row with a known cell; what stands above is a title. With none, `missing` is raised."""
     csv.field_size_limit(limits.MESSAGE_BYTES)
-    lines = text.split("\n")
-    start, separator, header = _find_header(lines, is_known, missing)
-    rows = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True, strict=True)
-    number = start + 1
+    lines = iter(lines)
+    start, header_line, separator, header = _find_header(lines, is_known, missing)
+    source: list[str] = []  # the lines of the row that is being read
+
+    def noted(line: str) -> str:
+        source.append(line)
+        return line
+
+    rows = csv.reader(map(noted, chain([header_line], lines)), delimiter=separator, skipinitialspace=True, strict=True)
+    number = start
     try:
         for row in rows:
-            cells = _trimmed(row, "\n".join(lines[number - 1 : start + rows.line_num]))
+            cells = _trimmed(row, "".join(source))
+            source.clear()
             if len(cells) > len(header):
                 raise InvalidArgument(f"line {number} has more cells than the header; put quotes round its text")
-            if number > start + 1 and any(map(str.strip, cells)) and (cells != header or len(header) == 1):
+            if number > start and any(map(str.strip, cells)) and (cells != header or len(header) == 1):
                 yield number, [(name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name]
-            number = start + rows.line_num + 1
+            number = start + rows.line_num
     except csv.Error as error:
         raise InvalidArgument(f"line {number} has a stray or unclosed quote ({error})") from None
 
 
-def _find_header(lines: list[str], is_known: Callable[[str], bool], missing: str) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: Iterator[str], is_known: Callable[[str], bool], missing: str
+) -> tuple[int, str, str, list[str]]:
+    """Reads up to the header, and returns its line's number, that line, the separator and its cells."""
     # With a single column no separator is tried, so that a prompt may have commas without quotes.
-    for index, line in enumerate(lines[:_TITLE_LINES]):
+    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         for separator in _NO_SEPARATOR, *",;\t|":
             cells = _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
             if any(map(is_known, cells)):
-                return index, separator, cells
+                return number, line, separator, cells
     raise InvalidArgument(missing)
 
 

@@ -2,21 +2,18 @@
 
 import json
 import logging
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dateutil.parser import parse as parse_date
-
 from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import parse_number, plain_name, read_text, user_path
+from jaxserve.core.files import open_lines, parse_number, plain_name, user_path
 from jaxserve.core.params import Prompt, check_prompt
 from jaxserve.core.records import Records, located, readers
+from jaxserve.load.timestamps import read_timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +22,14 @@ MOST_NAMED = 20  # unknown keys
 _NAMES = {
     "prompt": ["prompt", "messages", "tokens"],
     "conversations": ["conversations"],
-    "input_len": ["inputlen", "inputlength", "inputtokens", "promptlen", "prompttokens", "contexttokens"],
-    "output_len": ["outputlen", "outputlength", "outputtokens", "maxtokens", "completiontokens", "generatedtokens"],
+    "input_len": [
+        *("inputlen", "inputlength", "inputtokens", "promptlen", "prompttokens"),
+        *("contexttokens", "requesttokens"),  # Azure's and BurstGPT's
+    ],
+    "output_len": [
+        *("outputlen", "outputlength", "outputtokens", "maxtokens", "maxcompletiontokens", "completiontokens"),
+        *("generatedtokens", "responsetokens"),
+    ],
     "timestamp": ["timestamp", "arrivaltime"],
     "priority": ["priority"],
 }
@@ -42,26 +45,32 @@ class Line(NamedTuple):
     priority: int = 0
 
 
-def read_dataset(name: str) -> Iterator[Line]:
+def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[Line]:
     """Lines are checked as they are taken, so that the start of a large file is quick to use."""
-    missing = "no row has a column named ContextTokens, input_len or prompt; add a header"
+    missing = "no row has a column named ContextTokens, Request tokens, input_len or prompt; add a header"
     by_ending = readers(lambda cell: _meaning(cell) in ("prompt", "input_len"), missing) | {".json": _json_array}
     if (reader := by_ending.get(Path(name).suffix.lower())) is None:
         raise InvalidArgument(f"--dataset {name} must end in .json, .jsonl or .csv")
     with suppress(OSError):  # which reading it reports
         if user_path(name).stat().st_size > limits.DATASET_BYTES:
             raise InvalidArgument(f"{name} is larger than {limits.DATASET_BYTES >> 30} GiB; use a part of it")
-    text, timed, ignored = read_text(name), None, {"id"}
-    with located(name):
-        for number, pairs in reader(text):
+    ignored = {"id"}
+    are_dates: set[bool | None] = set()  # None stands for a request with no timestamp
+    with open_lines(name) as lines, located(name):
+        for number, pairs in reader(lines):
             if unknown := [key for key, _ in pairs if key not in ignored and not _meaning(key)]:
                 if len(ignored) < MOST_NAMED:
                     logger.warning("%s: ignoring %s; known are %s", name, brief(unknown, 80), ", ".join(_NAMES))
                 ignored.update(unknown)
             with located(f"{'entry' if reader is _json_array else 'line'} {number}"):
-                line = _line(pairs)
-                if timed not in (None, timed := line.time is not None):
+                values = _values(pairs, timestamp_unit)
+                seconds, is_date = values.get("timestamp", (None, None))
+                are_dates.add(is_date)
+                if len(are_dates) > 1 and None in are_dates:
                     raise InvalidArgument("either every request has a timestamp or none has")
+                if len(are_dates) > 1:
+                    raise InvalidArgument("some timestamps are dates and others numbers; write them all one way")
+                line = _line(values, seconds)
             yield line
 
 
@@ -69,7 +78,8 @@ def _meaning(key: object) -> str | None:
     return _MEANING.get(plain_name(key).replace("_", ""))
 
 
-def _json_array(text: str) -> Records:
+def _json_array(lines: Iterable[str]) -> Records:
+    text = "".join(lines)
     try:
         entries = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -78,7 +88,11 @@ def _json_array(text: str) -> Records:
         yield number, list(entry.items()) if isinstance(entry, dict) else [("prompt", entry)]
 
 
-def _line(pairs: list[tuple[str, Any]]) -> Line:
+def _values(pairs: list[tuple[str, Any]], timestamp_unit: str | None) -> dict[str, Any]:
+    """Returns the known values of a row, by their meanings."""
+    if any(key == "hash_ids" for key, _ in pairs):  # the mark of Mooncake's traces, which count milliseconds
+        timestamp_unit = timestamp_unit or "ms"
+    converters = _CONVERT | {"timestamp": partial(read_timestamp, unit=timestamp_unit)}
     values: dict[str, Any] = {}
     for key, value in pairs:
         if (meaning := _meaning(key)) is None:
@@ -88,11 +102,15 @@ def _line(pairs: list[tuple[str, Any]]) -> Line:
                 raise InvalidArgument(f"{key} is empty")
             continue
         try:
-            value = _CONVERT.get(meaning, lambda same: same)(value)
+            value = converters.get(meaning, lambda same: same)(value)
         except ValueError as error:
             raise InvalidArgument(f"{key} cannot be {brief(value, 40)!r}: {error}") from None
         if values.setdefault(meaning, value) != value:
             raise InvalidArgument(f"{key} contradicts another value with the same meaning; keep one")
+    return values
+
+
+def _line(values: dict[str, Any], seconds: float | None) -> Line:
     answer = None
     if "conversations" in values:
         prompt, answer = values["conversations"]
@@ -100,37 +118,13 @@ def _line(pairs: list[tuple[str, Any]]) -> Line:
         check_prompt(prompt := values["prompt"])
     elif (prompt := values.get("input_len")) is None:
         raise InvalidArgument("expected one of conversations, prompt, messages, tokens, input_len or ContextTokens")
-    return Line(prompt, values.get("output_len", answer), values.get("timestamp"), values.get("priority", 0))
+    return Line(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
 
 
 def _whole(value: Any, low: int, high: int) -> int:
     if not low <= (number := int(parse_number(str(value), int))) <= high:
         raise ValueError(f"it must be from {low} to {high}")
     return number
-
-
-def _seconds(value: Any) -> float:
-    with suppress(ValueError):
-        if math.isfinite(seconds := float(parse_number(str(value), float))):
-            return seconds
-    try:
-        moment = datetime.fromisoformat(str(value))
-    except ValueError:
-        moment = _written_date(str(value))
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _written_date(text: str) -> datetime:
-    remedy = "expected seconds, or a date and time such as 2023-11-16 18:15:46.68"
-    try:
-        readings = {parse_date(text, dayfirst=first) for first in (False, not text[:4].isdigit())}
-    except (ValueError, OverflowError):
-        raise ValueError(remedy) from None
-    if len(readings) > 1:
-        raise ValueError(f"the day and the month are ambiguous; {remedy}")
-    if str((moment := readings.pop()).year) not in text:  # a spreadsheet may have kept only minutes and seconds
-        raise ValueError(remedy)
-    return moment
 
 
 def _first_exchange(turns: Any) -> tuple[str | int, str | int]:
@@ -149,6 +143,5 @@ _CONVERT: dict[str, Callable[[Any], Any]] = {
     "conversations": _first_exchange,
     "input_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
     "output_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
-    "timestamp": _seconds,
     "priority": partial(_whole, low=-limits.INT32, high=limits.INT32),
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "End to end"}  # with their titles
 OF_A_REQUEST = "ttft", "tpot", "e2el"  # those with one value a request, which a limit can apply to
 DEFAULT_REQUESTS = 100
+TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "days": 86400}  # in seconds
 FORMS = "N, uniform:LOW:HIGH, exponential:MEAN, lognormal:MEAN:SIGMA or cycle:N,N,..."
 
 
@@ -14,6 +15,7 @@ class LoadSettings:
     input_len: str = "128"
     output_len: str | None = None  # a file's own, or else 128
     dataset: str | None = None
+    timestamp_unit: str | None = None  # of the dataset's numbers, if the user says
     prefix_len: int = 0
     num_prefixes: int = 1
     request_rate: list[float] = field(default_factory=list)  # a run for each

@@ -14,6 +14,7 @@ from jaxserve.core.params import Prompt
 from jaxserve.load.dataset import Line, read_dataset
 from jaxserve.load.lengths import draw_lengths
 from jaxserve.load.settings import DEFAULT_REQUESTS, LoadSettings
+from jaxserve.load.timestamps import check_not_serials
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,8 @@ def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workl
         raise InvalidArgument(f"{settings.dataset} has no request with both a prompt and an output")
     if len(items) > limits.LOAD_REQUESTS:
         raise InvalidArgument(f"{settings.dataset} has over {limits.LOAD_REQUESTS} requests; set --num-prompts")
+    if settings.dataset and not (settings.timestamp_unit or settings.request_rate):  # a rate makes the unit moot
+        check_not_serials(settings.dataset, [item.time or 0 for item in items])
     if too_long:
         logger.warning("Requests passed over because they do not fit %s: %d", limit, too_long)
     if empty:
@@ -112,7 +115,7 @@ def _items(settings: LoadSettings, encode: Encode) -> Iterator[Item | None]:
         ids = given if isinstance(given[0], int) else encode(given)
         return None if ids is None else len(ids), ids
 
-    for line in read_dataset(settings.dataset) if settings.dataset else map(Line, inputs):
+    for line in read_dataset(settings.dataset, settings.timestamp_unit) if settings.dataset else map(Line, inputs):
         input_len, ids = measure(line.prompt)
         output_len, _ = measure(next(outputs) if line.answer is None or settings.output_len else line.answer)
         if input_len is None or output_len is None:

@@ -19,6 +19,12 @@ AZURE = [
 CLEAN = "\n".join(AZURE)
 
 
+def timed(*times):
+    """The same trace with other timestamps."""
+    rows = [f'"{time}",{row.partition(",")[2]}' for time, row in zip(times, AZURE[1:], strict=True)]
+    return "\n".join([AZURE[0], *rows])
+
+
 def workload(context=10**6, **settings):
     return make_workload(LoadSettings(**settings), context, lambda text: [len(word) for word in str(text).split()])
 
@@ -76,6 +82,10 @@ def test_draws_that_do_not_fit_are_replaced_and_counted(caplog, monkeypatch):
         CLEAN.replace("2023-11-16", "2023/11/05"),
         "\n".join(AZURE[index] for index in (0, 3, 1, 2)),
         "input_len,output_len,timestamp\n374,44,10\n39,109,10.5\n879.0,55,14",
+        timed("1700158546000", "1700158546500", "1700158550000"),
+        timed("1700158546000000000", "1700158546500000000", "1700158550000000000"),
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,ChatGPT,374,44,418,API log\n5.5,GPT-4,39,109,148,API log\n7,GPT-4,9,0,9,API log\n9,GPT-4,879,55,934,API log",
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -83,6 +93,22 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, text):
     assert lengths(made) == [(374, 44), (39, 109), (879, 55)]
     assert made.arrivals(made.own_rate) == pytest.approx([0, 0.5, 4])
     assert made.arrivals(2) == pytest.approx([0, 0.125, 1])
+
+
+def test_numbers_that_may_be_date_serials_are_read_in_the_unit_that_the_user_names(tmp_path):
+    text = timed(45246.5, 45246.75, 45248.5)
+    with pytest.raises(InvalidArgument, match=r"45246\.5 to 45248\.5 may be .* date serials.*--timestamp-unit days"):
+        from_file(tmp_path, "a.csv", text)
+    for unit, seconds in ("days", 86400), ("s", 1):
+        made = from_file(tmp_path, "a.csv", text, timestamp_unit=unit)
+        assert made.arrivals(made.own_rate) == pytest.approx([0, seconds / 4, 2 * seconds])
+    assert from_file(tmp_path, "a.csv", text, request_rate=[1]).arrivals(1) == pytest.approx([0, 0.25, 2])
+
+
+def test_mooncakes_trace_counts_milliseconds(tmp_path):
+    lines = [{"timestamp": time, "input_length": 9, "output_length": 2, "hash_ids": [0]} for time in (0, 3000)]
+    made = from_file(tmp_path, "a.jsonl", "\n".join(map(json.dumps, lines)))
+    assert made.arrivals(made.own_rate) == pytest.approx([0, 3])
 
 
 def test_sharegpt_gives_each_first_question_and_the_length_of_its_answer(tmp_path):
@@ -118,6 +144,10 @@ def test_json_lines_take_text_ids_or_lengths_and_the_flag_replaces_their_outputs
         ("a.csv", CLEAN.replace(",44", ",-44"), "line 2: GeneratedTokens cannot be '-44'"),
         ("a.csv", CLEAN.replace(",44", ","), "line 2: GeneratedTokens is empty"),
         ("a.csv", CLEAN + "\n,5,5", "line 5: either every request has a timestamp or none"),
+        ("a.csv", CLEAN + "\n45246.7,5,5", "line 5: some timestamps are dates and others numbers"),
+        ("a.csv", timed(*["1.70016E+12"] * 3), "line 2: TIMESTAMP cannot be .*: a spreadsheet has rounded it"),
+        ("a.csv", timed(5, 999, "1,005"), "line 4: TIMESTAMP cannot be '1,005': it is ambiguous"),
+        ("a.csv", timed(*["20231116181546"] * 3), "line 2: TIMESTAMP cannot be .*: it is too large for seconds"),
         ("a.csv", "\n".join(AZURE[1:]), "no row has a column named ContextTokens"),
         ("a.csv", AZURE[0], "has no request"),
         ("a.json", '{"input_len": 1}\n{"input_len": 2}', "JSON Lines must end in .jsonl"),
