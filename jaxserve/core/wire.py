@@ -1,13 +1,18 @@
-"""Frames between processes: a four-byte length, then MessagePack."""
+"""Frames between processes: a four-byte length, then MessagePack.
+
+The samples of one prompt follow one another to the engine. All but the first go without the prompt and the other large
+fields, and the engine gives them the first one's, so that neither side copies those.
+"""
 
 import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
 
 from jaxserve.core.errors import Error, brief
-from jaxserve.core.messages import Command, Delivery, Failed, Question, Ready, Report, Start
+from jaxserve.core.messages import Command, Delivery, Failed, Question, Ready, Report, RequestSpec, Reserve, Start
 
 type ToEngine = Start | Command | Question | Delivery
 type ToFront = Ready | Failed | Report
@@ -15,6 +20,45 @@ type ToFront = Ready | Failed | Report
 HEADER = struct.Struct("<I")
 LONGEST = 2**30  # bytes; a longer frame is taken for garbage, and not waited for
 _FOR_ENGINE, _FOR_FRONT = msgpack.Decoder(ToEngine), msgpack.Decoder(ToFront)
+_BLANK = RequestSpec(0, [], 0)
+
+
+class SharedPrompts:
+    """One end's memory of the last request that crossed with its prompt. An empty prompt stands for that one's."""
+
+    def __init__(self) -> None:
+        self._last = _BLANK
+
+    def shorten(self, message: ToEngine) -> ToEngine:
+        if (spec := _spec_in(message)) is None:
+            return message
+        if spec.prompt is self._last.prompt and spec == _with_large_fields(spec, self._last):
+            return _with_spec(message, _with_large_fields(spec, _BLANK))
+        self._last = spec
+        return message
+
+    def restore(self, message: ToEngine) -> ToEngine:
+        if (spec := _spec_in(message)) is None:
+            return message
+        if not spec.prompt:
+            return _with_spec(message, _with_large_fields(spec, self._last))
+        self._last = spec
+        return message
+
+
+def _spec_in(message: ToEngine) -> RequestSpec | None:
+    if isinstance(message, Reserve):
+        return message.spec
+    return message if isinstance(message, RequestSpec) else None
+
+
+def _with_spec(message: ToEngine, spec: RequestSpec) -> ToEngine:
+    return replace(message, spec=spec) if isinstance(message, Reserve) else spec
+
+
+def _with_large_fields(spec: RequestSpec, source: RequestSpec) -> RequestSpec:
+    sampling = replace(spec.sampling, logit_bias=source.sampling.logit_bias, grammar=source.sampling.grammar)
+    return replace(spec, prompt=source.prompt, stop_ids=source.stop_ids, sampling=sampling)
 
 
 def encode(message: ToEngine | ToFront) -> bytes:
@@ -37,7 +81,8 @@ def decode_for_front(body: bytes) -> ToFront:
 
 
 def read_for_engine(stream: BinaryIO) -> Iterator[ToEngine]:
-    return (_decode(_FOR_ENGINE, body) for body in read_frames(stream))
+    prompts = SharedPrompts()
+    return (prompts.restore(_decode(_FOR_ENGINE, body)) for body in read_frames(stream))
 
 
 def read_frames(stream: BinaryIO) -> Iterator[bytes]:

@@ -17,12 +17,13 @@ class Affinity[T]:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self._seen: dict[T, OrderedDict[int, None]] = {}  # the longest unchosen first; likewise its keys
+        self._last: RequestSpec | None = None  # the samples of a prompt come together, and share its keys
+        self._last_keys: list[int] = []
 
     def choose(self, spec: RequestSpec, loads: Mapping[T, int]) -> T:
         """`loads` has the candidates, and how many requests each has."""
         shapes, least = self._shapes, min(loads.values())
-        pages = batched(spec.prompt, shapes.page_size)
-        keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.salt)))[1:]
+        keys = self._keys(spec)
         most = least + max(SLACK * shapes.slots, 2)
         if least < shapes.slots:  # nobody queues while a slot is free
             most = min(most, shapes.slots - 1)
@@ -39,6 +40,13 @@ class Affinity[T]:
         while len(seen) > shapes.pages + shapes.host_pages * shapes.swaps:
             seen.popitem(last=False)
         return chosen
+
+    def _keys(self, spec: RequestSpec) -> list[int]:
+        if self._last is None or spec.prompt is not self._last.prompt or spec.salt != self._last.salt:
+            pages = batched(spec.prompt, self._shapes.page_size)
+            self._last_keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.salt)))[1:]
+            self._last = spec
+        return self._last_keys
 
     def forget(self, one: T) -> None:
         self._seen.pop(one, None)

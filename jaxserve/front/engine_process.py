@@ -25,10 +25,11 @@ class EngineProcess:
         self._process, self._reader, self._writer = process, reader, writer
         self.silent_seconds = 0.0  # for which it has had work and reported nothing
         self._unanswered = False  # a report follows every command
+        self._prompts = wire.SharedPrompts()
 
     def send(self, message: wire.ToEngine) -> None:
         if not self._writer.is_closing():  # otherwise `report` is about to say why
-            self._writer.write(wire.encode(message))
+            self._writer.write(wire.encode(self._prompts.shorten(message)))
         self._unanswered = True
 
     async def start(self, start: Start) -> Ready:

@@ -15,6 +15,9 @@ from jaxserve.scheduler.pace import Pacer
 from jaxserve.scheduler.request import Demand, Lease, Request
 from jaxserve.scheduler.states import cut
 
+# Finding a prompt's pages in the cache and binding them costs the host time, even if no token is left to compute.
+ADMITTED_PAGES = 2048  # after which a step admits nobody more
+
 
 class Policy(Protocol):
     def due(self, waiting: Sequence[Request]) -> float:
@@ -49,6 +52,7 @@ class Continuous:
         self._shapes, self._chunked = shapes, options.chunked_prefill
         target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
+        self._admitted_pages = 0  # in the step that is being planned
 
     def due(self, waiting: Sequence[Request]) -> float:
         return -math.inf
@@ -58,14 +62,16 @@ class Continuous:
 
     def reach(self, request: Request, backlog: int) -> int:
         # A request that could get no tokens in this step would hold pages for nothing.
-        if backlog >= self._shapes.budget:
+        if backlog >= self._shapes.budget or self._admitted_pages >= ADMITTED_PAGES:
             return 0
+        self._admitted_pages += len(request.tokens) // self._shapes.page_size
         return self._shapes.with_drafts(len(request.tokens), request.spec.limit)
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
         return self._pacer.page_room(demands, copied) if self._pacer else math.inf
 
     def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
+        self._admitted_pages = 0
         budget, page_size = self._shapes.budget, self._shapes.page_size
         room = self._pacer.prompt_room(demands, copied) if self._pacer else budget
         wants = [want for _, _, want in demands]

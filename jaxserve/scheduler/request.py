@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
@@ -34,16 +35,24 @@ class Request:
     def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
         self.spec, self.arrival = spec, arrival
         self.rank = spec.rank
-        self.tokens = [*spec.prompt, *spec.output]  # append-only
-        self.keys = PageKeys(self.tokens, page_size, spec.salt)
+        self._page_size = page_size
         self.lease: Lease | None = None
         self.snapshot: Snapshot | None = None  # while it waits after a preemption or a handoff
-        self.most_cached = len(self.tokens)  # KV from another engine is no cache hit
+        self.most_cached = len(spec.prompt) + len(spec.output)  # KV from another engine is no cache hit
         self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # and the time of that
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
         self.acceptance = Acceptance()
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Append-only. It is made at the head of the queue, so samples that wait further back share their prompt."""
+        return [*self.spec.prompt, *self.spec.output]
+
+    @cached_property
+    def keys(self) -> PageKeys:
+        return PageKeys(self.tokens, self._page_size, self.spec.salt)
 
     @property
     def unscored(self) -> range:

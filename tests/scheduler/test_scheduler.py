@@ -3,6 +3,7 @@
 import pytest
 
 from jaxserve.core.shapes import Shapes
+from jaxserve.scheduler import policy
 from tests.scheduler.world import World, run_alone
 
 
@@ -24,6 +25,18 @@ def test_queue_is_ordered_by_priority_then_arrival():
         world.submit(prompt(3), 2, priority=priority)
     world.drain()
     assert admitted(world) == [3, 1, 4, 0, 2]
+
+
+def test_a_step_binds_a_bounded_number_of_cached_pages(monkeypatch):
+    monkeypatch.setattr(policy, "ADMITTED_PAGES", 8)
+    world = World(slots=8)
+    world.submit(prompt(17), 1)
+    world.drain()
+    for _ in range(6):
+        world.submit(prompt(17), 1)
+    assert not any("tokens" in vars(request) for request in world.scheduler.waiting)  # they have no copy yet
+    world.drain()
+    assert [len(plan.binds) for plan in world.plans if plan.binds] == [1, 2, 2, 2]
 
 
 def test_decodes_and_prompt_chunks_share_one_step():
