@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
+import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -17,6 +18,8 @@ from jaxserve.front.http_api.app import make_app
 from jaxserve.front.http_api.holdings import Holdings
 
 GOODBYE_SECONDS = 1  # for the last errors to reach their clients
+PIPELINED_BYTES = 2**18  # of later requests, kept while one is answered
+REQUEST_READ = h11.DONE, h11.MUST_CLOSE
 IDLE_SECONDS = 620  # above the 600 of Google's load balancers, so that it is the client that closes
 
 
@@ -33,6 +36,21 @@ class _Protocol(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.app_state = {"transport": transport}  # ASGI has no way to hang up on a client that does not read
+
+    def handle_events(self) -> None:
+        """uvicorn stops reading at the first byte after a request, and then would not see the client leave."""
+        super().handle_events()
+        if self.conn.their_state in REQUEST_READ:
+            self.flow.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        """What there is no room for is dropped. The connection then ends after this answer, so the client knows."""
+        if self.conn.their_state in REQUEST_READ and not self.cycle.response_complete:
+            full = len(self.conn.trailing_data[0]) + len(data) > PIPELINED_BYTES
+            if full or self.conn.their_state is h11.MUST_CLOSE or not self.cycle.keep_alive:
+                self.cycle.keep_alive = False
+                return
+        super().data_received(data)
 
 
 @asynccontextmanager
