@@ -2,9 +2,10 @@
 
 It is a process of its own because a grammar can overflow llguidance's stack, and a thread cannot be stopped. It reads
 `{"root": Lark, "parts": [[label, kind, text]]}`, and prints llguidance's form, or exits with `REFUSED` and the reason.
-Its argument is the seconds after which SIGPROF ends it.
+Its arguments are the seconds after which SIGPROF ends it, and the id of the process that it must not outlive.
 """
 
+import ctypes
 import json
 import os
 import resource
@@ -18,6 +19,7 @@ from typing import Any
 from llguidance import LLMatcher, grammar_from
 
 REFUSED = 3
+SET_PARENT_DEATH_SIGNAL = 1
 STACK_BYTES = 2**20  # an eighth of the engine's, so that what fits here is safe there
 MEMORY_BYTES = 2**31
 # A model that may write any amount of space tends never to stop.
@@ -57,7 +59,10 @@ def _from_schema(text: str) -> str:
 
 
 def main() -> None:
-    os.nice(10)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[2]):  # it died before that
+        return
     signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # processor time: a busy machine blames no grammar
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit

@@ -1,6 +1,7 @@
 """Runs `grammar_trial.py`. Requests with the same grammar share one trial, and its verdict."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -37,7 +38,7 @@ class Trials:
 
 
 def _run(request: str) -> str | Error:
-    command = [sys.executable, "-P", grammar_trial.__file__, str(limits.GRAMMAR_SECONDS)]
+    command = [sys.executable, "-P", grammar_trial.__file__, str(limits.GRAMMAR_SECONDS), str(os.getpid())]
     try:
         ended = subprocess.run(command, input=request, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
