@@ -1,5 +1,6 @@
 """A conversation, with the tools that the model may call in it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,6 +14,12 @@ from jaxserve.core.errors import InvalidArgument
 type Message = Mapping[str, Any]
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+# OpenAI's newer and older words for two roles, which templates lack.
+ROLES = {"developer": "system", "function": "tool"}
+# The types of a content's parts, each with the key of its text.
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# These keys of a message ask for what we cannot do. Other unknown ones are ignored, as by OpenAI and vLLM.
+REFUSED_KEYS = "audio", "images", "prefix", "partial"
 
 
 class Tool(NamedTuple):
@@ -51,8 +58,23 @@ class Chat:
             object.__setattr__(self, name, value)
         if len({tool["function"]["name"] for tool in self.tools}) < len(tools):
             raise InvalidArgument("two of the tools have one name")
+        if isinstance(self.tool_choice, Mapping) and self.tool_choice.get("type") == "allowed_tools":
+            self._keep_allowed_tools(self.tool_choice.get("allowed_tools"))
         if self.tool_choice not in ("auto", "none") and not self.forced:
             raise InvalidArgument(f"tool_choice {'names none of the' if self.tool_name else 'needs'} tools")
+
+    def _keep_allowed_tools(self, allowed: Any) -> None:
+        """Turns a choice among some of the tools into the same choice with only those on offer."""
+        where = "tool_choice.allowed_tools"
+        if not isinstance(allowed, Mapping) or allowed.get("mode") not in ("auto", "required"):
+            raise InvalidArgument(f"{where} must have a mode of auto or required, and a list of tools")
+        listed = at_most(f"{where}.tools", allowed.get("tools"), limits.TOOLS)
+        names = {_function(tool, f"{where}.tools[{index}]")["name"] for index, tool in enumerate(listed)}
+        kept = [tool for tool in self.tools if tool["function"]["name"] in names]
+        if len(kept) < len(names):
+            raise InvalidArgument(f"{where} names a tool that is not among the tools")
+        object.__setattr__(self, "tools", kept)
+        object.__setattr__(self, "tool_choice", allowed["mode"])
 
     @cached_property
     def tool_name(self) -> str:
@@ -93,16 +115,40 @@ def _check_message(message: Any, where: str) -> dict[str, Any]:
     """Each call's arguments become text, which is parsed only once the whole prompt is known not to be too long."""
     if not isinstance(message, Mapping):
         raise InvalidArgument(f"{where} must be an object with a role and a content")
-    calls = at_most(f"{where}.tool_calls", message.get("tool_calls"), limits.TOOLS)
-    content = "" if calls and message.get("content") is None else message.get("content")
-    texts = {"role": message.get("role"), "content": content}
-    texts |= {key: message[key] for key in ("name", "tool_call_id") if message.get(key)}
+    for key in REFUSED_KEYS:
+        if message.get(key):
+            raise InvalidArgument(f"the field {where}.{key} is not supported; leave it out")
+    role = check_text(f"{where}.role", message.get("role"))
+    role = ROLES.get(role, role)
+    content = message.get("content")
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    texts = _texts(content, f"{where}.content")
+    if refusal := message.get("refusal"):
+        texts = [*filter(None, texts), check_text(f"{where}.refusal", refusal)]
+    checked: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    checked |= {key: check_text(f"{where}.{key}", message[key]) for key in ("name", "tool_call_id") if message.get(key)}
     if thought := message.get("reasoning") or message.get("reasoning_content"):
-        texts["reasoning_content"] = thought
-    checked: dict[str, Any] = {key: check_text(f"a message's {key}", text) for key, text in texts.items()}
-    if calls:
-        checked["tool_calls"] = [_check_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    return checked
+        checked["reasoning_content"] = check_text(f"{where}.reasoning", thought)
+    given = at_most(f"{where}.tool_calls", message.get("tool_calls"), limits.TOOLS)
+    calls = [_check_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(given)]
+    if not calls and message.get("function_call"):  # OpenAI's older form
+        calls = [_check_call({"function": message["function_call"]}, f"{where}.function_call")]
+    return checked | {"tool_calls": calls} if calls else checked
+
+
+def _texts(content: Any, where: str) -> list[str]:
+    """Returns the text of each part of a content, which may be one string."""
+    if not isinstance(content, list | tuple):
+        return [check_text(where, content)]
+    texts = []
+    for part in content:
+        if isinstance(part, Mapping):
+            if not isinstance(kind := part.get("type"), str) or kind not in TEXT_PARTS:
+                raise InvalidArgument(f'{where} may only have parts of the form {{"type": "text", "text": "..."}}')
+            part = part.get(TEXT_PARTS[kind])
+        texts.append(check_text(f"each text in {where}", part))
+    return texts
 
 
 def _function(entry: Any, where: str) -> dict[str, Any]:
@@ -123,6 +169,9 @@ def _check_tool(tool: Any, where: str) -> dict[str, Any]:
 
 
 def _check_call(call: Any, where: str) -> dict[str, Any]:
+    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):  # which has one free text
+        text = json.dumps({"input": check_text(f"the input in {where}", custom.get("input"))}, ensure_ascii=False)
+        call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": text}}
     function = _function(call, where)
     name, given = f"the arguments in {where}", function.get("arguments") or "{}"
     arguments = check_text(name, given) if isinstance(given, str) else check_json(name, given, limits.GRAMMAR_BYTES)

@@ -16,6 +16,16 @@ class InvalidArgument(Error, ValueError):
         super().__init__(message, code)
 
 
+class ContextLengthExceeded(InvalidArgument):
+    """A prompt that does not fit the context. Clients such as LiteLLM know it by how its text opens."""
+
+    OPENING = "This model's maximum context length is"
+
+    @classmethod
+    def of(cls, context: int, cause: str, source: str = "max_model_len") -> "ContextLengthExceeded":
+        return cls(f"{cls.OPENING} {context} tokens ({source}), and {cause}")
+
+
 class QueueFull(Error):
     def __init__(self, message: str, code: str = "RESOURCE_EXHAUSTED", retry_seconds: float = 0) -> None:
         super().__init__(message, code)
@@ -24,7 +34,10 @@ class QueueFull(Error):
 
 def error_for(code: str, message: str) -> Error:
     """Rebuild an error that came over a wire."""
-    return InvalidArgument(message) if code == "INVALID_ARGUMENT" else Error(message, code)
+    if code != "INVALID_ARGUMENT":
+        return Error(message, code)
+    too_long = message.startswith(ContextLengthExceeded.OPENING)
+    return ContextLengthExceeded(message) if too_long else InvalidArgument(message)
 
 
 def brief(cause: object, limit: int = 240) -> str:

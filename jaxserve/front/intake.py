@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import Error, InvalidArgument, error_for
+from jaxserve.core.errors import ContextLengthExceeded, Error, InvalidArgument, error_for
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
@@ -56,20 +56,20 @@ class Intake:
         self._vocab_size = model.start.vocab_size
         self._seeds = random.Random(model.start.options.seed)
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
-        self._limit = f"the context of {shapes.context} tokens (max_model_len{by_pool})"
+        self._limit = f"max_model_len{by_pool}"
 
     def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """Slow for long text, and safe to call from any thread."""
         if not encoding.keep:
             return self._encode(prompt, encoding)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
-            prompt = prompt[-encoding.keep :]
-        return self._encode(prompt, encoding)[-encoding.keep :]
+            prompt = prompt[encoding.kept(encoding.keep)]
+        return self._encode(prompt, encoding)[encoding.kept(encoding.keep)]
 
     def check(self, prompt: Prompt) -> CheckedPrompt:
         items = prompt.messages if isinstance(prompt, Chat) else prompt
         if not isinstance(items, str) and isinstance(items, Sized) and len(items) > self.context:
-            raise InvalidArgument(f"the prompt is longer than {self._limit}")
+            raise self._too_long("the prompt is longer")
         return check_prompt(prompt)
 
     def _encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
@@ -86,8 +86,10 @@ class Intake:
         room = max(self.context, encoding.room)
         hopeless = size > room * tokenizer.longest_token and not encoding.keep
         if hopeless or (ids := tokenizer.encode(checked, 2 * room, encoding)) is None:
-            limit = self._limit if room == self.context else f"the limit of {room} tokens"
-            raise InvalidArgument(f"the prompt has {size} characters, which cannot fit {limit}")
+            cause = f"the prompt has {size} characters, which cannot fit"
+            if room > self.context:
+                raise InvalidArgument(f"{cause} the limit of {room} tokens")
+            raise self._too_long(cause)
         return ids
 
     def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
@@ -116,11 +118,14 @@ class Intake:
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt
         if room < 1:
-            raise InvalidArgument(f"the prompt has {prompt} tokens, which leaves no room for output in {self._limit}")
+            raise self._too_long(f"the prompt has {prompt} tokens, which leaves no room for output")
         for name, count in ("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens):
             if count and count > room:
-                raise InvalidArgument(f"the prompt's {prompt} tokens plus {name} {count} exceed {self._limit}")
+                raise self._too_long(f"the prompt's {prompt} tokens plus {name} {count} exceed it")
         return params.max_tokens or max(min(self._model.defaults.max_tokens or room, room), params.min_tokens or 0)
+
+    def _too_long(self, cause: str) -> ContextLengthExceeded:
+        return ContextLengthExceeded.of(self.context, cause, self._limit)
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (highest := max(ids, default=0)) >= self._vocab_size:

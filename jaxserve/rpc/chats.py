@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxserve.core import limits
 from jaxserve.core.chat import Chat, Message
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.errors import ContextLengthExceeded
 from jaxserve.v1 import inference_pb2 as pb
 
 
@@ -41,7 +41,7 @@ def _message_to_proto(message: Message) -> pb.ChatMessage:
 def chat_from_proto(chat: pb.Chat, most: int) -> Chat:
     """Whatever is too long for a context of `most` tokens is refused before it is read."""
     if len(chat.messages) > most or sum(len(message.tool_calls) for message in chat.messages) > most:
-        raise InvalidArgument(f"the prompt is longer than the context of {most} tokens")
+        raise ContextLengthExceeded.of(most, "the prompt is longer")
     tools = [
         {"function": {field.name: value for field, value in tool.ListFields()}}
         for tool in chat.tools[: limits.TOOLS + 1]

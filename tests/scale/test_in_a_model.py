@@ -53,7 +53,7 @@ def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, m
     token_bytes, prompt = 2 * 2 * 2 * 16 * 4, tiny.PROMPT
     monkeypatch.setattr(startup, "measure_memory", lambda _: FreeMemory(2**30, 2**30))
     monkeypatch.setattr("jaxserve.runtime.sizing._share", lambda *_: 16 * token_bytes)  # of each device
-    with LLM(tiny_llama, **options) as llm, pytest.raises(InvalidArgument, match="longer than the context of 16"):
+    with LLM(tiny_llama, **options) as llm, pytest.raises(InvalidArgument, match="context length is 16 tokens"):
         llm.generate([prompt])
     with LLM(tiny_llama, context_parallel_size=4, **options) as llm:
         (output,) = llm.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=0))

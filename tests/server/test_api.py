@@ -132,8 +132,8 @@ def test_async_client(server, client):
         ({"chat": {}}, "empty"),
         ({"tokens": {"ids": [-1]}}, "token id"),
         ({"tokens": {"ids": [tiny.VOCAB]}}, "vocabulary of 259"),
-        ({"tokens": {"ids": [5] * 5_000_000}}, "context of 40000"),
-        ({"chat": {"messages": [{}] * 50_000}}, "context of 40000"),
+        ({"tokens": {"ids": [5] * 5_000_000}}, "context length is 40000 tokens"),
+        ({"chat": {"messages": [{}] * 50_000}}, "context length is 40000 tokens"),
         ({"prompt": "secret " * 2_000_000}, "characters"),  # and above gRPC's own limit of 4 MiB
         ({"prompt": "secret " * 10_000}, "70000 tokens"),
         ({"prompt": "secret " * 20_000}, "140000 characters"),  # found from its first piece

@@ -1,6 +1,6 @@
-"""Request bodies in OpenAI's and vLLM's words. Every field is honoured or refused, unless its value is neutral."""
+"""Request bodies in OpenAI's and vLLM's words. A field is refused only if ignoring it could change the answer."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 import msgspec
@@ -14,32 +14,33 @@ from jaxserve.front.tokenizer import Encoding
 
 # What we cannot do, and the values that ask for none of it. Null is the same as absent, for any field.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "annotations": ([],),
     "bad_words": ([],),
     "best_of": (1,),
+    "disable_additional_properties": (False,),
     "documents": ([],),
     "early_stopping": (False,),
-    "echo": (False,),  # of a chat
-    "function_call": ("none", "auto"),
+    "function_call": ("none", "auto"),  # of a completion
     "functions": ([],),
-    "include_obfuscation": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
     "mm_processor_kwargs": ({},),
     "num_beams": (1,),
-    "service_tier": ("auto", "default"),
+    "return_prompt_text": (False,),
     "spaces_between_special_tokens": (True,),
-    "store": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),  # of a completion
     "tools": ([],),
-    "type": ("text",),  # of a message, from older lm-evaluation-harness
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
 }
-LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask nothing of the answer
-LABELS |= {"parsed"}  # which OpenAI's SDK adds to a message
+# The answer is the same whatever these say.
+IGNORED = {
+    *("user", "metadata", "safety_identifier", "session_id", "store"),  # for the provider's records
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
+    *("service_tier", "prediction", "stream_interval", "include_obfuscation"),  # how the answer is delivered
+    *("guided_decoding_backend", "disable_fallback", "disable_any_whitespace"),
+}
 SAMPLING = {field.name for field in fields(SamplingParams)}
 
 
@@ -66,6 +67,9 @@ class WithChat(WithText):
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []  # OpenAI's older form of `tools`
+    function_call: Literal["auto", "none"] | dict[str, Any] = "auto"
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def encoding(self) -> Encoding:
         if self.add_generation_prompt and self.continue_final_message:
@@ -73,15 +77,23 @@ class WithChat(WithText):
         new_turn = not self.continue_final_message and self.add_generation_prompt is not False
         return Encoding(self.add_special_tokens, new_turn, self.continue_final_message)
 
-    def chat(self) -> Prompt:
+    def chat(self) -> Chat:
         if not 0 < len(self.messages) <= limits.HTTP_MESSAGES:
             raise InvalidArgument(f"messages must have 1 to {limits.HTTP_MESSAGES} entries, not {len(self.messages)}")
+        tools, choice = self.tools, self.tool_choice
+        if self.functions or isinstance(self.function_call, dict):
+            if tools:
+                raise InvalidArgument("functions and function_call are the older form of tools; send one form")
+            tools = [{"function": function} for function in self.functions]
+            choice = self.function_call if isinstance(self.function_call, str) else {"function": self.function_call}
+        effort = self.reasoning_effort
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return Chat(
-            [_message(given, f"messages[{index}].") for index, given in enumerate(self.messages)],
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=self.chat_template_kwargs,
+            self.messages,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls and not self.functions,
+            chat_template_kwargs=thinking | self.chat_template_kwargs,
         )
 
 
@@ -104,6 +116,7 @@ class Generate(Body):
     priority: int = 0
     cache_salt: str = ""
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     include_stop_str_in_output: bool = False
     include_reasoning: bool = True
     return_token_ids: bool = False
@@ -127,16 +140,7 @@ class ChatCompletion(WithChat):
     logprobs: bool = False
     top_logprobs: int = 0
     max_completion_tokens: int | None = None
-
-
-class _Message(Struct):
-    role: str
-    content: str | list[str | dict[str, Any]] = ""
-    name: str = ""
-    tool_calls: list[dict[str, Any]] = []
-    tool_call_id: str = ""
-    reasoning: str = ""
-    reasoning_content: str = ""
+    echo: bool = False
 
 
 class _ResponseFormat(Struct):
@@ -155,6 +159,11 @@ class _StructuredOutputs(Struct):
 class _Constraints(Struct):
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] = {}
+    # vLLM's older spellings of `structured_outputs`:
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    guided_choice: list[str] | None = None
 
 
 def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
@@ -169,7 +178,7 @@ def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
 
 def refuse_rest(given: dict[str, Any], where: str = "") -> None:
     for name, value in given.items():
-        if not (value is None or name in LABELS or value in NEUTRAL.get(name, ())):
+        if not (value is None or name in IGNORED or value in NEUTRAL.get(name, ())):
             remedy = f", or set it to {msgspec.json.encode(NEUTRAL[name][0]).decode()}" if name in NEUTRAL else ""
             raise InvalidArgument(f"the field {where}{brief(name, 60)} is not supported; leave it out{remedy}")
 
@@ -192,7 +201,7 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
         values["top_k"] = 0
     if isinstance(seed := values.get("seed"), int) and -(2**63) <= seed < 0:
         values["seed"] = None if seed == -1 else seed + 2**64
-    if values.get("stop") == "":
+    if values.get("stop") in ("", [""]):
         del values["stop"]
     for name in "stop", "stop_token_ids":
         if isinstance(values.get(name), dict):
@@ -202,6 +211,8 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
             values["logit_bias"] = {int(id): value for id, value in bias.items()}
         except ValueError:
             raise InvalidArgument("the keys of logit_bias must be token ids") from None
+    if type(values.get("top_p")) in (int, float) and values["top_p"] == 0:  # which leaves the likeliest token alone
+        return replace(SamplingParams(**values | {"top_p": 1}), temperature=0)
     return SamplingParams(**values)
 
 
@@ -209,7 +220,9 @@ def _constraints(fields: _Constraints) -> list[tuple[str, Any]]:
     """OpenAI's and vLLM's spellings, as fields of `SamplingParams`."""
     form = parse(fields.response_format or {"type": "text"}, _ResponseFormat, "response_format.")
     if form.type == "json_schema" and form.json_schema.get("schema") is None:
-        raise InvalidArgument("response_format.json_schema needs a schema")
+        if form.json_schema.keys() - {"schema", "description", "strict"} != {"name"}:
+            raise InvalidArgument("response_format.json_schema needs a schema")
+        form.type = "json_object"  # OpenAI takes a name alone
     other = parse(fields.structured_outputs, _StructuredOutputs, "structured_outputs.")
     spelt = [
         ("json_schema", form.json_schema["schema"] if form.type == "json_schema" else None),
@@ -218,17 +231,9 @@ def _constraints(fields: _Constraints) -> list[tuple[str, Any]]:
         ("regex", other.regex),
         ("grammar", other.grammar),
         ("grammar", None if other.choice is None else one_of(other.choice)),
+        ("json_schema", fields.guided_json),
+        ("regex", fields.guided_regex),
+        ("grammar", fields.guided_grammar),
+        ("grammar", None if fields.guided_choice is None else one_of(fields.guided_choice)),
     ]
     return [(name, value) for name, value in spelt if value is not None]
-
-
-def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
-    message = parse(given, _Message, where)
-    content = message.content
-    if isinstance(content, list):
-        parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
-        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
-            raise InvalidArgument(f'{where}content may only have parts of the form {{"type": "text", "text": "..."}}')
-        content = "\n".join(part["text"] for part in parts)
-    role = "system" if message.role == "developer" else message.role  # OpenAI's newer word, which templates lack
-    return msgspec.structs.asdict(message) | {"role": role, "content": content}

@@ -12,12 +12,15 @@ from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front.http_api.bodies import Generate
 from jaxserve.front.tokenizer import Piece, Tokenizer
 
+LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot be drawn
+
 
 class Choices:
     """Give it each sample's chunks in order, and a prompt's sample 0 before its others."""
 
     prefix: str  # of the reply's id
     objects: tuple[str, str]  # of a whole reply, and of an event
+    _calls_key = "tool_calls"  # where a message has its calls, which is then its finish_reason too
 
     def __init__(
         self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echoed: Sequence[Prompt] = ()
@@ -57,9 +60,11 @@ class Choices:
             self._calling.add(chunk.index)
         called = chunk.finish_reason == FinishReason.STOP and chunk.index in self._calling
         choice = {"index": chunk.index, **self._content(chunk, text, first)}
-        choice |= {"finish_reason": "tool_calls" if called else chunk.finish_reason, "stop_reason": stop}
+        choice |= {"finish_reason": self._calls_key if called else chunk.finish_reason, "stop_reason": stop}
         if self._request.return_token_ids:
             choice["token_ids"] = chunk.token_ids
+        elif not self._request.stream:
+            choice["token_ids"] = None
         if first:
             self._tell_of_prompt(choice, prompt)
             if self._begun.issuperset(range(prompt * self._samples, (prompt + 1) * self._samples)):
@@ -67,8 +72,9 @@ class Choices:
         return choice
 
     def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
-        if self._request.return_token_ids:
-            fields["prompt_token_ids"] = self.prompt_ids[prompt]
+        """What was not asked for is null, as in vLLM, since the SDK raises for an extra field that is absent."""
+        fields["prompt_token_ids"] = self.prompt_ids[prompt] if self._request.return_token_ids else None
+        fields["prompt_logprobs"] = None
         if (count := self._params.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(self._ranked(self._scores[prompt], count)))
 
@@ -94,7 +100,7 @@ class Choices:
         def position(entry: Logprob) -> dict[int, Any]:
             ranked = [(None, entry), *enumerate(entry.top[:count], 1)]
             return {
-                one.token_id: {"logprob": one.logprob, "rank": rank, "decoded_token": self._name(one.token_id)}
+                one.token_id: {"logprob": _logprob(one), "rank": rank, "decoded_token": self._name(one.token_id)}
                 for rank, one in ranked
             }
 
@@ -104,6 +110,15 @@ class Choices:
 class ChatChoices(Choices):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
+    def __init__(
+        self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echo: str, functions: bool
+    ) -> None:
+        """Each answer starts with `echo`. With `functions`, a call is given in OpenAI's older form."""
+        super().__init__(request, params, tokenizer)
+        self._echo = echo
+        if functions:
+            self._calls_key = "function_call"
+
     def events(self, chunk: Chunk) -> list[Chunk]:
         """The role goes alone, since OpenAI's SDK counts the logprobs of a choice's first event twice."""
         if chunk.index in self._begun:
@@ -111,15 +126,21 @@ class ChatChoices(Choices):
         return [Chunk(chunk.index, prompt_logprobs=chunk.prompt_logprobs), replace(chunk, prompt_logprobs=[])]
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
-        message: dict[str, Any] = ({"role": "assistant"} if first else {}) | {"content": text}
+        message: dict[str, Any] = {"content": text}
+        if first:
+            message = {"role": "assistant", "content": self._echo + text}
+        if not self._request.stream:
+            message |= {"refusal": None, "reasoning": None, "reasoning_content": None}
         if chunk.reasoning and self._request.include_reasoning:  # clients differ in which name they read
             message |= {"reasoning": chunk.reasoning, "reasoning_content": chunk.reasoning}
         if chunk.tool_calls:
-            message |= {"content": text or None, "tool_calls": list(map(self._call, chunk.tool_calls))}
+            calls = list(map(self._call, chunk.tool_calls))
+            message["content"] = message["content"] or None
+            message[self._calls_key] = calls if self._calls_key == "tool_calls" else calls[0]["function"]
         content: dict[str, Any] = {"delta" if self._request.stream else "message": message, "logprobs": None}
         if self._params.logprobs is not None:
             entries = [self._entry(one) | {"top_logprobs": list(map(self._entry, one.top))} for one in chunk.logprobs]
-            content["logprobs"] = {"content": entries}
+            content["logprobs"] = {"content": entries, "refusal": None}
         return content
 
     def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
@@ -135,7 +156,7 @@ class ChatChoices(Choices):
 
     def _entry(self, entry: Logprob) -> dict[str, Any]:
         id = entry.token_id
-        return {"token": self._name(id), "logprob": entry.logprob, "bytes": list(self._piece(id).data)}
+        return {"token": self._name(id), "logprob": _logprob(entry), "bytes": list(self._piece(id).data)}
 
 
 class TextChoices(Choices):
@@ -152,7 +173,7 @@ class TextChoices(Choices):
             entries = entries + chunk.logprobs
             content["logprobs"] = {
                 "tokens": [self._name(entry.token_id) for entry in entries],
-                "token_logprobs": [entry.logprob for entry in entries],
+                "token_logprobs": list(map(_logprob, entries)),
                 "top_logprobs": [None if entry.logprob is None else self._top(entry) for entry in entries],
                 "text_offset": offsets + self._advance(chunk.index, chunk.logprobs),
             }
@@ -162,20 +183,28 @@ class TextChoices(Choices):
         if isinstance(given := self._echoed[prompt], str) and not self._request.truncate_prompt_tokens:
             return given
         ids = self.prompt_ids[prompt]
-        return self._tokenizer.decode(ids, self._params.skip_special_tokens) if self._tokenizer else ""
+        skip_special_tokens = isinstance(given, str) and self._params.skip_special_tokens  # which the caller never sent
+        return self._tokenizer.decode(ids, skip_special_tokens) if self._tokenizer else ""
 
     def _advance(self, index: int, entries: Sequence[Logprob], echo: str = "") -> list[int]:
         """Where each token's text starts. A character that is split over tokens counts with its first byte."""
         offsets = []
         for entry in entries:
             offsets.append(self._offsets[index])
-            if self._shows(entry.token_id) or echo.startswith(self._piece(entry.token_id).text, offsets[-1]):
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._piece(entry.token_id).data)
+            piece = self._piece(entry.token_id)
+            if self._shows(entry.token_id) or echo.startswith(piece.text, offsets[-1]):
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece.data)
+            if echo and piece.text.startswith(" ") and not echo.startswith(" ", offsets[-1]):
+                self._offsets[index] -= 1  # SentencePiece puts a space before a text, which the echo does not have
         return offsets
 
     def _top(self, entry: Logprob) -> dict[str, float | None]:
         """The alternatives and the token itself. Of two with one name, the likelier stays."""
         top: dict[str, float | None] = {}
         for one in *entry.top[: self._params.logprobs], entry:
-            top.setdefault(self._name(one.token_id), one.logprob)
+            top.setdefault(self._name(one.token_id), _logprob(one))
         return top
+
+
+def _logprob(entry: Logprob) -> float | None:
+    return None if entry.logprob is None else max(entry.logprob, LEAST_LOGPROB)

@@ -33,6 +33,7 @@ class _Order(NamedTuple):
     encoding: Encoding
     params: SamplingParams
     choices: Choices
+    prompt_only: bool = False  # for a max_tokens of 0; the engine makes one token, which is dropped
 
 
 type _Reader = Callable[[dict[str, Any], bodies.Generate, Tokenizer | None], _Order]
@@ -40,12 +41,14 @@ type _Reader = Callable[[dict[str, Any], bodies.Generate, Tokenizer | None], _Or
 
 def _read_completion(given: dict[str, Any], request: bodies.Generate, tokenizer: Tokenizer | None) -> _Order:
     body = bodies.take(given, bodies.Completion)
+    if prompt_only := type(given.get("max_tokens")) is int and given["max_tokens"] == 0:
+        given["max_tokens"] = 1
     params = bodies.take_sampling(given, max_tokens=None if "max_tokens" in given else DEFAULT_MAX_TOKENS)
     prompts = body.prompts()
     choices = TextChoices(request, params, tokenizer, prompts if body.echo else ())
     if body.echo and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
-    return _Order(prompts, body.encoding(), params, choices)
+    return _Order(prompts, body.encoding(), params, choices, prompt_only)
 
 
 def _read_chat(given: dict[str, Any], request: bodies.Generate, tokenizer: Tokenizer | None) -> _Order:
@@ -55,7 +58,10 @@ def _read_chat(given: dict[str, Any], request: bodies.Generate, tokenizer: Token
     if body.max_completion_tokens is not None:
         given["max_tokens"] = Range(int, 1, limits.INT32).check("max_completion_tokens", body.max_completion_tokens)
     params = bodies.take_sampling(given, logprobs=body.top_logprobs if body.logprobs else None)
-    return _Order([body.chat()], body.encoding(), params, ChatChoices(request, params, tokenizer))
+    chat, encoding = body.chat(), body.encoding()
+    last = chat.messages[-1]
+    echo = last["content"] if body.echo and (last["role"] == "assistant" or not encoding.add_generation_prompt) else ""
+    return _Order([chat], encoding, params, ChatChoices(request, params, tokenizer, echo, bool(body.functions)))
 
 
 def complete_text(gate: Gate, exchange: Exchange) -> Awaitable[None]:
@@ -101,7 +107,7 @@ class _Answer:
             order.params,
             priority=request.priority,
             cache_salt=request.cache_salt,
-            encoding=order.encoding._replace(keep=keep),
+            encoding=order.encoding._replace(keep=keep, keep_start=request.truncation_side == "right"),
         ) as stream:
             order.choices.prompt_ids = stream.prompts
             self._prompt_tokens = sum(map(len, stream.prompts))
@@ -122,6 +128,8 @@ class _Answer:
                 return
             if chunk.finish_reason == FinishReason.ABORT:  # for which OpenAI has no finish_reason
                 raise Error("the request was aborted", "CANCELLED")
+            if self._order.prompt_only:
+                chunk = Chunk(chunk.index, "", [], [], chunk.prompt_logprobs, FinishReason.LENGTH, usage=chunk.usage)
             self._generated += len(chunk.token_ids)
             if chunk.usage and chunk.index % self._samples == 0:
                 self._cached += chunk.usage.cached_tokens
@@ -129,10 +137,12 @@ class _Answer:
 
     async def _stream(self, chunks: AsyncIterator[Chunk]) -> None:
         async for chunk in chunks:
+            unsent = len(chunk.token_ids)
             for part in self._order.choices.events(chunk):
+                unsent -= len(part.token_ids)
                 event = self._envelope([await self._render(part)])
                 if self._options.include_usage:
-                    event["usage"] = self._usage() if self._options.continuous_usage_stats else None
+                    event["usage"] = self._usage(unsent) if self._options.continuous_usage_stats else None
                 await self._exchange.event(event)
         if self._options.include_usage:
             await self._exchange.event(self._head | {"choices": [], "usage": self._usage()})
@@ -165,11 +175,12 @@ class _Answer:
         outer, self._order.choices.outer = self._order.choices.outer, {}
         return self._head | {"choices": choices} | outer
 
-    def _usage(self) -> dict[str, Any]:
+    def _usage(self, unsent: int = 0) -> dict[str, Any]:
+        generated = self._generated - unsent
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
 

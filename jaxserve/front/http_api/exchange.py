@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.core import limits
-from jaxserve.core.errors import Error, InvalidArgument, QueueFull, brief
+from jaxserve.core.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, brief
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api.holdings import Holder, Holdings
 from jaxserve.front.tasks import first
@@ -112,7 +112,8 @@ class Exchange:
 
     async def fail(self, error: Error) -> None:
         status, kind = STATUSES[error.code]
-        content = {"error": {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}}
+        code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else error.code.lower()
+        content = {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
         if self._content_type == EVENTS:  # OpenAI's SDK takes a stream that just ends for a whole answer
             await self.event(content)
             await self.end_events()
