@@ -9,11 +9,13 @@ from huggingface_hub.errors import HfHubHTTPError
 from jaxserve.front.hub import SMALL_FILES, WEIGHTS
 
 
-def download_or_skip(model):
+def download_or_skip(model, weights=True):
     """Fills the cache with what a server reads. Skips the test on a 403 or a 404, and fails it on any other error."""
     try:
         folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES))
-        hf_hub_download(model, WEIGHTS, revision=folder.name)
+        if weights:
+            hf_hub_download(model, WEIGHTS, revision=folder.name)
+        return folder
     except Exception as error:
         if (status := _status(error)) in (403, 404):
             pytest.skip(f"the hub answers {status} for {model}")

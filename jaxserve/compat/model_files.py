@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 _CONFIGS = "config.json", "generation_config.json"
@@ -11,11 +12,15 @@ _TOKENIZER = (
 )
 
 
-def zip_tokenizer(tokenizer: Path, model: Path) -> bytes:
-    """Slow. Its bytes depend on the content of the two folders alone, so every replica gives the same digest."""
+def zip_tokenizer(tokenizer: Path, model: Path, changed: Mapping[str, str]) -> bytes:
+    """Slow. Its bytes depend on the files' content alone, so every replica gives the same digest.
+
+    `changed` has the text of each file that the server uses in place of the stored one.
+    """
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in *(tokenizer / name for name in _TOKENIZER), *(model / name for name in _CONFIGS):
-            if path.is_file():
-                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+            if path.name in changed or path.is_file():
+                content = changed.get(path.name) or path.read_bytes()
+                archive.writestr(zipfile.ZipInfo(path.name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

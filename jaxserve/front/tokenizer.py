@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.files import read_json_object
 from jaxserve.front.dialect import find_dialect
 from jaxserve.front.history import for_template
+from jaxserve.front.restrictions import Restrictions, find_restrictions
 
 PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
@@ -21,8 +23,13 @@ class Encoding(NamedTuple):
     add_special_tokens: bool | None = None  # by default for a text, and not for a chat, whose template writes them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    keep: int | None = None  # tokens, from the prompt's end
+    keep: int | None = None  # tokens, from the prompt's end unless `keep_start`
     room: int = 0  # tokens that are sure to be allowed, if that is more than the context
+    keep_start: bool = False
+
+    def kept(self, size: int) -> slice:
+        """Returns the part of a text, or of its tokens, that truncating it to this size leaves."""
+        return slice(size) if self.keep_start else slice(-size, None)
 
 
 USUAL = Encoding()
@@ -41,11 +48,10 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat_template: str | None) -> None:
         from jinja2 import TemplateSyntaxError
-        from transformers import AutoTokenizer
 
         self.folder = folder
         try:
-            self._templates = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._templates = _load(folder)
             self._backend = self._templates.backend_tokenizer
         except Exception as error:
             raise InvalidArgument(f"cannot load the tokenizer in {folder}: {brief(error)}") from None
@@ -59,8 +65,10 @@ class Tokenizer:
         # The first plain token, which stands before tokens that are decoded so that they keep their leading space.
         self.anchor = next((id for id in range(self.vocab_size) if self.decode([id], True).strip().isalpha()), None)
         self.piece = cache(self._piece)
+        self._restrictions = cache(self._find_restrictions)
         # `apply_chat_template` would take these for its own arguments, one of which is a template to run.
         self._reserved = {*inspect.signature(self._templates.apply_chat_template).parameters, "messages"}
+        self._stored_template = self._templates.chat_template
         if chat_template:
             self._templates.chat_template = chat_template
             try:
@@ -69,6 +77,8 @@ class Tokenizer:
                 raise InvalidArgument(f"--chat-template, line {error.lineno}: {brief(error.message)}") from None
             except Exception:  # it parses; whether it takes a given conversation is that request's affair
                 pass
+        elif not self._templates.chat_template:
+            self._templates.chat_template = _processor_template(folder)
         self.dialect = find_dialect(str(self._templates.chat_template or ""), self._templates.get_added_vocab())
 
     def as_json(self) -> str:
@@ -85,7 +95,7 @@ class Tokenizer:
         """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
         if encoding.keep:
-            text = self._tail(text, min(encoding.keep, most))
+            text = self._truncated(text, min(encoding.keep, most), encoding)
         elif len(text) > PIECE:
             counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
             if any(total > most for total in accumulate(counts)):
@@ -93,12 +103,12 @@ class Tokenizer:
         asked = encoding.add_special_tokens
         return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
 
-    def _tail(self, text: str, tokens: int) -> str:
-        """Enough of the end for so many tokens, and for the cut to be far ahead of them."""
+    def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
+        """Returns enough of the text for so many tokens, and for the cut to be far from them."""
         size = PIECE
-        while size < len(text) and len(self._ids(text[-size:], False)) < tokens + 256:
+        while size < len(text) and len(self._ids(text[encoding.kept(size)], False)) < tokens + 256:
             size *= 2
-        return text[-size:]
+        return text[encoding.kept(size)]
 
     def _ids(self, text: str, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch form lets other threads run.
@@ -112,8 +122,15 @@ class Tokenizer:
         return [self._backend.id_to_token(id) or "" for id in ids]
 
     def save(self, folder: Path) -> None:
-        """With the chat template in use."""
-        self._templates.save_pretrained(folder)
+        """With the chat template in use. Several named ones stay in the config, and so need no subfolder."""
+        self._templates.save_pretrained(folder, save_jinja_files=not isinstance(self._templates.chat_template, dict))
+
+    def changed_files(self) -> dict[str, str]:
+        """Returns the files that another program needs, in place of the folder's, to make the same tokens."""
+        files = {"tokenizer.json": self.as_json()} if _is_mended(self._backend) else {}
+        if self._templates.chat_template != self._stored_template:
+            files["chat_template.jinja"] = self._templates.chat_template
+        return files
 
     def describe(self) -> dict[str, Any]:
         special = {name: getattr(self._templates, name) for name in ("bos_token", "eos_token", "pad_token")}
@@ -134,8 +151,8 @@ class Tokenizer:
             raise InvalidArgument(
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
-        tools: Any
-        messages, tools = for_template(chat, self.dialect)
+        restrictions = self._restrictions(bool(chat.tools))
+        messages, tools = for_template(chat, self.dialect, restrictions, encoding.continue_final_message)
         try:
             text = self._templates.apply_chat_template(
                 messages,
@@ -151,6 +168,36 @@ class Tokenizer:
             if any(len(text := brief(entry["content"], 20)[:20]) > 3 and text in reason for entry in chat.messages):
                 reason = "its message quotes the conversation, and is withheld"
             raise InvalidArgument(f"the model's chat template refused the chat: {reason}") from None
+
+    def _find_restrictions(self, with_tools: bool) -> Restrictions:
+        def render(messages: Any, tools: Any) -> str:
+            return str(self._templates.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False))
+
+        return find_restrictions(render, str(self._templates.chat_template), self.dialect.knows_tools, with_tools)
+
+
+def _load(folder: Path) -> Any:
+    """Some of Mistral's tokenizers were published with another model's regex, which transformers mends if asked."""
+    from transformers import AutoTokenizer
+
+    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
+    if _is_mended(loaded.backend_tokenizer) and loaded.backend_tokenizer.token_to_id("Ġ") is None:
+        # transformers goes by the model's type and the vocabulary's size, and would break a SentencePiece vocabulary.
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=False)
+    return loaded
+
+
+def _is_mended(backend: Any) -> bool:
+    return bool(getattr(backend, "fix_mistral_regex", False))
+
+
+def _processor_template(folder: Path) -> str | None:
+    """A model that also takes images may have its template only in this file, which transformers' tokenizers skip."""
+    if not (path := folder / "chat_template.json").exists():
+        return None
+    if not isinstance(template := read_json_object(path).get("chat_template"), str):
+        raise InvalidArgument(f"{path} has no chat_template; mend it, or use --chat-template")
+    return template
 
 
 def _bytes_of(name: str) -> bytes:

@@ -92,7 +92,7 @@ def test_a_call_that_runs_out_of_tokens_ends_with_length(api, answer):
     extra = {"cache_salt": answer(WRITTEN[FAMILY]), "include_reasoning": False}
     (choice,) = api.chat.completions.create(**ASK, messages=HELLO, max_tokens=48, extra_body=extra).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"city": "Zü')
-    assert "reasoning" not in choice.message.to_dict()
+    assert choice.message.reasoning is None
 
 
 @pytest.mark.parametrize("family", WRITTEN)
@@ -153,7 +153,7 @@ def test_a_history_is_fitted_to_what_the_template_insists_on(folder, scripted_en
     results = [{"role": "tool", "tool_call_id": id, "content": f"of {id}"} for id in ("call_two", "call_one")]
     messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
     turns = re.findall(r'assistant|"call_\w+|of call_...', rendered(folder, "llama", messages))
-    assert turns == ["assistant", '"call_two', "of call_two", "assistant", '"call_one', "of call_one", "assistant"]
+    assert turns == ["assistant", '"call_one', "of call_one", "assistant", '"call_two', "of call_two", "assistant"]
     prompt = rendered(folder, "mistral", messages)
     assert len(set(re.findall(r"tool([0-9a-f]{9}):", prompt))) == 2 and '{"invalid_json": "{\\"a\\":"}' in prompt
 

@@ -154,11 +154,12 @@ class VllmEngine:
     @rpc
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:
         model = self._gate.started_engine.model
-        if model.tokenizer is None:
+        if (tokenizer := model.tokenizer) is None:
             raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
         async with self._zipping:
-            folders = model.tokenizer.folder, model.folder
-            self._zip = self._zip or await asyncio.to_thread(model_files.zip_tokenizer, *folders)
+            self._zip = self._zip or await asyncio.to_thread(
+                lambda: model_files.zip_tokenizer(tokenizer.folder, model.folder, tokenizer.changed_files())
+            )
         digest = hashlib.sha256()
         for start in range(0, len(self._zip), PIECE):
             digest.update(piece := self._zip[start : start + PIECE])
