@@ -156,7 +156,7 @@ class _StructuredOutputs(Struct):
     json_object: bool = False
 
 
-class _Constraints(Struct):
+class Constraints(Struct):
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] = {}
     # vLLM's older spellings of `structured_outputs`:
@@ -192,7 +192,7 @@ def parse[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T
 def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
     """Only spellings are changed here. `SamplingParams` does the checking."""
     values = defaults | {name: value for name in SAMPLING if (value := given.pop(name, None)) is not None}
-    for name, value in _constraints(take(given, _Constraints)):
+    for name, value in _constraints(take(given, Constraints)):
         if values.setdefault(name, value) is not value:
             raise InvalidArgument("the request constrains its output twice; keep one")
     if given.get("best_of") == values.get("n"):
@@ -216,7 +216,7 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
     return SamplingParams(**values)
 
 
-def _constraints(fields: _Constraints) -> list[tuple[str, Any]]:
+def _constraints(fields: Constraints) -> list[tuple[str, Any]]:
     """OpenAI's and vLLM's spellings, as fields of `SamplingParams`."""
     form = parse(fields.response_format or {"type": "text"}, _ResponseFormat, "response_format.")
     if form.type == "json_schema" and form.json_schema.get("schema") is None:

@@ -26,6 +26,7 @@ from jaxserve.front.visit import Visit
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
 INLINE_BYTES = 2**16
+TEXT_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
 
 class _Order(NamedTuple):
@@ -64,6 +65,22 @@ def _read_chat(given: dict[str, Any], request: bodies.Generate, tokenizer: Token
     return _Order([chat], encoding, params, ChatChoices(request, params, tokenizer, echo, bool(body.functions)))
 
 
+READERS: dict[str, _Reader] = {TEXT_URL: _read_completion, CHAT_URL: _read_chat}
+
+
+def _read_order(given: dict[str, Any], request: bodies.Generate, read: _Reader, tokenizer: Tokenizer | None) -> _Order:
+    order = read(given, request, tokenizer)
+    bodies.refuse_rest(given)
+    if (count := len(order.prompts) * (order.params.n or 1)) > limits.HTTP_CHOICES:
+        raise InvalidArgument(f"the prompts times n make {count} choices; the limit is {limits.HTTP_CHOICES}")
+    return order
+
+
+def check_body(url: str, given: dict[str, Any]) -> None:
+    """Raises what the route would, as far as that needs no model. It uses up `given`."""
+    _read_order(given, bodies.take(given, bodies.Generate), READERS[url], None)
+
+
 def complete_text(gate: Gate, exchange: Exchange) -> Awaitable[None]:
     return _complete(gate, exchange, _read_completion)
 
@@ -79,10 +96,7 @@ async def _complete(gate: Gate, exchange: Exchange, read: _Reader) -> None:
         request = bodies.take(given, bodies.Generate)
         exchange.request_id = visit.request_id = request.request_id or visit.request_id
         check_model(request, visit.engine.model)
-        order = read(given, request, visit.engine.model.tokenizer)
-        bodies.refuse_rest(given)
-        if (count := len(order.prompts) * (order.params.n or 1)) > limits.HTTP_CHOICES:
-            raise InvalidArgument(f"the prompts times n make {count} choices; the limit is {limits.HTTP_CHOICES}")
+        order = _read_order(given, request, read, visit.engine.model.tokenizer)
         await exchange.while_connected(_Answer(exchange, visit, request, order).send())
 
 

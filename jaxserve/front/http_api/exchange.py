@@ -40,6 +40,14 @@ class _TooLarge(InvalidArgument):
     pass
 
 
+def describe_error(error: Error) -> tuple[int, dict[str, Any]]:
+    """Returns the status and the body that tell a client of it."""
+    status, kind = STATUSES[error.code]
+    code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else error.code.lower()
+    content = {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    return 413 if isinstance(error, _TooLarge) else status, content
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, holdings: Holdings) -> None:
         self.request, self._send, self._holdings = Request(scope, receive), send, holdings
@@ -111,9 +119,7 @@ class Exchange:
         await self._write(b"data: [DONE]\n\n", last=True)
 
     async def fail(self, error: Error) -> None:
-        status, kind = STATUSES[error.code]
-        code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else error.code.lower()
-        content = {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+        status, content = describe_error(error)
         if self._content_type == EVENTS:  # OpenAI's SDK takes a stream that just ends for a whole answer
             await self.event(content)
             await self.end_events()
@@ -128,7 +134,7 @@ class Exchange:
         }.get(status, {})
         if isinstance(error, QueueFull):
             headers["retry-after"] = str(math.ceil(error.retry_seconds))
-        await self.reply(content, 413 if isinstance(error, _TooLarge) else status, headers)
+        await self.reply(content, status, headers)
 
     async def _start(self, status: int, content_type: str, headers: dict[str, str]) -> None:
         headers["content-type"] = self._content_type = content_type
