@@ -13,6 +13,9 @@ VOCAB = 259  # the special tokens and the bytes; odd, so that no split of it is 
 END = 2
 TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 PROMPT = [(37 * index + 11) % VOCAB for index in range(45)]
+OUTPUT = 20
+DYNAMIC_PROMPTS = 24, 40, 45  # lengths on both sides of the original context of the variant with dynamic rope
+DATA = Path(__file__).parent / "data"
 
 LLAMA = {
     "model_type": "llama",
@@ -50,6 +53,7 @@ VARIANTS = {
     "llama3_as_rope_type": (LLAMA | {"rope_scaling": LLAMA3 | {"rope_type": "llama3"}}, "both"),
     "llama3_as_type": (LLAMA | {"rope_scaling": LLAMA3 | {"type": "llama3"}}, "both"),
     "linear": (LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}}, "both"),
+    "dynamic": (LLAMA | {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 4.0}}, "both"),
     "theta_in_rope_parameters": (
         {key: value for key, value in LLAMA.items() if key != "rope_theta"}
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
@@ -136,7 +140,7 @@ def write_tokenizer(folder, tokenizer):
 
 
 def expected_logprobs(variant):
-    return json.loads((Path(__file__).parent / "data/tiny_logprobs.json").read_text())["logprobs"][variant]
+    return json.loads((DATA / "tiny_logprobs.json").read_text())["logprobs"][variant]
 
 
 def flags(options):

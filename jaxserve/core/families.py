@@ -1,16 +1,19 @@
 """The model families. Each is a way to read a transformers config, and a map of weight names."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
 from jaxserve.core import weight_names
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.model_spec import ModelSpec
-from jaxserve.core.schemes import published_scheme
+from jaxserve.core.schemes import published_quantization
 
 type Fields = dict[str, Any]  # of `ModelSpec`
+
+ORIGINAL = "original_max_position_embeddings"
 
 
 class Family(NamedTuple):
@@ -18,12 +21,16 @@ class Family(NamedTuple):
     names: weight_names.Names
 
 
-def _rope(values: Mapping[str, Any], partial: bool = False) -> Fields:
+def _rope(config: Any, values: Mapping[str, Any], partial: bool = False) -> Fields:
     _require(values, mscale=None, mscale_all_dim=None, llama_4_scaling_beta=None)
     _require({} if partial else values, partial_rotary_factor=1.0)
     if values["rope_type"] != "default" and values.get("factor") is None:
         raise InvalidArgument(f"config.json has a rope scaling, {values['rope_type']}, with no factor")
     given = {name: value for name, value in values.items() if value is not None}
+    if values["rope_type"] == "linear":
+        given.setdefault(ORIGINAL, config.max_position_embeddings)
+    elif values["rope_type"] == "dynamic":  # which in transformers ignores that key
+        given[ORIGINAL] = config.max_position_embeddings
     return given | {"theta": values["rope_theta"], "kind": values["rope_type"]}
 
 
@@ -41,8 +48,9 @@ def _common(config: Any) -> Fields:
 
 def _plain(config: Any, partial_rope: bool = False) -> Fields:
     size = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
-    own = {"mlp_size": size, "activation": config.hidden_act, "rope": _rope(config.rope_parameters, partial_rope)}
-    return _common(config) | own
+    config.standardize_rope_params()  # as transformers' model does, which brings in a top-level `ORIGINAL`
+    rope = _rope(config, config.rope_parameters, partial_rope)
+    return _common(config) | {"mlp_size": size, "activation": config.hidden_act, "rope": rope}
 
 
 def _llama(config: Any) -> Fields:
@@ -113,8 +121,8 @@ def _gemma3(config: Any) -> Fields:
         "attention_scale": config.query_pre_attn_scalar**-0.5,
         "layer_types": config.layer_types,
         "window": config.sliding_window,
-        "rope": _rope(config.rope_parameters["full_attention"]),
-        "window_rope": _rope(config.rope_parameters["sliding_attention"]),
+        "rope": _rope(config, config.rope_parameters["full_attention"]),
+        "window_rope": _rope(config, config.rope_parameters["sliding_attention"]),
     }
 
 
@@ -148,6 +156,7 @@ FAMILIES = {
     "gpt2": Family(_gpt2, weight_names.GPT2),
 }
 WRAPPERS = "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"  # multimodal models, whose `text_config` is served
+QUANTIZATION_KEYS = "quantization_config", "compression_config"  # early compressed-tensors wrote the second
 
 
 def check_model_type(model_type: object) -> None:
@@ -160,7 +169,10 @@ def describe_model(whole: Any) -> ModelSpec:
     """The spec for a transformers config. A value that the decoder cannot honour is refused by name."""
     config = whole.get_text_config()
     check_model_type(config.model_type)
-    quantization = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
+    _check_any_family(whole)
+    _check_any_family(config)
+    places = (getattr(part, key, None) for key in QUANTIZATION_KEYS for part in (whole, config))
+    quantization = published_quantization(next(filter(None, places), None))
     common = {
         "family": config.model_type,
         "vocab_size": config.vocab_size,
@@ -169,17 +181,33 @@ def describe_model(whole: Any) -> ModelSpec:
         "hidden_size": config.hidden_size,
         "heads": config.num_attention_heads,
         "tied_head": bool(config.tie_word_embeddings or whole.tie_word_embeddings),
-        "quantization": published_scheme(quantization),
+        "quantization": quantization.scheme,
+        "scaling": vars(quantization.scaling),
     }
     try:
-        fields = common | FAMILIES[config.model_type].describe(config)
-        if (rope := fields["rope"]) and rope["kind"] == "yarn":  # Qwen's users add it, and leave the length as it was
-            fields["context"] = max(fields["context"], int(rope["factor"] * rope["original_max_position_embeddings"]))
-        spec = msgspec.convert(fields, ModelSpec)
+        spec = msgspec.convert(common | FAMILIES[config.model_type].describe(config), ModelSpec)
     except (msgspec.ValidationError, ArithmeticError, TypeError) as error:
         raise InvalidArgument(f"config.json has a value that is not supported: {error}") from None
     _check(spec)
-    return spec
+    return replace(spec, context=_context(spec))
+
+
+def _context(spec: ModelSpec) -> int:
+    """Users add a rope scaling and leave the length as it was. Llama 3 and Gemma 3 publish the scaled length."""
+    rope = spec.rope
+    if not rope or rope.kind in ("default", "llama3") or (rope.kind, spec.family) == ("linear", "gemma3_text"):
+        return spec.context
+    return max(spec.context, int(rope.factor * rope.original_max_position_embeddings))
+
+
+def _check_any_family(config: Any) -> None:
+    """Refuses the keys that transformers follows in every model."""
+    _require(vars(config), is_causal=True, configuration_files=None, transformers_weights=None)
+    if getattr(config, "is_heterogeneous", False):
+        raise InvalidArgument("config.json sets per_layer_config, which is not supported")
+    for name in config.architectures or ():
+        if str(name).endswith(("Classification", "ForQuestionAnswering", "RewardModel")):
+            raise InvalidArgument(f"config.json has {brief(name, 80)} in its architectures, which writes no text")
 
 
 def _check(spec: ModelSpec) -> None:

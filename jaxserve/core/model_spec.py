@@ -10,6 +10,17 @@ Positive = Annotated[float, Meta(gt=0)]
 Scheme = Literal["none", "int8", "w8a8", "fp8"]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
+LARGEST_BLOCK = 128  # of the inputs that share a scale; a larger stored block has its scale repeated
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    """How a quantized checkpoint differs from one with a scale for each output of every layer's matrices."""
+
+    block: Size | None = None  # how many inputs share a scale, if not all do
+    static_activations: bool = False  # whether activations are rounded by stored scales, and not by each token's own
+    unquantized: tuple[tuple[int, str], ...] = ()  # the layer and module of each matrix that has no scales
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
@@ -17,7 +28,7 @@ class Rope:
 
     theta: Positive
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the share of a head that turns
-    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    kind: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
     low_freq_factor: float = 1.0
@@ -61,6 +72,7 @@ class LayerKind(NamedTuple):
     window: int | None
     rope: Rope | None
     sparse: bool
+    unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +106,13 @@ class ModelSpec:
     experts: Experts | None = None
     delta: Delta | None = None
     quantization: Scheme = "none"  # of the checkpoint
+    scaling: Scaling = Scaling()  # likewise
+
+    @property
+    def longest_sharing_prompt(self) -> int:
+        """Beyond this length, dynamic rope makes each of a prompt's keys depend on how long the whole prompt is."""
+        ropes = (rope for rope in (self.rope, self.window_rope) if rope and rope.kind == "dynamic")
+        return min((rope.original_max_position_embeddings for rope in ropes), default=self.context)
 
     @property
     def kinds(self) -> list[LayerKind]:
@@ -103,6 +122,7 @@ class ModelSpec:
                 window=self.window if name == "sliding_attention" else None,
                 rope=(self.window_rope if name == "sliding_attention" else None) or self.rope,
                 sparse=self.experts is not None and layer not in self.experts.dense_layers,
+                unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
             )
             for layer, name in enumerate(self.layer_types or ("full_attention",) * self.layers)
         ]

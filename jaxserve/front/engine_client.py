@@ -39,7 +39,7 @@ class EngineClient:
     def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None], servers: PrefillServers) -> None:
         self.model, self.ready, self._observe = model, ready, observe
         self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
-        self.handoffs = Handoffs(self.router, servers, ready.shapes)
+        self.handoffs = Handoffs(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
         self.slots = count * ready.shapes.slots
         self.updates = Updates(model, self.router, lambda: self.busy)
         self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=limits.UNREAD_TOKENS)

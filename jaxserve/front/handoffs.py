@@ -26,10 +26,11 @@ OUTCOMES = "done", "unneeded", "no_room", "refused", "failed"
 
 
 class Handoffs:
-    def __init__(self, router: Router, servers: PrefillServers, shapes: Shapes) -> None:
+    def __init__(self, router: Router, servers: PrefillServers, shapes: Shapes, longest: int) -> None:
+        """A prefill server gets all of a prompt but its last token, which gives the same KV up to `longest` tokens."""
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._router, self._servers, self._affinity = router, servers, Affinity[Server](shapes)
-        self._shortest = shapes.knee
+        self._shortest, self._longest = shapes.knee, longest
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its first event
 
     @property
@@ -41,7 +42,7 @@ class Handoffs:
             self._end(command.id)
         elif self._servers:
             # Prompt logprobs need logits, which are not sent.
-            if len(command.prompt) > self._shortest and command.sampling.prompt_logprobs is None:
+            if self._shortest < len(command.prompt) <= self._longest and command.sampling.prompt_logprobs is None:
                 self._tasks[command.id] = asyncio.create_task(self._take_over(command))
                 return
             self.outcomes["unneeded"] += 1

@@ -112,6 +112,8 @@ class Intake:
             raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
+        if len(ids) > self._model.start.spec.longest_sharing_prompt:
+            salt = f"{salt}\0{len(ids)}"
         spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
         return Job(spec, params, form, self._trials.begin(grammar) if grammar else None)
 

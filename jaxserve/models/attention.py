@@ -46,7 +46,7 @@ class Attention(nnx.Module):
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if self.rope:
-            by = turns(tokens.positions, self.rope, spec.head_dim)
+            by = turns(tokens.positions, tokens.prompt_sizes, self.rope, spec.head_dim)
             if self.blueprint.on_cpu:  # which would compute them again for each head
                 by = lax.optimization_barrier(by)
             queries, keys = rotate(queries, by), rotate(keys, by)

@@ -34,6 +34,7 @@ class Tokens(NamedTuple):
     advance: Array  # [rows] how many of a row's tokens are certain
     drafts: Array  # [rows] how many after those are guesses; the rest pad a static batch
     positions: Array  # [tokens]
+    prompt_sizes: Array  # [tokens] the length of the prompt of each one's request
 
     def locate(self) -> tuple[Array, Array, Array]:
         """For each token: its row, its index there, and whether it is no padding."""

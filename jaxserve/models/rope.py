@@ -16,7 +16,7 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     lanes = int(head_dim * rope.partial_rotary_factor)
     base = rope.theta ** (-np.arange(0, lanes, 2) / lanes)
     match rope.kind:
-        case "default":
+        case "default" | "dynamic":
             kept = np.ones_like(base)
         case "linear":
             kept = np.zeros_like(base)
@@ -32,10 +32,22 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     return (base * (kept + (1 - kept) / rope.factor)).astype(np.float32)
 
 
-def turns(positions: Array, rope: Rope, head_dim: int) -> Turns:
+def turns(positions: Array, prompt_sizes: Array, rope: Rope, head_dim: int) -> Turns:
+    """`prompt_sizes` is the length of each token's prompt."""
     angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, head_dim)
+    if rope.kind == "dynamic":
+        angles *= _slowing(jnp.maximum(prompt_sizes, positions + 1), rope, angles.shape[-1])
     gain = (rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))) if rope.kind == "yarn" else 1
     return gain * jnp.cos(angles), gain * jnp.sin(angles)
+
+
+def _slowing(lengths: Array, rope: Rope, pairs: int) -> Array:
+    """Returns `[tokens, 1, pairs]`. Dynamic NTK scaling raises theta once a sequence is past the original length.
+
+    As in transformers, a prompt's tokens all take the prompt's length, and each later one the length that it ends.
+    """
+    excess = jnp.maximum(lengths / rope.original_max_position_embeddings - 1, 0)
+    return (1 + rope.factor * excess)[:, None, None] ** -np.linspace(0, 1, pairs, dtype=np.float32)
 
 
 def rotate(x: Array, by: Turns) -> Array:

@@ -26,11 +26,12 @@ def run_layers(
 ) -> tuple[list[Cache], Array]:
     blueprint, most, caches = layers[0].blueprint, min(tokens, len(tables[0])), list(caches)
     spare = -tokens % blueprint.stripes if blueprint.token_axis(tokens) == "chunk" else 0  # for equal shares
-    x, positions = jnp.pad(hidden[:tokens], ((0, spare), (0, 0))), jnp.pad(step.token_position[:tokens], (0, spare))
+    x = jnp.pad(hidden[:tokens], ((0, spare), (0, 0)))
+    by_token = [jnp.pad(values[:tokens], (0, spare)) for values in (step.token_position, step.token_prompt_size)]
     update = Update(jnp.zeros_like(x)[None])
     for layer, (cache, table) in zip(layers, places, strict=True):
         rows = Rows(step.size[:most], step.start[:most], step.slot[:most], tables[table])
-        where = Tokens(rows, step.advance[:most], step.drafts[:most], positions)
+        where = Tokens(rows, step.advance[:most], step.drafts[:most], *by_token)
         x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], where)
     return caches, hidden.at[:tokens].set(blueprint.spread(add(x, update))[:tokens])
 

@@ -28,9 +28,10 @@ class Settings(NamedTuple):
     presence_penalty: Any
     frequency_penalty: Any
     stops_from: Any  # the first position at which a stop token may stand
+    prompt_size: Any
 
 
-_TYPES = "IIfiffiiifffi"  # of the fields of `Settings`, in the letters that `struct` and NumPy share
+_TYPES = "IIfiffiiifffii"  # of the fields of `Settings`, in the letters that `struct` and NumPy share
 
 
 class Slots(NamedTuple):
@@ -86,5 +87,6 @@ def encode_settings(spec: RequestSpec, vocab_size: int) -> np.ndarray:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         stops_from=len(spec.prompt) + sampling.min_tokens,
+        prompt_size=len(spec.prompt),
     )
     return np.frombuffer(struct.pack(_TYPES, *settings), np.int32)

@@ -34,6 +34,7 @@ class Placed(NamedTuple):
     samples: Array
     token_slot: Array  # of a token
     token_position: Array
+    token_prompt_size: Array
 
 
 class Sampled(NamedTuple):
@@ -76,7 +77,8 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
         return jnp.zeros((budget, *array.shape[1:]), array.dtype).at[:tokens].set(array)
 
     by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
-    return slots, Placed(*by_row, padded(slot), padded(position)), padded(hidden)
+    by_token = slot, position, slots.settings_of(slot).prompt_size
+    return slots, Placed(*by_row, *map(padded, by_token)), padded(hidden)
 
 
 def sample(

@@ -28,7 +28,7 @@ def compressed(form="int-quantized", **changes):
     [
         (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use one of gemma3, gpt2, llama"),
         (tiny.LLAMA | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
-        (tiny.LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        (tiny.LLAMA | {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
         (tiny.LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
         (family("gemma3", final_logit_softcapping=30.0), "final_logit_softcapping"),
         (family("gemma3", use_bidirectional_attention=True), "use_bidirectional_attention"),

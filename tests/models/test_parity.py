@@ -37,6 +37,33 @@ def test_tensor_parallelism_changes_nothing_even_with_fewer_kv_heads_than_device
 
 
 @pytest.mark.slow
+def test_dynamic_rope_generates_as_transformers_does_whatever_is_in_the_prefix_cache(tmp_path):
+    llm = LLM(tiny.write_variant(tmp_path, "dynamic"), **tiny.OPTIONS)
+    params = SamplingParams(max_tokens=tiny.OUTPUT, temperature=0, logprobs=0, ignore_eos=True)
+    for size, cached in *((size, 0) for size in tiny.DYNAMIC_PROMPTS), (24, 16), (45, 32):
+        (output,) = llm.generate([tiny.PROMPT[:size]], params)
+        expected = tiny.expected_logprobs(f"dynamic_after_{size}")
+        np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=2e-3)
+        assert output.usage.cached_tokens == cached
+
+
+@pytest.mark.parametrize(
+    ("family", "scaling", "context"),
+    [
+        ("llama", {"rope_type": "linear", "factor": 4.0}, 2048),
+        ("llama", {"rope_type": "dynamic", "factor": 4.0}, 2048),
+        ("llama", {"rope_type": "yarn", "factor": 4.0}, 2048),
+        ("llama", {"rope_type": "linear", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
+        ("llama", tiny.LLAMA3 | {"rope_type": "llama3"}, 512),
+        ("gemma3_text", {"rope_type": "linear", "factor": 4.0}, 512),
+    ],
+)
+def test_a_rope_scaling_lengthens_the_context_unless_the_config_has_the_scaled_one(family, scaling, context):
+    config = tiny.LLAMA | {"model_type": family, "max_position_embeddings": 512, "rope_scaling": scaling}
+    assert tiny.spec_of(config).context == context
+
+
+@pytest.mark.slow
 def test_bfloat16_stays_close(tiny_llama):
     assert_matches(tiny_llama, "untied", tolerance=0.3, dtype="bfloat16")
 
@@ -83,6 +110,8 @@ def test_dummy_weights_follow_the_seed_and_the_prompt(tmp_path):
 @pytest.mark.parametrize("position", [257, 4095])
 def test_rope_angles_are_float32_in_a_bfloat16_model(position):
     angles = position * 100000.0 ** (-np.arange(32) / 32)
-    rotated = rotate(jnp.ones((1, 1, 64), jnp.bfloat16), turns(jnp.array([position]), Rope(theta=100000.0), 64))
+    rotated = rotate(
+        jnp.ones((1, 1, 64), jnp.bfloat16), turns(jnp.array([position]), jnp.ones(1), Rope(theta=100000.0), 64)
+    )
     expected = np.concatenate([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])
     np.testing.assert_allclose(np.asarray(rotated, np.float32)[0, 0], expected, atol=2**-7)

@@ -71,7 +71,7 @@ def test_every_sampling_value_arrives():
     slots = bound([Bind(3, RequestSpec(0, [1, 2], 9, sampling), (1, 2))], SHAPES, VOCAB)
     found = {name: value.item() for name, value in slots.settings_of(np.array([3]))._asdict().items()}
     derived = {"seed_high": 2**32 - 1, "seed_low": 2**31 - 1, "stops_from": 7, "constrained": 1, "adjusted": 1}
-    assert found == values | derived
+    assert found == values | derived | {"prompt_size": 2}
 
 
 @pytest.mark.parametrize(
