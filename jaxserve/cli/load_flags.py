@@ -106,7 +106,7 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     add("--chip", "", f"(default: {DEFAULT_CHIP})", type=str.lower, choices=CHIPS)
     add("--tflops", "N", "peak TFLOP/s in 16 bits", type=figure)
     add("--bandwidth-tb", "N", "of memory, in TB/s", type=figure)
-    add("--memory-gb", "N", "for the weights and the pool, all of it unless --memory-fraction is given", type=figure)
+    add("--memory-gb", "N", "that the engine may use, all of it unless --memory-fraction is given", type=figure)
     add("--host-link-gb", "N", "to and from the swap space, in GB/s", type=figure)
     add("--handoff-gb", "N", "between servers, in GB/s (default: 1)", type=figure, default=1)
     add("--weights-gb", "N", "the size of a dense model's weights", type=figure)

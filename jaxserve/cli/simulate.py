@@ -11,18 +11,20 @@ from jaxserve.cli.parser import given_model_options
 from jaxserve.core.defaults import idle_options
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import read_json_object, user_path
+from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options, flag
 from jaxserve.core.params import Prompt, check_prompt
+from jaxserve.core.records import located
 from jaxserve.core.settings import load_options, with_values
 from jaxserve.front.hub import Repository
-from jaxserve.front.model import any_config, open_tokenizer
+from jaxserve.front.model import any_config, open_tokenizer, read_spec
 from jaxserve.front.tokenizer import Tokenizer
 from jaxserve.load.run import Subject, unique_labels
 from jaxserve.load.workload import make_workload
 from jaxserve.sim.calibration import read_calibration
 from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
 from jaxserve.sim.fleet import Modelled
-from jaxserve.sim.machine import as_measured, on_chip
+from jaxserve.sim.machine import as_measured, as_served, on_chip
 from jaxserve.sim.model_size import ModelSize, number_bytes, size_from_config, size_from_figures
 from jaxserve.sim.policies import USUAL, parse_policy
 from jaxserve.sim.simulation import simulate
@@ -76,19 +78,40 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
         raise InvalidArgument("give either MODEL, or both --weights-gb and --kv-mib")
 
     @cache
-    def size(model: str, width: int) -> ModelSize:
+    def spec(model: str) -> ModelSpec | None:
+        """Returns what `plan` reads, or None for a model that jaxserve cannot serve."""
+        if arguments.weights_gb and model == options.model:
+            return None
+        try:
+            return read_spec(model, options)
+        except InvalidArgument as error:
+            estimate(model, number_bytes(options))  # which raises too if the config is absent or makes no sense
+            logger.warning("The size of %s is only an estimate, since jaxserve cannot serve it: %s", model, error)
+            return None
+
+    @cache
+    def estimate(model: str, width: int) -> ModelSize:
         if arguments.weights_gb and model == options.model:
             return size_from_figures(arguments.weights_gb * 1e9, arguments.kv_mib * 2**20, CONTEXT, width)
         file = user_path(model) if user_path(model).is_file() else _repository(model, options).folder / "config.json"
         return size_from_config(any_config(read_json_object(file), model), width)
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:
-        held = [size(model, number_bytes(own)).stored_as(own) for model in (own.model, own.draft_model) if model]
-        return on_chip(label, own, chip, *held, reserved=reserved)
+        models = [model for model in (own.model, own.draft_model) if model]
+        if spec(own.model) is None:
+            held = [estimate(model, number_bytes(own)).stored_as(own) for model in models]
+            return on_chip(label, own, chip, *held, reserved=reserved)
+
+        from jaxserve.planning.fit import fit_on_chips, stay_off_accelerators  # JAX is slow to import
+
+        stay_off_accelerators()
+        with located(label):
+            fitted = fit_on_chips([spec(model) or read_spec(model, own) for model in models], own, chip)
+        return as_served(label, fitted.options, chip, fitted.shapes, fitted.sizes, reserved=reserved)
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
     devices = f"{options.devices} devices of " if options.devices > 1 else ""
-    peaks = f"{chip.tflops:g} TFLOP/s, {chip.bandwidth_tb:g} TB/s and {chip.memory_gb:g} GB"
+    peaks = f"{chip.tflops:g} TFLOP/s, {chip.bandwidth_tb:g} TB/s and {chip.memory_gb:.4g} GB"
     return f"Modelled by roofline: {model} on {devices}{'a chip' if figures else name} with {peaks}", options, build
 
 

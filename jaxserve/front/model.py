@@ -86,14 +86,13 @@ def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_
     return Draft(spec, _weights(repository, options))
 
 
-def read_shape(name: str, options: Options) -> tuple[ModelSpec, dict[str, Any]]:
-    """From a model or from its config.json alone. Also returns that, as `any_config` gives it."""
+def read_spec(name: str, options: Options) -> ModelSpec:
+    """Describes a model as the server would, from its id, its folder or its config.json alone."""
     if (file := user_path(name)).is_file():
         check_model_type((stored := read_json_object(file)).get("model_type"))
-        return describe_model(_complete(stored, name)), any_config(read_json_object(file), name)
+        return describe_model(_complete(stored, name))
     repository = Repository(name, options.revision if name == options.model else None, options.download_dir)
-    spec = _describe(read_config(repository), repository)
-    return spec, any_config(read_json_object(repository.folder / "config.json"), name)
+    return _describe(read_config(repository), repository)
 
 
 def _describe(config: Any, repository: Repository) -> ModelSpec:

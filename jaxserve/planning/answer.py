@@ -1,7 +1,7 @@
 """Whether a model fits a slice or a host's GPUs, and what to do either way."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ from jaxserve.core.files import user_path
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import SERVE_ONLY, Options, flag
 from jaxserve.core.splits import Split, check_split
-from jaxserve.planning import compiler, devices
+from jaxserve.planning import compiler, devices, remedies
 from jaxserve.planning.figures import figures, table
-from jaxserve.planning.fit import fit, smallest_fit
+from jaxserve.planning.fit import fit
 from jaxserve.planning.slices import Slice
 from jaxserve.runtime.sizing import wanted_context
 
@@ -22,9 +22,7 @@ class Answer(NamedTuple):
     facts: dict[str, Any]
 
 
-def answer(
-    specs: Sequence[ModelSpec], config: Mapping[str, Any], options: Options, target: Slice, *, compiling: bool
-) -> Answer:
+def answer(specs: Sequence[ModelSpec], options: Options, target: Slice, *, compiling: bool) -> Answer:
     """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
     check_split(specs[0], options)
     wanted_context(options, specs[0])
@@ -37,23 +35,37 @@ def answer(
     try:
         fitted = fit(specs, options, target)
     except InvalidArgument as error:
-        unit = "slice" if target.platform == "tpu" else "host"
-        if (smallest := smallest_fit(specs, options, target.generation)) is None:
-            advice = f"No {target.generation} {unit} would; try --quantization int8, or another generation."
-            return refusal(str(error), advice, smallest_slice=None)
-        other, split = smallest
-        advice = f"The smallest {unit} that would is {other.name}, with {split}."
-        return refusal(str(error), advice, smallest_slice=other.name)
+        reason = str(error).partition("; ")[0]  # what follows are the server's own guesses at a remedy
+        advice, found = _advise(specs, options, target)
+        return refusal(reason, advice, **found)
 
     compiled = compiler.compile_step(fitted, devices.described_devices(target)) if compiling else None
-    facts |= figures(fitted, target, config, compiled)
+    facts |= figures(fitted, target, compiled)
     if compiled and (lacking := fitted.weights + fitted.caches + compiled.temporary - target.device_bytes) > 0:
         reason = f"the compiled step lacks {lacking / 2**30:.2f} GiB beside the pool"
-        return refusal(reason, "Lower --memory-fraction or --max-num-batched-tokens.")
+        if pages := remedies.smaller_pool(fitted, target, lacking):
+            return refusal(reason, f"It would with --num-pages {pages}.", remedies=[{"num_pages": pages}])
+        return refusal(reason, "No pool that holds the context would leave it room.", remedies=[])
     command = serve_command(options, fitted.split, target)
     where = f"on each of its {target.hosts} hosts" if target.hosts > 1 else "there"
     text = f"{options.model} fits {target.name}.\n{table(facts, target)}\n\nRun {where}:\n{command}"
     return Answer(text, facts | {"fits": True, "command": command})
+
+
+def _advise(specs: Sequence[ModelSpec], options: Options, target: Slice) -> tuple[str, dict[str, Any]]:
+    """Returns the advice, and the facts in it."""
+    changes, sentences = remedies.working_changes(specs, options, target), []
+    if changes:
+        sentences.append(f"It would {', or '.join(map(remedies.spell, changes))}.")
+    unit = "slice" if target.platform == "tpu" else "host"
+    replicas = " --data-parallel-size 1" * (options.data_parallel_size > 1)
+    if smallest := remedies.smallest_fit(specs, options, target.generation):
+        sentences.append(f"The smallest {unit} that would is {smallest[0].name}, with {smallest[1]}{replicas}.")
+    else:
+        sentences.append(f"With these options no {target.generation} {unit} would.")
+        for other, split in remedies.smallest_elsewhere(specs, options, target):
+            sentences.append(f"{other.name} would, with {split}{replicas}.")
+    return " ".join(sentences), {"remedies": changes, "smallest_slice": smallest and smallest[0].name}
 
 
 def serve_command(options: Options, split: Split, target: Slice) -> str:

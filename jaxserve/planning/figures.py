@@ -1,7 +1,5 @@
 """What `plan` says of a model that fits."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from jaxserve.load.table import align
@@ -9,20 +7,15 @@ from jaxserve.planning.compiler import Compiled
 from jaxserve.planning.fit import USEFUL_CONTEXT, Fit
 from jaxserve.planning.slices import Slice
 from jaxserve.sim.chips import CHIPS
-from jaxserve.sim.model_size import number_bytes, size_from_config
 from jaxserve.sim.roofline import Roofline
 
 
-def figures(fit: Fit, target: Slice, config: Mapping[str, Any], compiled: Compiled | None) -> dict[str, Any]:
+def figures(fit: Fit, target: Slice, compiled: Compiled | None) -> dict[str, Any]:
     """Of one engine. Sizes are in bytes on each device."""
     shapes, chip = fit.shapes, CHIPS[target.generation]
     length = fit.options.max_model_len or min(shapes.context, USEFUL_CONTEXT)
     batch = min(sequences := shapes.pages // shapes.most_pages(length), shapes.rows)
-    options = fit.options
-    if options.quantization == "auto":
-        options = replace(options, quantization=fit.specs[0].quantization)
-    size = size_from_config(config, number_bytes(options)).stored_as(options)
-    seconds = Roofline(chip.for_engine(options), size, shapes.page_size, stripes=fit.split.context).seconds
+    seconds = Roofline(chip.for_engine(fit.options), fit.sizes[0], shapes.page_size, stripes=fit.split.context).seconds
     chunks = [(start, min(shapes.budget, length - start)) for start in range(0, length, shapes.budget)]
     return {
         "tensor_parallel_size": fit.split.tensor,

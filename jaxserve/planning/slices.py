@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.sim.chips import CHIPS
 
 # By chips. The compiler describes no slice of one chip, so that takes one chip of the smallest.
 _FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -10,8 +11,6 @@ _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4
 TPUS = "v5e", "v5p", "v6e", "tpu7x"
 GPUS = {"h100": "NVIDIA H100 80GB HBM3", "h200": "NVIDIA H200"}  # with the name that each gives itself
 GPUS_A_HOST = 8
-# The memory of a device that JAX may use. On a GPU that is 95%, which the server asks for.
-USABLE_GIB = {"v5e": 15.75, "v5p": 95, "v6e": 31.25, "tpu7x": 94, "h100": 75.1, "h200": 132.7}
 
 
 class Slice(NamedTuple):
@@ -28,7 +27,7 @@ class Slice(NamedTuple):
 
     @property
     def device_bytes(self) -> int:
-        return int(USABLE_GIB[self.generation] * 2**30)
+        return CHIPS[self.generation].device_bytes
 
 
 def slices_of(generation: str) -> list[Slice]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import psutil
 
 from jaxserve.core.defaults import make_shapes, swap_bytes
@@ -83,10 +84,10 @@ def choose_shapes(
     needed += wanted.slots * bytes_per_device(state)
     spare = memory.free - needed
     if spare < page_bytes:
-        size = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
+        remedies = _remedies(options, blueprint, weight_bytes, needed, memory.free)
         raise InvalidArgument(
-            f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use more "
-            f"devices, bfloat16, or a lower {size} or --max-num-seqs"
+            f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use "
+            f"{', or '.join(remedies)}"
         )
 
     pages = options.num_pages
@@ -116,6 +117,19 @@ def choose_shapes(
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
     return shapes
+
+
+def _remedies(options: Options, blueprint: Blueprint, weight_bytes: int, needed: int, free: int) -> list[str]:
+    """Returns the ways to make room that could save enough. `plan` sizes each one exactly."""
+    width, lacking = np.dtype(blueprint.dtype).itemsize, needed - free
+    unquantized = weight_bytes if blueprint.quantization == "none" else 0
+    step = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
+    savings = {
+        "--dtype bfloat16": unquantized * (1 - 2 / width),
+        "--quantization int8": unquantized * (1 - 1 / width),
+        f"a lower {step} or --max-num-seqs": needed - weight_bytes,
+    }
+    return ["more devices", *(remedy for remedy, saved in savings.items() if saved > max(lacking, 0))]
 
 
 def _share(options: Options, memory: FreeMemory, spare: int) -> float:

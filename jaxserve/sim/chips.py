@@ -9,9 +9,13 @@ class Chip(NamedTuple):
     platform: str  # whose defaults the engine takes
     tflops: float  # dense, in bfloat16
     bandwidth_tb: float  # a second
-    memory_gb: float
+    memory_gb: float  # that JAX may use; on a GPU that is the 95% which the server asks for
     host_link_gb: float  # a second; an assumption, from the generation of PCIe
     devices: int = 1  # that JAX sees in one chip
+
+    @property
+    def device_bytes(self) -> int:
+        return round(self.memory_gb * 1e9 / self.devices)
 
     def times(self, chips: float) -> "Chip":
         """As if tensor parallelism cost nothing."""
@@ -24,13 +28,14 @@ class Chip(NamedTuple):
         return chip._replace(tflops=chip.tflops / 2) if options.dtype == "float32" else chip
 
 
+_GIB = 2**30 / 1e9
 CHIPS = {
-    "v5e": Chip("tpu", 197, 0.82, 17.2, 16),
-    "v5p": Chip("tpu", 459, 2.46, 103, 16),
-    "v6e": Chip("tpu", 920, 1.64, 34.4, 32),
-    "tpu7x": Chip("tpu", 2310, 7.4, 206, 32, devices=2),
-    "h100": Chip("gpu", 989, 3.35, 80, 64),
-    "h200": Chip("gpu", 989, 4.8, 141, 64),
+    "v5e": Chip("tpu", 197, 0.82, 15.75 * _GIB, 16),
+    "v5p": Chip("tpu", 459, 2.46, 95 * _GIB, 16),
+    "v6e": Chip("tpu", 920, 1.64, 31.25 * _GIB, 32),
+    "tpu7x": Chip("tpu", 2310, 7.4, 188 * _GIB, 32, devices=2),
+    "h100": Chip("gpu", 989, 3.35, 75.1 * _GIB, 64),
+    "h200": Chip("gpu", 989, 4.8, 132.7 * _GIB, 64),
 }
 DEFAULT_CHIP = "v6e"
 _KINDS = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}

@@ -1,11 +1,13 @@
 """A model on a chip, and the engine that some options make of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxserve.core.defaults import KNEES, make_shapes, with_defaults
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.options import Options
+from jaxserve.core.shapes import Shapes
 from jaxserve.sim.calibration import Calibration
 from jaxserve.sim.chips import Chip
 from jaxserve.sim.fleet import Modelled
@@ -16,9 +18,24 @@ MOST_PAGES = 2**22  # the scheduler keeps a few numbers for each
 MOST_SLOTS = 2**16
 
 
+def as_served(
+    label: str, options: Options, chip: Chip, shapes: Shapes, sizes: Sequence[ModelSize], *, reserved: bool
+) -> Modelled:
+    """Returns an engine with the `shapes` that the server would choose. `options` has every default."""
+    kv_bytes = sum(size.kv_bytes for size in sizes)
+    pool = _Pool(shapes.context, shapes.pages // len(shapes.windows), kv_bytes, chip.platform, shapes.draft_cost)
+    options = replace(options, max_num_seqs=shapes.slots)
+    engine = pool.engine(label, options, reserved, partial(_roofline, chip.for_engine(options), options, sizes))
+    if reserved:
+        return engine
+    page_bytes = shapes.page_size * sum(size.kv_bytes * size.page_share for size in sizes)
+    return replace(engine, shapes=replace(shapes, pages=min(shapes.pages, MOST_PAGES)), page_bytes=page_bytes)
+
+
 def on_chip(
     label: str, options: Options, chip: Chip, size: ModelSize, draft: ModelSize | None = None, *, reserved: bool
 ) -> Modelled:
+    """Returns an engine for a model that is known only by its figures. Its pool has all that the weights leave."""
     options = with_defaults(options, chip.platform)
     assert options.page_size and options.memory_fraction
     chip, stripes = chip.for_engine(options), options.context_parallel_size or 1
@@ -35,11 +52,13 @@ def on_chip(
     pool = _Pool(
         size.context, options.num_pages or pages, kv_bytes, chip.platform, weight_bytes / size.weight_bytes - 1
     )
+    return pool.engine(label, options, reserved, partial(_roofline, chip, options, held))
 
-    def cost(page_size: int) -> Roofline:
-        return Roofline(chip, size, page_size, draft and Roofline(chip, draft, page_size, stripes=stripes), stripes)
 
-    return pool.engine(label, options, reserved, cost)
+def _roofline(chip: Chip, options: Options, sizes: Sequence[ModelSize], page_size: int) -> Roofline:
+    stripes = options.context_parallel_size or 1
+    draft = Roofline(chip, sizes[1], page_size, stripes=stripes) if sizes[1:] else None
+    return Roofline(chip, sizes[0], page_size, draft, stripes)
 
 
 def as_measured(label: str, options: Options, calibration: Calibration, *, reserved: bool) -> Modelled:

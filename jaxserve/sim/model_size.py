@@ -1,4 +1,7 @@
-"""What a model costs to hold and to run, from its config. It need not be one that jaxserve can serve."""
+"""What a model costs to hold and to run, and estimates of that for a model that jaxserve cannot serve.
+
+For any other, `planning/costs.py` counts the real decoder.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -22,6 +25,14 @@ class ModelSize(NamedTuple):
     row_flops: float = 0  # for logits
     expert_bytes: float = 0
     expert_share: float = 0  # of those, that one token uses
+    window: int = 0
+    window_share: float = 0  # of the attention layers, which see only the window
+    state_bytes: float = 0  # of a request's recurrent layers
+    page_share: float = 1  # of a token's KV, that is in one page
+
+    def seen(self, positions: float, in_windows: float) -> float:
+        """Returns the mean over the layers of the positions they attend to, if windows leave at most `in_windows`."""
+        return positions - self.window_share * max(positions - in_windows, 0)
 
     def bytes_read(self, tokens: int) -> float:
         """Of weights. Tokens are taken to choose their experts independently."""
@@ -50,7 +61,7 @@ def size_from_figures(weight_bytes: float, kv_bytes: float, context: int, width:
 
 
 def size_from_config(config: Mapping[str, Any], width: int) -> ModelSize:
-    """`width` is the bytes of a number. Norms and biases are too small to count."""
+    """Estimates from the keys that most families share. `width` is the bytes of a number."""
 
     def number(*names: str, default: float | None = None) -> int:
         value = next((config[name] for name in names if config.get(name)), default)

@@ -40,9 +40,10 @@ class Roofline:
         size = self.size
         computed = work.token_bucket / (self.stripes if work.prompt_context else 1)
         flops = computed * size.token_flops + work.row_bucket * size.row_flops
-        flops += work.pairs * size.pair_flops / self.stripes
-        traffic = size.bytes_read(work.tokens) + work.context * size.kv_bytes / self.stripes
-        page = self.page_size * size.kv_bytes / (self.stripes * self.chip.host_link_gb * 1e9)
+        flops += size.seen(work.pairs, work.tokens * size.window) * size.pair_flops / self.stripes
+        cached = size.seen(work.context, work.rows * size.window + work.tokens) * size.kv_bytes / self.stripes
+        traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
+        page = self.page_size * size.kv_bytes * size.page_share / (self.stripes * self.chip.host_link_gb * 1e9)
         own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
         if not (self.draft and work.drafting):
             return own
@@ -58,6 +59,7 @@ class Roofline:
         return self._first_bound(0)
 
     def compute_batch_with_kv(self, context: float) -> int | str:
+        context = self.size.seen(context, self.size.window)
         return batch if (batch := self._first_bound(context / self.stripes)) < NEVER else "never"
 
     def _first_bound(self, context: float) -> int:

@@ -67,7 +67,7 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
 def capacity(subject: Modelled, workload: Workload) -> dict[str, Any]:
     """The limits on the batch. Memory is counted for requests at their full length, sharing nothing."""
     shapes = subject.shapes
-    pages = fmean(shapes.pages_for(item.input_len + item.output_len) for item in workload.items)
+    pages = fmean(shapes.most_pages(item.input_len + item.output_len) for item in workload.items)
     context = fmean(item.input_len + item.output_len / 2 for item in workload.items)
     batches = {"memory": int(shapes.pages / pages), "compute": subject.cost.compute_batch}
     binds = min(batches, key=batches.__getitem__)

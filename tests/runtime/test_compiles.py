@@ -15,10 +15,10 @@ from jaxserve.core.splits import Split
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
-from jaxserve.planning.slices import USABLE_GIB
 from jaxserve.runtime.blocks import cut_blocks
 from jaxserve.runtime.programs import Key, Programs
 from jaxserve.runtime.sizing import FreeMemory, bytes_per_device, choose_shapes
+from jaxserve.sim.chips import CHIPS
 from pallas_kernels.matmul import STORED
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
@@ -27,7 +27,7 @@ from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
 
 pytestmark = pytest.mark.slow
 
-GIB_A_DEVICE = USABLE_GIB | {"h100": 75, "cpu": 64}
+GIB_A_DEVICE = {name: chip.device_bytes / 2**30 for name, chip in CHIPS.items()} | {"h100": 75, "cpu": 64}
 
 
 def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options):

@@ -18,9 +18,10 @@ from jaxserve.core.splits import Split
 from jaxserve.planning import compiler, devices
 from jaxserve.planning.answer import answer, serve_command
 from jaxserve.planning.slices import find_gpus, find_slice
-from scripts.bench.configs import LLAMA_8B, LLAMA_70B
+from scripts.bench.configs import LLAMA_8B, LLAMA_70B, PUBLISHED, write_config
 from tests import tiny
 from tests.gpu import gpu_devices
+from tests.sim.helpers import command
 from tests.tpu import tpu_devices
 
 
@@ -40,7 +41,7 @@ def plan(folder, *arguments, config=LLAMA_70B):
 
 
 def planned(config, name, compiling=False, **options):
-    return answer([tiny.spec_of(config)], config, Options(**options), find_slice(name), compiling=compiling)
+    return answer([tiny.spec_of(config)], Options(**options), find_slice(name), compiling=compiling)
 
 
 @pytest.mark.slow
@@ -73,7 +74,7 @@ def test_a_layer_of_llama_8b_takes_11_launches_to_decode_on_an_h100_and_12_for_a
 
 def test_llama_70b_needs_four_h100s_or_two_h200s():
     def on(name):
-        return answer([tiny.spec_of(LLAMA_70B)], LLAMA_70B, Options(model="m"), find_gpus(name), compiling=False)
+        return answer([tiny.spec_of(LLAMA_70B)], Options(model="m"), find_gpus(name), compiling=False)
 
     assert on("h100").facts["smallest_slice"] == "h100x4" and on("H200").facts["smallest_slice"] == "h200x2"
     assert on("h100x4").facts["command"] == "jaxserve serve m --tensor-parallel-size 4"
@@ -94,6 +95,64 @@ def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypa
     assert (decode["all-reduce"], prefill["reduce-scatter"]) == (3 * 5 + 1, 5) and "reduce-scatter" not in decode
     monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled({"attention": "tpu"}, 2**35, {}))
     assert "the compiled step lacks" in planned(config, "v6e-4", compiling=True, **options).facts["reason"]
+
+
+def test_the_advice_for_a_compiled_step_that_overflows_works(monkeypatch):
+    monkeypatch.setattr(devices, "described_devices", lambda _: None)
+    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled({"attention": "tpu"}, 2**33, {}))
+    text, facts = planned(LLAMA_8B, "v6e-4", compiling=True)
+    (change,) = facts["remedies"]
+    assert text.endswith(f"It would with --num-pages {change['num_pages']}.")
+    assert planned(LLAMA_8B, "v6e-4", compiling=True, **change).facts["fits"]
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "options", "advice"),
+    [
+        (LLAMA_70B, "v6e-4", {}, "It would with --quantization int8. The smallest"),
+        (LLAMA_70B, "v6e-1", {}, "free.\nThe smallest"),
+        (LLAMA_8B, "v6e-1", {"dtype": "float32"}, "It would with --dtype bfloat16, or with --quantization int8."),
+        (LLAMA_8B, "v6e-1", {"tensor_parallel_size": 4}, "It would without --tensor-parallel-size."),
+        (LLAMA_8B, "v5e-1", {"num_pages": 900}, "It would with --quantization int8 and without --num-pages."),
+        (
+            LLAMA_8B,
+            "v6e-1",
+            {"data_parallel_size": 2},
+            "is v6e-1, with --tensor-parallel-size 1 --data-parallel-size 1",
+        ),
+    ],
+)
+def test_only_remedies_that_work_are_advised(config, name, options, advice):
+    text, facts = planned(config, name, **options)
+    assert advice in text and ("bfloat16" in text) == ("dtype" in options)
+    for change in facts["remedies"]:
+        assert planned(config, name, **options | change).facts["fits"]
+
+
+def test_another_generation_is_advised_only_if_it_would_fit():
+    wide = LLAMA_70B | {"num_hidden_layers": 4, "intermediate_size": 2**22}  # 830 GB
+    text, facts = answer([tiny.spec_of(wide)], Options(), find_gpus("h100"), compiling=False)
+    assert text.endswith("no h100 host would. h200x8 would, with --tensor-parallel-size 8.") and not facts["remedies"]
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "options"),
+    [
+        (LLAMA_8B, "v6e-1", {}),
+        (LLAMA_8B | {"quantization_config": {"quant_method": "fp8"}}, "v6e-1", {"kv_cache_dtype": "fp8"}),
+        (LLAMA_8B, "v5e-16", {"tensor_parallel_size": 16}),  # which repeats the KV heads
+        (PUBLISHED["gemma3"], "v6e-4", {"tensor_parallel_size": 4}),
+        (PUBLISHED["qwen3_5"], "v6e-1", {}),
+    ],
+)
+def test_simulate_has_the_pool_and_the_speed_that_plan_has(tmp_path, config, name, options):
+    options |= {"max_model_len": 2048}
+    facts = planned(config, name, **options).facts
+    load = "--num-prompts 1 --input-len 2045 --output-len 3"
+    words = f"simulate {write_config(tmp_path, config)} --chip {name[:3]} {load}".split()
+    (run,) = command(tmp_path, [*words, *tiny.flags(options)])["runs"]
+    assert (run["memory_batch"], int(run["options"]["num_pages"])) == (facts["sequences"], facts["pages"])
+    assert 1000 / run["median_tpot_ms"] == pytest.approx(facts["modelled_one_stream_tokens_per_s"], rel=0.001)
 
 
 def test_without_the_tpu_compiler_it_says_what_to_install(monkeypatch):

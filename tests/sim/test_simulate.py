@@ -61,11 +61,17 @@ def test_one_stream_runs_at_the_speed_of_the_chips_memory(tmp_path, chip):
 
 
 @pytest.mark.slow
-def test_it_imports_no_jax_and_says_that_it_is_a_model(tmp_path):
+def test_a_family_that_cannot_be_served_is_estimated_without_jax_and_it_says_so(tmp_path):
     code = "import sys; from jaxserve.cli import main; main(); print({'jax', 'jaxlib', 'flax'} & set(sys.modules))"
-    words = ["simulate", write_config(tmp_path, LLAMA_8B) / "config.json", "--num-prompts", "2"]
-    output = subprocess.check_output([sys.executable, "-c", code, *words], text=True)
-    assert output.startswith("Modelled by roofline") and output.endswith("\nset()\n")
+    words = [
+        "simulate",
+        write_config(tmp_path, LLAMA_8B | {"model_type": "olmo"}) / "config.json",
+        "--num-prompts",
+        "2",
+    ]
+    done = subprocess.run([sys.executable, "-c", code, *words], text=True, capture_output=True, check=True)
+    assert done.stdout.startswith("Modelled by roofline") and done.stdout.endswith("\nset()\n")
+    assert "is only an estimate, since jaxserve cannot serve it" in done.stderr
 
 
 def test_a_closed_loop_keeps_so_many_requests_open_and_times_each_from_its_start(tmp_path):
