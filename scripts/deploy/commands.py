@@ -16,6 +16,7 @@ from scripts.deploy.machines import Facts, Machine, Tpu, find_machine, find_tpu,
 from scripts.deploy.model import Needs, check_model
 from scripts.deploy.remote import Remote
 from scripts.deploy.settings import LOOPBACK, Changes, Settings, check_complete
+from scripts.deploy.sizing import check_fit
 from scripts.deploy.slices import MEETING_PORTS, NO_DISK, Rollout, check_slice, hosts_of, on_every_host
 
 
@@ -138,10 +139,12 @@ def _check(gcloud: Gcloud, settings: Settings, tpu: Tpu, place: Facts, disk_gb: 
         raise InvalidArgument(f"--disk-gb {NO_DISK}")
     if settings.internal:
         refuse_open_firewall(gcloud, place, (options.port, options.http_port), "or use --no-internal and a tunnel")
-    needs = check_model(options, tpu, settings.token) if options.model else Needs()
+    needs = check_model(options, settings.token) if options.model else Needs()
     if tpu.hosts > 1:
         check_slice(settings, needs)
         refuse_open_firewall(gcloud, place, MEETING_PORTS, "since the hosts of a slice may meet there, with no key")
+    if options.model:
+        check_fit(gcloud, options, tpu, needs.token)
     return needs._replace(disk_gb=max(needs.disk_gb, disk_gb or 0))
 
 

@@ -3,17 +3,11 @@
 import math
 import tempfile
 from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.families import check_model_type
-from jaxserve.core.files import read_json_object
 from jaxserve.core.options import Options
-from jaxserve.core.schemes import published_scheme
 from jaxserve.core.storage import BUCKET
-from jaxserve.sim.chips import CHIPS
-from scripts.deploy.machines import Tpu
 
 BASE_GB = 50  # for the environments and the compile cache
 
@@ -25,38 +19,27 @@ class Needs(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    content: dict[str, Any]
-    parameters: int  # 0 if the hub does not say
     stored_bytes: int
     token: str | None
 
 
-def check_model(options: Options, tpu: Tpu, earlier_token: str | None) -> Needs:
+def check_model(options: Options, earlier_token: str | None) -> Needs:
     from huggingface_hub import get_token
 
     tokens, needed = list(filter(None, [get_token(), earlier_token])), None
     if options.tokenizer and not on_the_vm(options.tokenizer):
         needed = _ask(options.tokenizer, None, "tokenizer_config.json", tokens).token
+    if options.draft_model and not on_the_vm(options.draft_model):
+        needed = _ask(options.draft_model, None, "config.json", tokens).token or needed
     if on_the_vm(options.model):
         return Needs(token=needed)
 
-    config, parameters, stored, used = _ask(options.model, options.revision, "config.json", tokens)
-    check_model_type(config.get("model_type"))
-    scheme = published_scheme(config.get("quantization_config"))
-    quantized = (scheme if options.quantization == "auto" else options.quantization) != "none"
+    stored, used = _ask(options.model, options.revision, "config.json", tokens)
     if options.load_format == "dummy":
         stored = 0
     elif not stored:
         raise InvalidArgument(f"{options.model} has no weights in safetensors")
 
-    weights_gb = parameters * (1 if quantized else 4 if options.dtype == "float32" else 2) / 1e9
-    if weights_gb > (
-        memory_gb := CHIPS[tpu.chip].memory_gb * min(options.tensor_parallel_size or tpu.chips, tpu.chips)
-    ):
-        raise InvalidArgument(
-            f"the weights of {options.model} take {weights_gb:.0f} GB, and its chips would have {memory_gb:.0f}; "
-            "use a larger --tpu"
-        )
     disk_gb = BASE_GB + math.ceil(2 * stored / 2**30)  # room for the next revision too
     return Needs(disk_gb, used or needed, math.ceil(stored / 2**30))
 
@@ -74,12 +57,12 @@ def _ask(repository: str, revision: str | None, file: str, tokens: list[str]) ->
     for token in None, *tokens:
         api = HfApi(token=token or False)
         try:
-            counts = api.model_info(repository, revision=revision, timeout=30).safetensors
+            api.model_info(repository, revision=revision, timeout=30)  # the one call that takes a time limit
             files = api.list_repo_tree(repository, revision=revision)
             stored = sum(getattr(entry, "size", 0) for entry in files if fnmatchcase(entry.path, "model*.safetensors"))
             with tempfile.TemporaryDirectory() as folder:
-                path = api.hf_hub_download(repository, file, revision=revision, cache_dir=folder)
-                return _Answer(read_json_object(Path(path)), counts.total if counts else 0, stored, token)
+                api.hf_hub_download(repository, file, revision=revision, cache_dir=folder)
+            return _Answer(stored, token)
         except errors.GatedRepoError:
             remedy = "with the account of your token" if token else "and set HF_TOKEN"
             problem = f"{repository} is gated: accept its terms on huggingface.co {remedy}"

@@ -2,9 +2,11 @@ import os
 import sys
 from unittest import mock
 
+import jax
 import pytest
 from huggingface_hub import constants
 
+from jaxserve.front.model import any_config
 from scripts.deploy import bundle, machines
 from scripts.deploy.__main__ import main
 from tests.deploy.hub import serve_hub
@@ -30,6 +32,9 @@ def world(tmp_path, hub):
 @pytest.fixture
 def run_here(world, hub, monkeypatch, capfd):
     """Runs a line of `scripts/tpu-vm` in this process, checks its status and gives its output."""
+    # JAX and transformers start while the variables that set them up are still there.
+    jax.devices()
+    any_config({}, "")
     monkeypatch.chdir(world.folder)
     monkeypatch.setattr(bundle, "ROOT", world.checkout)
     monkeypatch.setattr(machines, "pauses", lambda: iter([0] * 10))

@@ -1,4 +1,4 @@
-"""A stand-in for Hugging Face, on loopback. Every model in it has the same files."""
+"""A stand-in for Hugging Face, on loopback. Every model in it has the same files, but for some configs."""
 
 import hashlib
 import json
@@ -7,9 +7,13 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from scripts.bench.configs import LLAMA_8B, LLAMA_70B
+
 TOKEN = "hf_aSecretThatMustNotShow"
 COMMIT = "c" * 40
 PARAMETERS = {"acme/8b": 8e9, "acme/32b": 32e9, "acme/70b": 70e9}  # what these claim
+CONFIGS = {"acme/8b": LLAMA_8B, "acme/32b": LLAMA_70B | {"num_hidden_layers": 35}, "acme/70b": LLAMA_70B}
+CONFIGS["acme/mamba"] = {"model_type": "mamba"}
 MODELS = "acme/open", "acme/gated", "acme/mamba", *PARAMETERS
 
 
@@ -18,8 +22,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         api, model, verb, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)/?([^/]*)/?(.*)", path).groups()
         files = dict(self.server.files)
-        if model == "acme/mamba":
-            files["config.json"] = b'{"model_type": "mamba"}'
+        if model in CONFIGS:
+            files["config.json"] = json.dumps(CONFIGS[model]).encode()
         if model not in MODELS:
             return self._answer(404, b"", X_Error_Code="RepoNotFound")
         if api:

@@ -38,6 +38,7 @@ FLAGS = {
     "compute tpus queued-resources delete": "zone force",
     "compute tpus tpu-vm ssh": "zone command worker",
     "storage buckets add-iam-policy-binding": "member role condition",
+    "storage cat": "",
 }
 NEXT_STATE = {"WAITING_FOR_RESOURCES": "ACTIVE"}
 
@@ -56,6 +57,12 @@ def gcloud(*words):
     if command in cloud["failures"]:
         sys.exit(f"ERROR: (gcloud.{command.replace(' ', '.')}) {cloud['failures'][command]}")
     *_, kind, verb = command.split()
+    if verb == "cat":  # FOLDER/buckets has a folder for each
+        path = FOLDER / "buckets" / name.removeprefix("gs://")
+        if not path.is_file():
+            sys.exit(f"ERROR: (gcloud.storage.cat) There is no {name}")
+        sys.stdout.buffer.write(path.read_bytes())
+        return 0
     if verb == "ssh":
         assert name in cloud["instances" if kind == "compute" else "queued-resources"]
         return (

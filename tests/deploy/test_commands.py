@@ -1,11 +1,15 @@
 """Renting, refusing and remembering. The commands run in this process, and an install only keeps what it was sent."""
 
+import json
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 import yaml
 
 from jaxserve.core.settings import load_options
+from scripts.bench.configs import LLAMA_70B
 from tests.deploy.hub import TOKEN
 from tests.server.helpers import free_ports
 
@@ -60,7 +64,13 @@ def call(world, command):
         (f"{CREATE} --model acme/gated", "is gated: accept its terms on huggingface.co and set HF_TOKEN"),
         (f"{CREATE} --tokenizer acme/gated", "is gated"),
         (f"{CREATE} --model acme/mamba", "mamba"),
-        (f"{CREATE} --model acme/70b", "take 140 GB, and its chips would have 138"),
+        (f"{CREATE} --model acme/70b", "would with --quantization int8. The smallest slice that would is v6e-8"),
+        (f"{CREATE} --tpu v6e-1 --tensor-parallel-size 4", "takes 4 devices"),
+        (f"{CREATE} --tensor-parallel-size 3", "cannot split"),
+        (f"{CREATE} --data-parallel-size 3", "must divide the chips"),
+        (f"{CREATE} --max-model-len 100000", "--max-model-len must be from 2 to"),
+        (f"{CREATE} --tpu v6e-1 --model acme/8b --max-model-len 131072", "the KV pool holds a context of"),
+        (f"{CREATE} --tpu v6e-1 --model acme/8b --speculative acme/8b", "does not fit v6e-1"),
         ("deploy demo", "there is no demo in us-east5-b of acme"),
         ("deploy demo --tpu v6e-8", "type cannot change"),
         ("deploy demo --queued", "type cannot change"),
@@ -71,6 +81,23 @@ def test_a_mistake_is_told_briefly_and_rents_nothing(world, run, line, words):
     output = run(line, status=2)
     assert words in output and len(output.splitlines()) <= 2 and TOKEN not in output
     assert world.changes() == []
+
+
+def test_a_dry_run_asks_plan_too(run):
+    output = run(f"{CREATE} --tpu v6e-1 --tensor-parallel-size 4 --dry-run", status=2)
+    assert "It would without --tensor-parallel-size" in output and " create " not in output
+
+
+def test_plan_is_asked_about_a_model_in_a_bucket_too(world, run):
+    buckets = world.folder / "buckets"
+    shutil.copytree(Path(__file__).parents[1] / "data/format-2", buckets / "weights/converted")
+    (buckets / "weights/large").mkdir()
+    (buckets / "weights/large/config.json").write_text(json.dumps(LLAMA_70B))
+    assert "gs://weights/large does not fit v6e-4" in run(f"{CREATE} --model gs://weights/large", status=2)
+    assert "cannot split" in run(f"{CREATE} --model gs://weights/converted --tensor-parallel-size 3", status=2)
+    assert "take 8 chips" in run(f"{CREATE} --model gs://weights/unreadable --tensor-parallel-size 8", status=2)
+    assert set(world.changes()) == {"storage cat"}
+    assert "`plan` was not asked" in run(f"{CREATE} --model gs://weights/large --dry-run")
 
 
 def test_a_token_without_access_rents_nothing(world, run):

@@ -53,11 +53,12 @@ def test_systemd_starts_a_host_again_after_any_exit_and_never_gives_up():
 
 
 @pytest.mark.slow
-def test_the_laptop_needs_only_what_its_script_installs():
+def test_commands_that_ask_no_plan_wait_for_no_large_import():
     code = "import sys, scripts.deploy.__main__; print(*{name.split('.')[0] for name in sys.modules})"
     imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
     others = {name for name in imported - sys.stdlib_module_names if not name.startswith(("_", "cython"))}
-    assert others <= {"jaxserve", "scripts", "fsspec", "msgspec", "yaml", "typing_extensions", "sitecustomize"}
+    small = {"fsspec", "google_crc32c", "msgspec", "yaml", "typing_extensions", "sitecustomize"}
+    assert others <= {"jaxserve", "scripts", *small}
 
 
 def instructions(word):
