@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, SERVE_ONLY, SERVER, Options, Words, flag
+from jaxserve.core.options import DEFAULT_MODEL, GROUPS, NEEDLESS_SWITCHES, SERVE_ONLY, SERVER, Options, Words, flag
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.core.settings import choices, spellings
 from jaxserve.core.version import VERSION
@@ -101,6 +101,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_out: Collection[str] = ()) -> None:
     parser.add_argument("--config", dest="option.config", metavar="FILE", help="read options from TOML or YAML")
+    for name in NEEDLESS_SWITCHES:
+        parser.add_argument(flag(name), action="store_true", help=argparse.SUPPRESS)
     sections = {group: parser.add_argument_group(f"{group} options") for group in groups}
     for option in fields(Options):
         if option.metadata["group"] not in sections or option.name in left_out:

@@ -9,6 +9,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = "everyday", "server", "model", "memory", "scheduling", "kernel", "parallelism", "cluster"
 EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS, PARALLEL, CLUSTER = GROUPS
 SERVE_ONLY = SERVER, CLUSTER
+# vLLM's switches that are taken and change nothing: each is always on here, or could not change an answer.
+NEEDLESS_SWITCHES = "enable_auto_tool_choice", "grpc", "trust_remote_code", "enforce_eager"
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -69,6 +71,20 @@ class Options:
     served_model_name: str | None = _option(MODEL, None, "the name that clients see (default: the model)")
     tokenizer: str | None = _option(MODEL, None, "a Hugging Face id or folder (default: the model's own)")
     chat_template: str | None = _option(MODEL, None, "a Jinja file, or the template itself")
+    tool_call_parser: Literal[
+        "auto",
+        "hermes",
+        "qwen3_coder",
+        "qwen3_xml",
+        "llama3_json",
+        "llama4_json",
+        "pythonic",
+        "llama4_pythonic",
+        "mistral",
+    ] = _option(MODEL, "auto", "how the model writes tool calls; auto is what the chat template shows")
+    reasoning_parser: Literal["auto", "qwen3", "deepseek_r1", "mistral"] = _option(
+        MODEL, "auto", "how the model marks its thinking; auto is what the chat template shows"
+    )
     generation_config: str = _option(
         MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
     )

@@ -1,5 +1,6 @@
 """Gathers `Options`. A flag or keyword beats a `JAXSERVE_*` variable, which beats the config file."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,9 +13,13 @@ import msgspec
 
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import parse_number, plain_name
-from jaxserve.core.options import SERVE_ONLY, Options, Words, flag
+from jaxserve.core.options import NEEDLESS_SWITCHES, SERVE_ONLY, Options, Words, flag
+
+logger = logging.getLogger(__name__)
 
 _TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+# vLLM's words for some values.
+_SYNONYMS = {"dtype": {"float": "float32", "half": "float16"}, "kv_cache_dtype": {"fp8_e4m3": "fp8"}}
 
 
 class Spelling(NamedTuple):
@@ -65,6 +70,8 @@ def with_values(options: Options, values: Mapping[str, Any], source: str) -> Opt
 def _parse(values: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for name, value in values.items():
+        if plain_name(name) in NEEDLESS_SWITCHES:
+            continue
         if (spelling := _SPELLINGS.get(plain_name(name))) is None:
             near = get_close_matches(plain_name(name), _SPELLINGS, n=1)
             raise InvalidArgument(f"unknown option {label(name)}" + (f"; did you mean {near[0]}?" if near else ""))
@@ -88,6 +95,10 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
             raise InvalidArgument(f"{label} must be true or false, not {brief(value, 40)!r}")
         return _TRUTH[word] != spelling.negated
     if allowed := choices(option):
+        word = _SYNONYMS.get(option.name, {}).get(word, word)
+        if (option.name, word) == ("dtype", "float16"):
+            logger.warning("%s asks for float16; bfloat16 is used, which is as small and does not overflow", label)
+            word = "bfloat16"
         if word not in allowed:
             raise InvalidArgument(f"{label} must be one of {', '.join(allowed)}, not {brief(value, 40)!r}")
         return word

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jaxserve.core.messages import Event
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
+from jaxserve.core.params import CONSTRAINTS
 from jaxserve.front.detokenizer import Detokenizer
 from jaxserve.front.intake import Job
 from jaxserve.front.replies import ReplyReader
@@ -19,7 +20,8 @@ class Sample:
         self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params.skip_special_tokens)
         self._stops = StopStrings(job.params.stop or ())
         self._cached_tokens = 0
-        self._reader = job.form and ReplyReader(job.form)
+        constrained = any(getattr(job.params, name) for name in CONSTRAINTS)
+        self._reader = job.form and ReplyReader(job.form, constrained)
         # The reader needs its markers, even those that are special tokens.
         self._markers = {id: word for word, id in job.form.dialect.tokens.items()} if job.form else {}
 

@@ -1,107 +1,126 @@
 """Reads text that arrives in pieces. Each reading method is a generator, which yields whenever it needs more.
 
-None decides anything until the text settles it, so the result does not depend on where the pieces were cut.
+None decides anything until the text settles it, so the result does not depend on where the pieces were cut. None copies
+more than a window beyond what it passes over, so the time does not depend on that either.
 """
 
 import re
-from collections.abc import Callable, Generator
-
-import msgspec
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import cache
+from io import StringIO
 
 type Reading[T] = Generator[None, None, T]
 type Sink = Callable[[str], object]
 
-_SCALAR = re.compile(r'[^\s,:{}\[\]"]*')
+WINDOW = 128  # characters, which is more than any marker has
+_SPACE = re.compile(r"\s*")
+
+
+def discard(_: str) -> None:
+    """The sink for text that nobody wants."""
 
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # unread
+        self.position = 0  # a reader may set it back, to read something again
         self.ended = False
-        self._since_mark: list[str] | None = None
+        self.cut_short = False  # whether something other than the model ended the text
+        self.out_of_tokens = False  # and whether that was a limit, and not a stop string
+        self._text = StringIO(newline="")
+        self._length = 0
 
-    def mark(self) -> None:
-        self._since_mark = []
+    def feed(self, text: str) -> None:
+        self._text.seek(self._length)
+        self._length += self._text.write(text)
 
-    def unmark(self) -> None:
-        self._since_mark = None
+    def end(self, *, cut_short: bool = False, out_of_tokens: bool = False) -> None:
+        self.ended = True
+        self.cut_short = cut_short or out_of_tokens
+        self.out_of_tokens = out_of_tokens
 
-    def rewind(self) -> None:
-        """Back to the mark, if there is one."""
-        self.text, self._since_mark = "".join(self._since_mark or ()) + self.text, None
+    def since(self, start: int) -> str:
+        return self._slice(start, self.position - start)
 
-    def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
-        if self._since_mark is not None:
-            self._since_mark.append(taken)
-        return taken
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """What is read in this block stays unread."""
+        start = self.position
+        yield
+        self.position = start
 
-    def skip(self, characters: str | None = None) -> Reading[str]:
-        """Pass over these, or any space, and return the character that is then next."""
-        while not self.text.lstrip(characters) and not self.ended:
+    def peek(self, count: int = 1) -> Reading[str]:
+        """Returns the next characters, or fewer if the text ends."""
+        while self.position + count > self._length and not self.ended:
             yield
-        self.take(len(self.text) - len(self.text.lstrip(characters)))
-        return self.text[:1]
+        return self._slice(self.position, count)
 
-    def accept(self, *words: str) -> Reading[bool]:
-        """Take one of the words, if it comes next but for space."""
+    def take(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Takes a run of characters. The pattern has the form `[...]*`."""
+        start = self.position
+        while (yield from self.peek()):
+            window = self._slice(self.position, WINDOW)
+            match = characters.match(window)
+            assert match
+            self.position += match.end()
+            if match.end() < len(window):
+                break
+        return self.since(start)
+
+    def skip_space(self) -> Reading[str]:
+        """Returns the character that is then next."""
+        yield from self.take(_SPACE)
+        return self._slice(self.position, 1)
+
+    def at(self, *words: str) -> Reading[str]:
+        """Returns the word that comes next, if one does, and takes nothing."""
         while True:
-            rest = self.text.lstrip()
-            if word := next((word for word in words if word and rest.startswith(word)), None):
-                self.take(len(self.text) - len(rest) + len(word))
-                return True
-            if self.ended or not any(word.startswith(rest) for word in words if word):
-                return False
+            window = self._slice(self.position, WINDOW)
+            if found := next((word for word in words if word and window.startswith(word)), ""):
+                return found
+            if self.ended or not any(word.startswith(window) for word in words if word):
+                return ""
             yield
 
-    def until(self, sink: Sink, *words: str, space: str | None = None) -> Reading[bool]:
-        """Give `sink` all that stands before one of the words and the `space` ahead of it. False if the text ends."""
+    def accept(self, *words: str) -> Reading[str]:
+        """Takes and returns one of the words, if it comes next but for space."""
+        start = self.position
+        yield from self.skip_space()
+        found = yield from self.at(*words)
+        self.position = self.position + len(found) if found else start
+        return found
+
+    def until(self, sink: Sink, *words: str, trim: bool = False) -> Reading[str]:
+        """Gives `sink` all that stands before the first of the words, and returns that word, or nothing at the end.
+
+        The word stays unread, and with `trim` so does the space ahead of it.
+        """
+        sent = self.position
         while True:
-            places = [place for word in words if (place := self.text.find(word)) >= 0]
-            maybe = [] if self.ended else [place for word in words for place in _beginnings(self.text, word)]
-            end = min([*places, *maybe, len(self.text)])
-            sink(self.take(len(self.text[:end].rstrip(space))))
-            if end in places or self.ended:
-                return end in places
-            yield
-
-    def rest(self, sink: Sink) -> Reading[None]:
-        yield from self.until(sink, space="")
-
-    def json_value(self, sink: Sink) -> Reading[None]:
-        """Give `sink` the next value as it comes. Only brackets and quotes are followed, so it may be invalid."""
-        if (yield from self.skip()) not in ("{", "[", '"'):
-            while (end := _SCALAR.match(self.text).end()) == len(self.text) and not self.ended:  # type: ignore[union-attr]
+            window = self._slice(self.position, WINDOW)
+            is_last = self.position + len(window) == self._length
+            is_final = is_last and self.ended
+            match = _finder(words, not is_final).search(window)
+            before = window[: match.start()] if match else window
+            if size := len(before.rstrip() if trim else before):
+                sink(self._slice(sent, self.position + size - sent))
+                sent = self.position + size
+            self.position += len(before)
+            found = (match and match["word"]) or ""
+            if found or is_final:
+                self.position = sent
+                return found
+            if is_last:
                 yield
-            sink(self.take(end))
-            return
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for count, character in enumerate(self.text, 1):
-                if escaped or (quoted and character == "\\"):
-                    escaped = not escaped
-                elif character == '"':
-                    quoted = not quoted
-                elif not quoted:
-                    depth += (character in "{[") - (character in "}]")
-                if not (depth or quoted):
-                    sink(self.take(count))
-                    return
-            sink(self.take(len(self.text)))
-            if self.ended:
-                return
-            yield
 
-    def json_string(self) -> Reading[str | None]:
-        pieces: list[str] = []
-        if (yield from self.skip()) == '"':
-            yield from self.json_value(pieces.append)
-        try:
-            return msgspec.json.decode("".join(pieces), type=str)
-        except msgspec.DecodeError:
-            return None
+    def _slice(self, start: int, count: int) -> str:
+        self._text.seek(start)
+        return self._text.read(count)
 
 
-def _beginnings(text: str, word: str) -> list[int]:
-    """Where the text's end may turn out to begin the word."""
-    return [place for place in range(max(len(text) - len(word) + 1, 0), len(text)) if word.startswith(text[place:])]
+@cache
+def _finder(words: tuple[str, ...], may_go_on: bool) -> re.Pattern[str]:
+    """Finds a word, or an end of the text that may turn out to begin one."""
+    whole = "|".join(re.escape(word) for word in words if word) or "(?!)"
+    beginnings = "|".join(re.escape(word[:size]) for word in words for size in range(1, len(word)))
+    return re.compile(f"(?P<word>{whole})" + (rf"|(?:{beginnings})\Z" if may_go_on and beginnings else ""))

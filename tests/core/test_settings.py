@@ -51,6 +51,16 @@ def test_vllm_spellings_are_aliases():
         assert load_options({"block_size": np.int64(32), "gpu_memory_utilization": 0.5} | off) == expected
 
 
+@pytest.mark.parametrize("dtype", ["float16", "half"])
+def test_a_vllm_command_line_or_config_is_taken(dtype, tmp_path, caplog):
+    expected = load_options({"dtype": "bfloat16", "tool_call_parser": "hermes", "reasoning_parser": "deepseek_r1"})
+    flags = f"--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser deepseek_r1 --dtype {dtype}"
+    assert from_flags(*flags.split(), "--trust-remote-code", "--enforce-eager", "--grpc") == expected
+    assert "bfloat16 is used" in caplog.text
+    text = f"enable-auto-tool-choice: true\ntool-call-parser: hermes\nreasoning-parser: deepseek_r1\ndtype: {dtype}"
+    assert from_file(tmp_path / "a.yaml", text) == expected
+
+
 def test_a_keyword_may_be_a_path_or_a_dtype():
     options = load_options({"model": Path("a/b"), "dtype": np.float32})
     assert (options.model, options.dtype) == ("a/b", "float32")
@@ -82,7 +92,7 @@ def test_yaml_does_not_reinterpret_text(tmp_path):
         ("a.yaml", "max_num_seqs: [1]", "max_num_seqs in .* cannot be"),
         ("a.yaml", "max_model_len: 4.000", "ambiguous"),
         ("a.yaml", "memory_fraction: nan", "memory_fraction"),
-        ("a.yaml", "dtype: half", "one of auto, bfloat16, float32"),
+        ("a.yaml", "dtype: int4", "one of auto, bfloat16, float32"),
         ("a.yaml", "prefix_caching: maybe", "true or false"),
         ("a.yaml", "seed: 1\nseed: 2", "seed is set twice"),
         ("a.yaml", "page_size: 8\nblock_size: 16", "contradicts"),

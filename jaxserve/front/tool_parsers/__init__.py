@@ -1,0 +1,1 @@
+"""Reads tool calls from a reply as it streams, in each of the formats that `dialect.py` lists."""
