@@ -25,9 +25,12 @@ MEMORY_BYTES = 2**31
 # A model that may write any amount of space tends never to stop.
 JSON: Any = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ?", "key_separator": ": ?"}
 JSON |= {"lenient": False, "coerce_one_of": False}  # either would let an output break its schema
-# llguidance's dates include the year 0 and any 29 February, which clients cannot parse.
-_YEAR, _FOURTH = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])", "(0[48]|[2468][048]|[13579][26])"
-REAL_DAY = f"^({_YEAR}-(0[^2]|1|02-[01]|02-2[^9])|(..{_FOURTH}|{_FOURTH}00)-02-29)"
+# What llguidance says, which may advise an option of its own, and what a client can do about it.
+REASONS = {
+    "coerce_one_of": 'a value may match several choices of a "oneOf"; use "anyOf", or give each choice a tag',
+    "initial_lexer_fuel": "its regexes are too large; simplify them",
+    "max_grammar_size": "it is too large; simplify it",
+}
 
 
 def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
@@ -40,22 +43,20 @@ def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
             if failed:
                 raise ValueError(reasons[0])
         except ValueError as error:
-            raise ValueError(f"{label} cannot be used: {error}") from None
+            reason = next((ours for theirs, ours in REASONS.items() if theirs in str(error)), error)
+            raise ValueError(f"{label} cannot be used: {reason}") from None
         own = {"lark_grammar": alone} if kind == "grammar" else json.loads(alone)["grammars"][0]
         grammars.append(own | {"name": f"part{number}"})
     return json.dumps({"grammars": grammars})
 
 
-def _with_real_days(schema: dict[str, Any]) -> dict[str, Any]:
-    dated = schema.get("format") in ("date", "date-time") and "type" in schema
-    return {"pattern": REAL_DAY} | schema if dated else schema
-
-
 def _from_schema(text: str) -> str:
-    schema = json.loads(text, object_hook=_with_real_days)
+    from jaxserve.front.schemas.rewriter import enforceable  # a regex need not wait for the package to load
+
+    schema = json.loads(text)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    return LLMatcher.grammar_from_json_schema(schema, overrides=JSON)
+    return LLMatcher.grammar_from_json_schema(enforceable(schema), overrides=JSON)
 
 
 def main() -> None:

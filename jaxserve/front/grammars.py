@@ -6,7 +6,9 @@ from jaxserve.core.chat import Tool
 from jaxserve.core.params import ANY_OBJECT, CONSTRAINTS, SamplingParams
 from jaxserve.front.replies import ReplyForm
 
-NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+# With none of these keywords and no properties, a tool takes no arguments.
+_ALLOW_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties", "required"}
+_ALLOW_KEYS |= {"$ref", "allOf", "anyOf", "oneOf", "const", "enum"}
 
 
 def describe_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
@@ -27,7 +29,12 @@ def describe_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
 
 
 def _schema(tool: Tool, forced: bool) -> str:
-    return json.dumps({"type": "object", **(tool.parameters or NO_ARGUMENTS)}) if forced or tool.strict else ANY_OBJECT
+    if not (forced or tool.strict):
+        return ANY_OBJECT
+    schema = {"type": "object", **tool.parameters}
+    if not (schema.get("properties") or any(schema.get(key, []) != [] for key in _ALLOW_KEYS)):
+        schema["additionalProperties"] = False
+    return json.dumps(schema)
 
 
 def _spell(form: ReplyForm, *words: str) -> str:
@@ -60,7 +67,9 @@ def _calls(form: ReplyForm, *, among_text: bool) -> tuple[list[str], list[str]]:
     if not among_text:
         return [f"{_spell(form, *before)} {rest}"], []
     if calls.bare:
-        return [r"/\s*[^\s{](?s:.*)/", f"({_spell(form, calls.opener)})? {rest}"], []
+        starts = r"{\[" if calls.pythonic else "{"
+        text = rf"PROSE: /\s*[^\s{starts}](?s:.*)/ & ~(ANY {json.dumps(calls.opener)} ANY)"
+        return ["PROSE", f"({_spell(form, calls.opener)})? {_spell(form, *before)} {rest}"], [text]
     return ["LEAD", f"lead {_spell(form, *before[1:])} {rest}"], _up_to(form, "lead", calls.opener)
 
 

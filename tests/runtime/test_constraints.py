@@ -7,14 +7,12 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
 from jaxserve.core import limits
 from jaxserve.core.outputs import collect
 from jaxserve.engine import grammars
 from jaxserve.front import trials
-from jaxserve.front.grammar_trial import assemble
 from jaxserve.front.grammars import describe_grammar
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
@@ -71,14 +69,6 @@ def test_masks_land_on_their_own_rows_through_a_preemption(llm):
     assert llm._stepper.engine.scheduler.stats().preemptions > before
 
 
-def test_a_date_is_one_of_the_calendar():
-    grammar = assemble("start: @part0", [["", "json_schema", '{"type": "string", "format": "date"}']])
-    tokenizer = LLTokenizer(tiny.byte_tokenizer().to_str(), eos_token=tiny.END)
-    days = dict.fromkeys(("2024-02-29", "2000-02-29", "2023-02-28", "0001-12-31"), True)
-    for day, real in (days | dict.fromkeys(("0000-01-21", "2023-02-29", "1900-02-29", "2023-04-31"), False)).items():
-        assert LLMatcher(tokenizer, grammar, log_level=0).consume_tokens(tokenizer.tokenize_str(f'"{day}"')) == real
-
-
 def nested(depth):
     return {"items": nested(depth - 1)} if depth > 1 else {}
 
@@ -90,7 +80,7 @@ CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(30000)) +
     ("values", "cause"),
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be used.*uniqueItems"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json_schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json_schema": "{"}, "json_schema cannot be used"),
         ({"json_schema": "[]"}, "must be a JSON object"),
         ({"json_schema": nested(65)}, "nested more than 64 deep"),

@@ -1,0 +1,1 @@
+"""Rewrites a client's JSON Schema as one that llguidance can enforce, and whose outputs the client can parse."""
