@@ -47,6 +47,7 @@ STRICT = {
     + _refuse("m.role not in ['user', 'assistant', 'tool']", "a role is out of place")
     + _QWEN_TURN
     + _END,
+    "qwq": _TOOLS + "{% for m in messages %}" + _QWEN_TURN.replace(" and m.reasoning_content is undefined", "") + _END,
     "qwen3_coder": "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
     + "{{ t.function.parameters.properties | tojson }}{% endfor %}{% for m in messages %}"
     + _QWEN_TURN

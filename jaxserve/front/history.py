@@ -13,7 +13,7 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.checks import read_object
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.front.dialect import BRACKETED_THOUGHT, Dialect
-from jaxserve.front.restrictions import Entry, Restrictions
+from jaxserve.front.restrictions import EFFORTS, Entry, Restrictions
 
 RESULT_TAGS = "<tool_response>", "</tool_response>"
 
@@ -41,6 +41,16 @@ def for_template(
         if not (continued and index == len(messages) - 1):
             _guard_content(message, dialect, restrictions)
     return messages, [{"type": "function", "function": function} for function in functions] or None
+
+
+def template_variables(chat: Chat, restrictions: Restrictions) -> Entry:
+    """A `reasoning_effort` that the template refuses becomes the nearest that it takes, or the higher of two."""
+    variables = dict(chat.chat_template_kwargs)
+    asked = variables.get("reasoning_effort")
+    thinking = [effort for effort in reversed(restrictions.efforts) if effort != "none"]
+    if asked in EFFORTS and asked not in restrictions.efforts and thinking:
+        variables["reasoning_effort"] = min(thinking, key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(asked)))
+    return variables
 
 
 def _function(function: Entry, restrictions: Restrictions) -> Entry:
@@ -83,6 +93,8 @@ def _guard_content(message: Entry, dialect: Dialect, restrictions: Restrictions)
         opener, closer = dialect.think
         if closer in content and not content.lstrip().startswith(opener):
             message.setdefault("reasoning_content", "")  # or Qwen's templates drop the text before it, as a thought
+            if restrictions.cuts_at_thought_end:
+                message["content"] = content.replace(closer, f"{closer[:-1]} {closer[-1]}")
 
 
 def _with_results(messages: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
@@ -152,7 +164,9 @@ def _fit_turns(messages: list[Entry], restrictions: Restrictions) -> list[Entry]
     if restrictions.one_system:  # a later one stays in its place, and so keeps the cached prefix before it
         turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
     if not turns:
-        return [_merged(system) | {"role": "user"}] if restrictions.needs_user else system
+        if not restrictions.needs_user:
+            return system
+        system, turns = [], [_merged(system) | {"role": "user"}]
     opens_wrongly = restrictions.user_first and turns[0]["role"] != "user"
     if opens_wrongly or (restrictions.needs_user and not any(map(_is_question, turns))):
         turns = [_empty("user"), *turns]

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 type Entry = dict[str, Any]
-type Render = Callable[[list[Entry], list[Entry] | None], str]  # takes the template's `messages` and `tools`
+type Render = Callable[[list[Entry], list[Entry] | None, Entry], str]  # takes `messages`, `tools` and other variables
 
 ROLES = frozenset({"system", "user", "assistant", "tool"})
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # the values of `reasoning_effort`
 _ID = "abcdefghi"  # Mistral's templates want nine characters
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any"}}, "required": ["text"]}
 _TOOL = {"name": "sample", "description": "SampleDescription", "parameters": _PARAMETERS}
@@ -30,15 +31,17 @@ class Restrictions(NamedTuple):
     calls_are_no_turn: bool = False  # user and assistant must alternate even across calls and their results
     no_text_with_calls: bool = False
     no_empty_turn: bool = False
+    cuts_at_thought_end: bool = False  # it drops an answer's text before </think>, even if the thought is given apart
+    efforts: tuple[str, ...] = EFFORTS  # all that it takes
     roles: frozenset[str] | None = None  # all that it can show, if it cannot show just any
 
 
 def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools: bool) -> Restrictions:
     """A template may treat a chat differently when tools are on offer, so `with_tools` says which case to try."""
 
-    def text_of(messages: list[Entry], function: Entry | None) -> str:
+    def text_of(messages: list[Entry], function: Entry | None, **variables: str) -> str:
         with suppress(Exception):  # a template is a program, and may raise anything
-            return render(messages, [{"type": "function", "function": function}] if function else None)
+            return render(messages, [{"type": "function", "function": function}] if function else None, variables)
         return ""
 
     def shows(*chats: str) -> bool:
@@ -70,6 +73,8 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
         calls_are_no_turn=not (no_calls or shows("user call tool user")),
         no_text_with_calls=not (no_calls or shows("user text_and_call tool")),
         no_empty_turn=not text_of([user | {"content": ""}, assistant | {"content": ""}, user], tool),
+        cuts_at_thought_end=not shows("user thought_end user"),
+        efforts=tuple(effort for effort in EFFORTS if text_of([user], tool, reasoning_effort=effort)),
         roles=None if shows("user other user") else ROLES.union(re.findall(r"""["']([\w-]+)["']""", source)),
     )
 
@@ -81,4 +86,6 @@ def _sample(kind: str, place: int) -> Entry:
         function = {"name": "sample", "arguments": {"text": f"Sample{place}argument"}}
         calls = [{"id": _ID, "type": "function", "function": function}]
         return {"role": "assistant", "content": "" if kind == "call" else text, "tool_calls": calls}
+    if kind == "thought_end":
+        return {"role": "assistant", "content": f"{text} </think> .", "reasoning_content": ""}
     return {"role": kind, "content": text} | ({"tool_call_id": _ID} if kind == "tool" else {})

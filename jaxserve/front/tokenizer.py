@@ -11,7 +11,7 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.files import read_json_object
 from jaxserve.front.dialect import find_dialect
-from jaxserve.front.history import for_template
+from jaxserve.front.history import for_template, template_variables
 from jaxserve.front.restrictions import Restrictions, find_restrictions
 
 PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
@@ -160,7 +160,7 @@ class Tokenizer:
                 add_generation_prompt=encoding.add_generation_prompt,
                 continue_final_message=encoding.continue_final_message,
                 tokenize=False,
-                **chat.chat_template_kwargs,
+                **template_variables(chat, restrictions),
             )
             return str(text)
         except Exception as error:  # a template is a program, and may raise anything
@@ -170,8 +170,9 @@ class Tokenizer:
             raise InvalidArgument(f"the model's chat template refused the chat: {reason}") from None
 
     def _find_restrictions(self, with_tools: bool) -> Restrictions:
-        def render(messages: Any, tools: Any) -> str:
-            return str(self._templates.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False))
+        def render(messages: Any, tools: Any, variables: dict[str, Any]) -> str:
+            apply = self._templates.apply_chat_template
+            return str(apply(messages, tools, add_generation_prompt=True, tokenize=False, **variables))
 
         return find_restrictions(render, str(self._templates.chat_template), self.dialect.knows_tools, with_tools)
 

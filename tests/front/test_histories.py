@@ -73,7 +73,7 @@ def random_history(generator):
     return messages, words
 
 
-def check_histories(tokenizer, histories=150):
+def check_histories(tokenizer, histories=300):
     generator = random.Random(0)
     for _ in range(histories):
         messages, words = random_history(generator)
@@ -135,6 +135,15 @@ CALL = '{"name": "clock", "arguments": {}}'
 )
 def test_a_history_is_changed_only_as_far_as_the_template_needs(folder, family, kinds, expected):
     assert prompt_of(Tokenizer(folder, STRICT[family]), history(*kinds.split())) == expected + "<assistant>"
+
+
+def test_a_reasoning_effort_that_the_template_refuses_becomes_the_nearest(folder):
+    known = "{% set effort = reasoning_effort | default('low') %}"
+    known += "{% if effort not in ['none', 'low', 'medium', 'xhigh'] %}"
+    tokenizer = Tokenizer(folder, known + "{{ raise_exception('no') }}{% endif %}{{ effort }}{{ messages[0].content }}")
+    for asked, used in {"none": "none", "minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}.items():
+        chat = Chat(history("user"), chat_template_kwargs={"reasoning_effort": asked})
+        assert tokenizer.decode(tokenizer.encode(chat, 100), False) == f"{used}0"
 
 
 def test_a_role_that_the_template_would_skip_is_refused(folder):
