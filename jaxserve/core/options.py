@@ -44,6 +44,9 @@ class Options:
     port: Port = _option(SERVER, 50051, "gRPC port; 0 picks a free one")
     http_port: Port = _option(SERVER, 8000, "HTTP port; 0 picks a free one")
     max_waiting: Annotated[int, Meta(ge=0)] = _option(SERVER, 4096, "most requests in the waiting queue")
+    request_memory: Annotated[float, Meta(ge=0.001, le=2**20)] = _option(
+        SERVER, 1.0, "GiB that requests and their unread answers may hold in the front; one may ask for a quarter"
+    )
     watchdog_seconds: Annotated[float, Meta(gt=0)] = _option(
         SERVER, 300, "how long a step may take before the engine counts as lost"
     )

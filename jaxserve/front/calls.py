@@ -6,10 +6,11 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 
-from jaxserve.core import limits
 from jaxserve.core.errors import Error, error_for
 from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
+from jaxserve.front import sizes
+from jaxserve.front.budget import mib
 from jaxserve.front.intake import Job
 from jaxserve.front.sample import Sample
 from jaxserve.front.tokenizer import Tokenizer
@@ -34,8 +35,8 @@ class Call:
         self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
         self.error: Error | None = None
         self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
-        self.backlog = 0  # the tokens of those, with their alternatives
-        self.token_size = 1 + (job.params.logprobs or 0)
+        self.backlog = 0  # the bytes of those
+        self.token_size = sizes.of_token(job)
 
     @property
     def done(self) -> bool:
@@ -46,8 +47,9 @@ class Call:
         if self.unread:
             index = next(iter(self.unread))
             chunks = self.unread.pop(index)
-            merged = join([chunks.popleft() for _ in range(min(len(chunks), MOST_MERGED))])
-            self.backlog -= len(merged.token_ids) * self.token_size
+            count = min(len(chunks), MOST_MERGED)
+            merged = join([chunks.popleft() for _ in range(count)])
+            self.backlog -= count * sizes.CHUNK + len(merged.token_ids) * self.token_size
             if chunks:
                 self.unread[index] = chunks
             return merged
@@ -64,13 +66,12 @@ class Calls:
         slots: int,
         most_unread: float = math.inf,
     ) -> None:
+        """`most_unread` is the bytes by which the reader of one call may fall behind."""
         self._most_unread = most_unread
         self._send, self._tokenizer, self._slots = send, tokenizer, slots
         self._ids = itertools.count()
         self._by_name: dict[str, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, Call] = {}  # unfinished samples
-        self._open: set[Call] = set()  # finished ones too, until their readers close them
-        self._unweighed = 0  # what has been posted since the backlogs were last added up
         self._stats = Stats()
 
     @property
@@ -96,7 +97,6 @@ class Calls:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
         samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
         call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
-        self._open.add(call)
         self._by_name.setdefault(call.request_id, {})[call] = None
         self._by_id |= dict.fromkeys(samples, call)
         self._send(job.spec_for(0, next(iter(samples))))
@@ -105,7 +105,7 @@ class Calls:
     def close(self, call: Call) -> None:
         """The reader has done with it. Safe to repeat."""
         self._cancel(call)
-        self._open.discard(call)
+        call.unread.clear()
 
     def abort(self, request_id: str) -> None:
         for call in list(self._by_name.get(request_id, ())):
@@ -128,8 +128,6 @@ class Calls:
         for event in report.events:
             if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
                 self._advance(call, event)
-        if self._unweighed > self._most_unread / 10:
-            self._shed_backlogs()
 
     def _advance(self, call: Call, event: Event) -> None:
         if event.ending == "non_finite":
@@ -148,23 +146,12 @@ class Calls:
             self._retire(call, event.id, cancel=event.ending is None)
         self._post(call, chunk)
         if call.unfinished and call.backlog > self._most_unread:
-            message = f"the reader is more than {self._most_unread} tokens and alternatives behind; read sooner"
+            message = f"the reader is over {mib(self._most_unread)} behind (a quarter of --request-memory); read sooner"
             self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
-
-    def _shed_backlogs(self) -> None:
-        """When all readers together are too far behind, the furthest lose their streams and what they had not read."""
-        self._unweighed, most = 0, self._most_unread * limits.FULL_BACKLOGS
-        total = sum(call.backlog for call in self._open)
-        for call in sorted(self._open, key=lambda call: -call.backlog) if total > most else ():
-            if total > most:
-                total, call.backlog, call.unread = total - call.backlog, 0, {}
-                message = f"readers are more than {most} tokens behind in all, and this one the furthest; read sooner"
-                self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
 
     def _post(self, call: Call, chunk: Chunk) -> None:
         call.unread.setdefault(chunk.index, deque()).append(chunk)
-        call.backlog += (size := len(chunk.token_ids) * call.token_size)
-        self._unweighed += size
+        call.backlog += sizes.CHUNK + len(chunk.token_ids) * call.token_size
         call.wake(call)
 
     def _fail(self, call: Call, error: Error) -> None:

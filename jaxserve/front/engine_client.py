@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
@@ -12,10 +11,13 @@ from msgspec.structs import replace
 from jaxserve.core import limits
 from jaxserve.core.errors import Error, QueueFull
 from jaxserve.core.messages import Ready, Report, Stats
-from jaxserve.core.params import Prompt, SamplingParams, prompt_size
+from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.front import sizes
+from jaxserve.front.budget import budget_bytes, current_account
 from jaxserve.front.calls import Calls, Observer
 from jaxserve.front.handoffs import Handoffs
 from jaxserve.front.intake import Intake, Job
+from jaxserve.front.lanes import Lanes
 from jaxserve.front.model import Model
 from jaxserve.front.prefill_servers import PrefillServers
 from jaxserve.front.replay import CANARY, fingerprint
@@ -23,11 +25,11 @@ from jaxserve.front.router import Replica, Router
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import USUAL, Encoding
+from jaxserve.front.tokenizing import Tokenizing, is_short
 from jaxserve.front.updates import Updates
 
 logger = logging.getLogger(__name__)
 
-SHORT_PROMPT = 2048  # characters or ids; about a millisecond's work
 RETRY_SECONDS = 1.0
 BARRED_SECONDS = 3600
 KILLER = (
@@ -42,9 +44,12 @@ class EngineClient:
         self.handoffs = Handoffs(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
         self.slots = count * ready.shapes.slots
         self.updates = Updates(model, self.router, lambda: self.busy)
-        self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=limits.UNREAD_TOKENS)
+        share = budget_bytes(model.start.options) // limits.REQUEST_SHARES
+        self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
         self._intake = Intake(model, ready.shapes)
-        self._threads, self._preparing = ThreadPoolExecutor(2), 0
+        self.lanes = Lanes()
+        self._tokenizing = Tokenizing(self._intake, model, ready.shapes, self.lanes)
+        self._preparing = 0
         self._watches: set[StepWatch] = set()
         self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
         self._closed: str | None = None
@@ -52,11 +57,11 @@ class EngineClient:
     # For the protocols
 
     async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
-        """A long prompt goes to a thread, and counts as waiting meanwhile. A short one never waits behind it."""
-        if prompt_size(prompt) <= SHORT_PROMPT:
+        """A long prompt leaves the event loop, and counts as waiting meanwhile."""
+        if is_short(prompt):
             return self._intake.encode(prompt, encoding)
         with self.waiting():
-            return await asyncio.wrap_future(self._threads.submit(self._intake.encode, prompt, encoding))
+            return await self._tokenizing.encode(prompt, encoding)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -74,9 +79,9 @@ class EngineClient:
         self._check_room()
         job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
         if job.trial:
-            with self.waiting():
-                await asyncio.shield(asyncio.wrap_future(job.trial))  # others may share it
-            job = job.tried()
+            with self.waiting(), job.trial() as verdict:
+                job = job.with_verdict(await asyncio.wrap_future(verdict))
+        current_account().reserve(sizes.of_job(job))
         if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
             raise Error(KILLER)
         return job
@@ -84,8 +89,9 @@ class EngineClient:
     @contextmanager
     def open(self, jobs: Sequence[Job], request_id: str, observe: Observer) -> Iterator[Stream]:
         self._check_room()  # others may have come since they were accepted
-        stream = Stream(jobs)
+        stream = Stream(jobs, current_account())
         with ExitStack() as calls:
+            calls.callback(stream.close)
             for number, job in enumerate(jobs):
                 call = self._calls.open(job, request_id, stream.wake, observe, shares_id=number > 0)
                 calls.callback(self._calls.close, call)
@@ -153,6 +159,7 @@ class EngineClient:
     def close(self, reason: str) -> None:
         """End every stream, and refuse new ones."""
         self._closed = reason
+        self._tokenizing.close()
         for replica in self.router.replicas:
             replica.questions.detach()
             replica.mailbox.detach()

@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from jaxserve.core.errors import Error
 from jaxserve.core.options import Options
 from jaxserve.front.access import Keys
+from jaxserve.front.budget import Budget, budget_bytes
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.metrics import Metrics
 from jaxserve.front.visit import Visit
@@ -19,7 +20,9 @@ class Gate:
         self.health = health.aio.HealthServicer()
         self.services = [""]  # the names that `health` answers for
         self.keys = Keys(options.api_key)
+        self.budget = Budget(budget_bytes(options))
         self.metrics = Metrics()
+        self.metrics.held.set_function(lambda: self.budget.total)
         self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None
         self._options = options
         self._engine: EngineClient | None = None

@@ -1,14 +1,17 @@
 """Checks a request against the model and the engine's shapes, and fills in its defaults."""
 
 import random
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import ContextLengthExceeded, Error, InvalidArgument, error_for
+from jaxserve.core.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
@@ -16,7 +19,7 @@ from jaxserve.front.grammars import describe_grammar
 from jaxserve.front.model import Model
 from jaxserve.front.replies import ReplyForm, reply_form
 from jaxserve.front.tokenizer import USUAL, Encoding
-from jaxserve.front.trials import Trial, Trials
+from jaxserve.front.trials import Trials, Verdict
 
 PROMPT_END = 16  # tokens that show whether a template has opened a thought
 
@@ -27,15 +30,28 @@ class Job(NamedTuple):
     spec: RequestSpec  # of sample 0, without its id
     params: SamplingParams
     form: ReplyForm | None = None
-    trial: Trial | None = None
+    trial: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None  # joins that of its grammar
 
     def tried(self) -> "Job":
         """With its grammar in the spec, if it has one. Waits for the trial."""
         if self.trial is None:
             return self
-        if isinstance(grammar := self.trial.result(), Error):
-            raise error_for(grammar.code, str(grammar))
-        return self._replace(spec=replace(self.spec, sampling=replace(self.spec.sampling, grammar=grammar)), trial=None)
+        with self.trial() as verdict:
+            return self.with_verdict(verdict.result())
+
+    def with_verdict(self, verdict: Verdict) -> "Job":
+        if isinstance(verdict, QueueFull):
+            raise QueueFull(str(verdict), retry_seconds=verdict.retry_seconds)
+        if isinstance(verdict, Error):  # a copy, since others may share it
+            raise error_for(verdict.code, str(verdict))
+        sampling = replace(self.spec.sampling, grammar=verdict.text)
+        return self._replace(spec=replace(self.spec, sampling=sampling), trial=None)
+
+    @property
+    def least_tokens(self) -> int:
+        """Returns how many each sample is sure to make."""
+        can_stop = self.spec.stop_ids or self.params.stop
+        return self.spec.sampling.min_tokens if can_stop else self.spec.limit - len(self.spec.prompt)
 
     @property
     def samples(self) -> int:
@@ -81,16 +97,23 @@ class Intake:
             raise InvalidArgument("this model has no tokenizer, so the prompt must be token ids; or use --tokenizer")
         if not checked:
             return []
-        size = prompt_size(checked)
+        self.refuse_hopeless(checked, encoding)
         # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
-        room = max(self.context, encoding.room)
-        hopeless = size > room * tokenizer.longest_token and not encoding.keep
-        if hopeless or (ids := tokenizer.encode(checked, 2 * room, encoding)) is None:
-            cause = f"the prompt has {size} characters, which cannot fit"
-            if room > self.context:
-                raise InvalidArgument(f"{cause} the limit of {room} tokens")
-            raise self._too_long(cause)
+        if (ids := tokenizer.encode(checked, 2 * max(self.context, encoding.room), encoding)) is None:
+            raise self._cannot_fit(checked, encoding)
         return ids
+
+    def refuse_hopeless(self, prompt: str | Chat, encoding: Encoding) -> None:
+        """Raises if the prompt would be too long even if all of its tokens were the longest."""
+        tokenizer, room = self._model.tokenizer, max(self.context, encoding.room)
+        if tokenizer and not encoding.keep and prompt_size(prompt) > room * tokenizer.longest_token:
+            raise self._cannot_fit(prompt, encoding)
+
+    def _cannot_fit(self, prompt: str | Chat, encoding: Encoding) -> InvalidArgument:
+        cause = f"the prompt has {prompt_size(prompt)} characters, which cannot fit"
+        if encoding.room > self.context:
+            return InvalidArgument(f"{cause} the limit of {encoding.room} tokens")
+        return self._too_long(cause)
 
     def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
         """`prompt` is what the ids were made from. The job has yet to be `tried`."""
@@ -115,7 +138,7 @@ class Intake:
         if len(ids) > self._model.start.spec.longest_sharing_prompt:
             salt = f"{salt}\0{len(ids)}"
         spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
-        return Job(spec, params, form, self._trials.begin(grammar) if grammar else None)
+        return Job(spec, params, form, partial(self._trials.join, grammar) if grammar else None)
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt

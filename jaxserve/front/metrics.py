@@ -36,6 +36,7 @@ class Metrics:
         histogram = partial(Histogram, namespace="jaxserve", registry=self.registry, buckets=SECONDS)
         counter = partial(Counter, namespace="jaxserve", registry=self.registry)
         self.ready = Gauge("jaxserve_ready", "1 while the server takes new requests", registry=self.registry)
+        self.held = Gauge("jaxserve_request_memory_bytes", "What calls hold in the front", registry=self.registry)
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
         self.inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
         self.queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")

@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any
 
 from jaxserve.core import limits
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.errors import Error
 from jaxserve.core.messages import Event
 from jaxserve.core.options import Options
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.front.budget import current_account
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.intake import Job
 from jaxserve.front.metrics import Metrics
@@ -24,6 +25,8 @@ from jaxserve.front.tokenizer import USUAL, Encoding
 logger = logging.getLogger(__name__)
 
 LOGGED_PROMPT = 2000  # characters
+
+type Estimate = Callable[[Job], Awaitable[None]]  # reserves what a protocol's reply to the job will hold
 
 
 class Visit:
@@ -50,9 +53,10 @@ class Visit:
         priority: int = 0,
         cache_salt: str = "",
         encoding: Encoding = USUAL,
+        estimate: Estimate | None = None,
     ) -> AsyncIterator[Stream]:
         """The prompts enter all together or not at all. Leaving the block, for any reason, frees them."""
-        with self.open(await self.accept(prompts, params, priority, cache_salt, encoding)) as stream:
+        with self.open(await self.accept(prompts, params, priority, cache_salt, encoding, estimate)) as stream:
             yield stream
 
     async def accept(
@@ -62,6 +66,7 @@ class Visit:
         priority: int,
         cache_salt: str,
         encoding: Encoding = USUAL,
+        estimate: Estimate | None = None,
     ) -> list[Job]:
         engine = self._accepted_by = self.engine
         check_labels(self.request_id, priority, cache_salt)
@@ -70,11 +75,8 @@ class Visit:
             if jobs:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
             jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding))
-            if len(prompts) * jobs[-1].samples * len(jobs[-1].spec.sampling.grammar) > limits.GRAMMAR_COPIES_BYTES:
-                most = limits.GRAMMAR_COPIES_BYTES
-                raise InvalidArgument(
-                    f"the grammar's size times the choices is over {most} bytes; ask for fewer at once"
-                )
+            if estimate:
+                await estimate(jobs[-1])
         if self._logging == "prompts":
             first = prompts[0].messages if isinstance(prompts[0], Chat) else prompts[0]
             self._notes["prompt"] = str(first[:LOGGED_PROMPT])[:LOGGED_PROMPT]
@@ -106,6 +108,8 @@ class Visit:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         seconds, code = time.monotonic() - self._arrived, "OK"
+        if isinstance(error, asyncio.CancelledError):
+            error = current_account().cause or error
         if isinstance(error, Error):
             code, self._notes["error"] = error.code, str(error)
         elif error:

@@ -14,6 +14,13 @@ import psutil
 SERVE = sys.executable, "-m", "jaxserve", "serve"
 
 
+def _is_engine(child: psutil.Process) -> bool:
+    try:
+        return not any(word.endswith(("grammar_trial.py", "front.workers")) for word in child.cmdline())
+    except psutil.NoSuchProcess:
+        return False
+
+
 class Server:
     def __init__(
         self, *arguments: object, command: Sequence[str] = SERVE, env: Mapping[str, str] | None = None
@@ -42,7 +49,8 @@ class Server:
 
     @property
     def engine(self) -> psutil.Process:
-        (child,) = psutil.Process(self.process.pid).children()
+        """Leaves out the children that tokenize or try grammars."""
+        (child,) = filter(_is_engine, psutil.Process(self.process.pid).children())
         return child
 
     def wait_for(self, word: str, seconds: float = 580) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from functools import partial
 
 import openai
@@ -13,7 +12,6 @@ from jaxserve.core import limits
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import SamplingParams
 from jaxserve.front.http_api import bodies
-from jaxserve.front.http_api.holdings import Holdings
 from tests import tiny
 from tests.scripted import script
 from tests.server.helpers import eventually, metric, raw_post
@@ -207,7 +205,7 @@ SECRET = "my secret prompt"
         (TEXT, {"prompt": HELLO}, "prompt must be"),
         (TEXT, {"prompt": [[5], [259]]}, "outside the vocabulary"),
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, "2176 choices"),
-        (TEXT, {"prompt": [[5] * 3000] * 32, "echo": True, "logprobs": 20}, "more than 2000000"),
+        (TEXT, {"prompt": [[5] * 3000] * 32, "echo": True, "logprobs": 20}, "--request-memory"),
         (TEXT, {"max_tokens": -1, "echo": True, "logprobs": 1}, "max_tokens"),
         (TEXT, {"max_tokens": 4000}, "max_tokens 4000 exceed"),
         (TEXT, {"temperature": "hot"}, "temperature"),
@@ -326,33 +324,6 @@ def test_full_queue_is_a_429_with_a_time_to_retry(server, client, web):
         eventually(lambda: client.stats().waiting == 2100)
         reply = web.post(TEXT, json={"prompt": "a"})
     assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
-
-
-def test_stalest_holders_give_way_when_all_hold_too_much():
-    async def run():
-        holdings, holders = Holdings(100), [asyncio.Future() for _ in range(4)]
-        for index, size in (0, 40), (1, 30), (2, 30), (0, 40), (3, 20), (2, 0), (3, 60):
-            holdings.set(holders[index], size)
-        return [holder.done() and holder.exception().code for holder in holders]
-
-    assert asyncio.run(run()) == [False, "RESOURCE_EXHAUSTED", False, False]
-
-
-@pytest.mark.slow
-def test_stalled_uploads_and_unread_answers_are_cut_off_past_their_bound(server, web):
-    def upload():
-        connection = raw_post(server, b" " * (limits.MESSAGE_BYTES - 1), limits.MESSAGE_BYTES)
-        return stack.enter_context(connection).makefile("rb")
-
-    body = {"prompt": [[5]] * 8, "max_tokens": 3000, "logprobs": 20, "return_tokens_as_token_ids": True}
-    with ExitStack() as stack:
-        unread = stack.enter_context(raw_post(server, body)).makefile("rb")
-        assert unread.readline().startswith(b"HTTP/1.1 200")
-        first, *_ = [upload() for _ in range(limits.HTTP_HELD_BYTES // limits.MESSAGE_BYTES + 2)]
-        assert first.readline().startswith(b"HTTP/1.1 429")
-        with suppress(ConnectionResetError):
-            assert b'"usage"' not in unread.read()
-        assert web.post(TEXT, json={"prompt": "a"}).status_code == 200
 
 
 @pytest.mark.slow

@@ -158,6 +158,6 @@ def test_a_history_is_fitted_to_what_the_template_insists_on(folder, scripted_en
     assert len(set(re.findall(r"tool([0-9a-f]{9}):", prompt))) == 2 and '{"invalid_json": "{\\"a\\":"}' in prompt
 
 
-def test_a_grammar_times_the_choices_is_limited(web):
-    reply = web.post("/v1/completions", json={"prompt": ["a"] * 400, "json_schema": {"title": "a" * 10**5}})
-    assert reply.status_code == 400 and "times the choices" in reply.text
+def test_a_grammar_counts_in_the_budget_for_each_prompt(web):
+    reply = web.post("/v1/completions", json={"prompt": ["a"] * 400, "json_schema": {"title": "a" * 10**6}})
+    assert reply.status_code == 400 and "--request-memory" in reply.text

@@ -153,13 +153,15 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
-def test_requests_with_one_grammar_share_its_trial_and_its_refusal(monkeypatch):
-    monkeypatch.setattr(trials, "REMEMBERED_SECONDS", 10**9)
+def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
     shared = trials.Trials()
-    first, second, other = map(shared.begin, ("[", "[", "{"))
-    assert first is second is not other and isinstance(first.result(), InvalidArgument)
+    with shared.join("[") as first, shared.join("[") as second, shared.join("{") as other:
+        assert first is second is not other and isinstance(first.result(), InvalidArgument)
+    with shared.join("[") as later:
+        assert later is first
 
 
 def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
     monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0.001)
-    assert trials.Trials().begin(describe_grammar(SamplingParams(regex="a"), None)).result().code == "UNAVAILABLE"
+    with trials.Trials().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
+        assert verdict.result().code == "UNAVAILABLE"

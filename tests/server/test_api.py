@@ -13,6 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import jaxserve
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
+from jaxserve.core import limits
+from jaxserve.front import sizes
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny
@@ -20,6 +22,7 @@ from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, health, scripted_server
 
 SLOTS, MAX_WAITING, CONTEXT = 8, 2100, 40000
+REQUEST_MEMORY = 2**29
 SLOW = script(delay=0.02)
 SMALL_WINDOW = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
 
@@ -28,6 +31,7 @@ SMALL_WINDOW = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0
 def server(tmp_path_factory):
     folder = tiny.write_model(tmp_path_factory.mktemp("model"), tiny.LLAMA | {"max_position_embeddings": CONTEXT})
     options = {"max_num_seqs": SLOTS, "max_waiting": MAX_WAITING, "served_model_name": "tiny"}
+    options["request_memory"] = REQUEST_MEMORY / 2**30
     with scripted_server(folder, *tiny.flags(options)) as server:
         yield server
         assert "Traceback" not in server.log
@@ -247,7 +251,8 @@ def test_reader_that_never_catches_up_is_cut_off_after_a_bounded_backlog(server,
             for message in call:
                 tokens += len(message.token_ids)
     assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert 500_000 / 21 <= tokens < 2 * 500_000 / 21
+    most = REQUEST_MEMORY / limits.REQUEST_SHARES / (sizes.CHUNK + sizes.TOKEN + 21 * sizes.LOGPROB)
+    assert most <= tokens < 2 * most
 
 
 @pytest.mark.slow

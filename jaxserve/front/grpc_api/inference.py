@@ -1,12 +1,13 @@
 """`jaxserve.v1.InferenceService`."""
 
-import asyncio
+from functools import partial
 
 from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from jaxserve.core.defaults import options_in_force
 from jaxserve.core.version import VERSION
+from jaxserve.front import sizes
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
 from jaxserve.rpc import convert
@@ -26,10 +27,12 @@ class InferenceService:
                 priority=request.priority,
                 cache_salt=request.cache_salt,
             ) as stream:
+                lanes = self._gate.started_engine.lanes
                 untold = not request.request_id
                 async for chunk in stream:
                     if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
-                        message = await asyncio.to_thread(convert.chunk_to_proto, chunk)
+                        size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
+                        message = await lanes.in_thread(size, partial(convert.chunk_to_proto, chunk))
                     else:
                         message = convert.chunk_to_proto(chunk)
                     if untold:

@@ -2,28 +2,38 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 import grpc
 
 from jaxserve.core.errors import Error, QueueFull
+from jaxserve.front import sizes
+from jaxserve.front.budget import current_account
 from jaxserve.rpc.convert import PUSHBACK
 
 logger = logging.getLogger(__name__)
+
+LARGE_MESSAGE = 2**14  # bytes, which a client's window may have no room for
 
 type Context = grpc.aio.ServicerContext[Any, Any]
 
 
 def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[Any, Any, Context], Awaitable[R]]:
-    """A handler that streams must `write`, and not yield: gRPC never closes a cancelled generator."""
+    """A handler that streams must `write`, and not yield: gRPC never closes a cancelled generator.
+
+    Its service must keep the gate as `_gate`.
+    """
 
     @wraps(handler)
     async def guarded(self: Any, request: Any, context: Context) -> R:
         try:
             if isinstance(request, Error):
                 raise request
-            return await handler(self, request, context)
+            async with self._gate.budget.account() as account:
+                account.reserve(sizes.PROTO_GROWTH * request.ByteSize())
+                return await handler(self, request, context)
         except ConnectionError:
             await context.abort(grpc.StatusCode.CANCELLED, "the call was cancelled")
         except Error as error:
@@ -39,6 +49,10 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
 async def write(context: Context, message: Any) -> None:
     """`context.write`, but a client that leaves meanwhile counts as a cancel and not as our failure."""
     try:
-        await context.write(message)
+        if message.ByteSize() > LARGE_MESSAGE:
+            # If a write that carries the headers is cancelled, gRPC can no longer send the call's status.
+            with suppress(grpc.aio.UsageError):  # they have gone already
+                await context.send_initial_metadata(())
+        await current_account().wait_for_client(context.write(message))
     except grpc.aio.InternalError:
         raise ConnectionError from None

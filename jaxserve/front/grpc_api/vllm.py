@@ -6,6 +6,7 @@ import json
 import time
 import uuid
 from datetime import UTC, datetime
+from functools import partial
 from itertools import batched, islice
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxserve.core.files import read_json_object
 from jaxserve.core.outputs import Chunk
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
 from jaxserve.core.version import VERSION
+from jaxserve.front import sizes
+from jaxserve.front.budget import current_account
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, write
 from jaxserve.front.metrics import Metrics
@@ -53,9 +56,13 @@ class VllmEngine:
                 replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
-                    await asyncio.to_thread(replies.set_prompt_logprobs, chunk.prompt_logprobs)
+                    size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
+                    convert = partial(replies.set_prompt_logprobs, chunk.prompt_logprobs)
+                    await self._gate.started_engine.lanes.in_thread(size, convert)
                 while chunk:
-                    message = replies.add(chunk)
+                    message = replies.add(chunk)  # which also keeps it for the sample's last message
+                    entries = len(chunk.token_ids) + sizes.count_logprobs(chunk.logprobs)
+                    current_account().add(sizes.PROTO_LOGPROB * entries)
                     if not request.stream:
                         await asyncio.sleep(0)  # there is no write to let others run
                     if request.stream and chunk.token_ids:

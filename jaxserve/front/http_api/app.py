@@ -16,7 +16,6 @@ from jaxserve.core.messages import Trace
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import completions, lookups
 from jaxserve.front.http_api.exchange import Exchange, Guarded
-from jaxserve.front.http_api.holdings import Holdings
 
 
 async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
@@ -45,7 +44,7 @@ PAGE_POLICY = (
 )
 
 
-def make_app(gate: Gate, holdings: Holdings, allowed_origins: Sequence[str]) -> Starlette:
+def make_app(gate: Gate, allowed_origins: Sequence[str]) -> Starlette:
     page = files(__package__).joinpath("status.html").read_bytes()
 
     async def status(request: Request) -> Response:
@@ -64,8 +63,8 @@ def make_app(gate: Gate, holdings: Holdings, allowed_origins: Sequence[str]) -> 
         return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    routes += [Route(path, Guarded(gate, holdings, handler), methods=[method]) for method, path, handler in API]
-    app = Starlette(routes=[*routes, Route("/{path:path}", Guarded(gate, holdings, _no_route))])
+    routes += [Route(path, Guarded(gate, handler), methods=[method]) for method, path, handler in API]
+    app = Starlette(routes=[*routes, Route("/{path:path}", Guarded(gate, _no_route))])
     if allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -9,6 +9,7 @@ import msgspec
 
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall
 from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.front import sizes
 from jaxserve.front.http_api.bodies import Generate
 from jaxserve.front.tokenizer import Piece, Tokenizer
 
@@ -42,7 +43,17 @@ class Choices:
         """About how many tokens and alternatives `render` will write out one by one."""
         prompt = len(self.prompt_ids[self._prompt_of(chunk)]) if chunk.index not in self._begun else 0
         scored = self._echoed or self._params.prompt_logprobs is not None
-        return (len(chunk.logprobs) + (prompt if scored else 0)) * (1 + (self._params.logprobs or 0))
+        scores = prompt * (1 + (self._params.prompt_logprobs or 0)) if scored else 0
+        return scores + len(chunk.logprobs) * (1 + (self._params.logprobs or 0))
+
+    @property
+    def echoes(self) -> bool:
+        """Whether `repeated_bytes` may have to decode a prompt."""
+        return bool(self._echoed)
+
+    def repeated_bytes(self, prompt: int) -> int:
+        """Returns how much each of a prompt's choices writes about the prompt."""
+        raise NotImplementedError
 
     def render(self, chunk: Chunk) -> dict[str, Any]:
         prompt = self._prompt_of(chunk)
@@ -119,6 +130,9 @@ class ChatChoices(Choices):
         if functions:
             self._calls_key = "function_call"
 
+    def repeated_bytes(self, prompt: int) -> int:
+        return len(msgspec.json.encode(self._echo))
+
     def events(self, chunk: Chunk) -> list[Chunk]:
         """The role goes alone, since OpenAI's SDK counts the logprobs of a choice's first event twice."""
         if chunk.index in self._begun:
@@ -161,6 +175,15 @@ class ChatChoices(Choices):
 
 class TextChoices(Choices):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def repeated_bytes(self, prompt: int) -> int:
+        token = sizes.WRITTEN_TOKEN if self._request.return_token_ids else 0
+        if self._params.prompt_logprobs is not None:
+            token += sizes.WRITTEN_LOGPROB * (1 + self._params.prompt_logprobs)
+        if self._echoed and self._params.logprobs is not None:
+            token += sizes.WRITTEN_LOGPROB * (1 + self._params.logprobs) // 2  # which is the shorter form
+        echo = len(msgspec.json.encode(self._echo(prompt))) if self._echoed else 0
+        return echo + token * len(self.prompt_ids[prompt])
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         content: dict[str, Any] = {"logprobs": None}

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,11 +15,14 @@ from jaxserve.core.checks import Range
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, join
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
+from jaxserve.front import sizes
+from jaxserve.front.budget import current_account
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import bodies
 from jaxserve.front.http_api.choices import ChatChoices, Choices, TextChoices
 from jaxserve.front.http_api.exchange import Exchange
 from jaxserve.front.http_api.lookups import check_model
+from jaxserve.front.intake import Job
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import Encoding, Tokenizer
 from jaxserve.front.visit import Visit
@@ -26,6 +30,8 @@ from jaxserve.front.visit import Visit
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
 INLINE_BYTES = 2**16
+PACKED_TOGETHER = 16  # small chunks of a whole answer
+UNPACKED_GROWTH = 6
 TEXT_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
 
@@ -97,7 +103,7 @@ async def _complete(gate: Gate, exchange: Exchange, read: _Reader) -> None:
         exchange.request_id = visit.request_id = request.request_id or visit.request_id
         check_model(request, visit.engine.model)
         order = _read_order(given, request, read, visit.engine.model.tokenizer)
-        await exchange.while_connected(_Answer(exchange, visit, request, order).send())
+        await _Answer(exchange, visit, request, order).send()
 
 
 class _Answer:
@@ -112,6 +118,9 @@ class _Answer:
         }
         self._samples = order.params.n or 1
         self._prompt_tokens = self._generated = self._cached = 0
+        self._account = current_account()
+        self._lanes = visit.engine.lanes
+        self._sure_output = 0  # the bytes that the output of the jobs so far is certain to take
 
     async def send(self) -> None:
         order, request, context = self._order, self._request, self._visit.engine.ready.shapes.context
@@ -122,24 +131,31 @@ class _Answer:
             priority=request.priority,
             cache_salt=request.cache_salt,
             encoding=order.encoding._replace(keep=keep, keep_start=request.truncation_side == "right"),
+            estimate=self._reserve,
         ) as stream:
-            order.choices.prompt_ids = stream.prompts
             self._prompt_tokens = sum(map(len, stream.prompts))
             await (self._stream if request.stream else self._send_whole)(self._read(stream))
 
+    async def _reserve(self, job: Job) -> None:
+        """Counts what the answer will repeat of this job's prompt, and refuses one that is sure to be too large."""
+        choices, length = self._order.choices, len(job.spec.prompt)
+        choices.prompt_ids.append(job.spec.prompt)
+        measure = partial(choices.repeated_bytes, len(choices.prompt_ids) - 1)
+        inline = length <= INLINE_ENTRIES or not choices.echoes
+        each = measure() if inline else await self._lanes.in_thread(sizes.NAMED_TOKEN * length, measure)
+        copies = 1 if self._request.stream else job.samples
+        # What is written is held twice while it is joined. The job has already reserved room for its logprobs.
+        self._account.reserve(max(2 * copies * each - sizes.of_prompt_logprobs(job), 0))
+        if not self._request.stream:
+            self._account.reserve(job.samples * PACKED_TOGETHER * sizes.CHUNK)
+            logprobs = 0 if job.params.logprobs is None else 1 + job.params.logprobs
+            token = sizes.WRITTEN_TOKEN + sizes.WRITTEN_LOGPROB * logprobs
+            self._sure_output += 2 * job.samples * job.least_tokens * token
+            self._account.check(self._sure_output)
+
     async def _read(self, stream: Stream) -> AsyncIterator[Chunk]:
-        """Counts the usage, and bounds what is held: the prompts' logprobs, and an answer that is not streamed."""
-        params = self._order.params
-        scores = 0 if params.prompt_logprobs is None else self._prompt_tokens * (1 + params.prompt_logprobs)
-        while True:
-            held = 0 if self._request.stream else self._generated * (1 + (params.logprobs or 0))
-            if scores * self._samples + held > limits.HTTP_ANSWER_TOKENS:
-                raise InvalidArgument(
-                    f"the answer would hold more than {limits.HTTP_ANSWER_TOKENS} tokens and alternatives at once; "
-                    "send fewer prompts, ask for fewer samples or logprobs, or stream it"
-                )
-            if (chunk := await anext(stream, None)) is None:
-                return
+        """Counts the usage."""
+        async for chunk in stream:
             if chunk.finish_reason == FinishReason.ABORT:  # for which OpenAI has no finish_reason
                 raise Error("the request was aborted", "CANCELLED")
             if self._order.prompt_only:
@@ -165,15 +181,15 @@ class _Answer:
     async def _send_whole(self, chunks: AsyncIterator[Chunk]) -> None:
         # Packed, a chunk takes a sixth of the memory and none of the garbage collector's time.
         samples: dict[int, list[bytes]] = defaultdict(list)
-        held = 0
+        recent: dict[int, list[Chunk]] = defaultdict(list)
         async for chunk in chunks:
-            samples[chunk.index].append(packed := msgspec.msgpack.encode(chunk))
-            self._exchange.hold(held := held + len(packed))
+            recent[chunk.index].append(chunk)
+            large = chunk.logprobs or chunk.prompt_logprobs or len(chunk.token_ids) > PACKED_TOGETHER
+            if large or chunk.finish_reason or len(recent[chunk.index]) == PACKED_TOGETHER:
+                samples[chunk.index].append(self._pack(join(recent.pop(chunk.index))))
         choices: list[msgspec.Raw] = []
         for index in sorted(samples):
-            small = sum(map(len, samples[index])) <= INLINE_BYTES
-            parts = samples.pop(index)
-            choices.append(await self._render(_unpack(parts) if small else await asyncio.to_thread(_unpack, parts)))
+            choices.append(await self._render(await self._unpack(samples.pop(index))))
             await asyncio.sleep(0)  # there may be thousands
         body = msgspec.json.encode(self._envelope(choices) | {"usage": self._usage()})
         del choices
@@ -183,7 +199,21 @@ class _Answer:
         def render() -> msgspec.Raw:
             return msgspec.Raw(msgspec.json.encode(self._order.choices.render(chunk)))
 
-        return await asyncio.to_thread(render) if self._order.choices.size(chunk) > INLINE_ENTRIES else render()
+        if (entries := self._order.choices.size(chunk)) <= INLINE_ENTRIES:
+            return render()
+        return await self._lanes.in_thread(sizes.RENDERED_LOGPROB * entries, render)
+
+    def _pack(self, chunk: Chunk) -> bytes:
+        """Reserves room for the written form, which takes the packed one's place and is held twice while joined."""
+        packed = msgspec.msgpack.encode(chunk)
+        own = 0 if chunk.prompt_logprobs else len(packed)  # those are reserved already
+        self._account.reserve(2 * max(own, sizes.WRITTEN_LOGPROB * sizes.count_logprobs(chunk.logprobs)))
+        return packed
+
+    async def _unpack(self, parts: list[bytes]) -> Chunk:
+        if (size := sum(map(len, parts))) <= INLINE_BYTES:
+            return _unpack(parts)
+        return await self._lanes.in_thread(UNPACKED_GROWTH * size, partial(_unpack, parts))
 
     def _envelope(self, choices: list[msgspec.Raw]) -> dict[str, Any]:
         outer, self._order.choices.outer = self._order.choices.outer, {}

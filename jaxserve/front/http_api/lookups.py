@@ -1,12 +1,15 @@
 """The routes that generate nothing: the model's name, and its tokenizer."""
 
-import asyncio
+import sys
 import time
+from functools import partial
 from typing import Any
 
 from jaxserve.core import limits
 from jaxserve.core.checks import Range
 from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.front import sizes
+from jaxserve.front.budget import current_account
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import bodies
 from jaxserve.front.http_api.exchange import Exchange
@@ -45,10 +48,11 @@ async def tokenize(gate: Gate, exchange: Exchange) -> None:
         raise InvalidArgument("give either prompt or messages")
     encoding = body.encoding()._replace(room=limits.TOKENIZED)
     ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, encoding)
-    names = await asyncio.to_thread(tokenizer.names, ids) if body.return_token_strs else None
+    current_account().reserve(size := sizes.NAMED_TOKEN * len(ids))
+    names = await engine.lanes.in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
     context = engine.ready.shapes.context
     reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
-    await exchange.while_connected(exchange.reply(reply))
+    await exchange.reply(reply)
 
 
 async def detokenize(gate: Gate, exchange: Exchange) -> None:
@@ -58,8 +62,10 @@ async def detokenize(gate: Gate, exchange: Exchange) -> None:
         raise InvalidArgument(f"tokens has {len(body.tokens)} entries; the limit is {most}")
     for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
         Range(int, 0, tokenizer.vocab_size - 1).check("each of tokens", extreme)
-    text = await asyncio.to_thread(tokenizer.decode, body.tokens, False)
-    await exchange.while_connected(exchange.reply({"prompt": text}))
+    decode = partial(tokenizer.decode, body.tokens, False)
+    text = await gate.engine.lanes.in_thread(sizes.NAMED_TOKEN * len(body.tokens), decode)
+    current_account().reserve(2 * sys.getsizeof(text))
+    await exchange.reply({"prompt": text})
 
 
 async def tokenizer_info(gate: Gate, exchange: Exchange) -> None:

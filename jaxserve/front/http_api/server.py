@@ -15,7 +15,6 @@ from jaxserve.core.errors import Error
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api.app import make_app
-from jaxserve.front.http_api.holdings import Holdings
 
 GOODBYE_SECONDS = 1  # for the last errors to reach their clients
 PIPELINED_BYTES = 2**18  # of later requests, kept while one is answered
@@ -35,7 +34,13 @@ class _Protocol(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.app_state = {"transport": transport}  # ASGI has no way to hang up on a client that does not read
+        self._closed = asyncio.Future[None]()
+        # ASGI has no way to hang up on a client that does not read, or to hear of its leaving without a task.
+        self.app_state = {"transport": transport, "closed": self._closed}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set_result(None)
 
     def handle_events(self) -> None:
         """uvicorn stops reading at the first byte after a request, and then would not see the client leave."""
@@ -61,7 +66,7 @@ async def serve_http(gate: Gate, listener: socket.socket, tls: Tls | None, origi
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     config = uvicorn.Config(
-        make_app(gate, holdings := Holdings(), origins),
+        make_app(gate, origins),
         http=_Protocol,
         log_config=None,
         access_log=False,
@@ -78,7 +83,7 @@ async def serve_http(gate: Gate, listener: socket.socket, tls: Tls | None, origi
     try:
         yield
     finally:
-        holdings.end_all(Error("the server is stopping", "UNAVAILABLE"))
+        gate.budget.end_all(Error("the server is stopping", "UNAVAILABLE"))
         server.should_exit = True
         await asyncio.wait([task], timeout=GOODBYE_SECONDS)
         for connection in list(server.server_state.connections):
