@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +11,7 @@ from os import PathLike
 from typing import Any
 
 from jaxserve.core.errors import Error, brief
+from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, collect
 from jaxserve.core.settings import load_options
 from jaxserve.engine.loop import Engine
@@ -19,6 +20,7 @@ from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model, find_update, open_model
 from jaxserve.generator import Ask, Pending, TextGenerator
 from jaxserve.launch import build_engine
+from jaxserve.runtime.updates import collect_pairs
 
 
 class LLM(TextGenerator):
@@ -36,14 +38,18 @@ class LLM(TextGenerator):
         self._intake = Intake(opened, engine.ready.shapes)
         self._stepper: _Stepper | None = _Stepper(engine, opened)
 
-    def update_weights(self, weights: Mapping[str, Any] | str | PathLike[str]) -> None:
+    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str]) -> None:
         """Take JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
 
-        Open requests finish first, on the old weights, and the prefix cache is cleared. Weights that do not fit raise
-        `InvalidArgument`, and change nothing.
+        Arrays come in a mapping, or as pairs of a name and an array. Open requests finish first, on the old weights,
+        and the prefix cache is cleared. Weights that do not fit raise `InvalidArgument`, and change nothing.
         """
         stepper = self._open_stepper()
-        new = weights if isinstance(weights, Mapping) else find_update(os.fspath(weights), self._model)
+        new: Weights | Mapping[str, Any]
+        if isinstance(weights, str | PathLike):
+            new = find_update(os.fspath(weights), self._model)
+        else:
+            new = weights if isinstance(weights, Mapping) else collect_pairs(weights)
         stepper.when_idle(stepper.engine.keeper.prepare_update(new))
 
     def sleep(self) -> None:

@@ -1,11 +1,11 @@
 """New weights for a model that is serving. All that can be refused is refused here, before any tensor is replaced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from jaxserve.core.console import progress
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
@@ -16,6 +16,23 @@ from jaxserve.models.tensors import from_arrays
 from jaxserve.models.weights import Target, check_weights, has_own_head, open_source
 
 NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the rest of a wrapper's weights
+
+
+def collect_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Copies each array to the host as it comes, since a trainer may free or refill it before it yields the next."""
+    expected = "the weights must be a folder, a mapping of names to arrays, or pairs of a name and an array"
+    if not isinstance(pairs, Iterable):
+        raise InvalidArgument(f"{expected}, not a {type(pairs).__name__}")
+    arrays = {}
+    for pair in pairs:
+        match pair:
+            case str(name), _ if name in arrays:
+                raise InvalidArgument(f"the update has {brief(name)} twice")
+            case str(name), array:
+                arrays[name] = from_arrays({name: array})[name].read()
+            case _:
+                raise InvalidArgument(f"{expected}, and one is a {type(pair).__name__} that is no such pair")
+    return arrays
 
 
 def accept_update(

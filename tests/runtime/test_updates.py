@@ -61,7 +61,7 @@ def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama
 
 
 @pytest.mark.slow
-def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
+def test_weights_that_do_not_fit_change_nothing_and_pairs_that_fit_are_taken(tiny_llama, tokens, tmp_path):
     llm = LLM(tiny_llama, **tiny.OPTIONS)
     answer(llm)
     for update, reason in (
@@ -73,6 +73,11 @@ def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
         ({QUERY: NEW[QUERY]}, "no tensor layers.0.self_attn.k_proj"),
         (ONE_NAN, "norm.weight holds NaN"),
         (tiny.write_model(tmp_path / "nan", weights=ONE_NAN), "norm.weight holds NaN"),
+        (iter(ONE_NAN.items()), "norm.weight holds NaN"),
+        ([*NEW.items(), (QUERY, OLD[QUERY])], "q_proj.weight twice"),
+        ([(QUERY, [1.0])], "JAX or NumPy array, not a list"),
+        (NEW.values(), "no such pair"),
+        (None, "not a NoneType"),
         ({}, "none of this model's tensors"),
         (tiny.write_model(tmp_path, tiny.LLAMA | {"rope_theta": 9.0}, NEW), "another model: its rope"),
     ):
@@ -80,6 +85,14 @@ def test_weights_that_do_not_fit_change_nothing(tiny_llama, tokens, tmp_path):
             llm.update_weights(update)
     output = answer(llm)
     assert (output.token_ids, output.usage.cached_tokens) == (tokens[0], 32)
+
+    def from_a_trainer():
+        for name, values in NEW.items():
+            yield name, (buffer := values.copy())
+            buffer.fill(0)
+
+    llm.update_weights(from_a_trainer())
+    assert answer(llm).token_ids == tokens[1]
 
 
 @pytest.mark.slow
