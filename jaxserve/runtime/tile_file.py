@@ -8,6 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 from platformdirs import user_cache_path
 
+from jaxserve.core.checksums import CHECKSUM, json_checksum
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.files import make_writable, read_json_object, user_path, write_whole
 from jaxserve.core.options import Options
@@ -29,7 +30,13 @@ def saved_sizes(blueprint: Blueprint, options: Options) -> Sizes:
     if path is None or blueprint.invariant or not (options.tile_file or os.path.exists(path)):
         return ()
     key, choices = _key(blueprint, options), size_choices(blueprint.attention)
-    entry = read_json_object(path).get(key, {})
+    try:
+        entry = _read_entries(path).get(key, {})
+    except InvalidArgument as error:
+        if not os.path.exists(path):
+            raise
+        logger.warning("The kernel's own tile sizes are used, since %s", error)
+        return ()
     if not isinstance(entry, dict) or any(value not in choices.get(name, ()) for name, value in entry.items()):
         logger.warning("%s has sizes that this kernel does not take; run `jaxserve bench kernels` again", path)
         return ()
@@ -46,12 +53,19 @@ def entries_to_keep(path: Path) -> dict[str, object]:
         make_writable(path.parent)
     except OSError as error:
         raise InvalidArgument(f"cannot write to --tile-file {path}: {error.strerror}") from None
-    return read_json_object(path) if path.exists() else {}
+    return _read_entries(path) if path.exists() else {}
 
 
 def save_sizes(path: Path, blueprint: Blueprint, options: Options) -> None:
     entries = entries_to_keep(path) | {_key(blueprint, options): dict(blueprint.tiles)}
-    write_whole(path, f"{json.dumps(entries, indent=2)}\n".encode())
+    write_whole(path, f"{json.dumps(entries | {CHECKSUM: json_checksum(entries)}, indent=2)}\n".encode())
+
+
+def _read_entries(path: Path) -> dict[str, object]:
+    entries = read_json_object(path)
+    if entries.pop(CHECKSUM, None) != json_checksum(entries):
+        raise InvalidArgument(f"{path} fails its checksum; delete it, and run `jaxserve bench kernels` again")
+    return entries
 
 
 def _key(blueprint: Blueprint, options: Options) -> str:

@@ -1,6 +1,5 @@
 """`jaxserve bench kernels`: its search, its checks, and the file through which a server gets its tile sizes."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -73,6 +72,15 @@ def test_sizes_that_the_kernel_does_not_take_are_left_out_with_a_warning(tmp_pat
     assert "run `jaxserve bench kernels` again" in caplog.text
 
 
+@pytest.mark.parametrize("damage", [(": 32", ": 64"), ("checksum", "other"), ("{", "")])
+def test_a_damaged_tile_file_is_neither_used_nor_saved_again_as_sound(tmp_path, damage, caplog):
+    save(path := tmp_path / "tiles.json", (("decode_cells", 32),))
+    path.write_text(path.read_text().replace(*damage))
+    assert tile_file.saved_sizes(*choose(path)) == () and str(path) in caplog.text
+    with pytest.raises(InvalidArgument, match=r"tiles\.json"):
+        save(path, (), page_size=32)
+
+
 def test_a_named_tile_file_must_exist(tmp_path):
     with pytest.raises(InvalidArgument, match=r"absent\.json"):
         tile_file.saved_sizes(*choose(tmp_path / "absent.json"))
@@ -98,7 +106,7 @@ def test_the_engine_uses_the_sizes_that_the_command_saves(bench, tiny_llama, mon
     monkeypatch.setattr("jaxserve.tuning.search.LOSS", np.inf)
     assert run() == 0
     assert re.search(r"mixed +[\d,]+ +[\d,]+ +\d+% memory\n.*\nTile sizes: decode_cells=32", capsys.readouterr().out)
-    assert list(json.loads(path.read_text()).values()) == [{"decode_cells": 32}]
+    assert list(tile_file.entries_to_keep(path).values()) == [{"decode_cells": 32}]
 
     used, sweeps = [], reference._sweeps
     monkeypatch.setattr(reference, "_sweeps", lambda *arguments: used.append(arguments[-1]) or sweeps(*arguments))
