@@ -1,8 +1,11 @@
 """Writes a model as a converted checkpoint: Orbax weights, beside all the small files that serving it needs."""
 
+import errno
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import jax
@@ -25,19 +28,34 @@ from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import check_weights, list_targets, open_source
 
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
     def fill(small: Path, weights: str) -> Manifest:
         _write_small_files(model, small)
         return _write_weights(model, options, weights, folder_checksums(str(small)))
 
-    destination, model = open_destination(folder, overwrite), open_model(options)
-    try:
+    with _writing(folder):
+        destination = open_destination(folder, overwrite)
+    model = open_model(options)
+    with _writing(folder):
         return destination.write(fill)
+
+
+@contextmanager
+def _writing(folder: str) -> Iterator[None]:
+    """Turns a failed write into one line. TensorStore raises `ValueError`, and tokenizers a bare `Exception`."""
+    try:
+        yield
     except Error:
         raise
-    except (OSError, ValueError) as error:  # TensorStore raises the second, for a full disk too
-        raise InvalidArgument(f"cannot write {folder}: {brief(error)}") from None
+    except Exception as error:
+        number = re.search(r"(?i)(?:errno |os error |os_error_code=')(\d+)", str(error))
+        if not (number or isinstance(error, OSError | ValueError)):
+            raise
+        cause = os.strerror(int(number[1])) if number and int(number[1]) in NO_ROOM else brief(error)
+        raise InvalidArgument(f"cannot write {folder}: {cause}") from None
 
 
 def _write_small_files(model: Model, folder: Path) -> None:
@@ -55,13 +73,14 @@ def _write_weights(model: Model, options: Options, folder: str, small_checksums:
     blueprint = Blueprint(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
     check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
 
-    def tensors() -> Iterator[tuple[Name, Stored]]:
+    def tensors() -> Generator[tuple[Name, Stored]]:
         for name, shape, _, param, scale in progress(targets, "Converting"):
             stored = source.read(name, shape)
             check_finite(name, stored, param.get_value().dtype)
             as_it_is = options.dtype == "auto" and scale is None and stored.scale is None
             yield name, stored if as_it_is else stored.to(param.get_value().dtype)
 
-    orbax_store.save(folder, tensors())
+    with closing(tensors()) as stream:  # which ends the progress bar's line before any error is shown
+        orbax_store.save(folder, stream)
     sizes, checksums = dict(sorted(file_sizes(folder).items())), folder_checksums(folder)
     return Manifest(FORMAT, scheme, spec.tied_head, sizes, checksums=checksums, small_checksums=small_checksums)

@@ -5,8 +5,9 @@ Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MO
 """
 
 import logging
+import sys
+import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import groupby
 
@@ -20,8 +21,20 @@ from jaxserve.core.storage import BUCKET, filesystem, refusal
 from jaxserve.models.checkpoint import Name, Shape
 from jaxserve.models.quantize import Stored
 
+LATE_WRITE_SECONDS = 2
+
 # Each of Orbax's threads logs a long traceback for the error that a failed save then raises.
 logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in record.getMessage())
+_report_unraisable = sys.unraisablehook
+
+
+def _drop_late_callbacks(event: "sys.UnraisableHookArgs") -> None:
+    """When one tensor fails, Orbax closes its event loop, and TensorStore prints a traceback for each of the others."""
+    if not (event.object is None and repr(event.exc_value) == "RuntimeError('Event loop is closed')"):
+        _report_unraisable(event)
+
+
+sys.unraisablehook = _drop_late_callbacks
 
 
 def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
@@ -33,7 +46,12 @@ def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
                 tree[_key(name)] = values
                 if scale is not None:
                     tree[_key(name._replace(kind="scale"))] = np.ascontiguousarray(scale)
-            checkpointer.save(_part(folder, layer), tree)
+            try:
+                checkpointer.save(_part(folder, layer), tree)
+            except Exception:
+                # Nothing can wait for the other tensors' writes, which would make the folder again once it is removed.
+                time.sleep(LATE_WRITE_SECONDS)
+                raise
 
 
 class Converted:
@@ -66,15 +84,11 @@ class Converted:
 
     def _restore(self, layer: int | None) -> dict[str, np.ndarray]:
         as_numpy = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in self._shapes(layer)}
-        # Both read the same files at the same time, so the disk delivers them once.
-        with ThreadPoolExecutor(1) as thread:
-            checked = thread.submit(self._check_files, layer)
-            try:
-                return dict(self._checkpointer.restore(_part(self._folder, layer), restore_args=as_numpy))
-            except Exception as error:
-                raise self._damaged(layer, error) from None
-            finally:
-                checked.result()  # its error names the file, so it replaces any of Orbax's
+        self._check_files(layer)  # which leaves them in the page cache, so the disk delivers them once
+        try:
+            return dict(self._checkpointer.restore(_part(self._folder, layer), restore_args=as_numpy))
+        except Exception as error:
+            raise self._damaged(layer, error) from None
 
     def _check_files(self, layer: int | None) -> None:
         part = _part(self._folder, layer) + "/"

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +140,28 @@ def test_a_failed_conversion_leaves_everything_as_it_was(tiny_llama, copy, tmp_p
         with pytest.raises(seen):
             convert(Options(model=str(tiny_llama)), str(target), overwrite=True)
     assert files(tmp_path) == before and list(tmp_path.iterdir()) == [copy]
+
+
+# Run it with -B, or the limit would cut short the bytecode that Python saves, and break later imports.
+WITH_FILE_LIMITS = """
+import resource, sys
+from jaxserve.cli import main
+for limit in sys.argv[3:]:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+    print(main(["convert", *sys.argv[1:3]]))
+"""
+
+
+@pytest.mark.slow
+def test_a_write_that_really_fails_takes_one_line(tmp_path_factory, tmp_path):
+    """The tensors are large enough that others are still being written when the first one fails."""
+    model = tiny.write_model(tmp_path_factory.mktemp("wide"), tiny.LLAMA | {"intermediate_size": 2**15})
+    limits = ["100", "4000", "20000"]  # bytes a file, which stop the config, the tokenizer and the weights
+    words = [sys.executable, "-B", "-c", WITH_FILE_LIMITS, model, tmp_path / "out", *limits]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    lines = [line for line in done.stderr.splitlines() if line and not line.startswith("Converting")]
+    assert lines == [f"jaxserve: error: cannot write {tmp_path / 'out'}: File too large"] * 3
+    assert done.stdout.split() == ["2"] * 3 and not list(tmp_path.iterdir())
 
 
 def test_truncated_damaged_or_newer_checkpoint_is_named(copy):
