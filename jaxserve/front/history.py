@@ -12,7 +12,7 @@ from jaxserve.core import limits
 from jaxserve.core.chat import Chat
 from jaxserve.core.checks import read_object
 from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.front.dialect import BRACKETED_THOUGHT, Dialect
+from jaxserve.front.dialect import BRACKETED_THOUGHT, CallFormat, Dialect
 from jaxserve.front.restrictions import EFFORTS, Entry, Restrictions
 
 RESULT_TAGS = "<tool_response>", "</tool_response>"
@@ -29,11 +29,11 @@ def for_template(
     functions = [_function(tool["function"], restrictions) for tool in chat.tools]
     messages = _results_in_order([_message(dict(message), dialect) for message in chat.messages])
     if restrictions.no_calls:
-        messages = _calls_as_text(messages)
+        messages = _calls_as_text(messages, dialect.calls)
     elif dialect.calls.one_a_turn:
         messages = _call_by_call(messages)
     if restrictions.no_tools and functions:
-        messages, functions = _introduced(messages, functions), []
+        messages, functions = _introduced(messages, functions, dialect.calls), []
     messages = _fit_turns(messages, restrictions)
     for index, message in enumerate(messages):
         if restrictions.repeats_tools:
@@ -130,12 +130,13 @@ def _call_by_call(messages: list[Entry]) -> list[Entry]:
     return turns
 
 
-def _calls_as_text(messages: list[Entry]) -> list[Entry]:
+def _calls_as_text(messages: list[Entry], format: CallFormat) -> list[Entry]:
     """Calls are written out, and results join the user's turn."""
     runs: list[list[Entry]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        text = _join([message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)], "\n")
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
+        text = _join([message["content"], format.write(calls)], "\n")
         turn = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
         if message["role"] == "tool":
             turn = {"role": "user", "content": f"\n{text}\n".join(RESULT_TAGS)}
@@ -146,10 +147,10 @@ def _calls_as_text(messages: list[Entry]) -> list[Entry]:
     return [_merged(run, "\n") for run in runs]
 
 
-def _introduced(messages: list[Entry], functions: list[Entry]) -> list[Entry]:
+def _introduced(messages: list[Entry], functions: list[Entry], format: CallFormat) -> list[Entry]:
     """Tells the model of the tools in the system prompt."""
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-    example = '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
+    example = format.write([("NAME", "{...}")])
     text = f"You have these tools:\n{listed}\n\nTo call one, write:\n{example}"
     opening = messages[:1] if messages[0]["role"] == "system" else []
     return [_merged([*opening, {"role": "system", "content": text}]), *messages[len(opening) :]]

@@ -143,7 +143,8 @@ def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None
         repository = Repository(options.tokenizer, None, options.download_dir)
     if any((repository.folder / name).exists() for name in TOKENIZER_FILES):
         template = options.chat_template
-        return Tokenizer(repository.folder, read_text(template) if template and "{" not in template else template)
+        template = read_text(template) if template and "{" not in template else template
+        return Tokenizer(repository.folder, template, options.tool_call_parser, options.reasoning_parser)
     if options.tokenizer:
         raise InvalidArgument(f"--tokenizer {options.tokenizer} has no tokenizer.json")
     logger.info("%s has no tokenizer, so it takes and gives token ids only", repository.name)

@@ -46,7 +46,9 @@ class Piece(NamedTuple):
 class Tokenizer:
     """Safe to call from several threads."""
 
-    def __init__(self, folder: Path, chat_template: str | None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
+    ) -> None:
         from jinja2 import TemplateSyntaxError
 
         self.folder = folder
@@ -79,7 +81,8 @@ class Tokenizer:
                 pass
         elif not self._templates.chat_template:
             self._templates.chat_template = _processor_template(folder)
-        self.dialect = find_dialect(str(self._templates.chat_template or ""), self._templates.get_added_vocab())
+        template = str(self._templates.chat_template or "")
+        self.dialect = find_dialect(template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser)
 
     def as_json(self) -> str:
         return str(self._backend.to_str())

@@ -22,7 +22,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with scripted_server(folder, "--served-model-name", "tiny", "--chat-template", TEMPLATES[FAMILY]) as server:
+    flags = "--served-model-name tiny --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3"
+    with scripted_server(folder, *flags.split(), "--dtype", "float16", "--chat-template", TEMPLATES[FAMILY]) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -100,6 +101,15 @@ def test_each_template_gets_its_own_reader(folder, scripted_engine, answer, fami
     llm = LLM(folder, load_format="dummy", chat_template=TEMPLATES[family])
     (output,) = llm.generate(Chat(HELLO, tools=TOOLS), SamplingParams(), cache_salt=answer(WRITTEN[family]))
     assert (output.text, [(call.name, json.loads(call.arguments)) for call in output.tool_calls]) == ("", CALLS)
+
+
+def test_named_parsers_override_the_template(folder, scripted_engine, answer):
+    llm = LLM(folder, load_format="dummy", tool_call_parser="mistral", reasoning_parser="qwen3", dtype="half")
+    chat = Chat(HELLO, tools=TOOLS)
+    assert '[TOOL_CALLS][{"name": "NAME"' in chats.marked_tokenizer().decode(llm._intake.encode(chat), False)
+    (output,) = llm.generate(chat, cache_salt=answer("<think>Hm.</think>" + WRITTEN["mistral_list"]))
+    calls = [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
+    assert (output.reasoning, output.text, calls) == ("Hm.", "", CALLS)
 
 
 def test_a_template_that_knows_no_tools_is_told_of_them_in_text(folder, scripted_engine):
