@@ -28,6 +28,7 @@ JSON |= {"lenient": False, "coerce_one_of": False}  # either would let an output
 # What llguidance says, which may advise an option of its own, and what a client can do about it.
 REASONS = {
     "coerce_one_of": 'a value may match several choices of a "oneOf"; use "anyOf", or give each choice a tag',
+    "Unable to determine if regex is empty": "a string's format, pattern and length are too much at once; drop one",
     "initial_lexer_fuel": "its regexes are too large; simplify them",
     "max_grammar_size": "it is too large; simplify it",
 }

@@ -20,6 +20,7 @@ TYPES = {
     "word": {"enum": ["1"]},
 }
 TYPES |= {"flag": {"type": "boolean"}, "list": {"type": "array"}, "named": {"allOf": [{"$ref": "#/$defs/a"}]}}
+TYPES |= {"either": {"anyOf": [{"properties": {"a": {"type": "integer"}}}, {"additionalProperties": TYPES["text"]}]}}
 TYPES |= {"round": {"$ref": "#/properties/round"}}
 ALL = [*TOOLS, {"function": {"name": "typed", "parameters": {"properties": TYPES, "$defs": {"a": {"const": "1"}}}}}]
 
@@ -117,6 +118,7 @@ def test_text_thoughts_and_calls_are_told_apart(family, written, expected):
         ("flag", "True", True),
         ("list", '[1, "a"]', [1, "a"]),
         ("list", "[1,", "[1,"),
+        ("either", '{"a": "1"}', {"a": "1"}),
         ("unknown", "1.5", 1.5),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -34,6 +35,7 @@ PLAIN = [
 ]
 KINDS = {"path": "string", "text": "string", "count": "integer", "flag": "boolean", "rows": "array", "map": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
+ENDS_A_VALUE = r"(\n</parameter>|</parameter>\n)\s*(<parameter=|</function>|</?tool_call>|</think>)"
 NAMES = "write", "files.remove"
 CHAT = Chat(HELLO, tools=[{"function": {"name": name, "parameters": SCHEMA}} for name in NAMES])
 
@@ -112,7 +114,7 @@ FORMATS = {
 def is_ambiguous(calls):
     """Tags have no escapes, so a value that holds the very lines which would end it cannot be told from its end."""
     values = [f"\n{value}\n" for _, arguments in calls for value in arguments.values() if isinstance(value, str)]
-    return any("\n</parameter>" in text or "</parameter>\n" in text[:-1] or "write>\n<p" in text for text in values)
+    return any(re.search(ENDS_A_VALUE, text) or "write>\n<p" in text for text in values)
 
 
 @pytest.mark.parametrize("write", FORMATS, ids=lambda write: write.__name__)

@@ -147,8 +147,7 @@ def test_a_decimal_keeps_to_its_limits(limits, number, pattern, usual):
     model = pydantic.create_model("Model", x=(Annotated[Decimal, Field(**limits)], ...))
     assert allows(grammar_of(schema), json.dumps({"x": usual}))
     for text in outputs(schema):
-        if not re.search(r"[eE][+-]?\d{3}", text):  # which is past any float
-            model.model_validate_json(text)
+        model.model_validate_json(text)
 
 
 def keyed(names):
@@ -188,6 +187,7 @@ def test_output_matches_a_schema_of_the_kind_that_zod_writes(name):
         ("date", ["2024-02-29", "2000-02-29", "0001-12-31"], ["0000-01-21", "2023-02-29", "1900-02-29", "2023-04-31"]),
         ("time", ["23:59:59Z", "00:00:00.123-08:00"], ["12:30:60Z", "23:59:60Z", "24:00:00Z", "12:30:00z"]),
         ("date-time", ["2023-02-28T12:30:59Z"], ["2016-12-31T23:59:60Z", "2023-02-29T00:00:00Z"]),
+        ("email", ["a.b+c@example.com"], ["a..b@example.com", "a@example", "a" * 65 + "@example.com"]),
         ("uri", ["mailto:a@b.c", "file:///tmp/a", "s3://a/b", "http://[::1]"], ["http:", "http://a:65536", "a b"]),
     ],
 )

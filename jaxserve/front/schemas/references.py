@@ -34,8 +34,8 @@ class References:
                 address, anchor = urldefrag(own)  # an anchor stood here before draft 2019-09
                 base = urljoin(base, address) if address else base
                 self._named.setdefault(f"{base}#{anchor}" if anchor else base, value)
-            if isinstance(anchor := value.get("$anchor"), str):
-                self._named.setdefault(f"{base}#{anchor}", value)
+            if isinstance(name := value.get("$anchor"), str):
+                self._named.setdefault(f"{base}#{name}", value)
             if "$ref" in value:
                 self._bases[id(value)] = base
             value = list(value.values())

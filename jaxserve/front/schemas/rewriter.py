@@ -1,7 +1,8 @@
 """Narrows a schema to what its author means, in the keywords that llguidance has.
 
-Whatever matches the result matches the original. An object gets only the properties that are declared for it, and a
-tagged union gets its tag. Whatever is not understood here stays as it is, for llguidance to take or to refuse by name.
+An object gets only the properties that are declared for it, and a tagged union gets its tag. Whatever matches the
+result matches the original, unless that contradicts itself in a way that zod is known for. A keyword that is not
+understood here stays as it is, for llguidance to take or to refuse by name.
 """
 
 from collections import Counter
@@ -222,7 +223,7 @@ def _join_intersection(parts: list[Any]) -> None:
     """zod may close each side of an intersection, so that nothing matches. It means that their sum is closed."""
     closed = [part for part in parts if isinstance(part, dict) and part.get("additionalProperties") is False]
     required = {key for part in closed for key in _required(part)}
-    if any(required - _properties(part).keys() for part in closed):
+    if len(closed) == len(parts) > 1 and any(required - _properties(part).keys() for part in closed):
         for part in closed:
             del part["additionalProperties"]
 

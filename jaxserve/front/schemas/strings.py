@@ -10,6 +10,7 @@ from jaxserve.front.schemas.references import Schema
 # The lookaheads in zod's patterns say nothing that the format does not.
 _IMPLIED = {"email": [r"(?!\.)(?!.*\.\.)"], "duration": [r"(?!.*W)(?=\d|T\d)", r"(?=\d)"]}
 _DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"  # how some versions of pydantic begin the pattern of a Decimal
+_EMAIL_LENGTH = "^[^@]{1,64}@"
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
 _PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
@@ -30,6 +31,8 @@ def take_patterns(schema: Schema) -> list[str]:
         if regex is not None or has_pattern:  # zod gives each of its checks a name, beside the pattern
             del schema["format"]
         patterns += [f"^({regex})$"] if regex else []
+        if name in ("email", "name-email") and not has_pattern:  # three patterns at once are too much for llguidance
+            patterns.append(_EMAIL_LENGTH)
     return patterns
 
 
@@ -38,7 +41,7 @@ def key_pattern(names: Schema) -> str | None:
     demands = {key: value for key, value in names.items() if key not in ("title", "description", "type")}
     own = demands.get("pattern")
     patterns = take_patterns(demands)
-    if "format" in names and _is_whole(own) and patterns[0] == own:  # as zod spells a format out
+    if "format" in names and (own is None or (_is_whole(own) and own in patterns)):  # zod spells a format out
         del patterns[1:]
     least, most = demands.pop("minLength", 0), demands.pop("maxLength", "")
     if most != "" or (least and not (least == 1 and "format" in names)):
@@ -55,9 +58,9 @@ def narrowed_numbers(choices: list[Any]) -> list[Any]:
             pattern = str(string.get("pattern"))
             if not (pattern.startswith(_DECIMAL) or string.get("format") == "fraction"):
                 return choices
-            whole, places, total = _decimal_digits(pattern)
             if not any(key in number for key in _BOUNDS):
-                return [string, *others] if whole or places or total else choices
+                return [string, *others]
+            whole, places, total = _decimal_digits(pattern)
             limits: Schema = {"multipleOf": float(f"1e-{places}")} if places else {}
             if digits := whole or total:
                 limits |= {"exclusiveMinimum": -float(f"1e{digits}"), "exclusiveMaximum": float(f"1e{digits}")}

@@ -35,9 +35,7 @@ class Expected:
 
     def member(self, key: str) -> "Expected":
         objects = [choice for choice in self._choices if "object" in _types(choice)]
-        declared = [schema for choice in objects if (schema := _within(choice, "properties", key)) is not None]
-        others = [None if "patternProperties" in choice else choice.get("additionalProperties") for choice in objects]
-        return Expected(declared or others, self._root)
+        return Expected([schema for choice in objects for schema in _member(choice, key)], self._root)
 
     @cached_property
     def item(self) -> "Expected":
@@ -66,6 +64,16 @@ class Expected:
                 case _:
                     choices.append(schema if isinstance(schema, Mapping) else {})
         return [{}]
+
+
+def _member(schema: Schema, key: str) -> list[Any]:
+    """Returns the schema of the key's value, or nothing if the object has no place for the key."""
+    if (declared := _within(schema, "properties", key)) is not None:
+        return [declared]
+    if "patternProperties" in schema:
+        return [{}]
+    others = schema.get("additionalProperties", "properties" not in schema)
+    return [] if others is False else [others]
 
 
 def _types(schema: Schema) -> frozenset[str]:
