@@ -66,5 +66,6 @@ def tiny_llama(tmp_path_factory):
 
 @pytest.fixture
 def scripted_engine(monkeypatch):
-    """Makes `LLM` run on the scripted device."""
+    """Makes `LLM`, and a front in this process, run on the scripted device."""
+    monkeypatch.setattr("jaxserve.front.supervisor.ENGINE", (scripted.__file__,))
     monkeypatch.setattr("jaxserve.llm.build_engine", scripted.build_engine)

@@ -1,6 +1,6 @@
 """An engine with no JAX, for testing the front. A request's cache salt scripts what the device does for it.
 
-Run as a program, this is `jaxserve serve` on that engine.
+Run as a program, this is `jaxserve serve` or `jaxserve generate --input` on that engine.
 """
 
 import json
@@ -21,7 +21,7 @@ PIECE_BYTES = 2**20
 
 
 def script(**actions):
-    """`force`: the output's ids, or a file of them. `delay`: seconds a step.
+    """`force`: the output's ids, or a file of them. `delay`: seconds a step, or a file that says how many.
 
     `crash`, `hang`, `nan`: at which output token. `only_with_prompt`: the length that they apply to.
     """
@@ -69,7 +69,9 @@ class ScriptedDevice:
         forced = json.loads(Path(forced).read_text()) if isinstance(forced, str) else forced
         if actions.get("crash") == index:
             raise RuntimeError("scripted crash")
-        time.sleep(3600 if actions.get("hang") == index else actions.get("delay", 0))
+        delay = actions.get("delay", 0)
+        delay = float(Path(delay).read_text() or 0) if isinstance(delay, str) else delay
+        time.sleep(3600 if actions.get("hang") == index else delay)
         tokens = [forced[index] if index < len(forced) else usual_token(index)] if row.samples else []
         alternatives = row.spec.sampling.logprobs
         top = [Logprob(id, -1.0 - id) for id in range(alternatives or 0)]
@@ -89,7 +91,7 @@ def build_engine(start, devices=None):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "serve":
+    if sys.argv[1] in ("serve", "generate"):
         from jaxserve.cli import main
         from jaxserve.front import supervisor
 
