@@ -142,7 +142,7 @@ MONEY = DECIMAL + r"(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
     ],
 )
 def test_a_decimal_keeps_to_its_limits(limits, number, pattern, usual):
-    """These are the schemas of pydantic 2.12. Other versions do not show that the string is a number."""
+    """These are the schemas of pydantic 2.12. Those of 2.14 do not show that the string is a number."""
     schema = record(["x"], x={"anyOf": [NUMBER | number, STRING | {"pattern": pattern}]})
     model = pydantic.create_model("Model", x=(Annotated[Decimal, Field(**limits)], ...))
     assert allows(grammar_of(schema), json.dumps({"x": usual}))
