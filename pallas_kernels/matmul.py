@@ -15,14 +15,22 @@ class Method(NamedTuple):
     on_cpu: bool
     invariant: bool = False  # then a CPU has one form for any number of tokens, since each form sums in its own order
     scheme: str = "none"  # or a key of STORED
+    blocks: bool = False  # whether each block of inputs has its own scales; activations are then not rounded
 
 
 def matmul(
     x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None, method: Method, peaks: Array | None = None
 ) -> Array:
-    """A quantized weight has a float32 `scale` for each output. If `x` has only some inputs, `peaks` is of them all."""
+    """A quantized weight has a float32 `scale`, which is `[outputs]`, or `[blocks, outputs]` with `method.blocks`.
+
+    A scheme that rounds `x` maps each token's `peaks` to the largest 8-bit value. By default they are measured.
+    """
     if scale is None:
         return _product(x, weight, dtype, method)
+    if method.blocks:
+        if method.on_cpu or method.invariant or 2 * len(x) * len(scale) > x.shape[1]:
+            return _product(x, multiplied_out(weight, scale), dtype, method)
+        return _block_by_block(x, weight, scale).astype(dtype or x.dtype)
     if method.scheme == "int8":
         y = _product(x, weight, jnp.float32, method)
     else:
@@ -32,6 +40,22 @@ def matmul(
         else:
             y = _product(small.astype(x.dtype) if method.on_cpu else small, weight, jnp.float32, method) * steps
     return (y * scale).astype(dtype or x.dtype)
+
+
+def multiplied_out(weight: Array, scale: Array) -> Array:
+    """Returns float32 `[outputs, inputs]`, given the scales `[blocks, outputs]`."""
+    by_block = weight.reshape(len(weight), len(scale), -1).astype(jnp.float32)
+    return (by_block * scale.T[..., None]).reshape(weight.shape)
+
+
+def _block_by_block(x: Array, weight: Array, scale: Array) -> Array:
+    """Scales each block's sums, since XLA would write a multiplied-out weight to memory.
+
+    The sums take less room than that would, for up to half as many tokens as a block has inputs.
+    """
+    tokens, rows = (array.reshape(len(array), len(scale), -1) for array in (x, weight))
+    sums = jnp.einsum("tbi,obi->bto", tokens, rows.astype(x.dtype), preferred_element_type=jnp.float32)
+    return (sums * scale[:, None]).sum(axis=0)
 
 
 def peaks_of(x: Array) -> Array:
@@ -47,7 +71,7 @@ def quantize_tokens(x: Array, dtype: DTypeLike, peaks: Array) -> tuple[Array, Ar
 
 
 def _product(x: Array, weight: Array, dtype: DTypeLike | None, method: Method) -> Array:
-    on_cpu, invariant, _ = method
+    on_cpu, invariant, *_ = method
     if not on_cpu:
         return jnp.einsum("ti,oi->to", x, weight.astype(x.dtype), preferred_element_type=dtype)
     # For one token, XLA's CPU matmul runs on one core, and first widens a whole weight that is not float32.

@@ -21,7 +21,7 @@ def choose_parts(tokens: int, outputs: int, inputs: int, method: Method) -> int:
 
     A batch-invariant matmul must sum in one order. One that quantizes its tokens has a launch after it anyway.
     """
-    if method.invariant or method.scheme not in ("none", "int8"):
+    if method.invariant or method.blocks or method.scheme not in ("none", "int8"):
         return 1
     tiles = -(-tokens // TILE_TOKENS) * -(-outputs // TILE_OUTPUTS)
     possible = [parts for parts in PARTS if inputs % (parts * STEP_INPUTS) == 0 and inputs >= parts * LEAST_INPUTS]

@@ -12,6 +12,8 @@ from pallas_kernels.matmul import Method
 
 __all__ = ["Matrices", "alignment", "grouped_matmul", "unsupported"]
 
+SMALLEST_BLOCK = 64  # of the inputs that share a scale, in a kernel
+
 
 def grouped_matmul(
     x: Array,
@@ -30,7 +32,7 @@ def grouped_matmul(
         x: `[lines, inputs]`, sorted by group. `routing.sort_choices` gives that order.
         offsets: int32 `[groups + 1]`, from 0. Group `g` has the lines from `offsets[g]` up to `offsets[g + 1]`.
             All are multiples of `alignment(backend)`.
-        peaks: float32 `[lines, 1]`, each line's largest magnitude, if `x` has only some of a line's inputs.
+        peaks: float32 `[lines, 1]`, the magnitudes by which lines are rounded, if not their own largest.
         method: the quantization scheme, and whether a line must get the same bits in any batch.
         usual: about how many lines a group has. It sizes the tiles.
         swiglu: return `silu(first half of the outputs) * second half`.
@@ -40,7 +42,8 @@ def grouped_matmul(
         `[lines, outputs]`, or half as wide with `swiglu`. The lines after the last group's are undefined.
     """
     _, outputs, inputs = matrices.weights.shape
-    if reason := unsupported(backend, inputs, outputs, x.dtype):
+    block = inputs // matrices.scales.shape[1] if matrices.scales is not None and method.blocks else None
+    if reason := unsupported(backend, inputs, outputs, x.dtype, block):
         raise ValueError(f"{backend} grouped matmul {reason}")
     form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"))
     product: Array = _implementation(backend).multiply(x, matrices, offsets, peaks, form)
@@ -52,10 +55,15 @@ def alignment(backend: str) -> int:
     return GPU_ALIGNMENT if backend.startswith("gpu") else 1
 
 
-def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike) -> str | None:
-    """Why the backend cannot take such matrices in every scheme, such as "needs bfloat16, not float16", or None."""
+def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike, block: int | None = None) -> str | None:
+    """Why the backend cannot take such matrices in every scheme, such as "needs bfloat16, not float16", or None.
+
+    `block` is how many inputs share a scale, if not all do.
+    """
     if backend == "xla":
         return None
+    if block and block % SMALLEST_BLOCK:
+        return f"needs scales for blocks of a multiple of {SMALLEST_BLOCK} inputs, not {block}"
     reason: str | None = _implementation(backend).unsupported(inputs, outputs, dtype, backend.endswith("-interpret"))
     return reason
 

@@ -16,6 +16,7 @@ RING_BYTES = 110 << 10  # of the 113 KiB that each of two thread blocks can have
 FEWEST_STAGES = 3  # one that is being multiplied, one that is awaited, and one in flight
 # The most lines in a tile, which the registers limit. int8 widens its weights there, and fp8 keeps two sets of sums.
 MOST_LINES = {"none": 160, "int8": 160, "w8a8": 160, "fp8": 80}
+MOST_BLOCK_LINES = 64  # block scales need both
 INVARIANT_LINES = 64
 
 
@@ -31,7 +32,7 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
 def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
     lines, line_scales = quantize_lines(x, matrices.weights, peaks, form.method)
-    settings = choose_settings(lines, matrices.weights, form)
+    settings = choose_settings(lines, matrices, form)
     length = max(round_up(len(x), ALIGNMENT), settings.tile)
     lines = pad_lines(lines, length)
     line_scales = None if line_scales is None else pad_lines(line_scales, length).ravel()
@@ -39,12 +40,15 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
     return launch(settings, tiles, lines, line_scales, matrices, x.dtype)[: len(x)]
 
 
-def choose_settings(lines: Array, weights: Array, form: Form) -> Settings:
+def choose_settings(lines: Array, matrices: Matrices, form: Form) -> Settings:
     """A tile has room for a group well above the usual size, since a second tile would read the weights again."""
     roomy = max(round_up(form.usual + 4 * math.isqrt(form.usual), 2 * ALIGNMENT), ALIGNMENT)
-    tile = INVARIANT_LINES if form.method.invariant else min(roomy, MOST_LINES[form.method.scheme])
+    most = MOST_BLOCK_LINES if form.method.blocks else MOST_LINES[form.method.scheme]
+    tile = INVARIANT_LINES if form.method.invariant else min(roomy, most)
+    weights, scales = matrices
     inputs, bytes_an_input = lines.shape[1], 2 * ROWS * weights.itemsize + tile * lines.itemsize
-    depth = math.gcd(inputs, SWIZZLE_BYTES // weights.itemsize)
+    blocks = scales.shape[1] if scales is not None and form.method.blocks else 1
+    depth = math.gcd(inputs // blocks, SWIZZLE_BYTES // weights.itemsize)
     if FEWEST_STAGES * depth * bytes_an_input > RING_BYTES:
         depth //= 2
     stages = min(RING_BYTES // (depth * bytes_an_input), inputs // depth)

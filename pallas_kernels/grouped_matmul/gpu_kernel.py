@@ -59,8 +59,12 @@ class Arrays(NamedTuple):
     lines: Ref  # [lines, inputs]
     line_scales: Ref | None  # [lines], if the lines have 8 bits
     weights: Ref  # [groups, outputs, inputs]
-    scales: Ref | None  # [groups, outputs], if the weights have 8 bits
+    scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
     output: Ref  # [lines, outputs]
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.scales is not None and len(self.scales.shape) == 3
 
 
 class Ring(NamedTuple):
@@ -153,8 +157,8 @@ def _fetch(job: Job, ring: Ring, step: Array) -> None:
     plgpu.copy_gmem_to_smem(lines, ring.lines.at[stage], ring.arrived.at[stage])
 
 
-def _multiply(job: Job, ring: Ring) -> Array:
-    """Returns the sums over all inputs, `[2 * ROWS, tile]`. Every copy and matmul has then been awaited."""
+def _multiply(job: Job, ring: Ring) -> list[Array]:
+    """Returns the sums over all inputs, as two `[ROWS, tile]`. Every copy and matmul has then been awaited."""
     tile, depth, stages, *_ = job.settings
     steps, dtype = job.arrays.lines.shape[1] // depth, ring.lines.dtype
     accumulator = plgpu.ACC((2 * ROWS, tile), jnp.int32 if dtype == jnp.int8 else jnp.float32)
@@ -187,11 +191,26 @@ def _multiply(job: Job, ring: Ring) -> Array:
         refill(step)
         return total + part
 
+    def add_scaled(step: Array, halves: list[Array]) -> list[Array]:
+        """A step's inputs lie within one block, so its sums take that block's scales."""
+        scales: Ref = job.arrays.scales
+        block = lax.div(step, steps // scales.shape[1])
+        by_row = [_spread(job, scales.at[job.group, block, _rows(job, half)], axis=0) for half in range(2)]
+        part = summed(lambda sums: issue(sums, step))
+        refill(step)
+        return [halves[0] + part[:ROWS] * by_row[0], halves[1] + part[ROWS:] * by_row[1]]
+
+    def zeros(rows: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((rows, tile), jnp.float32), plgpu.Layout.WGMMA)
+
     pl.loop(0, stages)(partial(_fetch, job, ring))
+    if job.arrays.has_blocks:
+        return lax.fori_loop(0, steps, add_scaled, [zeros(ROWS), zeros(ROWS)])
     if dtype == jnp.float8_e4m3fn:
-        zeros = plgpu.layout_cast(jnp.zeros((2 * ROWS, tile), jnp.float32), plgpu.Layout.WGMMA)
-        return lax.fori_loop(0, steps, add_apart, zeros)
-    return summed(lambda sums: pl.loop(0, steps)(partial(add_in_place, sums)))
+        total = lax.fori_loop(0, steps, add_apart, zeros(2 * ROWS))
+    else:
+        total = summed(lambda sums: pl.loop(0, steps)(partial(add_in_place, sums)))
+    return [total[:ROWS], total[ROWS:]]
 
 
 def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
@@ -199,21 +218,24 @@ def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
     if ring.weights.dtype == ring.lines.dtype:
         return ring.weights.at[stage]
     narrow = plgpu.load(ring.weights.at[stage], layout=plgpu.Layout.WGMMA_UPCAST_2X)
-    wide = plgpu.layout_cast(narrow, plgpu.Layout.WGMMA).astype(ring.lines.dtype)
+    narrow = plgpu.layout_cast(narrow, plgpu.Layout.WGMMA)
+    if narrow.dtype == jnp.float8_e4m3fn and ring.lines.dtype == jnp.bfloat16:  # Hopper has no direct conversion
+        narrow = narrow.astype(jnp.float32)
+    wide = narrow.astype(ring.lines.dtype)
     if ring.widened is not None:  # the interpreter takes no operand in registers
         ring.widened[...] = wide
     plgpu.commit_smem()  # orders the read before the copy that refills the stage
     return wide if ring.widened is None else ring.widened
 
 
-def _finish(job: Job, sums: Array) -> list[Array]:
+def _finish(job: Job, sums: list[Array]) -> list[Array]:
     """Scale the sums and apply the gate. Returns one or two blocks of outputs, each `[ROWS, tile]`."""
     line_scales, scales = job.arrays.line_scales, job.arrays.scales
-    halves = [sums[:ROWS].astype(jnp.float32), sums[ROWS:].astype(jnp.float32)]
+    halves = [half.astype(jnp.float32) for half in sums]
     if line_scales is not None:
         by_line = _spread(job, line_scales.at[pl.ds(job.start * ALIGNMENT, job.settings.tile)], axis=1)
         halves = [half * by_line for half in halves]
-    if scales is not None:
+    if scales is not None and not job.arrays.has_blocks:
         halves = [half * _spread(job, scales.at[job.group, _rows(job, i)], axis=0) for i, half in enumerate(halves)]
     return [half.astype(job.arrays.output.dtype) for half in ([gate(*halves)] if job.settings.swiglu else halves)]
 

@@ -15,7 +15,7 @@ class Matrices(NamedTuple):
     """A matrix for each group. Inputs are the last axis, since Hopper multiplies 8-bit values in no other order."""
 
     weights: Array  # [groups, outputs, inputs]
-    scales: Array | None  # float32 [groups, outputs], if the weights are quantized
+    scales: Array | None  # float32 [groups, outputs] or [groups, blocks, outputs], if the weights are quantized
 
 
 class Form(NamedTuple):
@@ -36,7 +36,7 @@ def quantize_lines(x: Array, weights: Array, peaks: Array | None, method: Method
 
 def rounds_lines(method: Method) -> bool:
     """Whether the scheme quantizes activations as well as weights."""
-    return method.scheme in ("w8a8", "fp8")
+    return method.scheme in ("w8a8", "fp8") and not method.blocks
 
 
 def pad_lines(x: Array, length: int) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, round_up, rounds_lines
-from pallas_kernels.matmul import Method, matmul
+from pallas_kernels.matmul import Method, matmul, multiplied_out
 from pallas_kernels.paged_attention.layout import expand
 
 FEWEST_LINES, MOST_LINES, INVARIANT_LINES = 8, 256, 16  # in a tile
@@ -40,6 +40,8 @@ def _multiply_tile(lines: Array, weight: Array, scale: Array | None, peaks: Arra
     """On a CPU, the lines go on the right, or XLA would transpose the weight for the sake of a few lines."""
     if not method.on_cpu or rounds_lines(method):
         return matmul(lines, weight, scale, None, method, peaks)
+    if scale is not None and method.blocks:
+        weight, scale = multiplied_out(weight, scale), None
     columns = lax.optimization_barrier(lines.T)  # without the barriers, XLA would swap the operands back
     y = lax.optimization_barrier(jnp.dot(weight.astype(lines.dtype), columns, preferred_element_type=jnp.float32)).T
     return (y if scale is None else y * scale).astype(lines.dtype)

@@ -24,13 +24,20 @@ class Sample(NamedTuple):
 
 
 def sample_groups(
-    sizes: Sequence[int], *, inputs: int, outputs: int, dtype: DTypeLike, scheme: str, padding: int = 3
+    sizes: Sequence[int],
+    *,
+    inputs: int,
+    outputs: int,
+    dtype: DTypeLike,
+    scheme: str,
+    padding: int = 3,
+    block: int | None = None,
 ) -> Sample:
     """Groups of `sizes` lines, whose products are about 1. NaN fills the padding and what an empty group owns."""
     random = np.random.default_rng(0)
     empty = np.equal(sizes, 0)
     x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
-    if rounds_lines(Method(on_cpu=False, scheme=scheme)):
+    if rounds_lines(Method(on_cpu=False, scheme=scheme, blocks=bool(block))):
         x = _exact_in_8_bits(x, STORED[scheme])
     x *= 2.0 ** random.integers(-1, 2, (len(x), 1))
     x[sum(sizes) :] = np.nan
@@ -40,7 +47,9 @@ def sample_groups(
     unit = 3**0.5 / 127 / inputs**0.5
     if scheme in STORED:
         weights = np.resize(pool.astype(STORED[scheme]), shape)
-        scales = random.uniform(unit / 2, 2 * unit, shape[:2]).astype(np.float32)
+        scales = random.uniform(
+            unit / 2, 2 * unit, (len(sizes), inputs // block, outputs) if block else shape[:2]
+        ).astype(np.float32)
         scales[empty] = np.nan
         matrices = Matrices(jnp.asarray(weights), jnp.asarray(scales))
     else:

@@ -98,8 +98,10 @@ def _quantized_gmm(
     inputs_last: bool,
     interpret: Any,
 ) -> Array:
-    """As megablox's `gmm`, with a scale for each output and, if the lines have 8 bits too, for each line."""
-    (length, inputs), (groups, outputs), (tile, depth, width) = lines.shape, scales.shape, tiling
+    """As megablox's `gmm`, with scales for the weights and, if the lines have 8 bits too, for each line."""
+    (length, inputs), (groups, *_, outputs), (tile, depth, width) = lines.shape, scales.shape, tiling
+    has_blocks = scales.ndim == 3
+    scales = scales.reshape(groups, inputs // depth, -1, outputs) if has_blocks else scales[:, None]
     schedule, visits = make_group_metadata(
         group_sizes=sizes,
         m=length,
@@ -122,11 +124,11 @@ def _quantized_gmm(
         spec(lines=tile, inputs=depth),
         None if line_scales is None else spec(lines=tile, one=1),
         spec(group=None, outputs=width, inputs=depth) if inputs_last else spec(group=None, inputs=depth, outputs=width),
-        spec(group=None, one=1, outputs=width),
+        spec(group=None, **({"inputs": None} if has_blocks else {}), one=scales.shape[-2], outputs=width),
     ]
     moved = (lines.nbytes * outputs // width) + min(groups, length) * inputs * outputs
     product: Array = pl.pallas_call(
-        partial(_quantized_kernel, inputs_last),
+        partial(_quantized_kernel, inputs_last, has_blocks),
         out_shape=jax.ShapeDtypeStruct((length, outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(schedule),
@@ -141,30 +143,36 @@ def _quantized_gmm(
         cost_estimate=pl.CostEstimate(flops=2 * length * inputs * outputs, transcendentals=0, bytes_accessed=moved),
         name="grouped_matmul",
         interpret=interpret,
-    )(*schedule, lines, line_scales, weights, scales[:, None])
+    )(*schedule, lines, line_scales, weights, scales)
     return product
 
 
-def _quantized_kernel(inputs_last: bool, offsets: Ref, group_of: Ref, tile_of: Ref, *blocks: Ref) -> None:
+def _quantized_kernel(
+    inputs_last: bool, has_blocks: bool, offsets: Ref, group_of: Ref, tile_of: Ref, *blocks: Ref
+) -> None:
     """8-bit values are widened, which is exact, since no 8-bit matmul is common to all TPUs."""
     lines, line_scales, weights, scales, output, sums = blocks
     visit, step = pl.program_id(1), pl.program_id(2)
 
-    def widened(block: Ref) -> Array:
-        values: Array = block[...]
+    def widened(values: Array) -> Array:
         return values if values.dtype == output.dtype else values.astype(jnp.float32).astype(output.dtype)
 
     @pl.when(step == 0)
     def _() -> None:
         sums[...] = jnp.zeros(sums.shape, jnp.float32)
 
-    contracted = ((1,), (int(inputs_last),)), ((), ())
-    sums[...] += lax.dot_general(widened(lines), widened(weights), contracted, preferred_element_type=jnp.float32)
+    contracted, side = (((1,), (int(inputs_last),)), ((), ())), lines.shape[1] // scales.shape[0]
+    for block in range(scales.shape[0]):
+        inputs = slice(block * side, (block + 1) * side)
+        operands = widened(lines[:, inputs]), widened(weights[:, inputs] if inputs_last else weights[inputs])
+        part = lax.dot_general(*operands, contracted, preferred_element_type=jnp.float32)
+        sums[...] += part * scales[block : block + 1] if has_blocks else part
 
     @pl.when(step == pl.num_programs(2) - 1)
     def _() -> None:
         group = group_of[visit]
         line = tile_of[visit] * sums.shape[0] + lax.broadcasted_iota(jnp.int32, sums.shape, 0)
         own = (line >= offsets[group]) & (line < offsets[group + 1])
-        scaled = (sums[...] if line_scales is None else sums[...] * line_scales[...]) * scales[...]
+        scaled = sums[...] if line_scales is None else sums[...] * line_scales[...]
+        scaled = scaled if has_blocks else scaled * scales[...]
         output[...] = jnp.where(own, scaled, output[...].astype(jnp.float32)).astype(output.dtype)

@@ -19,6 +19,7 @@ BACKENDS = ("xla", "gpu-interpret", "tpu-interpret") if PLATFORM == "cpu" else (
 WIDEST = jnp.float32 if PLATFORM == "cpu" else jnp.bfloat16
 SCHEMES = ("none", *STORED)
 RAGGED = 0, 1, 0, 37, 3, 0  # empty groups at both ends and between, and one of several tiles
+BLOCKS = (512, 128), (192, 64)  # inputs, and how many share a scale
 
 
 def expected(sample, scheme, swiglu=False, peaks=None):
@@ -27,7 +28,10 @@ def expected(sample, scheme, swiglu=False, peaks=None):
     if scheme in ("w8a8", "fp8"):
         steps = (np.abs(x).max(axis=1, keepdims=True) if peaks is None else peaks[: len(x)]) / LARGEST[weights.dtype]
         x = (np.round(x / steps) if scheme == "w8a8" else (x / steps).astype(weights.dtype).astype(float)) * steps
-    matrices = np.asarray(weights).astype(float) * (1 if scales is None else np.asarray(scales)[..., None])
+    matrices = np.asarray(weights).astype(float)
+    if scales is not None:
+        by_block = np.asarray(scales).reshape(len(weights), -1, weights.shape[1]).swapaxes(1, 2)
+        matrices *= by_block.repeat(weights.shape[2] // by_block.shape[2], axis=2)
     y = np.concatenate(
         [run @ matrix.T for run, matrix in zip(np.split(x, sample.offsets[1:-1]), matrices, strict=True)]
     )
@@ -36,7 +40,8 @@ def expected(sample, scheme, swiglu=False, peaks=None):
 
 
 def multiply(backend, sample, scheme="none", peaks=None, *, usual=4, swiglu=False, invariant=False):
-    method = Method(on_cpu=PLATFORM == "cpu", invariant=invariant, scheme=scheme)
+    blocks = np.ndim(sample.matrices.scales) == 3
+    method = Method(on_cpu=PLATFORM == "cpu", invariant=invariant, scheme=scheme, blocks=blocks)
     op = jax.jit(partial(grouped_matmul, method=method, usual=usual, swiglu=swiglu, backend=backend))
     y = op(*sample, peaks)
     assert (len(y), y.dtype) == (len(sample.x), sample.x.dtype)
@@ -49,9 +54,9 @@ def assert_close(found, wanted, dtype):
     assert errors.max() < (1e-4 if dtype == jnp.float32 else 1e-2)
 
 
-def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=WIDEST, padding=3):
+def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=WIDEST, **more):
     aligned = [round_up(size, alignment(backend)) for size in sizes]
-    return sample_groups(aligned, inputs=inputs, outputs=outputs, dtype=dtype, scheme=scheme, padding=padding)
+    return sample_groups(aligned, inputs=inputs, outputs=outputs, dtype=dtype, scheme=scheme, **more)
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +83,16 @@ def test_swiglu_pairs_each_output_with_its_gate_in_every_block(backend, scheme, 
     monkeypatch.setattr(tpu, "MOST_OUTPUTS", 128)
     sample = make(backend, (9, 2), scheme, inputs=192, outputs=256, dtype=jnp.bfloat16, padding=0)
     assert_close(multiply(backend, sample, scheme, swiglu=True), expected(sample, scheme, swiglu=True), jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("backend", "inputs", "block"), [(backend, *sizes) for backend in BACKENDS for sizes in BLOCKS]
+)
+def test_each_block_of_inputs_has_its_own_scales_and_lines_are_not_rounded(backend, inputs, block, monkeypatch):
+    monkeypatch.setattr(tpu, "MOST_INPUTS", 256)
+    sample = make(backend, (3, 0, 9), "fp8", inputs=inputs, block=block)
+    sample = sample._replace(x=sample.x * (1 + np.arange(inputs) / inputs).astype(WIDEST))
+    assert_close(multiply(backend, sample, "fp8", swiglu=True), expected(sample, "none", swiglu=True), WIDEST)
 
 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, ("w8a8", "fp8"))), 0))

@@ -1,5 +1,6 @@
 """The grouped matmul at real sizes, as far through each compiler as a machine with no accelerator can go."""
 
+import math
 import re
 from functools import partial
 from itertools import product
@@ -18,7 +19,7 @@ from tests.tpu import TOPOLOGIES, abstract_mesh, tpu_devices
 
 pytestmark = pytest.mark.slow
 
-SCHEMES = ("none", *STORED)
+SCHEMES = ("none", *STORED, "fp8_blocks")
 GROUPS = 24
 SIZES = {  # the lines that a group usually has, the inputs, the outputs, and whether with SwiGLU
     "prompt_up": (128, 2048, 1536, True),
@@ -35,16 +36,19 @@ def lower(backend, mesh, scheme, sizes, dtype=jnp.bfloat16, invariant=False):
     def array(*shape, dtype):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P()))
 
-    scales = array(GROUPS, outputs, dtype=jnp.float32) if scheme in STORED else None
+    scheme, _, in_blocks = scheme.partition("_")
+    blocks = [inputs // math.gcd(inputs, 128)] if in_blocks else []
+    method = Method(False, invariant, scheme, bool(blocks))
+    scales = array(GROUPS, *blocks, outputs, dtype=jnp.float32) if scheme in STORED else None
     matrices = Matrices(array(GROUPS, outputs, inputs, dtype=STORED.get(scheme, dtype)), scales)
     arguments = array(max(usual * GROUPS, 8), inputs, dtype=dtype), matrices, array(GROUPS + 1, dtype=jnp.int32)
-    op = partial(grouped_matmul, method=Method(False, invariant, scheme), usual=usual, swiglu=swiglu, backend=backend)
+    op = partial(grouped_matmul, method=method, usual=usual, swiglu=swiglu, backend=backend)
     step = jax.jit(jax.shard_map(op, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return step.trace(*arguments).lower(lowering_platforms=("tpu" if backend == "tpu" else "cuda",))
 
 
-@pytest.mark.parametrize(("scheme", "sizes"), in_ci(list(product(SCHEMES, SIZES)), 4, 9))
+@pytest.mark.parametrize(("scheme", "sizes"), in_ci(list(product(SCHEMES, SIZES)), 4, 9, 16))
 def test_real_gpu_compiler_takes_the_kernel_and_spills_nothing(scheme, sizes):
     compile_without_spills(lower("gpu", Mesh(gpu_devices(), ("device",)), scheme, sizes))
 
@@ -56,9 +60,9 @@ def test_real_gpu_compiler_takes_float16_and_invariant_tiles(scheme, sizes, inva
     compile_without_spills(lower("gpu", Mesh(gpu_devices(), ("device",)), scheme, sizes, jnp.float16, invariant))
 
 
-@pytest.mark.parametrize(("scheme", "sizes"), in_ci(list(product(SCHEMES, SIZES)), 0, 7, 13))
+@pytest.mark.parametrize(("scheme", "sizes"), in_ci(list(product(SCHEMES, SIZES)), 0, 7, 13, 18))
 def test_tpu_kernels_lower_and_read_the_weights_as_they_are_stored(scheme, sizes):
-    text = lower("tpu", abstract_mesh(TOPOLOGIES[SCHEMES.index(scheme)]), scheme, sizes).as_text()
+    text = lower("tpu", abstract_mesh(TOPOLOGIES[SCHEMES.index(scheme) % len(TOPOLOGIES)]), scheme, sizes).as_text()
     _, inputs, outputs, _ = SIZES[sizes]
     readers = re.findall(rf"= stablehlo\.(\w+).*[(, ]tensor<{GROUPS}x{outputs}x{inputs}x", text)
     assert text.count("@tpu_custom_call") == 1
