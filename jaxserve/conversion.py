@@ -18,7 +18,8 @@ from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.manifest import FORMAT, Manifest
 from jaxserve.core.options import Options
 from jaxserve.core.storage import file_sizes
-from jaxserve.front.model import GENERATION_CONFIG, Model, open_model
+from jaxserve.front.generation_config import GENERATION_CONFIG
+from jaxserve.front.model import Model, open_model
 from jaxserve.models import orbax_store
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import Name
@@ -74,13 +75,21 @@ def _write_weights(model: Model, options: Options, folder: str, small_checksums:
     check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
 
     def tensors() -> Generator[tuple[Name, Stored]]:
-        for name, shape, _, param, scale in progress(targets, "Converting"):
-            stored = source.read(name, shape)
-            check_finite(name, stored, param.get_value().dtype)
-            as_it_is = options.dtype == "auto" and scale is None and stored.scale is None
-            yield name, stored if as_it_is else stored.to(param.get_value().dtype)
+        for target in progress(targets, "Converting"):
+            stored = source.read(target.name, target.shape)
+            check_finite(target.name, stored, target.dtype)
+            as_it_is = options.dtype == "auto" and target.scale is None and (stored.scale is None or scheme != "none")
+            yield target.name, stored if as_it_is else stored.to(target.dtype, target.blocks)
 
     with closing(tensors()) as stream:  # which ends the progress bar's line before any error is shown
         orbax_store.save(folder, stream)
     sizes, checksums = dict(sorted(file_sizes(folder).items())), folder_checksums(folder)
-    return Manifest(FORMAT, scheme, spec.tied_head, sizes, checksums=checksums, small_checksums=small_checksums)
+    return Manifest(
+        FORMAT,
+        scheme,
+        spec.tied_head,
+        sizes,
+        checksums=checksums,
+        small_checksums=small_checksums,
+        scaling=blueprint.scaling,
+    )

@@ -93,7 +93,9 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
     def estimate(model: str, width: int) -> ModelSize:
         if arguments.weights_gb and model == options.model:
             return size_from_figures(arguments.weights_gb * 1e9, arguments.kv_mib * 2**20, CONTEXT, width)
-        file = user_path(model) if user_path(model).is_file() else _repository(model, options).folder / "config.json"
+        file = (
+            user_path(model) if user_path(model).is_file() else _repository(model, options).base.folder / "config.json"
+        )
         return size_from_config(any_config(read_json_object(file), model), width)
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:

@@ -7,7 +7,7 @@ import msgspec
 
 from jaxserve.core.checksums import CHECKSUM, file_checksums, json_checksum
 from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.model_spec import Scheme
+from jaxserve.core.model_spec import Scaling, Scheme
 
 MANIFEST, WEIGHTS = "jaxserve.json", "weights"
 CONTENT = "conversion-[0-9a-f]{12}"
@@ -29,6 +29,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     content: Annotated[str, msgspec.Meta(pattern=f"^{CONTENT}$")] = ""  # the subfolder that has all else, if one does
     checksums: dict[RelativeName, str] = {}  # of each file that is under `WEIGHTS`
     small_checksums: dict[RelativeName, str] = {}  # of the configs and the tokenizer's files
+    scaling: Scaling = Scaling()
 
     def encode(self) -> bytes:
         values = msgspec.to_builtins(self)

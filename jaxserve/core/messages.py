@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from jaxserve.core.adapter_config import AdapterConfig
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.outputs import Logprob
@@ -11,10 +12,18 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.core.steps import Step
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA, to be merged into the weights as they load."""
+
+    file: str
+    config: AdapterConfig
+
+
 class Weights(Struct, frozen=True):
     """Where they are. With no shards and no folder, they are random."""
 
     shards: list[str] = []  # safetensors files
+    adapter: Adapter | None = None  # for the shards
     orbax: str = ""  # the weights' folder in a converted checkpoint
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
 
@@ -147,6 +156,7 @@ class Ready(Struct, frozen=True, tag=True):
     hosts: int = 1
     follows: bool = False  # whether another host leads
     kernels: dict[str, str] = {}  # the backend of each op
+    spec: ModelSpec | None = None  # with what only the weights could tell, which a later engine must keep
 
 
 class Failed(Struct, frozen=True, tag=True):

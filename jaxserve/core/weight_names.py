@@ -3,8 +3,25 @@
 `a + b` stacks the outputs of two stored modules, `a | b` takes the first that is there, and `*` is an expert's number.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from jaxserve.core.errors import InvalidArgument, brief
+
+WRAPPING = re.compile(r"^((model|language_model|transformer)\.)*")
+NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the rest of a wrapper's weights
+# Each of these holds weights in a form that we cannot read, or changes what the weight beside it means.
+UNSUPPORTED_PARTS = {
+    *("qweight", "weight_packed", "weight_g_idx", "weight_scale_2", "weight_global_scale", "pre_quant_scale"),
+    *("SCB", "absmax", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"),
+}
+
+
+def check_tensor_names(names: Iterable[str]) -> None:
+    for name in names:
+        if not UNSUPPORTED_PARTS.isdisjoint(name.split(".")) and not WRAPPING.sub("", name).startswith(NOT_TEXT):
+            raise InvalidArgument(f"the weights have {brief(name)}, which is not supported")
 
 
 class Names(NamedTuple):

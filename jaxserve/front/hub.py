@@ -1,33 +1,42 @@
 """Finds a model's files, in a local folder, in a bucket or on the Hugging Face Hub."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from jaxserve.core import manifest
-from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.core.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, parse_adapter_config
+from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.files import read_json_object, read_text, user_path
 from jaxserve.core.manifest import MANIFEST, Manifest, check_intact, check_whole, parse_manifest
-from jaxserve.core.messages import Weights
+from jaxserve.core.messages import Adapter, Weights
+from jaxserve.core.schemes import MODELOPT_CONFIG
 from jaxserve.core.storage import bucket_url, file_sizes, read_whole
+from jaxserve.core.weight_names import check_tensor_names
 from jaxserve.front.small_copies import copy_here
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER_FILES, SMALL_FILES = manifest.TOKENIZER_FILES, [*manifest.SMALL_FILES, INDEX]
+TOKENIZER_FILES, SMALL_FILES = manifest.TOKENIZER_FILES, [*manifest.SMALL_FILES, INDEX, ADAPTER_CONFIG, MODELOPT_CONFIG]
 MAXTEXT = (
     "{} is an Orbax checkpoint that `jaxserve convert` did not write. If it is MaxText's, whose weights are stacked "
     "and permuted, convert it with `python -m maxtext.checkpoint_conversion.to_huggingface model_name=NAME "
     "load_parameters_path=CHECKPOINT/0/items base_output_directory=DIR hardware=cpu`, and serve DIR"
 )
 
+type Opener = Callable[[str, str | None], Repository]  # given a name and a revision
+
 
 class Repository:
     """`folder` has every file but the weights, which are fetched only once the rest has been accepted."""
 
-    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, download_dir: str | None, open_base: Opener | None = None
+    ) -> None:
+        self._open_base = open_base or partial(Repository, download_dir=download_dir)
         self.name, self._cache = name, user_path(download_dir) if download_dir else None
         self.manifest: Manifest | None = None
         self._remote = False  # whether it is on the Hub
@@ -88,7 +97,36 @@ class Repository:
         if self._has(*marks):
             raise InvalidArgument(MAXTEXT.format(self.name))
 
+    @cached_property
+    def _adapter(self) -> AdapterConfig | None:
+        path = self.folder / ADAPTER_CONFIG
+        return parse_adapter_config(read_json_object(path), self.name) if path.exists() else None
+
+    @cached_property
+    def base(self) -> "Repository":
+        """The repository with the config and the weights, which is this one unless it is only an adapter.
+
+        As in transformers, an adapter on the Hub always takes the base that it names, since any weights beside it
+        usually have it merged in already.
+        """
+        is_whole = not self._remote and self._has("config.json") and (self.manifest or self._has(WEIGHTS, INDEX))
+        if self._adapter is None or is_whole:
+            return self
+        if not (name := self._adapter.base_model_name_or_path):
+            raise InvalidArgument(f"the {ADAPTER_CONFIG} of {self.name} has no base_model_name_or_path")
+        try:
+            return self._open_base(name, self._adapter.revision)
+        except Error as error:
+            raise InvalidArgument(f"cannot open the base that {ADAPTER_CONFIG} names, {brief(name)}: {error}") from None
+
     def weights(self) -> Weights:
+        if self._adapter:
+            if self.base.manifest:
+                remedy = "give it the published model, and convert the two together"
+                raise InvalidArgument(f"the base of the adapter {self.name} is a converted checkpoint; {remedy}")
+            adapter = Adapter(self._fetch(ADAPTER_WEIGHTS, "an adapter must be safetensors"), self._adapter)
+            logger.info("Merging the adapter in %s into the weights of %s", self.name, self.base.name)
+            return Weights(shards=self.base._shards(), adapter=adapter)
         if self.manifest is None:
             return Weights(shards=self._shards())
         folder = f"{self._root}/{manifest.WEIGHTS}"
@@ -96,27 +134,37 @@ class Repository:
         return Weights(orbax=folder, checksums=self.manifest.checksums)
 
     def _shards(self) -> list[str]:
-        """The weight files. With an index, exactly those that it lists."""
-        names = [WEIGHTS]
-        if (self.folder / INDEX).exists():
-            weight_map = read_json_object(self.folder / INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise InvalidArgument(f"{self._root}/{INDEX} has no weight_map")
-            names = sorted(set(map(str, weight_map.values())))
-        for number, name in enumerate(names, start=1):
-            if name in self._listed or (self.folder / name).exists():
-                continue
-            if not self._remote:
-                remedy = (
-                    "weights must be safetensors, or use --load-format dummy" if name == WEIGHTS else "fetch it again"
-                )
-                raise InvalidArgument(f"{self.name} has no {name}; {remedy}")
-            from huggingface_hub import hf_hub_download
+        """Returns the weight files. As in transformers, the index counts only if there is no single file."""
+        if not (self.folder / INDEX).exists() or self._has(WEIGHTS):
+            return [self._fetch(WEIGHTS, "weights must be safetensors, or use --load-format dummy")]
+        weight_map = read_json_object(self.folder / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise InvalidArgument(f"{self._root}/{INDEX} has no weight_map")
+        check_tensor_names(weight_map)
+        names = sorted(set(map(str, weight_map.values())))
+        if self._remote and not any((self.folder / name).exists() for name in names):
+            from huggingface_hub.errors import EntryNotFoundError
 
-            logger.info("Downloading %s (%d of %d) from %s", name, number, len(names), self.name)
-            with self._downloading(name):  # a snapshot's folder is named after its commit
-                hf_hub_download(self.name, name, revision=self.folder.name, cache_dir=self._cache)
-        return [f"{self._root}/{name}" for name in names]
+            with self._downloading(WEIGHTS), suppress(EntryNotFoundError):
+                return [self._download(WEIGHTS)]
+        return [self._fetch(name, "fetch it again") for name in names]
+
+    def _fetch(self, name: str, remedy: str) -> str:
+        """Returns a weight file's path. `remedy` is for a folder that lacks it."""
+        if name not in self._listed and not (self.folder / name).exists():
+            if not self._remote:
+                raise InvalidArgument(f"{self.name} has no {name}; {remedy}")
+            logger.info("Downloading %s from %s", name, self.name)
+            with self._downloading(name):
+                self._download(name)
+        return f"{self._root}/{name}"
+
+    def _download(self, name: str) -> str:
+        from huggingface_hub import hf_hub_download
+
+        commit = self.folder.name  # after which a snapshot's folder is named
+        hf_hub_download(self.name, name, revision=commit, cache_dir=self._cache)
+        return f"{self._root}/{name}"
 
     @contextmanager
     def _downloading(self, what: str) -> Iterator[None]:
@@ -130,6 +178,8 @@ class Repository:
             ) from None
         except errors.RevisionNotFoundError:
             raise InvalidArgument(f"{self.name} has no such revision; check --revision") from None
+        except errors.RemoteEntryNotFoundError:
+            raise InvalidArgument(f"{self.name} has no {what}; weights must be safetensors") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise InvalidArgument(
                 f"{self.name} is neither a folder nor a Hugging Face model; check the name, or HF_TOKEN if private"

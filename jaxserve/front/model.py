@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,16 @@ from jaxserve.core.messages import Draft, Start, Weights
 from jaxserve.core.model_spec import ModelSpec
 from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
+from jaxserve.core.schemes import MODELOPT_CONFIG, with_modelopt
 from jaxserve.core.splits import check_split
+from jaxserve.front.generation_config import DEFAULTED as DEFAULTED
+from jaxserve.front.generation_config import GENERATION_CONFIG, sampling_defaults
 from jaxserve.front.hub import TOKENIZER_FILES, Repository
 from jaxserve.front.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
-
-GENERATION_CONFIG = "generation_config.json"
-DEFAULTED = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,11 @@ class Model:
     tokenizer: Tokenizer | None
     defaults: SamplingParams
     start: Start
-    folder: Path  # that has its small files
+    base: Repository  # that has its config, and its weights but for an adapter
+
+    @property
+    def folder(self) -> Path:
+        return self.base.folder
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -46,12 +51,12 @@ def open_model(options: Options) -> Model:
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
 
-    own = repository.folder / GENERATION_CONFIG
-    generation = read_json_object(own) if own.exists() else {}
+    own = repository.base.folder / GENERATION_CONFIG
+    generation = read_json_object(own if own.exists() else own.with_name("config.json"))  # as transformers does
     in_configs = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
     named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_id
     end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
-    defaults = _sampling_defaults(generation, options.generation_config)
+    defaults = sampling_defaults(generation, options.generation_config)
 
     ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
     vocabulary = tokenizer.as_json() if tokenizer else ""
@@ -61,7 +66,7 @@ def open_model(options: Options) -> Model:
         tokenizer=tokenizer,
         defaults=defaults,
         start=Start(options, spec, vocab_size, _weights(repository, options), draft, vocabulary, ends),
-        folder=repository.folder,
+        base=repository.base,
     )
 
 
@@ -96,27 +101,42 @@ def read_spec(name: str, options: Options) -> ModelSpec:
 
 
 def _describe(config: Any, repository: Repository) -> ModelSpec:
-    spec, manifest = describe_model(config), repository.manifest
-    return replace(spec, quantization=manifest.quantization, tied_head=manifest.tied_head) if manifest else spec
+    spec, manifest = describe_model(config), repository.base.manifest
+    if manifest is None:
+        return spec
+    return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
 
 
-def find_update(name: str, serving: Model) -> Weights:
-    """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served."""
-    repository, ours = Repository(name, None, serving.start.options.download_dir), serving.start.spec
-    if (repository.folder / "config.json").exists():
+def find_update(name: str, serving: Model, locate: Callable[[str], str] = str) -> Weights:
+    """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served.
+
+    An adapter's base is the served one, or else is opened where `locate` says, which raises if that is not allowed.
+    """
+    download_dir, ours = serving.start.options.download_dir, serving.start.spec
+
+    def open_base(base: str, revision: str | None) -> Repository:
+        if os.path.realpath(user_path(base)) != os.path.realpath(user_path(serving.base.name)):
+            return Repository(locate(base), revision, download_dir)
+        return Repository(serving.base.name, revision, download_dir) if revision else serving.base
+
+    repository = Repository(name, None, download_dir, open_base)
+    if (repository.base.folder / "config.json").exists():
         theirs = _describe(read_config(repository), repository)
-        for field, value in vars(replace(theirs, quantization=ours.quantization, context=ours.context)).items():
-            if value != getattr(ours, field):
+        for field, value in vars(theirs).items():
+            if field not in ("quantization", "scaling", "context") and value != getattr(ours, field):
                 raise InvalidArgument(f"{name} is another model: its {field} is {value}, not {getattr(ours, field)}")
     return repository.weights()
 
 
 def read_config(repository: Repository) -> Any:
-    if not (repository.folder / "config.json").exists():
-        raise InvalidArgument(f"{repository.name} has no config.json; give a Hugging Face model's folder or id")
-    stored = read_json_object(repository.folder / "config.json")
+    base = repository.base
+    if not (base.folder / "config.json").exists():
+        raise InvalidArgument(f"{base.name} has no config.json; give a Hugging Face model's folder or id")
+    stored = read_json_object(base.folder / "config.json")
     check_model_type(stored.get("model_type"))
-    return _complete(stored, repository.name)
+    if (base.folder / MODELOPT_CONFIG).exists():
+        stored = with_modelopt(stored, read_json_object(base.folder / MODELOPT_CONFIG))
+    return _complete(stored, base.name)
 
 
 def _complete(stored: dict[str, Any], name: str) -> Any:
@@ -141,7 +161,9 @@ def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
 def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:
     if options.tokenizer:
         repository = Repository(options.tokenizer, None, options.download_dir)
-    if any((repository.folder / name).exists() for name in TOKENIZER_FILES):
+    if not _has_tokenizer(repository):
+        repository = repository.base
+    if _has_tokenizer(repository):
         template = options.chat_template
         template = read_text(template) if template and "{" not in template else template
         return Tokenizer(repository.folder, template, options.tool_call_parser, options.reasoning_parser)
@@ -151,14 +173,5 @@ def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None
     return None
 
 
-def _sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParams:
-    if choice in ("vllm", "none"):
-        return SamplingParams()
-    if choice != "auto":
-        path = user_path(choice)
-        generation = read_json_object(path if path.is_file() else path / GENERATION_CONFIG)
-    try:
-        values: dict[str, Any] = {name: generation.get(name) for name in DEFAULTED}
-        return SamplingParams(max_tokens=generation.get("max_new_tokens"), **values)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{GENERATION_CONFIG}: {error}; mend it, or use --generation-config vllm") from None
+def _has_tokenizer(repository: Repository) -> bool:
+    return any((repository.folder / name).exists() for name in TOKENIZER_FILES)

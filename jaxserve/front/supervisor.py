@@ -75,7 +75,11 @@ class Supervisor:
         engine, index = self._engine, self._replica.index
         options = replace(self._options, num_pages=engine.ready.shapes.pages, max_num_seqs=engine.ready.shapes.slots)
         weights = await engine.updates.settled_weights()
-        start = msgspec.structs.replace(engine.model.start, options=options, weights=weights, replica=index, again=True)
+        first_start = engine.model.start
+        spec = engine.ready.spec or first_start.spec
+        start = msgspec.structs.replace(
+            first_start, options=options, spec=spec, weights=weights, replica=index, again=True
+        )
         await _start_alike(process, start, engine.ready, self._patience)
 
     async def run(self, process: EngineProcess, began: float) -> NoReturn:

@@ -5,6 +5,7 @@ import logging
 import os
 import posixpath
 from collections.abc import Callable
+from functools import partial
 
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.files import user_path
@@ -43,8 +44,9 @@ class Updates:
 
     async def load(self, path: str) -> None:
         """A caller that leaves before the engine has begun calls the update off."""
-        place = resolve(path, self._model.start.options.allow_weight_updates)
-        weights = await asyncio.to_thread(find_update, place, self._model)
+        locate = partial(resolve, allowed=self._model.start.options.allow_weight_updates)
+        place = locate(path)
+        weights = await asyncio.to_thread(find_update, place, self._model, locate)
         self._router.check_all_up()
         await self._one_at_a_time.acquire()
         self._passable.clear()

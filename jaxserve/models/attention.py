@@ -29,10 +29,11 @@ class Attention(nnx.Module):
         # A KV head's queries, key and value lie together, so that one split of the fused matrix suits all three.
         fused = {"kv_heads": ((1 + spec.output_gate) * spec.heads + 2 * self.kv_heads) * spec.head_dim}
         hidden = {"hidden": spec.hidden_size}
-        self.qkv = Linear(blueprint, hidden, fused, bias=spec.qkv_bias)
+        qkv, out = blueprint.quantizes(kind, "attention.qkv"), blueprint.quantizes(kind, "attention.out")
+        self.qkv = Linear(blueprint, hidden, fused, bias=spec.qkv_bias, quantized=qkv)
         self.query_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
         self.key_norm = Norm(blueprint, of_heads=True) if spec.head_norms else None
-        self.out = OutputLinear(blueprint, {"heads": spec.heads * spec.head_dim}, bias=spec.out_bias)
+        self.out = OutputLinear(blueprint, {"heads": spec.heads * spec.head_dim}, bias=spec.out_bias, quantized=out)
 
     def __call__(self, x: Array, pool: Pool, tokens: Tokens) -> tuple[Array, Pool]:
         """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""

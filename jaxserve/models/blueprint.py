@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.core.layout import Layout, lay_out
-from jaxserve.core.model_spec import ModelSpec, Scheme
+from jaxserve.core.model_spec import LayerKind, ModelSpec, Scaling, Scheme
 from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
 from pallas_kernels.matmul import Method
 from pallas_kernels.paged_attention import Sizes, paged_attention
@@ -93,5 +93,15 @@ class Blueprint:
         sharding = placement(self.mesh, *axes)
         return jax.ShapeDtypeStruct(tuple(axes.values()), self.dtype if dtype is None else dtype, sharding=sharding)
 
-    def method(self, quantized: bool = True) -> Method:
-        return Method(self.on_cpu, self.invariant, self.quantization if quantized else "none")
+    @property
+    def scaling(self) -> Scaling:
+        """The checkpoint's, unless `--quantization` asks for another scheme than it has."""
+        return self.spec.scaling if self.quantization == self.spec.quantization else Scaling()
+
+    def quantizes(self, kind: LayerKind, module: str) -> bool:
+        """Whether a layer's matrix has 8 bits. `module` is its name in `weight_names.py`."""
+        return self.quantization != "none" and not (self.scaling.unquantized and module in kind.unquantized)
+
+    def method(self, quantized: bool) -> Method:
+        scheme = self.quantization if quantized else "none"
+        return Method(self.on_cpu, self.invariant, scheme, blocks=quantized and self.scaling.block is not None)

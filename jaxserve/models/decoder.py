@@ -51,10 +51,10 @@ class Layer(nnx.Module):
     def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
         self.blueprint, spec = blueprint, blueprint.spec
         self.attention_norm = Norm(blueprint)
-        self.attention = DeltaNet(blueprint) if kind.recurrent else Attention(blueprint, kind)
+        self.attention = DeltaNet(blueprint, kind) if kind.recurrent else Attention(blueprint, kind)
         self.after_attention_norm = Norm(blueprint) if spec.after_norms else None
         self.mlp_norm = Norm(blueprint)
-        self.mlp = Mixture(blueprint) if kind.sparse else Mlp(blueprint, spec.mlp_size)
+        self.mlp = Mixture(blueprint, kind) if kind.sparse else Mlp(blueprint, spec.mlp_size, kind)
         self.after_mlp_norm = Norm(blueprint) if spec.after_norms else None
 
     def __call__(self, residual: Array, update: Update, cache: Cache, tokens: Tokens) -> tuple[Array, Update, Cache]:

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.layers import Linear, OutputLinear, Tokens, Values
 from jaxserve.models.sharding import TENSOR, partition
@@ -77,18 +78,20 @@ def accept_drafts(state: State, slot: Array, accepted: Array, blueprint: Bluepri
 class DeltaNet(nnx.Module):
     """In each fused weight, a device's share of every part lies together."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
         delta, hidden = blueprint.spec.delta, {"hidden": blueprint.spec.hidden_size}
         assert delta
         self.blueprint, self.sizes = blueprint, delta
         channels, values = sum(delta.widths), delta.widths[2]
-        self.inputs = Linear(blueprint, hidden, {"heads": channels + values})  # queries, keys, values, output gates
+        inputs, output = blueprint.quantizes(kind, "attention.inputs"), blueprint.quantizes(kind, "attention.output")
+        fused = {"heads": channels + values}  # queries, keys, values and output gates
+        self.inputs = Linear(blueprint, hidden, fused, quantized=inputs)
         self.rates = Linear(blueprint, hidden, {"heads": 2 * delta.heads}, quantized=False)  # of writing, of forgetting
         self.convolution = Values(blueprint, heads=channels, one=1, taps=delta.taps)
         self.log_rate = Values(blueprint, jnp.float32, heads=delta.heads)
         self.rate_offset = Values(blueprint, jnp.float32, heads=delta.heads)
         self.gain = Values(blueprint, jnp.float32, head_dim=delta.value_dim)
-        self.output = OutputLinear(blueprint, {"heads": values})
+        self.output = OutputLinear(blueprint, {"heads": values}, quantized=output)
 
     def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
         """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""

@@ -1,5 +1,6 @@
 """Building blocks. A module is built with descriptions of its weights, which `weights.py` then fills in."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,13 +11,17 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxserve.core.model_spec import LayerKind
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.add_norm import NormWeights, Update, add_norm, normalize
-from pallas_kernels.matmul import STORED, matmul
+from pallas_kernels.grouped_matmul.layout import rounds_lines
+from pallas_kernels.matmul import LARGEST, STORED, matmul, peaks_of
 from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 from pallas_kernels.split_k import choose_parts, split_k
+
+type Axis = dict[str, int]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -46,6 +51,14 @@ class Tokens(NamedTuple):
         return self.locate()[2]
 
 
+class Arrays(NamedTuple):
+    """The values of a `Matrix`."""
+
+    weight: Array
+    scale: Array | None  # [*experts, outputs], or [*experts, blocks, outputs]
+    input_scale: Array | None  # [*experts, 1]
+
+
 class Values(nnx.Module):
     """A weight that is no matrix."""
 
@@ -53,43 +66,62 @@ class Values(nnx.Module):
         self.weight = blueprint.weight(dtype, **axes)
 
 
-class Linear(nnx.Module):
-    """The model's one matmul. Each argument is an axis's name and size, and the weight is `[outputs, inputs]`.
+class Matrix(nnx.Module):
+    """A weight `[*experts, outputs, inputs]`, with its scales if it is quantized. Each axis is a name and a size."""
+
+    def __init__(self, blueprint: Blueprint, experts: Axis, outputs: Axis, inputs: Axis, quantized: bool) -> None:
+        self.method, scaling = blueprint.method(quantized), blueprint.scaling
+        weight = blueprint.describe(STORED.get(self.method.scheme), **experts, **outputs, **inputs)
+        blocks = {}
+        if scaling.block:  # a block that two devices would share is cut into smaller ones with the same scale
+            side = math.gcd(scaling.block, weight.sharding.shard_shape(weight.shape)[-1])
+            blocks = {axis: size // side for axis, size in inputs.items()}
+        static = scaling.static_activations and rounds_lines(self.method)
+        self.weight = nnx.Param(weight)
+        self.scale = blueprint.weight(jnp.float32, **experts, **blocks, **outputs) if quantized else None
+        self.input_scale = blueprint.weight(jnp.float32, **experts, one=1) if static else None
+
+    @property
+    def arrays(self) -> Arrays:
+        scales = (None if scale is None else scale[...] for scale in (self.scale, self.input_scale))
+        return Arrays(self.weight[...], *scales)
+
+
+def stored_peaks(input_scale: Array, dtype: DTypeLike, measured: Array) -> Array:
+    """Returns what each token's activations are rounded by. An `input_scale` of 0 says that the weights had none."""
+    return jnp.where(input_scale > 0, input_scale * LARGEST[jnp.dtype(dtype)], measured)
+
+
+class Linear(Matrix):
+    """The model's one matmul.
 
     A fused weight stays a plain matrix, since XLA's CPU backend would transpose any other shape at every step.
     """
 
     def __init__(
-        self,
-        blueprint: Blueprint,
-        inputs: dict[str, int],
-        outputs: dict[str, int],
-        *,
-        bias: bool = False,
-        quantized: bool = True,
+        self, blueprint: Blueprint, inputs: Axis, outputs: Axis, *, bias: bool = False, quantized: bool
     ) -> None:
-        self.method = blueprint.method(quantized)
-        stored = STORED.get(self.method.scheme)
-        self.weight = blueprint.weight(stored, **outputs, **inputs)
-        self.scale = None if stored is None else blueprint.weight(jnp.float32, **outputs)
+        super().__init__(blueprint, {}, outputs, inputs, quantized)
         self.bias = blueprint.weight(**outputs) if bias else None
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
-        y = matmul(x, self.weight[...], None if self.scale is None else self.scale[...], dtype, self.method)
+        weight, scale, input_scale = self.arrays
+        peaks = None if input_scale is None else stored_peaks(input_scale, weight.dtype, peaks_of(x))
+        y = matmul(x, weight, scale, dtype, self.method, peaks)
         return y if self.bias is None else y + self.bias[...]
 
 
 class OutputLinear(Linear):
     """A sublayer's last matmul. A GPU splits its inputs to fill the chip, and the norm's kernel sums the parts."""
 
-    def __init__(self, blueprint: Blueprint, inputs: dict[str, int], *, bias: bool = False) -> None:
-        super().__init__(blueprint, inputs, {"hidden": blueprint.spec.hidden_size}, bias=bias)
+    def __init__(self, blueprint: Blueprint, inputs: Axis, *, bias: bool = False, quantized: bool) -> None:
+        super().__init__(blueprint, inputs, {"hidden": blueprint.spec.hidden_size}, bias=bias, quantized=quantized)
         self.splits = blueprint.norm_kernel != "xla" and blueprint.mesh.size == 1
 
     def parts(self, x: Array) -> Array:
         """`[tokens, inputs]` to `[parts, tokens, hidden]`, whose sum is the product."""
-        weight, scale = self.weight[...], None if self.scale is None else self.scale[...]
+        weight, scale, _ = self.arrays
         count = choose_parts(len(x), len(weight), x.shape[1], self.method) if self.splits else 1
         if count == 1:
             return self(x)[None]
@@ -129,12 +161,13 @@ class Norm(nnx.Module):
 class Mlp(nnx.Module):
     """With a gate, the rows of `up` are each device's share of the gate followed by its share of the rest."""
 
-    def __init__(self, blueprint: Blueprint, size: int) -> None:
+    def __init__(self, blueprint: Blueprint, size: int, kind: LayerKind, name: str = "mlp") -> None:
         spec = blueprint.spec
         hidden = {"hidden": spec.hidden_size}
         self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, blueprint.mesh.shape[TENSOR]
-        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias)
-        self.down = OutputLinear(blueprint, {"mlp": size}, bias=spec.mlp_bias)
+        up, down = (blueprint.quantizes(kind, f"{name}.{matrix}") for matrix in ("up", "down"))
+        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias, quantized=up)
+        self.down = OutputLinear(blueprint, {"mlp": size}, bias=spec.mlp_bias, quantized=down)
 
     def __call__(self, x: Array) -> Array:
         return self.down(self._activations(x))

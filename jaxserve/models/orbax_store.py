@@ -1,7 +1,8 @@
 """The weights of a converted checkpoint: an Orbax checkpoint for the stem and one for each layer.
 
-Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MODULE.weight", "MODULE.scale" or
-"MODULE.bias". These names and shapes are the format, so a change to them needs a new version and a way to read the old.
+Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MODULE.weight", "MODULE.bias", or for
+a weight's scales "MODULE.scale" and "MODULE.input_scale". These names and shapes are the format, so a change to them
+needs a new version and a way to read the old.
 """
 
 import logging
@@ -19,7 +20,7 @@ from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.manifest import check_intact
 from jaxserve.core.storage import BUCKET, filesystem, refusal
 from jaxserve.models.checkpoint import Name, Shape
-from jaxserve.models.quantize import Stored
+from jaxserve.models.quantize import SCALES, Stored
 
 LATE_WRITE_SECONDS = 2
 
@@ -42,10 +43,11 @@ def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         for layer, entries in groupby(tensors, lambda entry: entry[0].layer):
             tree = {}
-            for name, (values, scale) in entries:
+            for name, (values, *scales) in entries:
                 tree[_key(name)] = values
-                if scale is not None:
-                    tree[_key(name._replace(kind="scale"))] = np.ascontiguousarray(scale)
+                for kind, scale in zip(SCALES, scales, strict=True):
+                    if scale is not None:
+                        tree[_key(name._replace(kind=kind))] = np.ascontiguousarray(scale)
             try:
                 checkpointer.save(_part(folder, layer), tree)
             except Exception:
@@ -71,8 +73,8 @@ class Converted:
             raise InvalidArgument(f"{_key(name)} in {where} has the shape {found}, but config.json implies {shape}")
 
     def read(self, name: Name, shape: Shape) -> Stored:
-        tensors, scale = self._tensors(name.layer), _key(name._replace(kind="scale"))
-        return Stored(tensors[_key(name)], tensors.get(scale) if name.kind == "weight" else None)
+        tensors, kinds = self._tensors(name.layer), SCALES if name.kind == "weight" else ()
+        return Stored(tensors[_key(name)], *(tensors.get(_key(name._replace(kind=kind))) for kind in kinds))
 
     def _list(self, layer: int | None) -> dict[str, Shape]:
         try:  # the checkpointer's own `metadata` hides why it failed

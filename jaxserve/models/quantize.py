@@ -1,5 +1,6 @@
-"""Rounds weights to 8 bits on the host, with a scale for each output, and back."""
+"""Weights of 8 bits on the host: their scales, and the rounding to them and back."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,48 +11,81 @@ from jax.typing import DTypeLike
 from pallas_kernels.matmul import LARGEST
 
 PIECE = 2**20  # values that a thread rounds at once
+SCALES = "scale", "input_scale"  # their names in `Stored`, in the decoder and in a converted checkpoint
 
 
 class Stored(NamedTuple):
-    """`[..., outputs, inputs]`, and if it is quantized a float32 `[..., outputs]` to multiply it by."""
+    """A tensor, which is `[..., outputs, inputs]` if it is quantized. Its scales are float32."""
 
     values: np.ndarray
-    scale: np.ndarray | None = None
+    scale: np.ndarray | None = None  # [..., outputs], or [..., outputs, blocks] for equal blocks of the inputs
+    input_scale: np.ndarray | None = None  # [..., outputs]; what the activations were calibrated to, if they were
+
+    @property
+    def blocks(self) -> int:
+        """How many scales each output has."""
+        return 1 if self.scale is None else self.scale.size // math.prod(self.values.shape[:-1])
 
     def widened(self) -> np.ndarray:
-        return self.values if self.scale is None else self.values.astype(np.float32) * self.scale[..., None]
+        if self.scale is None:
+            return self.values
+        by_block = self.values.astype(np.float32).reshape(*self.values.shape[:-1], self.blocks, -1)
+        by_block *= self._scales_for(self.blocks)[..., None]
+        return by_block.reshape(self.values.shape)
 
-    def to(self, dtype: DTypeLike) -> "Stored":
-        if self.values.dtype == dtype:
-            return self
-        if np.dtype(dtype) in LARGEST:
-            return _quantize(self.widened(), np.dtype(dtype))
-        return Stored(self.widened().astype(dtype, copy=False))
+    def fits(self, dtype: DTypeLike, blocks: int | None) -> bool:
+        """Whether `to` would keep the values and scales as they are."""
+        return bool(self.values.dtype == dtype) and (blocks or 1) % self.blocks == 0
+
+    def to(self, dtype: DTypeLike, blocks: int | None = None) -> "Stored":
+        """Returns this in another type. With 8 bits, it has a scale for each output, or for each of its `blocks`."""
+        if np.dtype(dtype) not in LARGEST:
+            return Stored(self.widened().astype(dtype, copy=False))
+        kept = self if self.fits(dtype, blocks) else _quantize(self.widened(), np.dtype(dtype), blocks or 1)
+        return kept._replace(scale=kept._scales_for(blocks) if blocks else kept._scales_for(1)[..., 0])
+
+    def _scales_for(self, blocks: int) -> np.ndarray:
+        """Returns `[..., outputs, blocks]`, for a multiple of its own blocks."""
+        assert self.scale is not None
+        return self.scale.reshape(*self.values.shape[:-1], -1).repeat(blocks // self.blocks, axis=-1)
 
 
-def with_scales(values: np.ndarray, scale: np.ndarray) -> Stored:
-    """`scale` is for the tensor, each output or each block. Blocks are multiplied out, as the matmul has none."""
-    scale = scale.astype(np.float32).reshape(*scale.shape, *[1] * (values.ndim - scale.ndim))
-    for axis, (size, blocks) in enumerate(zip(values.shape, scale.shape, strict=True)):
-        if blocks > 1:  # a block's side is a power of two, and the last may be cut short
-            scale = scale.take(np.arange(size) >> (-(-size // blocks) - 1).bit_length(), axis)
-    if scale.shape[-1] > 1:
-        return Stored(values.astype(np.float32) * scale)
-    return Stored(values, np.broadcast_to(scale[..., 0], values.shape[:-1]))
+def block_side(size: int, blocks: int) -> int:
+    """A published block's side is a power of two, and the last block may be cut short."""
+    return 1 << (-(-size // blocks) - 1).bit_length()
+
+
+def with_scales(values: np.ndarray, scale: np.ndarray, input_scale: np.ndarray | None) -> Stored:
+    """`scale` is for the tensor, each output or each block. `input_scale` is for the tensor or each expert."""
+
+    def for_each_output(array: np.ndarray) -> np.ndarray:
+        array = array.astype(np.float32).reshape(*array.shape, *[1] * (values.ndim - array.ndim))
+        for axis, size in enumerate(values.shape[:-1]):
+            array = array.take(np.arange(size) // block_side(size, array.shape[axis]), axis)
+        return array
+
+    scale, inputs = for_each_output(scale), values.shape[-1]
+    side = block_side(inputs, scale.shape[-1])
+    scale = scale[..., np.arange(0, inputs, math.gcd(side, inputs)) // side] if scale.shape[-1] > 1 else scale[..., 0]
+    return Stored(values, scale, None if input_scale is None else for_each_output(input_scale.ravel())[..., 0])
 
 
 def concatenate(parts: Sequence[Stored]) -> Stored:
-    """Along the first axis."""
+    """Joins along the first axis. The parts are multiplied out unless all are quantized to one type."""
     if len(parts) == 1:
         return parts[0]
-    scales = [part.scale for part in parts if part.scale is not None]
-    if len(scales) == len(parts) and len({part.values.dtype for part in parts}) == 1:
-        return Stored(np.concatenate([part.values for part in parts]), np.concatenate(scales))
-    return Stored(np.concatenate([part.widened() for part in parts]))
+    dtype = parts[0].values.dtype
+    if any(part.scale is None or part.values.dtype != dtype for part in parts):
+        return Stored(np.concatenate([part.widened() for part in parts]))
+    blocks = math.lcm(*(part.blocks for part in parts))
+    fields = zip(*(part.to(dtype, blocks if blocks > 1 else None) for part in parts), strict=True)
+    values, *scales = (None if any(one is None for one in field) else np.concatenate(field) for field in fields)
+    assert values is not None
+    return Stored(values, *scales)
 
 
-def _quantize(wide: np.ndarray, dtype: np.dtype) -> Stored:
-    lines, largest = wide.reshape(-1, wide.shape[-1]), LARGEST[dtype]
+def _quantize(wide: np.ndarray, dtype: np.dtype, blocks: int) -> Stored:
+    lines, largest = wide.reshape(-1, wide.shape[-1] // blocks), LARGEST[dtype]
     values, scale, step = np.empty(lines.shape, dtype), np.empty(len(lines), np.float32), PIECE // lines.shape[1] + 1
 
     def piece(start: int) -> None:
@@ -62,4 +96,4 @@ def _quantize(wide: np.ndarray, dtype: np.dtype) -> Stored:
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(piece, range(0, len(lines), step)))
-    return Stored(values.reshape(wide.shape), scale.reshape(wide.shape[:-1]))
+    return Stored(values.reshape(wide.shape), scale.reshape(*wide.shape[:-1], blocks))

@@ -12,8 +12,8 @@ import numpy as np
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.storage import filesystem, reaching
 
-DTYPES = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
-DTYPES |= {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn}
+FLOATS = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
+DTYPES = FLOATS | {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # the last is for scales
 _LABELS = {np.dtype(dtype): label for label, dtype in DTYPES.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
 CONNECTIONS = 8  # over which a large tensor comes from a bucket

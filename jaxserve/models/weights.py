@@ -14,11 +14,12 @@ from jaxserve.core.console import progress
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.models.adapters import with_adapter
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.finite import check_finite
-from jaxserve.models.quantize import Stored
+from jaxserve.models.quantize import SCALES, Stored
 from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
 from jaxserve.models.tensors import from_safetensors
 
@@ -33,10 +34,21 @@ class Target(NamedTuple):
     order: np.ndarray | None  # of the source's outputs
     param: nnx.Param
     scale: nnx.Param | None
+    input_scale: nnx.Param | None
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return np.dtype(self.param.get_value().dtype)
+
+    @property
+    def blocks(self) -> int | None:
+        """How many scales each output has, if it has one for each block of inputs."""
+        scale: Shape = () if self.scale is None else self.scale.get_value().shape
+        return scale[-2] if len(scale) == len(self.shape) else None
 
 
 def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) -> tuple[Source, ModelSpec]:
-    """Also settles whether the head is tied."""
+    """Also settles what only the tensors can tell: whether the head is tied, and which matrices have which scales."""
     if weights.orbax:
         from jaxserve.models.orbax_store import Converted  # Orbax takes seconds to import
 
@@ -44,16 +56,21 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
     if not weights.shards:
         return RandomWeights(seed, dtype), spec
     source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names)
+    if spec.tied_head:
+        source.tie_head()
+    if weights.adapter:
+        source = with_adapter(source, weights.adapter)
+    if spec.quantization != "none":
+        spec = replace(spec, scaling=source.scaling(spec))
     return source, replace(spec, tied_head=spec.tied_head and not has_own_head(source, spec))
 
 
 def has_own_head(source: Published, spec: ModelSpec) -> bool:
     """As in transformers, a stored head that differs from the embedding is used, whatever the config says."""
     shape = spec.vocab_size, spec.hidden_size
-    head, embedding = (source.keys(name, shape)[0][0] for name in (HEAD, EMBEDDING))
-    if head not in source.tensors:
+    head, embedding = (source.tensors.get(source.keys(name, shape)[0][0]) for name in (HEAD, EMBEDDING))
+    if head is embedding:
         return False
-    source.tensors.setdefault(embedding, source.tensors[head])  # some savers keep this one of two tied names
     source.check(HEAD, shape)
     source.check(EMBEDDING, shape)
     return not np.array_equal(source.read(HEAD, shape).values, source.read(EMBEDDING, shape).values)
@@ -63,13 +80,13 @@ def list_targets(model: Decoder, blueprint: Blueprint) -> list[Target]:
     """A layer's come together."""
     params, targets = dict(nnx.to_flat_state(nnx.state(model))), []
     for path, param in params.items():
-        if path[-1] == "scale":
+        if path[-1] in SCALES:
             continue
         layer, module = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
         name, shape = Name(".".join(map(str, module)), layer, str(path[-1])), list(param.get_value().shape)
         shape[name.has_experts], order = _outputs(name, blueprint, shape[name.has_experts])
-        scale = params.get((*path[:-1], "scale")) if name.kind == "weight" else None
-        targets.append(Target(name, tuple(shape), order, param, scale))
+        scales = [params.get((*path[:-1], kind)) if name.kind == "weight" else None for kind in SCALES]
+        targets.append(Target(name, tuple(shape), order, param, *scales))
     return targets
 
 
@@ -81,17 +98,25 @@ def check_weights(targets: Sequence[Target], source: Source) -> None:
 def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
     """Each tensor replaces the one before it, so the devices never hold two models. Returns a digest of each."""
     digests = {}
-    for name, shape, order, param, scale in progress(targets, "Loading weights"):
-        stored: Stored = source.read(name, shape)
-        check_finite(name, stored, param.get_value().dtype)
-        stored = stored.to(param.get_value().dtype)
-        digests[name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
-        if order is not None:
-            stored = jax.tree.map(lambda part: part.take(order, int(name.has_experts)), stored)  # noqa: B023
-        _put(param, stored.values)
-        if scale is not None:
-            _put(scale, np.asarray(stored.scale))
+    for target in progress(targets, "Loading weights"):
+        stored = source.read(target.name, target.shape)
+        check_finite(target.name, stored, target.dtype)
+        stored = stored.to(target.dtype, target.blocks)
+        digests[target.name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
+        _fill(target, stored)
     return digests
+
+
+def _fill(target: Target, stored: Stored) -> None:
+    if (order := target.order) is not None:
+        stored = jax.tree.map(lambda part: part.take(order, int(target.name.has_experts)), stored)
+    _put(target.param, stored.values)
+    if target.scale is not None:
+        assert stored.scale is not None
+        _put(target.scale, stored.scale.swapaxes(-1, -2) if target.blocks else stored.scale)
+    if target.input_scale is not None:  # a fused matrix's parts see the same inputs, and so were calibrated alike
+        by_output = np.zeros(stored.values.shape[:-1], np.float32) if stored.input_scale is None else stored.input_scale
+        _put(target.input_scale, by_output.max(axis=-1, keepdims=True))
 
 
 def _put(param: nnx.Param, values: np.ndarray) -> None:

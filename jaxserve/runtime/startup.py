@@ -97,10 +97,11 @@ def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blu
 
 
 class _Opened:
-    """A model whose weights have been checked, and not yet read."""
+    """A model whose weights have been checked, and not yet read. Its spec is `settled` if an engine has run on it."""
 
-    def __init__(self, blueprint: Blueprint, weights: Weights, options: Options) -> None:
+    def __init__(self, blueprint: Blueprint, weights: Weights, options: Options, *, settled: bool = False) -> None:
         self._source, spec = open_source(weights, blueprint.spec, options.seed or 0, blueprint.dtype)
+        spec = blueprint.spec if settled else spec  # these weights may be an update, and stored in another way
         self.blueprint = replace(blueprint, spec=spec, tiles=saved_sizes(blueprint, options))
         self.model = Decoder(self.blueprint)
         self._targets = list_targets(self.model, self.blueprint)
@@ -126,7 +127,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
         logger.warning(warning)
     with together(blueprint.mesh):
         compile_cache.use_cache(options.compilation_cache_dir)
-        opened = [_Opened(blueprint, start.weights, options)]
+        opened = [_Opened(blueprint, start.weights, options, settled=start.again)]
         if start.draft:
             opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
     blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
@@ -165,6 +166,7 @@ def _ready(stacks: Sequence[Stack], shapes: Shapes, options: Options) -> Ready:
         weight_bytes=total_bytes(stacks[0].model),
         kv_bytes_per_token=page_bytes * len(shapes.windows) // shapes.page_size,
         kernels=kernels,
+        spec=blueprint.spec,
     )
 
 

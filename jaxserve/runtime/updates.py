@@ -9,13 +9,12 @@ from jaxserve.core.errors import InvalidArgument, brief
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
 from jaxserve.core.model_spec import ModelSpec
+from jaxserve.core.weight_names import NOT_TEXT
 from jaxserve.models.blueprint import Blueprint
 from jaxserve.models.checkpoint import HEAD, Published, Source
 from jaxserve.models.finite import check_finite
 from jaxserve.models.tensors import from_arrays
 from jaxserve.models.weights import Target, check_weights, has_own_head, open_source
-
-NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the rest of a wrapper's weights
 
 
 def collect_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,20 +48,36 @@ def accept_update(
         unties = spec.tied_head and not settled.tied_head
     else:
         source = Published(from_arrays(new), FAMILIES[spec.family].names)
+        if spec.tied_head:
+            source.tie_head()
         unties = spec.tied_head and has_own_head(source, spec)
         targets = _named(source, targets, spec)
     if unties:
         raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
     check_weights(targets, source)
+    # An update that is not quantized is rounded as the server's weights are. Any other must be kept as it is stored.
+    is_quantized = isinstance(new, Weights) and bool(new.adapter) and blueprint.quantization == spec.quantization
+    rounded = []
     for target in progress(targets, "Checking weights"):
-        check_finite(target.name, source.read(target.name, target.shape), target.param.get_value().dtype)
+        stored = source.read(target.name, target.shape)
+        check_finite(target.name, stored, target.dtype)
+        if target.scale is not None:
+            is_quantized |= stored.values.dtype == target.dtype
+            if not stored.fits(target.dtype, target.blocks):
+                rounded.append(target.name)
+    if is_quantized and rounded:
+        module, layer, _ = rounded[0]
+        raise InvalidArgument(
+            f"{module} of layer {layer} is not quantized as the loaded model's is, and would have to be rounded again; "
+            "start again with these weights"
+        )
     return targets, source
 
 
 def _named(source: Published, targets: Sequence[Target], spec: ModelSpec) -> list[Target]:
     keys = [set(chain(*source.keys(target.name, target.shape))) for target in targets]
     known = set().union(*keys, source.keys(HEAD, ())[0])
-    known |= {scale for key in known if (scale := source.scale_of(key))}
+    known |= {scale for key in known for scale in (source.scale_of(key), source.input_scale_of(key)) if scale}
     if unknown := [key for key in source.tensors if key not in known and not key.startswith(NOT_TEXT)]:
         raise InvalidArgument(f"this {spec.family} model has no tensor {unknown[0]}")
     if not (named := [target for target, own in zip(targets, keys, strict=True) if own & source.tensors.keys()]):

@@ -31,6 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
         if model == "acme/gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._answer(403, b"", X_Error_Code="GatedRepo")
         name = rest.partition("/")[2]
+        if name not in files:
+            return self._answer(404, b"", X_Error_Code="EntryNotFound")
         if self.command == "GET":
             self.server.downloads.append(name)
         return self._answer(200, files[name], X_Repo_Commit=COMMIT, ETag=f'"{_id(files[name])}"')

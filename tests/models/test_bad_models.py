@@ -1,6 +1,7 @@
 """A model that cannot be served is refused with its cause."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,13 @@ def compressed(form="int-quantized", **changes):
         (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use one of gemma3, gpt2, llama"),
         (tiny.LLAMA | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
         (tiny.LLAMA | {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
+        (tiny.LLAMA | {"is_causal": False}, "is_causal"),
+        (tiny.LLAMA | {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        (tiny.LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "writes no text"),
+        (tiny.LLAMA | {"compression_config": compressed(num_bits=4)["quantization_config"]}, "4-bit"),
+        (tiny.LLAMA | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
+        (tiny.LLAMA | {"quantization_config": "fp8"}, "config.json|quantization_config"),
+        (tiny.LLAMA | {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
         (tiny.LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
         (family("gemma3", final_logit_softcapping=30.0), "final_logit_softcapping"),
         (family("gemma3", use_bidirectional_attention=True), "use_bidirectional_attention"),
@@ -67,12 +75,45 @@ def test_unsupported_config_is_refused_before_weights_are_looked_for(tmp_path, c
         ({"model.layers.1.self_attn.v_proj.weight": None}, "no tensor layers.1.self_attn.v_proj.weight"),
         ({"model.norm.weight": np.ones(5, "f")}, r"norm.weight: the weights have \(5,\), but .* \(32,\)"),
         ({"model.norm.weight": np.ones(32, "b")}, "norm.weight is I8"),
+        ({"model.layers.0.mlp.up_proj.pre_quant_scale": np.ones(32, "f")}, "up_proj.pre_quant_scale"),
     ],
 )
 def test_wrong_tensor_is_named(tmp_path, change, reason):
     weights = {name: values for name, values in (tiny.make_weights() | change).items() if values is not None}
     with pytest.raises(InvalidArgument, match=reason):
         LLM(tiny.write_model(tmp_path, weights=weights))
+
+
+def test_a_tensor_that_the_index_lists_is_refused_before_its_shard_is_looked_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA))
+    index = {"weight_map": {"model.layers.0.mlp.up_proj.qweight": "absent.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InvalidArgument, match=r"up_proj\.qweight, which is not supported"):
+        LLM(tmp_path)
+
+
+def test_shards_on_the_hub_are_fetched_as_the_index_lists_them(tmp_path, publish):
+    folder = tiny.write_model(tmp_path / "published")
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
+    (folder / "consolidated.safetensors").write_bytes(b"another copy")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"model.norm.weight": "part.safetensors"}}')
+    downloads = publish(folder)
+    (shard,) = open_model(Options(model="acme/open")).start.weights.shards
+    assert [name for name in downloads if name.endswith("safetensors")] == [Path(shard).name] == ["part.safetensors"]
+
+
+def test_the_generation_config_is_followed_or_refused(tmp_path):
+    def defaults(generation, **options):
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        return open_model(Options(model=str(tmp_path), load_format="dummy", **options)).defaults
+
+    (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA))
+    neutral = {"num_beams": 1, "typical_p": 1.0, "bad_words_ids": None, "min_length": 0, "temperature": 0.5}
+    assert (defaults(neutral).temperature, defaults(neutral | {"do_sample": False}).temperature) == (0.5, 0)
+    for name, value in ("num_beams", 4), ("suppress_tokens", [5]), ("typical_p", 0.9):
+        with pytest.raises(InvalidArgument, match=f"{name} is not supported; .* --generation-config vllm"):
+            defaults({name: value})
+        assert defaults({name: value}, generation_config="vllm").temperature is None
 
 
 def test_missing_or_cut_files_are_named(tmp_path):

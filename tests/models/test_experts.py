@@ -33,7 +33,7 @@ def blueprint_of(config, devices, dtype=jnp.bfloat16, **settings):
 
 def as_function(blueprint):
     """The layer as a function of its weights, and their shapes."""
-    graph, weights = nnx.split(Mixture(blueprint))
+    graph, weights = nnx.split(Mixture(blueprint, blueprint.spec.kinds[-1]))
     return jax.jit(lambda weights, x, real: nnx.merge(graph, weights)(x, real)), weights
 
 

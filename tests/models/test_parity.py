@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.model_spec import Rope
+from jaxserve.core.options import Options
+from jaxserve.front.model import open_model
 from jaxserve.models.rope import rotate, turns
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
@@ -77,6 +79,9 @@ def test_shards_load_as_the_index_lists_them_and_other_files_are_ignored(tmp_pat
         save_file(part, folder / f"part-{number}.safetensors")
         weight_map |= dict.fromkeys(part, f"part-{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    single = folder / "model.safetensors"
+    assert open_model(Options(model=str(folder))).start.weights.shards == [str(single)]  # as transformers chooses
+    single.rename(folder / "consolidated.safetensors")
     assert_matches(folder, "untied")
     (folder / "part-1.safetensors").unlink()
     with pytest.raises(InvalidArgument, match=r"no part-1\.safetensors"):

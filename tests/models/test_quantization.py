@@ -1,23 +1,19 @@
 """Quantized weights and KV, against transformers' float32 logprobs and against NumPy."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.core.options import Options
 from jaxserve.core.splits import Split
-from jaxserve.front.model import open_model
 from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.checkpoint import Name, RandomWeights
+from jaxserve.models.checkpoint import RandomWeights
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.quantize import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
-from jaxserve.models.weights import list_targets, load_weights, open_source
+from jaxserve.models.weights import list_targets, load_weights
 from jaxserve.runtime.caches import one_page
 from jaxserve.sim.model_size import size_from_config
 from pallas_kernels.matmul import STORED, Method, matmul
@@ -25,7 +21,6 @@ from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny
 from tests.marks import in_ci
 
-FP8 = jnp.float8_e4m3fn
 ERRORS = {"int8": 0.012, "w8a8": 0.016, "fp8": 0.05}  # of a product; rounding normal values gives about two thirds
 
 
@@ -45,11 +40,20 @@ def test_a_token_s_product_is_close_and_the_same_in_any_batch(scheme, on_cpu):
     x = random.normal(size=(40, 64)).astype("f") * np.logspace(-3, 3, 40, dtype="f")[:, None]
     weight = random.normal(size=(48, 64)).astype("f") * np.linspace(0.1, 3, 48, dtype="f")[:, None]
     x[1], x[2], weight[0] = np.nan, 0, 0
-    multiply = jax.jit(lambda x: matmul(x, *Stored(weight).to(STORED[scheme]), None, Method(on_cpu, scheme=scheme)))
+    multiply = jax.jit(lambda x: matmul(x, *Stored(weight).to(STORED[scheme])[:2], None, Method(on_cpu, scheme=scheme)))
     together, alone = np.asarray(multiply(x)), np.asarray(multiply(x[:1]))
     assert np.isnan(together[1]).all() and not together[2].any() and not together[3:, 0].any()
     assert 1e-3 < np.mean([error(together[row], weight @ x[row]) for row in range(3, 40)]) < ERRORS[scheme]
     assert error(alone, together[:1]) < 1e-5
+
+
+@pytest.mark.parametrize(("on_cpu", "tokens"), [(True, 1), (False, 8), (False, 9)])
+def test_every_form_of_the_matmul_uses_each_block_s_scales(on_cpu, tokens):
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(tokens, 64)).astype("f"), random.normal(size=(48, 64)) * np.logspace(0, 2, 64)
+    stored = Stored(weight).to(STORED["fp8"], blocks=4)
+    found = matmul(jnp.asarray(x), stored.values, stored.scale.T, None, Method(on_cpu, scheme="fp8", blocks=True))
+    assert error(found, x @ stored.widened().T) < 1e-6
 
 
 @pytest.mark.parametrize("scheme", STORED)
@@ -95,42 +99,6 @@ def test_logprobs_move_a_little_and_not_with_a_swap(family, options, most):
     )
     assert 1e-3 < np.abs(moved).mean() < most
     assert again.token_ids == first.token_ids
-
-
-def tensors_of(kind):
-    group = {"weights": {"type": kind, "num_bits": 8, "strategy": "channel"}, "input_activations": {"num_bits": 8}}
-    return {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "config_groups": {"group_0": group}}
-
-
-@pytest.mark.parametrize(
-    ("published", "scheme", "block", "suffix"),
-    [
-        (tensors_of("int"), "w8a8", (1, 32), "_scale"),
-        (tensors_of("float"), "fp8", (1, 32), "_scale"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8", (64, 32), "_scale"),
-        ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 8]}, "fp8", (32, 8), "_scale_inv"),
-    ],
-    ids=["w8a8", "fp8_by_channel", "fp8_by_tensor", "fp8_by_block"],
-)
-def test_published_weights_are_read_with_their_scales(tmp_path, published, scheme, block, suffix):
-    random, weights, expected = np.random.default_rng(0), tiny.make_weights(), []
-    for part in "gate", "up":
-        key = f"model.layers.1.mlp.{part}_proj.weight"
-        weights[key] = random.integers(-128, 128, (48, 32)).astype(STORED[scheme])
-        scale = random.uniform(1, 2, (-(-48 // block[0]), 32 // block[1])).astype(jnp.bfloat16)
-        weights[key + suffix] = scale.reshape(()) if scale.size == 1 else scale
-        expected.append(weights[key].astype("f") * np.kron(scale.astype("f"), np.ones(block, "f"))[:48])
-    save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA | {"quantization_config": published}))
-
-    start = open_model(Options(model=str(tmp_path))).start
-    source, spec = open_source(start.weights, start.spec, 0, "float32")
-    source.check(Name("mlp.up", 1), (96, 32))
-    stored = source.read(Name("mlp.up", 1), (96, 32))
-    assert spec.quantization == scheme
-    np.testing.assert_array_equal(stored.widened(), np.concatenate(expected))
-    loss = error(stored.to(STORED[scheme]).widened(), stored.widened())
-    assert 0 < loss < 0.04 if block[1] < 32 else loss == 0  # only blocks are rounded again
 
 
 def test_the_simulator_s_bytes_are_those_of_the_real_model():

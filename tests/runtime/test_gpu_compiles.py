@@ -31,6 +31,7 @@ SCHEMES = {  # each with a pool that suits it, so that every kind of pool is com
     "w8a8": {"quantization": "w8a8", "kv_cache_dtype": "int8"},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
+STORED_SCALES = {"blocks": {"weight_block_size": [128, 128]}, "static": {"activation_scheme": "static"}}
 DECODES, PROMPT = 8, 512
 # CI has every family, and on one GPU and on four it has every kind of layer and every scheme.
 IN_CI = [
@@ -87,6 +88,15 @@ def assert_compiles_with_no_waste(programs, tokens):
 def test_layers_compile_with_the_pool_in_place_and_no_loop_or_spill(family, scheme, gpus, tokens):
     program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme]), tokens)
     assert bool(hlo.collectives(program)) == (gpus > 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "gpus", "tokens"),
+    in_ci(list(product(("qwen3_moe", "qwen3"), STORED_SCALES, (1, 4), (DECODES, PROMPT))), 0),
+)
+def test_layers_compile_with_a_checkpoint_s_own_scales(family, published, gpus, tokens):
+    config = MODELS[family] | {"quantization_config": {"quant_method": "fp8"} | STORED_SCALES[published]}
+    assert_compiles_with_no_waste(programs_for(config, gpus), tokens)
 
 
 @pytest.mark.thorough
