@@ -15,7 +15,8 @@ FORMAT = 2  # format 1 has no checksums
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 SMALL_FILES = (
     *("config.json", "generation_config.json", *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates/tool_use.jinja",
 )
 
 RelativeName = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(?s:.*/)?\.\./)")]  # which cannot lead out of its folder

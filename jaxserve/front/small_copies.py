@@ -27,8 +27,9 @@ def copy_here(url: str, names: Iterable[str], download_dir: Path | None) -> Path
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=root) as draft:
             for name, content in contents.items():
-                Path(draft, name).write_bytes(content)
-                Path(draft, name).replace(folder / name)
+                (folder / name).parent.mkdir(exist_ok=True)
+                Path(draft, "file").write_bytes(content)
+                Path(draft, "file").replace(folder / name)
     except OSError as error:
         raise InvalidArgument(f"cannot write to {root}: {error.strerror}; set --download-dir") from None
     logger.info("The config and tokenizer of %s are in %s", url, folder)
