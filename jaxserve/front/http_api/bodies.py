@@ -212,7 +212,8 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
         except ValueError:
             raise InvalidArgument("the keys of logit_bias must be token ids") from None
     if type(values.get("top_p")) in (int, float) and values["top_p"] == 0:  # which leaves the likeliest token alone
-        return replace(SamplingParams(**values | {"top_p": 1}), temperature=0)
+        values["top_p"] = 1
+        return replace(SamplingParams(**values), temperature=0)
     return SamplingParams(**values)
 
 
