@@ -1,5 +1,6 @@
 """What the front and the engine say to each other. No text crosses here, only token ids."""
 
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
@@ -86,6 +87,12 @@ class RequestSpec(Struct, frozen=True, tag=True):
     salt: str = ""
     output: list[int] = []  # what an earlier engine made of it
     parcel: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
+    tenant: str = ""  # a digest of the caller's key and client certificate
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests share cached pages only within one scope. A tenant's length is fixed, so no salt can imitate one."""
+        return sha256((self.tenant + self.salt).encode()).hexdigest() if self.tenant else self.salt
 
     @property
     def rank(self) -> tuple[int, int]:

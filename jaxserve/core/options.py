@@ -62,6 +62,7 @@ class Options:
     tls_key: str | None = _option(SERVER, None, "its PEM private key", "ssl_keyfile")
     tls_client_ca: str | None = _option(SERVER, None, "PEM certificates, by one of which every client must be signed")
     allowed_origins: Words = _option(SERVER, (), "a web origin whose pages may call the HTTP API, or *; repeatable")
+    allowed_hosts: Words = _option(SERVER, (), "a host name by which a proxy reaches the HTTP API, or *; repeatable")
     log_format: Literal["text", "json"] = _option(SERVER, "text", "how log lines are written")
     log_requests: Literal["off", "ids", "prompts"] = _option(
         SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"

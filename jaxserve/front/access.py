@@ -1,8 +1,7 @@
-"""Who may connect: API keys, TLS and web origins."""
+"""Who may connect, and which tenant a caller is: API keys and TLS."""
 
 import hmac
 import logging
-import re
 import ssl
 from collections.abc import Sequence
 from hashlib import sha256
@@ -21,13 +20,22 @@ class Keys:
         self._digests = list(map(_digest, keys))
 
     def accept(self, authorization: str) -> bool:
-        """Digests are compared, and all of them, so the time tells neither a key's length nor which one is near."""
-        if not self._digests:
-            return True
+        return not self._digests or bool(self.find(authorization))
+
+    def find(self, authorization: str) -> bytes:
+        """Returns the digest of the header's key if it is one of ours, and otherwise nothing.
+
+        Digests are compared, and all of them, so the time tells neither a key's length nor which one is near.
+        """
         scheme, _, key = authorization.strip().partition(" ")
         given = _digest(key.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return matches > 0 and scheme.lower() == "bearer"
+        return given if matches and scheme.lower() == "bearer" else b""
+
+    def tenant(self, authorization: str, certificate: bytes) -> str:
+        """Names the caller by its key and its client certificate in DER. Callers with neither share the name ""."""
+        identity = self.find(authorization) + certificate
+        return sha256(b"tenant" + identity).hexdigest() if identity else ""
 
 
 def _digest(key: str) -> bytes:
@@ -71,16 +79,6 @@ def read_tls(options: Options) -> Tls | None:
 
 def _pem(path: str) -> bytes:
     return read_text(path).encode()
-
-
-def read_origins(options: Options) -> list[str]:
-    """As a browser sends them. vLLM takes a JSON list, whose punctuation is dropped."""
-    origins = [origin.strip('[]"').rstrip("/").lower() for origin in options.allowed_origins]
-    if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
-        raise InvalidArgument(
-            "each of --allowed-origins must be *, or a scheme and a host such as http://localhost:3000"
-        )
-    return origins
 
 
 def warn_if_exposed(options: Options, address: str) -> None:

@@ -42,9 +42,11 @@ class Affinity[T]:
         return chosen
 
     def _keys(self, spec: RequestSpec) -> list[int]:
-        if self._last is None or spec.prompt is not self._last.prompt or spec.salt != self._last.salt:
+        if self._last is None or spec.prompt is not self._last.prompt or spec.cache_scope != self._last.cache_scope:
             pages = batched(spec.prompt, self._shapes.page_size)
-            self._last_keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.salt)))[1:]
+            self._last_keys = list(
+                accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.cache_scope))
+            )[1:]
             self._last = spec
         return self._last_keys
 

@@ -17,6 +17,7 @@ from jaxserve.front.tokenizer import Tokenizer
 
 MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
 
+type Name = tuple[str, str]  # a tenant, and one of its request ids
 type Observer = Callable[[Sample, Event], None]
 
 
@@ -31,6 +32,7 @@ class Call:
         self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[["Call"], None], observe: Observer
     ) -> None:
         self.request_id, self.job, self.wake, self.observe = request_id, job, wake, observe
+        self.name = job.spec.tenant, request_id
         self.unfinished = samples  # by engine id
         self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
         self.error: Error | None = None
@@ -70,7 +72,7 @@ class Calls:
         self._most_unread = most_unread
         self._send, self._tokenizer, self._slots = send, tokenizer, slots
         self._ids = itertools.count()
-        self._by_name: dict[str, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
+        self._by_name: dict[Name, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, Call] = {}  # unfinished samples
         self._stats = Stats()
 
@@ -93,11 +95,11 @@ class Calls:
         shares_id: bool = False,
     ) -> Call:
         """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens."""
-        if request_id in self._by_name and not shares_id:
+        if (job.spec.tenant, request_id) in self._by_name and not shares_id:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
         samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
         call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
-        self._by_name.setdefault(call.request_id, {})[call] = None
+        self._by_name.setdefault(call.name, {})[call] = None
         self._by_id |= dict.fromkeys(samples, call)
         self._send(job.spec_for(0, next(iter(samples))))
         return call
@@ -107,8 +109,8 @@ class Calls:
         self._cancel(call)
         call.unread.clear()
 
-    def abort(self, request_id: str) -> None:
-        for call in list(self._by_name.get(request_id, ())):
+    def abort(self, tenant: str, request_id: str) -> None:
+        for call in list(self._by_name.get((tenant, request_id), ())):
             for sample in call.unfinished.values():
                 self._post(call, sample.end(FinishReason.ABORT))
             self._cancel(call)
@@ -168,6 +170,6 @@ class Calls:
             self._send(Cancel(id))
         del self._by_id[id], call.unfinished[id]
         if not call.unfinished:
-            del self._by_name[call.request_id][call]
-            if not self._by_name[call.request_id]:
-                del self._by_name[call.request_id]
+            del self._by_name[call.name][call]
+            if not self._by_name[call.name]:
+                del self._by_name[call.name]

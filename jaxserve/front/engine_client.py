@@ -74,10 +74,11 @@ class EngineClient:
             self._preparing -= 1
 
     async def accept(
-        self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding
+        self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding, tenant: str
     ) -> Job:
         self._check_room()
         job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
+        job = job._replace(spec=replace(job.spec, tenant=tenant))
         if job.trial:
             with self.waiting(), job.trial() as verdict:
                 job = job.with_verdict(await asyncio.wrap_future(verdict))
@@ -98,8 +99,8 @@ class EngineClient:
                 stream.add(call)
             yield stream
 
-    def abort(self, request_id: str) -> None:
-        self._calls.abort(request_id)
+    def abort(self, tenant: str, request_id: str) -> None:
+        self._calls.abort(tenant, request_id)
 
     def stats(self) -> Stats:
         """The engines' last, but for `waiting`, which also counts what they have not seen yet."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from grpc_health.v1 import health, health_pb2
 
@@ -62,11 +62,16 @@ class Gate:
             raise Error("the API key is missing or wrong; send `authorization: Bearer KEY`", "UNAUTHENTICATED")
 
     @contextmanager
-    def visit(self, protocol: str, request_id: str = "") -> Iterator[Visit]:
+    def visit(self, protocol: str, tenant: str, request_id: str = "") -> Iterator[Visit]:
         """Goes round the whole of a call that generates, so that it is counted and logged and a drain waits for it."""
-        visit = Visit(protocol, request_id, lambda: self.engine, self.metrics, self._options)
+        visit = Visit(protocol, tenant, request_id, lambda: self.engine, self.metrics, self._options)
         with self.hold(), visit:
             yield visit
+
+    def record_refusal(self, protocol: str, error: Error) -> None:
+        """Counts and logs a call that reached no handler."""
+        with suppress(Error), self.visit(protocol, tenant=""):
+            raise error
 
     @contextmanager
     def hold(self) -> Iterator[None]:

@@ -17,7 +17,9 @@ CODES = (
     "INVALID_ARGUMENT",
     "NOT_FOUND",
     "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
     "RESOURCE_EXHAUSTED",
+    "UNIMPLEMENTED",
     "UNAVAILABLE",
     "INTERNAL",
 )
@@ -41,7 +43,7 @@ class Metrics:
         self.inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
         self.queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")
         self.duration = histogram("request_duration_seconds", "From arrival to the last message, of calls that succeed")
-        self.requests = counter("requests", "Calls to generate, by how they ended", ["protocol", "code"])
+        self.requests = counter("requests", "Calls to generate or to no route, by how they ended", ["protocol", "code"])
         self.unauthenticated = counter("unauthenticated", "Calls refused for a missing or wrong key")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have had a first token")
         self.cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache")

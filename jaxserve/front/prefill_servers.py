@@ -54,7 +54,7 @@ class PrefillServers:
         """Ask one server after another, until the time is up. Returns the outcome."""
         request = pb.PrefillRequest(
             token_ids=spec.prompt,
-            cache_salt=spec.salt,
+            cache_salt=spec.cache_scope,
             priority=spec.priority,
             first_page=wanted.first_page,
             identity=wanted.identity,

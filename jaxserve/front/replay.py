@@ -28,7 +28,7 @@ type Verdict = tuple[bytes, list[int]]  # a culprit's fingerprint, and the live 
 
 def fingerprint(spec: RequestSpec) -> bytes:
     """The same for a request that is sent again, which may get another seed."""
-    content = spec.prompt, spec.limit, spec.salt, replace(spec.sampling, seed=0)
+    content = spec.prompt, spec.limit, spec.cache_scope, replace(spec.sampling, seed=0)
     return sha256(msgpack.encode(content, order="deterministic")).digest()
 
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 from jaxserve.core.cluster import check_cluster, listen
 from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.options import Options
-from jaxserve.front.access import read_origins, read_tls, warn_if_exposed
+from jaxserve.front.access import read_tls, warn_if_exposed
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.server import add_port, make_server
+from jaxserve.front.http_api.browsers import BrowserPolicy
 from jaxserve.front.http_api.server import serve_http
 from jaxserve.front.status_line import log_status
 from jaxserve.front.supervisor import supervise
@@ -33,7 +34,8 @@ async def serve(options: Options) -> None:
     if 0 < options.drain_delay_seconds >= options.drain_seconds:
         raise InvalidArgument("--drain-delay-seconds is part of --drain-seconds, so it must be the smaller")
     check_cluster(options)
-    tls, origins = read_tls(options), read_origins(options)
+    tls = read_tls(options)
+    browsers = BrowserPolicy(options)
     _allow_many_connections()
 
     # The ports come first, so that a busy one is reported at once and probes get an answer during the start.
@@ -48,7 +50,7 @@ async def serve(options: Options) -> None:
         await grpc_server.start()
         logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
         warn_if_exposed(options, http_socket.getsockname()[0])
-        async with serve_http(gate, http_socket, tls, origins):
+        async with serve_http(gate, http_socket, tls, browsers):
             reason = "the server is stopping"
             try:
                 engines = supervise(options, gate, addresses)

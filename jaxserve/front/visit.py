@@ -31,8 +31,15 @@ type Estimate = Callable[[Job], Awaitable[None]]  # reserves what a protocol's r
 
 class Visit:
     def __init__(
-        self, protocol: str, request_id: str, engine: Callable[[], EngineClient], metrics: Metrics, options: Options
+        self,
+        protocol: str,
+        tenant: str,
+        request_id: str,
+        engine: Callable[[], EngineClient],
+        metrics: Metrics,
+        options: Options,
     ) -> None:
+        self.tenant = tenant
         self.request_id = request_id or uuid.uuid4().hex
         self._protocol, self._engine, self._metrics, self._logging = protocol, engine, metrics, options.log_requests
         self._arrived = self._submitted = time.monotonic()
@@ -74,7 +81,7 @@ class Visit:
         for prompt in prompts:
             if jobs:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
-            jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding))
+            jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding, self.tenant))
             if estimate:
                 await estimate(jobs[-1])
         if self._logging == "prompts":

@@ -15,7 +15,9 @@ from jaxserve.load.settings import TIME_UNITS
 
 _YEAR_2000, _YEAR_2100 = 946_684_800, 4_102_444_800  # in Unix seconds
 _SERIAL_1990, _SERIAL_2060 = 32_874, 58_441  # in a spreadsheet's days
-_ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+(0[6-9]|[1-9]\d)")  # how a spreadsheet shows a long number, and then saves it
+_ROUNDED = re.compile(
+    r"\d([.,]\d{1,5})?E\+(0[6-9]|[1-9]\d)"
+)  # how a spreadsheet shows a long number, and then saves it
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")  # a thousands separator, or a decimal comma
 _REMEDY = "expected seconds, or a date and time such as 2023-11-16 18:15:46.68"
 

@@ -52,7 +52,7 @@ class Request:
 
     @cached_property
     def keys(self) -> PageKeys:
-        return PageKeys(self.tokens, self._page_size, self.spec.salt)
+        return PageKeys(self.tokens, self._page_size, self.spec.cache_scope)
 
     @property
     def unscored(self) -> range:

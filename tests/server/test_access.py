@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.core.options import Options
-from jaxserve.front.access import Keys, read_origins, read_tls, warn_if_exposed
+from jaxserve.front.access import Keys, read_tls, warn_if_exposed
 from jaxserve.front.http_api.app import API
 from jaxserve.v1 import inference_pb2 as pb
 from tests.server.helpers import health, http, metric, scripted_server, sdk
@@ -120,11 +120,6 @@ def test_wrong_tls_files_are_named(pem, files, cause):
     paths = dict(zip(["tls_cert", "tls_key", "tls_client_ca"], (pem.get(name, name) for name in files), strict=True))
     with pytest.raises(InvalidArgument, match=cause):
         read_tls(Options(**paths))
-
-
-def test_origin_needs_its_scheme():
-    with pytest.raises(InvalidArgument, match="--allowed-origins"):
-        read_origins(Options(allowed_origins=("localhost:3000",)))
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ class HandoffService:
 
     @rpc
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:
-        with self._gate.visit("handoff") as visit:
+        # The decode server has put its caller's tenant into the salt.
+        with self._gate.visit("handoff", tenant="") as visit:
             seconds = visit.engine.model.start.options.handoff_seconds
             try:
                 async with asyncio.timeout(seconds):

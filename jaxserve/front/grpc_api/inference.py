@@ -9,7 +9,7 @@ from jaxserve.core.defaults import options_in_force
 from jaxserve.core.version import VERSION
 from jaxserve.front import sizes
 from jaxserve.front.gate import Gate
-from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.front.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.rpc import convert
 from jaxserve.v1 import inference_pb2 as pb
 
@@ -20,7 +20,7 @@ class InferenceService:
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._gate.visit("grpc", request.request_id) as visit:
+        with self._gate.visit("grpc", tenant_of(context, self._gate.keys), request.request_id) as visit:
             async with visit.generate(
                 [convert.prompt_from_proto(request, visit.engine.ready.shapes.context)],
                 convert.sampling_from_proto(request.sampling),
@@ -41,7 +41,7 @@ class InferenceService:
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        self._gate.started_engine.abort(request.request_id)
+        self._gate.started_engine.abort(tenant_of(context, self._gate.keys), request.request_id)
         return pb.AbortResponse()
 
     @rpc

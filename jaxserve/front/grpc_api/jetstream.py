@@ -11,7 +11,7 @@ from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front.engine_client import EngineClient
 from jaxserve.front.gate import Gate
-from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.front.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.front.tokenizer import Encoding, Tokenizer
 
 _LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapters"}
@@ -23,7 +23,7 @@ class Orchestrator:
 
     @rpc
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        with self._gate.visit("jetstream") as visit:
+        with self._gate.visit("jetstream", tenant_of(context, self._gate.keys)) as visit:
             engine, with_text = visit.engine, request.HasField("text_content")
             refuse_unsupported(request, _LACKING)
             params = _sampling(request, engine.model.start.options.generation_config)

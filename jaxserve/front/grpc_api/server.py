@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb2_grpc
 from jaxserve.core import limits
-from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.handoff import HandoffService
@@ -66,7 +66,9 @@ class _Guard(grpc.aio.ServerInterceptor):
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
-        if handler and details.method.split("/")[1] in (*SERVICES, HANDOFF):
+        if handler is None:
+            self._gate.record_refusal("grpc", Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED"))
+        elif details.method.split("/")[1] in (*SERVICES, HANDOFF):
             return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
         return handler
 

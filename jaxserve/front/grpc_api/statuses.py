@@ -1,6 +1,7 @@
-"""Our errors as gRPC statuses."""
+"""What every gRPC handler needs: our errors as statuses, and the caller's tenant."""
 
 import logging
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import wraps
@@ -10,6 +11,7 @@ import grpc
 
 from jaxserve.core.errors import Error, QueueFull
 from jaxserve.front import sizes
+from jaxserve.front.access import Keys
 from jaxserve.front.budget import current_account
 from jaxserve.rpc.convert import PUSHBACK
 
@@ -44,6 +46,12 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
             await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
 
     return guarded
+
+
+def tenant_of(context: Context, keys: Keys) -> str:
+    pem = b"".join(context.auth_context().get("x509_pem_cert", ())).decode()
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    return keys.tenant(metadata.get("authorization", ""), ssl.PEM_cert_to_DER_cert(pem) if pem else b"")
 
 
 async def write(context: Context, message: Any) -> None:

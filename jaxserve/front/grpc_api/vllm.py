@@ -22,7 +22,7 @@ from jaxserve.core.version import VERSION
 from jaxserve.front import sizes
 from jaxserve.front.budget import current_account
 from jaxserve.front.gate import Gate
-from jaxserve.front.grpc_api.statuses import Context, rpc, write
+from jaxserve.front.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.front.metrics import Metrics
 from jaxserve.front.model import DEFAULTED
 from jaxserve.front.stream import Stream
@@ -43,16 +43,17 @@ def _lacking(name: str, feature: str) -> Any:
 class VllmEngine:
     def __init__(self, gate: Gate) -> None:
         self._gate, self._began, self._rates = gate, time.monotonic(), _Rates(gate.metrics)
-        self._salt = ""  # a flush changes it, which puts the cached pages out of reach
+        self._salts: dict[str, str] = {}  # by tenant. A flush changes one, which puts its cached pages out of reach
         self._unstarted: dict[Stream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
         self._zip, self._zipping = b"", asyncio.Lock()
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._gate.visit("vllm", request.request_id) as visit:
+        with self._gate.visit("vllm", tenant_of(context, self._gate.keys), request.request_id) as visit:
             length, params = visit.engine.ready.shapes.context, vllm_convert.sampling_of(request)
             prompt, encoding = _prompt(request, params, length)
-            async with visit.generate([prompt], params, cache_salt=self._salt, encoding=encoding) as stream:
+            salt = self._salts.get(visit.tenant, "")
+            async with visit.generate([prompt], params, cache_salt=salt, encoding=encoding) as stream:
                 replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
@@ -84,9 +85,10 @@ class VllmEngine:
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         engine = self._gate.started_engine
+        tenant = tenant_of(context, self._gate.keys)
         for batch in batched(request.request_ids, 1000):
             for request_id in batch:
-                engine.abort(request_id)
+                engine.abort(tenant, request_id)
             await asyncio.sleep(0)
         return pb.AbortResponse()
 
@@ -175,7 +177,7 @@ class VllmEngine:
 
     @rpc
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        self._salt = uuid.uuid4().hex
+        self._salts[tenant_of(context, self._gate.keys)] = uuid.uuid4().hex
         return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
 
     Embed = _lacking("Embed", "embedding models")

@@ -1,8 +1,9 @@
 """The HTTP routes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
+from ipaddress import ip_address
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -10,11 +11,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.core.messages import Trace
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api import completions, lookups
+from jaxserve.front.http_api.browsers import BrowserPolicy
 from jaxserve.front.http_api.exchange import Exchange, Guarded
 
 
@@ -44,7 +47,7 @@ PAGE_POLICY = (
 )
 
 
-def make_app(gate: Gate, allowed_origins: Sequence[str]) -> Starlette:
+def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
     page = files(__package__).joinpath("status.html").read_bytes()
 
     async def status(request: Request) -> Response:
@@ -64,16 +67,39 @@ def make_app(gate: Gate, allowed_origins: Sequence[str]) -> Starlette:
 
     routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
     routes += [Route(path, Guarded(gate, handler), methods=[method]) for method, path, handler in API]
-    app = Starlette(routes=[*routes, Route("/{path:path}", Guarded(gate, _no_route))])
-    if allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    return app
+    no_route = Guarded(gate, _no_route)
+    app = Starlette(routes=[*routes, Route("/{path:path}", no_route)])
+    app.router.default = no_route  # for a path with a line break, which that pattern does not match
+    if browsers.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=browsers.origins, allow_methods=["*"], allow_headers=["*"])
+
+    async def screen(scope: Scope, receive: Receive, send: Send) -> None:
+        """Stands before every route, since the open ones tell of the server's use too."""
+        exchange = Exchange(scope, receive, send)
+        headers = exchange.request.headers
+        try:
+            if not gate.keys.find(headers.get("authorization", "")):
+                on_loopback = _is_loopback(scope["server"][0])
+                browsers.check(headers.get("host", ""), headers.get("origin"), on_loopback=on_loopback)
+        except Error as error:
+            gate.record_refusal("openai", error)
+            await exchange.fail(error)
+        else:
+            await app(scope, receive, send)
+
+    return screen
+
+
+def _is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 async def _no_route(gate: Gate, exchange: Exchange) -> None:
     asked = exchange.request.scope["path"]
-    for method, path, _ in API:
-        if path == asked:
-            raise Error(f"{path} takes {method}", "UNIMPLEMENTED")
-    known = ", ".join(path for _, path, _ in API if "{" not in path)
-    raise Error(f"there is no route {brief(asked, 80)}; the API has {known}", "NOT_FOUND")
+    with gate.visit("openai", exchange.tenant(gate.keys), exchange.request_id):
+        for method, path, _ in API:
+            if path == asked:
+                raise Error(f"{path} takes {method}", "UNIMPLEMENTED")
+        known = ", ".join(path for _, path, _ in API if "{" not in path)
+        raise Error(f"there is no route {brief(asked, 80)}; the API has {known}", "NOT_FOUND")

@@ -96,7 +96,7 @@ def complete_chat(gate: Gate, exchange: Exchange) -> Awaitable[None]:
 
 
 async def _complete(gate: Gate, exchange: Exchange, read: _Reader) -> None:
-    with gate.visit("openai", exchange.request_id) as visit:
+    with gate.visit("openai", exchange.tenant(gate.keys), exchange.request_id) as visit:
         exchange.request_id = visit.request_id
         given = await exchange.read()
         request = bodies.take(given, bodies.Generate)

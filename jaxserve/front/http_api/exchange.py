@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from jaxserve.core import limits
 from jaxserve.core.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, brief
 from jaxserve.front import sizes
+from jaxserve.front.access import Keys
 from jaxserve.front.budget import Account, current_account
 from jaxserve.front.gate import Gate
 
@@ -26,6 +27,7 @@ SLICE = 2**18  # bytes written at once
 STATUSES = {
     "INVALID_ARGUMENT": (400, "invalid_request_error"),
     "UNAUTHENTICATED": (401, "authentication_error"),
+    "PERMISSION_DENIED": (403, "permission_error"),
     "NOT_FOUND": (404, "not_found_error"),
     "UNIMPLEMENTED": (405, "invalid_request_error"),
     "ALREADY_EXISTS": (409, "conflict_error"),
@@ -55,6 +57,11 @@ class Exchange:
         self._content_type = ""  # of the reply, once it has begun
         self._torn = False  # whether the reply stands in the middle of an event
         self._account: Account | None = None
+
+    def tenant(self, keys: Keys) -> str:
+        tls = self.request.state.transport.get_extra_info("ssl_object")
+        certificate = tls and tls.getpeercert(binary_form=True)
+        return keys.tenant(self.request.headers.get("authorization", ""), certificate or b"")
 
     @contextmanager
     def while_connected(self, account: Account) -> Iterator[None]:

@@ -15,6 +15,7 @@ from jaxserve.core.errors import Error
 from jaxserve.front.access import Tls
 from jaxserve.front.gate import Gate
 from jaxserve.front.http_api.app import make_app
+from jaxserve.front.http_api.browsers import BrowserPolicy
 
 GOODBYE_SECONDS = 1  # for the last errors to reach their clients
 PIPELINED_BYTES = 2**18  # of later requests, kept while one is answered
@@ -59,14 +60,16 @@ class _Protocol(H11Protocol):
 
 
 @asynccontextmanager
-async def serve_http(gate: Gate, listener: socket.socket, tls: Tls | None, origins: list[str]) -> AsyncIterator[None]:
+async def serve_http(
+    gate: Gate, listener: socket.socket, tls: Tls | None, browsers: BrowserPolicy
+) -> AsyncIterator[None]:
     # Connections inherit these, by which a vanished client is noticed.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in ("TCP_KEEPIDLE", limits.QUIET_SECONDS), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4):
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     config = uvicorn.Config(
-        make_app(gate, origins),
+        make_app(gate, browsers),
         http=_Protocol,
         log_config=None,
         access_log=False,
