@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from hashlib import sha256
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxserve.core.checksums import checksum
 from jaxserve.core.console import progress
 from jaxserve.core.families import FAMILIES
 from jaxserve.core.messages import Weights
@@ -22,8 +22,6 @@ from jaxserve.models.finite import check_finite
 from jaxserve.models.quantize import SCALES, Stored
 from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
 from jaxserve.models.tensors import from_safetensors
-
-SAMPLED = 4096  # of a tensor's values, for its digest
 
 
 class Target(NamedTuple):
@@ -102,9 +100,15 @@ def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
         stored = source.read(target.name, target.shape)
         check_finite(target.name, stored, target.dtype)
         stored = stored.to(target.dtype, target.blocks)
-        digests[target.name] = sha256(stored.values.flat[:: stored.values.size // SAMPLED | 1].tobytes()).hexdigest()
+        digests[target.name] = digest_of(stored)
         _fill(target, stored)
     return digests
+
+
+def digest_of(stored: Stored) -> str:
+    """Covers every value and scale, since a fine-tune may differ from its base in a few rows."""
+    parts = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in stored if part is not None]
+    return "".join(checksum(cast(bytes, part)) for part in parts)
 
 
 def _fill(target: Target, stored: Stored) -> None:

@@ -11,6 +11,8 @@ import pytest
 from jaxserve import LLM, AsyncClient, Error, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import join
 from jaxserve.front.updates import resolve
+from jaxserve.models.quantize import Stored
+from jaxserve.models.weights import digest_of
 from scripts.bench.server import Server
 from tests import tiny
 
@@ -153,3 +155,12 @@ def test_a_path_stays_under_the_allowed_folder(tmp_path):
         with pytest.raises(Error) as caught:
             resolve(path, allowed)
         assert caught.value.code == code
+
+
+def test_one_changed_value_or_scale_changes_a_tensors_digest():
+    plain = Stored(np.ones((300, 700), jnp.bfloat16).T, np.ones(700, "f"))
+    values = plain.values.copy()
+    values[5, 8] = 2
+    others = plain._replace(values=values), plain._replace(scale=2 * plain.scale)
+    assert len({digest_of(one) for one in (plain, *others)}) == 3
+    assert digest_of(plain._replace(values=np.ones((700, 300), jnp.bfloat16))) == digest_of(plain)
