@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from jaxserve.core.outputs import Logprob
+from jaxserve.core.steps import Step
 from jaxserve.front.intake import Job
 
 TOKEN = 40  # an id in a list
@@ -15,6 +16,7 @@ WRITTEN_LOGPROB = 80  # in a reply, in the longest of the protocols' forms
 RENDERED_LOGPROB = 400  # on its way from the one to the other
 PROTO_LOGPROB = 40  # in a protobuf message that is being built
 PROTO_GROWTH = 8  # of a protobuf message when it is parsed
+STEP = 800  # without its slots
 BIAS = 120  # an entry of `logit_bias`
 JSON_VALUE = 48
 JSON_CONTAINER = 400  # a list or an object, and its checked copy
@@ -43,6 +45,10 @@ def of_prompt_logprobs(job: Job) -> int:
 def count_logprobs(entries: Iterable[Logprob]) -> int:
     """Counts alternatives too."""
     return sum(1 + len(entry.top) for entry in entries)
+
+
+def of_step(step: Step) -> int:
+    return STEP + len(step.slots)
 
 
 def of_token(job: Job) -> int:

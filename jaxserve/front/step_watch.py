@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from jaxserve.core import limits
 from jaxserve.core.errors import Error
 from jaxserve.core.steps import Step
+from jaxserve.front import sizes
+from jaxserve.front.budget import current_account
 
 MOST_MERGED = 256  # steps in a message
 LINGER = 0.05  # seconds; a message for each step of a fast chip would take the front's time from the streams
@@ -16,6 +18,7 @@ LINGER = 0.05  # seconds; a message for each step of a fast chip would take the 
 class StepWatch:
     def __init__(self) -> None:
         self._began = time.monotonic()  # the engine is on this machine, so it has the same clock
+        self._account = current_account()
         self._unread: list[Step] = []
         self._error: Error | None = None
         self._news = asyncio.Event()
@@ -25,6 +28,7 @@ class StepWatch:
             self.fail(Error(f"the reader is {limits.UNREAD_STEPS} steps behind; read sooner", "RESOURCE_EXHAUSTED"))
         elif not self._error:
             self._unread.append(step)
+            self._account.add(sizes.of_step(step))
             self._news.set()
 
     def fail(self, error: Error) -> None:
@@ -41,4 +45,5 @@ class StepWatch:
         if len(self._unread) < MOST_MERGED:
             await asyncio.sleep(LINGER)
         steps, self._unread = self._unread[:MOST_MERGED], self._unread[MOST_MERGED:]
+        self._account.add(-sum(map(sizes.of_step, steps)))
         return [replace(step, end=step.end - self._began) for step in steps]

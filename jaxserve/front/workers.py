@@ -51,11 +51,7 @@ class Workers[**P, T]:
         return result  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        if self._starting:
-            self._starting.cancel()
-        self._stop_parent()
-
-    def _stop_parent(self) -> None:
+        """Ends the parent. Workers end with their jobs."""
         if self._parent:
             process, control = self._parent
             self._parent = None
@@ -84,7 +80,7 @@ class Workers[**P, T]:
         return await asyncio.shield(self._starting)  # a start serves later jobs too
 
     async def _start_parent(self) -> socket.socket:
-        self._stop_parent()
+        self.close()
         loaded = await asyncio.to_thread(_Pickler.dumps, self._load)
         control, theirs = socket.socketpair()
         with theirs:

@@ -12,6 +12,7 @@ from jaxserve import Client, Error, SamplingParams
 from jaxserve.cli import main
 from jaxserve.core import limits
 from jaxserve.core.steps import Step, Work
+from jaxserve.front.budget import Budget
 from jaxserve.front.step_watch import StepWatch
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
@@ -129,17 +130,20 @@ def test_a_watch_ends_with_the_server(tiny_llama):
 
 def test_a_watcher_that_falls_behind_gets_its_steps_and_then_an_error():
     step = Step(end=1, seconds=1, work=Work(), padding=0, slots="", victims=[], waiting=0, pages_used=0)
-    watch, read = StepWatch(), []
-    for _ in range(limits.UNREAD_STEPS + 5):
-        watch.add(step)
+    read, counted = [], []
 
     async def read_all():
-        while True:
-            read.extend(await watch.read())
+        async with Budget(2**30).account() as account:
+            watch = StepWatch()
+            for _ in range(limits.UNREAD_STEPS + 5):
+                watch.add(step)
+            while True:
+                counted.append(account.size)
+                read.extend(await watch.read())
 
     with pytest.raises(Error, match="steps behind"):
         asyncio.run(read_all())
-    assert len(read) == limits.UNREAD_STEPS
+    assert len(read) == limits.UNREAD_STEPS and counted[0] > 10**6 and counted[-1] == 0
 
 
 @pytest.mark.slow
