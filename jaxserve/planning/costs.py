@@ -1,5 +1,7 @@
 """Counts the bytes and the arithmetic of the decoder that the server would build, for the roofline."""
 
+from typing import Any
+
 from flax import nnx
 
 from jaxserve.models.blueprint import Blueprint
@@ -12,7 +14,8 @@ from jaxserve.sim.model_size import ModelSize
 def model_size(model: Decoder, blueprint: Blueprint, page_size: int) -> ModelSize:
     """The figures are of one whole copy of the model, however it is spread over devices."""
     spec, layout = blueprint.spec, blueprint.layout
-    dense, experts = [], []
+    dense: list[tuple[Any, Any]] = []  # each parameter's path and array
+    experts: list[tuple[Any, Any]] = []
     for path, param in nnx.to_flat_state(nnx.state(model.layers)):
         (experts if any(str(part).startswith("experts_") for part in path) else dense).append((path, param.get_value()))
     dense_bytes, expert_bytes = (total_bytes([array for _, array in part]) for part in (dense, experts))

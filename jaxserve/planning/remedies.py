@@ -84,7 +84,7 @@ def smallest_fit(specs: Sequence[ModelSpec], options: Options, generation: str) 
     """Tries any split, and one replica. Where tensor parallelism cannot widen, stripes add to the pool."""
     for target in slices_of(generation):
         for stripes in None, 2, 4, 8:
-            if fitted := _try(specs, replace(options, **ANY_SPLIT | {"context_parallel_size": stripes}), target):
+            if fitted := _try(specs, replace(replace(options, **ANY_SPLIT), context_parallel_size=stripes), target):
                 return target, fitted.split
     return None
 

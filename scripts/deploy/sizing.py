@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.manifest import MANIFEST, parse_manifest
 from jaxserve.core.options import Options
+from jaxserve.core.schemes import MODELOPT_CONFIG
 from jaxserve.core.storage import bucket_url
 from jaxserve.planning.slices import Slice, find_slice
 from scripts.deploy import say
@@ -65,6 +66,8 @@ def _readable_here(gcloud: Gcloud, name: str, folder: Path) -> str | None:
     if text := copy(MANIFEST):
         manifest = parse_manifest(text, name)
         files = [os.path.join(manifest.content, file) for file in manifest.small_checksums or files]
+    else:
+        copy(MODELOPT_CONFIG)  # which few models have
     return str(folder) if all(map(copy, files)) else None
 
 
