@@ -97,13 +97,18 @@ class Tokenizer:
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
         """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
-        if encoding.keep:
+        # Such a tokenizer's config asks that a control token which a message spells out stays text.
+        sanitizes = isinstance(prompt, Chat) and getattr(self._templates, "sanitize_control_tokens", False)
+        if encoding.keep and not sanitizes:
             text = self._truncated(text, min(encoding.keep, most), encoding)
         elif len(text) > PIECE:
             counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
             if any(total > most for total in accumulate(counts)):
                 return None
         asked = encoding.add_special_tokens
+        if sanitizes and isinstance(prompt, Chat):
+            start = self._ids("", add_start=bool(asked))
+            return [*start, *self._render(prompt, encoding, tokenize=True)]
         return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
 
     def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
@@ -147,7 +152,8 @@ class Tokenizer:
         data = _bytes_of(*self.names([id])) if "\ufffd" in text else text.encode()
         return Piece(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
 
-    def _render(self, chat: Chat, encoding: Encoding) -> str:
+    def _render(self, chat: Chat, encoding: Encoding, tokenize: bool = False) -> Any:
+        """Returns the text, or with `tokenize` the ids."""
         if reserved := self._reserved.intersection(chat.chat_template_kwargs):
             raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
         if not self._templates.chat_template:
@@ -157,15 +163,15 @@ class Tokenizer:
         restrictions = self._restrictions(bool(chat.tools))
         messages, tools = for_template(chat, self.dialect, restrictions, encoding.continue_final_message)
         try:
-            text = self._templates.apply_chat_template(
+            return self._templates.apply_chat_template(
                 messages,
                 tools=tools,
                 add_generation_prompt=encoding.add_generation_prompt,
                 continue_final_message=encoding.continue_final_message,
-                tokenize=False,
+                tokenize=tokenize,
+                return_dict=False,
                 **template_variables(chat, restrictions),
             )
-            return str(text)
         except Exception as error:  # a template is a program, and may raise anything
             reason = brief(error)
             if any(len(text := brief(entry["content"], 20)[:20]) > 3 and text in reason for entry in chat.messages):

@@ -99,3 +99,17 @@ def test_a_separate_template_for_tools_is_fetched_and_saved(tmp_path):
     Tokenizer(folder, None).save(tmp_path / "saved")
     for one in fetched(folder), fetched(tmp_path / "saved"):
         assert (prompt_of(one), prompt_of(one, tools=TOOLS)) == ("Hi", "The forecast <tool_call> Hi")
+
+
+def test_a_control_token_in_a_message_stays_text_if_the_config_asks(tmp_path):
+    from transformers import AutoTokenizer
+
+    tiny.write_model(tmp_path)
+    messages = [{"role": "user", "content": f"say {tiny.SPECIAL[-1]}"}]
+    usual = Tokenizer(tmp_path, None).encode(Chat(messages), 100)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sanitize_control_tokens": True}))
+    if not hasattr(reference := AutoTokenizer.from_pretrained(tmp_path), "sanitize_control_tokens"):
+        pytest.skip("this version of transformers ignores the key")
+    expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert Tokenizer(tmp_path, None).encode(Chat(messages), 100) == expected != usual
