@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -39,7 +40,7 @@ def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
 
     with _writing(folder):
         destination = open_destination(folder, overwrite)
-    model = open_model(options)
+    model = open_model(replace(options, generation_config="vllm"))  # the file is only copied
     with _writing(folder):
         return destination.write(fill)
 

@@ -147,14 +147,14 @@ class Repository:
 
             with self._downloading(WEIGHTS), suppress(EntryNotFoundError):
                 return [self._download(WEIGHTS)]
-        return [self._fetch(name, "fetch it again") for name in names]
+        return [self._fetch(name, "fetch it again", number, len(names)) for number, name in enumerate(names, start=1)]
 
-    def _fetch(self, name: str, remedy: str) -> str:
-        """Returns a weight file's path. `remedy` is for a folder that lacks it."""
+    def _fetch(self, name: str, remedy: str, number: int = 1, count: int = 1) -> str:
+        """Returns the path of one of `count` weight files. `remedy` is for a folder that lacks it."""
         if name not in self._listed and not (self.folder / name).exists():
             if not self._remote:
                 raise InvalidArgument(f"{self.name} has no {name}; {remedy}")
-            logger.info("Downloading %s from %s", name, self.name)
+            logger.info("Downloading %s (%d of %d) from %s", name, number, count, self.name)
             with self._downloading(name):
                 self._download(name)
         return f"{self._root}/{name}"
