@@ -17,6 +17,7 @@ from jaxserve.core.settings import load_options
 from jaxserve.core.splits import Split
 from jaxserve.planning import compiler, devices
 from jaxserve.planning.answer import answer, serve_command
+from jaxserve.planning.fit import fit
 from jaxserve.planning.slices import find_gpus, find_slice
 from scripts.bench.configs import LLAMA_8B, LLAMA_70B, PUBLISHED, write_config
 from tests import tiny
@@ -127,6 +128,19 @@ def test_only_remedies_that_work_are_advised(config, name, options, advice):
     assert advice in text and ("bfloat16" in text) == ("dtype" in options)
     for change in facts["remedies"]:
         assert planned(config, name, **options | change).facts["fits"]
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "options", "remedies"),
+    [
+        (LLAMA_70B, "v6e-1", {}, "more devices"),
+        (LLAMA_70B, "v6e-4", {}, "more devices, or --quantization int8"),
+        (LLAMA_8B, "v6e-1", {"dtype": "float32"}, "more devices, or --dtype bfloat16, or --quantization int8"),
+    ],
+)
+def test_the_server_too_names_only_remedies_that_could_save_enough(config, name, options, remedies):
+    with pytest.raises(InvalidArgument, match=f"is free; use {remedies}($|, or a lower)"):
+        fit([tiny.spec_of(config)], Options(**options), find_slice(name))
 
 
 def test_another_generation_is_advised_only_if_it_would_fit():
