@@ -167,6 +167,10 @@ class AsyncClient:
             for task in tasks:
                 task.cancel()
 
+    async def complete(self, url: str, body: bytes) -> pb.CompleteResponse:
+        """Answers a JSON body as the HTTP route `url` would, without streaming."""
+        return await self._call(self._stub.Complete, pb.CompleteRequest(url=url, body=body))
+
     async def abort(self, request_id: str) -> None:
         await self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id))
 

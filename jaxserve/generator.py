@@ -91,23 +91,20 @@ class TextGenerator(ABC):
     ) -> list[Output]:
         """Answer prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
         asks = make_asks(prompts, sampling_params, priority, cache_salt)
-        with closing(answer_all(self, asks, keep_going=False)) as outcomes:
-            shown = with_progress(outcomes, "Generating", len(asks)) if progress else outcomes
-            return [outcome for outcome in shown if isinstance(outcome, Output)]
+        with closing(self._answer_all(asks)) as outputs:
+            return list(with_progress(outputs, "Generating", len(asks)) if progress else outputs)
 
-
-def answer_all(generator: TextGenerator, asks: Sequence[Ask], *, keep_going: bool) -> Generator[Output | Error]:
-    """Yield each request's outcome, in order. Unless `keep_going`, the first error is raised and the rest cancelled."""
-
-    def checked[T](index: int, outcome: T) -> T:
-        if isinstance(outcome, Error) and not keep_going:
-            raise blame(outcome, index, len(asks))
-        return outcome
-
-    with generator._start_all(asks) as started:
-        for index, pending in enumerate([checked(*numbered) for numbered in enumerate(started)]):
-            try:
-                outcome = pending if isinstance(pending, Error) else pending()
-            except Error as error:
-                outcome = error
-            yield checked(index, outcome)
+    def _answer_all(self, asks: Sequence[Ask]) -> Generator[Output]:
+        """Yields the outputs in order. The first error is raised, and the other requests are cancelled."""
+        with self._start_all(asks) as started:
+            waits = []
+            for index, pending in enumerate(started):
+                if isinstance(pending, Error):
+                    raise blame(pending, index, len(asks))
+                waits.append(pending)
+            for index, wait in enumerate(waits):
+                try:
+                    output = wait()
+                except Error as error:
+                    raise blame(error, index, len(asks)) from None
+                yield output

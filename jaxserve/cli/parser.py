@@ -50,8 +50,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "[PROMPT ...]", "Continue prompts, in this process or on a server.")
     generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="text to continue; it streams to the terminal")
+    generate.add_argument("--input", metavar="FILE", help="read requests from .txt, .jsonl or .csv; gives JSON Lines")
+    generate.add_argument("--output", metavar="FILE", help="write each result as it ends; run again to resume")
     generate.add_argument(
-        "--input", metavar="FILE", help="read prompts from .txt, .jsonl or .csv, and print JSON Lines"
+        "--discard-stale", action="store_true", help="drop what --output has of other rows, flags or models"
     )
     generate.add_argument("--json", action="store_true", help="print JSON Lines for PROMPTs too")
     generate.add_argument("--chat", action="store_true", help="send each text as a user's message")

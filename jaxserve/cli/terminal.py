@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from jaxserve.cli.parser import given, given_options
 from jaxserve.core.errors import Error, InvalidArgument
@@ -17,16 +17,23 @@ if TYPE_CHECKING:
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
 
 
-def connect(arguments: Namespace) -> TextGenerator:
+def checked_options(arguments: Namespace) -> dict[str, Any]:
+    """Returns the engine options, after refusing any flag that --server, or its absence, leaves with no effect."""
     options = given_options(arguments)
     if arguments.server is None:
         if misplaced := given(arguments, "connection."):
             raise InvalidArgument(f"{flag(next(iter(misplaced)))} has no effect without --server")
+    elif options:
+        raise InvalidArgument(f"{flag(next(iter(options)))} has no effect with --server; give it to `jaxserve serve`")
+    return options
+
+
+def connect(arguments: Namespace) -> TextGenerator:
+    options = checked_options(arguments)
+    if arguments.server is None:
         from jaxserve.llm import LLM
 
         return LLM(**options)
-    if options:
-        raise InvalidArgument(f"{flag(next(iter(options)))} has no effect with --server; give it to `jaxserve serve`")
     return open_client(arguments.server, arguments)
 
 

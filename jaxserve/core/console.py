@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from typing import Any
 
 
 class _Text(logging.Formatter):
@@ -52,9 +54,20 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
     if _json_lines:
         logging.getLogger("jaxserve").info(label)
         return items
+    return _bar(items, label, total)
+
+
+@contextmanager
+def counter(label: str, total: int, done: int, shown: bool) -> Iterator[Callable[[], object]]:
+    """A bar for work that ends in any order. Call what it gives once for each item."""
+    with _bar(None, label, total, initial=done, disable=_json_lines or not shown, miniters=1) as bar:
+        yield bar.update
+
+
+def _bar(items: Iterable[Any] | None, label: str, total: int | None, **settings: Any) -> Any:
     from tqdm import tqdm
 
     # A log file keeps every redraw, so it gets few.
     interval = 0.1 if sys.stderr.isatty() else 10
     shape = "{desc}: {n_fmt}/{total_fmt} |{bar:30}| {elapsed}"
-    return tqdm(items, label, total, mininterval=interval, maxinterval=60, bar_format=shape)
+    return tqdm(items, label, total, mininterval=interval, maxinterval=60, bar_format=shape, **settings)

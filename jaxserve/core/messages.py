@@ -210,6 +210,7 @@ class Report(Struct, frozen=True, tag=True):
     step: Step | None = None  # the one that ended, if any did
     answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
     mail: list[Mail] = []
+    identity: dict[str, str] | None = None  # of the model; in an engine's first report, and when it has changed
 
 
 type Command = RequestSpec | Cancel

@@ -51,6 +51,10 @@ class Engine:
         return self._keeper
 
     @property
+    def identity(self) -> dict[str, str]:
+        return self._executor.identity()
+
+    @property
     def idle(self) -> bool:
         return self.scheduler.idle and not self._grammars.compiling
 

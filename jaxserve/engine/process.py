@@ -12,6 +12,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from jaxserve.core import wire
 from jaxserve.core.console import show_logs
 from jaxserve.core.errors import Error, brief
@@ -60,8 +62,12 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> 
 
 
 def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
+    identity = None
     while True:
         report = engine.step()
+        if engine.identity != identity:
+            identity = engine.identity
+            report = replace(report, identity=identity)
         with engine.stage("report"):
             link.sendall(wire.encode(report))
         if pause := engine.pause:

@@ -15,6 +15,7 @@ from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front import sizes
 from jaxserve.front.budget import budget_bytes, current_account
 from jaxserve.front.calls import Calls, Observer
+from jaxserve.front.fingerprints import ModelFingerprint
 from jaxserve.front.handoffs import Handoffs
 from jaxserve.front.intake import Intake, Job
 from jaxserve.front.lanes import Lanes
@@ -43,6 +44,7 @@ class EngineClient:
         self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
         self.handoffs = Handoffs(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
         self.slots = count * ready.shapes.slots
+        self.fingerprint = ModelFingerprint(model)
         self.updates = Updates(model, self.router, lambda: self.busy)
         share = budget_bytes(model.start.options) // limits.REQUEST_SHARES
         self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
@@ -135,6 +137,8 @@ class EngineClient:
 
     def deliver(self, replica: Replica, report: Report) -> None:
         self._observe(report)
+        if report.identity is not None:
+            self.fingerprint.set_identity(report.identity)
         self.handoffs.receive(report.events)
         self._calls.deliver(self.router.receive(replica, report))
         if report.step and replica.index == 0:  # the steps of several would make no timeline

@@ -205,6 +205,22 @@ class Usage(_message.Message):
     cached_tokens: int
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
+class CompleteRequest(_message.Message):
+    __slots__ = ("url", "body")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    body: bytes
+    def __init__(self, url: _Optional[str] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class CompleteResponse(_message.Message):
+    __slots__ = ("body", "fingerprint")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    fingerprint: str
+    def __init__(self, body: _Optional[bytes] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
 class AbortRequest(_message.Message):
     __slots__ = ("request_id",)
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -234,7 +250,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("model", "max_model_len", "vocab_size", "platform", "attention", "devices", "version", "options", "weight_bytes", "kv_bytes_per_token", "kernels")
+    __slots__ = ("model", "max_model_len", "vocab_size", "platform", "attention", "devices", "version", "options", "weight_bytes", "kv_bytes_per_token", "kernels", "fingerprint")
     class OptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +276,7 @@ class GetInfoResponse(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     model: str
     max_model_len: int
     vocab_size: int
@@ -271,7 +288,8 @@ class GetInfoResponse(_message.Message):
     weight_bytes: int
     kv_bytes_per_token: int
     kernels: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., platform: _Optional[str] = ..., attention: _Optional[str] = ..., devices: _Optional[int] = ..., version: _Optional[str] = ..., options: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., platform: _Optional[str] = ..., attention: _Optional[str] = ..., devices: _Optional[int] = ..., version: _Optional[str] = ..., options: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., kv_bytes_per_token: _Optional[int] = ..., kernels: _Optional[_Mapping[str, str]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class UpdateWeightsRequest(_message.Message):
     __slots__ = ("path",)

@@ -39,6 +39,11 @@ class InferenceServiceStub:
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/Complete',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.CompleteRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.CompleteResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/jaxserve.v1.InferenceService/Abort',
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
@@ -77,6 +82,14 @@ class InferenceServiceServicer:
     def Generate(self, request, context):
         """Streams the tokens that follow a prompt. Cancelling the call, or passing its deadline, frees
         the request within two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Complete(self, request, context):
+        """Answers a request of the HTTP API, whole, as a line of a batch file needs. An error has the
+        text that HTTP gives, and NOT_FOUND means that the body names another model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,6 +151,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Complete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.CompleteRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.CompleteResponse.SerializeToString,
+            ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.AbortRequest.FromString,
@@ -196,6 +214,33 @@ class InferenceService:
             '/jaxserve.v1.InferenceService/Generate',
             jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/Complete',
+            jaxserve_dot_v1_dot_inference__pb2.CompleteRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.CompleteResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,6 +10,7 @@ from jaxserve.core.version import VERSION
 from jaxserve.front import sizes
 from jaxserve.front.gate import Gate
 from jaxserve.front.grpc_api.statuses import Context, rpc, tenant_of, write
+from jaxserve.front.http_api import in_memory
 from jaxserve.rpc import convert
 from jaxserve.v1 import inference_pb2 as pb
 
@@ -40,6 +41,11 @@ class InferenceService:
                     await write(context, message)
 
     @rpc
+    async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
+        reply = await in_memory.post(self._gate, tenant_of(context, self._gate.keys), request.url, request.body)
+        return pb.CompleteResponse(body=reply.body, fingerprint=reply.fingerprint)
+
+    @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         self._gate.started_engine.abort(tenant_of(context, self._gate.keys), request.request_id)
         return pb.AbortResponse()
@@ -66,6 +72,7 @@ class InferenceService:
             options=options_in_force(engine.model.start.options, ready.shapes, ready.dtype),
             weight_bytes=ready.weight_bytes,
             kv_bytes_per_token=ready.kv_bytes_per_token,
+            fingerprint=await engine.fingerprint.read(),
         )
 
     @rpc

@@ -1,0 +1,1 @@
+"""Answers a file of requests. Each row takes the path of an HTTP request, in this process or on a server."""
