@@ -16,7 +16,6 @@ from jaxserve.core.options import Options
 from jaxserve.core.params import SamplingParams
 from jaxserve.core.schemes import MODELOPT_CONFIG, with_modelopt
 from jaxserve.core.splits import check_split
-from jaxserve.front.generation_config import DEFAULTED as DEFAULTED
 from jaxserve.front.generation_config import GENERATION_CONFIG, sampling_defaults
 from jaxserve.front.hub import TOKENIZER_FILES, Repository
 from jaxserve.front.tokenizer import Tokenizer

@@ -22,9 +22,9 @@ from jaxserve.core.version import VERSION
 from jaxserve.front import sizes
 from jaxserve.front.budget import current_account
 from jaxserve.front.gate import Gate
+from jaxserve.front.generation_config import DEFAULTED
 from jaxserve.front.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.front.metrics import Metrics
-from jaxserve.front.model import DEFAULTED
 from jaxserve.front.stream import Stream
 from jaxserve.front.tokenizer import Encoding
 
