@@ -64,6 +64,7 @@ class Sampling(Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str = ""  # in llguidance's form
+    slow_grammar: bool = False  # whether its trial took long
 
     @property
     def greedy(self) -> bool:
@@ -88,6 +89,7 @@ class RequestSpec(Struct, frozen=True, tag=True):
     output: list[int] = []  # what an earlier engine made of it
     parcel: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
     tenant: str = ""  # a digest of the caller's key and client certificate
+    turn: int = 0  # rises with arrival, but is later for a large request, so that small ones pass it
 
     @property
     def cache_scope(self) -> str:
@@ -95,9 +97,9 @@ class RequestSpec(Struct, frozen=True, tag=True):
         return sha256((self.tenant + self.salt).encode()).hexdigest() if self.tenant else self.salt
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, int, int]:
         """Lower runs first."""
-        return self.priority, self.id
+        return self.priority, self.turn, self.id
 
 
 class Cancel(Struct, frozen=True, tag=True):

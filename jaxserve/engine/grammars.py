@@ -4,9 +4,10 @@ llguidance lets go of the interpreter while it works, so grammars compile on oth
 """
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate, batched, chain, takewhile
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from jaxserve.core.errors import brief
 from jaxserve.core.messages import Event, RequestSpec, Start
 from jaxserve.core.plan import Result, Row
 
-COMPILERS, MASKERS = 8, 4  # threads
+COMPILERS, SLOW_COMPILERS, MASKERS = 8, 2, 4  # threads
 ROWS_A_THREAD = 16
 KEPT = 32  # compiled grammars
 
@@ -73,18 +74,30 @@ class Grammars:
         self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
         self._followers: dict[int, _Follower] = {}
         self._words = -(-start.vocab_size // 32) if start else 0
-        compilers, self._maskers = ThreadPoolExecutor(COMPILERS), ThreadPoolExecutor(MASKERS)
+        self._compilers = ThreadPoolExecutor(COMPILERS)
+        self._slow_compilers = ThreadPoolExecutor(SLOW_COMPILERS)  # so that a quick grammar waits for no slow one
+        self._maskers = ThreadPoolExecutor(MASKERS)
         # This one call does hold the interpreter, for up to seconds. So it is made now, while no stream runs.
-        tokenizer = compilers.submit(_tokenizer, start)
-        self._compiled = lru_cache(KEPT)(lambda text: compilers.submit(_compile, tokenizer, text))
+        self._tokenizer = self._compilers.submit(_tokenizer, start)
+        self._kept: dict[str, Future[_Compiled]] = {}  # by text, least recently used first
+        self._waiters = Counter[Future[_Compiled]]()  # how many of `compiling` have each
 
     def compile(self, spec: RequestSpec) -> None:
-        self.compiling[spec.id] = spec, self._compiled(spec.sampling.grammar)
+        text = spec.sampling.grammar
+        future = self._kept.pop(text, None)
+        if future is None or future.cancelled():
+            threads = self._slow_compilers if spec.sampling.slow_grammar else self._compilers
+            future = threads.submit(_compile, self._tokenizer, text)
+        self._kept[text] = future
+        if len(self._kept) > KEPT:
+            del self._kept[next(iter(self._kept))]
+        self.compiling[spec.id] = spec, future
+        self._waiters[future] += 1
 
     def take_compiled(self) -> list[RequestSpec]:
         ready = []
         for id in [id for id, (_, future) in self.compiling.items() if future.done()]:
-            spec, future = self.compiling.pop(id)
+            spec, future = self._stop_waiting(id)
             if error := future.exception():
                 self._fail(id, str(error))
             else:
@@ -94,7 +107,17 @@ class Grammars:
 
     def forget(self, id: int) -> None:
         self._followers.pop(id, None)
-        self.compiling.pop(id, None)
+        if id in self.compiling:
+            self._stop_waiting(id)
+
+    def _stop_waiting(self, id: int) -> tuple[RequestSpec, Future[_Compiled]]:
+        """A compile that has not begun is called off when its last request leaves."""
+        spec, future = self.compiling.pop(id)
+        self._waiters[future] -= 1
+        if not self._waiters[future]:
+            del self._waiters[future]
+            future.cancel()
+        return spec, future
 
     def advance(self, rows: Sequence[Row], results: Sequence[Result], events: Sequence[Event]) -> None:
         if not self._followers:

@@ -6,8 +6,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from jaxserve.core.errors import Error, error_for
-from jaxserve.core.messages import Cancel, Command, Event, Report, Stats
+from jaxserve.core.messages import Cancel, Command, Event, Report, RequestSpec, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
 from jaxserve.front import sizes
 from jaxserve.front.budget import mib
@@ -16,6 +18,8 @@ from jaxserve.front.sample import Sample
 from jaxserve.front.tokenizer import Tokenizer
 
 MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
+LARGE = 8192  # tokens of work, up to which a request keeps its place in the queue
+CACHED_TOKENS_A_TOKEN = 16  # a later sample's prompt is cached, and counts as so many times shorter
 
 type Name = tuple[str, str]  # a tenant, and one of its request ids
 type Observer = Callable[[Sample, Event], None]
@@ -39,6 +43,7 @@ class Call:
         self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
         self.backlog = 0  # the bytes of those
         self.token_size = sizes.of_token(job)
+        self.turns: list[int] = []  # by index
 
     @property
     def done(self) -> bool:
@@ -59,6 +64,20 @@ class Call:
             raise error_for(self.error.code, str(self.error))
         return None
 
+    def spec_for(self, index: int, id: int) -> RequestSpec:
+        return replace(self.job.spec_for(index, id), turn=self.turns[index])
+
+
+def work_of(job: Job, samples: int) -> int:
+    """Returns about how many tokens' time it takes to start so many of a job's samples."""
+    prompt = len(job.spec.prompt)
+    return prompt + (samples - 1) * (prompt // CACHED_TOKENS_A_TOKEN)
+
+
+def _delay(work: int) -> int:
+    """Rounds up, so that prompts of about one length, which may share a prefix, stay in order."""
+    return 0 if work <= LARGE else LARGE * math.ceil(work / LARGE)
+
 
 class Calls:
     def __init__(
@@ -74,6 +93,7 @@ class Calls:
         self._ids = itertools.count()
         self._by_name: dict[Name, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, Call] = {}  # unfinished samples
+        self._computed = 0  # tokens, which are the clock for `RequestSpec.turn`
         self._stats = Stats()
 
     @property
@@ -92,16 +112,20 @@ class Calls:
         request_id: str = "",
         wake: Callable[[Call], None] = _nothing,
         observe: Observer = _nothing,
-        shares_id: bool = False,
+        earlier_work: int = 0,
     ) -> Call:
-        """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens."""
-        if (job.spec.tenant, request_id) in self._by_name and not shares_id:
+        """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens.
+
+        `earlier_work` is the `work_of` the prompts that came before this one in the same request, whose id it shares.
+        """
+        if (job.spec.tenant, request_id) in self._by_name and not earlier_work:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
         samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
         call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
+        call.turns = [self._computed + _delay(earlier_work + work_of(job, 1 + index)) for index in range(job.samples)]
         self._by_name.setdefault(call.name, {})[call] = None
         self._by_id |= dict.fromkeys(samples, call)
-        self._send(job.spec_for(0, next(iter(samples))))
+        self._send(call.spec_for(0, next(iter(samples))))
         return call
 
     def close(self, call: Call) -> None:
@@ -127,6 +151,7 @@ class Calls:
 
     def deliver(self, report: Report) -> None:
         self._stats = report.stats
+        self._computed += report.step.work.tokens if report.step else 0
         for event in report.events:
             if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
                 self._advance(call, event)
@@ -139,7 +164,7 @@ class Calls:
             self._fail(call, Error(f"the grammar cannot be followed: {event.reason}", "INVALID_ARGUMENT"))
             return
         for id in call.unsent:
-            self._send(call.job.spec_for(call.unfinished[id].index, id))
+            self._send(call.spec_for(call.unfinished[id].index, id))
         call.unsent = []
         sample = call.unfinished[event.id]
         call.observe(sample, event)

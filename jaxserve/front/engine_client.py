@@ -14,7 +14,7 @@ from jaxserve.core.messages import Ready, Report, Stats
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.front import sizes
 from jaxserve.front.budget import budget_bytes, current_account
-from jaxserve.front.calls import Calls, Observer
+from jaxserve.front.calls import Calls, Observer, work_of
 from jaxserve.front.fingerprints import ModelFingerprint
 from jaxserve.front.handoffs import Handoffs
 from jaxserve.front.intake import Intake, Job
@@ -95,8 +95,10 @@ class EngineClient:
         stream = Stream(jobs, current_account())
         with ExitStack() as calls:
             calls.callback(stream.close)
-            for number, job in enumerate(jobs):
-                call = self._calls.open(job, request_id, stream.wake, observe, shares_id=number > 0)
+            work = 0
+            for job in jobs:
+                call = self._calls.open(job, request_id, stream.wake, observe, earlier_work=work)
+                work += work_of(job, job.samples)
                 calls.callback(self._calls.close, call)
                 stream.add(call)
             yield stream

@@ -44,7 +44,7 @@ class Job(NamedTuple):
             raise QueueFull(str(verdict), retry_seconds=verdict.retry_seconds)
         if isinstance(verdict, Error):  # a copy, since others may share it
             raise error_for(verdict.code, str(verdict))
-        sampling = replace(self.spec.sampling, grammar=verdict.text)
+        sampling = replace(self.spec.sampling, grammar=verdict.text, slow_grammar=verdict.slow)
         return self._replace(spec=replace(self.spec, sampling=sampling), trial=None)
 
     @property

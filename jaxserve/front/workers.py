@@ -48,7 +48,7 @@ class Workers[**P, T]:
             raise Error(f"the process that tokenizes long prompts failed: {cause}", "UNAVAILABLE") from None
         if isinstance(result, Error):
             raise result
-        return result  # type: ignore[no-any-return]
+        return result
 
     def close(self) -> None:
         """Ends the parent. Workers end with their jobs."""

@@ -1,11 +1,12 @@
 import io
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
 from jaxserve.core import wire
 from jaxserve.core.messages import Cancel, Event, Report, RequestSpec, Reserve, Sampling, Stats
 from jaxserve.core.params import SamplingParams
-from jaxserve.front.calls import Calls
+from jaxserve.front.calls import Calls, work_of
 from jaxserve.front.intake import Job
 
 
@@ -42,3 +43,16 @@ def test_samples_cross_to_the_engine_with_one_copy_of_their_prompt_and_share_it_
     arrived = list(wire.read_for_engine(io.BytesIO(data)))
     assert arrived == sent and len(data) < 8 * len(wire.encode(sent[0]))
     assert len({id(spec.prompt) for spec in arrived[2:129]}) == 1
+
+
+def test_small_requests_pass_a_large_one_until_the_engine_has_done_as_much_work():
+    sent = []
+    calls = Calls(sent.append, None, 32)
+    large = job(16_000)
+    calls.open(large, "batch")
+    calls.open(large, "batch", earlier_work=work_of(large, 1))
+    for length in 15_000, 8000, 10:
+        calls.open(job(length))
+    calls.deliver(Report([], Stats(), SimpleNamespace(work=SimpleNamespace(tokens=20_000))))
+    calls.open(job(10))
+    assert [spec.id for spec in sorted(sent, key=lambda spec: spec.rank)] == [3, 4, 0, 2, 5, 1]

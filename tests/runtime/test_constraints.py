@@ -10,6 +10,7 @@ import pytest
 
 from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
 from jaxserve.core import limits
+from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.outputs import collect
 from jaxserve.engine import grammars
 from jaxserve.front import trials
@@ -17,6 +18,7 @@ from jaxserve.front.grammars import describe_grammar
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
+from tests.server.helpers import eventually
 
 PARAMS = SamplingParams(seed=1, max_tokens=110)
 SCHEMA = WEATHER["function"]["parameters"]
@@ -165,3 +167,26 @@ def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
     monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0.001)
     with trials.Trials().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
         assert verdict.result().code == "UNAVAILABLE"
+
+
+def test_the_engine_compiles_a_quick_grammar_beside_slow_ones_and_drops_those_whose_callers_left(monkeypatch):
+    go, begun = threading.Event(), []
+
+    def compile(tokenizer, text):
+        begun.append(text)
+        return text == "quick" or go.wait(60)
+
+    def spec(id, text):
+        return RequestSpec(id, [1], 9, Sampling(grammar=text, slow_grammar=text != "quick"))
+
+    monkeypatch.setattr(grammars, "_compile", compile)
+    engine = grammars.Grammars()
+    for id, text in enumerate([*map(str, range(10)), "9", "quick"]):
+        engine.compile(spec(id, text))
+    assert [ready.id for ready in eventually(engine.take_compiled)] == [11]
+    eventually(lambda: len(begun) == 3)
+    for id in range(10):
+        engine.forget(id)
+    go.set()
+    assert [ready.id for ready in eventually(engine.take_compiled)] == [10]
+    assert sorted(begun) == ["0", "1", "9", "quick"]
