@@ -48,6 +48,6 @@ async def in_process(options: Options, work: Work) -> None:
         while not gate.serving:
             await asyncio.sleep(POLL_SECONDS)
         engine = gate.started_engine
-        await work(Backend(complete, await engine.fingerprint.read(), engine.slots))
+        await work(Backend(complete, engine.fingerprint, engine.slots))
 
     await first(supervise(options, gate, "no ports are open"), when_ready())

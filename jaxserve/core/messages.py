@@ -165,6 +165,7 @@ class Ready(Struct, frozen=True, tag=True):
     hosts: int = 1
     follows: bool = False  # whether another host leads
     kernels: dict[str, str] = {}  # the backend of each op
+    identity: dict[str, str] = {}  # digests of the model's config and weights, and the options that shape its KV
     spec: ModelSpec | None = None  # with what only the weights could tell, which a later engine must keep
 
 
@@ -212,7 +213,7 @@ class Report(Struct, frozen=True, tag=True):
     step: Step | None = None  # the one that ended, if any did
     answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
     mail: list[Mail] = []
-    identity: dict[str, str] | None = None  # of the model; in an engine's first report, and when it has changed
+    identity: dict[str, str] | None = None  # as in `Ready`, when an update has changed it
 
 
 type Command = RequestSpec | Cancel

@@ -46,8 +46,8 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> 
         start = inbox.get()
         show_logs(start.options.log_format)
         engine = build(start)
-        link.sendall(wire.encode(engine.ready))
         if isinstance(engine, Follower):
+            link.sendall(wire.encode(engine.ready))
             engine.follow()
         else:
             _step(engine, link, inbox)
@@ -62,7 +62,8 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> 
 
 
 def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
-    identity = None
+    identity = engine.identity
+    link.sendall(wire.encode(replace(engine.ready, identity=identity)))
     while True:
         report = engine.step()
         if engine.identity != identity:

@@ -44,7 +44,7 @@ class EngineClient:
         self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
         self.handoffs = Handoffs(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
         self.slots = count * ready.shapes.slots
-        self.fingerprint = ModelFingerprint(model)
+        self._fingerprint = ModelFingerprint(model)
         self.updates = Updates(model, self.router, lambda: self.busy)
         share = budget_bytes(model.start.options) // limits.REQUEST_SHARES
         self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
@@ -57,6 +57,10 @@ class EngineClient:
         self._closed: str | None = None
 
     # For the protocols
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint.of(self.ready.identity)
 
     async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """A long prompt leaves the event loop, and counts as waiting meanwhile."""
@@ -140,7 +144,7 @@ class EngineClient:
     def deliver(self, replica: Replica, report: Report) -> None:
         self._observe(report)
         if report.identity is not None:
-            self.fingerprint.set_identity(report.identity)
+            self.ready = replace(self.ready, identity=report.identity)
         self.handoffs.receive(report.events)
         self._calls.deliver(self.router.receive(replica, report))
         if report.step and replica.index == 0:  # the steps of several would make no timeline

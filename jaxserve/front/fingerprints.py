@@ -1,6 +1,5 @@
 """A short name for all that decides a server's answers, by which results of two models are told apart."""
 
-import asyncio
 import json
 from dataclasses import fields
 from functools import cached_property
@@ -18,16 +17,11 @@ NAMES |= {"load_format", "quantization", "seed"}
 
 class ModelFingerprint:
     def __init__(self, model: Model) -> None:
-        self._model, self._value, self._known = model, "", asyncio.Event()
+        self._model = model
 
-    def set_identity(self, identity: dict[str, str]) -> None:
-        """An engine gives its identity with its first report, and again when it has other weights."""
-        self._value = _digest([self._of_the_front, *map(identity.get, OF_THE_ENGINE)])
-        self._known.set()
-
-    async def read(self) -> str:
-        await self._known.wait()
-        return self._value
+    def of(self, identity: dict[str, str]) -> str:
+        """Returns the fingerprint of the server while its engines have this identity."""
+        return _digest([self._of_the_front, *map(identity.get, OF_THE_ENGINE)])
 
     @cached_property
     def _of_the_front(self) -> str:

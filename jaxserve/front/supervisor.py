@@ -143,6 +143,8 @@ async def _start_alike(process: EngineProcess, start: Start, before: Ready, pati
         ready = await asyncio.wait_for(process.start(start), patience)
     except TimeoutError:
         raise Error(f"the engine did not start in {patience:.0f} s") from None
+    if any(ready.identity.get(part) != before.identity.get(part) for part in ("weights", "draft model")):
+        raise Error("the model's files have changed, so a new engine would finish the open streams with other weights")
     if ready != before:  # JAX falls back to the CPU when an accelerator has gone
         now, then = (f"{one.devices} x {one.platform}" for one in (ready, before))
         if now == then and ready.kernels != before.kernels:

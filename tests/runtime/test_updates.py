@@ -135,8 +135,16 @@ def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(
             server.engine.kill()
             assert (await resumed).token_ids == tokens[1]
 
+            tiny.write_model(tmp_path / "new", weights=OLD)
+            server.engine.suspend()
+            spliced = asyncio.create_task(ask())
+            await asyncio.sleep(0.2)
+            server.engine.kill()
+            with pytest.raises(Error, match="the model's files have changed"):
+                await spliced
+
     first = shutil.copytree(tiny_llama, tmp_path / "first")
-    with Server(first, *tiny.flags(tiny.OPTIONS), "--allow-weight-updates", tmp_path) as server:
+    with Server(first, *tiny.flags(tiny.OPTIONS), "--allow-weight-updates", tmp_path, "--max-restarts", "2") as server:
         asyncio.run(run(server))
 
 

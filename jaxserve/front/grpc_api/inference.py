@@ -72,7 +72,7 @@ class InferenceService:
             options=options_in_force(engine.model.start.options, ready.shapes, ready.dtype),
             weight_bytes=ready.weight_bytes,
             kv_bytes_per_token=ready.kv_bytes_per_token,
-            fingerprint=await engine.fingerprint.read(),
+            fingerprint=engine.fingerprint,
         )
 
     @rpc

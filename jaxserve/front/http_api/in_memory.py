@@ -45,4 +45,4 @@ async def post(gate: Gate, tenant: str, url: str, body: bytes) -> Reply:
         parts.append(message.get("body", b""))
 
     await HANDLERS[url](gate, _InMemory(tenant, incoming.get, send))
-    return Reply(b"".join(parts), await gate.started_engine.fingerprint.read())
+    return Reply(b"".join(parts), gate.started_engine.fingerprint)
