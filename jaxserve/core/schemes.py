@@ -34,6 +34,13 @@ def with_modelopt(config: dict[str, Any], modelopt: dict[str, Any]) -> dict[str,
     return config | {"quantization_config": {"quant_method": "modelopt", "quant_algo": values.get("quant_algo")}}
 
 
+def _refuse(what: str) -> NoReturn:
+    raise InvalidArgument(
+        f"the quantization_config is {brief(what, 120)}, which is not supported; use an FP8 or a compressed-tensors "
+        "W8A8 checkpoint, or the unquantized one with --quantization"
+    )
+
+
 def published_quantization(config: Any) -> Quantization:
     """Returns our scheme that keeps the stored weights, given a `quantization_config` or None."""
     if config is None:
@@ -103,10 +110,3 @@ def _block(sides: list[int] | None) -> int | None:
     if len(sides) != 2 or not all(isinstance(side, int) and side > 0 and side.bit_count() == 1 for side in sides):
         _refuse(f"for blocks of {sides}")
     return min(sides[1], LARGEST_BLOCK)
-
-
-def _refuse(what: str) -> NoReturn:
-    raise InvalidArgument(
-        f"the quantization_config is {brief(what, 120)}, which is not supported; use an FP8 or a compressed-tensors "
-        "W8A8 checkpoint, or the unquantized one with --quantization"
-    )

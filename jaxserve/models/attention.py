@@ -59,7 +59,7 @@ class Attention(nnx.Module):
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(partition(self.blueprint.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
-        )(*(part.astype(x.dtype) for part in (queries, keys, values)), pool, tokens.rows)
+        )(queries.astype(x.dtype), keys.astype(x.dtype), values.astype(x.dtype), pool, tokens.rows)
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1].astype(x.dtype))
         return self.out.parts(output.reshape(len(x), -1)), pool

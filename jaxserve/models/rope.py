@@ -27,8 +27,8 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
             lengths = rope.original_max_position_embeddings / (2 * np.pi * np.array([rope.beta_fast, rope.beta_slow]))
             low, high = lanes / 2 * np.log(lengths) / np.log(rope.theta)
             low, high = (np.floor(low), np.ceil(high)) if rope.truncate else (low, high)
-            low, high = max(low, 0), min(high, lanes - 1)
-            kept = 1 - np.clip((np.arange(len(base)) - low) / (high - low or 1e-3), 0, 1)
+            first, last = max(float(low), 0), min(float(high), lanes - 1)
+            kept = 1 - np.clip((np.arange(len(base)) - first) / (last - first or 1e-3), 0, 1)
     return (base * (kept + (1 - kept) / rope.factor)).astype(np.float32)
 
 

@@ -16,7 +16,7 @@ from jaxserve.scheduler.request import Demand, Lease, Request
 from jaxserve.scheduler.states import cut
 
 # Finding a prompt's pages in the cache and binding them costs the host time, even if no token is left to compute.
-ADMITTED_PAGES = 2048  # after which a step admits nobody more
+ADMITTED_PAGES = 2048  # beyond those that a step can fill, after which it admits nobody more
 
 
 class Policy(Protocol):
@@ -52,6 +52,7 @@ class Continuous:
         self._shapes, self._chunked = shapes, options.chunked_prefill
         target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
+        self._most_admitted = ADMITTED_PAGES + shapes.pages_for(shapes.budget)
         self._admitted_pages = 0  # in the step that is being planned
 
     def due(self, waiting: Sequence[Request]) -> float:
@@ -62,7 +63,7 @@ class Continuous:
 
     def reach(self, request: Request, backlog: int) -> int:
         # A request that could get no tokens in this step would hold pages for nothing.
-        if backlog >= self._shapes.budget or self._admitted_pages >= ADMITTED_PAGES:
+        if backlog >= self._shapes.budget or self._admitted_pages >= self._most_admitted:
             return 0
         self._admitted_pages += len(request.tokens) // self._shapes.page_size
         return self._shapes.with_drafts(len(request.tokens), request.spec.limit)

@@ -40,7 +40,7 @@ def make_batch(spans: Spans, blueprint: Blueprint, page_size: int, slots: int) -
     heads, kv_heads, head_dim = blueprint.head_shape.values()
     position, count = np.array(spans, np.int32).T
     needs, tokens, slots = -(-(position + count) // page_size), int(count.sum()), max(slots, len(spans))
-    table = np.zeros((slots, max(blueprint.spec.context // page_size, needs.max())), np.int32)
+    table = np.zeros((slots, max(blueprint.spec.context // page_size, int(needs.max()))), np.int32)
     for slot, pages in enumerate(np.split(np.random.default_rng(0).permutation(needs.sum()), np.cumsum(needs)[:-1])):
         table[slot, : len(pages)] = pages
     padding = 0, min(tokens, slots) - len(spans)

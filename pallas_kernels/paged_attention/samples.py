@@ -1,7 +1,7 @@
 """Random inputs for checking one backend against another."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +42,10 @@ def sample_batch(
     """
     random = np.random.default_rng(0)
     position, count = np.array(spans, np.int32).T
+    starts: Any = position  # `View` computes with NumPy's arrays too
     first, written, end = (
         np.asarray(cells)
-        for cells in (view.first_cell(position), view.cells_before(position), view.cells_before(position + count))
+        for cells in (view.first_cell(starts), view.cells_before(starts), view.cells_before(starts + count))
     )
     needs = -(-end // page_size)
     pool = np.full((needs.sum() + 1, kv_heads, page_size, 2 * head_dim), np.nan, np.float32)
