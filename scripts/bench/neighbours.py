@@ -133,9 +133,10 @@ class Loads:
         return repeating(partial(self._abandon, [request("/tokenize", {"prompt": "#" * 8_000_000})] * 6, 0), 2)
 
     @contextmanager
-    def samples(self) -> Iterator[None]:
+    def long_prompts(self, n: int) -> Iterator[None]:
         """The block begins at the first token, when the first prompt's samples join the queue."""
-        body = {"prompt": [random_ids(seed, 16_000) for seed in range(16)], "n": 128, "max_tokens": 1, "stream": True}
+        prompts = [random_ids(next(NUMBERS), 16_000) for _ in range(16)]
+        body = {"prompt": prompts, "n": n, "max_tokens": 1, "stream": True}
         with self._send(request(TEXT, body)) as connection:
             self._status(connection)
             yield
@@ -165,6 +166,7 @@ class Case(NamedTuple):
     name: str
     load: Callable[[Loads], AbstractContextManager[None]]
     small: Callable[[int], Body]  # the small request, given a number that no other has
+    has_targets: bool = True
 
 
 def short(number: int) -> Body:
@@ -184,9 +186,10 @@ CASES = (
     Case("unread", Loads.unread_logprobs, short),
     Case("regexes", Loads.abandoned_regexes, new_regex),
     Case("tokenize", Loads.abandoned_tokenizing, tokenized_on_a_thread),
-    Case("samples", Loads.samples, short),
     Case("history", Loads.tool_results, short),
     Case("pipelined", Loads.abandoned_after_more_bytes, short),
+    Case("samples", partial(Loads.long_prompts, n=128), short),
+    Case("prompts", partial(Loads.long_prompts, n=1), short, has_targets=False),
 )
 
 
@@ -220,7 +223,7 @@ def measure(case: Case, loads: Loads, web: httpx2.Client, server: Server, second
     loads.wait_until_idle()
     beside = statistics.median(times)
     front, engine = map(max, zip(*sizes, strict=True))
-    met = beside <= MOST_RATIO * alone and front <= MOST_FRONT_MIB
+    met = not case.has_targets or (beside <= MOST_RATIO * alone and front <= MOST_FRONT_MIB)
     figures = f"{alone:9.1f}{beside:10.1f}{beside / alone:7.2f}{max(times):11.0f}"
     figures += f"{front:11.0f}{engine - sizes[0][1]:+12.0f}"
     print(f"{case.name:10}{' '.join(sorted(loads.answers)):9}{figures}{'' if met else '  missed'}", flush=True)
