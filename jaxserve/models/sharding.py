@@ -1,6 +1,6 @@
 """Tensor, context and expert parallelism: one table from an array's named axes to the mesh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,7 +59,7 @@ def make_mesh(devices: Sequence[jax.Device], split: Split = Split()) -> Mesh:  #
 def put(values: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """This host copies the shards of its own devices, and talks to no other."""
     on_cpu = sharding.mesh.devices.flat[0].platform == "cpu"
-    lay_out: Callable[[np.ndarray], np.ndarray] = in_huge_pages if on_cpu else np.ascontiguousarray
+    lay_out: Any = in_huge_pages if on_cpu else np.ascontiguousarray
     return jax.make_array_from_callback(values.shape, sharding, lambda index: lay_out(values[index]))
 
 
