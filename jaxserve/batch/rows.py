@@ -99,7 +99,8 @@ def plain_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     own = {name: read_setting(name, value) for name, value in known if name in SETTINGS and value not in (None, "")}
     settings = own | _defaults(own, flags) | _WITH_IDS
 
-    sent = [{"role": "user", "content": prompt}] if flags.chat and isinstance(prompt, str) else prompt
+    # An empty cell stays a text, which fails, where a chat would get an answer to nothing.
+    sent = [{"role": "user", "content": prompt}] if flags.chat and prompt and isinstance(prompt, str) else prompt
     if isinstance(sent, list) and sent and isinstance(sent[0], dict):
         url, body = CHAT_URL, {"messages": sent} | _with_chat_logprobs(settings, settings)
     else:

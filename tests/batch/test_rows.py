@@ -71,8 +71,8 @@ def test_csv_keeps_what_is_in_quotes_and_takes_a_list_of_stops(tmp_path):
 
 
 def test_json_lines_take_ids_and_chats(tmp_path):
-    rows = read(tmp_path, "a.jsonl", lines({"tokens": [1, 2]}, [3], {"messages": HELLO}, "Hi"), chat=True)
-    prompts = [{"prompt": [1, 2]}, {"prompt": [3]}, {"messages": HELLO}, {"messages": HELLO}]
+    rows = read(tmp_path, "a.jsonl", lines({"tokens": [1, 2]}, [3], {"messages": HELLO}, "Hi", ""), chat=True)
+    prompts = [{"prompt": [1, 2]}, {"prompt": [3]}, {"messages": HELLO}, {"messages": HELLO}, {"prompt": ""}]
     assert list(map(asked, rows)) == [prompt | DEFAULTS for prompt in prompts]
 
 

@@ -109,11 +109,15 @@ def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(
             async def ask():
                 return (await client.generate([tiny.PROMPT], PARAMS))[0]
 
+            async def fingerprint():
+                return (await client.complete("/v1/completions", b'{"prompt": "a", "max_tokens": 1}')).fingerprint
+
+            of_the_first = (await client.info()).fingerprint
             with pytest.raises(InvalidArgument, match=r"norm\.weight"):
                 await client.update_weights("wrong")
             with pytest.raises(InvalidArgument, match="holds NaN"):
                 await client.update_weights("nan")
-            assert (await ask()).token_ids == tokens[0]
+            assert ((await ask()).token_ids, await fingerprint()) == (tokens[0], of_the_first)
 
             stream = client.stream(tiny.PROMPT, PARAMS)
             chunks = [await anext(stream)]
@@ -127,13 +131,14 @@ def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(
             await update
             assert ((await later).token_ids, (await later).usage.cached_tokens) == (tokens[1], 0)
             assert (await client.stats()).compilations_after_warmup == 0
+            assert (of_the_new := await fingerprint()) != of_the_first
 
             shutil.rmtree(tmp_path / "first")
             server.engine.suspend()
             resumed = asyncio.create_task(ask())
             await asyncio.sleep(0.2)
             server.engine.kill()
-            assert (await resumed).token_ids == tokens[1]
+            assert ((await resumed).token_ids, await fingerprint()) == (tokens[1], of_the_new)
 
             tiny.write_model(tmp_path / "new", weights=OLD)
             server.engine.suspend()

@@ -61,7 +61,7 @@ def test_health_info_and_reflection(server, client):
     info = {"model": "tiny", "max_model_len": CONTEXT, "vocab_size": tiny.VOCAB, "platform": "cpu", "attention": "xla"}
     info |= {"devices": 1, "version": jaxserve.__version__, "weight_bytes": 10**6, "kv_bytes_per_token": 512}
     got = client.info()
-    assert got == pb.GetInfoResponse(**info, options=got.options)
+    assert got.fingerprint and got == pb.GetInfoResponse(**info, options=got.options, fingerprint=got.fingerprint)
     assert (got.options["max_model_len"], got.options["batching"]) == (str(CONTEXT), "continuous")
     assert "target_tpot_ms" not in got.options
     with grpc.insecure_channel(server.address) as channel:
@@ -70,6 +70,7 @@ def test_health_info_and_reflection(server, client):
         service = DescriptorPool(database).FindServiceByName("jaxserve.v1.InferenceService")
     assert list(service.methods_by_name) == [
         "Generate",
+        "Complete",
         "Abort",
         "Tokenize",
         "GetInfo",

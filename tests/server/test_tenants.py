@@ -1,5 +1,6 @@
 """Callers with different keys or client certificates are kept apart, and so are web pages."""
 
+import json
 import ssl
 from contextlib import ExitStack
 
@@ -13,6 +14,7 @@ from jaxserve.compat import vllm_pb2, vllm_pb2_grpc
 from jaxserve.core.messages import RequestSpec
 from jaxserve.core.options import Options
 from jaxserve.front.http_api.browsers import BrowserPolicy
+from jaxserve.v1 import inference_pb2, inference_pb2_grpc
 from tests.scripted import script
 from tests.server.helpers import eventually, http, metric, scripted_server
 
@@ -48,17 +50,24 @@ def test_each_key_has_its_own_cache_and_request_ids_on_every_protocol(tiny_llama
         request = vllm_pb2.GenerateRequest(tokenized={"input_ids": PROMPT}, sampling_params={"max_tokens": 1})
         return list(vllm.Generate(request, metadata=bearer(key)))[-1].complete.cached_tokens
 
+    def cached_in_a_batch(key):
+        body = json.dumps({"prompt": PROMPT, "max_tokens": 1}).encode()
+        reply = own.Complete(inference_pb2.CompleteRequest(url="/v1/completions", body=body), metadata=bearer(key))
+        return json.loads(reply.body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
     def bearer(key):
         return [("authorization", f"Bearer {key}")]
 
     with ExitStack() as stack:
-        server = stack.enter_context(scripted_server(tiny_llama, "--api-key", "a,b,c", "--page-size", "16"))
+        server = stack.enter_context(scripted_server(tiny_llama, "--api-key", "a,b,c,d", "--page-size", "16"))
         a, b = (stack.enter_context(Client(server.address, api_key=key)) for key in "ab")
         web_of_b = stack.enter_context(http(server, headers=bearer("b")))
-        vllm = vllm_pb2_grpc.VllmEngineStub(stack.enter_context(grpc.insecure_channel(server.address)))
+        channel = stack.enter_context(grpc.insecure_channel(server.address))
+        vllm, own = vllm_pb2_grpc.VllmEngineStub(channel), inference_pb2_grpc.InferenceServiceStub(channel)
 
         assert [cached_over_grpc(a), cached_over_http(web_of_b), cached_over_vllm("c")] == [0, 0, 0]
         assert [cached_over_vllm("a"), cached_over_grpc(b), cached_over_vllm("c")] == [32, 32, 32]
+        assert [cached_in_a_batch("a"), cached_in_a_batch("d")] == [32, 0]
         vllm.FlushCache(vllm_pb2.FlushCacheRequest(), metadata=bearer("c"))
         assert [cached_over_vllm("a"), cached_over_vllm("c")] == [32, 0]
 
