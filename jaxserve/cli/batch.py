@@ -53,6 +53,8 @@ def _rows(arguments: Namespace, flags: Flags) -> Rows:
 
     if not arguments.input:
         return of_prompts
+    if arguments.output and user_path(arguments.output).resolve() == user_path(arguments.input).resolve():
+        raise InvalidArgument(f"--output {arguments.output} is the input; choose a new name")
     if user_path(arguments.input).is_fifo():
         raise InvalidArgument(f"--input {arguments.input} is a pipe, and it must be read twice; save it to a file")
     return partial(read_rows, arguments.input, flags)

@@ -115,6 +115,14 @@ def test_a_plain_result_has_the_values_of_the_python_api(server, tmp_path, promp
     assert result["samples"] == expected and expected[0].items() <= result.items()
 
 
+def test_printed_results_can_be_resumed_and_the_input_is_no_output(server, tmp_path, capsys):
+    words = command(tmp_path, ["a"], "--max-tokens", "1", "--server", server.address)
+    assert main(words[:3] + words[5:]) == 0
+    (tmp_path / "out.jsonl").write_text(capsys.readouterr().out)
+    assert main(words) == 0 and "0/1" not in capsys.readouterr().err
+    assert main([*words, "--output", words[2]]) == 2 and "is the input" in capsys.readouterr().err
+
+
 def test_other_flags_or_another_template_make_results_stale(server, folder, scripted_engine, tmp_path, capsys):
     words = command(tmp_path, ["a"], "--max-tokens", "1")
     assert main([*words, "--server", server.address]) == 0
