@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.outputs import Chunk, Output
 from jaxserve.core.params import SamplingParams
-from jaxserve.core.version import VERSION as __version__
+from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from jaxserve.client import AsyncClient, Client

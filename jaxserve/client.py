@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import grpc
 
-from jaxserve.core.errors import Error, QueueFull, brief, error_for
 from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.generator import Ask, Params, Pending, Prompts, TextGenerator, blame, make_ask, make_asks
 from jaxserve.rpc import convert
 from jaxserve.rpc.connection import Connection
+from jaxserve.utils.errors import Error, QueueFull, brief, error_for
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, closing
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
-from jaxserve.core.console import progress as with_progress
-from jaxserve.core.errors import Error, InvalidArgument, error_for
 from jaxserve.core.outputs import Chunk, Output
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.utils.errors import Error, InvalidArgument, error_for
+from jaxserve.utils.logs import progress as with_progress
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from jaxserve.core.cluster import Hosts
+from jaxserve.config.cluster import Hosts
 from jaxserve.core.messages import Ready, Start
-from jaxserve.core.version import VERSION
 from jaxserve.distributed import link, mirror
-from jaxserve.engine.grammars import Grammars
+from jaxserve.engine.grammar_masks import Grammars
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.process import Follower, run_engine
+from jaxserve.utils.version import VERSION
 
 MOST_CPU_DEVICES = 64
 
@@ -27,7 +27,7 @@ def claim_gpu_memory() -> None:
 
 def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     claim_gpu_memory()
-    from jaxserve.runtime.startup import start_runner
+    from jaxserve.runtime.startup.start import start_runner
 
     return _engine(start, Grammars(start), *start_runner(start, devices))
 
@@ -42,8 +42,8 @@ def _engine(start: Start, grammars: Grammars, runner: mirror.Runner, ready: Read
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
     """The link comes before the weights, so that a host which fails to start ends the others at once."""
-    from jaxserve.runtime.hosts import check_alike, gather, join, shared_options
-    from jaxserve.runtime.startup import start_runner
+    from jaxserve.runtime.devices.hosts import check_alike, gather, join, shared_options
+    from jaxserve.runtime.startup.start import start_runner
 
     join(hosts)
     check_alike({"jaxserve's version": VERSION, "the vocabulary": start.vocab_size} | shared_options(start.options))
@@ -60,9 +60,9 @@ def main() -> NoReturn:
     # Imported now, while the front reads the tokenizer, and not after its first message.
     import jax
 
-    import jaxserve.runtime.startup  # noqa: F401
-    from jaxserve.runtime.hosts import find_hosts
-    from jaxserve.runtime.replicas import confine
+    import jaxserve.runtime.startup.start  # noqa: F401
+    from jaxserve.runtime.devices.hosts import find_hosts
+    from jaxserve.runtime.devices.replicas import confine
 
     def build(start: Start) -> Engine | Follower:
         options, hosts = start.options, find_hosts(start.options)

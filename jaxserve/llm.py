@@ -10,17 +10,17 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from jaxserve.core.errors import Error, brief
+from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, collect
-from jaxserve.core.settings import load_options
 from jaxserve.engine.loop import Engine
-from jaxserve.front.calls import Call, Calls
-from jaxserve.front.intake import Intake, Job
-from jaxserve.front.model import Model, find_update, open_model
 from jaxserve.generator import Ask, Pending, TextGenerator
 from jaxserve.launch import build_engine
-from jaxserve.runtime.updates import collect_pairs
+from jaxserve.models.loader.update import collect_pairs
+from jaxserve.processing.input_processor import Intake, Job
+from jaxserve.processing.output_processor import Call, Calls
+from jaxserve.processing.served_model import Model, find_update, open_model
+from jaxserve.utils.errors import Error, brief
 
 
 class LLM(TextGenerator):

@@ -36,7 +36,7 @@ def shared_programs():
     """Set-ups differ little, so here they share single programs through JAX's cache. Yields the real `kept`."""
     import jax
 
-    from jaxserve.runtime import program_cache
+    from jaxserve.runtime.compile import program_cache
 
     real, made = program_cache.kept, {}
 
@@ -67,5 +67,5 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture
 def scripted_engine(monkeypatch):
     """Makes `LLM`, and a front in this process, run on the scripted device."""
-    monkeypatch.setattr("jaxserve.front.supervisor.ENGINE", (scripted.__file__,))
+    monkeypatch.setattr("jaxserve.server.supervisor.ENGINE", (scripted.__file__,))
     monkeypatch.setattr("jaxserve.llm.build_engine", scripted.build_engine)

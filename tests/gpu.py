@@ -9,9 +9,9 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxserve.planning import devices
-from jaxserve.planning.slices import find_gpus
-from jaxserve.runtime import compile_cache
+from jaxserve.runtime.compile import jax_cache
+from jaxserve.tools.plan import devices
+from jaxserve.tools.plan.slices import find_gpus
 
 SPILLS = re.compile(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores")
 # Mosaic's kernels are judged by that report. With this, XLA refuses any of its own that spills.
@@ -44,7 +44,7 @@ def as_for_users():
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     try:
-        with compile_cache.left_out():
+        with jax_cache.left_out():
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)

@@ -13,7 +13,7 @@ from jaxserve.core.defaults import make_shapes, with_defaults
 from jaxserve.core.messages import Ready
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Result
-from jaxserve.engine.grammars import Grammars
+from jaxserve.engine.grammar_masks import Grammars
 from jaxserve.engine.loop import Engine
 
 COMMAND = sys.executable, "-P", __file__, "serve"
@@ -93,7 +93,7 @@ def build_engine(start, devices=None):
 if __name__ == "__main__":
     if sys.argv[1] in ("serve", "generate"):
         from jaxserve.cli import main
-        from jaxserve.front import supervisor
+        from jaxserve.server import supervisor
 
         supervisor.ENGINE = (__file__,)
         sys.exit(main())

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from jaxserve.runtime import binding
-from jaxserve.runtime.slots import describe_slots
+from jaxserve.runtime.step import binding
+from jaxserve.runtime.step.slots import describe_slots
 
 program = jax.jit(binding.bind, static_argnames=("requests", "branches"))
 

@@ -16,9 +16,9 @@ from tokenizers import pre_tokenizers, trainers
 import jaxserve
 from jaxserve import SamplingParams
 from jaxserve.cli.parser import build_parser, given_model_options
-from jaxserve.core.cluster import check_cluster
-from jaxserve.core.options import DEFAULT_MODEL, Options, flag
-from jaxserve.core.settings import load_options
+from jaxserve.config.cluster import check_cluster
+from jaxserve.config.options import DEFAULT_MODEL, Options, flag
+from jaxserve.config.sources import load_options
 from scripts.bench.server import Server
 from tests import tiny
 from tests.programs import program

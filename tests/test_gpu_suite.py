@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxserve.core.settings import load_options
-from jaxserve.front.model import open_model
-from jaxserve.planning.fit import fit
-from jaxserve.planning.slices import find_gpus
-from jaxserve.runtime.ops import kernels_of
+from jaxserve.config.sources import load_options
+from jaxserve.processing.served_model import open_model
+from jaxserve.runtime.startup.ops import kernels_of
+from jaxserve.tools.plan.fit import fit
+from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench import gpu_cases as cases
 from scripts.bench import gpu_first_light, gpu_profile, gpu_steps, gpu_work
 from scripts.bench.configs import write_config

@@ -153,6 +153,6 @@ def flags(options):
 def spec_of(config):
     from transformers import AutoConfig
 
-    from jaxserve.core.families import describe_model
+    from jaxserve.families.registry import describe_model
 
     return describe_model(AutoConfig.for_model(**copy.deepcopy(config)))

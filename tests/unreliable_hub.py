@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 
-from jaxserve.front.hub import SMALL_FILES, WEIGHTS
+from jaxserve.hub.repository import SMALL_FILES, WEIGHTS
 
 
 def download_or_skip(model, weights=True):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from jaxserve.cli.parser import build_parser
-from jaxserve.core.console import show_error, show_logs
-from jaxserve.core.errors import Error
+from jaxserve.utils.errors import Error
+from jaxserve.utils.logs import show_error, show_logs
 
 MISTAKE, FAILURE, INTERRUPTED, PIPE_CLOSED = 2, 1, 130, 141
 

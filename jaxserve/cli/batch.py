@@ -9,16 +9,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from jaxserve.batch import backends
-from jaxserve.batch.outputs import Output, OutputFile, StandardOutput
-from jaxserve.batch.rows import Flags, Row, plain_row, read_rows
-from jaxserve.batch.runner import BatchRunner
-from jaxserve.batch.survey import Rows, survey
 from jaxserve.cli.parser import given, given_sampling
 from jaxserve.cli.terminal import checked_options, open_client
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import user_path
-from jaxserve.core.settings import load_options
+from jaxserve.config.sources import load_options
+from jaxserve.tools.batch import backends
+from jaxserve.tools.batch.outputs import Output, OutputFile, StandardOutput
+from jaxserve.tools.batch.rows import Flags, Row, plain_row, read_rows
+from jaxserve.tools.batch.runner import BatchRunner
+from jaxserve.tools.batch.survey import Rows, survey
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import user_path
 
 logger = logging.getLogger(__name__)
 

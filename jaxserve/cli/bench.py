@@ -4,16 +4,16 @@ from functools import partial
 
 import uvloop
 
-from jaxserve.bench.driver import Target, drive
 from jaxserve.cli.experiment import conduct, load_settings
 from jaxserve.cli.parser import given
 from jaxserve.cli.terminal import open_client
 from jaxserve.client import DEFAULT_ADDRESS, Client
-from jaxserve.core.errors import Error, InvalidArgument
 from jaxserve.core.params import Prompt
-from jaxserve.load.run import Run, Subject, unique_labels
-from jaxserve.load.workload import Workload, make_workload
 from jaxserve.rpc.connection import Connection
+from jaxserve.tools.bench.driver import Target, drive
+from jaxserve.tools.bench.run import Run, Subject, unique_labels
+from jaxserve.tools.bench.workload import Workload, make_workload
+from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.v1 import inference_pb2 as pb
 
 

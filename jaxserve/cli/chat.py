@@ -4,9 +4,9 @@ from contextlib import closing, suppress
 
 from jaxserve.cli.parser import given_sampling
 from jaxserve.cli.terminal import connect, show_chunk
-from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import SamplingParams
 from jaxserve.generator import TextGenerator
+from jaxserve.utils.errors import InvalidArgument
 
 HELP = "/clear forgets the conversation, Ctrl-C cuts an answer short, and /exit or Ctrl-D leaves."
 

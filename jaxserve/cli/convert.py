@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 from jaxserve.cli.parser import given_model_options
-from jaxserve.core.settings import load_options
+from jaxserve.config.sources import load_options
 
 
 def run(arguments: Namespace) -> None:
@@ -11,7 +11,7 @@ def run(arguments: Namespace) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # so that it can run beside a server, which has the accelerator
 
-    from jaxserve.conversion import convert
+    from jaxserve.tools.convert import convert
 
     manifest = convert(options, arguments.folder, overwrite=arguments.overwrite)
     size = f"{sum(manifest.files.values()) / 1e6:,.0f} MB"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from jaxserve.cli.parser import given
 from jaxserve.cli.terminal import show
-from jaxserve.core.errors import Error, InvalidArgument
-from jaxserve.core.files import user_path
-from jaxserve.load.results import Results
-from jaxserve.load.run import Run, Subject
-from jaxserve.load.settings import LoadSettings
-from jaxserve.load.sweep import sweep
-from jaxserve.load.workload import Workload
+from jaxserve.tools.bench.results import Results
+from jaxserve.tools.bench.run import Run, Subject
+from jaxserve.tools.bench.settings import LoadSettings
+from jaxserve.tools.bench.sweep import sweep
+from jaxserve.tools.bench.workload import Workload
+from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.files import user_path
 
 
 def load_settings(arguments: Namespace) -> LoadSettings:
@@ -77,7 +77,7 @@ def _hand_over(arguments: Namespace, results: Results) -> None:
         if arguments.json:
             write_output(arguments.json, results.json())
         if arguments.report:
-            from jaxserve.load.report import render  # matplotlib is slow to import
+            from jaxserve.tools.bench.report import render  # matplotlib is slow to import
 
             write_output(arguments.report, render(results).encode(errors="replace"))
 

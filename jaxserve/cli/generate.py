@@ -2,9 +2,9 @@ from argparse import Namespace
 
 from jaxserve.cli.parser import given_sampling
 from jaxserve.cli.terminal import connect, show, show_chunk
-from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.generator import TextGenerator
+from jaxserve.utils.errors import InvalidArgument
 
 
 def run(arguments: Namespace) -> None:

@@ -2,19 +2,19 @@ from argparse import Namespace
 from dataclasses import replace
 
 from jaxserve.cli.parser import given_model_options
-from jaxserve.core.errors import Error, InvalidArgument, brief
-from jaxserve.core.families import describe_model
-from jaxserve.core.settings import load_options
-from jaxserve.front.hub import Repository
-from jaxserve.front.model import read_config
-from jaxserve.load.table import align
-from jaxserve.models.blueprint import Blueprint
-from jaxserve.runtime import tile_file
-from jaxserve.runtime.startup import choose_blueprint
-from jaxserve.sim.chips import one_device
-from jaxserve.tuning.bench import Bench
-from jaxserve.tuning.search import search
-from jaxserve.tuning.timing import Limits, measure_limits
+from jaxserve.config.sources import load_options
+from jaxserve.families.registry import describe_model
+from jaxserve.hub.repository import Repository
+from jaxserve.models.context import Blueprint
+from jaxserve.processing.served_model import read_config
+from jaxserve.runtime.startup import tile_file
+from jaxserve.runtime.startup.start import choose_blueprint
+from jaxserve.tools.bench.table import align
+from jaxserve.tools.sim.chips import one_device
+from jaxserve.tools.tune.bench import Bench
+from jaxserve.tools.tune.search import search
+from jaxserve.tools.tune.timing import Limits, measure_limits
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 from pallas_kernels.paged_attention import size_choices
 
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxserve.core import limits
-from jaxserve.core.errors import brief
-from jaxserve.core.files import parse_number
-from jaxserve.load.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST, TIME_UNITS
-from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
-from jaxserve.sim.policies import POLICIES, USUAL
+from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST, TIME_UNITS
+from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
+from jaxserve.tools.sim.policies import POLICIES, USUAL
+from jaxserve.utils import limits
+from jaxserve.utils.errors import brief
+from jaxserve.utils.files import parse_number
 
 
 def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:

@@ -6,11 +6,11 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import DEFAULT_MODEL, GROUPS, NEEDLESS_SWITCHES, SERVE_ONLY, SERVER, Options, Words, flag
+from jaxserve.config.options import DEFAULT_MODEL, GROUPS, NEEDLESS_SWITCHES, SERVE_ONLY, SERVER, Options, Words, flag
+from jaxserve.config.sources import choices, spellings
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
-from jaxserve.core.settings import choices, spellings
-from jaxserve.core.version import VERSION
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.version import VERSION
 
 _SOURCES = "Engine options may also come from JAXSERVE_* variables, such as JAXSERVE_MAX_NUM_SEQS, or from --config."
 _KERNEL_OPTIONS = {"model", "revision", "download_dir", "dtype", "tensor_parallel_size", "page_size"}

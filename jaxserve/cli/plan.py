@@ -5,12 +5,12 @@ from argparse import Namespace
 from jaxserve.cli.experiment import check_output, write_output
 from jaxserve.cli.parser import given_model_options
 from jaxserve.cli.terminal import show
-from jaxserve.core.files import user_path
-from jaxserve.core.settings import load_options
-from jaxserve.front.model import read_spec
-from jaxserve.planning.answer import answer
-from jaxserve.planning.fit import stay_off_accelerators
-from jaxserve.planning.slices import find_gpus, find_slice
+from jaxserve.config.sources import load_options
+from jaxserve.processing.served_model import read_spec
+from jaxserve.tools.plan.answer import answer
+from jaxserve.tools.plan.fit import stay_off_accelerators
+from jaxserve.tools.plan.slices import find_gpus, find_slice
+from jaxserve.utils.files import user_path
 
 
 def run(arguments: Namespace) -> None:

@@ -1,8 +1,8 @@
 from argparse import Namespace
 
 from jaxserve.cli.parser import given_model_options
-from jaxserve.core.console import show_logs
-from jaxserve.core.settings import load_options
+from jaxserve.config.sources import load_options
+from jaxserve.utils.logs import show_logs
 
 
 def run(arguments: Namespace) -> None:
@@ -11,6 +11,6 @@ def run(arguments: Namespace) -> None:
 
     import uvloop
 
-    from jaxserve.front.server import serve
+    from jaxserve.server.main import serve
 
     uvloop.run(serve(options))

@@ -8,26 +8,26 @@ from typing import Any
 
 from jaxserve.cli.experiment import conduct, load_settings
 from jaxserve.cli.parser import given_model_options
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import Options, flag
+from jaxserve.config.sources import load_options, with_values
 from jaxserve.core.defaults import idle_options
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import read_json_object, user_path
-from jaxserve.core.model_spec import ModelSpec
-from jaxserve.core.options import Options, flag
 from jaxserve.core.params import Prompt, check_prompt
-from jaxserve.core.records import located
-from jaxserve.core.settings import load_options, with_values
-from jaxserve.front.hub import Repository
-from jaxserve.front.model import any_config, open_tokenizer, read_spec
-from jaxserve.front.tokenizer import Tokenizer
-from jaxserve.load.run import Subject, unique_labels
-from jaxserve.load.workload import make_workload
-from jaxserve.sim.calibration import read_calibration
-from jaxserve.sim.chips import CHIPS, DEFAULT_CHIP
-from jaxserve.sim.fleet import Modelled
-from jaxserve.sim.machine import as_measured, as_served, on_chip
-from jaxserve.sim.model_size import ModelSize, number_bytes, size_from_config, size_from_figures
-from jaxserve.sim.policies import USUAL, parse_policy
-from jaxserve.sim.simulation import simulate
+from jaxserve.hub.repository import Repository
+from jaxserve.processing.served_model import any_config, open_tokenizer, read_spec
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.tools.bench.run import Subject, unique_labels
+from jaxserve.tools.bench.workload import make_workload
+from jaxserve.tools.records import located
+from jaxserve.tools.sim.calibration import read_calibration
+from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
+from jaxserve.tools.sim.fleet import Modelled
+from jaxserve.tools.sim.machine import as_measured, as_served, on_chip
+from jaxserve.tools.sim.model_size import ModelSize, number_bytes, size_from_config, size_from_figures
+from jaxserve.tools.sim.policies import USUAL, parse_policy
+from jaxserve.tools.sim.simulation import simulate
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import read_json_object, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
             held = [estimate(model, number_bytes(own)).stored_as(own) for model in models]
             return on_chip(label, own, chip, *held, reserved=reserved)
 
-        from jaxserve.planning.fit import fit_on_chips, stay_off_accelerators  # JAX is slow to import
+        from jaxserve.tools.plan.fit import fit_on_chips, stay_off_accelerators  # JAX is slow to import
 
         stay_off_accelerators()
         with located(label):

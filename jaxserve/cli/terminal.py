@@ -5,10 +5,10 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from jaxserve.cli.parser import given, given_options
-from jaxserve.core.errors import Error, InvalidArgument
-from jaxserve.core.options import flag
+from jaxserve.config.options import flag
 from jaxserve.core.outputs import Chunk
 from jaxserve.generator import TextGenerator
+from jaxserve.utils.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
     from jaxserve.client import Client

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jaxserve.core import limits
-from jaxserve.core.checks import at_most, check_json, check_text, read_object
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.utils import limits
+from jaxserve.utils.checks import at_most, check_json, check_text, read_object
+from jaxserve.utils.errors import InvalidArgument
 
 type Message = Mapping[str, Any]
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import fields, replace
 from typing import NamedTuple
 
-from jaxserve.core.options import STEPS, Options
+from jaxserve.config.options import STEPS, Options
 from jaxserve.core.shapes import Shapes
 
 MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which matters only for a toy model

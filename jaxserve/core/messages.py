@@ -5,12 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from jaxserve.core.adapter_config import AdapterConfig
-from jaxserve.core.model_spec import ModelSpec
-from jaxserve.core.options import Options
+from jaxserve.config.adapter import AdapterConfig
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import Options
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import Step
+from jaxserve.core.step_stats import Step
 
 
 class Adapter(Struct, frozen=True):

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jaxserve.core import limits
 from jaxserve.core.chat import Chat, Message
-from jaxserve.core.checks import Range, at_most, check_json, check_size, check_text
-from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.utils import limits
+from jaxserve.utils.checks import Range, at_most, check_json, check_size, check_text
+from jaxserve.utils.errors import InvalidArgument, brief
 
 type Prompt = str | Sequence[int] | Sequence[Message] | Chat
 type CheckedPrompt = str | list[int] | Chat

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from jaxserve.core.messages import RequestSpec, Weights
 from jaxserve.core.outputs import Logprob
-from jaxserve.core.steps import Work
+from jaxserve.core.step_stats import Work
 
 NO_PAGE = -1  # in a page table, behind the window
 

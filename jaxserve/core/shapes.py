@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from jaxserve.core.steps import Copied, Work
+from jaxserve.core.step_stats import Copied, Work
 
 
 @dataclass(frozen=True, kw_only=True)

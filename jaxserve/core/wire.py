@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from jaxserve.core.errors import Error, brief
 from jaxserve.core.messages import Command, Delivery, Failed, Question, Ready, Report, RequestSpec, Reserve, Start
+from jaxserve.utils.errors import Error, brief
 
 type ToEngine = Start | Command | Question | Delivery
 type ToFront = Ready | Failed | Report

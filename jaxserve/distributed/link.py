@@ -12,10 +12,10 @@ from queue import SimpleQueue
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any, NoReturn
 
+from jaxserve.config.cluster import HOST_LOST, Hosts
 from jaxserve.core import wire
-from jaxserve.core.cluster import HOST_LOST, Hosts
-from jaxserve.core.errors import Error, brief
 from jaxserve.distributed.tls import Identity
+from jaxserve.utils.errors import Error, brief
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.errors import Error
 from jaxserve.core.messages import RequestSpec, Weights
 from jaxserve.core.plan import Executor, Keeper, Place, Plan, Result, Row
+from jaxserve.utils.errors import Error
 
 _NO_SPEC = RequestSpec(0, [], 0)
 

@@ -7,14 +7,14 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from jaxserve.core.errors import Error
+from jaxserve.config.options import Options
 from jaxserve.core.messages import Cancel, Command, Delivery, Event, Question, Ready, Report, RequestSpec, Trace, Update
-from jaxserve.core.options import Options
 from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
-from jaxserve.core.steps import Step
-from jaxserve.engine.courier import Courier
-from jaxserve.engine.grammars import Grammars
+from jaxserve.core.step_stats import Step
+from jaxserve.engine.grammar_masks import Grammars
+from jaxserve.engine.kv_transfer import Courier
 from jaxserve.scheduler.scheduler import Scheduler
+from jaxserve.utils.errors import Error
 
 POLL_SECONDS = 0.002  # while a grammar compiles
 

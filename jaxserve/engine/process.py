@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.console import show_logs
-from jaxserve.core.errors import Error, brief
 from jaxserve.core.messages import Failed, Piece, Ready, Start
 from jaxserve.engine.loop import Engine
+from jaxserve.utils.errors import Error, brief
+from jaxserve.utils.logs import show_logs
 
 logger = logging.getLogger(__name__)
 

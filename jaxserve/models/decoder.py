@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxserve.core.model_spec import LayerKind
-from jaxserve.models.attention import Attention
-from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.delta import DeltaNet
-from jaxserve.models.experts import Mixture
-from jaxserve.models.layers import Linear, Mlp, Norm, Tokens
+from jaxserve.config.model import LayerKind
+from jaxserve.models.context import Blueprint
+from jaxserve.models.layers.attention import Attention
+from jaxserve.models.layers.basic import Linear, Mlp, Norm, Tokens
+from jaxserve.models.layers.gated_delta import DeltaNet
+from jaxserve.models.layers.moe import Mixture
 from jaxserve.models.sharding import TENSOR, placement
 from pallas_kernels.add_norm import Update
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxserve.core.model_spec import ModelSpec
-from jaxserve.core.splits import Split
-from jaxserve.models.huge_pages import in_huge_pages
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.parallel import Split
+from jaxserve.models.loader.huge_pages import in_huge_pages
 
 CONTEXT, TENSOR = "context", "tensor"
 RULES: dict[str, str | tuple[str, ...] | None] = {

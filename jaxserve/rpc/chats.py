@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from jaxserve.core import limits
 from jaxserve.core.chat import Chat, Message
-from jaxserve.core.errors import ContextLengthExceeded
+from jaxserve.utils import limits
+from jaxserve.utils.errors import ContextLengthExceeded
 from jaxserve.v1 import inference_pb2 as pb
 
 

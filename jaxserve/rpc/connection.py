@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import read_text
-from jaxserve.core.settings import check_key
+from jaxserve.config.sources import check_key
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import read_text
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # a long prompt's logprobs

@@ -4,11 +4,11 @@ from typing import Any
 import msgspec
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.errors import InvalidArgument
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall, Usage
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
-from jaxserve.core.steps import Step
+from jaxserve.core.step_stats import Step
 from jaxserve.rpc.chats import chat_from_proto, chat_to_proto
+from jaxserve.utils.errors import InvalidArgument
 from jaxserve.v1 import inference_pb2 as pb
 
 PUSHBACK = "grpc-retry-pushback-ms"

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 
 import jax
 
-from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.files import make_writable, user_path
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import make_writable, user_path
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Result, Row
-from jaxserve.runtime.programs import SCORE_TILE
-from jaxserve.runtime.sampling import IMPOSSIBLE, Choice
-from jaxserve.runtime.step import Sampled
+from jaxserve.runtime.compile.programs import SCORE_TILE
+from jaxserve.runtime.step.forward import Sampled
+from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
 
 
 def read_results(

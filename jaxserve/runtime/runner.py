@@ -10,17 +10,18 @@ import numpy as np
 
 from jaxserve.core.messages import Weights
 from jaxserve.core.plan import Bind, Place, Plan, Result
-from jaxserve.models.weights import list_targets, load_weights
-from jaxserve.runtime import compile_cache, pieces
-from jaxserve.runtime.batch import pack
-from jaxserve.runtime.binding import empty_upload, pack_binds
-from jaxserve.runtime.drafters import Drafter, DraftModel, Ngrams
-from jaxserve.runtime.hosts import together
-from jaxserve.runtime.programs import SCORE_TILE, Key
+from jaxserve.models.loader.load import list_targets, load_weights
+from jaxserve.models.loader.update import accept_update
+from jaxserve.runtime import kv_codec
+from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile.programs import SCORE_TILE, Key
+from jaxserve.runtime.device_model import Stack, zeros
+from jaxserve.runtime.devices.hosts import together
+from jaxserve.runtime.proposers import Drafter, DraftModel, Ngrams
 from jaxserve.runtime.results import read_results
-from jaxserve.runtime.sampling import Choice
-from jaxserve.runtime.stack import Stack, zeros
-from jaxserve.runtime.updates import accept_update
+from jaxserve.runtime.step.batch import pack
+from jaxserve.runtime.step.binding import empty_upload, pack_binds
+from jaxserve.runtime.step.sampling import Choice
 
 
 class Runner:
@@ -33,14 +34,14 @@ class Runner:
         self._shapes = programs.shapes
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
         self._ranks = [0] * self._shapes.slots  # of the first sampler that serves each slot's request
-        self._identity = pieces.identify(self._stacks)
+        self._identity = kv_codec.identify(self._stacks)
         self.wake_up()
         self._warm_up()
-        self._compilations_at_warmup = compile_cache.compilations()
+        self._compilations_at_warmup = jax_cache.compilations()
 
     @property
     def compilations_after_warmup(self) -> int:
-        return compile_cache.compilations() - self._compilations_at_warmup
+        return jax_cache.compilations() - self._compilations_at_warmup
 
     def stand_in(self, key: Key, other: Key) -> None:
         """From now on run `other` where `key` is due. Any bucket's program can take a smaller one's step."""
@@ -55,7 +56,7 @@ class Runner:
             self.target.drop_weight_lists()
             self.target.digests |= load_weights(targets, source)
             self.target.list_weights()
-            self._identity = pieces.identify(self._stacks)
+            self._identity = kv_codec.identify(self._stacks)
 
         return load
 
@@ -63,10 +64,10 @@ class Runner:
         return self._identity
 
     def read(self, place: Place) -> bytes:
-        return pieces.read_piece(self._stacks, place)
+        return kv_codec.read_piece(self._stacks, place)
 
     def write(self, place: Place, data: bytes) -> bool:
-        return pieces.write_piece(self._stacks, place, data)
+        return kv_codec.write_piece(self._stacks, place, data)
 
     def sleep(self) -> None:
         for stack in self._stacks:

@@ -14,8 +14,8 @@ from jax.stages import Compiled
 from jaxserve.core.plan import Copy
 from jaxserve.models.decoder import Cache
 from jaxserve.models.sharding import put, shardings
-from jaxserve.runtime.caches import Kind
-from jaxserve.runtime.programs import Key
+from jaxserve.runtime.compile.programs import Key
+from jaxserve.runtime.step.caches import Kind
 
 
 class Places:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from operator import add
 from typing import Protocol
 
+from jaxserve.config.options import Options
 from jaxserve.core.defaults import batch_delay_ms
-from jaxserve.core.options import Options
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import Copied, Step
+from jaxserve.core.step_stats import Copied, Step
 from jaxserve.scheduler.budget import share_budget
-from jaxserve.scheduler.pace import Pacer
+from jaxserve.scheduler.kv.state_cache import cut
+from jaxserve.scheduler.pacer import Pacer
 from jaxserve.scheduler.request import Demand, Lease, Request
-from jaxserve.scheduler.states import cut
 
 # Finding a prompt's pages in the cache and binding them costs the host time, even if no token is left to compute.
 ADMITTED_PAGES = 2048  # beyond those that a step can fill, after which it admits nobody more

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from jaxserve.core.plan import Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Work
+from jaxserve.core.step_stats import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Work
 from jaxserve.scheduler.request import Lease
 
 

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from jaxserve.config.options import Options
 from jaxserve.core.messages import Event, RequestSpec, Stats
-from jaxserve.core.options import Options
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.steps import Step, Work
+from jaxserve.core.step_stats import Step, Work
 from jaxserve.scheduler import record
 from jaxserve.scheduler.drafts import Drafts
-from jaxserve.scheduler.memory import Memory
-from jaxserve.scheduler.parcels import Parcels
+from jaxserve.scheduler.kv.manager import Memory
+from jaxserve.scheduler.kv.state_cache import Checkpoint
+from jaxserve.scheduler.kv.transfers import Parcels
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.request import Demand, Lease, Request
-from jaxserve.scheduler.states import Checkpoint
 
 _request_rank = attrgetter("rank")
 _lease_rank = attrgetter("request.rank")

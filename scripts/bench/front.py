@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 
 from jaxserve import Client, Error
-from jaxserve.core import limits
+from jaxserve.utils import limits
 from scripts.bench.server import Server
 
 REPEATS = 3

@@ -13,11 +13,11 @@ from jax import Array
 from transformers import AutoConfig
 
 from jaxserve.core.defaults import DEFAULTS
-from jaxserve.core.families import describe_model
-from jaxserve.models.blueprint import Blueprint
+from jaxserve.families.registry import describe_model
+from jaxserve.models.context import Blueprint
 from jaxserve.models.sharding import make_mesh
-from jaxserve.tuning.cases import make_batch
-from jaxserve.tuning.timing import seconds_a_call
+from jaxserve.tools.tune.cases import make_batch
+from jaxserve.tools.tune.timing import seconds_a_call
 from pallas_kernels.paged_attention import Rows, View, gpu, reference
 from scripts.bench.gpu_cases import OURS, make_parser, record, sizes
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from transformers import AutoConfig
 
-from jaxserve.core.families import describe_model
-from jaxserve.models.blueprint import Blueprint
+from jaxserve.families.registry import describe_model
+from jaxserve.models.context import Blueprint
 from jaxserve.models.sharding import make_mesh
-from jaxserve.tuning.timing import measure_limits
+from jaxserve.tools.tune.timing import measure_limits
 from scripts.bench.gpu_cases import CARD, MULTIPLYING, READING, make_parser, record, sizes
 
 

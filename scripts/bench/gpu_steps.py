@@ -13,12 +13,12 @@ from typing import Any
 
 import msgspec
 
+from jaxserve.config.sources import load_options
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.plan import Bind, Plan, Row
-from jaxserve.core.settings import load_options
-from jaxserve.front.model import open_model
 from jaxserve.launch import claim_gpu_memory
-from jaxserve.runtime.startup import start_runner
+from jaxserve.processing.served_model import open_model
+from jaxserve.runtime.startup.start import start_runner
 from scripts.bench import gpu_cases as cases
 from scripts.bench import gpu_profile
 from scripts.bench.configs import write_config

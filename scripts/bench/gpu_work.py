@@ -1,10 +1,10 @@
 """Counts the work that no step can avoid, to set its time against the card's limits."""
 
-from jaxserve.models.blueprint import Blueprint
+from jaxserve.models.context import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.experts import Mixture
+from jaxserve.models.layers.moe import Mixture
 from jaxserve.models.sharding import total_bytes
-from jaxserve.runtime.caches import one_page, one_state
+from jaxserve.runtime.step.caches import one_page, one_state
 from scripts.bench.gpu_cases import Spans
 
 

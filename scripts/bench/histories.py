@@ -4,10 +4,10 @@ import argparse
 import sys
 import time
 
+from jaxserve.config.options import Options
 from jaxserve.core.chat import Chat, Message
-from jaxserve.core.options import Options
-from jaxserve.front.model import open_model
-from jaxserve.front.tokenizer import Tokenizer
+from jaxserve.processing.served_model import open_model
+from jaxserve.text.tokenizer import Tokenizer
 
 SIZES, ROUNDS, MOST_RATIO = (1_000, 10_000), 3, 20
 TEXT = "word " * 300

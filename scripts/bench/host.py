@@ -4,11 +4,11 @@ import statistics
 import sys
 import time
 
+from jaxserve.config.options import Options
 from jaxserve.core.messages import RequestSpec
-from jaxserve.core.options import Options
 from jaxserve.core.plan import Result
 from jaxserve.core.shapes import Shapes
-from jaxserve.runtime.batch import pack
+from jaxserve.runtime.step.batch import pack
 from jaxserve.scheduler.scheduler import Scheduler
 
 RUNNING, STEPS, ROUNDS = 256, 300, 5

@@ -19,7 +19,7 @@ from itertools import product
 from pathlib import Path
 
 from jaxserve import Client
-from jaxserve.core.options import DEFAULT_MODEL
+from jaxserve.config.options import DEFAULT_MODEL
 from scripts.bench.load import Work, random_prompt, tokens_a_second
 from scripts.bench.server import Server
 

@@ -12,9 +12,9 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from jaxserve import LLM, SamplingParams
-from jaxserve.core.files import read_text
-from jaxserve.core.options import DEFAULT_MODEL, Options
-from jaxserve.front.model import open_model
+from jaxserve.config.options import DEFAULT_MODEL, Options
+from jaxserve.processing.served_model import open_model
+from jaxserve.utils.files import read_text
 
 LENGTH = 1024  # tokens in a passage
 CASES = [(weights, "auto") for weights in ("none", "int8", "w8a8", "fp8")] + [("none", "int8"), ("none", "fp8")]

@@ -17,9 +17,9 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.core.steps import Step
-from jaxserve.load import charts
-from jaxserve.load.run import Run
+from jaxserve.core.step_stats import Step
+from jaxserve.tools.bench import charts
+from jaxserve.tools.bench.run import Run
 from scripts.bench.configs import LLAMA_8B, SMALL, write_config
 from scripts.bench.server import Server
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.utils.errors import Error, InvalidArgument
 from scripts.deploy import commands, say
 from scripts.deploy.machines import TPUS
 

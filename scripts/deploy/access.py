@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.utils.errors import InvalidArgument
 from scripts.deploy.gcloud import Gcloud
 from scripts.deploy.machines import Facts
 

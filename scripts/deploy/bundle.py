@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxserve.core.errors import InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument, brief
 from scripts.deploy import say
 from scripts.deploy.settings import Settings
 

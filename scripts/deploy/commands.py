@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import msgspec
 
-from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.utils.errors import Error, InvalidArgument
 from scripts.deploy import say
 from scripts.deploy.access import grant_bucket, refuse_open_firewall
 from scripts.deploy.bundle import Source, pack

@@ -1,6 +1,6 @@
 """The disk that holds the install, the weights and the compile cache. It outlives a preempted VM."""
 
-from jaxserve.core.errors import InvalidArgument
+from jaxserve.utils.errors import InvalidArgument
 from scripts.deploy.gcloud import Gcloud
 from scripts.deploy.machines import LABELS, Tpu, is_ours
 

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 
 _PLACEHOLDERS = {"core": {"project": "PROJECT"}, "compute": {"zone": "ZONE"}}
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxserve.core.errors import Error, InvalidArgument
+from jaxserve.utils.errors import Error, InvalidArgument
 from scripts.deploy import say
 from scripts.deploy.gcloud import Gcloud
 

@@ -5,9 +5,9 @@ import tempfile
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from jaxserve.core.errors import InvalidArgument, brief
-from jaxserve.core.options import Options
-from jaxserve.core.storage import BUCKET
+from jaxserve.config.options import Options
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.storage import BUCKET
 
 BASE_GB = 50  # for the environments and the compile cache
 

@@ -2,11 +2,11 @@
 
 import sys
 
-from jaxserve.core.console import show_error, show_logs
-from jaxserve.core.errors import Error
-from jaxserve.core.settings import load_options
-from jaxserve.front.access import read_tls
-from jaxserve.front.model import open_model
+from jaxserve.config.sources import load_options
+from jaxserve.processing.served_model import open_model
+from jaxserve.server.security import read_tls
+from jaxserve.utils.errors import Error
+from jaxserve.utils.logs import show_error, show_logs
 
 if __name__ == "__main__":
     show_logs()

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 from scripts.deploy import say
 from scripts.deploy.bundle import Bundle
 from scripts.deploy.machines import Machine, pauses

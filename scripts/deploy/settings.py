@@ -9,11 +9,11 @@ import msgspec
 import yaml
 
 from jaxserve.cli.parser import build_parser, given_model_options
-from jaxserve.core.cluster import check_role
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import read_text, user_path
-from jaxserve.core.options import Options, flag
-from jaxserve.core.settings import load_options, with_values
+from jaxserve.config.cluster import check_role
+from jaxserve.config.options import Options, flag
+from jaxserve.config.sources import load_options, with_values
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import read_text, user_path
 from scripts.deploy.model import on_the_vm
 
 LOOPBACK, EVERY_INTERFACE = "127.0.0.1", "0.0.0.0"

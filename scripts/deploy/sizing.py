@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.manifest import MANIFEST, parse_manifest
-from jaxserve.core.options import Options
-from jaxserve.core.schemes import MODELOPT_CONFIG
-from jaxserve.core.storage import bucket_url
-from jaxserve.planning.slices import Slice, find_slice
+from jaxserve.config.options import Options
+from jaxserve.families.quantization import MODELOPT_CONFIG
+from jaxserve.hub.manifest import MANIFEST, parse_manifest
+from jaxserve.tools.plan.slices import Slice, find_slice
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.storage import bucket_url
 from scripts.deploy import say
 from scripts.deploy.gcloud import Gcloud
 from scripts.deploy.machines import Tpu
@@ -21,9 +21,9 @@ from scripts.deploy.machines import Tpu
 def check_fit(gcloud: Gcloud, options: Options, tpu: Tpu, token: str | None) -> None:
     """Raises with `plan`'s own answer. `token` is one that Hugging Face has accepted for the model."""
     # These import JAX and transformers, for which the other commands should not wait.
-    from jaxserve.front.model import read_spec
-    from jaxserve.planning.answer import answer
-    from jaxserve.planning.fit import stay_off_accelerators
+    from jaxserve.processing.served_model import read_spec
+    from jaxserve.tools.plan.answer import answer
+    from jaxserve.tools.plan.fit import stay_off_accelerators
 
     stay_off_accelerators()
     target, specs = find_slice(tpu.accelerator_type), []

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 from typing import Any
 
-from jaxserve.core.errors import Error, InvalidArgument
-from jaxserve.core.options import flag
+from jaxserve.config.options import flag
+from jaxserve.utils.errors import Error, InvalidArgument
 from scripts.deploy import say
 from scripts.deploy.bundle import Bundle
 from scripts.deploy.machines import Machine

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from jaxserve.core.console import show_error
-from jaxserve.core.errors import Error, InvalidArgument
-from jaxserve.core.files import user_path
+from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.files import user_path
+from jaxserve.utils.logs import show_error
 from scripts.ghz.run import find_ghz, run_ghz
 from scripts.ghz.scenario import READY, Scenario
 from scripts.ghz.target import Target

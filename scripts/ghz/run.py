@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from jaxserve.core.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 from scripts.ghz.figures import Counts, is_idle
 from scripts.ghz.scenario import Scenario
 from scripts.ghz.target import Target

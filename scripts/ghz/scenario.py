@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.files import read_json_object, user_path
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import read_json_object, user_path
 
 READY = "steady", "ramp", "cancel"
 RAMP_STAGES = 8

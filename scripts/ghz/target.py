@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from jaxserve.core.errors import Error, InvalidArgument, brief
 from jaxserve.rpc.connection import Connection
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from scripts.ghz.figures import Counts, parse_metrics

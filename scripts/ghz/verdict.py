@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from jaxserve.core.errors import brief
+from jaxserve.utils.errors import brief
 from scripts.ghz.figures import TITLES, Counts, Figures, calls, figures, growth, is_idle
 from scripts.ghz.run import SETTLE_SECONDS, Run
 from scripts.ghz.scenario import Scenario

@@ -49,8 +49,9 @@ def forking(folder, *flags):
 def _fork_for_each_line():
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
+    import jaxserve.server.main  # noqa: F401
     from jaxserve.cli import main
-    from jaxserve.front import server, supervisor  # noqa: F401
+    from jaxserve.server import supervisor
     from tests import scripted
 
     supervisor.ENGINE = (scripted.__file__,)

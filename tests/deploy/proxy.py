@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import httpx2
 
 from jaxserve import Client, SamplingParams
-from jaxserve.core.errors import Error
 from jaxserve.core.outputs import collect
+from jaxserve.utils.errors import Error
 from scripts.deploy.bundle import ROOT
 from tests.programs import program
 from tests.scripted import script, usual_token

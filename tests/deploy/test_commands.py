@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from jaxserve.core.settings import load_options
+from jaxserve.config.sources import load_options
 from scripts.bench.configs import LLAMA_70B
 from tests.deploy.hub import TOKEN
 from tests.server.helpers import free_ports

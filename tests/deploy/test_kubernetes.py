@@ -8,7 +8,7 @@ import yaml
 from kubernetes_validate.utils import SchemaNotFoundError, ValidationError, validate
 
 from jaxserve.cli.parser import build_parser, given_model_options
-from jaxserve.core.settings import load_options
+from jaxserve.config.sources import load_options
 from scripts.deploy.bundle import ROOT
 from tests.server.helpers import http, scripted_server
 

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from jaxserve import Client, SamplingParams
-from jaxserve.core.errors import InvalidArgument
-from jaxserve.core.options import Options
+from jaxserve.config.options import Options
 from jaxserve.core.outputs import collect
-from jaxserve.front.server import serve
+from jaxserve.server.main import serve
+from jaxserve.utils.errors import InvalidArgument
 from scripts.deploy.bundle import ROOT
 from tests.deploy.forked import forking
 from tests.deploy.proxy import MACHINES, grpc_stream, http_stream, load, outcome, traefik

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
-from jaxserve.conversion import convert
-from jaxserve.core.options import Options
-from jaxserve.front.model import find_update, open_model
-from jaxserve.front.updates import resolve
-from jaxserve.models.weights import open_source
+from jaxserve.config.options import Options
+from jaxserve.engine_client.weight_update import resolve
+from jaxserve.models.loader.load import open_source
+from jaxserve.processing.served_model import find_update, open_model
+from jaxserve.tools.convert import convert
 from tests import adapters, tiny
 from tests.adapters import write_adapter
 from tests.marks import in_ci

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoConfig
 
 from jaxserve import LLM, InvalidArgument
-from jaxserve.core.options import Options
-from jaxserve.front.model import open_model
+from jaxserve.config.options import Options
+from jaxserve.processing.served_model import open_model
 from tests import families, tiny
 
 

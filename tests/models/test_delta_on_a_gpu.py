@@ -5,14 +5,14 @@ import re
 import jax
 import pytest
 
-from jaxserve.core.settings import load_options
-from jaxserve.front.model import open_model
+from jaxserve.config.sources import load_options
 from jaxserve.models.sharding import total_bytes
-from jaxserve.planning import hlo
-from jaxserve.planning.fit import fit
-from jaxserve.planning.slices import find_gpus
-from jaxserve.runtime.blocks import make_blocks
-from jaxserve.runtime.programs import Key
+from jaxserve.processing.served_model import open_model
+from jaxserve.runtime.compile.blocks import make_blocks
+from jaxserve.runtime.compile.programs import Key
+from jaxserve.tools.plan import hlo
+from jaxserve.tools.plan.fit import fit
+from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench.configs import PUBLISHED, write_config
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.marks import in_ci

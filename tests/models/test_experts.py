@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxserve.core.splits import Split
-from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.experts import Mixture, sample_experts, why_unsupported
+from jaxserve.config.parallel import Split
+from jaxserve.models.context import Blueprint
+from jaxserve.models.layers.moe import Mixture, sample_experts, why_unsupported
 from jaxserve.models.sharding import make_mesh
-from jaxserve.planning import hlo
+from jaxserve.tools.plan import hlo
 from scripts.bench.configs import PUBLISHED
 from tests import tiny
 from tests.gpu import compile_without_spills, gpu_devices

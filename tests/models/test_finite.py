@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, InvalidArgument
-from jaxserve.conversion import convert
-from jaxserve.core.options import Options
-from jaxserve.models.checkpoint import Name
-from jaxserve.models.finite import check_finite
-from jaxserve.models.quantize import Stored
+from jaxserve.config.options import Options
+from jaxserve.models.loader.finite import check_finite
+from jaxserve.models.loader.sources import Name
+from jaxserve.models.quantization import Stored
+from jaxserve.tools.convert import convert
 from tests import tiny
 
 NAME = Name("mlp.up", 1)

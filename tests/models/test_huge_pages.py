@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.core.splits import Split
-from jaxserve.models.huge_pages import LEAST_BYTES, REGION_BYTES
+from jaxserve.config.parallel import Split
+from jaxserve.models.loader.huge_pages import LEAST_BYTES, REGION_BYTES
 from jaxserve.models.sharding import make_mesh, placement, put
 
 pytestmark = pytest.mark.skipif(

@@ -8,10 +8,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
-from jaxserve.core.model_spec import Rope
-from jaxserve.core.options import Options
-from jaxserve.front.model import open_model
-from jaxserve.models.rope import rotate, turns
+from jaxserve.config.model import Rope
+from jaxserve.config.options import Options
+from jaxserve.models.layers.rope import rotate, turns
+from jaxserve.processing.served_model import open_model
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
 from tests.marks import in_ci

@@ -9,15 +9,15 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxserve import LLM, Client, InvalidArgument, SamplingParams
-from jaxserve.conversion import convert
-from jaxserve.core.options import Options
-from jaxserve.core.splits import Split
-from jaxserve.front.model import find_update, open_model
-from jaxserve.models.blueprint import Blueprint
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import Split
+from jaxserve.models.context import Blueprint
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.loader.load import list_targets, load_weights, open_source
+from jaxserve.models.loader.update import accept_update
 from jaxserve.models.sharding import make_mesh
-from jaxserve.models.weights import list_targets, load_weights, open_source
-from jaxserve.runtime.updates import accept_update
+from jaxserve.processing.served_model import find_update, open_model
+from jaxserve.tools.convert import convert
 from scripts.bench.server import Server
 from tests import adapters, families, quantized, tiny
 from tests.marks import in_ci

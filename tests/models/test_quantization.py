@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, SamplingParams
-from jaxserve.core.options import Options
-from jaxserve.core.splits import Split
-from jaxserve.models.blueprint import Blueprint
-from jaxserve.models.checkpoint import RandomWeights
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import Split
+from jaxserve.models.context import Blueprint
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.quantize import Stored
+from jaxserve.models.loader.load import list_targets, load_weights
+from jaxserve.models.loader.sources import RandomWeights
+from jaxserve.models.quantization import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
-from jaxserve.models.weights import list_targets, load_weights
-from jaxserve.runtime.caches import one_page
-from jaxserve.sim.model_size import size_from_config
+from jaxserve.runtime.step.caches import one_page
+from jaxserve.tools.sim.model_size import size_from_config
 from pallas_kernels.matmul import STORED, Method, matmul
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny

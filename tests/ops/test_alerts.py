@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from jaxserve.front.metrics import CODES
+from jaxserve.server.metrics import CODES
 from tests.programs import program
 
 ROOT = Path(__file__).parents[2]

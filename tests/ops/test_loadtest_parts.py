@@ -12,7 +12,7 @@ import pytest
 from google.protobuf import json_format
 from prometheus_client import generate_latest
 
-from jaxserve.front.metrics import Metrics
+from jaxserve.server.metrics import Metrics
 from jaxserve.v1 import inference_pb2 as pb
 from scripts.ghz.__main__ import main
 from scripts.ghz.figures import figures, growth, parse_metrics, quantile

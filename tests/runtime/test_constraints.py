@@ -9,12 +9,12 @@ import jsonschema
 import pytest
 
 from jaxserve import LLM, Chat, InvalidArgument, SamplingParams
-from jaxserve.core import limits
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.outputs import collect
-from jaxserve.engine import grammars
-from jaxserve.front import trials
-from jaxserve.front.grammars import describe_grammar
+from jaxserve.engine import grammar_masks
+from jaxserve.text import grammar_check
+from jaxserve.text.grammar import describe_grammar
+from jaxserve.utils import limits
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
@@ -115,8 +115,8 @@ def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatc
 
 
 def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
-    go, compile = threading.Event(), grammars._compile
-    monkeypatch.setattr(grammars, "_compile", lambda *given: go.wait(60) and compile(*given))
+    go, compile = threading.Event(), grammar_masks._compile
+    monkeypatch.setattr(grammar_masks, "_compile", lambda *given: go.wait(60) and compile(*given))
     call = llm._stepper.open(llm._intake.accept([5], replace(PARAMS, regex="late"), 0, "").tried(), "")
     assert len(llm.generate("b", FREE, progress=False)[0].token_ids) == FREE.max_tokens and not call.unread
     go.set()
@@ -156,7 +156,7 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
 
 
 def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
-    shared = trials.Trials()
+    shared = grammar_check.Trials()
     with shared.join("[") as first, shared.join("[") as second, shared.join("{") as other:
         assert first is second is not other and isinstance(first.result(), InvalidArgument)
     with shared.join("[") as later:
@@ -164,8 +164,8 @@ def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
 
 
 def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
-    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0.001)
-    with trials.Trials().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
+    monkeypatch.setattr(grammar_check, "PATIENCE_SECONDS", 0.001)
+    with grammar_check.Trials().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
         assert verdict.result().code == "UNAVAILABLE"
 
 
@@ -179,8 +179,8 @@ def test_the_engine_compiles_a_quick_grammar_beside_slow_ones_and_drops_those_wh
     def spec(id, text):
         return RequestSpec(id, [1], 9, Sampling(grammar=text, slow_grammar=text != "quick"))
 
-    monkeypatch.setattr(grammars, "_compile", compile)
-    engine = grammars.Grammars()
+    monkeypatch.setattr(grammar_masks, "_compile", compile)
+    engine = grammar_masks.Grammars()
     for id, text in enumerate([*map(str, range(10)), "9", "quick"]):
         engine.compile(spec(id, text))
     assert [ready.id for ready in eventually(engine.take_compiled)] == [11]

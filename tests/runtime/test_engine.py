@@ -14,7 +14,7 @@ import pytest
 from jaxserve import LLM, Error, SamplingParams
 from jaxserve.core.outputs import collect
 from jaxserve.core.plan import Plan
-from jaxserve.runtime.programs import Key
+from jaxserve.runtime.compile.programs import Key
 from tests import tiny
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)

@@ -9,7 +9,7 @@ import pytest
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.plan import Copy
 from jaxserve.runtime import runner
-from jaxserve.runtime.batch import pack
+from jaxserve.runtime.step.batch import pack
 from tests import tiny
 
 PROMPTS = [tiny.PROMPT[start : start + length] for start, length in enumerate([40, 3, 17, 1, 33, 9])]

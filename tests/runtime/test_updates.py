@@ -10,9 +10,9 @@ import pytest
 
 from jaxserve import LLM, AsyncClient, Error, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import join
-from jaxserve.front.updates import resolve
-from jaxserve.models.quantize import Stored
-from jaxserve.models.weights import digest_of
+from jaxserve.engine_client.weight_update import resolve
+from jaxserve.models.loader.load import digest_of
+from jaxserve.models.quantization import Stored
 from scripts.bench.server import Server
 from tests import tiny
 

@@ -9,8 +9,8 @@ import pickle
 import zlib
 from collections import Counter, defaultdict
 
+from jaxserve.config.options import Options
 from jaxserve.core.messages import Cancel, Ready, RequestSpec, Sampling
-from jaxserve.core.options import Options
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import NO_PAGE, Result
 from jaxserve.core.shapes import Shapes, bucket_for

@@ -13,9 +13,9 @@ import trustme
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
-from jaxserve.core.options import Options
-from jaxserve.front.access import Keys, read_tls, warn_if_exposed
-from jaxserve.front.http_api.app import API
+from jaxserve.config.options import Options
+from jaxserve.server.http_api.app import API
+from jaxserve.server.security import Keys, read_tls, warn_if_exposed
 from jaxserve.v1 import inference_pb2 as pb
 from tests.server.helpers import health, http, metric, scripted_server, sdk
 

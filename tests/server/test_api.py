@@ -13,8 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import jaxserve
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
-from jaxserve.core import limits
-from jaxserve.front import sizes
+from jaxserve.processing import sizes
+from jaxserve.utils import limits
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny

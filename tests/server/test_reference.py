@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxserve import Client, SamplingParams
-from jaxserve.core.options import DEFAULT_MODEL
+from jaxserve.config.options import DEFAULT_MODEL
 from scripts.bench.server import Server
 from tests import tiny
 from tests.marks import in_ci

@@ -11,9 +11,9 @@ import trustme
 
 from jaxserve import Client, Error, InvalidArgument, SamplingParams
 from jaxserve.compat import vllm_pb2, vllm_pb2_grpc
+from jaxserve.config.options import Options
 from jaxserve.core.messages import RequestSpec
-from jaxserve.core.options import Options
-from jaxserve.front.http_api.browsers import BrowserPolicy
+from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.v1 import inference_pb2, inference_pb2_grpc
 from tests.scripted import script
 from tests.server.helpers import eventually, http, metric, scripted_server

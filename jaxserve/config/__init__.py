@@ -1,0 +1,1 @@
+"""The user's options, and the description of a model and of its split over devices."""

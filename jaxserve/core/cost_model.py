@@ -1,0 +1,47 @@
+"""Predicts a step's time from steps that were measured."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxserve.core.step_stats import Work
+
+# Among fits that are equally good, this leaves the time with the bucket, and invents no slope.
+_SLOPE_PENALTY = 0.02
+_SHORTEST = 1e-6  # seconds
+
+
+def _loads(work: Work) -> tuple[int, ...]:
+    sizes = work.row_bucket, work.context, work.prompt_context, work.pairs
+    return *sizes, work.pages_out, work.pages_in, work.lookahead
+
+
+class StepModel:
+    """A time for each bucket of tokens, since a step is padded to one, plus a slope for each of the other sizes."""
+
+    def __init__(self, steps: Sequence[tuple[Work, float]]) -> None:
+        """Fit `(work, seconds)` by least squares, with no negative term."""
+        from scipy.optimize import nnls  # slow to import
+
+        buckets, place = np.unique([work.token_bucket for work, _ in steps], return_inverse=True)
+        loads = np.array([_loads(work) for work, _ in steps], float)
+        seconds = np.maximum([seconds for _, seconds in steps], _SHORTEST)
+        # Errors count relative to the step's time, so that a pause of the machine weighs little.
+        terms = np.hstack([np.eye(len(buckets))[place], loads]) / seconds[:, None]
+        scale = np.maximum(terms.max(axis=0), 1e-9)
+        penalty = _SLOPE_PENALTY * np.eye(len(scale))[len(buckets) :]
+        wanted = np.concatenate([np.ones(len(steps)), np.zeros(len(penalty))])
+        weights = nnls(np.vstack([terms / scale, penalty]), wanted, maxiter=1000)[0] / scale
+        self.buckets: list[int] = buckets.tolist()
+        self._times = weights[: len(buckets)]
+        self._slopes: list[float] = weights[len(buckets) :].tolist()
+
+    def seconds(self, work: Work) -> float:
+        loads = sum(slope * load for slope, load in zip(self._slopes, _loads(work), strict=True))
+        return max(self._bucket_seconds(work.token_bucket) + loads, _SHORTEST)
+
+    def _bucket_seconds(self, bucket: int) -> float:
+        """A bucket that was never measured lies on the line through its neighbours."""
+        buckets, times = [0, *self.buckets], [0, *self._times]
+        slope = max((times[-1] - times[-2]) / (buckets[-1] - buckets[-2]), 0)
+        return float(np.interp(bucket, self.buckets, self._times) + slope * max(bucket - buckets[-1], 0))

@@ -1,0 +1,100 @@
+"""Starts the engine's process, and carries frames to and from it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from jaxserve.config.cluster import HOST_LOST
+from jaxserve.core import wire
+from jaxserve.core.messages import Failed, Ready, Report, Start
+from jaxserve.utils.errors import Error, error_for
+
+
+class EngineProcess:
+    """Every coroutine raises the reason if the engine has failed or is gone."""
+
+    def __init__(
+        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._process, self._reader, self._writer = process, reader, writer
+        self.silent_seconds = 0.0  # for which it has had work and reported nothing
+        self._unanswered = False  # a report follows every command
+        self._prompts = wire.SharedPrompts()
+
+    def send(self, message: wire.ToEngine) -> None:
+        if not self._writer.is_closing():  # otherwise `report` is about to say why
+            self._writer.write(wire.encode(self._prompts.shorten(message)))
+        self._unanswered = True
+
+    async def start(self, start: Start) -> Ready:
+        self.send(start)
+        return await self._receive(Ready)
+
+    async def report(self) -> Report:
+        report = await self._receive(Report)
+        self.silent_seconds, self._unanswered = 0, False
+        return report
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def stop(self) -> None:
+        """Until this returns, the process holds the devices. Safe to repeat."""
+        self._writer.close()
+        self.kill()
+        await asyncio.to_thread(self._process.wait)
+
+    async def watch(self, patience: float, busy: Callable[[], bool]) -> NoReturn:
+        """Raises when the engine stays silent over work. It counts ticks, so a suspended machine is no stall."""
+        tick = min(patience / 4, 1)
+        while self.silent_seconds <= patience:
+            await asyncio.sleep(tick)
+            # A stall goes on counting after its callers have given up, as long as the engine holds their requests.
+            self.silent_seconds += tick if busy() or self._unanswered or self.silent_seconds > 0 else 0
+        raise Error(f"the engine finished no step in {patience:g} s (--watchdog-seconds)")
+
+    async def _receive[T](self, kind: type[T]) -> T:
+        try:
+            size = wire.body_size(await self._reader.readexactly(wire.HEADER.size))
+            message = wire.decode_for_front(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise Error(_describe_exit(await asyncio.to_thread(self._process.wait))) from None
+        if isinstance(message, Failed):
+            raise error_for(message.code, message.message)
+        if not isinstance(message, kind):
+            raise Error(f"the engine sent {type(message).__name__} in place of {kind.__name__}")
+        return message
+
+
+def _describe_exit(status: int) -> str:
+    if status == HOST_LOST:
+        return "another of the server's hosts has stopped, and its log has the cause"
+    if status >= 0:
+        return f"the engine's process exited with status {status}"
+    hint = ", which often means that the machine ran out of memory" if -status == signal.SIGKILL else ""
+    return f"the engine's process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+@asynccontextmanager
+async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]:
+    """Run Python with `arguments` and a socket's descriptor. The engine ends by itself if that socket closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", *arguments, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same modules as ours
+            process_group=0,  # Ctrl-C is for the front
+        )
+    engine = EngineProcess(process, *await asyncio.open_unix_connection(sock=ours, limit=2**20))
+    try:
+        yield engine
+    finally:
+        await engine.stop()

@@ -1,0 +1,36 @@
+"""Work that is too slow for the event loop, queued by size so that a small job never waits for a large one."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from jaxserve.processing.memory_budget import current_account
+
+AT_ONCE = 2  # jobs of one lane
+LANE_BITS = 3  # the sizes in a lane differ by less than a factor of 8
+
+
+class Lanes:
+    """A job's size is the bytes that it works in. One that is cancelled while it waits is dropped at once."""
+
+    def __init__(self) -> None:
+        self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
+        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(AT_ONCE))
+
+    @asynccontextmanager
+    async def turn(self, size: int) -> AsyncIterator[None]:
+        """Waits for earlier jobs of about this size."""
+        async with self._turns[_lane(size)]:
+            yield
+
+    async def in_thread[T](self, size: int, work: Callable[[], T]) -> T:
+        """Counts the size in the call's account meanwhile. A thread cannot be stopped, so the work must be brief."""
+        async with self.turn(size):
+            with current_account().holding(size):
+                return await asyncio.wrap_future(self._threads[_lane(size)].submit(work))
+
+
+def _lane(size: int) -> int:
+    return size.bit_length() // LANE_BITS

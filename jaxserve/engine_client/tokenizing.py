@@ -1,0 +1,58 @@
+"""Tokenizes a prompt that is too long for the event loop: on a thread, or in a process that ends with its call."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from jaxserve.core.chat import Chat
+from jaxserve.core.params import Prompt, prompt_size
+from jaxserve.core.shapes import Shapes
+from jaxserve.engine_client.lanes import Lanes
+from jaxserve.engine_client.workers import Workers
+from jaxserve.processing import sizes
+from jaxserve.processing.input_processor import Intake
+from jaxserve.processing.served_model import Model
+from jaxserve.text.tokenizer import Encoding
+from jaxserve.utils.errors import Error
+
+SHORT = 2048  # characters or ids; about a millisecond's work
+LONG = 2**17  # characters; about a tenth of a second's, which is let run to its end if its caller leaves
+MESSAGE = 128  # characters that take as long as a template does for a message
+
+
+def is_short(prompt: Prompt) -> bool:
+    return _work(prompt) <= SHORT
+
+
+class Tokenizing:
+    def __init__(self, intake: Intake, model: Model, shapes: Shapes, lanes: Lanes) -> None:
+        self._intake = intake
+        self._lanes = lanes
+        self._worker_lanes = Lanes()
+        self._workers = Workers(partial(_load_encoder, model, shapes))
+
+    async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
+        """For a prompt that is not short."""
+        work = _work(prompt)
+        encode = partial(self._intake.encode, prompt, encoding)
+        if not isinstance(prompt, str | Chat):
+            return await self._lanes.in_thread(sizes.TOKEN * work, encode)
+        if work <= LONG:
+            return await self._lanes.in_thread(sizes.TOKENIZED_CHARACTER * work, encode)
+        self._intake.refuse_hopeless(prompt, encoding)
+        async with self._worker_lanes.turn(sizes.TOKENIZED_CHARACTER * work):
+            return await self._workers.run(prompt, encoding)
+
+    def close(self) -> None:
+        self._workers.close()
+
+
+def _work(prompt: Prompt) -> int:
+    return prompt_size(prompt) + (MESSAGE * len(prompt.messages) if isinstance(prompt, Chat) else 0)
+
+
+def _load_encoder(model: Model, shapes: Shapes) -> Callable[[Prompt, Encoding], list[int]]:
+    encode = Intake(model, shapes).encode
+    with suppress(Error):  # compiles the chat template, if there is one, for all workers
+        encode([{"role": "user", "content": "Hello"}])
+    return encode

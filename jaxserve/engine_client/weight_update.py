@@ -1,0 +1,91 @@
+"""`UpdateWeights`: holds new requests back, lets the open ones finish, and has the engine load other weights."""
+
+import asyncio
+import logging
+import os
+import posixpath
+from collections.abc import Callable
+from functools import partial
+
+from jaxserve.core.messages import Update, Weights
+from jaxserve.engine_client.router import Router
+from jaxserve.processing.served_model import Model, find_update
+from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.files import user_path
+from jaxserve.utils.storage import BUCKET
+
+logger = logging.getLogger(__name__)
+
+LONGEST_PATH = 4096
+
+
+class Updates:
+    def __init__(self, model: Model, router: Router, busy: Callable[[], bool]) -> None:
+        self._weights = model.start.weights
+        self.held = 0  # requests
+        self._model, self._router, self._busy = model, router, busy
+        self._one_at_a_time, self._passable = asyncio.Lock(), asyncio.Event()
+        self._passable.set()
+        self._loading: asyncio.Task[str] | None = None
+
+    async def settled_weights(self) -> Weights:
+        """Those that a new engine must load, once the other engines have answered an update."""
+        if self._loading:
+            await asyncio.wait([self._loading])
+        return self._weights
+
+    async def wait_for_turn(self) -> None:
+        self.held += 1
+        try:
+            while not self._passable.is_set():
+                await self._passable.wait()
+        finally:
+            self.held -= 1
+
+    async def load(self, path: str) -> None:
+        """A caller that leaves before the engine has begun calls the update off."""
+        locate = partial(resolve, allowed=self._model.start.options.allow_weight_updates)
+        place = locate(path)
+        weights = await asyncio.to_thread(find_update, place, self._model, locate)
+        self._router.check_all_up()
+        await self._one_at_a_time.acquire()
+        self._passable.clear()
+        try:
+            while self._busy():
+                await asyncio.sleep(0.01)
+        except BaseException:
+            self._reopen()
+            raise
+        self._loading = asyncio.create_task(self._ask(weights, place))
+        if refusal := await asyncio.shield(self._loading):
+            raise InvalidArgument(refusal)
+
+    async def _ask(self, weights: Weights, place: str) -> str:
+        try:
+            if not (refusal := await self._router.ask(Update(weights))):
+                self._weights = weights
+                logger.info("Serving new weights", extra={"fields": {"path": place}})
+            return refusal
+        finally:
+            self._reopen()
+
+    def _reopen(self) -> None:
+        self._passable.set()
+        self._one_at_a_time.release()
+
+
+def resolve(path: str, allowed: str | None) -> str:
+    """`path` is under the allowed folder, or relative to it. No link or `..` leads out."""
+    if not allowed:
+        raise Error("start the server with --allow-weight-updates DIR to use this call", "FAILED_PRECONDITION")
+    if not path or len(path) > LONGEST_PATH or "\0" in path:
+        raise InvalidArgument(f"path must name a checkpoint's folder, in 1 to {LONGEST_PATH} characters")
+    if in_bucket := allowed.startswith(BUCKET):
+        root = posixpath.normpath("/" + allowed.removeprefix(BUCKET))
+        place = posixpath.normpath(posixpath.join(root, path.replace(BUCKET, "/", 1)))
+    else:
+        root = os.path.realpath(user_path(allowed))
+        place = os.path.realpath(os.path.join(root, path))
+    if os.path.commonpath([root, place]) != root:
+        raise Error("path is not under the folder of --allow-weight-updates", "PERMISSION_DENIED")
+    return BUCKET + place[1:] if in_bucket else place

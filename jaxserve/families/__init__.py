@@ -1,0 +1,1 @@
+"""Reads a published model's config, and names its weights. It never imports JAX."""

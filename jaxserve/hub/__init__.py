@@ -1,0 +1,1 @@
+"""Finds, fetches and writes a model's files. It never imports JAX."""

@@ -1,1 +1,0 @@
-"""What `bench` and `simulate` share: the requests to send, and what is made of their timings."""

@@ -1,0 +1,1 @@
+"""Reads weights from their files and puts them on the devices."""

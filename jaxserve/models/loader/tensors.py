@@ -1,0 +1,82 @@
+"""Named tensors whose shapes are known before any is read."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.utils.errors import Error, InvalidArgument, brief
+from jaxserve.utils.storage import filesystem, reaching
+
+FLOATS = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
+DTYPES = FLOATS | {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # the last is for scales
+_LABELS = {np.dtype(dtype): label for label, dtype in DTYPES.items()}
+LONGEST_HEADER = 100_000_000  # the format's own limit
+CONNECTIONS = 8  # over which a large tensor comes from a bucket
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    read: Callable[[], np.ndarray]
+
+
+def from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    for name, array in arrays.items():
+        if not isinstance(name, str) or not isinstance(getattr(array, "dtype", None), np.dtype):
+            raise InvalidArgument(f"{brief(name)} must name a JAX or NumPy array, not a {type(array).__name__}")
+    return {
+        name: Tensor(array.shape, _LABELS.get(array.dtype, str(array.dtype)), partial(np.array, array))
+        for name, array in arrays.items()
+    }
+
+
+def from_safetensors(shards: Iterable[str]) -> dict[str, Tensor]:
+    """Each tensor is read as a range of bytes, so the host never holds a shard, and a bucket needs no local copy.
+
+    The safetensors library reads local files only, and gives NumPy no 8-bit floats.
+    """
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        try:
+            tensors |= _list(shard)
+        except Error:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InvalidArgument(f"{shard} is damaged or incomplete; fetch it again ({brief(error)})") from None
+    return tensors
+
+
+def _list(shard: str) -> dict[str, Tensor]:
+    with reaching(shard, "read"):
+        system = filesystem(shard)
+        info = system.info(shard)
+    # Naming the object's generation keeps an upload meanwhile from mixing two models.
+    how = {"generation": info["generation"], "concurrency": CONNECTIONS} if "generation" in info else {}
+
+    def fetch(start: int, end: int) -> bytes:
+        with reaching(shard, "read"):
+            return system.cat_file(shard, start=start, end=end, **how)
+
+    size = info["size"]
+    body = 8 + int.from_bytes(fetch(0, min(size, 8)), "little")
+    if body > min(size, LONGEST_HEADER):
+        raise ValueError("its header runs past its end")
+
+    def read(start: int, end: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.frombuffer(fetch(body + start, body + end), DTYPES[dtype]).reshape(shape)
+
+    tensors = {}
+    for name, entry in json.loads(fetch(8, body)).items():
+        if name == "__metadata__":
+            continue
+        (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+        length = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize if dtype in DTYPES else end - start
+        if not 0 <= start <= start + length == end <= size - body:
+            raise ValueError(f"it does not hold all of {name}")
+        tensors[name] = Tensor(shape, dtype, partial(read, start, end, dtype, shape))
+    return tensors

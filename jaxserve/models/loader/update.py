@@ -1,0 +1,85 @@
+"""New weights for a model that is serving. All that can be refused is refused here, before any tensor is replaced."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from jaxserve.config.model import ModelSpec
+from jaxserve.core.messages import Weights
+from jaxserve.families.registry import FAMILIES
+from jaxserve.families.weight_names import NOT_TEXT
+from jaxserve.models.context import Blueprint
+from jaxserve.models.loader.finite import check_finite
+from jaxserve.models.loader.load import Target, check_weights, has_own_head, open_source
+from jaxserve.models.loader.sources import HEAD, Published, Source
+from jaxserve.models.loader.tensors import from_arrays
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.logs import progress
+
+
+def collect_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Copies each array to the host as it comes, since a trainer may free or refill it before it yields the next."""
+    expected = "the weights must be a folder, a mapping of names to arrays, or pairs of a name and an array"
+    if not isinstance(pairs, Iterable):
+        raise InvalidArgument(f"{expected}, not a {type(pairs).__name__}")
+    arrays = {}
+    for pair in pairs:
+        match pair:
+            case str(name), _ if name in arrays:
+                raise InvalidArgument(f"the update has {brief(name)} twice")
+            case str(name), array:
+                arrays[name] = from_arrays({name: array})[name].read()
+            case _:
+                raise InvalidArgument(f"{expected}, and one is a {type(pair).__name__} that is no such pair")
+    return arrays
+
+
+def accept_update(
+    new: Weights | Mapping[str, Any], targets: Sequence[Target], blueprint: Blueprint
+) -> tuple[Sequence[Target], Source]:
+    """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together.
+
+    Every tensor is read here and again when it is loaded, since neither host nor device has room for a second model.
+    """
+    spec = blueprint.spec
+    source: Source
+    if isinstance(new, Weights):
+        source, settled = open_source(new, spec, 0, blueprint.dtype)
+        unties = spec.tied_head and not settled.tied_head
+    else:
+        source = Published(from_arrays(new), FAMILIES[spec.family].names)
+        if spec.tied_head:
+            source.tie_head()
+        unties = spec.tied_head and has_own_head(source, spec)
+        targets = _named(source, targets, spec)
+    if unties:
+        raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
+    check_weights(targets, source)
+    # An update that is not quantized is rounded as the server's weights are. Any other must be kept as it is stored.
+    is_quantized = isinstance(new, Weights) and bool(new.adapter) and blueprint.quantization == spec.quantization
+    rounded = []
+    for target in progress(targets, "Checking weights"):
+        stored = source.read(target.name, target.shape)
+        check_finite(target.name, stored, target.dtype)
+        if target.scale is not None:
+            is_quantized |= stored.values.dtype == target.dtype
+            if not stored.fits(target.dtype, target.blocks):
+                rounded.append(target.name)
+    if is_quantized and rounded:
+        module, layer, _ = rounded[0]
+        raise InvalidArgument(
+            f"{module} of layer {layer} is not quantized as the loaded model's is, and would have to be rounded again; "
+            "start again with these weights"
+        )
+    return targets, source
+
+
+def _named(source: Published, targets: Sequence[Target], spec: ModelSpec) -> list[Target]:
+    keys = [set(chain(*source.keys(target.name, target.shape))) for target in targets]
+    known = set().union(*keys, source.keys(HEAD, ())[0])
+    known |= {scale for key in known for scale in (source.scale_of(key), source.input_scale_of(key)) if scale}
+    if unknown := [key for key in source.tensors if key not in known and not key.startswith(NOT_TEXT)]:
+        raise InvalidArgument(f"this {spec.family} model has no tensor {unknown[0]}")
+    if not (named := [target for target, own in zip(targets, keys, strict=True) if own & source.tensors.keys()]):
+        raise InvalidArgument("the update has none of this model's tensors")
+    return named

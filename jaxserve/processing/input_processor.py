@@ -1,0 +1,157 @@
+"""Checks a request against the model and the engine's shapes, and fills in its defaults."""
+
+import random
+from collections.abc import Callable, Iterable, Sized
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from jaxserve.core.chat import Chat
+from jaxserve.core.messages import RequestSpec, Sampling
+from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
+from jaxserve.core.shapes import Shapes
+from jaxserve.processing.served_model import Model
+from jaxserve.text.grammar import describe_grammar
+from jaxserve.text.grammar_check import Trials, Verdict
+from jaxserve.text.reply_parser import ReplyForm, reply_form
+from jaxserve.text.tokenizer import USUAL, Encoding
+from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
+
+PROMPT_END = 16  # tokens that show whether a template has opened a thought
+
+
+class Job(NamedTuple):
+    """An accepted request."""
+
+    spec: RequestSpec  # of sample 0, without its id
+    params: SamplingParams
+    form: ReplyForm | None = None
+    trial: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None  # joins that of its grammar
+
+    def tried(self) -> "Job":
+        """With its grammar in the spec, if it has one. Waits for the trial."""
+        if self.trial is None:
+            return self
+        with self.trial() as verdict:
+            return self.with_verdict(verdict.result())
+
+    def with_verdict(self, verdict: Verdict) -> "Job":
+        if isinstance(verdict, QueueFull):
+            raise QueueFull(str(verdict), retry_seconds=verdict.retry_seconds)
+        if isinstance(verdict, Error):  # a copy, since others may share it
+            raise error_for(verdict.code, str(verdict))
+        sampling = replace(self.spec.sampling, grammar=verdict.text, slow_grammar=verdict.slow)
+        return self._replace(spec=replace(self.spec, sampling=sampling), trial=None)
+
+    @property
+    def least_tokens(self) -> int:
+        """Returns how many each sample is sure to make."""
+        can_stop = self.spec.stop_ids or self.params.stop
+        return self.spec.sampling.min_tokens if can_stop else self.spec.limit - len(self.spec.prompt)
+
+    @property
+    def samples(self) -> int:
+        return self.params.n or 1
+
+    def spec_for(self, index: int, id: int) -> RequestSpec:
+        sampling = self.spec.sampling
+        if index:
+            digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=8).digest()
+            sampling = replace(sampling, seed=int.from_bytes(digest), prompt_logprobs=None)
+        return replace(self.spec, id=id, sampling=sampling)
+
+
+class Intake:
+    def __init__(self, model: Model, shapes: Shapes) -> None:
+        self.context = shapes.context
+        self._model, self._trials = model, Trials()
+        self._vocab_size = model.start.vocab_size
+        self._seeds = random.Random(model.start.options.seed)
+        by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
+        self._limit = f"max_model_len{by_pool}"
+
+    def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
+        """Slow for long text, and safe to call from any thread."""
+        if not encoding.keep:
+            return self._encode(prompt, encoding)
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+            prompt = prompt[encoding.kept(encoding.keep)]
+        return self._encode(prompt, encoding)[encoding.kept(encoding.keep)]
+
+    def check(self, prompt: Prompt) -> CheckedPrompt:
+        items = prompt.messages if isinstance(prompt, Chat) else prompt
+        if not isinstance(items, str) and isinstance(items, Sized) and len(items) > self.context:
+            raise self._too_long("the prompt is longer")
+        return check_prompt(prompt)
+
+    def _encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
+        checked = self.check(prompt)
+        if isinstance(checked, list):
+            return checked
+        tokenizer = self._model.tokenizer
+        if tokenizer is None:
+            raise InvalidArgument("this model has no tokenizer, so the prompt must be token ids; or use --tokenizer")
+        if not checked:
+            return []
+        self.refuse_hopeless(checked, encoding)
+        # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
+        if (ids := tokenizer.encode(checked, 2 * max(self.context, encoding.room), encoding)) is None:
+            raise self._cannot_fit(checked, encoding)
+        return ids
+
+    def refuse_hopeless(self, prompt: str | Chat, encoding: Encoding) -> None:
+        """Raises if the prompt would be too long even if all of its tokens were the longest."""
+        tokenizer, room = self._model.tokenizer, max(self.context, encoding.room)
+        if tokenizer and not encoding.keep and prompt_size(prompt) > room * tokenizer.longest_token:
+            raise self._cannot_fit(prompt, encoding)
+
+    def _cannot_fit(self, prompt: str | Chat, encoding: Encoding) -> InvalidArgument:
+        cause = f"the prompt has {prompt_size(prompt)} characters, which cannot fit"
+        if encoding.room > self.context:
+            return InvalidArgument(f"{cause} the limit of {encoding.room} tokens")
+        return self._too_long(cause)
+
+    def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
+        """`prompt` is what the ids were made from. The job has yet to be `tried`."""
+        if not ids:
+            raise InvalidArgument("the prompt is empty")
+        stop_ids = frozenset(params.stop_token_ids or ())
+        self._check_ids("the prompt", ids)
+        self._check_ids("stop_token_ids", stop_ids)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if params.stop and self._model.tokenizer is None:
+            raise InvalidArgument("stop needs a tokenizer and this model has none; use stop_token_ids")
+
+        layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
+        values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        limit, form = len(ids) + self._output_room(len(ids), params), None
+        if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):
+            form = reply_form(prompt, tokenizer.dialect, tokenizer.decode(ids[-PROMPT_END:], False))
+        if (grammar := describe_grammar(params, form)) and not (self._model.tokenizer and self._model.end_ids):
+            raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
+        sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
+        stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
+        if len(ids) > self._model.start.spec.longest_sharing_prompt:
+            salt = f"{salt}\0{len(ids)}"
+        spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
+        return Job(spec, params, form, partial(self._trials.join, grammar) if grammar else None)
+
+    def _output_room(self, prompt: int, params: SamplingParams) -> int:
+        room = self.context - prompt
+        if room < 1:
+            raise self._too_long(f"the prompt has {prompt} tokens, which leaves no room for output")
+        for name, count in ("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens):
+            if count and count > room:
+                raise self._too_long(f"the prompt's {prompt} tokens plus {name} {count} exceed it")
+        return params.max_tokens or max(min(self._model.defaults.max_tokens or room, room), params.min_tokens or 0)
+
+    def _too_long(self, cause: str) -> ContextLengthExceeded:
+        return ContextLengthExceeded.of(self.context, cause, self._limit)
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (highest := max(ids, default=0)) >= self._vocab_size:
+            raise InvalidArgument(f"{name} has token id {highest}, outside the vocabulary of {self._vocab_size}")

@@ -1,0 +1,67 @@
+"""One sample of a request: turns the engine's events into chunks."""
+
+from dataclasses import replace
+
+from jaxserve.core.messages import Event
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
+from jaxserve.core.params import CONSTRAINTS
+from jaxserve.processing.input_processor import Job
+from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.reply_parser import ReplyReader
+from jaxserve.text.stops import StopStrings
+from jaxserve.text.tokenizer import Tokenizer
+
+
+class Sample:
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
+        self.index = index
+        self.prompt_tokens, self.generated = len(job.spec.prompt), 0
+        self._spec = job.spec
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, job.params.skip_special_tokens)
+        self._stops = StopStrings(job.params.stop or ())
+        self._cached_tokens = 0
+        constrained = any(getattr(job.params, name) for name in CONSTRAINTS)
+        self._reader = job.form and ReplyReader(job.form, constrained)
+        # The reader needs its markers, even those that are special tokens.
+        self._markers = {id: word for word, id in job.form.dialect.tokens.items()} if job.form else {}
+
+    def advance(self, event: Event) -> Chunk:
+        """The chunk may end the sample before the engine does, at a stop string."""
+        prompt_logprobs = []
+        if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:
+            prompt_logprobs = [Logprob(self._spec.prompt[0], None), *event.prompt_logprobs]
+        if not self.generated:  # a later engine would count the output too
+            self._cached_tokens = event.cached_tokens
+        text, tokens = "", []
+        for token in event.tokens:
+            tokens.append(token)
+            self.generated += 1
+            if self._detokenizer and token not in self._spec.stop_ids:
+                text += self._release(self._markers.get(token) or self._detokenizer.push(token))
+            if self._stops.matched:
+                break
+        chunk = Chunk(self.index, text, tokens, event.logprobs[: len(tokens)], prompt_logprobs)
+        if self._stops.matched:
+            return self.end(FinishReason.STOP, chunk)
+        return self.end(FinishReason(event.ending), chunk) if event.ending else self._split(chunk)
+
+    def end(self, reason: FinishReason, chunk: Chunk | None = None) -> Chunk:
+        """The last chunk, with whatever text was held back."""
+        chunk = chunk or Chunk(self.index)
+        text = chunk.text
+        if self._detokenizer and not self._stops.matched:
+            text += self._release(self._detokenizer.flush()) + self._stops.held
+        last = replace(
+            chunk,
+            text=text,
+            finish_reason=FinishReason.STOP if self._stops.matched else reason,
+            matched_stop=self._stops.matched,
+            usage=Usage(self.prompt_tokens, self.generated, self._cached_tokens),
+        )
+        return self._split(last)
+
+    def _split(self, chunk: Chunk) -> Chunk:
+        return self._reader.split(chunk) if self._reader else chunk
+
+    def _release(self, text: str) -> str:
+        return self._stops.push(text, armed=self.generated > self._spec.sampling.min_tokens)

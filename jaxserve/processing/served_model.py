@@ -1,0 +1,176 @@
+"""Reads what the front needs of a model, and refuses an unusable one before its weights are fetched."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import check_split
+from jaxserve.core.messages import Draft, Start, Weights
+from jaxserve.core.params import SamplingParams
+from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
+from jaxserve.families.registry import check_model_type, describe_model
+from jaxserve.hub.repository import TOKENIZER_FILES, Repository
+from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
+from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import read_json_object, read_text, user_path
+
+logger = logging.getLogger(__name__)
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    tokenizer: Tokenizer | None
+    defaults: SamplingParams
+    start: Start
+    base: Repository  # that has its config, and its weights but for an adapter
+
+    @property
+    def folder(self) -> Path:
+        return self.base.folder
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return frozenset(self.start.end_ids)
+
+
+def open_model(options: Options) -> Model:
+    repository = Repository(options.model, options.revision, options.download_dir)
+    config = read_config(repository)
+    spec = _describe(config, repository)
+    check_split(spec, options)
+    tokenizer = open_tokenizer(repository, options)
+    vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
+
+    own = repository.base.folder / GENERATION_CONFIG
+    generation = read_json_object(own if own.exists() else own.with_name("config.json"))  # as transformers does
+    in_configs = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
+    named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_id
+    end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
+    defaults = sampling_defaults(generation, options.generation_config)
+
+    ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
+    vocabulary = tokenizer.as_json() if tokenizer else ""
+    draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
+    return Model(
+        name=options.served_model_name or options.model,
+        tokenizer=tokenizer,
+        defaults=defaults,
+        start=Start(options, spec, vocab_size, _weights(repository, options), draft, vocabulary, ends),
+        base=repository.base,
+    )
+
+
+def _weights(repository: Repository, options: Options) -> Weights:
+    return Weights() if options.load_format == "dummy" else repository.weights()
+
+
+def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> Draft:
+    try:
+        repository = Repository(name, None, options.download_dir)
+        spec = _describe(read_config(repository), repository)
+        own = open_tokenizer(repository, replace(options, tokenizer=None, chat_template=None))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"--speculative must be ngram or a model: {error}") from None
+    mismatch = f"the draft model {name} has another vocabulary than the model"
+    if (size := min(spec.vocab_size, own.vocab_size if own else spec.vocab_size)) < vocab_size:
+        raise InvalidArgument(f"{mismatch}: {size} tokens, not {vocab_size}")
+    if own and tokenizer and (id := tokenizer.differs_from(own)) is not None:
+        raise InvalidArgument(f"{mismatch}: its token {id} is {own.names([id])[0]!r}, not {tokenizer.names([id])[0]!r}")
+    if spec.delta:
+        raise InvalidArgument(f"the draft model {name} has recurrent layers; use one without, or --speculative ngram")
+    return Draft(spec, _weights(repository, options))
+
+
+def read_spec(name: str, options: Options) -> ModelSpec:
+    """Describes a model as the server would, from its id, its folder or its config.json alone."""
+    if (file := user_path(name)).is_file():
+        check_model_type((stored := read_json_object(file)).get("model_type"))
+        return describe_model(_complete(stored, name))
+    repository = Repository(name, options.revision if name == options.model else None, options.download_dir)
+    return _describe(read_config(repository), repository)
+
+
+def _describe(config: Any, repository: Repository) -> ModelSpec:
+    spec, manifest = describe_model(config), repository.base.manifest
+    if manifest is None:
+        return spec
+    return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
+
+
+def find_update(name: str, serving: Model, locate: Callable[[str], str] = str) -> Weights:
+    """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served.
+
+    An adapter's base is the served one, or else is opened where `locate` says, which raises if that is not allowed.
+    """
+    download_dir, ours = serving.start.options.download_dir, serving.start.spec
+
+    def open_base(base: str, revision: str | None) -> Repository:
+        if os.path.realpath(user_path(base)) != os.path.realpath(user_path(serving.base.name)):
+            return Repository(locate(base), revision, download_dir)
+        return Repository(serving.base.name, revision, download_dir) if revision else serving.base
+
+    repository = Repository(name, None, download_dir, open_base)
+    if (repository.base.folder / "config.json").exists():
+        theirs = _describe(read_config(repository), repository)
+        for field, value in vars(theirs).items():
+            if field not in ("quantization", "scaling", "context") and value != getattr(ours, field):
+                raise InvalidArgument(f"{name} is another model: its {field} is {value}, not {getattr(ours, field)}")
+    return repository.weights()
+
+
+def read_config(repository: Repository) -> Any:
+    base = repository.base
+    if not (base.folder / "config.json").exists():
+        raise InvalidArgument(f"{base.name} has no config.json; give a Hugging Face model's folder or id")
+    stored = read_json_object(base.folder / "config.json")
+    check_model_type(stored.get("model_type"))
+    if (base.folder / MODELOPT_CONFIG).exists():
+        stored = with_modelopt(stored, read_json_object(base.folder / MODELOPT_CONFIG))
+    return _complete(stored, base.name)
+
+
+def _complete(stored: dict[str, Any], name: str) -> Any:
+    from transformers import AutoConfig
+
+    try:  # transformers knows each family's defaults, and every spelling of rope's values
+        return AutoConfig.for_model(**stored)
+    except Exception as error:
+        raise InvalidArgument(f"cannot use the config.json of {name}: {brief(error)}") from None
+
+
+def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    """The text model's values, under transformers' common names too, whether or not jaxserve has its family."""
+    from transformers import CONFIG_MAPPING
+
+    if str(stored.get("model_type")) not in CONFIG_MAPPING:
+        return any_config(nested, name) if isinstance(nested := stored.get("text_config"), dict) else stored
+    config = _complete(stored, name).get_text_config()
+    return config.to_dict() | {common: getattr(config, common, None) for common in config.attribute_map}
+
+
+def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:
+    if options.tokenizer:
+        repository = Repository(options.tokenizer, None, options.download_dir)
+    if not _has_tokenizer(repository):
+        repository = repository.base
+    if _has_tokenizer(repository):
+        template = options.chat_template
+        template = read_text(template) if template and "{" not in template else template
+        return Tokenizer(repository.folder, template, options.tool_call_parser, options.reasoning_parser)
+    if options.tokenizer:
+        raise InvalidArgument(f"--tokenizer {options.tokenizer} has no tokenizer.json")
+    logger.info("%s has no tokenizer, so it takes and gives token ids only", repository.name)
+    return None
+
+
+def _has_tokenizer(repository: Repository) -> bool:
+    return any((repository.folder / name).exists() for name in TOKENIZER_FILES)

@@ -1,0 +1,1 @@
+"""Compiles a step for every bucket, and keeps the programs between starts."""

@@ -1,0 +1,1 @@
+"""Finds the devices of this engine, on one host or several."""

@@ -1,0 +1,102 @@
+"""Joins the hosts of a slice into one JAX, and lets them agree."""
+
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.clusters import GceTpuCluster, GkeTpuCluster  # JAX has no public way to ask before it joins
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
+
+from jaxserve.config.cluster import Hosts, given_hosts, listen
+from jaxserve.config.options import SERVE_ONLY, Options, flag
+from jaxserve.utils.errors import Error, InvalidArgument, brief, error_for
+
+logger = logging.getLogger(__name__)
+
+MEETING_SECONDS = 3600  # another host may be downloading the model
+HEARTBEAT_SECONDS = 15  # of silence from a host, after which JAX ends every process
+GATHERED_BYTES = 2**14  # one size, so that one program serves
+# Options that may differ between hosts, since they only say where a file is.
+PLACES = "model", "download_dir", "tokenizer", "chat_template", "speculative", "tile_file", "compilation_cache_dir"
+
+
+def find_hosts(options: Options) -> Hosts | None:
+    """JAX looks for a slice only on a machine that has TPU chips."""
+    alone = options.data_parallel_size > 1 or os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1"
+    if options.num_hosts or alone or not _may_use_tpus():
+        return given_hosts(options)
+    try:
+        for cluster in GkeTpuCluster, GceTpuCluster:
+            if cluster.is_env_present():
+                if len(cluster._get_worker_list_in_slice()) == 1:  # on GKE, without a word to the metadata server
+                    return None
+                coordinator = cluster.get_coordinator_address(MEETING_SECONDS, None)
+                return Hosts(coordinator, cluster.get_process_count(), cluster.get_process_id())
+    except Exception as error:
+        remedy = "give --coordinator, --num-hosts and --host-index, or --num-hosts 1"
+        raise Error(f"JAX cannot tell which hosts this TPU slice has; {remedy} ({brief(error)})") from error
+    return None
+
+
+def _may_use_tpus() -> bool:
+    return "tpu" in (jax.config.jax_platforms or "tpu")
+
+
+def join(hosts: Hosts) -> None:
+    port = int(hosts.coordinator.rpartition(":")[2])
+    if hosts.index == 0:
+        listen(hosts.bind_host, port, "--coordinator").close()  # JAX would crash, or share it with another server
+    logger.info("Host %d of %d, waiting for the others at %s", hosts.index, hosts.count, hosts.coordinator)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    host = hosts.bind_host or "::"
+    jax.distributed.initialize(
+        hosts.coordinator,
+        hosts.count,
+        hosts.index,
+        cluster_detection_method="deactivate",
+        initialization_timeout=MEETING_SECONDS,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        coordinator_bind_address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+    )
+
+
+def gather(value: Any, mesh: Mesh | None = None) -> list[Any]:
+    """Each host's value, through JSON. With a `mesh` that lies on one host, just this one's."""
+    if mesh is not None and not mesh.is_multi_process:
+        return [value]
+    line = np.frombuffer(json.dumps(value).encode().ljust(GATHERED_BYTES), np.uint8)
+    return [json.loads(theirs.tobytes()) for theirs in process_allgather(line)]
+
+
+@contextmanager
+def together(mesh: Mesh) -> Iterator[None]:
+    """If one host refuses within this, they all do, and with its reason."""
+    try:
+        yield
+    except Error as error:
+        gather([error.code, f"on {socket.gethostname()}, {brief(error, 1000)}"], mesh)
+        raise
+    for code, message in filter(None, gather(None, mesh)):
+        raise error_for(code, message)
+
+
+def check_alike(facts: Mapping[str, object], mesh: Mesh | None = None) -> None:
+    """Hosts that ran different programs would hang, or give wrong numbers."""
+    first, *others = gather({name: brief(value, 100) for name, value in facts.items()}, mesh)
+    for theirs in others:
+        for name, value in first.items():
+            if theirs.get(name) != value:
+                raise InvalidArgument(f"the hosts differ in {name}: one has {value} and another {theirs.get(name)}")
+
+
+def shared_options(options: Options) -> dict[str, object]:
+    own = [entry.name for entry in fields(options) if entry.metadata["group"] not in SERVE_ONLY]
+    return {flag(name): getattr(options, name) for name in (*own, "role") if name not in PLACES}

@@ -1,0 +1,1 @@
+"""Sizes an engine, chooses its kernels, loads it and warms it up."""

@@ -1,0 +1,174 @@
+"""Picks each op's kernel, and finds out whether it works here before any request depends on it.
+
+A kernel can fail in three ways: it may not take the model's shape, it may fail its check on the chip, and the
+compiler may refuse it in the real step. With `--attention auto` it then gives way to its op's next form, and last to
+XLA. The hosts of a slice share what they find, so all choose alike. A kernel that the user names is never replaced.
+"""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+
+from jaxserve.config.options import Options
+from jaxserve.models.context import Blueprint
+from jaxserve.runtime.compile.blocks import cut_blocks
+from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.devices.hosts import gather
+from jaxserve.runtime.startup.kernel_checks import TOLERANCE
+from jaxserve.runtime.startup.ops import ATTENTION, OPS, Op, ops_with_kernels
+from jaxserve.runtime.startup.tile_file import saved_sizes
+from jaxserve.utils.errors import Error, InvalidArgument, brief
+
+logger = logging.getLogger(__name__)
+
+AUTOMATIC = {"cpu": "xla", "gpu": "gpu", "tpu": "tpu"}  # what `--attention auto` tries first on each platform
+INTERPRET = "-interpret"
+OUT_OF_MEMORY = "lower --memory-fraction, and see that no other program is on the device"
+
+
+def choose_kernels(blueprint: Blueprint, options: Options) -> Blueprint:
+    """Give each op the first of its forms that takes the model's shape. It touches no device."""
+    family = _family(blueprint, options)
+    if family != "xla" and (reason := _why_not_on_this_device(family, blueprint)):
+        if options.attention != "auto":
+            raise InvalidArgument(f"--attention {family} {reason}; use --attention xla")
+        logger.warning("Using the slower XLA versions, because each %s kernel %s", family, reason)
+        return blueprint
+    for op in OPS:
+        if op.used_by(blueprint.spec):
+            blueprint = _first_supported(op, _forms(op, family), blueprint, options)
+    return blueprint
+
+
+def check_kernels(blueprint: Blueprint, options: Options) -> Blueprint:
+    """Returns a blueprint whose every kernel agrees with its XLA version, on every host."""
+    for op in ops_with_kernels(blueprint):
+        while op.backend(blueprint) != "xla" and not op.backend(blueprint).endswith(INTERPRET):
+            if not (fault := _on_any_host(fault_in_check(op, blueprint, options.page_size or 0), blueprint)):
+                break
+            blueprint = _give_way(op, fault, blueprint, options)
+    return blueprint
+
+
+def fault_in_check(op: Op, blueprint: Blueprint, page_size: int) -> str | None:
+    try:
+        with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
+            difference = op.error(blueprint, page_size)
+    except Exception as error:  # Pallas, Mosaic and XLA have no common base for theirs
+        return f"failed its check ({brief(error)})"
+    if not difference <= TOLERANCE:  # NaN fails too
+        return f"differs from the XLA version by {difference:.3g} on this device"
+    logger.info("The %s %s kernel agrees with the XLA version, to %.1e", op.backend(blueprint), op.name, difference)
+    return None
+
+
+def compile_with_fallback[T](
+    blueprint: Blueprint,
+    options: Options,
+    programs_for: Callable[[Blueprint], Programs],
+    build: Callable[[Programs], T],
+) -> T:
+    """Returns what `build` makes of the first programs that the compiler accepts, on every host."""
+    while True:
+        try:
+            built, refusal = [build(programs_for(blueprint))], None
+        except Error:
+            raise
+        except Exception as error:
+            built, refusal = [], (brief(error, 400), is_out_of_memory(error))
+            logger.debug("The compiler refused the step", exc_info=True)
+        if not (shared := _on_any_host(refusal, blueprint)):
+            return built[0]
+        cause, out_of_memory = shared
+        if out_of_memory or not ops_with_kernels(blueprint):
+            raise Error(
+                f"the device refused the model; {OUT_OF_MEMORY if out_of_memory else 'this is a bug'} ({cause})"
+            )
+        for op, own_cause in _culprits(blueprint, cause, programs_for):
+            blueprint = _give_way(op, f"was refused by the compiler ({own_cause})", blueprint, options)
+        blueprint = check_kernels(blueprint, options)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether the device's main memory is short. A kernel that outgrows the memory on the chip has been refused."""
+    return "RESOURCE_EXHAUSTED" in str(error) and not re.search(
+        "[vs]mem|sflag|shared memory", str(error), re.IGNORECASE
+    )
+
+
+def _culprits(blueprint: Blueprint, cause: str, programs_for: Callable[[Blueprint], Programs]) -> list[tuple[Op, str]]:
+    """The ops whose kernel is refused when it is the only one in a layer, each with its cause; failing that, all.
+
+    A compiler's message need not name the kernel, so this does not read it.
+    """
+    suspects = ops_with_kernels(blueprint)
+    found = []
+    for op in suspects if len(suspects) > 1 else ():
+        alone = blueprint if op is ATTENTION else replace(blueprint, tiles=())
+        for other in suspects:
+            alone = alone if other is op else other.on(alone, "xla")
+        if own_cause := _on_any_host(_refusal_of_a_layer(programs_for(alone)), blueprint):
+            found.append((op, own_cause))
+    return found or [(op, cause) for op in suspects]
+
+
+def _refusal_of_a_layer(programs: Programs) -> str | None:
+    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
+    try:
+        programs.compile_afresh([key for key in programs.keys() if key.name in ("layers", "settle")])  # noqa: SIM118
+    except Exception as error:
+        return brief(error, 400)
+    return None
+
+
+def _give_way(op: Op, fault: str, blueprint: Blueprint, options: Options) -> Blueprint:
+    backend = op.backend(blueprint)
+    if options.attention != "auto":
+        raise Error(f"the {backend} {op.name} kernel {fault}; start with --attention auto or --attention xla")
+    forms = _forms(op, _family(blueprint, options))
+    blueprint = _first_supported(op, forms[forms.index(backend) + 1 :], blueprint, options, f"{backend} kernel {fault}")
+    return replace(blueprint, tiles=saved_sizes(blueprint, options))
+
+
+def _first_supported(op: Op, forms: list[str], blueprint: Blueprint, options: Options, *faults: str) -> Blueprint:
+    """`faults` say why the forms before these gave way."""
+    reasons, chosen = list(faults), "xla"
+    for form in forms if options.attention == "auto" else forms[:1]:
+        if (reason := op.why_unsupported(blueprint, form, options.page_size or 0)) is None:
+            chosen = form
+            break
+        if op.required and options.attention != "auto":
+            where, remedy = ("", "xla") if op is ATTENTION else (f"in the {op.name} op, ", "auto")
+            raise InvalidArgument(f"{where}--attention {options.attention} {reason}; use --attention {remedy}")
+        reasons.append(f"{form} kernel {reason}")
+    if reasons:
+        logger.warning("Using the slower %s form of %s, because the %s", chosen, op.name, ", and the ".join(reasons))
+    return op.on(blueprint, chosen)
+
+
+def _family(blueprint: Blueprint, options: Options) -> str:
+    return AUTOMATIC[blueprint.device.platform] if options.attention == "auto" else options.attention
+
+
+def _forms(op: Op, family: str) -> list[str]:
+    compiled = family.removesuffix(INTERPRET)
+    return [form + family.removeprefix(compiled) for form in op.forms.get(compiled, ())]
+
+
+def _why_not_on_this_device(family: str, blueprint: Blueprint) -> str | None:
+    device, platform = blueprint.device, "cpu" if family.endswith(INTERPRET) else family.partition("-")[0]
+    if device.platform != platform:
+        return f"runs on a {platform.upper()}, and JAX is using a {device.platform.upper()}"
+    if family == "gpu" and getattr(device, "compute_capability", None) != "9.0":
+        return f"needs a Hopper GPU, and this is {device.device_kind}"
+    if family == "gpu-interpret" and blueprint.mesh.size > 1:
+        return "runs on one device only"  # the interpreter's devices do not wait for one another
+    return None
+
+
+def _on_any_host[T](fault: T | None, blueprint: Blueprint) -> T | None:
+    """Returns the first host's fault, if any host has one."""
+    return next(filter(None, gather(fault, blueprint.mesh)), None)

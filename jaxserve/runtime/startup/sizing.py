@@ -1,0 +1,190 @@
+"""Turns options, a model and the machine's free memory into fixed shapes."""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import Options
+from jaxserve.core.defaults import make_shapes, swap_bytes
+from jaxserve.core.shapes import Shapes
+from jaxserve.models.context import Blueprint
+from jaxserve.models.sharding import TENSOR, total_bytes
+from jaxserve.runtime.compile.programs import SCORE_TILE
+from jaxserve.runtime.devices.hosts import gather
+from jaxserve.runtime.step.caches import cache_kinds, one_page, one_state
+from jaxserve.utils.errors import InvalidArgument
+
+logger = logging.getLogger(__name__)
+
+
+class FreeMemory(NamedTuple):
+    """Bytes on each device, before the weights load."""
+
+    free: int
+    total: int | None  # None on a CPU, whose memory belongs to other programs too
+    host: float = math.inf  # that the swap space could have
+
+
+def measure_memory(blueprint: Blueprint) -> FreeMemory:
+    """The least of any host, so that they all choose the same shapes."""
+    stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
+    host = free_host_memory()
+    own = FreeMemory(host // len(stats), None)
+    if all(stats):
+        total = min(entry["bytes_limit"] for entry in stats)
+        own = FreeMemory(total - max(entry["bytes_in_use"] for entry in stats), total)
+    return FreeMemory(*min(gather(own[:2], blueprint.mesh)))._replace(host=host)
+
+
+def free_host_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def wanted_context(options: Options, spec: ModelSpec) -> int:
+    context = options.max_model_len or spec.context
+    if not 2 <= context <= spec.context:
+        raise InvalidArgument(f"--max-model-len must be from 2 to this model's {spec.context} positions, not {context}")
+    return context
+
+
+def choose_shapes(
+    options: Options, blueprint: Blueprint, weight_bytes: int, memory: FreeMemory, draft: Blueprint | None = None
+) -> Shapes:
+    """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
+    assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
+    budget, context = options.max_num_batched_tokens, wanted_context(options, blueprint.spec)
+    models = [blueprint, draft] if draft else [blueprint]
+    page = [one_page(model, options.page_size) for model in models]
+    state, windows = one_state(blueprint), blueprint.layout.windows
+    page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
+    _check_swap_space(options, host_page_bytes, memory.host)
+    if state and options.num_pages is None:
+        options = _fit_states(options, bytes_per_device(state), _share(options, memory, memory.free - weight_bytes))
+
+    def shapes_with(pages: int) -> Shapes:
+        return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
+
+    wanted = shapes_with(options.num_pages or context * len(windows))
+    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + sum(_copied_bytes(wanted, model) for model in models)
+    needed += wanted.slots * bytes_per_device(state)
+    spare = memory.free - needed
+    if spare < page_bytes:
+        remedies = _remedies(options, blueprint, weight_bytes, needed, memory.free)
+        raise InvalidArgument(
+            f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use "
+            f"{', or '.join(remedies)}"
+        )
+
+    pages = options.num_pages
+    if pages is None:
+        # The pool's shape is in the compile cache's key, so it must not follow every small change in free memory.
+        pages = _round_down(int(_share(options, memory, spare) // page_bytes), bits=1 if memory.total is None else 6)
+        pages = min(pages, wanted.slots * wanted.most_pages(context) * 2)  # full slots, and as much again to cache
+        if pages < wanted.most_pages(2):
+            raise InvalidArgument(
+                f"--memory-fraction {options.memory_fraction} leaves no room for the KV pool; raise it"
+            )
+    elif pages < (fewest := wanted.most_pages(2)):
+        raise InvalidArgument(f"--num-pages {pages} is too few, since the shortest request takes {fewest}")
+    elif pages * page_bytes > spare:
+        raise InvalidArgument(
+            f"--num-pages {pages} needs {_gib(pages * page_bytes)} on each device, and {_gib(spare)} is left after the "
+            f"weights; use at most {spare // page_bytes}"
+        )
+
+    shapes = shapes_with(pages)
+    logger.info("KV pool: %d pages of %d tokens, %s on each device", pages, wanted.page_size, _gib(pages * page_bytes))
+    if shapes.context < context:
+        message = "The context is cut from %d to %d tokens, which is what the KV pool holds"
+        logger.warning(message, context, shapes.context)
+    if shapes.budget > budget:
+        logger.info("Without chunked prefill a step must hold any prompt, so its budget is %d tokens", shapes.budget)
+    if shapes.host_pages:
+        logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
+    return shapes
+
+
+def _remedies(options: Options, blueprint: Blueprint, weight_bytes: int, needed: int, free: int) -> list[str]:
+    """Returns the ways to make room that could save enough. `plan` sizes each one exactly."""
+    width, lacking = np.dtype(blueprint.dtype).itemsize, needed - free
+    unquantized = weight_bytes if blueprint.quantization == "none" else 0
+    step = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
+    savings = {
+        "--dtype bfloat16": unquantized * (1 - 2 / width),
+        "--quantization int8": unquantized * (1 - 1 / width),
+        f"a lower {step} or --max-num-seqs": needed - weight_bytes,
+    }
+    return ["more devices", *(remedy for remedy, saved in savings.items() if saved > max(lacking, 0))]
+
+
+def _share(options: Options, memory: FreeMemory, spare: int) -> float:
+    """How much of the `spare` bytes the caches may take."""
+    assert options.memory_fraction
+    fraction = options.memory_fraction
+    return max(spare * fraction if memory.total is None else spare - memory.total * (1 - fraction), 0)
+
+
+def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
+    """Each slot has a recurrent state and half a checkpoint. Together they get at most half of the caches' memory."""
+    assert options.max_num_seqs
+    slots = _round_down(max(int(share / 3 // state_bytes), 1), bits=2)
+    if slots >= options.max_num_seqs:
+        return options
+    message = "--max-num-seqs is cut from %d to %d, since each request has a recurrent state of %s on each device"
+    logger.warning(message, options.max_num_seqs, slots, _gib(state_bytes))
+    return replace(options, max_num_seqs=slots)
+
+
+def _copied_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+    """Of checkpoints, and of what is on its way to or from the host."""
+    kinds = zip(cache_kinds(blueprint, shapes), (shapes.pages, shapes.slots), strict=True)
+    counts = ((kind.device_places + min(kind.staging, kind.places, most), kind.item) for kind, most in kinds)
+    return sum(count * bytes_per_device(item) for count, item in counts)
+
+
+def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
+    """It fills only as it is used, so a size that the host lacks would otherwise show as a crash under load."""
+    if (wanted := swap_bytes(options)) > free:
+        raise InvalidArgument(
+            f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free for each engine; lower it"
+        )
+    if options.preemption == "swap" and wanted < page_bytes:
+        logger.warning("--swap-space holds no page of %d bytes, so preempted requests will recompute", page_bytes)
+
+
+def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+    """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
+    spec, entries = blueprint.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
+    slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * entries)
+    split, experts = blueprint.mesh.shape[TENSOR], 0
+    if spec.experts:
+        experts = spec.experts.active * (spec.experts.size * split**blueprint.whole_experts + spec.hidden_size * split)
+    widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
+    activations = shapes.budget * 4 * (4 * widest // split + 16 * spec.hidden_size)
+    logits = max(shapes.picks, SCORE_TILE) * 4 * spec.vocab_size * 8
+    return slots + activations + logits
+
+
+def _round_down(number: int, bits: int) -> int:
+    """Keep the leading `bits` binary digits."""
+    spare_bits = max(number.bit_length() - bits, 0)
+    return number >> spare_bits << spare_bits
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,185 @@
+"""From a `Start` message to a warm runner. Whatever can be refused is refused before the weights load."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxserve.config.model import LayerType, ModelSpec
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import choose_split, tensor_sizes
+from jaxserve.core.defaults import KNEES, idle_options, most_drafts, with_defaults
+from jaxserve.core.messages import Ready, Start, Weights
+from jaxserve.core.shapes import Shapes
+from jaxserve.models.context import Blueprint
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
+from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
+from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.device_model import Stack
+from jaxserve.runtime.devices.hosts import check_alike, together
+from jaxserve.runtime.devices.processor import processor_flags
+from jaxserve.runtime.kv_codec import digest
+from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.startup.invariance import keep_agreeing_programs
+from jaxserve.runtime.startup.kernel_choice import (
+    OUT_OF_MEMORY,
+    check_kernels,
+    choose_kernels,
+    compile_with_fallback,
+    is_out_of_memory,
+)
+from jaxserve.runtime.startup.ops import OPS, kernels_of, ops_with_kernels
+from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.startup.tile_file import saved_sizes
+from jaxserve.utils.errors import Error, InvalidArgument, brief
+from pallas_kernels.matmul import STORED
+
+logger = logging.getLogger(__name__)
+
+
+def choose_blueprint(
+    options: Options, spec: ModelSpec, devices: Sequence[jax.Device] | None = None
+) -> tuple[Blueprint, Options]:
+    """How the model runs on this machine, and the options with this machine's defaults."""
+    chosen, devices = bool(devices), devices or _devices()
+    hosts, platform = len({device.process_index for device in devices}), devices[0].platform
+    if platform == "cpu" and hosts == 1 and not chosen:  # its devices are one processor, so none is used unasked
+        options = replace(options, tensor_parallel_size=options.tensor_parallel_size or 1)
+    split = choose_split(
+        spec, options, len(devices), all_of_them=hosts > 1 or (chosen and not options.tensor_parallel_size)
+    )
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
+    options = defaults_here(options, platform)
+    blueprint = _on_mesh(options, spec, make_mesh(devices, split))
+    size, kind, dtype = blueprint.mesh.size, devices[0].device_kind, blueprint.dtype
+    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, blueprint.attention)
+    if {blueprint.quantization, options.kv_cache_dtype} != {"none", "auto"}:
+        pool = jnp.dtype(blueprint.kv_dtype or dtype)
+        logger.info("Quantization is %s, and the pool is in %s", blueprint.quantization, pool)
+    return blueprint, options
+
+
+def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
+    assert options.page_size and options.max_num_batched_tokens
+    in_xla = Blueprint(
+        spec,
+        mesh,
+        jnp.dtype(options.dtype),
+        attention="xla",
+        invariant=options.batch_invariant,
+        quantization=spec.quantization if options.quantization == "auto" else options.quantization,
+        kv_dtype=STORED.get(options.kv_cache_dtype),
+        drafts=most_drafts(options),
+        whole_experts=options.expert_parallel,
+        undivided=options.max_num_batched_tokens // 4,  # by default, at least a step with a decode in every slot
+    )
+    return choose_kernels(in_xla, options)
+
+
+def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
+    """It reads through the target's widest page table, and so sees no further back than that."""
+    if (size := target.mesh.shape[TENSOR]) not in (sizes := tensor_sizes(spec, options.expert_parallel)):
+        remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, sizes))}"
+        raise InvalidArgument(f"the draft model cannot be split over the target's {size} devices; {remedy}")
+    windows = target.layout.windows
+    if widest := max(windows, key=lambda window: window or math.inf):
+        windowed: tuple[LayerType, ...] = ("sliding_attention",)
+        spec = replace(spec, layer_types=windowed * spec.layers, window=min(widest, spec.window or widest))
+    blueprint = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
+    return replace(blueprint, borrowed_table=windows.index(widest))
+
+
+class _Opened:
+    """A model whose weights have been checked, and not yet read. Its spec is `settled` if an engine has run on it."""
+
+    def __init__(self, blueprint: Blueprint, weights: Weights, options: Options, *, settled: bool = False) -> None:
+        self._source, spec = open_source(weights, blueprint.spec, options.seed or 0, blueprint.dtype)
+        spec = blueprint.spec if settled else spec  # these weights may be an update, and stored in another way
+        self.blueprint = replace(blueprint, spec=spec, tiles=saved_sizes(blueprint, options))
+        self.model = Decoder(self.blueprint)
+        self._targets = list_targets(self.model, self.blueprint)
+        check_weights(self._targets, self._source)
+
+    def load(self, shapes: Shapes, vocab_size: int, options: Options) -> Stack:
+        """Every kernel of an op reads the same weights, so they are loaded once, whichever the compiler accepts."""
+        digests, processed = load_weights(self._targets, self._source), options.logprobs_mode != "raw_logprobs"
+        check_alike({"the weights": digest(digests)}, self.blueprint.mesh)
+        programs_for = partial(Programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
+        return compile_with_fallback(self.blueprint, options, programs_for, partial(Stack, self.model, digests=digests))
+
+
+def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: FreeMemory) -> Shapes:
+    """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
+    shapes = choose_shapes(options, blueprints[0], sum(sizes), memory, *blueprints[1:])
+    return replace(shapes, knee=KNEES[blueprints[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
+
+
+def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
+    blueprint, options = choose_blueprint(start.options, start.spec, devices)
+    for warning in idle_options(options):
+        logger.warning(warning)
+    with together(blueprint.mesh):
+        jax_cache.use_cache(options.compilation_cache_dir)
+        opened = [_Opened(blueprint, start.weights, options, settled=start.again)]
+        if start.draft:
+            opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
+    blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
+    if not start.again:  # the first engine looks for the swap space of all
+        memory = memory._replace(host=memory.host / options.data_parallel_size)
+    for name in "spec", "dtype", *(op.field for op in OPS), "tiles":
+        check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
+    with together(blueprint.mesh):
+        shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)
+    for one in opened:
+        one.blueprint = check_kernels(one.blueprint, options)
+    try:
+        stacks = [one.load(shapes, start.vocab_size, options) for one in opened]
+        runner = Runner(*stacks)
+        if options.batch_invariant:
+            keep_agreeing_programs(runner, runner.target.programs)
+    except jax.errors.JaxRuntimeError as error:
+        remedy = "try --attention xla" if ops_with_kernels(blueprint) else "this is a bug"
+        remedy = OUT_OF_MEMORY if is_out_of_memory(error) else remedy
+        raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
+    return runner, _ready(stacks, shapes, options)
+
+
+def _ready(stacks: Sequence[Stack], shapes: Shapes, options: Options) -> Ready:
+    blueprint = stacks[0].programs.blueprint
+    kernels = kernels_of(blueprint)
+    for draft in stacks[1:]:
+        kernels |= {f"draft_{op}": backend for op, backend in kernels_of(draft.programs.blueprint).items()}
+    page_bytes = total_bytes([stack.programs.kinds.pages.item for stack in stacks])
+    return Ready(
+        shapes,
+        blueprint.device.platform,
+        blueprint.attention,
+        blueprint.mesh.size,
+        options.dtype,
+        weight_bytes=total_bytes(stacks[0].model),
+        kv_bytes_per_token=page_bytes * len(shapes.windows) // shapes.page_size,
+        kernels=kernels,
+        spec=blueprint.spec,
+    )
+
+
+def _devices() -> Sequence[jax.Device]:
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:  # the second is for a JAX_PLATFORMS that has no plug-in
+        remedy = "check JAX_PLATFORMS, the [tpu] or [cuda] extra, and that no other program is on it"
+        raise Error(f"JAX cannot use the accelerator; {remedy} ({brief(repr(error))})") from error
+
+
+def defaults_here(options: Options, platform: str) -> Options:
+    """On a CPU with no instructions for bfloat16, it gains little or loses, and is not worth its rounding."""
+    if options.dtype == "auto" and "avx512_bf16" in processor_flags():
+        options = replace(options, dtype="bfloat16")
+    return with_defaults(options, platform)

@@ -1,0 +1,1 @@
+"""The traced code of a step, and the arrays that it takes."""

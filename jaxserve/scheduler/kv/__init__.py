@@ -1,0 +1,1 @@
+"""Keeps account of KV pages and recurrent states, on the device and on the host."""

@@ -1,0 +1,180 @@
+"""Where a request's KV comes from and goes to: the device's pool, the prefix cache in it, and the host behind both."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxserve.core.plan import NO_PAGE
+from jaxserve.core.shapes import Shapes
+from jaxserve.scheduler.kv.host_pool import HostTier
+from jaxserve.scheduler.kv.page_pool import PagePool
+from jaxserve.scheduler.kv.state_cache import States
+from jaxserve.scheduler.request import Entry, Lease, Request, Snapshot
+
+
+class Hit(NamedTuple):
+    """Where a request can start, and the pages that it needs there. They are held until `open` or `let_go`."""
+
+    cursor: int
+    pages: dict[Entry, int]  # on the device
+    places: dict[Entry, int]  # on the host
+    shared: int  # tokens that it could have skipped, given a recurrent state there
+
+
+class Memory:
+    def __init__(self, shapes: Shapes, *, prefix_caching: bool) -> None:
+        self._shapes, self._caching = shapes, prefix_caching
+        self.clear()
+
+    def clear(self) -> None:
+        shapes = self._shapes
+        self.host, self.states = HostTier(shapes.host_pages), States(shapes)
+        self.pool = PagePool(shapes.pages, self.host.spill if shapes.host_pages and shapes.swaps else None)
+
+    def _keyed(self, tokens: int) -> int:
+        """How many pages of so many tokens others may share."""
+        return tokens // self._shapes.page_size if self._caching else 0
+
+    def entries(self, cursor: int, end: int) -> list[Entry]:
+        """Those that are held at `cursor` and have tokens before `end`, in order of position."""
+        spans = self._shapes.spans(cursor, end)
+        indices = range(min(span.start for span in spans), self._shapes.pages_for(end))
+        return [(table, index) for index in indices for table, span in enumerate(spans) if index in span]
+
+    # Admission
+
+    def take_hit(self, request: Request) -> Hit:
+        cursor, shared = self.longest_start(request)
+        hit, keyed = Hit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
+        for entry in self.entries(cursor, cursor):
+            key = _key(request, entry) if entry[1] < keyed else b""  # which no page has
+            if (page := self.pool.take_cached(key)) is not None:
+                hit.pages[entry] = page
+            elif (place := self.host.pool.take_cached(key)) is not None:
+                hit.places[entry] = place
+            else:
+                assert request.snapshot
+                hit.places[entry] = self.host.pool.hold(request.snapshot.places[entry])
+        return hit
+
+    def longest_start(self, request: Request) -> tuple[int, int]:
+        """The `cursor` and `shared` of a `Hit`. A table with a window needs only its last pages to be there."""
+        size, snapshot, keyed = self._shapes.page_size, request.snapshot, self._keyed(request.reusable)
+        saved = snapshot.source.computed if snapshot else 0
+
+        def kept(entry: Entry) -> bool:
+            if snapshot and entry[1] < saved // size and entry in snapshot.places:
+                return True
+            return entry[1] < keyed and ((key := _key(request, entry)) in self.pool or key in self.host.pool)
+
+        cursor = shared = 0
+        windows = self._shapes.windows
+        unbroken_from = [0] * len(windows)
+        for index in range(max(keyed, saved // size)):
+            unbroken_from = [at if kept((table, index)) else index + 1 for table, at in enumerate(unbroken_from)]
+            end = (index + 1) * size
+            if all(at <= span.start for at, span in zip(unbroken_from, self._shapes.spans(end, end), strict=True)):
+                shared = end
+                if self.states.allow(request.keys[index]):
+                    cursor = end
+            elif any(at and window is None for at, window in zip(unbroken_from, windows, strict=True)):
+                break
+        if snapshot is None or (snapshot.state is None and self._shapes.recurrent):
+            return cursor, shared
+        whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
+        return max(cursor, saved) if whole else cursor, shared
+
+    def let_go(self, hit: Hit) -> None:
+        self.pool.release(list(hit.pages.values()))
+        self.host.pool.release(list(hit.places.values()))
+
+    def prefetch(self, request: Request, hit: Hit, room: Callable[[], float]) -> bool:
+        """True if a request must wait, since this step has no room for all its copies. Some go to the prefix cache."""
+        keyed = self._keyed(min(hit.cursor, request.reusable))
+        entries = [entry for entry in hit.places if entry[1] < keyed]
+        if too_many := bool(entries) and len(entries) > (count := room()):
+            pages = self.pool.take(int(count))
+            for entry, page in zip(entries, pages, strict=False):
+                self.host.load(hit.places[entry], page)
+                self.pool.publish(page, _key(request, entry))
+            self.pool.release(pages)
+        return too_many
+
+    def open(self, request: Request, slot: int, hit: Hit, reach: int) -> Lease:
+        """Bring the whole of a hit to the device, and add pages for the rest."""
+        cursor, snapshot = hit.cursor, request.snapshot
+        pages = hit.pages | dict(zip(hit.places, self.pool.take(len(hit.places)), strict=True))
+        for entry, place in hit.places.items():
+            self.host.load(place, pages[entry])
+            if entry[1] < self._keyed(cursor):
+                self.pool.publish(pages[entry], _key(request, entry))
+        self.host.pool.release(list(hit.places.values()))
+        if snapshot and snapshot.state is not None and snapshot.source.computed == cursor:
+            self.states.swap_in(slot, snapshot.state)
+        elif cursor >= self._shapes.page_size:
+            self.states.restore(slot, request.keys[cursor // self._shapes.page_size - 1])
+        self.drop_snapshot(request)
+
+        filled, count = range(self._shapes.pages_for(cursor)), len(self._shapes.windows)
+        tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
+        resumed = request.cached_tokens is not None
+        lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
+        if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
+            last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
+            lease.stops = tuple(sorted({stop for stop in (hit.shared, last) if stop > cursor}))
+        self.grow(lease)
+        return lease
+
+    # While it runs
+
+    def lacking(self, lease: Lease) -> list[int]:
+        """How many more pages each table needs for the lease's `reach`."""
+        spans = self._shapes.spans(lease.kept_from, lease.reach)
+        return [span.stop - len(table) for span, table in zip(spans, lease.tables, strict=True)]
+
+    def grow(self, lease: Lease) -> None:
+        for table, count in zip(lease.tables, self.lacking(lease), strict=True):
+            table += self.pool.take(count)
+        lease.covered = min(map(len, lease.tables)) * self._shapes.page_size
+
+    def advance(self, lease: Lease) -> None:
+        """It has filled more pages. Others may find them, and each window gives back those that it has passed."""
+        for index in range(self._keyed(lease.kept_from), self._keyed(lease.computed)):
+            for number, table in enumerate(lease.tables):
+                self.pool.publish(table[index], _key(lease.request, (number, index)))
+        before, after = (self._shapes.spans(cursor, 0) for cursor in (lease.kept_from, lease.computed))
+        for table, old, new in zip(lease.tables, before, after, strict=True):
+            if old.start < new.start:
+                self.pool.release(table[old.start : new.start])
+                table[old.start : new.start] = [NO_PAGE] * (new.start - old.start)
+                lease.covered = 0
+        lease.kept_from = lease.computed
+
+    def take_snapshot(self, victim: Lease, cursor: int) -> None:
+        """Copy a victim's pages up to `cursor`. The copy follows the row in flight, so it has that row's KV too."""
+        request, confirmed = victim.request, self._keyed(victim.computed)
+        entries = self.entries(victim.kept_from, cursor)
+        places = self.host.store(
+            (victim.tables[table][index], _key(request, (table, index)) if index < confirmed else None)
+            for table, index in (entries if self._shapes.swaps else ())
+        )
+        state = self.states.swap_out(victim.slot) if len(places) == len(entries) and cursor else None
+        request.snapshot = Snapshot(victim, dict(zip(entries, places, strict=False)), state)
+
+    def drop_snapshot(self, request: Request) -> None:
+        if snapshot := request.snapshot:
+            self.host.pool.release(list(snapshot.places.values()))
+            self.states.host.release([] if snapshot.state is None else [snapshot.state])
+            request.snapshot = None
+
+    def distrust(self, lease: Lease) -> None:
+        """Its logits were not finite, and the bad values may have come from its prefix hit."""
+        request, indices = lease.request, range(self._keyed(lease.computed))
+        keys = [_key(request, (table, index)) for index in indices for table in range(len(lease.tables))]
+        self.pool.forget(keys)
+        self.host.pool.forget(keys)
+        self.states.cache.forget(request.keys[index] for index in indices)
+
+
+def _key(request: Request, entry: Entry) -> bytes:
+    table, index = entry
+    return request.keys[index] + table.to_bytes(2)

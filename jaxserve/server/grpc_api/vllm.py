@@ -1,0 +1,214 @@
+"""`vllm.grpc.engine.VllmEngine`, for vLLM's gRPC clients and routers."""
+
+import asyncio
+import hashlib
+import json
+import time
+import uuid
+from datetime import UTC, datetime
+from functools import partial
+from itertools import batched, islice
+from typing import Any
+
+from jaxserve.compat import vllm_pb2 as pb
+from jaxserve.core.outputs import Chunk
+from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
+from jaxserve.engine_client.stream import Stream
+from jaxserve.processing import sizes
+from jaxserve.processing.generation_config import DEFAULTED
+from jaxserve.processing.memory_budget import current_account
+from jaxserve.server.grpc_api import model_files, vllm_convert
+from jaxserve.server.grpc_api.refusals import refuse_unsupported
+from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
+from jaxserve.server.metrics import Metrics
+from jaxserve.server.state import Gate
+from jaxserve.text.tokenizer import Encoding
+from jaxserve.utils import limits
+from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.files import read_json_object
+from jaxserve.utils.version import VERSION
+
+PIECE = 2**16  # bytes of the tokenizer's zip in a message
+RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
+
+
+def _lacking(name: str, feature: str) -> Any:
+    @rpc
+    async def refuse(self: object, request: pb.Unread, context: Context) -> None:
+        raise Error(f"{name} is not supported, since jaxserve has no {feature}", "UNIMPLEMENTED")
+
+    return refuse
+
+
+class VllmEngine:
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._began, self._rates = gate, time.monotonic(), _Rates(gate.metrics)
+        self._salts: dict[str, str] = {}  # by tenant. A flush changes one, which puts its cached pages out of reach
+        self._unstarted: dict[Stream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
+        self._zip, self._zipping = b"", asyncio.Lock()
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        with self._gate.visit("vllm", tenant_of(context, self._gate.keys), request.request_id) as visit:
+            length, params = visit.engine.ready.shapes.context, vllm_convert.sampling_of(request)
+            prompt, encoding = _prompt(request, params, length)
+            salt = self._salts.get(visit.tenant, "")
+            async with visit.generate([prompt], params, cache_salt=salt, encoding=encoding) as stream:
+                replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
+                chunk: Chunk | None = await self._first_chunk(stream)
+                if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
+                    size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
+                    convert = partial(replies.set_prompt_logprobs, chunk.prompt_logprobs)
+                    await self._gate.started_engine.lanes.in_thread(size, convert)
+                while chunk:
+                    message = replies.add(chunk)  # which also keeps it for the sample's last message
+                    entries = len(chunk.token_ids) + sizes.count_logprobs(chunk.logprobs)
+                    current_account().add(sizes.PROTO_LOGPROB * entries)
+                    if not request.stream:
+                        await asyncio.sleep(0)  # there is no write to let others run
+                    if request.stream and chunk.token_ids:
+                        await write(context, message)
+                    if request.stream and chunk.finish_reason:
+                        await write(context, replies.complete(chunk.index))
+                    chunk = await anext(stream, None)
+            if not request.stream:
+                for index in range(params.n or 1):
+                    await write(context, replies.complete(index))
+
+    async def _first_chunk(self, stream: Stream) -> Chunk:
+        self._unstarted[stream] = len(stream.prompts[0])
+        try:
+            return await anext(stream)
+        finally:
+            del self._unstarted[stream]
+
+    @rpc
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        engine = self._gate.started_engine
+        tenant = tenant_of(context, self._gate.keys)
+        for batch in batched(request.request_ids, 1000):
+            for request_id in batch:
+                engine.abort(tenant, request_id)
+            await asyncio.sleep(0)
+        return pb.AbortResponse()
+
+    @rpc
+    async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
+        try:
+            return pb.HealthCheckResponse(healthy=True, message=f"serving {self._gate.healthy_engine.model.name}")
+        except Error as error:
+            return pb.HealthCheckResponse(healthy=False, message=str(error))
+
+    @rpc
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        engine = self._gate.started_engine
+        model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
+        config = await asyncio.to_thread(read_json_object, model.folder / "config.json")
+        defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}
+        return pb.GetModelInfoResponse(
+            model_path=options.model,
+            tokenizer_path=options.tokenizer or options.model,
+            served_model_name=model.name,
+            is_generation=True,
+            max_context_length=length,
+            max_req_input_len=length,
+            vocab_size=model.start.vocab_size,
+            model_type=model.start.spec.family,
+            architectures=config.get("architectures"),
+            eos_token_ids=sorted(model.end_ids),
+            bos_token_id=config.get("bos_token_id"),
+            pad_token_id=config.get("pad_token_id"),
+            default_sampling_params_json=json.dumps(defaults) if defaults else "",
+        )
+
+    @rpc
+    async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
+        engine = self._gate.started_engine
+        ready, stats = engine.ready, engine.stats()
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=stats.running + stats.waiting,
+            uptime_seconds=time.monotonic() - self._began,
+            data_parallel_size=1,
+            max_num_seqs=engine.slots,
+            block_size=ready.shapes.page_size,
+            attention_backend=ready.attention,
+            kv_cache_dtype="auto",
+            model_dtype=f"torch.{ready.dtype}",
+        )
+
+    @rpc
+    async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
+        refuse_unsupported(request, {"dp_rank": vllm_convert.ONE_RANK})
+        engine = self._gate.started_engine
+        shapes, stats, (throughput, hit_rate) = engine.ready.shapes, engine.stats(), self._rates.read()
+        queued = sum(islice(reversed(self._unstarted.values()), stats.waiting))
+        load = pb.SchedulerLoad(
+            num_running_reqs=stats.running,
+            num_waiting_reqs=stats.waiting,
+            num_total_reqs=stats.running + stats.waiting,
+            max_running_requests=engine.slots,
+            num_used_tokens=stats.pages_used * shapes.page_size,
+            max_total_num_tokens=stats.pages_total * shapes.page_size,
+            token_usage=stats.pages_used / stats.pages_total,
+            utilization=stats.pages_used / stats.pages_total,
+            gen_throughput=throughput,
+            cache_hit_rate=hit_rate,
+            num_waiting_uncached_tokens=min(round(queued * (1 - hit_rate)), limits.INT32),
+        )
+        return pb.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(), version=VERSION, dp_rank_count=1, loads=[load]
+        )
+
+    @rpc
+    async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:
+        model = self._gate.started_engine.model
+        if (tokenizer := model.tokenizer) is None:
+            raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
+        async with self._zipping:
+            self._zip = self._zip or await asyncio.to_thread(
+                lambda: model_files.zip_tokenizer(tokenizer.folder, model.folder, tokenizer.changed_files())
+            )
+        digest = hashlib.sha256()
+        for start in range(0, len(self._zip), PIECE):
+            digest.update(piece := self._zip[start : start + PIECE])
+            last = start + PIECE >= len(self._zip)
+            await write(context, pb.GetTokenizerChunk(data=piece, sha256=digest.hexdigest() if last else ""))
+
+    @rpc
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
+        self._salts[tenant_of(context, self._gate.keys)] = uuid.uuid4().hex
+        return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
+
+    Embed = _lacking("Embed", "embedding models")
+    StartProfile = _lacking("StartProfile", "profiler to start")
+    StopProfile = _lacking("StopProfile", "profiler to stop")
+    SubscribeKvEvents = _lacking("SubscribeKvEvents", "KV cache events")
+
+
+def _prompt(request: pb.GenerateRequest, params: SamplingParams, context: int) -> tuple[Prompt, Encoding]:
+    given = request.sampling_params
+    truncate = given.truncate_prompt_tokens if given.HasField("truncate_prompt_tokens") else None
+    encoding = Encoding(keep=tokens_to_keep(truncate, params, context))
+    match request.WhichOneof("input"):
+        case "tokenized":  # cut, so that refusing a huge one takes no time
+            return list(request.tokenized.input_ids[-context - 1 :]), encoding
+        case "text":
+            return request.text, encoding
+    raise InvalidArgument("the request has no prompt; set one of tokenized, text")
+
+
+class _Rates:
+    """The server's tokens a second and its share of cached prompt tokens, between one reading and a later one."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self._then, self._before = metrics, time.monotonic(), [0.0, 0.0, 0.0]
+        self._throughput = self._hit_rate = 0.0
+
+    def read(self) -> tuple[float, float]:
+        if (seconds := time.monotonic() - self._then) >= RATE_SECONDS:
+            totals = self._metrics.totals("generated_tokens", "prompt_tokens", "cached_prompt_tokens")
+            generated, prompt, cached = (total - old for total, old in zip(totals, self._before, strict=True))
+            self._throughput, self._hit_rate = generated / seconds, cached / prompt if prompt else self._hit_rate
+            self._then, self._before = self._then + seconds, totals
+        return self._throughput, self._hit_rate

@@ -1,0 +1,105 @@
+"""The HTTP routes."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from ipaddress import ip_address
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from jaxserve.core.messages import Trace
+from jaxserve.server.http_api.browsers import BrowserPolicy
+from jaxserve.server.http_api.connection import Exchange, Guarded
+from jaxserve.server.http_api.openai import generate, lookups
+from jaxserve.server.state import Gate
+from jaxserve.utils.errors import Error, InvalidArgument, brief
+
+
+async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
+    engine = gate.engine
+    if not (folder := engine.model.start.options.profile_dir):
+        raise InvalidArgument("profiling is off; start the server with --profile-dir")
+    if failure := await engine.router.ask(Trace(on)):
+        raise Error(failure)
+    await exchange.reply({"tracing": on, "folder": folder})
+
+
+# These need the key.
+API: tuple[tuple[str, str, Callable[[Gate, Exchange], Awaitable[None]]], ...] = (
+    ("POST", "/v1/completions", generate.complete_text),
+    ("POST", "/v1/chat/completions", generate.complete_chat),
+    ("GET", "/v1/models", lookups.list_models),
+    ("GET", "/v1/models/{name:path}", lookups.get_model),
+    ("POST", "/tokenize", lookups.tokenize),
+    ("POST", "/detokenize", lookups.detokenize),
+    ("GET", "/tokenizer_info", lookups.tokenizer_info),
+    ("POST", "/start_profile", partial(_switch_tracing, True)),
+    ("POST", "/stop_profile", partial(_switch_tracing, False)),
+)
+PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+)
+
+
+def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
+    page = files(__package__).joinpath("status.html").read_bytes()
+
+    async def status(request: Request) -> Response:
+        return HTMLResponse(page, headers={"content-security-policy": PAGE_POLICY})
+
+    async def health(request: Request) -> Response:
+        try:
+            return JSONResponse({"status": "SERVING", "model": gate.healthy_engine.model.name})
+        except Error as error:
+            return JSONResponse({"status": "NOT_SERVING", "reason": str(error)}, 503)
+
+    async def live(request: Request) -> Response:
+        return JSONResponse({"status": "LIVE"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
+    routes += [Route(path, Guarded(gate, handler), methods=[method]) for method, path, handler in API]
+    no_route = Guarded(gate, _no_route)
+    app = Starlette(routes=[*routes, Route("/{path:path}", no_route)])
+    app.router.default = no_route  # for a path with a line break, which that pattern does not match
+    if browsers.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=browsers.origins, allow_methods=["*"], allow_headers=["*"])
+
+    async def screen(scope: Scope, receive: Receive, send: Send) -> None:
+        """Stands before every route, since the open ones tell of the server's use too."""
+        exchange = Exchange(scope, receive, send)
+        headers = exchange.request.headers
+        try:
+            if not gate.keys.find(headers.get("authorization", "")):
+                on_loopback = _is_loopback(scope["server"][0])
+                browsers.check(headers.get("host", ""), headers.get("origin"), on_loopback=on_loopback)
+        except Error as error:
+            gate.record_refusal("openai", error)
+            await exchange.fail(error)
+        else:
+            await app(scope, receive, send)
+
+    return screen
+
+
+def _is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def _no_route(gate: Gate, exchange: Exchange) -> None:
+    asked = exchange.request.scope["path"]
+    with gate.visit("openai", exchange.tenant(gate.keys), exchange.request_id):
+        for method, path, _ in API:
+            if path == asked:
+                raise Error(f"{path} takes {method}", "UNIMPLEMENTED")
+        known = ", ".join(path for _, path, _ in API if "{" not in path)
+        raise Error(f"there is no route {brief(asked, 80)}; the API has {known}", "NOT_FOUND")

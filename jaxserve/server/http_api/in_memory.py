@@ -1,0 +1,48 @@
+"""A request of the HTTP API with no socket under it, for the rows of a file and for gRPC's `Complete`."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+from starlette.types import Message, Receive, Send
+
+from jaxserve.server.http_api.connection import Exchange
+from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, complete_chat, complete_text
+from jaxserve.server.security import Keys
+from jaxserve.server.state import Gate
+from jaxserve.utils.errors import InvalidArgument, brief
+
+HANDLERS = {TEXT_URL: complete_text, CHAT_URL: complete_chat}
+
+
+class Reply(NamedTuple):
+    body: bytes
+    fingerprint: str  # of the model, once the answer was whole
+
+
+class _InMemory(Exchange):
+    """Its caller is known already, and takes only whole answers."""
+
+    def __init__(self, tenant: str, receive: Receive, send: Send) -> None:
+        super().__init__({"type": "http", "headers": []}, receive, send)
+        self._tenant = tenant
+
+    def tenant(self, keys: Keys) -> str:
+        return self._tenant
+
+    async def read(self) -> dict[str, Any]:
+        return await super().read() | {"stream": False, "stream_options": None}
+
+
+async def post(gate: Gate, tenant: str, url: str, body: bytes) -> Reply:
+    """Raises the `Error` that the route would have sent. The caller has checked any key, and opened an account."""
+    if url not in HANDLERS:
+        raise InvalidArgument(f"url must be {' or '.join(HANDLERS)}, not {brief(url, 60)!r}")
+    incoming: asyncio.Queue[Message] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    parts: list[bytes] = []
+
+    async def send(message: Message) -> None:
+        parts.append(message.get("body", b""))
+
+    await HANDLERS[url](gate, _InMemory(tenant, incoming.get, send))
+    return Reply(b"".join(parts), gate.started_engine.fingerprint)

@@ -1,0 +1,118 @@
+"""The Prometheus series. docs/monitoring.md lists them."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from jaxserve.core.messages import Report
+from jaxserve.engine_client.client import EngineClient
+
+PROTOCOLS = "grpc", "openai", "vllm", "jetstream", "handoff"
+CODES = (
+    "OK",
+    "CANCELLED",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "UNIMPLEMENTED",
+    "UNAVAILABLE",
+    "INTERNAL",
+)
+SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7)]
+SHARES = [0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99, 1]
+
+disable_created_metrics()
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.engine: EngineClient | None = None  # once one has started
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        histogram = partial(Histogram, namespace="jaxserve", registry=self.registry, buckets=SECONDS)
+        counter = partial(Counter, namespace="jaxserve", registry=self.registry)
+        self.ready = Gauge("jaxserve_ready", "1 while the server takes new requests", registry=self.registry)
+        self.held = Gauge("jaxserve_request_memory_bytes", "What calls hold in the front", registry=self.registry)
+        self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
+        self.inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
+        self.queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")
+        self.duration = histogram("request_duration_seconds", "From arrival to the last message, of calls that succeed")
+        self.requests = counter("requests", "Calls to generate or to no route, by how they ended", ["protocol", "code"])
+        self.unauthenticated = counter("unauthenticated", "Calls refused for a missing or wrong key")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have had a first token")
+        self.cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache")
+        self.restarts = counter("engine_restarts", "Engines started after the first")
+        self._generated = counter("generated_tokens", "Tokens sampled")
+        self._step_time = histogram("step_seconds", "A step's time")
+        self._fill = histogram("batch_fill_ratio", "A step's rows over the slots", buckets=SHARES)
+        self._computed = counter("computed_tokens", "Tokens that steps computed, padding included")
+        self._padding = counter("padding_tokens", "Those of them that only filled a bucket or a static batch")
+        self._drafts = counter("draft_tokens", "Drafts that steps tried")
+        self._accepted = counter("accepted_draft_tokens", "Those of them that were right")
+        for labels in product(PROTOCOLS, CODES):  # a series that starts at 1 hides that event from `rate`
+            self.requests.labels(*labels)
+
+    def observe(self, report: Report) -> None:
+        if (step := report.step) and self.engine:
+            self._generated.inc(sum(len(event.tokens) for event in report.events))
+            self._step_time.observe(step.seconds)
+            self._fill.observe(step.work.rows / self.engine.ready.shapes.slots)
+            self._computed.inc(step.work.token_bucket)
+            self._padding.inc(step.work.token_bucket - step.work.tokens + step.padding)
+            self._drafts.inc(step.work.drafts)
+            self._accepted.inc(step.accepted)
+
+    def totals(self, *counters: str) -> list[float]:
+        samples = {sample.name: sample.value for family in self.registry.collect() for sample in family.samples}
+        return [samples.get(f"jaxserve_{name}_total", 0) for name in counters]
+
+    def collect(self) -> Iterator[Metric]:
+        """The series that are read from the engine's last report."""
+        if (engine := self.engine) is None:
+            return
+        stats, shapes = engine.stats(), engine.ready.shapes
+        for name, help, count in (
+            ("preemptions", "Samples sent back to the queue", stats.preemptions),
+            ("pages_swapped_in", "Pages copied back from the swap space", stats.pages_swapped_in),
+            ("compilations_after_warmup", "Always 0 on a sound server", stats.compilations_after_warmup),
+        ):
+            yield CounterMetricFamily(f"jaxserve_{name}", help, count)
+        for name, help, count in (
+            ("requests_running", "Samples that have a slot", stats.running),
+            ("requests_waiting", "Samples that wait for one", stats.waiting),
+            ("max_waiting", "--max-waiting", engine.model.start.options.max_waiting),
+            ("slots", "--max-num-seqs, over all replicas", engine.slots),
+            ("replicas_up", "Engines that are running", sum(replica.up for replica in engine.router.replicas)),
+            ("pool_pages", "Pages in the KV pool", stats.pages_total),
+        ):
+            yield GaugeMetricFamily(f"jaxserve_{name}", help, count)
+        pages = GaugeMetricFamily("jaxserve_pages", "Held by requests, cached, or in the swap space", labels=["state"])
+        for state, count in ("used", stats.pages_used), ("cached", stats.pages_cached), ("host", stats.pages_on_host):
+            pages.add_metric([state], count)
+        yield pages
+        handoffs = CounterMetricFamily("jaxserve_handoffs", "A decode server's prompts", labels=["outcome"])
+        for outcome, count in engine.handoffs.outcomes.items():
+            handoffs.add_metric([outcome], count)
+        yield handoffs
+        kernels = GaugeMetricFamily("jaxserve_kernel_info", "1 for what runs each op", labels=["op", "backend"])
+        for op, backend in engine.ready.kernels.items():
+            kernels.add_metric([op, backend], 1)
+        yield kernels
+
+        model = {"model_name": engine.model.name}
+        pool = {"block_size": str(shapes.page_size), "num_gpu_blocks": str(stats.pages_total)}
+        for name, labels, value in (
+            ("num_requests_running", model, stats.running),
+            ("num_requests_waiting", model, stats.waiting),
+            ("kv_cache_usage_perc", model, stats.pages_used / stats.pages_total),
+            ("cache_config_info", pool, 1),
+        ):
+            family = GaugeMetricFamily(f"vllm:{name}", "For routers that read vLLM's series", labels=list(labels))
+            family.add_metric(list(labels.values()), value)
+            yield family

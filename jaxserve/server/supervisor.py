@@ -1,0 +1,167 @@
+"""Keeps the engines running: starts them, notices the loss of one, and starts another."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import NoReturn
+
+import msgspec
+
+from jaxserve.config.options import Options
+from jaxserve.core.messages import Ready, Start
+from jaxserve.engine_client.client import EngineClient
+from jaxserve.engine_client.connection import EngineProcess, spawn_engine
+from jaxserve.engine_client.prefill_servers import PrefillServers
+from jaxserve.engine_client.router import Replica
+from jaxserve.processing.served_model import open_model
+from jaxserve.server.state import Gate
+from jaxserve.utils.errors import Error
+from jaxserve.utils.tasks import every, first
+
+logger = logging.getLogger(__name__)
+
+ENGINE = "-m", "jaxserve.launch"
+GROUP_LOST = "the server has lost one of its hosts, and is stopping so that all can start again"
+STEADY_SECONDS = 60  # an engine that served for this long was not part of a loop
+SLOWER_START = 5  # a restart counts as hung after this many times the first start, plus --watchdog-seconds
+
+
+async def supervise(options: Options, gate: Gate, addresses: str) -> None:
+    """Raises if an engine cannot start, or if too many in a row are lost."""
+    began, servers = time.monotonic(), PrefillServers(options)
+    async with AsyncExitStack() as stack:
+        processes = [await stack.enter_async_context(spawn_engine(ENGINE)) for _ in range(options.data_parallel_size)]
+        model = await _in_daemon_thread(lambda: open_model(replace(options, api_key=(), handoff_key=())))
+        # The first engine settles the shapes, and fills the compile cache for the others.
+        if (ready := await processes[0].start(model.start)).follows:
+            logger.info("FOLLOWING host 0 after %.0f s, with probes only: %s", time.monotonic() - began, addresses)
+            await _follow(processes[0], gate)
+            return
+        engine = EngineClient(model, ready, gate.metrics.observe, servers)
+        patience = options.watchdog_seconds + SLOWER_START * (time.monotonic() - began)
+        keepers = [Supervisor(engine, replica, gate, addresses, patience) for replica in engine.router.replicas]
+        await every(*map(Supervisor.start, keepers[1:], processes[1:]))
+        await first(*(keeper.run(process, began) for keeper, process in zip(keepers, processes, strict=True)))
+
+
+async def _follow(process: EngineProcess, gate: Gate) -> None:
+    """A follower's engine says nothing more until it ends. The leader's drain needs it, so its own waits for that."""
+    await gate.refuse("this host follows another; send requests to host 0")
+    try:
+        with gate.hold():
+            await process.report()
+    except Error as error:
+        if not gate.stopping:
+            raise Error(f"{GROUP_LOST}: {error}") from None
+
+
+class Supervisor:
+    """Of one replica."""
+
+    def __init__(self, engine: EngineClient, replica: Replica, gate: Gate, addresses: str, patience: float) -> None:
+        self._engine, self._replica, self._gate = engine, replica, gate
+        self._options, self._addresses, self._patience = engine.model.start.options, addresses, patience
+        self._name = f"replica {replica.index}" if len(engine.router.replicas) > 1 else "the engine"
+        self._losses = 0  # in a row
+        self._finished_at_last_verdict = -1
+
+    async def start(self, process: EngineProcess) -> None:
+        """The pool and the slots keep their sizes, so that every open request still fits and the compile cache hits."""
+        engine, index = self._engine, self._replica.index
+        options = replace(self._options, num_pages=engine.ready.shapes.pages, max_num_seqs=engine.ready.shapes.slots)
+        weights = await engine.updates.settled_weights()
+        first_start = engine.model.start
+        spec = engine.ready.spec or first_start.spec
+        start = msgspec.structs.replace(
+            first_start, options=options, spec=spec, weights=weights, replica=index, again=True
+        )
+        await _start_alike(process, start, engine.ready, self._patience)
+
+    async def run(self, process: EngineProcess, began: float) -> NoReturn:
+        cause = await self._serve(process, began)
+        if self._engine.ready.hosts > 1:
+            raise Error(f"{GROUP_LOST}: {cause}")
+        await process.stop()
+        while True:
+            self._losses += 1
+            if self._losses > (most := self._options.max_restarts):
+                if self._gate.serving:  # other replicas have its streams
+                    logger.error("Giving up on %s, and draining: %s", self._name, cause)
+                    await first(self._gate.drain(), asyncio.sleep(self._options.drain_seconds))
+                times = f"{self._losses} times in a row" if most else "once"
+                raise Error(f"the server lost its engine {times} and is stopping (--max-restarts {most}): {cause}")
+            logger.error("Lost %s, and starting another (%d of %d): %s", self._name, self._losses, most, cause)
+            self._gate.metrics.restarts.inc()
+            began = time.monotonic()
+            async with spawn_engine(ENGINE) as process:
+                try:
+                    await self.start(process)
+                except Error as error:
+                    cause = str(error)
+                else:
+                    cause = await self._serve(process, began)
+
+    async def _serve(self, process: EngineProcess, began: float) -> str:
+        """Serve until the engine is lost, and return the cause."""
+        engine, replica, gate, serving_from = self._engine, self._replica, self._gate, time.monotonic()
+        engine.router.attach(replica, process)
+        if gate.serving and self._losses:
+            logger.info("Replica %d is back after %.0f s", replica.index, serving_from - began)
+        elif not gate.serving:
+            await gate.open(engine)
+            if gate.serving:
+                facts = engine.model.name, serving_from - began, engine.ready.attention, self._addresses
+                logger.info("SERVING %s after %.0f s, with %s attention: %s", *facts)
+        try:
+            await first(
+                self._listen(process), process.watch(self._options.watchdog_seconds, lambda: replica.owes_a_report)
+            )
+        except Error as error:
+            cause = str(error)
+        if time.monotonic() - process.silent_seconds - serving_from >= STEADY_SECONDS:
+            self._losses = 0
+        # A culprit explains the losses so far, unless the engine has been dying of everything since the last one.
+        if engine.detach(replica) and replica.replay.finished > self._finished_at_last_verdict:
+            self._losses, self._finished_at_last_verdict = 0, replica.replay.finished
+        if not any(one.up for one in engine.router.replicas):
+            await gate.refuse("the server lost its engine and is starting another")
+        return cause
+
+    async def _listen(self, process: EngineProcess) -> NoReturn:
+        while True:
+            self._engine.deliver(self._replica, await process.report())
+            await asyncio.sleep(0)  # a report that is already here is read without letting others run
+
+
+async def _start_alike(process: EngineProcess, start: Start, before: Ready, patience: float) -> None:
+    try:
+        ready = await asyncio.wait_for(process.start(start), patience)
+    except TimeoutError:
+        raise Error(f"the engine did not start in {patience:.0f} s") from None
+    if any(ready.identity.get(part) != before.identity.get(part) for part in ("weights", "draft model")):
+        raise Error("the model's files have changed, so a new engine would finish the open streams with other weights")
+    if ready != before:  # JAX falls back to the CPU when an accelerator has gone
+        now, then = (f"{one.devices} x {one.platform}" for one in (ready, before))
+        if now == then and ready.kernels != before.kernels:
+            now, then = (f"the kernels {one.kernels}" for one in (ready, before))
+        raise Error(f"the new engine, on {now}, differs from the first, on {then}")
+
+
+async def _in_daemon_thread[T](function: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, this does not make Ctrl-C wait for a download to end."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,239 @@
+"""Fits a conversation in OpenAI's form to a chat template, so that all of its text reaches the prompt.
+
+Each step takes linear time, and changes only what the template would refuse, leave out or misread.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import takewhile, zip_longest
+
+from jaxserve.core.chat import Chat
+from jaxserve.text.template_restrictions import EFFORTS, Entry, Restrictions
+from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, Dialect
+from jaxserve.utils import limits
+from jaxserve.utils.checks import read_object
+from jaxserve.utils.errors import InvalidArgument, brief
+
+RESULT_TAGS = "<tool_response>", "</tool_response>"
+
+
+def for_template(
+    chat: Chat, dialect: Dialect, restrictions: Restrictions, continued: bool
+) -> tuple[list[Entry], list[Entry] | None]:
+    """Returns the template's `messages` and `tools`. If `continued`, the model will go on with the last message."""
+    for index, message in enumerate(chat.messages):
+        if restrictions.roles and message["role"] not in restrictions.roles:
+            role = brief(message["role"], 40)
+            raise InvalidArgument(f"messages[{index}] has the role {role!r}, which the model's chat template lacks")
+    functions = [_function(tool["function"], restrictions) for tool in chat.tools]
+    messages = _results_in_order([_message(dict(message), dialect) for message in chat.messages])
+    if restrictions.no_calls:
+        messages = _calls_as_text(messages, dialect.calls)
+    elif dialect.calls.one_a_turn:
+        messages = _call_by_call(messages)
+    if restrictions.no_tools and functions:
+        messages, functions = _introduced(messages, functions, dialect.calls), []
+    messages = _fit_turns(messages, restrictions)
+    for index, message in enumerate(messages):
+        if restrictions.repeats_tools:
+            message["index"] = index  # so that no two are equal
+        if not (continued and index == len(messages) - 1):
+            _guard_content(message, dialect, restrictions)
+    return messages, [{"type": "function", "function": function} for function in functions] or None
+
+
+def template_variables(chat: Chat, restrictions: Restrictions) -> Entry:
+    """A `reasoning_effort` that the template refuses becomes the nearest that it takes, or the higher of two."""
+    variables = dict(chat.chat_template_kwargs)
+    asked = variables.get("reasoning_effort")
+    thinking = [effort for effort in reversed(restrictions.efforts) if effort != "none"]
+    if asked in EFFORTS and asked not in restrictions.efforts and thinking:
+        variables["reasoning_effort"] = min(thinking, key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(asked)))
+    return variables
+
+
+def _function(function: Entry, restrictions: Restrictions) -> Entry:
+    shown = {key: value for key, value in function.items() if key != "strict"}
+    if restrictions.whole_tools:
+        shown.setdefault("description", "")
+        shown["parameters"] = {"type": "object", "properties": {}} | shown.get("parameters", {})
+    return shown
+
+
+def _message(message: Entry, dialect: Dialect) -> Entry:
+    def spelt(id: str) -> str:
+        length = dialect.calls.id_length
+        return sha256(id.encode()).hexdigest()[:length] if length and len(id) != length else id
+
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [
+            call | {"id": spelt(call["id"]), "function": _parsed(call["function"])} for call in calls
+        ]
+    if message["role"] == "tool":
+        message["tool_call_id"] = spelt(message.get("tool_call_id", ""))
+    if dialect.think == BRACKETED_THOUGHT and (thought := message.pop("reasoning_content", None)):
+        message["content"] = thought.join(BRACKETED_THOUGHT) + message["content"]
+    return message
+
+
+def _parsed(function: Entry) -> Entry:
+    """A model may write broken arguments, and a client then sends them back with an error for it to see."""
+    try:
+        return function | {"arguments": read_object("arguments", function["arguments"], limits.MESSAGE_BYTES)}
+    except InvalidArgument:
+        return function | {"arguments": {"invalid_json": function["arguments"]}}
+
+
+def _guard_content(message: Entry, dialect: Dialect, restrictions: Restrictions) -> None:
+    content = message["content"]
+    if restrictions.no_empty_turn and not content and message["role"] != "tool" and "tool_calls" not in message:
+        message["content"] = " "
+    if message["role"] == "assistant" and dialect.think:
+        opener, closer = dialect.think
+        if closer in content and not content.lstrip().startswith(opener):
+            message.setdefault("reasoning_content", "")  # or Qwen's templates drop the text before it, as a thought
+            if restrictions.cuts_at_thought_end:
+                message["content"] = content.replace(closer, f"{closer[:-1]} {closer[-1]}")
+
+
+def _with_results(messages: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
+    """Yields each message with the tools' results that follow it."""
+    head, results = messages[0], list[Entry]()
+    for message in messages[1:]:
+        if message["role"] == "tool":
+            results.append(message)
+        else:
+            yield head, results
+            head, results = message, []
+    yield head, results
+
+
+def _results_in_order(messages: list[Entry]) -> list[Entry]:
+    """Most templates show no ids, so a result's place is all that tells the model which call it answers."""
+    turns: list[Entry] = []
+    for message, results in _with_results(messages):
+        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
+        turns += [message, *sorted(results, key=lambda result: places.get(result["tool_call_id"], limits.TOOLS))]
+    return turns
+
+
+def _call_by_call(messages: list[Entry]) -> list[Entry]:
+    """A turn of several calls becomes a turn for each, just before its result."""
+    turns: list[Entry] = []
+    for message, results in _with_results(messages):
+        answered = {result["tool_call_id"] for result in results}
+        calls = sorted(message.get("tool_calls", ()), key=lambda call: call["id"] not in answered)
+        first = message | {"tool_calls": calls[:1]} if calls else message
+        others = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
+        turns += [turn for pair in zip_longest([first, *others], results) for turn in pair if turn]
+    return turns
+
+
+def _calls_as_text(messages: list[Entry], format: CallFormat) -> list[Entry]:
+    """Calls are written out, and results join the user's turn."""
+    runs: list[list[Entry]] = []
+    for before, message in zip([{}, *messages], messages, strict=False):
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
+        text = _join([message["content"], format.write(calls)], "\n")
+        turn = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+        if message["role"] == "tool":
+            turn = {"role": "user", "content": f"\n{text}\n".join(RESULT_TAGS)}
+        if runs and runs[-1][0]["role"] == turn["role"] == "user" and "tool" in (before["role"], message["role"]):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [_merged(run, "\n") for run in runs]
+
+
+def _introduced(messages: list[Entry], functions: list[Entry], format: CallFormat) -> list[Entry]:
+    """Tells the model of the tools in the system prompt."""
+    listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+    example = format.write([("NAME", "{...}")])
+    text = f"You have these tools:\n{listed}\n\nTo call one, write:\n{example}"
+    opening = messages[:1] if messages[0]["role"] == "system" else []
+    return [_merged([*opening, {"role": "system", "content": text}]), *messages[len(opening) :]]
+
+
+def _fit_turns(messages: list[Entry], restrictions: Restrictions) -> list[Entry]:
+    """Gives the roles an order that the template takes."""
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    turns = messages[len(system) :]
+    if system and (restrictions.one_system or restrictions.user_first):
+        system = [_merged(system)]
+    if restrictions.one_system:  # a later one stays in its place, and so keeps the cached prefix before it
+        turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
+    if not turns:
+        if not restrictions.needs_user:
+            return system
+        system, turns = [], [_merged(system) | {"role": "user"}]
+    opens_wrongly = restrictions.user_first and turns[0]["role"] != "user"
+    if opens_wrongly or (restrictions.needs_user and not any(map(_is_question, turns))):
+        turns = [_empty("user"), *turns]
+    if restrictions.alternates:
+        turns = _merge_repeats(turns)
+    if restrictions.no_text_with_calls:
+        turns = [part for turn in turns for part in _text_apart(turn)]
+    if restrictions.calls_are_no_turn:
+        turns = _fill_missing_turns(turns)
+    users = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
+    loses_system = restrictions.no_system or (restrictions.system_if_user_last and turns[-1]["role"] != "user")
+    if system and users and loses_system:
+        place = users[0 if restrictions.no_system else -1]
+        turns[place] = turns[place] | {"content": _merged([*system, turns[place]])["content"]}
+        return turns
+    return system + turns
+
+
+def _is_question(turn: Entry) -> bool:
+    """Qwen's templates take a user's turn that is all in these tags for a tool's result."""
+    if turn["role"] != "user":
+        return False
+    text = turn["content"].strip()
+    return not (text.startswith(RESULT_TAGS[0]) and text.endswith(RESULT_TAGS[1]))
+
+
+def _merge_repeats(turns: list[Entry]) -> list[Entry]:
+    runs: list[list[Entry]] = []
+    for turn in turns:
+        if runs and turn["role"] == runs[-1][-1]["role"] != "tool" and "tool_calls" not in runs[-1][-1]:
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return list(map(_merged, runs))
+
+
+def _text_apart(turn: Entry) -> list[Entry]:
+    if "tool_calls" not in turn or not turn["content"].strip():
+        return [turn]
+    return [{"role": turn["role"], "content": turn["content"]}, turn | {"content": ""}]
+
+
+def _fill_missing_turns(turns: list[Entry]) -> list[Entry]:
+    """Puts an empty turn between two of one role that have only calls and results between them."""
+    filled: list[Entry] = []
+    last_role = None
+    for turn in turns:
+        if turn["role"] != "tool" and "tool_calls" not in turn:
+            if turn["role"] == last_role:
+                filled.append(_empty("assistant" if last_role == "user" else "user"))
+            last_role = turn["role"]
+        filled.append(turn)
+    return filled
+
+
+def _merged(run: list[Entry], separator: str = "\n\n") -> Entry:
+    """Returns one turn with the texts of all. Only the last may have calls."""
+    merged = run[0] | run[-1] | {"content": _join((turn["content"] for turn in run), separator)}
+    if thought := _join((turn.get("reasoning_content", "") for turn in run), separator):
+        merged["reasoning_content"] = thought
+    return merged
+
+
+def _join(texts: Iterable[str], separator: str) -> str:
+    return separator.join(filter(None, texts))
+
+
+def _empty(role: str) -> Entry:
+    return {"role": role, "content": ""}

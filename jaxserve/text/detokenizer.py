@@ -1,0 +1,43 @@
+"""Turns a stream of tokens into a stream of whole characters."""
+
+from jaxserve.text.tokenizer import Tokenizer
+
+REPLACEMENT = "\ufffd"
+MOST_PENDING = 16  # tokens; a longer run that has not settled is invalid bytes
+PARTIAL_BYTES = 3  # the most that an unfinished character has
+
+
+class Detokenizer:
+    """Decodes only the tokens that are not yet settled, so a token costs the same however long the output is.
+
+    Decoders drop the first token's leading space, so the tokenizer's anchor goes first and is cut off again.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._anchor = [] if tokenizer.anchor is None else [tokenizer.anchor]
+        self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens))
+        self._pending: list[int] = []
+        self._sent = 0  # characters of the pending tokens' text
+
+    def push(self, token: int) -> str:
+        """The new text. Trailing U+FFFD is held back, since later bytes may turn it into a character."""
+        self._pending.append(token)
+        text = self._decode()
+        held = len(text) - max(len(text.rstrip(REPLACEMENT)), self._sent)
+        overlong = len(self._pending) > MOST_PENDING
+        if overlong:
+            held = min(held, PARTIAL_BYTES)
+        new, self._sent = text[self._sent : len(text) - held], len(text) - held
+        if held <= 0:
+            self._pending, self._sent = [], 0
+        elif overlong:
+            del self._pending[: MOST_PENDING // 2]
+            self._sent = max(len(self._decode()) - held, 0)
+        return new
+
+    def flush(self) -> str:
+        return self._decode()[self._sent :]
+
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._anchor + self._pending, self._skip)[self._anchor_length :]

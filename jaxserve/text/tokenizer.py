@@ -1,0 +1,220 @@
+"""Text and chats to token ids, and back."""
+
+import inspect
+import re
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxserve.core.chat import Chat
+from jaxserve.text.chat_template import for_template, template_variables
+from jaxserve.text.template_restrictions import Restrictions, find_restrictions
+from jaxserve.text.tool_formats import find_dialect
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import read_json_object
+
+PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
+
+
+class Encoding(NamedTuple):
+    """How a prompt becomes tokens."""
+
+    add_special_tokens: bool | None = None  # by default for a text, and not for a chat, whose template writes them
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    keep: int | None = None  # tokens, from the prompt's end unless `keep_start`
+    room: int = 0  # tokens that are sure to be allowed, if that is more than the context
+    keep_start: bool = False
+
+    def kept(self, size: int) -> slice:
+        """Returns the part of a text, or of its tokens, that truncating it to this size leaves."""
+        return slice(size) if self.keep_start else slice(-size, None)
+
+
+USUAL = Encoding()
+
+
+class Piece(NamedTuple):
+    """One token, as it reads after another."""
+
+    text: str
+    data: bytes  # which may be a part of a character
+    special: bool
+
+
+class Tokenizer:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self, folder: Path, chat_template: str | None, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
+    ) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        self.folder = folder
+        try:
+            self._templates = _load(folder)
+            self._backend = self._templates.backend_tokenizer
+        except Exception as error:
+            raise InvalidArgument(f"cannot load the tokenizer in {folder}: {brief(error)}") from None
+        # Some tokenizer.json files were saved with these on.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        vocabulary = self._backend.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.longest_token: int = max(map(len, vocabulary))  # in characters
+        self.end_id: int | None = self._templates.eos_token_id
+        # The first plain token, which stands before tokens that are decoded so that they keep their leading space.
+        self.anchor = next((id for id in range(self.vocab_size) if self.decode([id], True).strip().isalpha()), None)
+        self.piece = cache(self._piece)
+        self._restrictions = cache(self._find_restrictions)
+        # `apply_chat_template` would take these for its own arguments, one of which is a template to run.
+        self._reserved = {*inspect.signature(self._templates.apply_chat_template).parameters, "messages"}
+        self._stored_template = self._templates.chat_template
+        if chat_template:
+            self._templates.chat_template = chat_template
+            try:
+                self._templates.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+            except TemplateSyntaxError as error:
+                raise InvalidArgument(f"--chat-template, line {error.lineno}: {brief(error.message)}") from None
+            except Exception:  # it parses; whether it takes a given conversation is that request's affair
+                pass
+        elif not self._templates.chat_template:
+            self._templates.chat_template = _processor_template(folder)
+        template = str(self._templates.chat_template or "")
+        self.dialect = find_dialect(template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser)
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def differs_from(self, other: "Tokenizer") -> int | None:
+        """The first id that both have, and spell differently."""
+        ids = list(range(min(self.vocab_size, other.vocab_size)))
+        return next(
+            (id for id, (a, b) in enumerate(zip(self.names(ids), other.names(ids), strict=True)) if a != b), None
+        )
+
+    def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
+        """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
+        text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
+        # Such a tokenizer's config asks that a control token which a message spells out stays text.
+        sanitizes = isinstance(prompt, Chat) and getattr(self._templates, "sanitize_control_tokens", False)
+        if encoding.keep and not sanitizes:
+            text = self._truncated(text, min(encoding.keep, most), encoding)
+        elif len(text) > PIECE:
+            counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
+            if any(total > most for total in accumulate(counts)):
+                return None
+        asked = encoding.add_special_tokens
+        if sanitizes and isinstance(prompt, Chat):
+            start = self._ids("", add_start=bool(asked))
+            return [*start, *self._render(prompt, encoding, tokenize=True)]
+        return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
+
+    def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
+        """Returns enough of the text for so many tokens, and for the cut to be far from them."""
+        size = PIECE
+        while size < len(text) and len(self._ids(text[encoding.kept(size)], False)) < tokens + 256:
+            size *= 2
+        return text[encoding.kept(size)]
+
+    def _ids(self, text: str, add_start: bool) -> list[int]:
+        # Unlike `encode`, the batch form lets other threads run.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_start)[0].ids)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens))
+
+    def names(self, ids: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._backend.id_to_token(id) or "" for id in ids]
+
+    def save(self, folder: Path) -> None:
+        """With the chat template in use. Several named ones stay in the config, and so need no subfolder."""
+        self._templates.save_pretrained(folder, save_jinja_files=not isinstance(self._templates.chat_template, dict))
+
+    def changed_files(self) -> dict[str, str]:
+        """Returns the files that another program needs, in place of the folder's, to make the same tokens."""
+        files = {"tokenizer.json": self.as_json()} if _is_mended(self._backend) else {}
+        if self._templates.chat_template != self._stored_template:
+            files["chat_template.jinja"] = self._templates.chat_template
+        return files
+
+    def describe(self) -> dict[str, Any]:
+        special = {name: getattr(self._templates, name) for name in ("bos_token", "eos_token", "pad_token")}
+        facts = {"tokenizer_class": type(self._templates).__name__, "vocab_size": self.vocab_size}
+        return facts | special | {"chat_template": self._templates.chat_template}
+
+    def _piece(self, id: int) -> Piece:
+        anchor = [] if self.anchor is None else [self.anchor]
+        start = len(self.decode(anchor, False))
+        text = self.decode([*anchor, id], False)[start:]
+        data = _bytes_of(*self.names([id])) if "\ufffd" in text else text.encode()
+        return Piece(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
+
+    def _render(self, chat: Chat, encoding: Encoding, tokenize: bool = False) -> Any:
+        """Returns the text, or with `tokenize` the ids."""
+        if reserved := self._reserved.intersection(chat.chat_template_kwargs):
+            raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
+        if not self._templates.chat_template:
+            raise InvalidArgument(
+                "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
+            )
+        restrictions = self._restrictions(bool(chat.tools))
+        messages, tools = for_template(chat, self.dialect, restrictions, encoding.continue_final_message)
+        try:
+            return self._templates.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=encoding.add_generation_prompt,
+                continue_final_message=encoding.continue_final_message,
+                tokenize=tokenize,
+                return_dict=False,
+                **template_variables(chat, restrictions),
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = brief(error)
+            if any(len(text := brief(entry["content"], 20)[:20]) > 3 and text in reason for entry in chat.messages):
+                reason = "its message quotes the conversation, and is withheld"
+            raise InvalidArgument(f"the model's chat template refused the chat: {reason}") from None
+
+    def _find_restrictions(self, with_tools: bool) -> Restrictions:
+        def render(messages: Any, tools: Any, variables: dict[str, Any]) -> str:
+            apply = self._templates.apply_chat_template
+            return str(apply(messages, tools, add_generation_prompt=True, tokenize=False, **variables))
+
+        return find_restrictions(render, str(self._templates.chat_template), self.dialect.knows_tools, with_tools)
+
+
+def _load(folder: Path) -> Any:
+    """Some of Mistral's tokenizers were published with another model's regex, which transformers mends if asked."""
+    from transformers import AutoTokenizer
+
+    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
+    if _is_mended(loaded.backend_tokenizer) and loaded.backend_tokenizer.token_to_id("Ġ") is None:
+        # transformers goes by the model's type and the vocabulary's size, and would break a SentencePiece vocabulary.
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=False)
+    return loaded
+
+
+def _is_mended(backend: Any) -> bool:
+    return bool(getattr(backend, "fix_mistral_regex", False))
+
+
+def _processor_template(folder: Path) -> str | None:
+    """A model that also takes images may have its template only in this file, which transformers' tokenizers skip."""
+    if not (path := folder / "chat_template.json").exists():
+        return None
+    if not isinstance(template := read_json_object(path).get("chat_template"), str):
+        raise InvalidArgument(f"{path} has no chat_template; mend it, or use --chat-template")
+    return template
+
+
+def _bytes_of(name: str) -> bytes:
+    """A vocabulary spells a lone byte as <0xE2>, or spells every byte with one character."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if re.fullmatch("<0x[0-9A-F]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    values = {character: byte for byte, character in bytes_to_unicode().items()}
+    return bytes(map(values.__getitem__, name)) if set(name) <= values.keys() else name.encode()

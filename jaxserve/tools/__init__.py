@@ -1,0 +1,1 @@
+"""The commands that do not serve: `bench`, `simulate`, `plan`, `convert` and files of requests."""

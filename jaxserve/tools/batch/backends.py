@@ -1,0 +1,53 @@
+"""Who answers the rows: a running server, or the same front in this process with no ports."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from jaxserve.client import AsyncClient
+from jaxserve.config.options import Options
+from jaxserve.server.http_api.in_memory import Reply, post
+from jaxserve.server.state import Gate
+from jaxserve.server.supervisor import supervise
+from jaxserve.utils.tasks import first
+
+POLL_SECONDS = 0.02
+
+
+class Backend(NamedTuple):
+    post: Callable[[str, bytes], Awaitable[Reply]]  # takes a route and a body
+    fingerprint: str  # of the model
+    slots: int
+
+
+type Work = Callable[[Backend], Awaitable[None]]
+
+
+async def on_server(address: str, connection: dict[str, Any], work: Work) -> None:
+    async with AsyncClient(address, **connection) as client:
+
+        async def complete(url: str, body: bytes) -> Reply:
+            response = await client.complete(url, body)
+            return Reply(response.body, response.fingerprint)
+
+        info = await client.info()
+        await work(Backend(complete, info.fingerprint, int(info.options["max_num_seqs"])))
+
+
+async def in_process(options: Options, work: Work) -> None:
+    """As in a server, the engine has a process of its own, and one that is lost is started again."""
+    options = replace(options, api_key=(), log_requests="off")
+    gate = Gate(options)
+
+    async def complete(url: str, body: bytes) -> Reply:
+        async with gate.budget.account():
+            return await post(gate, tenant="", url=url, body=body)
+
+    async def when_ready() -> None:
+        while not gate.serving:
+            await asyncio.sleep(POLL_SECONDS)
+        engine = gate.started_engine
+        await work(Backend(complete, engine.fingerprint, engine.slots))
+
+    await first(supervise(options, gate, "no ports are open"), when_ready())

@@ -1,0 +1,147 @@
+"""Reads requests from ShareGPT JSON, JSON Lines or a CSV trace."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxserve.core.params import Prompt, check_prompt
+from jaxserve.tools.bench.timestamps import read_timestamp
+from jaxserve.tools.records import Records, located, readers
+from jaxserve.utils import limits
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import open_lines, parse_number, plain_name, user_path
+
+logger = logging.getLogger(__name__)
+
+MOST_NAMED = 20  # unknown keys
+# Each meaning of a key or column, with the names that it goes by in lower case and without underscores.
+_NAMES = {
+    "prompt": ["prompt", "messages", "tokens"],
+    "conversations": ["conversations"],
+    "input_len": [
+        *("inputlen", "inputlength", "inputtokens", "promptlen", "prompttokens"),
+        *("contexttokens", "requesttokens"),  # Azure's and BurstGPT's
+    ],
+    "output_len": [
+        *("outputlen", "outputlength", "outputtokens", "maxtokens", "maxcompletiontokens", "completiontokens"),
+        *("generatedtokens", "responsetokens"),
+    ],
+    "timestamp": ["timestamp", "arrivaltime"],
+    "priority": ["priority"],
+}
+_MEANING = {name: meaning for meaning, names in _NAMES.items() for name in names}
+
+
+class Line(NamedTuple):
+    """A request as a file has it. A length of 0 means that it has nothing to send."""
+
+    prompt: int | Prompt  # a length, or the thing itself
+    answer: int | str | None = None  # likewise, if the file says
+    time: float | None = None  # in seconds
+    priority: int = 0
+
+
+def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[Line]:
+    """Lines are checked as they are taken, so that the start of a large file is quick to use."""
+    missing = "no row has a column named ContextTokens, Request tokens, input_len or prompt; add a header"
+    by_ending = readers(lambda cell: _meaning(cell) in ("prompt", "input_len"), missing) | {".json": _json_array}
+    if (reader := by_ending.get(Path(name).suffix.lower())) is None:
+        raise InvalidArgument(f"--dataset {name} must end in .json, .jsonl or .csv")
+    with suppress(OSError):  # which reading it reports
+        if user_path(name).stat().st_size > limits.DATASET_BYTES:
+            raise InvalidArgument(f"{name} is larger than {limits.DATASET_BYTES >> 30} GiB; use a part of it")
+    ignored = {"id"}
+    are_dates: set[bool | None] = set()  # None stands for a request with no timestamp
+    with open_lines(name) as lines, located(name):
+        for number, pairs in reader(lines):
+            if unknown := [key for key, _ in pairs if key not in ignored and not _meaning(key)]:
+                if len(ignored) < MOST_NAMED:
+                    logger.warning("%s: ignoring %s; known are %s", name, brief(unknown, 80), ", ".join(_NAMES))
+                ignored.update(unknown)
+            with located(f"{'entry' if reader is _json_array else 'line'} {number}"):
+                values = _values(pairs, timestamp_unit)
+                seconds, is_date = values.get("timestamp", (None, None))
+                are_dates.add(is_date)
+                if len(are_dates) > 1 and None in are_dates:
+                    raise InvalidArgument("either every request has a timestamp or none has")
+                if len(are_dates) > 1:
+                    raise InvalidArgument("some timestamps are dates and others numbers; write them all one way")
+                line = _line(values, seconds)
+            yield line
+
+
+def _meaning(key: object) -> str | None:
+    return _MEANING.get(plain_name(key).replace("_", ""))
+
+
+def _json_array(lines: Iterable[str]) -> Records:
+    text = "".join(lines)
+    try:
+        entries = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"it is not one JSON value ({brief(error)}); JSON Lines must end in .jsonl") from None
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+        yield number, list(entry.items()) if isinstance(entry, dict) else [("prompt", entry)]
+
+
+def _values(pairs: list[tuple[str, Any]], timestamp_unit: str | None) -> dict[str, Any]:
+    """Returns the known values of a row, by their meanings."""
+    if any(key == "hash_ids" for key, _ in pairs):  # the mark of Mooncake's traces, which count milliseconds
+        timestamp_unit = timestamp_unit or "ms"
+    converters = _CONVERT | {"timestamp": partial(read_timestamp, unit=timestamp_unit)}
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if (meaning := _meaning(key)) is None:
+            continue
+        if value in (None, ""):
+            if meaning in ("input_len", "output_len"):
+                raise InvalidArgument(f"{key} is empty")
+            continue
+        try:
+            value = converters.get(meaning, lambda same: same)(value)
+        except ValueError as error:
+            raise InvalidArgument(f"{key} cannot be {brief(value, 40)!r}: {error}") from None
+        if values.setdefault(meaning, value) != value:
+            raise InvalidArgument(f"{key} contradicts another value with the same meaning; keep one")
+    return values
+
+
+def _line(values: dict[str, Any], seconds: float | None) -> Line:
+    answer = None
+    if "conversations" in values:
+        prompt, answer = values["conversations"]
+    elif "prompt" in values:
+        check_prompt(prompt := values["prompt"])
+    elif (prompt := values.get("input_len")) is None:
+        raise InvalidArgument("expected one of conversations, prompt, messages, tokens, input_len or ContextTokens")
+    return Line(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
+
+
+def _whole(value: Any, low: int, high: int) -> int:
+    if not low <= (number := int(parse_number(str(value), int))) <= high:
+        raise ValueError(f"it must be from {low} to {high}")
+    return number
+
+
+def _first_exchange(turns: Any) -> tuple[str | int, str | int]:
+    """A conversation's first question, and its answer."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise ValueError('expected a list of {"from", "value"}')
+    texts = [turn.get("value", turn.get("content")) for turn in turns]
+    for index, turn in enumerate(turns[:-1]):
+        asked = plain_name(turn.get("from", turn.get("role"))) in ("human", "user")
+        if asked and isinstance(question := texts[index], str) and isinstance(answer := texts[index + 1], str):
+            return question, answer
+    return 0, 0
+
+
+_CONVERT: dict[str, Callable[[Any], Any]] = {
+    "conversations": _first_exchange,
+    "input_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
+    "output_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
+    "priority": partial(_whole, low=-limits.INT32, high=limits.INT32),
+}

@@ -1,0 +1,177 @@
+"""One run against one server. It reads the raw messages, so that as little as possible of the time is its own."""
+
+import asyncio
+import logging
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+
+from jaxserve.core.step_stats import Step
+from jaxserve.rpc import convert
+from jaxserve.rpc.connection import Connection
+from jaxserve.tools.bench.run import Run, Timing
+from jaxserve.tools.bench.summary import spread
+from jaxserve.tools.bench.workload import Workload
+from jaxserve.utils.errors import Error, brief
+from jaxserve.utils.logs import progress
+from jaxserve.v1 import inference_pb2 as pb
+from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
+
+logger = logging.getLogger(__name__)
+
+BUSY = 0.8  # of a core; past this the client adds to the latencies that it measures
+LATE_MS = 25  # lateness below this, or below a tenth of the median TTFT, is no cause for a warning
+LAST_STEPS = 0.2  # seconds for which the watch outlives the last request, since the server merges its messages
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    connection: Connection
+    info: pb.GetInfoResponse
+    sampling: pb.SamplingParams
+    timeout: float
+
+
+async def drive(target: Target, workload: Workload, rate: float) -> Run:
+    async with target.connection.open(grpc.aio) as channel:
+        return await _Driver(InferenceServiceStub(channel), target, workload).run(rate)
+
+
+class _Driver:
+    def __init__(self, stub: InferenceServiceStub, target: Target, workload: Workload) -> None:
+        self._stub, self._target, self._workload = stub, target, workload
+        self._metadata = target.connection.metadata
+        self._salt = uuid.uuid4().hex  # so that an earlier run leaves this one nothing in the prefix cache
+        self._timings: list[Timing] = []
+        self._steps: list[Step] = []
+        self._warnings: list[str] = []
+        # The first error text under each status.
+        self._reasons = dict.fromkeys(["CANCELLED", "NOT_SENT"], "the run was cut short")
+        self._began = 0.0
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._began
+
+    async def run(self, rate: float) -> Run:
+        watch = self._stub.WatchSteps(pb.WatchStepsRequest(), metadata=self._metadata)
+        with suppress(grpc.RpcError, TimeoutError):  # the requests will say what is wrong
+            await asyncio.wait_for(watch.initial_metadata(), self._target.timeout)  # this also connects
+        watcher = asyncio.create_task(self._watch(watch))
+        arrivals = self._workload.arrivals(rate)
+        logger.info("Sending %d requests, due over %.1f s", len(arrivals), arrivals[-1])
+        self._request(0)  # whatever loads on first use does so before the clock starts
+        done = iter(progress(arrivals, self._target.label))
+        next(done)
+        self._began, processor = time.perf_counter(), time.thread_time()
+        sender = asyncio.create_task(self._send_all(arrivals, done))
+        cut_short = await self._outcome(sender, watcher)
+        duration = self._now()
+        busy = (time.thread_time() - processor) / duration
+        await asyncio.wait([watcher], timeout=LAST_STEPS)
+        watcher.cancel()
+        for arrival, item in list(zip(arrivals, self._workload.items, strict=True))[len(self._timings) :]:
+            self._timings.append(Timing(arrival, arrival, item.input_len, error="NOT_SENT"))
+
+        info = self._target.info
+        run = Run(self._target.label, rate, self._timings, duration, self._steps, dict(info.options))
+        run.cut_short = cut_short
+        run.facts |= spread("late", 1000 * np.array([one.sent - one.due for one in self._timings]))
+        run.facts |= {"client_busy": busy, "model": info.model, "platform": info.platform}
+        run.facts |= {"weight_bytes": info.weight_bytes, "kv_bytes_per_token": info.kv_bytes_per_token}
+        run.warnings += self._warnings + self._failures() + bottleneck_warnings(run)
+        return run
+
+    async def _outcome(self, sender: asyncio.Task[None], watcher: asyncio.Task[bool]) -> BaseException | None:
+        """Wait for the requests, unless Ctrl-C or the loss of the server comes first."""
+        cause: BaseException
+        try:
+            await asyncio.wait([sender, watcher], return_when=asyncio.FIRST_COMPLETED)
+            if not (watcher.done() and watcher.result()):
+                await sender
+                return None
+            await asyncio.wait([sender], timeout=LAST_STEPS)  # so that open requests end with their own status
+            cause = Error(
+                f"{self._target.connection.address} was lost during a run, so the figures are of a part of it"
+            )
+        except asyncio.CancelledError:
+            cause = KeyboardInterrupt()
+        sender.cancel()
+        await asyncio.wait([sender])
+        return cause
+
+    async def _send_all(self, arrivals: list[float], done: Iterator[object]) -> None:
+        """`done` is advanced for each request that ends."""
+        # A place holds the time at which it came free. A request that waited for one is due only from then.
+        places: asyncio.Queue[float] = asyncio.Queue()
+        for _ in range(self._workload.most_open):
+            places.put_nowait(0)
+
+        async def send(request: pb.GenerateRequest, due: float) -> None:
+            await self._send(request, due)
+            places.put_nowait(self._now())
+            next(done, None)
+
+        async with asyncio.TaskGroup() as requests:
+            for index, arrival in enumerate(arrivals):
+                request = self._request(index)
+                due = max(arrival, await places.get())
+                while (wait := due - self._now()) > 0:
+                    await asyncio.sleep(wait)
+                requests.create_task(send(request, due))
+                await asyncio.sleep(0)  # so that it goes out before the next is built
+
+    def _request(self, index: int) -> pb.GenerateRequest:
+        item, ids = self._workload.items[index], self._workload.prompt(index, self._target.info.vocab_size)
+        request = pb.GenerateRequest(
+            tokens={"ids": ids}, sampling=self._target.sampling, priority=item.priority, cache_salt=self._salt
+        )
+        request.sampling.max_tokens, request.sampling.ignore_eos = item.output_len, True
+        return request
+
+    async def _send(self, request: pb.GenerateRequest, due: float) -> None:
+        self._timings.append(timing := Timing(due, self._now(), len(request.tokens.ids), error="CANCELLED"))
+        try:
+            async for reply in self._stub.Generate(request, timeout=self._target.timeout, metadata=self._metadata):
+                if tokens := len(reply.token_ids):
+                    timing.chunks.append(self._now())
+                    timing.output_tokens += tokens
+            if timing.output_tokens == request.sampling.max_tokens:
+                timing.error, timing.cached_tokens = None, reply.usage.cached_tokens
+                return
+            timing.error, reason = "ABORTED", "the answer ended early"
+        except grpc.aio.AioRpcError as error:
+            timing.error, reason = error.code().name, brief(error.details(), 160)
+        self._reasons.setdefault(timing.error, reason)
+
+    async def _watch(self, watch: grpc.aio.UnaryStreamCall[pb.WatchStepsRequest, pb.WatchStepsResponse]) -> bool:
+        """Returns only if the watch fails: whether that is because the server is gone."""
+        try:
+            async for message in watch:
+                self._steps += map(convert.step_from_proto, message.steps)
+        except grpc.aio.AioRpcError as error:
+            self._warnings.append(f"the record of steps is cut short ({error.code().name})")
+            return error.code() == grpc.StatusCode.UNAVAILABLE
+        return False
+
+    def _failures(self) -> list[str]:
+        counts = Counter(timing.error for timing in self._timings if timing.error)
+        return [f"{count} failed with {status}: {self._reasons[status]}" for status, count in counts.items()]
+
+
+def bottleneck_warnings(run: Run) -> list[str]:
+    ttft = float(np.median(run.latencies["ttft"])) if run.completed else math.inf
+    signs = []
+    if run.facts["p99_late_ms"] > max(LATE_MS, ttft / 10):
+        signs.append(f"it sent requests up to {run.facts['max_late_ms']:.0f} ms late")
+    if run.facts["client_busy"] > BUSY and run.completed:
+        signs.append(f"it was busy {run.facts['client_busy']:.0%} of the time")
+    remedy = "give it a core of its own, or share the load among several"
+    return [f"the client is a bottleneck, since {' and '.join(signs)}; {remedy}"] if signs else []

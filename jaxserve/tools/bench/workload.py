@@ -1,0 +1,124 @@
+"""The requests of a run, and when each is due. The same settings always give the same ones."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.core.params import Prompt
+from jaxserve.tools.bench.dataset import Line, read_dataset
+from jaxserve.tools.bench.lengths import draw_lengths
+from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, LoadSettings
+from jaxserve.tools.bench.timestamps import check_not_serials
+from jaxserve.utils import limits
+from jaxserve.utils.errors import InvalidArgument
+
+logger = logging.getLogger(__name__)
+
+MOST_MISFITS = 1000  # drawn in a row
+INPUTS, OUTPUTS, ARRIVALS, PROMPTS, PREFIXES = range(5)  # random streams, apart so that a flag changes only its own
+
+type Encode = Callable[[Prompt], list[int] | None]  # None for a text far beyond the context
+
+
+class Item(NamedTuple):
+    input_len: int  # with the shared prefix
+    output_len: int
+    ids: list[int] | None  # after the prefix; None for random ones
+    priority: int
+    time: float | None
+
+
+@dataclass(frozen=True)
+class Workload:
+    settings: LoadSettings
+    items: list[Item]
+
+    @property
+    def own_rate(self) -> float:
+        """Requests a second by a trace's timestamps. Without any, all are due at once."""
+        span = (self.items[-1].time or 0) - (self.items[0].time or 0)
+        return (len(self.items) - 1) / span if span else math.inf
+
+    @property
+    def most_open(self) -> int:
+        return min(self.settings.max_concurrency or len(self.items), len(self.items))
+
+    def arrivals(self, rate: float) -> list[float]:
+        """Seconds from the first, scaled so that the mean rate is exactly `rate`."""
+        burstiness, count = self.settings.burstiness, len(self.items)
+        if burstiness is None and math.isfinite(self.own_rate):
+            gaps = np.diff([item.time or 0 for item in self.items])
+        elif burstiness == math.inf:
+            gaps = np.ones(count - 1)
+        else:
+            gaps = np.random.default_rng([self.settings.seed, ARRIVALS]).gamma(burstiness or 1, size=count - 1)
+        return [0.0, *(np.cumsum(gaps) / (gaps.sum() or 1) * (count - 1) / rate).tolist()]
+
+    def prompt(self, index: int, vocab_size: int) -> list[int]:
+        settings, item = self.settings, self.items[index]
+        own = np.random.default_rng([settings.seed, PROMPTS, index])
+        prefix: list[int] = []
+        if settings.prefix_len:
+            shared = np.random.default_rng([settings.seed, PREFIXES, int(own.integers(settings.num_prefixes))])
+            prefix = shared.integers(vocab_size, size=settings.prefix_len).tolist()
+        return prefix + (item.ids or own.integers(vocab_size, size=item.input_len - len(prefix)).tolist())
+
+
+def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workload:
+    """A request that could not run is passed over, with a warning, and the next takes its place."""
+    wanted = settings.num_prompts or (limits.LOAD_REQUESTS + 1 if settings.dataset else DEFAULT_REQUESTS)
+    items: list[Item] = []
+    too_long = empty = 0
+    for item in _items(settings, encode):
+        if item is None or item.input_len + item.output_len > context:
+            too_long += 1
+        elif item.input_len == settings.prefix_len or not item.output_len:
+            empty += 1
+        else:
+            items.append(item)
+        if len(items) == wanted or (not settings.dataset and too_long >= MOST_MISFITS * (len(items) + 1)):
+            break
+
+    limit = f"the context of {context} tokens (--max-model-len)"
+    if len(items) < (1 if settings.dataset else wanted):
+        if too_long:
+            raise InvalidArgument(f"the prompts plus their outputs do not fit {limit}; raise it or shorten them")
+        raise InvalidArgument(f"{settings.dataset} has no request with both a prompt and an output")
+    if len(items) > limits.LOAD_REQUESTS:
+        raise InvalidArgument(f"{settings.dataset} has over {limits.LOAD_REQUESTS} requests; set --num-prompts")
+    if settings.dataset and not (settings.timestamp_unit or settings.request_rate):  # a rate makes the unit moot
+        check_not_serials(settings.dataset, [item.time or 0 for item in items])
+    if too_long:
+        logger.warning("Requests passed over because they do not fit %s: %d", limit, too_long)
+    if empty:
+        logger.warning("Requests passed over because they have no prompt or no output: %d", empty)
+    if len(items) < (settings.num_prompts or 0):
+        logger.warning("%s has only %d requests, not --num-prompts %d", settings.dataset, len(items), wanted)
+    if settings.burstiness and items[0].time is None and not (settings.request_rate or settings.find_rate):
+        raise InvalidArgument("--burstiness needs --request-rate")
+    return Workload(settings, sorted(items, key=lambda item: item.time or 0))
+
+
+def _items(settings: LoadSettings, encode: Encode) -> Iterator[Item | None]:
+    inputs = draw_lengths(settings.input_len, "--input-len", np.random.default_rng([settings.seed, INPUTS]))
+    spelling = settings.output_len or "128"
+    outputs = draw_lengths(spelling, "--output-len", np.random.default_rng([settings.seed, OUTPUTS]))
+
+    def measure(given: Any) -> tuple[int | None, list[int] | None]:
+        """A length, and the ids if there are any. `given` is a length, ids, text or a chat."""
+        if isinstance(given, int) or not given:
+            return given or 0, None
+        ids = given if isinstance(given[0], int) else encode(given)
+        return None if ids is None else len(ids), ids
+
+    for line in read_dataset(settings.dataset, settings.timestamp_unit) if settings.dataset else map(Line, inputs):
+        input_len, ids = measure(line.prompt)
+        output_len, _ = measure(next(outputs) if line.answer is None or settings.output_len else line.answer)
+        if input_len is None or output_len is None:
+            yield None
+        else:
+            yield Item(settings.prefix_len + input_len, output_len, ids, line.priority, line.time)

@@ -1,0 +1,96 @@
+"""Writes a model as a converted checkpoint: Orbax weights, beside all the small files that serving it needs."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.config.options import Options
+from jaxserve.hub.destination import open_destination
+from jaxserve.hub.manifest import FORMAT, Manifest
+from jaxserve.models.context import Blueprint
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.loader import orbax_store
+from jaxserve.models.loader.finite import check_finite
+from jaxserve.models.loader.load import check_weights, list_targets, open_source
+from jaxserve.models.loader.sources import Name
+from jaxserve.models.quantization import Stored
+from jaxserve.models.sharding import make_mesh
+from jaxserve.processing.generation_config import GENERATION_CONFIG
+from jaxserve.processing.served_model import Model, open_model
+from jaxserve.utils.checksums import folder_checksums
+from jaxserve.utils.errors import Error, InvalidArgument, brief
+from jaxserve.utils.logs import progress
+from jaxserve.utils.storage import file_sizes
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
+    def fill(small: Path, weights: str) -> Manifest:
+        _write_small_files(model, small)
+        return _write_weights(model, options, weights, folder_checksums(str(small)))
+
+    with _writing(folder):
+        destination = open_destination(folder, overwrite)
+    model = open_model(replace(options, generation_config="vllm"))  # the file is only copied
+    with _writing(folder):
+        return destination.write(fill)
+
+
+@contextmanager
+def _writing(folder: str) -> Iterator[None]:
+    """Turns a failed write into one line. TensorStore raises `ValueError`, and tokenizers a bare `Exception`."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        number = re.search(r"(?i)(?:errno |os error |os_error_code=')(\d+)", str(error))
+        if not (number or isinstance(error, OSError | ValueError)):
+            raise
+        cause = os.strerror(int(number[1])) if number and int(number[1]) in NO_ROOM else brief(error)
+        raise InvalidArgument(f"cannot write {folder}: {cause}") from None
+
+
+def _write_small_files(model: Model, folder: Path) -> None:
+    for name in "config.json", GENERATION_CONFIG:
+        if os.path.exists(model.folder / name):
+            shutil.copyfile(model.folder / name, folder / name)
+    if model.tokenizer:
+        model.tokenizer.save(folder)
+
+
+def _write_weights(model: Model, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
+    dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
+    source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
+    scheme = spec.quantization if options.quantization == "auto" else options.quantization
+    blueprint = Blueprint(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
+    check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
+
+    def tensors() -> Generator[tuple[Name, Stored]]:
+        for target in progress(targets, "Converting"):
+            stored = source.read(target.name, target.shape)
+            check_finite(target.name, stored, target.dtype)
+            as_it_is = options.dtype == "auto" and target.scale is None and (stored.scale is None or scheme != "none")
+            yield target.name, stored if as_it_is else stored.to(target.dtype, target.blocks)
+
+    with closing(tensors()) as stream:  # which ends the progress bar's line before any error is shown
+        orbax_store.save(folder, stream)
+    sizes, checksums = dict(sorted(file_sizes(folder).items())), folder_checksums(folder)
+    return Manifest(
+        FORMAT,
+        scheme,
+        spec.tied_head,
+        sizes,
+        checksums=checksums,
+        small_checksums=small_checksums,
+        scaling=blueprint.scaling,
+    )

@@ -1,0 +1,86 @@
+"""Whether a model fits a slice or a host's GPUs, and what to do either way."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import SERVE_ONLY, Options, flag
+from jaxserve.config.parallel import Split, check_split
+from jaxserve.runtime.startup.sizing import wanted_context
+from jaxserve.tools.plan import compiler, devices, remedies
+from jaxserve.tools.plan.figures import figures, table
+from jaxserve.tools.plan.fit import fit
+from jaxserve.tools.plan.slices import Slice
+from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.files import user_path
+
+
+class Answer(NamedTuple):
+    text: str
+    facts: dict[str, Any]
+
+
+def answer(specs: Sequence[ModelSpec], options: Options, target: Slice, *, compiling: bool) -> Answer:
+    """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
+    check_split(specs[0], options)
+    wanted_context(options, specs[0])
+    facts: dict[str, Any] = {"model": options.model, target.platform: target.name, "hosts": target.hosts}
+
+    def refusal(reason: str, advice: str, **more: Any) -> Answer:
+        text = f"{options.model} does not fit {target.name}: {reason}.\n{advice}"
+        return Answer(text, facts | {"fits": False, "reason": reason} | more)
+
+    try:
+        fitted = fit(specs, options, target)
+    except InvalidArgument as error:
+        reason = str(error).partition("; ")[0]  # what follows are the server's own guesses at a remedy
+        advice, found = _advise(specs, options, target)
+        return refusal(reason, advice, **found)
+
+    compiled = compiler.compile_step(fitted, devices.described_devices(target)) if compiling else None
+    facts |= figures(fitted, target, compiled)
+    if compiled and (lacking := fitted.weights + fitted.caches + compiled.temporary - target.device_bytes) > 0:
+        reason = f"the compiled step lacks {lacking / 2**30:.2f} GiB beside the pool"
+        if pages := remedies.smaller_pool(fitted, target, lacking):
+            return refusal(reason, f"It would with --num-pages {pages}.", remedies=[{"num_pages": pages}])
+        return refusal(reason, "No pool that holds the context would leave it room.", remedies=[])
+    command = serve_command(options, fitted.split, target)
+    where = f"on each of its {target.hosts} hosts" if target.hosts > 1 else "there"
+    text = f"{options.model} fits {target.name}.\n{table(facts, target)}\n\nRun {where}:\n{command}"
+    return Answer(text, facts | {"fits": True, "command": command})
+
+
+def _advise(specs: Sequence[ModelSpec], options: Options, target: Slice) -> tuple[str, dict[str, Any]]:
+    """Returns the advice, and the facts in it."""
+    changes, sentences = remedies.working_changes(specs, options, target), []
+    if changes:
+        sentences.append(f"It would {', or '.join(map(remedies.spell, changes))}.")
+    unit = "slice" if target.platform == "tpu" else "host"
+    replicas = " --data-parallel-size 1" * (options.data_parallel_size > 1)
+    if smallest := remedies.smallest_fit(specs, options, target.generation):
+        sentences.append(f"The smallest {unit} that would is {smallest[0].name}, with {smallest[1]}{replicas}.")
+    else:
+        sentences.append(f"With these options no {target.generation} {unit} would.")
+        for other, split in remedies.smallest_elsewhere(specs, options, target):
+            sentences.append(f"{other.name} would, with {split}{replicas}.")
+    return " ".join(sentences), {"remedies": changes, "smallest_slice": smallest and smallest[0].name}
+
+
+def serve_command(options: Options, split: Split, target: Slice) -> str:
+    """Chips that the split leaves idle become replicas. Keys and addresses stay out of it."""
+    if options.data_parallel_size == target.hosts == 1:
+        sizes = range(1, target.devices // split.devices + 1)
+        options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))
+    stripes = split.context if split.context > 1 else None
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=stripes)
+    model = user_path(options.model)
+    words = ["jaxserve", "serve", str(model.parent) if model.is_file() else options.model]
+    for entry in fields(options)[1:]:
+        value = getattr(options, entry.name)
+        if value == entry.default or (entry.metadata["group"] in SERVE_ONLY and entry.name != "data_parallel_size"):
+            continue
+        name = flag(f"no_{entry.name}" if value is False else entry.name)
+        words += [name] if isinstance(value, bool) else [name, str(value)]
+    return shlex.join(words)

@@ -1,0 +1,105 @@
+"""Sizes an engine with the server's own code, for `plan`, `simulate` and `scripts/tpu-vm` alike.
+
+Only shapes matter, so one CPU device stands in for every device.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import jax
+
+from jaxserve.config.model import ModelSpec
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import Split, choose_split
+from jaxserve.core.defaults import KNEES, with_defaults
+from jaxserve.core.shapes import Shapes
+from jaxserve.models.context import Blueprint
+from jaxserve.models.decoder import Decoder
+from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device
+from jaxserve.runtime.startup.start import choose_blueprint, draft_blueprint, size_engine
+from jaxserve.tools.plan.costs import model_size
+from jaxserve.tools.plan.slices import Slice
+from jaxserve.tools.sim.chips import Chip
+from jaxserve.tools.sim.model_size import ModelSize
+from jaxserve.utils.errors import InvalidArgument
+
+USEFUL_CONTEXT = 2048  # a pool that holds less does not count as a fit
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Sizes are in bytes on each device."""
+
+    specs: Sequence[ModelSpec]  # the model's, and perhaps a draft model's
+    options: Options  # with every default
+    split: Split
+    shapes: Shapes
+    weights: int
+    caches: int  # the pool, recurrent states and slots
+    sizes: Sequence[ModelSize]  # one for each of `specs`, over all devices
+
+    def programs(self, devices: Sequence[jax.Device]) -> list[Programs]:
+        with _quiet():
+            return _programs(_blueprints(self.options, self.specs, devices), self.shapes)
+
+
+def stay_off_accelerators() -> None:
+    """A command calls this first, so that it can run beside a server."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def fit(specs: Sequence[ModelSpec], options: Options, target: Slice) -> Fit:
+    """Raises `InvalidArgument` with the reason if it does not fit."""
+    replicas = options.data_parallel_size
+    if target.chips % replicas or (replicas > 1 and target.hosts > 1):
+        raise InvalidArgument(f"--data-parallel-size {replicas} must divide the chips of a slice with one host")
+    split = choose_split(specs[0], options, target.devices // replicas, all_of_them=target.hosts > 1)
+    fitted = _size(specs, options, split, target.platform, target.device_bytes)
+    if (context := fitted.shapes.context) < (wanted := options.max_model_len or min(specs[0].context, USEFUL_CONTEXT)):
+        raise InvalidArgument(f"the KV pool holds a context of {context} tokens, and not {wanted}")
+    return fitted
+
+
+def fit_on_chips(specs: Sequence[ModelSpec], options: Options, chip: Chip) -> Fit:
+    """Sizes an engine for as many of these chips as the options ask for, and by default for one."""
+    devices = (options.tensor_parallel_size or chip.devices) * (options.context_parallel_size or 1)
+    return _size(specs, options, choose_split(specs[0], options, devices), chip.platform, chip.device_bytes)
+
+
+def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: str, device_bytes: int) -> Fit:
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
+    options = with_defaults(options, platform)
+    with _quiet():
+        blueprints = _blueprints(replace(options, attention="xla"), specs, jax.devices("cpu")[:1] * split.devices)
+        models = list(map(Decoder, blueprints))
+        weights = list(map(bytes_per_device, models))
+        shapes = size_engine(options, blueprints, weights, FreeMemory(device_bytes, device_bytes))
+    shapes = replace(shapes, knee=KNEES[platform])  # and not that of the CPU which stands in
+    programs = _programs(blueprints, shapes)
+    caches = bytes_per_device([programs[0].slots, *(one.caches for one in programs)])
+    sizes = [model_size(model, one, shapes.page_size) for model, one in zip(models, blueprints, strict=True)]
+    return Fit(specs, options, split, shapes, sum(weights), caches, sizes)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The server's code would speak of each engine that is tried as if it ran."""
+    logger = logging.getLogger("jaxserve.runtime")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+def _blueprints(options: Options, specs: Sequence[ModelSpec], devices: Sequence[jax.Device]) -> list[Blueprint]:
+    blueprint, options = choose_blueprint(options, specs[0], devices[: options.devices])
+    return [blueprint, *(draft_blueprint(options, spec, blueprint) for spec in specs[1:])]
+
+
+def _programs(blueprints: Sequence[Blueprint], shapes: Shapes) -> list[Programs]:
+    return [Programs(one, shapes, blueprints[0].spec.vocab_size, processed_logprobs=False) for one in blueprints]

@@ -1,0 +1,77 @@
+"""A step takes the longer of its arithmetic and its memory traffic."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from jaxserve.core.step_stats import Step, Work
+from jaxserve.tools.sim.chips import Chip
+from jaxserve.tools.sim.model_size import ModelSize
+
+NEVER = 2**31
+
+
+class Cost(Protocol):
+    def seconds(self, work: Work) -> float: ...
+
+    def doubts(self, steps: list[Step]) -> list[str]:
+        """Reasons to trust the times of these steps less than usual."""
+
+    @property
+    def compute_batch(self) -> int:
+        """The batch of decodes from which arithmetic takes longer than reading the weights."""
+
+    def compute_batch_with_kv(self, context: float) -> int | str | None:
+        """The same if each also reads so many tokens of KV, or "never". None if that is unknown."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    chip: Chip
+    size: ModelSize
+    page_size: int
+    draft: "Roofline | None" = None
+    stripes: int = 1  # each has a chip and all the weights, and a share of the KV and of a prompt's tokens
+
+    def seconds(self, work: Work) -> float:
+        """A step is padded to its buckets, as a real one is. It waits for pages from the host, not those to it."""
+        size = self.size
+        computed = work.token_bucket / (self.stripes if work.prompt_context else 1)
+        flops = computed * size.token_flops + work.row_bucket * size.row_flops
+        flops += size.seen(work.pairs, work.tokens * size.window) * size.pair_flops / self.stripes
+        cached = size.seen(work.context, work.rows * size.window + work.tokens) * size.kv_bytes / self.stripes
+        traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
+        page = self.page_size * size.kv_bytes * size.page_share / (self.stripes * self.chip.host_link_gb * 1e9)
+        own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
+        if not (self.draft and work.drafting):
+            return own
+        rows, context = work.rows, work.context
+        one_pass = Work(tokens=rows, token_bucket=rows, row_bucket=rows, context=context, pairs=context)
+        return own + self.draft.seconds(replace(work, row_bucket=0)) + work.lookahead * self.draft.seconds(one_pass)
+
+    def doubts(self, steps: list[Step]) -> list[str]:
+        return []
+
+    @property
+    def compute_batch(self) -> int:
+        return self._first_bound(0)
+
+    def compute_batch_with_kv(self, context: float) -> int | str:
+        context = self.size.seen(context, self.size.window)
+        return batch if (batch := self._first_bound(context / self.stripes)) < NEVER else "never"
+
+    def _first_bound(self, context: float) -> int:
+        def binds(batch: int) -> bool:
+            flops = batch * (self.size.token_flops + self.size.row_flops + context * self.size.pair_flops)
+            traffic = self.size.bytes_read(batch) + batch * context * self.size.kv_bytes
+            return self._compute(flops) >= self._read(traffic)
+
+        return bisect_left(range(1, NEVER), True, key=binds) + 1
+
+    def _compute(self, flops: float) -> float:
+        return flops / (self.chip.tflops * 1e12)
+
+    def _read(self, size: float) -> float:
+        return size / (self.chip.bandwidth_tb * 1e12)

@@ -1,0 +1,61 @@
+"""The batches that attention is timed on, and the least that each must move and compute."""
+
+import random
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxserve.models.context import Blueprint
+from pallas_kernels.paged_attention import Rows
+
+type Spans = list[tuple[int, int]]  # (position, count) a row
+
+
+class Batch(NamedTuple):
+    """The leading arguments of `paged_attention`."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    pool: Array
+    rows: Rows
+
+
+def cases(on_cpu: bool) -> dict[str, Spans]:
+    rows, context, long, chunk = (32, 256, 2048, 256) if on_cpu else (128, 1024, 32768, 2048)
+    ragged = random.Random(0).choices(range(64, 4 * context + 1), k=rows)
+    return {
+        f"{rows} decodes of {context:,}": [(context - 1, 1)] * rows,
+        f"{rows} decodes of 64 to {4 * context:,}": [(length - 1, 1) for length in ragged],
+        f"1 decode of {long:,}": [(long - 1, 1)],
+        f"{chunk:,} tokens at {2 * chunk:,}": [(chunk, chunk)],
+    }
+
+
+def make_batch(spans: Spans, blueprint: Blueprint, page_size: int, slots: int) -> Batch:
+    """Random values in shuffled pages. As in the engine, the rows are padded and the page table has its full size."""
+    heads, kv_heads, head_dim = blueprint.head_shape.values()
+    position, count = np.array(spans, np.int32).T
+    needs, tokens, slots = -(-(position + count) // page_size), int(count.sum()), max(slots, len(spans))
+    table = np.zeros((slots, max(blueprint.spec.context // page_size, int(needs.max()))), np.int32)
+    for slot, pages in enumerate(np.split(np.random.default_rng(0).permutation(needs.sum()), np.cumsum(needs)[:-1])):
+        table[slot, : len(pages)] = pages
+    padding = 0, min(tokens, slots) - len(spans)
+    fields = (np.pad(values, padding) for values in (count, position, np.arange(len(spans), dtype=np.int32)))
+    new = [(tokens, number, head_dim) for number in (heads, kv_heads, kv_heads)]
+    shapes = *new, (int(needs.sum()), kv_heads, page_size, 2 * head_dim)
+    queries, keys, values, pool = (
+        jax.random.normal(jax.random.key(seed), shape, blueprint.dtype) for seed, shape in enumerate(shapes)
+    )
+    return Batch(queries, keys, values, pool, Rows(*map(jnp.asarray, (*fields, table))))
+
+
+def least_work(spans: Spans, blueprint: Blueprint) -> tuple[int, int]:
+    """Bytes of KV, each moved once, and operations on the pairs of a query and a key that it sees."""
+    heads, kv_heads, head_dim = blueprint.head_shape.values()
+    cells = sum(position + count for position, count in spans)
+    pairs = sum(count * position + count * (count + 1) // 2 for position, count in spans)
+    return cells * kv_heads * 2 * head_dim * jnp.dtype(blueprint.dtype).itemsize, 4 * pairs * heads * head_dim

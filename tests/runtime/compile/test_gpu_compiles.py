@@ -1,0 +1,116 @@
+"""The layers of every kind of model, at a published size, through XLA's GPU compiler, Mosaic and ptxas. None runs."""
+
+import math
+import re
+from itertools import product
+
+import jax
+import pytest
+
+from jaxserve.config.options import Options
+from jaxserve.models.decoder import Decoder
+from jaxserve.runtime.compile.blocks import make_blocks
+from jaxserve.runtime.compile.programs import Key
+from jaxserve.runtime.startup.ops import kernels_of
+from jaxserve.runtime.startup.sizing import bytes_per_device
+from jaxserve.tools.plan import compiler, hlo
+from jaxserve.tools.plan.fit import fit
+from jaxserve.tools.plan.slices import find_gpus
+from scripts.bench.configs import LLAMA_8B, PUBLISHED
+from tests import tiny
+from tests.gpu import as_for_users, compile_without_spills, gpu_devices
+from tests.marks import in_ci
+
+pytestmark = pytest.mark.slow
+
+MODELS = PUBLISHED | {"llama": LLAMA_8B, "gpt2": {"model_type": "gpt2"}}
+MODELS["mixtral"] = MODELS["mixtral"] | {"num_hidden_layers": 16}  # so that it fits one GPU
+SCHEMES = {  # each with a pool that suits it, so that every kind of pool is compiled too
+    "none": {},
+    "int8": {"quantization": "int8"},
+    "w8a8": {"quantization": "w8a8", "kv_cache_dtype": "int8"},
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
+STORED_SCALES = {"blocks": {"weight_block_size": [128, 128]}, "static": {"activation_scheme": "static"}}
+DECODES, PROMPT = 8, 512
+# CI has every family, and on one GPU and on four it has every kind of layer and every scheme.
+IN_CI = [
+    ("gpt2", "none", 1, DECODES),
+    ("qwen2", "int8", 1, DECODES),
+    ("gemma3", "w8a8", 1, DECODES),
+    ("qwen3_moe", "fp8", 1, DECODES),
+    ("qwen3_5", "none", 1, DECODES),
+    ("llama", "fp8", 4, PROMPT),
+    ("qwen3", "none", 4, DECODES),
+    ("mistral", "w8a8", 4, DECODES),
+    ("mixtral", "int8", 4, DECODES),
+    ("qwen3_5_moe", "none", 4, DECODES),
+]
+CASES = list(product(MODELS, SCHEMES, (1, 4), (DECODES, PROMPT)))
+
+
+def programs_for(config, gpus=1, **options):
+    devices = gpu_devices(gpus)
+    options = Options(max_num_seqs=64, tensor_parallel_size=gpus // options.get("context_parallel_size", 1), **options)
+    (programs,) = fit([tiny.spec_of(config)], options, find_gpus(f"h100x{gpus}")).programs(devices)
+    return programs
+
+
+def sizes_of(launch):
+    return {math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", launch.result)}
+
+
+def size_on_a_device(array):
+    return math.prod(array.sharding.shard_shape(array.shape))
+
+
+def assert_compiles_with_no_waste(programs, tokens):
+    """One layer of each kind is compiled."""
+    blueprint, kinds = programs.blueprint, programs.blueprint.spec.kinds
+    assert set(kernels_of(blueprint).values()) == {"gpu"}
+    layers = tuple(kinds.index(kind) for kind in dict.fromkeys(kinds))
+    (block,) = programs.blocks = make_blocks(blueprint.spec, blueprint.layout, [layers])
+    program = compile_without_spills(programs.lower(Key("layers", tokens)))
+    caches, memory = [programs.caches[cache] for cache in block.caches], program.memory_analysis()
+
+    assert hlo.loops(program) == 0
+    assert memory.alias_size_in_bytes >= bytes_per_device(caches)
+    # A copy of a pool would need room, so this finds one under any name.
+    assert memory.temp_size_in_bytes < max(map(bytes_per_device, jax.tree.leaves(caches)))
+    weights = jax.tree.leaves([Decoder(blueprint).layers[layer] for layer in layers])
+    large = {size for size in map(size_on_a_device, jax.tree.leaves([caches, weights])) if size > 2**21}
+    moves = [launch for launch in hlo.launches(program) if re.search("copy|transpose", launch.name)]
+    assert not [launch for launch in moves if sizes_of(launch) & large]
+    return program
+
+
+@pytest.mark.parametrize(("family", "scheme", "gpus", "tokens"), in_ci(CASES, *map(CASES.index, IN_CI)))
+def test_layers_compile_with_the_pool_in_place_and_no_loop_or_spill(family, scheme, gpus, tokens):
+    program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme]), tokens)
+    assert bool(hlo.collectives(program)) == (gpus > 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "gpus", "tokens"),
+    in_ci(list(product(("qwen3_moe", "qwen3"), STORED_SCALES, (1, 4), (DECODES, PROMPT))), 0),
+)
+def test_layers_compile_with_a_checkpoint_s_own_scales(family, published, gpus, tokens):
+    config = MODELS[family] | {"quantization_config": {"quant_method": "fp8"} | STORED_SCALES[published]}
+    assert_compiles_with_no_waste(programs_for(config, gpus), tokens)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tokens", [DECODES, 1024])
+def test_stripes_whole_experts_and_drafts_compile_together(tokens):
+    options = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
+    assert_compiles_with_no_waste(programs_for(MODELS["qwen3_5_moe"], 4, **options), tokens)
+
+
+@pytest.mark.thorough
+def test_a_dense_layer_keeps_to_its_launches_in_every_bucket():
+    """`test_plan.py` has the smallest and largest buckets in CI."""
+    (programs,) = fit([tiny.spec_of(LLAMA_8B)], Options(), find_gpus("h100")).programs(gpu_devices())
+    shapes = programs.shapes
+    with as_for_users():
+        added = compiler.added_launches(programs, shapes.token_buckets)
+    assert added == {tokens: 11 if tokens <= shapes.rows else 12 for tokens in shapes.token_buckets}

@@ -1,0 +1,123 @@
+"""Context and expert parallelism, on virtual devices."""
+
+import re
+from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve import LLM, InvalidArgument, SamplingParams
+from jaxserve.config.options import Options
+from jaxserve.config.parallel import Split, choose_split
+from jaxserve.runtime import kv_codec
+from jaxserve.runtime.compile.programs import Key, Programs
+from jaxserve.runtime.startup import start
+from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device
+from pallas_kernels.paged_attention.pool import Scaled
+from scripts.bench.configs import LLAMA_8B, PUBLISHED
+from tests import families, tiny
+
+PARAMS = SamplingParams(max_tokens=families.OUTPUT, temperature=0, ignore_eos=True, logprobs=0)
+CROWDED = {"dtype": "float32", "max_num_seqs": 3, "max_num_batched_tokens": 7, "preemption": "swap", "swap_space": 0.01}
+CROWDED |= {"speculative": "ngram", "num_speculative_tokens": 2}
+ODD_HEADS = tiny.LLAMA | {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
+MIXTURE = PUBLISHED["qwen3_moe"] | {"num_experts": 6, "num_experts_per_tok": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("qwen2", {"context_parallel_size": 3, "page_size": 6, "num_pages": 22}),
+        ("qwen3_5_moe", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+)
+def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(family, split):
+    with LLM(families.FOLDER / family, **CROWDED | {"page_size": 4, "num_pages": 24} | split) as llm:
+        for _ in "cold", "from the cache":
+            outputs = llm.generate(families.PROMPTS, PARAMS)
+            for output, expected in zip(outputs, families.expected(family), strict=True):
+                assert output.token_ids == expected["tokens"]
+                found = [entry.logprob for entry in output.logprobs]
+                np.testing.assert_allclose(found, expected["logprobs"], atol=2e-3, rtol=0)
+        scheduler = llm._stepper.engine.scheduler
+        assert any(output.usage.cached_tokens for output in outputs) and scheduler.stats().pages_swapped_in
+        assert scheduler._drafts._everyone.trials
+
+
+@pytest.mark.slow
+def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, monkeypatch):
+    options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 8, "memory_fraction": 0.5}
+    token_bytes, prompt = 2 * 2 * 2 * 16 * 4, tiny.PROMPT
+    monkeypatch.setattr(start, "measure_memory", lambda _: FreeMemory(2**30, 2**30))
+    monkeypatch.setattr("jaxserve.runtime.startup.sizing._share", lambda *_: 16 * token_bytes)  # of each device
+    with LLM(tiny_llama, **options) as llm, pytest.raises(InvalidArgument, match="context length is 16 tokens"):
+        llm.generate([prompt])
+    with LLM(tiny_llama, context_parallel_size=4, **options) as llm:
+        (output,) = llm.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        assert bytes_per_device(llm._stepper.engine.keeper.target.caches) == 16 * token_bytes
+    found = [entry.logprob for entry in output.prompt_logprobs[1:]]
+    np.testing.assert_allclose(found, tiny.expected_logprobs("untied"), atol=2e-3, rtol=0)
+
+
+def compiled_layers(config, tokens, **options):
+    spec = replace(tiny.spec_of(config), layers=1, layer_types=())
+    blueprint, options = start.choose_blueprint(Options(dtype="float32", num_pages=64, **options), spec)
+    shapes = start.size_engine(options, [blueprint], [1], FreeMemory(2**40, None))
+    return Programs(blueprint, shapes, 1, processed_logprobs=False).lower(Key("layers", tokens)).compile()
+
+
+@pytest.mark.slow
+def test_stripes_divide_a_chunks_arithmetic_and_repeat_a_decodes():
+    def flops(tokens, stripes):
+        return compiled_layers(LLAMA_8B, tokens, context_parallel_size=stripes).cost_analysis()["flops"]
+
+    assert flops(256, 4) == pytest.approx(flops(256, 1) / 4, rel=0.05)
+    assert flops(64, 4) == pytest.approx(flops(64, 1), rel=0.05)
+
+
+@pytest.mark.slow
+def test_whole_experts_stay_on_their_devices_and_cost_no_more_collectives():
+    text = compiled_layers(MIXTURE, 16, tensor_parallel_size=2, expert_parallel=True).as_text()
+    assert f"f32[3,{MIXTURE['hidden_size']},{MIXTURE['moe_intermediate_size']}]" in text
+    assert re.findall(r" (all-\w+|reduce-scatter|collective-permute)[-\w]*\(", text) == ["all-reduce"] * 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (ODD_HEADS, {"tensor_parallel_size": 2}, r"2 cannot split 9 heads, 3 KV heads .* one of 1, 3$"),
+        (tiny.LLAMA, {"tensor_parallel_size": 8}, "takes 8 devices, and JAX sees 4; use .*size 4$"),
+        (tiny.LLAMA, {"tensor_parallel_size": 2, "context_parallel_size": 3}, "size 2 --context-parallel-size 2, or"),
+        (tiny.LLAMA, {"context_parallel_size": 3, "page_size": 8}, "page-size of 8; use one of 1, 2, 4, 8, or leave"),
+        (tiny.LLAMA, {"expert_parallel": True}, "this llama model has none"),
+        (MIXTURE, {"tensor_parallel_size": 4, "expert_parallel": True}, "6 experts; use one of 1, 2$"),
+    ],
+)
+def test_an_impossible_split_is_refused_with_those_that_work(config, options, message):
+    with pytest.raises(InvalidArgument, match=message):
+        start.choose_blueprint(Options(**options), tiny.spec_of(config))
+
+
+def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_take_the_rest():
+    spec = tiny.spec_of(ODD_HEADS)
+    assert choose_split(spec, Options(), 8) == Split(3, 1)
+    assert choose_split(spec, Options(context_parallel_size=4), 8) == Split(1, 4)
+    assert choose_split(spec, Options(), 6, all_of_them=True) == Split(3, 2)
+    with pytest.raises(InvalidArgument, match="must all work; use --tensor-parallel-size 1 --context-parallel-size 8"):
+        choose_split(spec, Options(tensor_parallel_size=3), 8, all_of_them=True)
+    assert start.choose_blueprint(Options(), spec, jax.devices()[:2])[0].stripes == 2
+
+
+def test_a_striped_page_is_handed_over_in_order_of_position():
+    """Each line and each scale holds its head and position. 2 devices have 2 heads each, in 2 stripes of 3 cells."""
+    blueprint = SimpleNamespace(mesh=SimpleNamespace(shape={"tensor": 2}), stripes=2)
+    plain = 10 * np.arange(4)[:, None] + np.arange(6)
+    striped = np.array([plain[2 * device + head, stripe::2] for device, stripe, head in product(range(2), repeat=3)])
+    page = Scaled(striped[None, :, :, None].repeat(5, axis=-1), striped[None, :, None, :])
+    sent = kv_codec._turn(page, blueprint, striping=False)
+    assert sent.scales.ravel().tolist() == sent.lines[..., 4].ravel().tolist() == plain.ravel().tolist()
+    assert all(map(np.array_equal, kv_codec._turn(sent, blueprint, striping=True), page))

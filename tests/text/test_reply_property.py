@@ -1,0 +1,143 @@
+"""Any thought, text and calls, written in each format and cut into any tokens, come back the same."""
+
+import json
+import random
+import re
+from itertools import pairwise
+
+import pytest
+
+from jaxserve import Chat, Chunk
+from jaxserve.core.outputs import FinishReason, join
+from jaxserve.text.reply_parser import ReplyReader, reply_form
+from jaxserve.text.tool_formats import find_dialect
+from tests.chats import HELLO
+
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<function=write>", "</function>", "</parameter>"]
+MARKERS += ["<parameter=x>", '<parameter name="x">', "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
+MARKERS += ['{"name": "write"', "[THINK]", "[/THINK]"]
+PLAIN = [
+    "a",
+    "Zürich",
+    "😀",
+    "12",
+    "true",
+    " ",
+    "\n",
+    "\t",
+    "\\",
+    "\\u",
+    "\\n",
+    "\x00",
+    *"\"'{}[](),;:<>=",
+    "</",
+    "[TOOL",
+]
+KINDS = {"path": "string", "text": "string", "count": "integer", "flag": "boolean", "rows": "array", "map": "object"}
+SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in KINDS.items()}}
+ENDS_A_VALUE = r"(\n</parameter>|</parameter>\n)\s*(<parameter=|</function>|</?tool_call>|</think>)"
+NAMES = "write", "files.remove"
+CHAT = Chat(HELLO, tools=[{"function": {"name": name, "parameters": SCHEMA}} for name in NAMES])
+
+
+def string(generator, words=PLAIN + MARKERS):
+    return "".join(generator.choices(words, k=generator.randrange(8)))
+
+
+def value(generator, kind, depth=2):
+    def inner():
+        kinds = ["string", "integer", "boolean", "null", *["array", "object"] * bool(depth)]
+        return value(generator, generator.choice(kinds), depth - 1)
+
+    match kind:
+        case "array":
+            return [inner() for _ in range(generator.randrange(3))]
+        case "object":
+            return {generator.choice(["name", string(generator)]): inner() for _ in range(generator.randrange(3))}
+    return {"string": string(generator), "integer": generator.randint(-99, 99), "boolean": True, "null": None}[kind]
+
+
+def calls(generator):
+    def arguments():
+        return {key: value(generator, KINDS[key]) for key in generator.sample(list(KINDS), generator.randrange(4))}
+
+    return [(generator.choice(NAMES), arguments()) for _ in range(generator.randrange(4))]
+
+
+def dumps(generator, value):
+    return json.dumps(value, ensure_ascii=generator.random() < 0.3, indent=generator.choice([None, None, 1]))
+
+
+def envelope(generator, name, arguments, key="arguments"):
+    return dumps(generator, dict(generator.sample([("name", name), (key, arguments)], 2)))
+
+
+def hermes(generator, calls):
+    return "\n".join(f"<tool_call>\n{envelope(generator, *call)}\n</tool_call>" for call in calls)
+
+
+def qwen3_coder(generator, calls):
+    def parameter(key, value):
+        return f"<parameter={key}>\n{value if isinstance(value, str) else dumps(generator, value)}\n</parameter>\n"
+
+    bodies = [f"<function={name}>\n{''.join(parameter(*one) for one in given.items())}" for name, given in calls]
+    return "\n".join(f"<tool_call>\n{body}</function>\n</tool_call>" for body in bodies)
+
+
+def llama(generator, calls):
+    return "<|python_tag|>" + "; ".join(envelope(generator, *call, "parameters") for call in calls)
+
+
+def mistral_list(generator, calls):
+    return f"[TOOL_CALLS][{', '.join(envelope(generator, *call) for call in calls)}]"
+
+
+def mistral(generator, calls):
+    return "".join(f"[TOOL_CALLS]{name}[ARGS]{dumps(generator, arguments)}" for name, arguments in calls)
+
+
+def pythonic(generator, calls):
+    keywords = [", ".join(f"{key}={value!r}" for key, value in arguments.items()) for _, arguments in calls]
+    return f"[{', '.join(f'{name}({given})' for (name, _), given in zip(calls, keywords, strict=True))}]"
+
+
+FORMATS = {
+    hermes: find_dialect("", {}, "hermes", "qwen3"),
+    qwen3_coder: find_dialect("", {}, "qwen3_coder", "qwen3"),
+    llama: find_dialect("", {}, "llama3_json", "deepseek_r1"),
+    mistral_list: find_dialect("", {}, "mistral", "mistral"),
+    mistral: find_dialect("[ARGS]", {}, "mistral", "mistral"),
+    pythonic: find_dialect("", {}, "pythonic", "qwen3"),
+}
+
+
+def is_ambiguous(calls):
+    """Tags have no escapes, so a value that holds the very lines which would end it cannot be told from its end."""
+    values = [f"\n{value}\n" for _, arguments in calls for value in arguments.values() if isinstance(value, str)]
+    return any(re.search(ENDS_A_VALUE, text) or "write>\n<p" in text for text in values)
+
+
+@pytest.mark.parametrize("write", FORMATS, ids=lambda write: write.__name__)
+def test_any_reply_comes_back_the_same(write, cases=250):
+    dialect = FORMATS[write]
+    opener, closer = dialect.think
+    words = [word for word in PLAIN + MARKERS if word != closer]
+    for seed in range(cases):
+        generator = random.Random(seed)
+        called, sketched = calls(generator), calls(generator)
+        if write is qwen3_coder and is_ambiguous(called + sketched):
+            continue
+        # Text may hold any marker, as long as a word follows the one that would open a call.
+        prose = [f"{word} x." if word == dialect.calls.opener else word for word in words]
+        text = f"So{string(generator, prose)}." * (generator.random() < 0.5 and not (called and write is pythonic))
+        sketch = write(generator, sketched).replace(closer, "") if sketched else ""
+        thought = f"Hm{string(generator, words)}{sketch}{string(generator, words)}." * (generator.random() < 0.5)
+        reply = f"{opener}\n{thought}\n{closer}\n\n" * bool(thought) + text
+        reply += "\n" + write(generator, called) if called else ""
+
+        cuts = sorted(generator.choices(range(len(reply) + 1), k=generator.choice([0, 3, len(reply)])))
+        reader = ReplyReader(reply_form(CHAT, dialect, ":"))
+        chunks = [reader.split(Chunk(text=reply[start:end])) for start, end in pairwise([0, *cuts, len(reply)])]
+        whole = join([*chunks, reader.split(Chunk(finish_reason=FinishReason.STOP))])
+        returned = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
+        assert (whole.reasoning, whole.text, returned) == (thought, text, called), (seed, reply)
