@@ -11,7 +11,16 @@ import grpc
 
 from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
-from jaxserve.generator import Ask, Params, Pending, Prompts, TextGenerator, blame, make_ask, make_asks
+from jaxserve.generator import (
+    GenerationRequest,
+    Params,
+    Pending,
+    Prompts,
+    TextGenerator,
+    blame,
+    make_request,
+    make_requests,
+)
 from jaxserve.rpc import convert
 from jaxserve.rpc.connection import Connection
 from jaxserve.utils.errors import Error, QueueFull, brief, error_for
@@ -68,7 +77,7 @@ class Client(TextGenerator):
             return method(request, **self._settings)
 
     @contextmanager
-    def _open(self, ask: Ask, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
+    def _open(self, ask: GenerationRequest, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
         call = (stub or self._stub).Generate(_generate_request(ask), **self._settings)
         try:
             with _own_errors(self._address):
@@ -77,12 +86,12 @@ class Client(TextGenerator):
             call.cancel()
 
     @contextmanager
-    def _start_all(self, asks: Sequence[Ask]) -> Iterator[list[Pending]]:
+    def _start_all(self, asks: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
         # The batch has a channel of its own on the same connection. Closing it cancels whatever is left.
         channel, threads = self._connection.open(), ThreadPoolExecutor(_most_open(asks))
         stub = InferenceServiceStub(channel)
 
-        def answer(ask: Ask, retries: int) -> Output:
+        def answer(ask: GenerationRequest, retries: int) -> Output:
             try:
                 with self._open(ask, stub) as chunks:
                     return collect(chunks)
@@ -136,15 +145,15 @@ class AsyncClient:
         priority: int = 0,
         cache_salt: str = "",
     ) -> AsyncGenerator[Chunk]:
-        return self._stream(make_ask(prompt, sampling_params, request_id, priority, cache_salt))
+        return self._stream(make_request(prompt, sampling_params, request_id, priority, cache_salt))
 
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int = 0, cache_salt: str = ""
     ) -> list[Output]:
-        asks = make_asks(prompts, sampling_params, priority, cache_salt)
+        asks = make_requests(prompts, sampling_params, priority, cache_salt)
         room = asyncio.Semaphore(_most_open(asks))
 
-        async def answer(ask: Ask, retries: int) -> Output:
+        async def answer(ask: GenerationRequest, retries: int) -> Output:
             try:
                 return collect([chunk async for chunk in self._stream(ask)])
             except QueueFull as full:
@@ -190,7 +199,7 @@ class AsyncClient:
         with _own_errors(self._address):
             return await method(request, **self._settings)
 
-    async def _stream(self, ask: Ask) -> AsyncGenerator[Chunk]:
+    async def _stream(self, ask: GenerationRequest) -> AsyncGenerator[Chunk]:
         call = self._stub.Generate(_generate_request(ask), **self._settings)
         try:
             with _own_errors(self._address):
@@ -200,17 +209,17 @@ class AsyncClient:
             call.cancel()
 
 
-def _most_open(asks: Sequence[Ask]) -> int:
+def _most_open(asks: Sequence[GenerationRequest]) -> int:
     """Calls of a batch at once: enough to fill a server's slots, and with all their samples far below its queue."""
     return min(256, 1024 // max((ask.params.n or 1 for ask in asks), default=1))
 
 
-def _retries(asks: Sequence[Ask]) -> int:
+def _retries(asks: Sequence[GenerationRequest]) -> int:
     """A batch may be what fills the queue, so it waits for room. A single call reports a full queue at once."""
     return 60 if len(asks) > 1 else 0
 
 
-def _generate_request(ask: Ask) -> pb.GenerateRequest:
+def _generate_request(ask: GenerationRequest) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         **convert.prompt_to_proto(ask.prompt),
         sampling=convert.sampling_to_proto(ask.params),

@@ -16,7 +16,7 @@ type Params = SamplingParams | Sequence[SamplingParams] | None
 type Pending = Callable[[], Output] | Error  # what waits for an answer, or why it was refused
 
 
-class Ask(NamedTuple):
+class GenerationRequest(NamedTuple):
     """One request."""
 
     prompt: Prompt
@@ -26,14 +26,14 @@ class Ask(NamedTuple):
     cache_salt: str = ""
 
 
-def make_ask(prompt: Prompt, params: object, request_id: str, priority: int, cache_salt: str) -> Ask:
+def make_request(prompt: Prompt, params: object, request_id: str, priority: int, cache_salt: str) -> GenerationRequest:
     if not isinstance(params, SamplingParams | None):
         raise InvalidArgument(f"sampling values must be a SamplingParams, not {type(params).__name__}")
     check_labels(request_id, priority, cache_salt)
-    return Ask(prompt, params or SamplingParams(), request_id, priority, cache_salt)
+    return GenerationRequest(prompt, params or SamplingParams(), request_id, priority, cache_salt)
 
 
-def make_asks(prompts: Prompts, params: Params, priority: int, cache_salt: str) -> list[Ask]:
+def make_requests(prompts: Prompts, params: Params, priority: int, cache_salt: str) -> list[GenerationRequest]:
     many: list[Any] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
     if (many and isinstance(many[0], Integral | Mapping)) or isinstance(prompts, Mapping):
         many = [prompts if isinstance(prompts, Mapping) else many]  # these are the parts of a single prompt
@@ -42,7 +42,7 @@ def make_asks(prompts: Prompts, params: Params, priority: int, cache_salt: str) 
         raise InvalidArgument(
             f"there are {len(many)} prompts and {len(each)} SamplingParams; give one, or one a prompt"
         )
-    return [make_ask(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
+    return [make_request(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
 
 
 def blame(error: Error, index: int, total: int) -> Error:
@@ -51,11 +51,11 @@ def blame(error: Error, index: int, total: int) -> Error:
 
 class TextGenerator(ABC):
     @abstractmethod
-    def _open(self, ask: Ask) -> AbstractContextManager[Iterator[Chunk]]:
+    def _open(self, ask: GenerationRequest) -> AbstractContextManager[Iterator[Chunk]]:
         """Entering starts the request, and leaving frees it."""
 
     @abstractmethod
-    def _start_all(self, asks: Sequence[Ask]) -> AbstractContextManager[list[Pending]]:
+    def _start_all(self, asks: Sequence[GenerationRequest]) -> AbstractContextManager[list[Pending]]:
         """The same for a batch."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class TextGenerator(ABC):
         cache_salt: str = "",
     ) -> Generator[Chunk]:
         """Yield the answer to a string, a list of token ids or a list of chat messages. Leaving early cancels it."""
-        with self._open(make_ask(prompt, sampling_params, request_id, priority, cache_salt)) as chunks:
+        with self._open(make_request(prompt, sampling_params, request_id, priority, cache_salt)) as chunks:
             yield from chunks
 
     def generate(
@@ -90,11 +90,11 @@ class TextGenerator(ABC):
         progress: bool = True,
     ) -> list[Output]:
         """Answer prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
-        asks = make_asks(prompts, sampling_params, priority, cache_salt)
+        asks = make_requests(prompts, sampling_params, priority, cache_salt)
         with closing(self._answer_all(asks)) as outputs:
             return list(with_progress(outputs, "Generating", len(asks)) if progress else outputs)
 
-    def _answer_all(self, asks: Sequence[Ask]) -> Generator[Output]:
+    def _answer_all(self, asks: Sequence[GenerationRequest]) -> Generator[Output]:
         """Yields the outputs in order. The first error is raised, and the other requests are cancelled."""
         with self._start_all(asks) as started:
             waits = []

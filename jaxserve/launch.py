@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from jaxserve.config.cluster import Hosts
 from jaxserve.core.messages import Ready, Start
 from jaxserve.distributed import link, mirror
-from jaxserve.engine.grammar_masks import Grammars
+from jaxserve.engine.grammar_masks import GrammarMasks
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.process import Follower, run_engine
 from jaxserve.utils.version import VERSION
@@ -29,15 +29,15 @@ def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     claim_gpu_memory()
     from jaxserve.runtime.startup.start import start_runner
 
-    return _engine(start, Grammars(start), *start_runner(start, devices))
+    return _engine(start, GrammarMasks(start), *start_runner(start, devices))
 
 
-def _engine(start: Start, grammars: Grammars, runner: mirror.Runner, ready: Ready) -> Engine:
+def _engine(start: Start, grammars: GrammarMasks, runner: mirror.Runner, ready: Ready) -> Engine:
     from jaxserve.runtime.profiler import JaxProfiler
 
     folder = start.options.profile_dir
     profiler = JaxProfiler(f"{folder}/replica-{start.replica}" if start.replica else folder) if folder else None
-    return Engine(runner, ready, start.options, profiler=profiler, keeper=runner, grammars=grammars)
+    return Engine(runner, ready, start.options, profiler=profiler, weight_manager=runner, grammars=grammars)
 
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
@@ -53,7 +53,7 @@ def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
         return Follower(replace(ready, hosts=hosts.count, follows=True), partial(mirror.follow, runner, orders))
     send = link.accept_followers(hosts, gather)
     runner, ready = start_runner(start)
-    return _engine(start, Grammars(start), mirror.Leader(runner, send), replace(ready, hosts=hosts.count))
+    return _engine(start, GrammarMasks(start), mirror.Leader(runner, send), replace(ready, hosts=hosts.count))
 
 
 def main() -> NoReturn:

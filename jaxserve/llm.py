@@ -14,12 +14,12 @@ from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, collect
 from jaxserve.engine.loop import Engine
-from jaxserve.generator import Ask, Pending, TextGenerator
+from jaxserve.generator import GenerationRequest, Pending, TextGenerator
 from jaxserve.launch import build_engine
 from jaxserve.models.loader.update import collect_pairs
-from jaxserve.processing.input_processor import Intake, Job
-from jaxserve.processing.output_processor import Call, Calls
-from jaxserve.processing.served_model import Model, find_update, open_model
+from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
+from jaxserve.processing.output_processor import OutputProcessor, RequestState
+from jaxserve.processing.served_model import ServedModel, find_update, open_model
 from jaxserve.utils.errors import Error, brief
 
 
@@ -35,7 +35,7 @@ class LLM(TextGenerator):
         """`devices` are the JAX devices to share the model among."""
         self._model = opened = open_model(load_options({"model": model, **options}))
         engine = build_engine(opened.start, None if devices is None else list(devices))
-        self._intake = Intake(opened, engine.ready.shapes)
+        self._input_processor = InputProcessor(opened, engine.ready.shapes)
         self._stepper: _Stepper | None = _Stepper(engine, opened)
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str]) -> None:
@@ -50,7 +50,7 @@ class LLM(TextGenerator):
             new = find_update(os.fspath(weights), self._model)
         else:
             new = weights if isinstance(weights, Mapping) else collect_pairs(weights)
-        stepper.when_idle(stepper.engine.keeper.prepare_update(new))
+        stepper.when_idle(stepper.engine.weight_manager.prepare_update(new))
 
     def sleep(self) -> None:
         """Finish open requests, and give the pool's memory back. The weights stay, and can be updated."""
@@ -71,11 +71,11 @@ class LLM(TextGenerator):
         self._stepper = None
 
     @contextmanager
-    def _open(self, ask: Ask) -> Iterator[Iterator[Chunk]]:
+    def _open(self, ask: GenerationRequest) -> Iterator[Iterator[Chunk]]:
         stepper = self._open_stepper()
-        prompt = self._intake.check(ask.prompt)
-        ids = prompt if isinstance(prompt, list) else self._intake.encode(prompt)
-        job = self._intake.accept(ids, ask.params, ask.priority, ask.cache_salt, prompt)
+        prompt = self._input_processor.check(ask.prompt)
+        ids = prompt if isinstance(prompt, list) else self._input_processor.encode(prompt)
+        job = self._input_processor.accept(ids, ask.params, ask.priority, ask.cache_salt, prompt)
         call = stepper.open(job.tried(), ask.request_id)
         try:
             yield stepper.read(call)
@@ -83,10 +83,10 @@ class LLM(TextGenerator):
             stepper.abandoned.append(call)
 
     @contextmanager
-    def _start_all(self, asks: Sequence[Ask]) -> Iterator[list[Pending]]:
+    def _start_all(self, asks: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
         with ExitStack() as streams:
 
-            def start(ask: Ask) -> Pending:
+            def start(ask: GenerationRequest) -> Pending:
                 try:
                     return partial(collect, streams.enter_context(self._open(ask)))
                 except Error as error:
@@ -101,16 +101,18 @@ class _Stepper:
     All state is touched on one thread of its own. Ctrl-C reaches only the caller's, so it cannot cut a step in two.
     """
 
-    def __init__(self, engine: Engine, model: Model) -> None:
+    def __init__(self, engine: Engine, model: ServedModel) -> None:
         self.engine = engine
-        self.abandoned: deque[Call] = deque()  # a queue, since the garbage collector may close a stream at any moment
-        self._calls = Calls(engine.handle, model.tokenizer, engine.ready.shapes.slots)
+        self.abandoned: deque[RequestState] = (
+            deque()
+        )  # a queue, since the garbage collector may close a stream at any moment
+        self._calls = OutputProcessor(engine.handle, model.tokenizer, engine.ready.shapes.slots)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
         self._asleep = False
 
-    def open(self, job: Job, request_id: str) -> Call:
-        def open() -> Call:
+    def open(self, job: ProcessedRequest, request_id: str) -> RequestState:
+        def open() -> RequestState:
             self._tidy()
             if self._asleep:
                 raise Error("this LLM is asleep; call wake_up first", "UNAVAILABLE")
@@ -118,7 +120,7 @@ class _Stepper:
 
         return self._thread.submit(open).result()
 
-    def read(self, call: Call) -> Iterator[Chunk]:
+    def read(self, call: RequestState) -> Iterator[Chunk]:
         done = False
         while not done:
             chunk, done = self._thread.submit(self._read_or_step, call).result()
@@ -138,21 +140,21 @@ class _Stepper:
         self._thread.submit(run).result()
 
     def sleep(self) -> None:
-        self.engine.keeper.sleep()
+        self.engine.weight_manager.sleep()
         self._asleep = True
 
     def wake_up(self) -> None:
         def run() -> None:
             self._tidy()
             try:
-                self.engine.keeper.wake_up()
+                self.engine.weight_manager.wake_up()
             except RuntimeError as error:
                 raise Error(f"the pool no longer fits; free some memory and try again: {brief(error)}") from error
             self._asleep = False
 
         self._thread.submit(run).result()
 
-    def _read_or_step(self, call: Call) -> tuple[Chunk | None, bool]:
+    def _read_or_step(self, call: RequestState) -> tuple[Chunk | None, bool]:
         if not call.unread and call.unfinished:
             self._step()
         return call.read(), call.done

@@ -13,7 +13,7 @@ from jaxserve.core.defaults import make_shapes, with_defaults
 from jaxserve.core.messages import Ready
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Result
-from jaxserve.engine.grammar_masks import Grammars
+from jaxserve.engine.grammar_masks import GrammarMasks
 from jaxserve.engine.loop import Engine
 
 COMMAND = sys.executable, "-P", __file__, "serve"
@@ -84,10 +84,10 @@ def build_engine(start, devices=None):
     options, pages = with_defaults(start.options, "cpu"), start.options.num_pages or 4096
     shapes = make_shapes(options, options.max_model_len or start.spec.context, pages, PIECE_BYTES)
     ready, device = (
-        Ready(replace(shapes, knee=12), "cpu", "xla", 1, "float32", 10**6, 512),
+        Ready(replace(shapes, ridge_tokens=12), "cpu", "xla", 1, "float32", 10**6, 512),
         ScriptedDevice(options.seed),
     )
-    return Engine(device, ready, options, keeper=device, grammars=Grammars(start))
+    return Engine(device, ready, options, keeper=device, grammars=GrammarMasks(start))
 
 
 if __name__ == "__main__":

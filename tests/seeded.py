@@ -30,7 +30,7 @@ CASES = [
     ("sample", {"temperature": 2.0, "top_k": 65}),
     ("sample", {"temperature": 2.0, "top_k": 500, "top_p": 0.3, "min_p": 0.01, **PENALTIES}),
 ]
-SHAPES = Shapes(context=512, slots=len(CASES), budget=4, page_size=4, pages=4)
+SHAPES = Shapes(context=512, slots=len(CASES), max_num_batched_tokens=4, page_size=4, pages=4)
 
 
 def binds():

@@ -113,8 +113,8 @@ def on_an_h100(folder, config, options):
 @pytest.mark.parametrize("name", gpu_first_light.list_checks(toy=False, attention="auto"))
 def test_each_check_of_first_light_fits_an_h100_and_has_a_kernel_for_every_op(tmp_path, name):
     check = gpu_first_light.list_checks(toy=False, attention="auto")[name]
-    blueprint = on_an_h100(tmp_path, check.config, check.options).blueprint
-    assert gpu_first_light.fallbacks(kernels_of(blueprint), "gpu") == []
+    model_context = on_an_h100(tmp_path, check.config, check.options).model_context
+    assert gpu_first_light.fallbacks(kernels_of(model_context), "gpu") == []
 
 
 @pytest.mark.slow
@@ -122,14 +122,14 @@ def test_steps_fit_an_h100_and_move_the_bytes_that_the_published_sizes_give(tmp_
     one, many, prompt = WORK.steps.values()
     experts = on_an_h100(tmp_path, WORK.experts, cases.EXPERTS_OPTIONS)
     # Qwen3-30B-A3B has 30.53 billion weights, with 3.35 active and 0.31 in the embedding, and 96 KiB of KV a token.
-    assert gpu_work.decode_bytes(experts.blueprint, one) == pytest.approx(2 * 3.04e9 + 96 * 2**20, rel=2e-3)
-    assert gpu_work.decode_bytes(experts.blueprint, many) == pytest.approx(2 * 30.22e9 + 96 * 2**27, rel=2e-3)
-    assert gpu_work.expert_operations(experts.blueprint, prompt) == 2048 * 48 * 8 * 2 * 3 * 2048 * 768
+    assert gpu_work.decode_bytes(experts.model_context, one) == pytest.approx(2 * 3.04e9 + 96 * 2**20, rel=2e-3)
+    assert gpu_work.decode_bytes(experts.model_context, many) == pytest.approx(2 * 30.22e9 + 96 * 2**27, rel=2e-3)
+    assert gpu_work.expert_operations(experts.model_context, prompt) == 2048 * 48 * 8 * 2 * 3 * 2048 * 768
     # Qwen3.5-9B has 7.94 billion besides its embedding, 32 KiB of KV a token, and 49.1 MiB of state a row.
     hybrid = on_an_h100(tmp_path, WORK.hybrid, {})
     assert hybrid.shapes.slots >= 128
     expected = 2 * 7.94e9 + 32 * 2**27 + 2 * 128 * 49.1 * 2**20
-    assert gpu_work.decode_bytes(hybrid.blueprint, many) == pytest.approx(expected, rel=2e-3)
+    assert gpu_work.decode_bytes(hybrid.model_context, many) == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.slow

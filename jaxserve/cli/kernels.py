@@ -5,10 +5,10 @@ from jaxserve.cli.parser import given_model_options
 from jaxserve.config.sources import load_options
 from jaxserve.families.registry import describe_model
 from jaxserve.hub.repository import Repository
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.processing.served_model import read_config
 from jaxserve.runtime.startup import tile_file
-from jaxserve.runtime.startup.start import choose_blueprint
+from jaxserve.runtime.startup.start import choose_model_context
 from jaxserve.tools.bench.table import align
 from jaxserve.tools.sim.chips import one_device
 from jaxserve.tools.tune.bench import Bench
@@ -23,26 +23,26 @@ def run(arguments: Namespace) -> None:
     if options.attention.endswith("-interpret"):
         raise InvalidArgument(f"--attention {options.attention} is an interpreter, whose times say nothing of a chip")
     spec = describe_model(read_config(Repository(options.model, options.revision, options.download_dir)))
-    blueprint, options = choose_blueprint(options, spec)
+    model_context, options = choose_model_context(options, spec)
     assert options.page_size and options.max_num_seqs
     if path := arguments.tune and tile_file.tile_path(options):
         tile_file.entries_to_keep(path)
 
-    sizes = () if arguments.tune else tile_file.saved_sizes(blueprint, options)
-    with blueprint.numerics():
-        bench = Bench(blueprint, options.page_size // blueprint.stripes, options.max_num_seqs)
+    sizes = () if arguments.tune else tile_file.saved_sizes(model_context, options)
+    with model_context.numerics():
+        bench = Bench(model_context, options.page_size // model_context.cp_size, options.max_num_seqs)
         try:
             times = bench.time(sizes)
         except Exception as error:
-            raise Error(f"the {blueprint.attention} attention kernel failed: {brief(error, 400)}") from error
+            raise Error(f"the {model_context.attention} attention kernel failed: {brief(error, 400)}") from error
         columns: dict[str, list[float] | list[float | None]] = {}
         if arguments.tune:
             columns["Untuned"] = times
-            sizes, times = search(bench.time, times, size_choices(blueprint.attention))
+            sizes, times = search(bench.time, times, size_choices(model_context.attention))
         columns["jaxserve"] = times
-        if blueprint.device.platform == "tpu":
+        if model_context.device.platform == "tpu":
             columns["JAX's kernel"] = bench.time_peer()
-        floors = bench.floors(_limits(blueprint))
+        floors = bench.floors(_limits(model_context))
 
     rows = [["Microseconds a call", *columns, "Share of the limit"]]
     for name, ours, (floor, bound), *cells in zip(bench.cases, times, floors, *columns.values(), strict=True):
@@ -51,14 +51,14 @@ def run(arguments: Namespace) -> None:
     print("Every timed call agrees with the XLA version. jaxserve's times include the KV write.")
     print("Tile sizes:", ", ".join(f"{name}={value}" for name, value in sizes) or "the kernel's own")
     if path:
-        tile_file.save_sizes(path, replace(blueprint, tiles=sizes), options)
+        tile_file.save_sizes(path, replace(model_context, tiles=sizes), options)
         print(f"Saved in {path}, for `serve` with the same {'--tile-file, ' * bool(options.tile_file)}chip and heads.")
 
 
-def _limits(blueprint: Blueprint) -> Limits:
-    kind = blueprint.device.device_kind
-    chip = one_device(kind) if blueprint.dtype == "bfloat16" else None
-    limits = Limits(chip.bandwidth_tb * 1e12, chip.tflops * 1e12) if chip else measure_limits(blueprint)
+def _limits(model_context: ModelContext) -> Limits:
+    kind = model_context.device.device_kind
+    chip = one_device(kind) if model_context.dtype == "bfloat16" else None
+    limits = Limits(chip.bandwidth_tb * 1e12, chip.tflops * 1e12) if chip else measure_limits(model_context)
     figures = f"{limits.bytes / 1e9:,.0f} GB/s and {limits.operations / 1e9:,.0f} GFLOP/s"
     print(f"The limits of one {kind}, as {'published' if chip else 'measured'}: {figures}")
     return limits

@@ -72,7 +72,7 @@ def make_shapes(
     shapes = Shapes(
         context=context,
         slots=slots,
-        budget=options.max_num_batched_tokens,
+        max_num_batched_tokens=options.max_num_batched_tokens,
         page_size=options.page_size,
         pages=pages,
         host_pages=min((swap - host_states * state_bytes) // page_bytes, MOST_HOST_PAGES),
@@ -87,7 +87,7 @@ def make_shapes(
     def cut_to(context: int) -> Shapes:
         # Unchunked, the longest prompt has to fit beside every other slot's decode.
         least_budget = 0 if options.chunked_prefill else context + slots - 2
-        return replace(shapes, context=context, budget=max(shapes.budget, least_budget))
+        return replace(shapes, context=context, max_num_batched_tokens=max(shapes.max_num_batched_tokens, least_budget))
 
     return cut_to(bisect_right(range(1, context + 1), pages, key=lambda tokens: cut_to(tokens).most_pages(tokens)))
 
@@ -99,7 +99,7 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
         "dtype": dtype,
         "max_model_len": shapes.context,
         "max_num_seqs": shapes.slots,
-        "max_num_batched_tokens": shapes.budget,
+        "max_num_batched_tokens": shapes.max_num_batched_tokens,
         "page_size": shapes.page_size,
         "num_pages": shapes.pages,
     }

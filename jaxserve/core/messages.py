@@ -81,13 +81,13 @@ class RequestSpec(Struct, frozen=True, tag=True):
 
     id: int  # rises with arrival
     prompt: list[int]
-    limit: int  # of prompt plus output
+    max_total_tokens: int  # of prompt plus output
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0
     salt: str = ""
     output: list[int] = []  # what an earlier engine made of it
-    parcel: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
+    transfer: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
     tenant: str = ""  # a digest of the caller's key and client certificate
     turn: int = 0  # rises with arrival, but is later for a large request, so that small ones pass it
 
@@ -121,23 +121,23 @@ class Update(Struct, frozen=True, tag=True):
 class Reserve(Struct, frozen=True, tag=True):
     """Set aside swap space for the handoff of a prompt. `Reserved` answers, once there is room."""
 
-    parcel: int  # above 0, and rises with arrival
+    transfer: int  # above 0, and rises with arrival
     spec: RequestSpec
     first_page: int | None = None  # that the other engine lacks; None if this is the engine that receives
 
 
 class Reserved(Struct, frozen=True, tag=True):
-    parcel: int
+    transfer: int
     first_page: int
     pieces: int  # 0 if there will be no handoff
     no_room: bool = False
     identity: dict[str, str] = {}  # which must be the same on both engines
 
 
-class Piece(Struct, frozen=True, tag=True):
+class KVChunk(Struct, frozen=True, tag=True):
     """A page or a recurrent state, on its way out of one engine or into another."""
 
-    parcel: int
+    transfer: int
     number: int
     data: bytes
 
@@ -145,11 +145,11 @@ class Piece(Struct, frozen=True, tag=True):
 class Release(Struct, frozen=True, tag=True):
     """To the engine: free the parcel. From it: no more pieces will come."""
 
-    parcel: int
+    transfer: int
 
 
-type Delivery = Reserve | Piece | Release
-type Mail = Reserved | Piece | Release
+type Delivery = Reserve | KVChunk | Release
+type TransferMessage = Reserved | KVChunk | Release
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -179,7 +179,7 @@ class Failed(Struct, frozen=True, tag=True):
 type Ending = Literal["stop", "length", "non_finite", "bad_grammar"]
 
 
-class Event(Struct, frozen=True, array_like=True, gc=False):
+class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
     """What one step did for one request. A cancelled request gets no last event, since the front ended it."""
 
     id: int
@@ -205,16 +205,16 @@ class Stats(Struct, frozen=True):
     compilations_after_warmup: int = 0
 
 
-class Report(Struct, frozen=True, tag=True):
+class EngineOutputs(Struct, frozen=True, tag=True):
     """One a step."""
 
-    events: list[Event]
+    events: list[EngineOutput]
     stats: Stats
     step: Step | None = None  # the one that ended, if any did
     answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
-    mail: list[Mail] = []
+    transfer_messages: list[TransferMessage] = []
     identity: dict[str, str] | None = None  # as in `Ready`, when an update has changed it
 
 
 type Command = RequestSpec | Cancel
-type Question = Trace | Update
+type ControlCall = Trace | Update

@@ -76,7 +76,7 @@ class Result(Struct, frozen=True, gc=False):
     drafts: Sequence[int] = ()  # for the next row
 
 
-class Depot(Protocol):
+class HostKVStore(Protocol):
     """The swap space, as handoffs use it."""
 
     def identity(self) -> dict[str, str]:
@@ -91,7 +91,7 @@ class Depot(Protocol):
         """False if the data has the wrong size."""
 
 
-class Executor(Depot, Protocol):
+class Executor(HostKVStore, Protocol):
     """Runs plans in order. Neither call waits for the device, but in a burst of copies past its staging space."""
 
     def forward(self, plan: Plan) -> None: ...
@@ -107,7 +107,7 @@ class Executor(Depot, Protocol):
     def compilations_after_warmup(self) -> int: ...
 
 
-class Keeper(Protocol):
+class WeightManager(Protocol):
     """Of the weights and the caches. It changes them only while no step runs."""
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:

@@ -12,7 +12,7 @@ from jaxserve.core.step_stats import Copied, Work
 class Shapes:
     context: int  # longest prompt plus output; never more than the pool holds
     slots: int  # requests that can run at once
-    budget: int  # tokens in a step
+    max_num_batched_tokens: int  # tokens in a step
     page_size: int
     pages: int
     host_pages: int = 0  # that fit the swap space
@@ -22,18 +22,18 @@ class Shapes:
     checkpoints: int = 0  # such states that the prefix cache can keep
     host_states: int = 0  # and that fit the swap space
     drafts: int = 0  # the most that a row tries
-    knee: int = 256  # tokens that take a step as long to compute as its weights take to read
+    ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
     draft_cost: float = 0  # of a draft model's step, as a share of the target's
 
     @property
     def rows(self) -> int:
         """The most rows in a step: each takes a slot and at least one token."""
-        return min(self.slots, self.budget)
+        return min(self.slots, self.max_num_batched_tokens)
 
     @property
     def picks(self) -> int:
         """The most tokens that a step samples: one a row and one a draft. Each has logits, which are large."""
-        return min(self.slots * (1 + self.drafts), max(self.slots, 256), self.budget)
+        return min(self.slots * (1 + self.drafts), max(self.slots, 256), self.max_num_batched_tokens)
 
     def with_drafts(self, tokens: int, limit: int) -> int:
         """The positions to hold pages for: a row that ends at `tokens` may try drafts, and make as many again."""
@@ -48,7 +48,7 @@ class Shapes:
         A window has those that the cursor's page can see, and room for a step in flight and the one after it.
         """
         page, end = cursor // self.page_size, self.pages_for(reach)
-        ahead = self.pages_for(2 * self.budget + self.drafts + self.page_size - 1)
+        ahead = self.pages_for(2 * self.max_num_batched_tokens + self.drafts + self.page_size - 1)
         behind = (None if window is None else self.pages_for(window - 1) for window in self.windows)
         return [
             range(end) if back is None else range(max(page - back, 0), min(max(page, back) + ahead, end))
@@ -61,7 +61,7 @@ class Shapes:
 
     @cached_property
     def token_buckets(self) -> list[int]:
-        return _buckets(self.budget)
+        return _buckets(self.max_num_batched_tokens)
 
     @cached_property
     def row_buckets(self) -> list[int]:
@@ -79,7 +79,7 @@ class Shapes:
             pairs += count * start + count * (count + 1) // 2
         return Work(
             tokens=tokens,
-            token_bucket=bucket_for(min(tokens, self.budget), self.token_buckets),
+            token_bucket=bucket_for(min(tokens, self.max_num_batched_tokens), self.token_buckets),
             rows=rows,
             row_bucket=bucket_for(min(rows + drafts, self.picks), self.row_buckets),
             context=read + prompt_context,

@@ -11,11 +11,21 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Command, Delivery, Failed, Question, Ready, Report, RequestSpec, Reserve, Start
+from jaxserve.core.messages import (
+    Command,
+    ControlCall,
+    Delivery,
+    EngineOutputs,
+    Failed,
+    Ready,
+    RequestSpec,
+    Reserve,
+    Start,
+)
 from jaxserve.utils.errors import Error, brief
 
-type ToEngine = Start | Command | Question | Delivery
-type ToFront = Ready | Failed | Report
+type ToEngine = Start | Command | ControlCall | Delivery
+type ToFront = Ready | Failed | EngineOutputs
 
 HEADER = struct.Struct("<I")
 LONGEST = 2**30  # bytes; a longer frame is taken for garbage, and not waited for

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from jaxserve.core import wire
 from jaxserve.core.messages import RequestSpec, Weights
-from jaxserve.core.plan import Executor, Keeper, Place, Plan, Result, Row
+from jaxserve.core.plan import Executor, Place, Plan, Result, Row, WeightManager
 from jaxserve.utils.errors import Error
 
 _NO_SPEC = RequestSpec(0, [], 0)
 
 
-class Runner(Executor, Keeper, Protocol):
+class Runner(Executor, WeightManager, Protocol):
     pass
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from jaxserve.core.messages import Event, RequestSpec, Start
+from jaxserve.core.messages import EngineOutput, RequestSpec, Start
 from jaxserve.core.plan import Result, Row
 from jaxserve.utils import limits
 from jaxserve.utils.errors import brief
@@ -67,10 +67,10 @@ class _Follower:
         return matcher.get_error() or slow
 
 
-class Grammars:
+class GrammarMasks:
     def __init__(self, start: Start | None = None) -> None:
         """Without `start` there is no vocabulary, and every grammar fails."""
-        self.failures: list[Event] = []  # for the engine to take, and to end their requests
+        self.failures: list[EngineOutput] = []  # for the engine to take, and to end their requests
         self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
         self._followers: dict[int, _Follower] = {}
         self._words = -(-start.vocab_size // 32) if start else 0
@@ -119,7 +119,7 @@ class Grammars:
             future.cancel()
         return spec, future
 
-    def advance(self, rows: Sequence[Row], results: Sequence[Result], events: Sequence[Event]) -> None:
+    def advance(self, rows: Sequence[Row], results: Sequence[Result], events: Sequence[EngineOutput]) -> None:
         if not self._followers:
             return
         for row, result in zip(rows, results, strict=True):
@@ -152,7 +152,7 @@ class Grammars:
 
     def _fail(self, id: int, reason: str) -> None:
         self.forget(id)
-        self.failures.append(Event(id, [], [], [], 0, "bad_grammar", reason=brief(reason, 300)))
+        self.failures.append(EngineOutput(id, [], [], [], 0, "bad_grammar", reason=brief(reason, 300)))
 
 
 def _tokenizer(start: Start | None) -> LLTokenizer:

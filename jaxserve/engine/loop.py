@@ -8,11 +8,22 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import Cancel, Command, Delivery, Event, Question, Ready, Report, RequestSpec, Trace, Update
-from jaxserve.core.plan import Executor, Keeper, Plan, Profiler, Result
+from jaxserve.core.messages import (
+    Cancel,
+    Command,
+    ControlCall,
+    Delivery,
+    EngineOutput,
+    EngineOutputs,
+    Ready,
+    RequestSpec,
+    Trace,
+    Update,
+)
+from jaxserve.core.plan import Executor, Plan, Profiler, Result, WeightManager
 from jaxserve.core.step_stats import Step
-from jaxserve.engine.grammar_masks import Grammars
-from jaxserve.engine.kv_transfer import Courier
+from jaxserve.engine.grammar_masks import GrammarMasks
+from jaxserve.engine.kv_transfer import KVTransferWorker
 from jaxserve.scheduler.scheduler import Scheduler
 from jaxserve.utils.errors import Error
 
@@ -29,13 +40,13 @@ class Engine:
         options: Options,
         clock: Callable[[], float] = time.monotonic,
         profiler: Profiler | None = None,
-        keeper: Keeper | None = None,
-        grammars: Grammars | None = None,
+        weight_manager: WeightManager | None = None,
+        grammars: GrammarMasks | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
-        self.ready, self._keeper, self._grammars = ready, keeper, grammars or Grammars()
+        self.ready, self._weight_manager, self._grammars = ready, weight_manager, grammars or GrammarMasks()
         self.scheduler = scheduler or Scheduler(ready.shapes, options)
-        self._courier = Courier(self.scheduler, executor)
+        self._transfer_worker = KVTransferWorker(self.scheduler, executor)
         self._clock = clock
         self._executor = executor
         self._overlap = options.async_scheduling
@@ -45,10 +56,10 @@ class Engine:
         self._answers: list[str] = []
 
     @property
-    def keeper(self) -> Keeper:
-        if self._keeper is None:
+    def weight_manager(self) -> WeightManager:
+        if self._weight_manager is None:
             raise Error("this engine has no weights")
-        return self._keeper
+        return self._weight_manager
 
     @property
     def identity(self) -> dict[str, str]:
@@ -63,7 +74,7 @@ class Engine:
         """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
         return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
-    def handle(self, command: Command | Question | Delivery) -> None:
+    def handle(self, command: Command | ControlCall | Delivery) -> None:
         match command:
             case RequestSpec() if command.sampling.grammar:
                 self._grammars.compile(command)
@@ -77,11 +88,11 @@ class Engine:
             case Update():
                 self._answers.append(self._update(command))
             case _:
-                self._courier.handle(command)
+                self._transfer_worker.handle(command)
 
     def _update(self, update: Update) -> str:
         try:
-            load = self.keeper.prepare_update(update.weights)
+            load = self.weight_manager.prepare_update(update.weights)
         except Error as error:
             return str(error)
         if sampled := self._sample():  # a step for requests that have ended is still in flight
@@ -90,7 +101,7 @@ class Engine:
         load()
         return ""
 
-    def step(self) -> Report:
+    def step(self) -> EngineOutputs:
         """Start step N+1, then wait for step N. Without overlap, wait for N+1 itself.
 
         N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
@@ -109,11 +120,11 @@ class Engine:
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
-        mail = self._courier.collect()  # likewise, or it would wait for the next step
+        transfer_messages = self._transfer_worker.collect()  # likewise, or it would wait for the next step
         events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []
-        return Report(failures + events, stats, step, answers, mail)
+        return EngineOutputs(failures + events, stats, step, answers, transfer_messages)
 
     def _sample(self) -> Sampled | None:
         """The step before is committed by now, so the masks are exact."""
@@ -125,7 +136,7 @@ class Engine:
         with self.stage("dispatch sampling"):
             return plan, self._executor.sample(plan, masks)
 
-    def _commit(self, plan: Plan, wait: Callable[[], list[Result]]) -> tuple[list[Event], Step]:
+    def _commit(self, plan: Plan, wait: Callable[[], list[Result]]) -> tuple[list[EngineOutput], Step]:
         with self.stage("wait for results"):
             results = wait()
         with self.stage("commit"):

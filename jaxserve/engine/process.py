@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.messages import Failed, Piece, Ready, Start
+from jaxserve.core.messages import Failed, KVChunk, Ready, Start
 from jaxserve.engine.loop import Engine
 from jaxserve.utils.errors import Error, brief
 from jaxserve.utils.logs import show_logs
@@ -78,7 +78,7 @@ def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoRet
             room = PIECE_BYTES
             for _ in range(inbox.qsize()):
                 engine.handle(command := inbox.get())
-                if isinstance(command, Piece) and (room := room - len(command.data)) <= 0:
+                if isinstance(command, KVChunk) and (room := room - len(command.data)) <= 0:
                     break
 
 

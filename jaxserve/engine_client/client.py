@@ -8,23 +8,23 @@ from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Ready, Report, Stats
+from jaxserve.core.messages import EngineOutputs, Ready, Stats
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.engine_client.fingerprints import ModelFingerprint
-from jaxserve.engine_client.kv_transfer import Handoffs
+from jaxserve.engine_client.kv_transfer import KVTransferClient
 from jaxserve.engine_client.lanes import Lanes
 from jaxserve.engine_client.prefill_servers import PrefillServers
 from jaxserve.engine_client.recovery import CANARY, fingerprint
 from jaxserve.engine_client.router import Replica, Router
 from jaxserve.engine_client.step_watch import StepWatch
-from jaxserve.engine_client.stream import Stream
+from jaxserve.engine_client.stream import OutputStream
 from jaxserve.engine_client.tokenizing import Tokenizing, is_short
-from jaxserve.engine_client.weight_update import Updates
+from jaxserve.engine_client.weight_update import WeightUpdater
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import Intake, Job
+from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.memory_budget import budget_bytes, current_account
-from jaxserve.processing.output_processor import Calls, Observer, work_of
-from jaxserve.processing.served_model import Model
+from jaxserve.processing.output_processor import Observer, OutputProcessor, work_of
+from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, QueueFull
@@ -39,18 +39,20 @@ KILLER = (
 
 
 class EngineClient:
-    def __init__(self, model: Model, ready: Ready, observe: Callable[[Report], None], servers: PrefillServers) -> None:
+    def __init__(
+        self, model: ServedModel, ready: Ready, observe: Callable[[EngineOutputs], None], servers: PrefillServers
+    ) -> None:
         self.model, self.ready, self._observe = model, ready, observe
         self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
-        self.handoffs = Handoffs(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
+        self.handoffs = KVTransferClient(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
         self.slots = count * ready.shapes.slots
         self._fingerprint = ModelFingerprint(model)
-        self.updates = Updates(model, self.router, lambda: self.busy)
+        self.updates = WeightUpdater(model, self.router, lambda: self.busy)
         share = budget_bytes(model.start.options) // limits.REQUEST_SHARES
-        self._calls = Calls(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
-        self._intake = Intake(model, ready.shapes)
+        self._calls = OutputProcessor(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
+        self._input_processor = InputProcessor(model, ready.shapes)
         self.lanes = Lanes()
-        self._tokenizing = Tokenizing(self._intake, model, ready.shapes, self.lanes)
+        self._tokenizing = Tokenizing(self._input_processor, model, ready.shapes, self.lanes)
         self._preparing = 0
         self._watches: set[StepWatch] = set()
         self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
@@ -65,7 +67,7 @@ class EngineClient:
     async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
         """A long prompt leaves the event loop, and counts as waiting meanwhile."""
         if is_short(prompt):
-            return self._intake.encode(prompt, encoding)
+            return self._input_processor.encode(prompt, encoding)
         with self.waiting():
             return await self._tokenizing.encode(prompt, encoding)
 
@@ -81,9 +83,9 @@ class EngineClient:
 
     async def accept(
         self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding, tenant: str
-    ) -> Job:
+    ) -> ProcessedRequest:
         self._check_room()
-        job = self._intake.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
+        job = self._input_processor.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
         job = job._replace(spec=replace(job.spec, tenant=tenant))
         if job.trial:
             with self.waiting(), job.trial() as verdict:
@@ -94,9 +96,9 @@ class EngineClient:
         return job
 
     @contextmanager
-    def open(self, jobs: Sequence[Job], request_id: str, observe: Observer) -> Iterator[Stream]:
+    def open(self, jobs: Sequence[ProcessedRequest], request_id: str, observe: Observer) -> Iterator[OutputStream]:
         self._check_room()  # others may have come since they were accepted
-        stream = Stream(jobs, current_account())
+        stream = OutputStream(jobs, current_account())
         with ExitStack() as calls:
             calls.callback(stream.close)
             work = 0
@@ -141,7 +143,7 @@ class EngineClient:
     def busy(self) -> bool:
         return self.router.busy or self.handoffs.busy
 
-    def deliver(self, replica: Replica, report: Report) -> None:
+    def deliver(self, replica: Replica, report: EngineOutputs) -> None:
         self._observe(report)
         if report.identity is not None:
             self.ready = replace(self.ready, identity=report.identity)
@@ -154,7 +156,7 @@ class EngineClient:
     def detach(self, replica: Replica) -> bool:
         """Its engine is lost, and its streams move or wait. True if a request is to blame, which then fails."""
         verdict = self.router.detach(replica)
-        self._calls.deliver(Report([], self.router.stats()))
+        self._calls.deliver(EngineOutputs([], self.router.stats()))
         if verdict is None:
             return False
         key, ids = verdict
@@ -172,8 +174,8 @@ class EngineClient:
         self._closed = reason
         self._tokenizing.close()
         for replica in self.router.replicas:
-            replica.questions.detach()
-            replica.mailbox.detach()
+            replica.control_calls.detach()
+            replica.transfer_buffers.detach()
         self._calls.fail_all(Error(reason, "UNAVAILABLE"))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from jaxserve.config.cluster import HOST_LOST
 from jaxserve.core import wire
-from jaxserve.core.messages import Failed, Ready, Report, Start
+from jaxserve.core.messages import EngineOutputs, Failed, Ready, Start
 from jaxserve.utils.errors import Error, error_for
 
 
@@ -36,8 +36,8 @@ class EngineProcess:
         self.send(start)
         return await self._receive(Ready)
 
-    async def report(self) -> Report:
-        report = await self._receive(Report)
+    async def report(self) -> EngineOutputs:
+        report = await self._receive(EngineOutputs)
         self.silent_seconds, self._unanswered = 0, False
         return report
 

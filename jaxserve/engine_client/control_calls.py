@@ -4,26 +4,26 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 
-from jaxserve.core.messages import Question
+from jaxserve.core.messages import ControlCall
 
 
-class Questions:
+class ControlCalls:
     def __init__(self) -> None:
-        self._send: Callable[[Question], None] | None = None
+        self._send: Callable[[ControlCall], None] | None = None
         self._asked: deque[asyncio.Future[str | None]] = deque()
 
     @property
     def open(self) -> bool:
         return bool(self._asked)
 
-    def ask(self, question: Question) -> Awaitable[str | None]:
+    def ask(self, question: ControlCall) -> Awaitable[str | None]:
         """Gives why the engine refused, nothing, or None if it was lost first."""
         assert self._send
         self._asked.append(answer := asyncio.Future[str | None]())
         self._send(question)
         return asyncio.shield(answer)
 
-    def attach(self, send: Callable[[Question], None]) -> None:
+    def attach(self, send: Callable[[ControlCall], None]) -> None:
         self._send = send
 
     def receive(self, answers: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 from hashlib import blake2b
 
 from jaxserve.config.options import MODEL, Options
-from jaxserve.processing.served_model import Model
+from jaxserve.processing.served_model import ServedModel
 
 # Of an engine's identity. The rest, such as its page size, changes answers only by rounding.
 OF_THE_ENGINE = "config", "weights", "--dtype", "--quantization", "--kv-cache-dtype"
@@ -16,7 +16,7 @@ NAMES |= {"load_format", "quantization", "seed"}
 
 
 class ModelFingerprint:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ServedModel) -> None:
         self._model = model
 
     def of(self, identity: dict[str, str]) -> str:

@@ -12,10 +12,10 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, RequestSpec, Reserved
+from jaxserve.core.messages import Cancel, Command, EngineOutput, RequestSpec, Reserved
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
-from jaxserve.engine_client.kv_buffers import Parcel
+from jaxserve.engine_client.kv_buffers import TransferBuffer
 from jaxserve.engine_client.prefill_servers import PrefillServers, Server
 from jaxserve.engine_client.router import Router
 from jaxserve.utils.errors import Error
@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 OUTCOMES = "done", "unneeded", "no_room", "refused", "failed"
 
 
-class Handoffs:
+class KVTransferClient:
     def __init__(self, router: Router, servers: PrefillServers, shapes: Shapes, longest: int) -> None:
         """A prefill server gets all of a prompt but its last token, which gives the same KV up to `longest` tokens."""
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._router, self._servers, self._affinity = router, servers, Affinity[Server](shapes)
-        self._shortest, self._longest = shapes.knee, longest
+        self._shortest, self._longest = shapes.ridge_tokens, longest
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its first event
 
     @property
@@ -48,7 +48,7 @@ class Handoffs:
             self.outcomes["unneeded"] += 1
         self._router.send(command)
 
-    def receive(self, events: Iterable[Event]) -> None:
+    def receive(self, events: Iterable[EngineOutput]) -> None:
         for event in events if self._tasks else ():
             self._end(event.id)
 
@@ -60,9 +60,9 @@ class Handoffs:
         with ExitStack() as held:
             outcome = "failed"
             try:
-                parcel = held.enter_context(self._router.choose(spec).mailbox.reserve(spec))
-                spec = replace(spec, parcel=parcel.id)
-                outcome = await self._fill(parcel, spec)
+                transfer = held.enter_context(self._router.choose(spec).transfer_buffers.reserve(spec))
+                spec = replace(spec, transfer=transfer.id)
+                outcome = await self._fill(transfer, spec)
             except Error:  # the engine was lost
                 pass
             except Exception:
@@ -71,12 +71,12 @@ class Handoffs:
             self._router.send(spec)
             await asyncio.Future()  # the engine takes the parcel only once a grammar has compiled
 
-    async def _fill(self, parcel: Parcel, spec: RequestSpec) -> str:
+    async def _fill(self, transfer: TransferBuffer, spec: RequestSpec) -> str:
         deadline = time.monotonic() + self._servers.seconds
         try:
-            wanted = await asyncio.wait_for(parcel.read(Reserved), self._servers.seconds)
+            wanted = await asyncio.wait_for(transfer.read(Reserved), self._servers.seconds)
         except TimeoutError:
             return "no_room"
         if wanted.pieces:
-            return await self._servers.fill(parcel, spec, wanted, self._affinity, deadline)
+            return await self._servers.fill(transfer, spec, wanted, self._affinity, deadline)
         return "no_room" if wanted.no_room else "unneeded"

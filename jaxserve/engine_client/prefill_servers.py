@@ -9,7 +9,7 @@ import grpc
 from jaxserve.config.options import Options
 from jaxserve.core.messages import RequestSpec, Reserved
 from jaxserve.engine_client.affinity import Affinity
-from jaxserve.engine_client.kv_buffers import Parcel
+from jaxserve.engine_client.kv_buffers import TransferBuffer
 from jaxserve.rpc.connection import Connection
 from jaxserve.utils.errors import brief
 from jaxserve.v1 import handoff_pb2 as pb
@@ -49,7 +49,7 @@ class PrefillServers:
         return bool(self._servers)
 
     async def fill(
-        self, parcel: Parcel, spec: RequestSpec, wanted: Reserved, affinity: Affinity[Server], deadline: float
+        self, transfer: TransferBuffer, spec: RequestSpec, wanted: Reserved, affinity: Affinity[Server], deadline: float
     ) -> str:
         """Ask one server after another, until the time is up. Returns the outcome."""
         request = pb.PrefillRequest(
@@ -63,7 +63,7 @@ class PrefillServers:
         while (now := time.monotonic()) < deadline and (untried := [one for one in untried if one.rests_until <= now]):
             untried.remove(server := affinity.choose(spec, {one: one.calls for one in untried}))
             try:
-                return "done" if await _fetch(server, request, deadline - now, parcel, wanted.pieces) else "failed"
+                return "done" if await _fetch(server, request, deadline - now, transfer, wanted.pieces) else "failed"
             except grpc.aio.AioRpcError as error:
                 outcome = "refused" if error.code() in REFUSALS else "failed"
                 _log(server, error)
@@ -74,14 +74,16 @@ class PrefillServers:
         return outcome
 
 
-async def _fetch(server: Server, request: pb.PrefillRequest, seconds: float, parcel: Parcel, pieces: int) -> bool:
+async def _fetch(
+    server: Server, request: pb.PrefillRequest, seconds: float, transfer: TransferBuffer, pieces: int
+) -> bool:
     call = server.stub.Prefill(request, timeout=seconds, metadata=server.connection.metadata)
     server.calls += 1
     try:
         for number in range(pieces):
             if (reply := await call.read()) is grpc.aio.EOF:
                 return False
-            parcel.write(number, reply.piece)
+            transfer.write(number, reply.piece)
         return await call.read() is grpc.aio.EOF
     finally:
         server.calls -= 1

@@ -14,7 +14,7 @@ from operator import attrgetter
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, Report, RequestSpec
+from jaxserve.core.messages import Cancel, Command, EngineOutput, EngineOutputs, RequestSpec
 
 TRIAL = 4  # steps' tokens. The engine plans a step ahead, so it may die with two before the fatal one unreported
 REMEMBERED = 4096  # deaths
@@ -28,25 +28,27 @@ type Verdict = tuple[bytes, list[int]]  # a culprit's fingerprint, and the live 
 
 def fingerprint(spec: RequestSpec) -> bytes:
     """The same for a request that is sent again, which may get another seed."""
-    content = spec.prompt, spec.limit, spec.cache_scope, replace(spec.sampling, seed=0)
+    content = spec.prompt, spec.max_total_tokens, spec.cache_scope, replace(spec.sampling, seed=0)
     return sha256(msgpack.encode(content, order="deterministic")).digest()
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class JournalEntry:
     spec: RequestSpec
     output: list[int] = field(default_factory=list)
     sent: bool = False  # to the present engine
 
 
-class Replay:
+class RequestJournal:
     def __init__(self, slots: int, drafts: int = 0, deaths: dict[bytes, int] | None = None) -> None:
         self.finished = 0  # samples that an engine has seen through, which shows that it can serve
         self._slots, self._trial = slots, TRIAL * (1 + drafts)
-        self._live: dict[int, Entry] = {}
-        self._leaving: list[Entry] = []  # cancelled since the last report, so a stuck engine still has them
+        self._live: dict[int, JournalEntry] = {}
+        self._leaving: list[JournalEntry] = []  # cancelled since the last report, so a stuck engine still has them
         self._deaths = {} if deaths is None else deaths  # by fingerprint, the output's length at the last one
-        self._suspects: list[Entry] = []  # cancelled ones too. An engine has the first on trial, and nothing else
+        self._suspects: list[
+            JournalEntry
+        ] = []  # cancelled ones too. An engine has the first on trial, and nothing else
         self._send: Callable[[Command], None] | None = None
 
     @property
@@ -90,29 +92,29 @@ class Replay:
         ids = [id for id, entry in self._live.items() if fingerprint(entry.spec) == key]
         for id in ids:
             del self._live[id]
-        self._suspects = [Entry(CANARY), *(entry for entry in self._suspects if fingerprint(entry.spec) != key)]
+        self._suspects = [JournalEntry(CANARY), *(entry for entry in self._suspects if fingerprint(entry.spec) != key)]
         return key, ids
 
-    def _exposed(self, sent: Iterable[Entry]) -> list[Entry]:
+    def _exposed(self, sent: Iterable[JournalEntry]) -> list[JournalEntry]:
         """The engine may have admitted the head of the queue without a word, but none further back."""
         ranked = sorted(sent, key=_rank)
         head = [entry for entry in ranked if not entry.output][: self._slots]
         return sorted([entry for entry in ranked if entry.output] + head, key=_rank)
 
-    def give_up(self) -> list[Entry]:
+    def give_up(self) -> list[JournalEntry]:
         """The samples that another engine may take, while this one is not `open`. Suspects stay for their trial."""
         suspects = set(self._suspects)
         free = sorted((entry for entry in self._live.values() if entry not in suspects), key=_rank)
         return [self._live.pop(entry.spec.id) for entry in free]
 
-    def adopt(self, entry: Entry) -> None:
+    def adopt(self, entry: JournalEntry) -> None:
         self._live[entry.spec.id], entry.sent = entry, self.open
         if entry.sent and self._send:
             self._send(_so_far(entry))
 
     def send(self, command: Command) -> None:
         if not isinstance(command, Cancel):
-            self.adopt(Entry(command))
+            self.adopt(JournalEntry(command))
         # A trial is not `sent`. It runs its course, or a row of it that is still in flight could condemn the next.
         elif (entry := self._live.pop(command.id, None)) and entry.sent and self._send:
             self._leaving.append(entry)
@@ -120,19 +122,19 @@ class Replay:
                 self._leaving = self._exposed(self._leaving)
             self._send(command)
 
-    def receive(self, report: Report) -> Report:
+    def receive(self, report: EngineOutputs) -> EngineOutputs:
         """The report as the calls should see it, to whom the end of a trial is no ending."""
         self._leaving = []
         return replace(report, events=list(map(self._receive, report.events)))
 
-    def _receive(self, event: Event) -> Event:
+    def _receive(self, event: EngineOutput) -> EngineOutput:
         entry = self._suspects[0] if self._suspects else self._live.get(event.id)
         if entry is None:
             return event
         entry.output += event.tokens
         if event.ending:
             self.finished += 1
-            if event.ending == "length" and len(entry.spec.prompt) + len(entry.output) < entry.spec.limit:
+            if event.ending == "length" and len(entry.spec.prompt) + len(entry.output) < entry.spec.max_total_tokens:
                 event = replace(event, ending=None)
             else:
                 self._live.pop(event.id, None)
@@ -147,13 +149,17 @@ class Replay:
         assert self._send
         if self._suspects:
             spec = _so_far(self._suspects[0])
-            self._send(replace(spec, limit=min(spec.limit, len(spec.prompt) + len(spec.output) + self._trial)))
+            self._send(
+                replace(
+                    spec, max_total_tokens=min(spec.max_total_tokens, len(spec.prompt) + len(spec.output) + self._trial)
+                )
+            )
             return
         for entry in sorted(self._live.values(), key=_rank):
             self.adopt(entry)
 
 
-def _so_far(entry: Entry) -> RequestSpec:
+def _so_far(entry: JournalEntry) -> RequestSpec:
     if not entry.output:
         return entry.spec
     sampling = replace(entry.spec.sampling, prompt_logprobs=None)  # they went out with the first token

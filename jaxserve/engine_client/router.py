@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import astuple, replace
 
-from jaxserve.core.messages import Cancel, Command, Question, Report, RequestSpec, Stats, Update
+from jaxserve.core.messages import Cancel, Command, ControlCall, EngineOutputs, RequestSpec, Stats, Update
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
 from jaxserve.engine_client.connection import EngineProcess
-from jaxserve.engine_client.control_calls import Questions
-from jaxserve.engine_client.kv_buffers import Mailbox
-from jaxserve.engine_client.recovery import Replay, Verdict
+from jaxserve.engine_client.control_calls import ControlCalls
+from jaxserve.engine_client.kv_buffers import TransferBuffers
+from jaxserve.engine_client.recovery import RequestJournal, Verdict
 from jaxserve.utils.errors import Error
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,11 @@ class Replica:
     def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
         self.index = index
         self.process: EngineProcess | None = None
-        self.replay, self.questions, self.mailbox = Replay(shapes.slots, shapes.drafts, deaths), Questions(), Mailbox()
+        self.journal, self.control_calls, self.transfer_buffers = (
+            RequestJournal(shapes.slots, shapes.drafts, deaths),
+            ControlCalls(),
+            TransferBuffers(),
+        )
         self.stats = Stats(pages_total=shapes.pages)
         self.earlier = Stats()  # has the totals of the engines that were lost
 
@@ -36,7 +40,7 @@ class Replica:
 
     @property
     def owes_a_report(self) -> bool:
-        return self.replay.busy or self.questions.open
+        return self.journal.busy or self.control_calls.open
 
 
 class Router:
@@ -47,7 +51,7 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return any(one.replay.busy or one.mailbox.parcels for one in self.replicas)
+        return any(one.journal.busy or one.transfer_buffers.transfers for one in self.replicas)
 
     def stats(self) -> Stats:
         return _sum(stats for one in self.replicas for stats in (one.stats, one.earlier))
@@ -56,10 +60,10 @@ class Router:
         if not all(one.up for one in self.replicas):
             raise Error("an engine is restarting; try again when it is back", "UNAVAILABLE")
 
-    async def ask(self, question: Question) -> str:
+    async def ask(self, question: ControlCall) -> str:
         """Why the engines refused, or nothing. Those that fail an update which another has made are started again."""
         self.check_all_up()
-        answers = await asyncio.gather(*[one.questions.ask(question) for one in self.replicas])
+        answers = await asyncio.gather(*[one.control_calls.ask(question) for one in self.replicas])
         if isinstance(question, Update) and "" in answers:
             for one, answer in zip(self.replicas, answers, strict=True):
                 if answer and one.process:
@@ -72,30 +76,32 @@ class Router:
 
     def choose(self, spec: RequestSpec) -> Replica:
         """A request waits for an engine only if none is open."""
-        candidates = [one for one in self.replicas if one.replay.open] or self.replicas
+        candidates = [one for one in self.replicas if one.journal.open] or self.replicas
         if len(self.replicas) == 1:
             return candidates[0]
         for one in candidates:
-            if spec.parcel in one.mailbox.parcels:
+            if spec.transfer in one.transfer_buffers.transfers:
                 return one
-        return self._affinity.choose(spec, {one: one.replay.load + len(one.mailbox.parcels) for one in candidates})
+        return self._affinity.choose(
+            spec, {one: one.journal.load + len(one.transfer_buffers.transfers) for one in candidates}
+        )
 
     def send(self, command: Command) -> None:
         for one in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
-            one.replay.send(command)
+            one.journal.send(command)
 
     def attach(self, replica: Replica, process: EngineProcess) -> None:
         replica.process = process
-        for part in replica.replay, replica.questions, replica.mailbox:
+        for part in replica.journal, replica.control_calls, replica.transfer_buffers:
             part.attach(process.send)
         self._move_stranded()
 
-    def receive(self, replica: Replica, report: Report) -> Report:
+    def receive(self, replica: Replica, report: EngineOutputs) -> EngineOutputs:
         """The report as the calls should see it, with the figures of all engines."""
-        replica.stats, on_trial = report.stats, not replica.replay.open
-        report = replica.replay.receive(report)
-        replica.questions.receive(report.answers)
-        replica.mailbox.receive(report.mail)
+        replica.stats, on_trial = report.stats, not replica.journal.open
+        report = replica.journal.receive(report)
+        replica.control_calls.receive(report.answers)
+        replica.transfer_buffers.receive(report.transfer_messages)
         if on_trial:
             self._move_stranded()
         return replace(report, stats=self.stats())
@@ -104,17 +110,17 @@ class Router:
         totals = Stats(**{name: getattr(replica.stats, name) for name in _TOTALS})
         replica.stats, replica.earlier = Stats(pages_total=replica.stats.pages_total), _sum([replica.earlier, totals])
         replica.process = None
-        replica.questions.detach()
-        replica.mailbox.detach()
+        replica.control_calls.detach()
+        replica.transfer_buffers.detach()
         self._affinity.forget(replica)
-        verdict = replica.replay.detach()
+        verdict = replica.journal.detach()
         self._move_stranded()
         return verdict
 
     def _move_stranded(self) -> None:
-        if any(one.replay.open for one in self.replicas):
-            for entry in [entry for one in self.replicas if not one.replay.open for entry in one.replay.give_up()]:
-                self.choose(entry.spec).replay.adopt(entry)
+        if any(one.journal.open for one in self.replicas):
+            for entry in [entry for one in self.replicas if not one.journal.open for entry in one.journal.give_up()]:
+                self.choose(entry.spec).journal.adopt(entry)
 
 
 def _sum(parts: Iterable[Stats]) -> Stats:

@@ -6,28 +6,28 @@ from dataclasses import replace
 
 from jaxserve.core.outputs import Chunk
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import Job
+from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import Account
-from jaxserve.processing.output_processor import Call
+from jaxserve.processing.output_processor import RequestState
 
 
-class Stream:
+class OutputStream:
     """With several prompts, the indices run on: sample `s` of prompt `p` has `p * n + s`.
 
     A chunk counts in the account from its arrival until the reader asks for the next, and its token ids, which are
     kept for a replay, until their sample has ended.
     """
 
-    def __init__(self, jobs: Sequence[Job], account: Account) -> None:
+    def __init__(self, jobs: Sequence[ProcessedRequest], account: Account) -> None:
         self._account = account
-        self._counted: dict[Call, int] = {}  # each one's backlog, as the account has it
+        self._counted: dict[RequestState, int] = {}  # each one's backlog, as the account has it
         self._lent = 0  # the bytes to take off when the reader has done with its chunk
         self.prompts = [job.spec.prompt for job in jobs]  # as token ids
-        self._first_index: dict[Call, int] = {}  # of the calls that have more to give
-        self._woken: dict[Call, None] = {}  # longest waiting first
+        self._first_index: dict[RequestState, int] = {}  # of the calls that have more to give
+        self._woken: dict[RequestState, None] = {}  # longest waiting first
         self._news = asyncio.Event()
 
-    def add(self, call: Call) -> None:
+    def add(self, call: RequestState) -> None:
         self._first_index[call] = len(self._first_index) * call.job.samples
         self._counted[call] = 0
 
@@ -36,13 +36,13 @@ class Stream:
         for calls in self._first_index, self._woken, self._counted:
             calls.clear()
 
-    def wake(self, call: Call) -> None:
+    def wake(self, call: RequestState) -> None:
         self._woken[call] = None
         self._news.set()
         self._account.add(call.backlog - self._counted[call])
         self._counted[call] = call.backlog
 
-    def __aiter__(self) -> "Stream":
+    def __aiter__(self) -> "OutputStream":
         return self
 
     async def __anext__(self) -> Chunk:

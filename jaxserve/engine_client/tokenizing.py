@@ -10,8 +10,8 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.lanes import Lanes
 from jaxserve.engine_client.workers import Workers
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import Intake
-from jaxserve.processing.served_model import Model
+from jaxserve.processing.input_processor import InputProcessor
+from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils.errors import Error
 
@@ -25,8 +25,8 @@ def is_short(prompt: Prompt) -> bool:
 
 
 class Tokenizing:
-    def __init__(self, intake: Intake, model: Model, shapes: Shapes, lanes: Lanes) -> None:
-        self._intake = intake
+    def __init__(self, input_processor: InputProcessor, model: ServedModel, shapes: Shapes, lanes: Lanes) -> None:
+        self._input_processor = input_processor
         self._lanes = lanes
         self._worker_lanes = Lanes()
         self._workers = Workers(partial(_load_encoder, model, shapes))
@@ -34,12 +34,12 @@ class Tokenizing:
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
         """For a prompt that is not short."""
         work = _work(prompt)
-        encode = partial(self._intake.encode, prompt, encoding)
+        encode = partial(self._input_processor.encode, prompt, encoding)
         if not isinstance(prompt, str | Chat):
             return await self._lanes.in_thread(sizes.TOKEN * work, encode)
         if work <= LONG:
             return await self._lanes.in_thread(sizes.TOKENIZED_CHARACTER * work, encode)
-        self._intake.refuse_hopeless(prompt, encoding)
+        self._input_processor.refuse_hopeless(prompt, encoding)
         async with self._worker_lanes.turn(sizes.TOKENIZED_CHARACTER * work):
             return await self._workers.run(prompt, encoding)
 
@@ -51,8 +51,8 @@ def _work(prompt: Prompt) -> int:
     return prompt_size(prompt) + (MESSAGE * len(prompt.messages) if isinstance(prompt, Chat) else 0)
 
 
-def _load_encoder(model: Model, shapes: Shapes) -> Callable[[Prompt, Encoding], list[int]]:
-    encode = Intake(model, shapes).encode
+def _load_encoder(model: ServedModel, shapes: Shapes) -> Callable[[Prompt, Encoding], list[int]]:
+    encode = InputProcessor(model, shapes).encode
     with suppress(Error):  # compiles the chat template, if there is one, for all workers
         encode([{"role": "user", "content": "Hello"}])
     return encode

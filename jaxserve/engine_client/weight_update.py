@@ -9,7 +9,7 @@ from functools import partial
 
 from jaxserve.core.messages import Update, Weights
 from jaxserve.engine_client.router import Router
-from jaxserve.processing.served_model import Model, find_update
+from jaxserve.processing.served_model import ServedModel, find_update
 from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.utils.files import user_path
 from jaxserve.utils.storage import BUCKET
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 LONGEST_PATH = 4096
 
 
-class Updates:
-    def __init__(self, model: Model, router: Router, busy: Callable[[], bool]) -> None:
+class WeightUpdater:
+    def __init__(self, model: ServedModel, router: Router, busy: Callable[[], bool]) -> None:
         self._weights = model.start.weights
         self.held = 0  # requests
         self._model, self._router, self._busy = model, router, busy

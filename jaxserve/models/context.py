@@ -21,7 +21,7 @@ from pallas_kernels.paged_attention import Sizes, paged_attention
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelContext:
     """All that a module needs in order to be built."""
 
     spec: ModelSpec
@@ -41,11 +41,11 @@ class Blueprint:
     undivided: int = 0  # every stripe computes all of a step up to so many tokens, and a share of a larger one
 
     @property
-    def stripes(self) -> int:
+    def cp_size(self) -> int:
         return int(self.mesh.shape[CONTEXT])
 
     def token_axis(self, tokens: int) -> str:
-        return "chunk" if tokens > self.undivided and self.stripes > 1 else "tokens"
+        return "chunk" if tokens > self.undivided and self.cp_size > 1 else "tokens"
 
     def spread(self, x: Array, axis: str = "hidden") -> Array:
         """Pin `[tokens, axis]` to each stripe's share of the tokens, or XLA may have every stripe compute them all."""

@@ -9,29 +9,29 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.attention import Attention
-from jaxserve.models.layers.basic import Linear, Mlp, Norm, Tokens
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, Mlp, Norm
 from jaxserve.models.layers.gated_delta import DeltaNet
-from jaxserve.models.layers.moe import Mixture
+from jaxserve.models.layers.moe import MoE
 from jaxserve.models.sharding import TENSOR, placement
 from pallas_kernels.add_norm import Update
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
 
 
-class Stem(nnx.Module):
+class EmbeddingAndHead(nnx.Module):
     """Everything outside the layers. Both ends are one module, because they may share a matrix."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        spec = blueprint.spec
-        self.mesh, self.embedding_scale = blueprint.mesh, spec.embedding_scale
-        split = blueprint.mesh.shape[TENSOR]
-        table = partial(Linear, blueprint, {"hidden": spec.hidden_size}, quantized=False)
+    def __init__(self, model_context: ModelContext) -> None:
+        spec = model_context.spec
+        self.mesh, self.embedding_scale = model_context.mesh, spec.embedding_scale
+        split = model_context.mesh.shape[TENSOR]
+        table = partial(Linear, model_context, {"hidden": spec.hidden_size}, quantized=False)
         vocab = {"vocab": math.ceil(spec.vocab_size / split) * split}
         self.tokens = table(vocab)
         self.positions = None if spec.rope else table({"positions": spec.context})
-        self.norm = Norm(blueprint)
+        self.norm = Norm(model_context)
         self.head = None if spec.tied_head else table(vocab)
 
     def embed(self, ids: Array, positions: Array) -> Array:
@@ -48,21 +48,23 @@ class Stem(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
-        self.blueprint, spec = blueprint, blueprint.spec
-        self.attention_norm = Norm(blueprint)
-        self.attention = DeltaNet(blueprint, kind) if kind.recurrent else Attention(blueprint, kind)
-        self.after_attention_norm = Norm(blueprint) if spec.after_norms else None
-        self.mlp_norm = Norm(blueprint)
-        self.mlp = Mixture(blueprint, kind) if kind.sparse else Mlp(blueprint, spec.mlp_size, kind)
-        self.after_mlp_norm = Norm(blueprint) if spec.after_norms else None
+    def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
+        self.model_context, spec = model_context, model_context.spec
+        self.attention_norm = Norm(model_context)
+        self.attention = DeltaNet(model_context, kind) if kind.recurrent else Attention(model_context, kind)
+        self.after_attention_norm = Norm(model_context) if spec.after_norms else None
+        self.mlp_norm = Norm(model_context)
+        self.mlp = MoE(model_context, kind) if kind.sparse else Mlp(model_context, spec.mlp_size, kind)
+        self.after_mlp_norm = Norm(model_context) if spec.after_norms else None
 
-    def __call__(self, residual: Array, update: Update, cache: Cache, tokens: Tokens) -> tuple[Array, Update, Cache]:
+    def __call__(
+        self, residual: Array, update: Update, cache: Cache, tokens: AttentionMetadata
+    ) -> tuple[Array, Update, Cache]:
         """A layer adds the update of the one before it, and leaves its own to the next, so that sum and norm fuse."""
         residual, x = self.attention_norm.after_adding(residual, update)
         parts, cache = self.attention(x, cache, tokens)
         residual, x = self.mlp_norm.after_adding(residual, _update(parts, self.after_attention_norm))
-        parts = self.mlp(x, tokens.real)[None] if isinstance(self.mlp, Mixture) else self.mlp.parts(x)
+        parts = self.mlp(x, tokens.real)[None] if isinstance(self.mlp, MoE) else self.mlp.parts(x)
         return residual, _update(parts, self.after_mlp_norm), cache
 
 
@@ -71,6 +73,6 @@ def _update(parts: Array, norm: Norm | None) -> Update:
 
 
 class Decoder(nnx.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.stem = Stem(blueprint)
-        self.layers = nnx.List([Layer(blueprint, kind) for kind in blueprint.spec.kinds])
+    def __init__(self, model_context: ModelContext) -> None:
+        self.stem = EmbeddingAndHead(model_context)
+        self.layers = nnx.List([Layer(model_context, kind) for kind in model_context.spec.kinds])

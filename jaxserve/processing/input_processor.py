@@ -14,9 +14,9 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
-from jaxserve.processing.served_model import Model
+from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.grammar import describe_grammar
-from jaxserve.text.grammar_check import Trials, Verdict
+from jaxserve.text.grammar_check import GrammarChecker, Verdict
 from jaxserve.text.reply_parser import ReplyForm, reply_form
 from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
@@ -24,7 +24,7 @@ from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument,
 PROMPT_END = 16  # tokens that show whether a template has opened a thought
 
 
-class Job(NamedTuple):
+class ProcessedRequest(NamedTuple):
     """An accepted request."""
 
     spec: RequestSpec  # of sample 0, without its id
@@ -32,14 +32,14 @@ class Job(NamedTuple):
     form: ReplyForm | None = None
     trial: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None  # joins that of its grammar
 
-    def tried(self) -> "Job":
+    def tried(self) -> "ProcessedRequest":
         """With its grammar in the spec, if it has one. Waits for the trial."""
         if self.trial is None:
             return self
         with self.trial() as verdict:
             return self.with_verdict(verdict.result())
 
-    def with_verdict(self, verdict: Verdict) -> "Job":
+    def with_verdict(self, verdict: Verdict) -> "ProcessedRequest":
         if isinstance(verdict, QueueFull):
             raise QueueFull(str(verdict), retry_seconds=verdict.retry_seconds)
         if isinstance(verdict, Error):  # a copy, since others may share it
@@ -51,7 +51,7 @@ class Job(NamedTuple):
     def least_tokens(self) -> int:
         """Returns how many each sample is sure to make."""
         can_stop = self.spec.stop_ids or self.params.stop
-        return self.spec.sampling.min_tokens if can_stop else self.spec.limit - len(self.spec.prompt)
+        return self.spec.sampling.min_tokens if can_stop else self.spec.max_total_tokens - len(self.spec.prompt)
 
     @property
     def samples(self) -> int:
@@ -65,10 +65,10 @@ class Job(NamedTuple):
         return replace(self.spec, id=id, sampling=sampling)
 
 
-class Intake:
-    def __init__(self, model: Model, shapes: Shapes) -> None:
+class InputProcessor:
+    def __init__(self, model: ServedModel, shapes: Shapes) -> None:
         self.context = shapes.context
-        self._model, self._trials = model, Trials()
+        self._model, self._trials = model, GrammarChecker()
         self._vocab_size = model.start.vocab_size
         self._seeds = random.Random(model.start.options.seed)
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
@@ -115,7 +115,9 @@ class Intake:
             return InvalidArgument(f"{cause} the limit of {encoding.room} tokens")
         return self._too_long(cause)
 
-    def accept(self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None) -> Job:
+    def accept(
+        self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None
+    ) -> ProcessedRequest:
         """`prompt` is what the ids were made from. The job has yet to be `tried`."""
         if not ids:
             raise InvalidArgument("the prompt is empty")
@@ -130,7 +132,7 @@ class Intake:
         values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
         limit, form = len(ids) + self._output_room(len(ids), params), None
         if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):
-            form = reply_form(prompt, tokenizer.dialect, tokenizer.decode(ids[-PROMPT_END:], False))
+            form = reply_form(prompt, tokenizer.tool_format, tokenizer.decode(ids[-PROMPT_END:], False))
         if (grammar := describe_grammar(params, form)) and not (self._model.tokenizer and self._model.end_ids):
             raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
@@ -138,7 +140,7 @@ class Intake:
         if len(ids) > self._model.start.spec.longest_sharing_prompt:
             salt = f"{salt}\0{len(ids)}"
         spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
-        return Job(spec, params, form, partial(self._trials.join, grammar) if grammar else None)
+        return ProcessedRequest(spec, params, form, partial(self._trials.join, grammar) if grammar else None)
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt

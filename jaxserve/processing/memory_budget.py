@@ -32,7 +32,7 @@ def budget_bytes(options: Options) -> int:
     return round(options.request_memory * 2**30)
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, most: int) -> None:
         self.most = most
         self.share = most // limits.REQUEST_SHARES  # the most that one call may ask for
@@ -78,7 +78,7 @@ class Budget:
 
 
 class Account:
-    def __init__(self, budget: Budget, scope: asyncio.Timeout) -> None:
+    def __init__(self, budget: MemoryBudget, scope: asyncio.Timeout) -> None:
         self.size = 0  # bytes
         self.cause: Exception | None = None  # for which it was ended
         self.waiting_since = math.inf  # for its client

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Cancel, Command, Event, Report, RequestSpec, Stats
+from jaxserve.core.messages import Cancel, Command, EngineOutput, EngineOutputs, RequestSpec, Stats
 from jaxserve.core.outputs import Chunk, FinishReason, join
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import Job
+from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import mib
-from jaxserve.processing.sequence_state import Sample
+from jaxserve.processing.sequence_state import SequenceState
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import Error, error_for
 
@@ -22,18 +22,23 @@ LARGE = 8192  # tokens of work, up to which a request keeps its place in the que
 CACHED_TOKENS_A_TOKEN = 16  # a later sample's prompt is cached, and counts as so many times shorter
 
 type Name = tuple[str, str]  # a tenant, and one of its request ids
-type Observer = Callable[[Sample, Event], None]
+type Observer = Callable[[SequenceState, EngineOutput], None]
 
 
 def _nothing(*_: object) -> None:
     pass
 
 
-class Call:
+class RequestState:
     """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds up nobody."""
 
     def __init__(
-        self, request_id: str, job: Job, samples: dict[int, Sample], wake: Callable[["Call"], None], observe: Observer
+        self,
+        request_id: str,
+        job: ProcessedRequest,
+        samples: dict[int, SequenceState],
+        wake: Callable[["RequestState"], None],
+        observe: Observer,
     ) -> None:
         self.request_id, self.job, self.wake, self.observe = request_id, job, wake, observe
         self.name = job.spec.tenant, request_id
@@ -68,7 +73,7 @@ class Call:
         return replace(self.job.spec_for(index, id), turn=self.turns[index])
 
 
-def work_of(job: Job, samples: int) -> int:
+def work_of(job: ProcessedRequest, samples: int) -> int:
     """Returns about how many tokens' time it takes to start so many of a job's samples."""
     prompt = len(job.spec.prompt)
     return prompt + (samples - 1) * (prompt // CACHED_TOKENS_A_TOKEN)
@@ -79,7 +84,7 @@ def _delay(work: int) -> int:
     return 0 if work <= LARGE else LARGE * math.ceil(work / LARGE)
 
 
-class Calls:
+class OutputProcessor:
     def __init__(
         self,
         send: Callable[[Command], None],
@@ -91,8 +96,8 @@ class Calls:
         self._most_unread = most_unread
         self._send, self._tokenizer, self._slots = send, tokenizer, slots
         self._ids = itertools.count()
-        self._by_name: dict[Name, dict[Call, None]] = {}  # the prompts of one HTTP request share a name
-        self._by_id: dict[int, Call] = {}  # unfinished samples
+        self._by_name: dict[Name, dict[RequestState, None]] = {}  # the prompts of one HTTP request share a name
+        self._by_id: dict[int, RequestState] = {}  # unfinished samples
         self._computed = 0  # tokens, which are the clock for `RequestSpec.turn`
         self._stats = Stats()
 
@@ -108,27 +113,27 @@ class Calls:
 
     def open(
         self,
-        job: Job,
+        job: ProcessedRequest,
         request_id: str = "",
-        wake: Callable[[Call], None] = _nothing,
+        wake: Callable[[RequestState], None] = _nothing,
         observe: Observer = _nothing,
         earlier_work: int = 0,
-    ) -> Call:
+    ) -> RequestState:
         """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens.
 
         `earlier_work` is the `work_of` the prompts that came before this one in the same request, whose id it shares.
         """
         if (job.spec.tenant, request_id) in self._by_name and not earlier_work:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
-        samples = {next(self._ids): Sample(job, index, self._tokenizer) for index in range(job.samples)}
-        call = Call(request_id or uuid.uuid4().hex, job, samples, wake, observe)
+        samples = {next(self._ids): SequenceState(job, index, self._tokenizer) for index in range(job.samples)}
+        call = RequestState(request_id or uuid.uuid4().hex, job, samples, wake, observe)
         call.turns = [self._computed + _delay(earlier_work + work_of(job, 1 + index)) for index in range(job.samples)]
         self._by_name.setdefault(call.name, {})[call] = None
         self._by_id |= dict.fromkeys(samples, call)
         self._send(call.spec_for(0, next(iter(samples))))
         return call
 
-    def close(self, call: Call) -> None:
+    def close(self, call: RequestState) -> None:
         """The reader has done with it. Safe to repeat."""
         self._cancel(call)
         call.unread.clear()
@@ -149,14 +154,14 @@ class Calls:
         for call in dict.fromkeys(self._by_id.values()):
             self._fail(call, error)
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, report: EngineOutputs) -> None:
         self._stats = report.stats
         self._computed += report.step.work.tokens if report.step else 0
         for event in report.events:
             if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
                 self._advance(call, event)
 
-    def _advance(self, call: Call, event: Event) -> None:
+    def _advance(self, call: RequestState, event: EngineOutput) -> None:
         if event.ending == "non_finite":
             self._fail(call, Error("the model gave non-finite logits for this request"))
             return
@@ -176,21 +181,21 @@ class Calls:
             message = f"the reader is over {mib(self._most_unread)} behind (a quarter of --request-memory); read sooner"
             self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
 
-    def _post(self, call: Call, chunk: Chunk) -> None:
+    def _post(self, call: RequestState, chunk: Chunk) -> None:
         call.unread.setdefault(chunk.index, deque()).append(chunk)
         call.backlog += sizes.CHUNK + len(chunk.token_ids) * call.token_size
         call.wake(call)
 
-    def _fail(self, call: Call, error: Error) -> None:
+    def _fail(self, call: RequestState, error: Error) -> None:
         self._cancel(call)
         call.error = error
         call.wake(call)
 
-    def _cancel(self, call: Call) -> None:
+    def _cancel(self, call: RequestState) -> None:
         for id in list(call.unfinished):
             self._retire(call, id, cancel=True)
 
-    def _retire(self, call: Call, id: int, *, cancel: bool) -> None:
+    def _retire(self, call: RequestState, id: int, *, cancel: bool) -> None:
         if cancel:
             self._send(Cancel(id))
         del self._by_id[id], call.unfinished[id]

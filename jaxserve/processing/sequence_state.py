@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from jaxserve.core.messages import Event
+from jaxserve.core.messages import EngineOutput
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage
 from jaxserve.core.params import CONSTRAINTS
-from jaxserve.processing.input_processor import Job
+from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.reply_parser import ReplyReader
+from jaxserve.text.reply_parser import ReplyParser
 from jaxserve.text.stops import StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 
 
-class Sample:
-    def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
+class SequenceState:
+    def __init__(self, job: ProcessedRequest, index: int, tokenizer: Tokenizer | None) -> None:
         self.index = index
         self.prompt_tokens, self.generated = len(job.spec.prompt), 0
         self._spec = job.spec
@@ -21,11 +21,11 @@ class Sample:
         self._stops = StopStrings(job.params.stop or ())
         self._cached_tokens = 0
         constrained = any(getattr(job.params, name) for name in CONSTRAINTS)
-        self._reader = job.form and ReplyReader(job.form, constrained)
+        self._reader = job.form and ReplyParser(job.form, constrained)
         # The reader needs its markers, even those that are special tokens.
-        self._markers = {id: word for word, id in job.form.dialect.tokens.items()} if job.form else {}
+        self._markers = {id: word for word, id in job.form.tool_format.tokens.items()} if job.form else {}
 
-    def advance(self, event: Event) -> Chunk:
+    def advance(self, event: EngineOutput) -> Chunk:
         """The chunk may end the sample before the engine does, at a stop string."""
         prompt_logprobs = []
         if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:

@@ -26,7 +26,7 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch 
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     tokenizer: Tokenizer | None
     defaults: SamplingParams
@@ -42,7 +42,7 @@ class Model:
         return frozenset(self.start.end_ids)
 
 
-def open_model(options: Options) -> Model:
+def open_model(options: Options) -> ServedModel:
     repository = Repository(options.model, options.revision, options.download_dir)
     config = read_config(repository)
     spec = _describe(config, repository)
@@ -60,7 +60,7 @@ def open_model(options: Options) -> Model:
     ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
     vocabulary = tokenizer.as_json() if tokenizer else ""
     draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
-    return Model(
+    return ServedModel(
         name=options.served_model_name or options.model,
         tokenizer=tokenizer,
         defaults=defaults,
@@ -106,7 +106,7 @@ def _describe(config: Any, repository: Repository) -> ModelSpec:
     return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
 
 
-def find_update(name: str, serving: Model, locate: Callable[[str], str] = str) -> Weights:
+def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = str) -> Weights:
     """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served.
 
     An adapter's base is the served one, or else is opened where `locate` says, which raises if that is not allowed.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.step_stats import Step
-from jaxserve.processing.input_processor import Job
+from jaxserve.processing.input_processor import ProcessedRequest
 
 TOKEN = 40  # an id in a list
 NAMED_TOKEN = 200  # with its text, and as written in a reply
@@ -29,7 +29,7 @@ def of_json(body: bytes | bytearray, commas: int, brackets: int) -> int:
     return width * len(body) + JSON_VALUE * commas + JSON_CONTAINER * brackets
 
 
-def of_job(job: Job) -> int:
+def of_job(job: ProcessedRequest) -> int:
     """Returns what a job is sure to hold, with its prompt's logprobs. Its output is counted as it comes."""
     sampling = job.spec.sampling
     size = TOKEN * (len(job.spec.prompt) + len(job.spec.stop_ids)) + SAMPLE * job.samples
@@ -37,7 +37,7 @@ def of_job(job: Job) -> int:
     return size + of_prompt_logprobs(job)
 
 
-def of_prompt_logprobs(job: Job) -> int:
+def of_prompt_logprobs(job: ProcessedRequest) -> int:
     alternatives = job.spec.sampling.prompt_logprobs
     return 0 if alternatives is None else len(job.spec.prompt) * (1 + alternatives) * (LOGPROB + WRITTEN_LOGPROB)
 
@@ -51,6 +51,6 @@ def of_step(step: Step) -> int:
     return STEP + len(step.slots)
 
 
-def of_token(job: Job) -> int:
+def of_token(job: ProcessedRequest) -> int:
     """Returns what each token of the job's output adds to a chunk."""
     return TOKEN + (0 if job.params.logprobs is None else LOGPROB * (1 + job.params.logprobs))

@@ -16,7 +16,7 @@ from jaxserve.runtime.step.slots import Slots
 from jaxserve.runtime.swap import Places
 
 
-class Stack:
+class DeviceModel:
     """It starts asleep, because a GPU's autotuner needs free memory: all compiling comes before any pool."""
 
     def __init__(self, model: Decoder, programs: Programs, digests: dict[Name, str]) -> None:

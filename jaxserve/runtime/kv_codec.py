@@ -13,28 +13,28 @@ import jax
 import numpy as np
 
 from jaxserve.core.plan import Place
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.gated_delta import State
 from jaxserve.models.sharding import TENSOR, total_bytes
-from jaxserve.runtime.device_model import Stack
+from jaxserve.runtime.device_model import DeviceModel
 from pallas_kernels.paged_attention.pool import Scaled
 
 FORMAT = "1"
 
 
-def identify(stacks: Sequence[Stack]) -> dict[str, str]:
-    target, *draft = stacks
-    blueprint = target.programs.blueprint
-    spec, size = blueprint.spec, blueprint.mesh.shape[TENSOR]
-    repeats = any(size > stack.programs.blueprint.spec.kv_heads for stack in stacks)
+def identify(device_models: Sequence[DeviceModel]) -> dict[str, str]:
+    target, *draft = device_models
+    model_context = target.programs.model_context
+    spec, size = model_context.spec, model_context.mesh.shape[TENSOR]
+    repeats = any(size > device_model.programs.model_context.spec.kv_heads for device_model in device_models)
     return {
         "handoff format": FORMAT,
         "config": digest(replace(spec, context=1, quantization="none")),
-        "--dtype": np.dtype(blueprint.dtype).name,
-        "--quantization": blueprint.quantization,
-        "--kv-cache-dtype": np.dtype(blueprint.kv_dtype or blueprint.dtype).name,
+        "--dtype": np.dtype(model_context.dtype).name,
+        "--quantization": model_context.quantization,
+        "--kv-cache-dtype": np.dtype(model_context.kv_dtype or model_context.dtype).name,
         "--page-size": str(target.programs.shapes.page_size),
-        "--batch-invariant": str(blueprint.invariant).lower(),
+        "--batch-invariant": str(model_context.invariant).lower(),
         "--tensor-parallel-size": str(size) if repeats or spec.delta else f"at most {spec.kv_heads}",
         "weights": digest(target.digests),
         "draft model": digest(draft[0].digests) if draft else "none",
@@ -45,42 +45,46 @@ def digest(value: object) -> str:
     return sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def read_piece(stacks: Sequence[Stack], place: Place) -> bytes:
+def read_piece(device_models: Sequence[DeviceModel], place: Place) -> bytes:
     items = []
-    for stack in stacks[: 1 if place.is_state else None]:
-        item = stack.places[place.is_state].read(place.number)
-        items.append(_sent(item) if place.is_state else _turn(item, stack.programs.blueprint, striping=False))
+    for device_model in device_models[: 1 if place.is_state else None]:
+        item = device_model.places[place.is_state].read(place.number)
+        items.append(
+            _sent(item) if place.is_state else _turn(item, device_model.programs.model_context, striping=False)
+        )
     return b"".join(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in jax.tree.leaves(items))
 
 
-def write_piece(stacks: Sequence[Stack], place: Place, data: bytes) -> bool:
+def write_piece(device_models: Sequence[DeviceModel], place: Place, data: bytes) -> bool:
     """False, with nothing written, if it has the wrong size."""
-    stacks = stacks[: 1 if place.is_state else None]
-    described = [stack.programs.kinds[place.is_state].item for stack in stacks]
+    device_models = device_models[: 1 if place.is_state else None]
+    described = [device_model.programs.kinds[place.is_state].item for device_model in device_models]
     leaves, structure = jax.tree.flatten(list(map(_sent, described)))
     if len(data) != total_bytes(leaves):
         return False
     parts = np.split(np.frombuffer(data, np.uint8), np.cumsum(list(map(total_bytes, leaves)))[:-1])
     arrays = [part.view(leaf.dtype).reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-    for stack, item, whole in zip(stacks, jax.tree.unflatten(structure, arrays), described, strict=True):
+    for device_model, item, whole in zip(device_models, jax.tree.unflatten(structure, arrays), described, strict=True):
         if place.is_state:
-            item = item._replace(aside=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), whole.aside))
+            item = item._replace(
+                pending_state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), whole.pending_state)
+            )
         else:
-            item = _turn(item, stack.programs.blueprint, striping=True)
-        stack.places[place.is_state].write(place.number, item)
+            item = _turn(item, device_model.programs.model_context, striping=True)
+        device_model.places[place.is_state].write(place.number, item)
     return True
 
 
 def _sent(item: Any) -> Any:
-    return item._replace(aside=None) if isinstance(item, State) else item
+    return item._replace(pending_state=None) if isinstance(item, State) else item
 
 
-def _turn(page: Any, blueprint: Blueprint, *, striping: bool) -> Any:
+def _turn(page: Any, model_context: ModelContext, *, striping: bool) -> Any:
     """From the pool's order, [device, stripe, head, cell], to [device, head, cell, stripe], or back. Shapes stay."""
-    split, stripes = blueprint.mesh.shape[TENSOR], blueprint.stripes
+    split, cp_size = model_context.mesh.shape[TENSOR], model_context.cp_size
 
     def turn(leaf: Any, width: int) -> Any:
-        sides = (-1, stripes) if striping else (stripes, -1)
+        sides = (-1, cp_size) if striping else (cp_size, -1)
         return leaf.reshape(len(leaf) * split, *sides, width).swapaxes(1, 2).reshape(leaf.shape)
 
     if isinstance(page, Scaled):

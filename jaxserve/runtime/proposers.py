@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import bucket_for
 from jaxserve.runtime.compile.programs import Key
-from jaxserve.runtime.device_model import Stack
+from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.step.batch import Batch, pack_pass
 from jaxserve.runtime.step.slots import Slots
 
@@ -26,7 +26,7 @@ class Drafter(Protocol):
 
 
 class Ngrams:
-    def __init__(self, target: Stack) -> None:
+    def __init__(self, target: DeviceModel) -> None:
         self._target = target
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
@@ -49,13 +49,13 @@ class DraftModel:
     It gets no KV for the steps that it sits out. That can only make its drafts worse.
     """
 
-    def __init__(self, stack: Stack) -> None:
-        self._stack, self._shapes = stack, stack.programs.shapes
+    def __init__(self, device_model: DeviceModel) -> None:
+        self._device_model, self._shapes = device_model, device_model.programs.shapes
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
         batch = Batch.of(packed := packed.copy())
         batch.advance[:], batch.drafts[:] = 0, batch.size  # so no cursor moves, and no token is padding
-        return self._stack.forward(slots, packed, tokens)
+        return self._device_model.forward(slots, packed, tokens)
 
     def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:
         passes = []
@@ -79,8 +79,8 @@ class DraftModel:
         return slots
 
     def _guess(self, slots: Slots, chosen: list[int], offset: int, rows: int) -> tuple[Slots, jax.Array]:
-        stack, shapes = self._stack, self._shapes
-        slots = stack.forward(slots, pack_pass(chosen, offset, shapes), bucket_for(rows, shapes.token_buckets))
-        guess = stack.compiled[Key("guess", bucket_for(rows, shapes.row_buckets))]
-        slots, tokens = guess(stack.stem, slots, stack.hidden, stack.step)
+        device_model, shapes = self._device_model, self._shapes
+        slots = device_model.forward(slots, pack_pass(chosen, offset, shapes), bucket_for(rows, shapes.token_buckets))
+        guess = device_model.compiled[Key("guess", bucket_for(rows, shapes.row_buckets))]
+        slots, tokens = guess(device_model.stem, slots, device_model.hidden, device_model.step)
         return slots, tokens

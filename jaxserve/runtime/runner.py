@@ -15,7 +15,7 @@ from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile import jax_cache
 from jaxserve.runtime.compile.programs import SCORE_TILE, Key
-from jaxserve.runtime.device_model import Stack, zeros
+from jaxserve.runtime.device_model import DeviceModel, zeros
 from jaxserve.runtime.devices.hosts import together
 from jaxserve.runtime.proposers import Drafter, DraftModel, Ngrams
 from jaxserve.runtime.results import read_results
@@ -27,14 +27,14 @@ from jaxserve.runtime.step.sampling import Choice
 class Runner:
     """Owns the device's state. Every program takes it donated and gives it back, so device work has one order."""
 
-    def __init__(self, target: Stack, draft: Stack | None = None) -> None:
-        self.target, self._stacks = target, [target, draft] if draft else [target]
+    def __init__(self, target: DeviceModel, draft: DeviceModel | None = None) -> None:
+        self.target, self._device_models = target, [target, draft] if draft else [target]
         self._drafter: Drafter = DraftModel(draft) if draft else Ngrams(target)
         programs, self._compiled = target.programs, target.compiled
         self._shapes = programs.shapes
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
         self._ranks = [0] * self._shapes.slots  # of the first sampler that serves each slot's request
-        self._identity = kv_codec.identify(self._stacks)
+        self._identity = kv_codec.identify(self._device_models)
         self.wake_up()
         self._warm_up()
         self._compilations_at_warmup = jax_cache.compilations()
@@ -48,15 +48,15 @@ class Runner:
         self._compiled[key] = self._compiled[other]
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
-        blueprint = self.target.programs.blueprint
-        with together(blueprint.mesh):
-            targets, source = accept_update(new, list_targets(self.target.model, blueprint), blueprint)
+        model_context = self.target.programs.model_context
+        with together(model_context.mesh):
+            targets, source = accept_update(new, list_targets(self.target.model, model_context), model_context)
 
         def load() -> None:
             self.target.drop_weight_lists()
             self.target.digests |= load_weights(targets, source)
             self.target.list_weights()
-            self._identity = kv_codec.identify(self._stacks)
+            self._identity = kv_codec.identify(self._device_models)
 
         return load
 
@@ -64,22 +64,22 @@ class Runner:
         return self._identity
 
     def read(self, place: Place) -> bytes:
-        return kv_codec.read_piece(self._stacks, place)
+        return kv_codec.read_piece(self._device_models, place)
 
     def write(self, place: Place, data: bytes) -> bool:
-        return kv_codec.write_piece(self._stacks, place, data)
+        return kv_codec.write_piece(self._device_models, place, data)
 
     def sleep(self) -> None:
-        for stack in self._stacks:
-            stack.sleep()
+        for device_model in self._device_models:
+            device_model.sleep()
 
     def wake_up(self) -> None:
-        for stack in self._stacks:
-            stack.wake_up()
+        for device_model in self._device_models:
+            device_model.wake_up()
 
     def copy(self, plan: Plan) -> None:
-        for stack in self._stacks:
-            stack.copy(plan)
+        for device_model in self._device_models:
+            device_model.copy(plan)
 
     def forward(self, plan: Plan, tokens: int = 0) -> None:
         self.copy(plan)
@@ -130,8 +130,8 @@ class Runner:
         plan, programs = Plan(), self.target.programs
         for form in programs.upload_forms:
             self.slots = self._compiled[Key("bind", form.lines)](self.slots, empty_upload(form))
-        for stack in self._stacks:
-            stack.warm_up_copies()
+        for device_model in self._device_models:
+            device_model.warm_up_copies()
         for tokens in self._shapes.token_buckets:
             self.slots = self._drafter.follow(self.slots, pack(plan, self._shapes), tokens)
             self.forward(plan, tokens)

@@ -44,7 +44,7 @@ class Drafts:
         # A request's last token needs no KV, and nothing follows it.
         rooms = np.array(
             [
-                lease.request.spec.limit - 1 - cursor - want if count == want > 0 else 0
+                lease.request.spec.max_total_tokens - 1 - cursor - want if count == want > 0 else 0
                 for (lease, cursor, want), count in zip(demands, counts, strict=True)
             ]
         )
@@ -78,12 +78,12 @@ class Drafts:
         """The highest rate of a step that has so many tokens and rows already, and each request's drafts in it."""
         shapes = self._shapes
         gains = np.where(self._places <= most[:, None], chances[:, None] ** self._places, 0).ravel()
-        room = min(int((gains >= LEAST_GAIN).sum()), shapes.budget - tokens, shapes.picks - rows)
+        room = min(int((gains >= LEAST_GAIN).sum()), shapes.max_num_batched_tokens - tokens, shapes.picks - rows)
         order, taken = np.argsort(-gains, kind="stable")[:room], np.arange(room + 1)
-        costs = shapes.knee + _padded(tokens + taken, shapes.token_buckets) + DRAFT_COST * taken
+        costs = shapes.ridge_tokens + _padded(tokens + taken, shapes.token_buckets) + DRAFT_COST * taken
         costs += PICK_COST * _padded(rows + taken, shapes.row_buckets)
         if shapes.recurrent:
-            costs += STATE_COST * shapes.knee * np.append(0, np.cumsum(order % shapes.drafts == 0))
+            costs += STATE_COST * shapes.ridge_tokens * np.append(0, np.cumsum(order % shapes.drafts == 0))
         if passes:  # the draft model also runs the step itself
             costs += shapes.draft_cost * (costs + passes * costs[0])
         rates = (tokens + np.append(0, gains[order].cumsum())) / costs

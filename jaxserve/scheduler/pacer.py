@@ -49,14 +49,14 @@ class Pacer:
         decodes = [cursor for _, cursor, want in demands if want == 1]
         prompts = [(cursor, want) for _, cursor, want in demands if want > 1]
         if not (decodes and prompts and self._steps):  # no stream would wait, or nothing is known yet
-            return self._shapes.budget
+            return self._shapes.max_num_batched_tokens
         allowed, buckets = self._allowance(decodes), self._shapes.token_buckets
 
         def seconds(room: int) -> float:
             return self._seconds(self._shapes.work(decodes, _first_chunks(prompts, room), copied))
 
         # A bucket is tried only after the one below it, so that no guess is far from a measurement.
-        least = bucket_for(min(len(decodes) + 1, self._shapes.budget), buckets)
+        least = bucket_for(min(len(decodes) + 1, self._shapes.max_num_batched_tokens), buckets)
         most = next((size for size in buckets if size >= least and size not in self._model.buckets), buckets[-1])
         return max(bisect_right(range(1, most - len(decodes) + 1), allowed, key=seconds), 1)
 

@@ -42,17 +42,17 @@ class Policy(Protocol):
 
 
 def make_policy(shapes: Shapes, options: Options) -> Policy:
-    return Continuous(shapes, options) if options.batching == "continuous" else Atomic(shapes, options)
+    return ContinuousBatching(shapes, options) if options.batching == "continuous" else StaticBatching(shapes, options)
 
 
-class Continuous:
+class ContinuousBatching:
     """Requests join and leave at every step."""
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
         self._shapes, self._chunked = shapes, options.chunked_prefill
         target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
-        self._most_admitted = ADMITTED_PAGES + shapes.pages_for(shapes.budget)
+        self._most_admitted = ADMITTED_PAGES + shapes.pages_for(shapes.max_num_batched_tokens)
         self._admitted_pages = 0  # in the step that is being planned
 
     def due(self, waiting: Sequence[Request]) -> float:
@@ -63,17 +63,17 @@ class Continuous:
 
     def reach(self, request: Request, backlog: int) -> int:
         # A request that could get no tokens in this step would hold pages for nothing.
-        if backlog >= self._shapes.budget or self._admitted_pages >= self._most_admitted:
+        if backlog >= self._shapes.max_num_batched_tokens or self._admitted_pages >= self._most_admitted:
             return 0
         self._admitted_pages += len(request.tokens) // self._shapes.page_size
-        return self._shapes.with_drafts(len(request.tokens), request.spec.limit)
+        return self._shapes.with_drafts(len(request.tokens), request.spec.max_total_tokens)
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
         return self._pacer.page_room(demands, copied) if self._pacer else math.inf
 
     def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
         self._admitted_pages = 0
-        budget, page_size = self._shapes.budget, self._shapes.page_size
+        budget, page_size = self._shapes.max_num_batched_tokens, self._shapes.page_size
         room = self._pacer.prompt_room(demands, copied) if self._pacer else budget
         wants = [want for _, _, want in demands]
         shares = zip(demands, share_budget(wants, budget, room, chunked=self._chunked), strict=True)
@@ -88,7 +88,7 @@ class Continuous:
             self._pacer.observe(step)
 
 
-class Atomic:
+class StaticBatching:
     """Static and dynamic batching. A batch starts together, moves in lockstep and ends together.
 
     It has pages for its whole life from the start, so nobody is preempted.
@@ -112,12 +112,12 @@ class Atomic:
     def _batch_size(self, waiting: Sequence[Request]) -> int:
         def pages(size: int) -> int:
             width = max(len(request.tokens) for request in waiting[:size])
-            return sum(self._shapes.most_pages(max(request.spec.limit, width)) for request in waiting[:size])
+            return sum(self._shapes.most_pages(max(request.spec.max_total_tokens, width)) for request in waiting[:size])
 
         return bisect_right(range(1, min(len(waiting), self._shapes.rows) + 1), self._shapes.pages, key=pages)
 
     def reach(self, request: Request, backlog: int) -> int:
-        return max(request.spec.limit, self._width) if request in self._padding else 0
+        return max(request.spec.max_total_tokens, self._width) if request in self._padding else 0
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
         return math.inf
@@ -127,10 +127,10 @@ class Atomic:
         owed = [self._padding[lease.request] if want else 0 for lease, _, want in demands]
         # A row whose answer has ended is computed all the same, for as long as another goes on.
         ended = [int(want == 0) for want in wants] if any(wants) else [0] * len(wants)
-        if sum(wants) + sum(owed) + sum(ended) <= self._shapes.budget:
+        if sum(wants) + sum(owed) + sum(ended) <= self._shapes.max_num_batched_tokens:
             counts, paid = wants, owed
         else:
-            counts, paid = _all_but_last_tokens(wants, owed, self._shapes.budget)
+            counts, paid = _all_but_last_tokens(wants, owed, self._shapes.max_num_batched_tokens)
             ended = [0] * len(wants)
         for (lease, _, _), padding in zip(demands, paid, strict=True):
             self._padding[lease.request] -= padding

@@ -73,7 +73,7 @@ class Request:
     def ending(self) -> Ending | None:
         if len(self.tokens) > len(self.spec.prompt) and self.tokens[-1] in self.spec.stop_ids:
             return "stop"
-        return "length" if len(self.tokens) >= self.spec.limit else None
+        return "length" if len(self.tokens) >= self.spec.max_total_tokens else None
 
 
 @dataclass(eq=False, slots=True)

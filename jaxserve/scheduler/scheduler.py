@@ -11,15 +11,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import Event, RequestSpec, Stats
+from jaxserve.core.messages import EngineOutput, RequestSpec, Stats
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Step, Work
 from jaxserve.scheduler import record
 from jaxserve.scheduler.drafts import Drafts
-from jaxserve.scheduler.kv.manager import Memory
+from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.kv.state_cache import Checkpoint
-from jaxserve.scheduler.kv.transfers import Parcels
+from jaxserve.scheduler.kv.transfers import KVTransfers
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.request import Demand, Lease, Request
 
@@ -41,8 +41,8 @@ class Flight(NamedTuple):
 class Scheduler:
     def __init__(self, shapes: Shapes, options: Options) -> None:
         self.shapes = shapes
-        self.memory = Memory(shapes, prefix_caching=options.prefix_caching)
-        self.parcels = Parcels(self.memory, shapes)
+        self.memory = KVCacheManager(shapes, prefix_caching=options.prefix_caching)
+        self.transfers = KVTransfers(self.memory, shapes)
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting: list[Request] = []  # best rank first
@@ -56,12 +56,12 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self._in_flight or self.parcels.filled)
+        return not (self.requests or self._in_flight or self.transfers.filled)
 
     @property
     def due(self) -> float:
         """The time from which there is work to do, if no request comes or goes."""
-        if self.running or self._in_flight or self.parcels.filled:
+        if self.running or self._in_flight or self.transfers.filled:
             return -math.inf
         return self._policy.due(self.waiting) if self.waiting else math.inf
 
@@ -87,10 +87,10 @@ class Scheduler:
 
     def submit(self, spec: RequestSpec, now: float) -> None:
         # The context never exceeds the pool, so whatever passes here can finish once it ranks first.
-        if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.limit <= self.shapes.context):
+        if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.max_total_tokens <= self.shapes.context):
             raise ValueError(f"request {spec.id} does not fit the context")
         request = self.requests[spec.id] = Request(spec, self.shapes.page_size, now)
-        self.parcels.unpack(request)
+        self.transfers.unpack(request)
         insort(self.waiting, request, key=_request_rank)
 
     def finish(self, id: int) -> None:
@@ -107,7 +107,7 @@ class Scheduler:
 
     def forget_prefixes(self) -> None:
         """The KV that the pool holds is no longer that of the weights."""
-        assert self.idle and not self.parcels.held
+        assert self.idle and not self.transfers.held
         self.memory.clear()
 
     # Planning
@@ -170,7 +170,7 @@ class Scheduler:
         request, cursor = lease.request, lease.computed
         if self._in_flight and (row := self._in_flight[-1].rows.get(lease)):
             cursor += row.count + row.drafts
-        if request.finished or cursor == request.spec.limit - 1:
+        if request.finished or cursor == request.spec.max_total_tokens - 1:
             return lease, cursor, 0
         return lease, cursor, want if (want := len(request.tokens) - cursor) > 0 else 1
 
@@ -178,7 +178,7 @@ class Scheduler:
         """Give a lease pages for so many tokens, and drafts after them. False if it had to give way itself."""
         if tokens + 2 * self.shapes.drafts <= lease.covered:
             return True
-        lease.reach = max(lease.reach, self.shapes.with_drafts(tokens, lease.request.spec.limit))
+        lease.reach = max(lease.reach, self.shapes.with_drafts(tokens, lease.request.spec.max_total_tokens))
         lacking = sum(self.memory.lacking(lease))
         while lease.open and lacking > self.memory.pool.available:
             victims.add(self._preempt_last())
@@ -242,7 +242,7 @@ class Scheduler:
 
     # Accounting
 
-    def commit(self, results: Sequence[Result], now: float) -> tuple[list[Event], Step]:
+    def commit(self, results: Sequence[Result], now: float) -> tuple[list[EngineOutput], Step]:
         """Take in the results of the oldest plan in flight."""
         flight = self._in_flight.popleft()
         step = self._record(flight, results, now)
@@ -252,11 +252,11 @@ class Scheduler:
             if event := self._commit_row(lease, result):
                 events.append(event)
                 if event.ending:
-                    self.parcels.fill(lease, sound=result.finite)
+                    self.transfers.fill(lease, sound=result.finite)
                     self.finish(event.id)
         return events, step
 
-    def _commit_row(self, lease: Lease, result: Result) -> Event | None:
+    def _commit_row(self, lease: Lease, result: Result) -> EngineOutput | None:
         request, before = lease.request, lease.computed
         lease.computed = result.cursor
         if request.finished:
@@ -264,7 +264,7 @@ class Scheduler:
         if not result.finite:
             lease.computed = min(result.cursor, len(request.tokens))  # later pages have no keys
             self.memory.distrust(lease)
-            return Event(request.spec.id, [], [], [], 0, "non_finite")
+            return EngineOutput(request.spec.id, [], [], [], 0, "non_finite")
         request.prompt_logprobs += result.prompt_logprobs
         prompt_logprobs = request.prompt_logprobs if len(request.tokens) == len(request.spec.prompt) else []
         request.tokens += result.tokens
@@ -277,7 +277,9 @@ class Scheduler:
         if not result.tokens:
             return None
         cached, admitted = request.cached_tokens or 0, request.admitted_at
-        return Event(request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached, request.ending, admitted)
+        return EngineOutput(
+            request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached, request.ending, admitted
+        )
 
     def _record(self, flight: Flight, results: Sequence[Result], now: float) -> Step:
         step = Step(

@@ -12,7 +12,7 @@ from jaxserve.server.grpc_api.server import add_port, make_server
 from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.server.http_api.server import serve_http
 from jaxserve.server.security import read_tls, warn_if_exposed
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.server.status_line import log_status
 from jaxserve.server.supervisor import supervise
 from jaxserve.utils.errors import Error, InvalidArgument
@@ -39,9 +39,9 @@ async def serve(options: Options) -> None:
     _allow_many_connections()
 
     # The ports come first, so that a busy one is reported at once and probes get an answer during the start.
-    gate = Gate(options)
-    grpc_server = make_server(gate)
-    await gate.refuse("the server is warming up")
+    server_state = ServerState(options)
+    grpc_server = make_server(server_state)
+    await server_state.refuse("the server is warming up")
     with listen(options.host, options.http_port, "--http-port or --host") as http_socket:
         listen(options.host, options.port, "--port or --host").close()  # gRPC's own error does not give the cause
         host = f"[{options.host}]" if ":" in options.host else options.host
@@ -50,25 +50,25 @@ async def serve(options: Options) -> None:
         await grpc_server.start()
         logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
         warn_if_exposed(options, http_socket.getsockname()[0])
-        async with serve_http(gate, http_socket, tls, browsers):
+        async with serve_http(server_state, http_socket, tls, browsers):
             reason = "the server is stopping"
             try:
-                engines = supervise(options, gate, addresses)
-                await first(engines, log_status(gate.metrics), _await_stop(signals, gate, options))
+                engines = supervise(options, server_state, addresses)
+                await first(engines, log_status(server_state.metrics), _await_stop(signals, server_state, options))
             except Error as error:
                 reason = str(error)
                 raise
             finally:
-                await gate.close(reason)
+                await server_state.close(reason)
                 await grpc_server.stop(GOODBYE_SECONDS)
 
 
-async def _await_stop(signals: asyncio.Queue[int], gate: Gate, options: Options) -> None:
+async def _await_stop(signals: asyncio.Queue[int], server_state: ServerState, options: Options) -> None:
     if await signals.get() == signal.SIGTERM:
         logger.info("Draining for up to %g s; another signal stops at once", options.drain_seconds)
-        await first(gate.drain(), signals.get(), asyncio.sleep(options.drain_seconds))
+        await first(server_state.drain(), signals.get(), asyncio.sleep(options.drain_seconds))
     logger.info("Stopping")
-    await gate.close("the server is stopping")
+    await server_state.close("the server is stopping")
 
 
 def _allow_many_connections() -> None:

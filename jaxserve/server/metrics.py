@@ -7,7 +7,7 @@ from itertools import product
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from jaxserve.core.messages import Report
+from jaxserve.core.messages import EngineOutputs
 from jaxserve.engine_client.client import EngineClient
 
 PROTOCOLS = "grpc", "openai", "vllm", "jetstream", "handoff"
@@ -58,7 +58,7 @@ class Metrics:
         for labels in product(PROTOCOLS, CODES):  # a series that starts at 1 hides that event from `rate`
             self.requests.labels(*labels)
 
-    def observe(self, report: Report) -> None:
+    def observe(self, report: EngineOutputs) -> None:
         if (step := report.step) and self.engine:
             self._generated.inc(sum(len(event.tokens) for event in report.events))
             self._step_time.observe(step.seconds)

@@ -10,13 +10,13 @@ from typing import Any
 
 from jaxserve.config.options import Options
 from jaxserve.core.chat import Chat
-from jaxserve.core.messages import Event
+from jaxserve.core.messages import EngineOutput
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
 from jaxserve.engine_client.client import EngineClient
-from jaxserve.engine_client.stream import Stream
-from jaxserve.processing.input_processor import Job
+from jaxserve.engine_client.stream import OutputStream
+from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.processing.sequence_state import Sample
+from jaxserve.processing.sequence_state import SequenceState
 from jaxserve.server.metrics import Metrics
 from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils import limits
@@ -26,10 +26,10 @@ logger = logging.getLogger(__name__)
 
 LOGGED_PROMPT = 2000  # characters
 
-type Estimate = Callable[[Job], Awaitable[None]]  # reserves what a protocol's reply to the job will hold
+type Estimate = Callable[[ProcessedRequest], Awaitable[None]]  # reserves what a protocol's reply to the job will hold
 
 
-class Visit:
+class RequestTracker:
     def __init__(
         self,
         protocol: str,
@@ -61,7 +61,7 @@ class Visit:
         cache_salt: str = "",
         encoding: Encoding = USUAL,
         estimate: Estimate | None = None,
-    ) -> AsyncIterator[Stream]:
+    ) -> AsyncIterator[OutputStream]:
         """The prompts enter all together or not at all. Leaving the block, for any reason, frees them."""
         with self.open(await self.accept(prompts, params, priority, cache_salt, encoding, estimate)) as stream:
             yield stream
@@ -74,10 +74,10 @@ class Visit:
         cache_salt: str,
         encoding: Encoding = USUAL,
         estimate: Estimate | None = None,
-    ) -> list[Job]:
+    ) -> list[ProcessedRequest]:
         engine = self._accepted_by = self.engine
         check_labels(self.request_id, priority, cache_salt)
-        jobs: list[Job] = []
+        jobs: list[ProcessedRequest] = []
         for prompt in prompts:
             if jobs:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
@@ -91,11 +91,11 @@ class Visit:
         await engine.updates.wait_for_turn()
         return jobs
 
-    def open(self, jobs: Sequence[Job]) -> AbstractContextManager[Stream]:
+    def open(self, jobs: Sequence[ProcessedRequest]) -> AbstractContextManager[OutputStream]:
         """What has been accepted may enter even if a drain has begun since."""
         return self._accepted_by.open(jobs, self.request_id, self._observe)
 
-    def _observe(self, sample: Sample, event: Event) -> None:
+    def _observe(self, sample: SequenceState, event: EngineOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
         if (last := self._last_token.get(event.id)) is not None:
             metrics.inter_token.observe(now - last)

@@ -8,19 +8,19 @@ from grpc_health.v1 import health, health_pb2
 
 from jaxserve.config.options import Options
 from jaxserve.engine_client.client import EngineClient
-from jaxserve.processing.memory_budget import Budget, budget_bytes
+from jaxserve.processing.memory_budget import MemoryBudget, budget_bytes
 from jaxserve.server.metrics import Metrics
-from jaxserve.server.request_tracker import Visit
+from jaxserve.server.request_tracker import RequestTracker
 from jaxserve.server.security import Keys
 from jaxserve.utils.errors import Error
 
 
-class Gate:
+class ServerState:
     def __init__(self, options: Options) -> None:
         self.health = health.aio.HealthServicer()
         self.services = [""]  # the names that `health` answers for
         self.keys = Keys(options.api_key)
-        self.budget = Budget(budget_bytes(options))
+        self.budget = MemoryBudget(budget_bytes(options))
         self.metrics = Metrics()
         self.metrics.held.set_function(lambda: self.budget.total)
         self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None
@@ -62,15 +62,15 @@ class Gate:
             raise Error("the API key is missing or wrong; send `authorization: Bearer KEY`", "UNAUTHENTICATED")
 
     @contextmanager
-    def visit(self, protocol: str, tenant: str, request_id: str = "") -> Iterator[Visit]:
+    def tracker(self, protocol: str, tenant: str, request_id: str = "") -> Iterator[RequestTracker]:
         """Goes round the whole of a call that generates, so that it is counted and logged and a drain waits for it."""
-        visit = Visit(protocol, tenant, request_id, lambda: self.engine, self.metrics, self._options)
-        with self.hold(), visit:
-            yield visit
+        tracker = RequestTracker(protocol, tenant, request_id, lambda: self.engine, self.metrics, self._options)
+        with self.hold(), tracker:
+            yield tracker
 
     def record_refusal(self, protocol: str, error: Error) -> None:
         """Counts and logs a call that reached no handler."""
-        with suppress(Error), self.visit(protocol, tenant=""):
+        with suppress(Error), self.tracker(protocol, tenant=""):
             raise error
 
     @contextmanager

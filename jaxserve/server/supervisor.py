@@ -19,7 +19,7 @@ from jaxserve.engine_client.connection import EngineProcess, spawn_engine
 from jaxserve.engine_client.prefill_servers import PrefillServers
 from jaxserve.engine_client.router import Replica
 from jaxserve.processing.served_model import open_model
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error
 from jaxserve.utils.tasks import every, first
 
@@ -31,7 +31,7 @@ STEADY_SECONDS = 60  # an engine that served for this long was not part of a loo
 SLOWER_START = 5  # a restart counts as hung after this many times the first start, plus --watchdog-seconds
 
 
-async def supervise(options: Options, gate: Gate, addresses: str) -> None:
+async def supervise(options: Options, server_state: ServerState, addresses: str) -> None:
     """Raises if an engine cannot start, or if too many in a row are lost."""
     began, servers = time.monotonic(), PrefillServers(options)
     async with AsyncExitStack() as stack:
@@ -40,31 +40,33 @@ async def supervise(options: Options, gate: Gate, addresses: str) -> None:
         # The first engine settles the shapes, and fills the compile cache for the others.
         if (ready := await processes[0].start(model.start)).follows:
             logger.info("FOLLOWING host 0 after %.0f s, with probes only: %s", time.monotonic() - began, addresses)
-            await _follow(processes[0], gate)
+            await _follow(processes[0], server_state)
             return
-        engine = EngineClient(model, ready, gate.metrics.observe, servers)
+        engine = EngineClient(model, ready, server_state.metrics.observe, servers)
         patience = options.watchdog_seconds + SLOWER_START * (time.monotonic() - began)
-        keepers = [Supervisor(engine, replica, gate, addresses, patience) for replica in engine.router.replicas]
+        keepers = [Supervisor(engine, replica, server_state, addresses, patience) for replica in engine.router.replicas]
         await every(*map(Supervisor.start, keepers[1:], processes[1:]))
         await first(*(keeper.run(process, began) for keeper, process in zip(keepers, processes, strict=True)))
 
 
-async def _follow(process: EngineProcess, gate: Gate) -> None:
+async def _follow(process: EngineProcess, server_state: ServerState) -> None:
     """A follower's engine says nothing more until it ends. The leader's drain needs it, so its own waits for that."""
-    await gate.refuse("this host follows another; send requests to host 0")
+    await server_state.refuse("this host follows another; send requests to host 0")
     try:
-        with gate.hold():
+        with server_state.hold():
             await process.report()
     except Error as error:
-        if not gate.stopping:
+        if not server_state.stopping:
             raise Error(f"{GROUP_LOST}: {error}") from None
 
 
 class Supervisor:
     """Of one replica."""
 
-    def __init__(self, engine: EngineClient, replica: Replica, gate: Gate, addresses: str, patience: float) -> None:
-        self._engine, self._replica, self._gate = engine, replica, gate
+    def __init__(
+        self, engine: EngineClient, replica: Replica, server_state: ServerState, addresses: str, patience: float
+    ) -> None:
+        self._engine, self._replica, self._server_state = engine, replica, server_state
         self._options, self._addresses, self._patience = engine.model.start.options, addresses, patience
         self._name = f"replica {replica.index}" if len(engine.router.replicas) > 1 else "the engine"
         self._losses = 0  # in a row
@@ -90,13 +92,13 @@ class Supervisor:
         while True:
             self._losses += 1
             if self._losses > (most := self._options.max_restarts):
-                if self._gate.serving:  # other replicas have its streams
+                if self._server_state.serving:  # other replicas have its streams
                     logger.error("Giving up on %s, and draining: %s", self._name, cause)
-                    await first(self._gate.drain(), asyncio.sleep(self._options.drain_seconds))
+                    await first(self._server_state.drain(), asyncio.sleep(self._options.drain_seconds))
                 times = f"{self._losses} times in a row" if most else "once"
                 raise Error(f"the server lost its engine {times} and is stopping (--max-restarts {most}): {cause}")
             logger.error("Lost %s, and starting another (%d of %d): %s", self._name, self._losses, most, cause)
-            self._gate.metrics.restarts.inc()
+            self._server_state.metrics.restarts.inc()
             began = time.monotonic()
             async with spawn_engine(ENGINE) as process:
                 try:
@@ -108,13 +110,13 @@ class Supervisor:
 
     async def _serve(self, process: EngineProcess, began: float) -> str:
         """Serve until the engine is lost, and return the cause."""
-        engine, replica, gate, serving_from = self._engine, self._replica, self._gate, time.monotonic()
+        engine, replica, server_state, serving_from = self._engine, self._replica, self._server_state, time.monotonic()
         engine.router.attach(replica, process)
-        if gate.serving and self._losses:
+        if server_state.serving and self._losses:
             logger.info("Replica %d is back after %.0f s", replica.index, serving_from - began)
-        elif not gate.serving:
-            await gate.open(engine)
-            if gate.serving:
+        elif not server_state.serving:
+            await server_state.open(engine)
+            if server_state.serving:
                 facts = engine.model.name, serving_from - began, engine.ready.attention, self._addresses
                 logger.info("SERVING %s after %.0f s, with %s attention: %s", *facts)
         try:
@@ -126,10 +128,10 @@ class Supervisor:
         if time.monotonic() - process.silent_seconds - serving_from >= STEADY_SECONDS:
             self._losses = 0
         # A culprit explains the losses so far, unless the engine has been dying of everything since the last one.
-        if engine.detach(replica) and replica.replay.finished > self._finished_at_last_verdict:
-            self._losses, self._finished_at_last_verdict = 0, replica.replay.finished
+        if engine.detach(replica) and replica.journal.finished > self._finished_at_last_verdict:
+            self._losses, self._finished_at_last_verdict = 0, replica.journal.finished
         if not any(one.up for one in engine.router.replicas):
-            await gate.refuse("the server lost its engine and is starting another")
+            await server_state.refuse("the server lost its engine and is starting another")
         return cause
 
     async def _listen(self, process: EngineProcess) -> NoReturn:

@@ -10,7 +10,7 @@ from itertools import takewhile, zip_longest
 
 from jaxserve.core.chat import Chat
 from jaxserve.text.template_restrictions import EFFORTS, Entry, Restrictions
-from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, Dialect
+from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, ToolFormat
 from jaxserve.utils import limits
 from jaxserve.utils.checks import read_object
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -19,7 +19,7 @@ RESULT_TAGS = "<tool_response>", "</tool_response>"
 
 
 def for_template(
-    chat: Chat, dialect: Dialect, restrictions: Restrictions, continued: bool
+    chat: Chat, tool_format: ToolFormat, restrictions: Restrictions, continued: bool
 ) -> tuple[list[Entry], list[Entry] | None]:
     """Returns the template's `messages` and `tools`. If `continued`, the model will go on with the last message."""
     for index, message in enumerate(chat.messages):
@@ -27,19 +27,19 @@ def for_template(
             role = brief(message["role"], 40)
             raise InvalidArgument(f"messages[{index}] has the role {role!r}, which the model's chat template lacks")
     functions = [_function(tool["function"], restrictions) for tool in chat.tools]
-    messages = _results_in_order([_message(dict(message), dialect) for message in chat.messages])
+    messages = _results_in_order([_message(dict(message), tool_format) for message in chat.messages])
     if restrictions.no_calls:
-        messages = _calls_as_text(messages, dialect.calls)
-    elif dialect.calls.one_a_turn:
+        messages = _calls_as_text(messages, tool_format.calls)
+    elif tool_format.calls.one_a_turn:
         messages = _call_by_call(messages)
     if restrictions.no_tools and functions:
-        messages, functions = _introduced(messages, functions, dialect.calls), []
+        messages, functions = _introduced(messages, functions, tool_format.calls), []
     messages = _fit_turns(messages, restrictions)
     for index, message in enumerate(messages):
         if restrictions.repeats_tools:
             message["index"] = index  # so that no two are equal
         if not (continued and index == len(messages) - 1):
-            _guard_content(message, dialect, restrictions)
+            _guard_content(message, tool_format, restrictions)
     return messages, [{"type": "function", "function": function} for function in functions] or None
 
 
@@ -61,9 +61,9 @@ def _function(function: Entry, restrictions: Restrictions) -> Entry:
     return shown
 
 
-def _message(message: Entry, dialect: Dialect) -> Entry:
+def _message(message: Entry, tool_format: ToolFormat) -> Entry:
     def spelt(id: str) -> str:
-        length = dialect.calls.id_length
+        length = tool_format.calls.id_length
         return sha256(id.encode()).hexdigest()[:length] if length and len(id) != length else id
 
     if calls := message.get("tool_calls"):
@@ -72,7 +72,7 @@ def _message(message: Entry, dialect: Dialect) -> Entry:
         ]
     if message["role"] == "tool":
         message["tool_call_id"] = spelt(message.get("tool_call_id", ""))
-    if dialect.think == BRACKETED_THOUGHT and (thought := message.pop("reasoning_content", None)):
+    if tool_format.think == BRACKETED_THOUGHT and (thought := message.pop("reasoning_content", None)):
         message["content"] = thought.join(BRACKETED_THOUGHT) + message["content"]
     return message
 
@@ -85,12 +85,12 @@ def _parsed(function: Entry) -> Entry:
         return function | {"arguments": {"invalid_json": function["arguments"]}}
 
 
-def _guard_content(message: Entry, dialect: Dialect, restrictions: Restrictions) -> None:
+def _guard_content(message: Entry, tool_format: ToolFormat, restrictions: Restrictions) -> None:
     content = message["content"]
     if restrictions.no_empty_turn and not content and message["role"] != "tool" and "tool_calls" not in message:
         message["content"] = " "
-    if message["role"] == "assistant" and dialect.think:
-        opener, closer = dialect.think
+    if message["role"] == "assistant" and tool_format.think:
+        opener, closer = tool_format.think
         if closer in content and not content.lstrip().startswith(opener):
             message.setdefault("reasoning_content", "")  # or Qwen's templates drop the text before it, as a thought
             if restrictions.cuts_at_thought_end:

@@ -39,20 +39,20 @@ def _schema(tool: Tool, forced: bool) -> str:
 
 def _spell(form: ReplyForm, *words: str) -> str:
     """llguidance keeps a marker that is a token of its own apart from the same text."""
-    tokens = form.dialect.tokens
+    tokens = form.tool_format.tokens
     return " ".join(f"<[{tokens[word]}]>" if word in tokens else json.dumps(word) for word in words)
 
 
 def _up_to(form: ReplyForm, name: str, marker: str) -> list[str]:
     """A rule for any text and then the marker, and under its name in capitals, one for text without it."""
     text = f"{name.upper()}: /(?s:.+)/ & ~(ANY {json.dumps(marker)} ANY)"
-    if marker in form.dialect.tokens:
+    if marker in form.tool_format.tokens:
         return [f"{name}: {name.upper()}? {_spell(form, marker)}", text]
     return [f"{name}[lazy]: ANY {json.dumps(marker)}", text]
 
 
 def _call(form: ReplyForm, tool: Tool, arguments: str) -> str:
-    calls = form.dialect.calls
+    calls = form.tool_format.calls
     if calls.after_name:
         return f"{json.dumps(tool.name)} {_spell(form, calls.after_name)} {arguments}"
     opening = f'{{"name": {json.dumps(tool.name)}, "{calls.arguments_key}": '
@@ -61,7 +61,7 @@ def _call(form: ReplyForm, tool: Tool, arguments: str) -> str:
 
 def _calls(form: ReplyForm, *, among_text: bool) -> tuple[list[str], list[str]]:
     """The answers that are allowed, and the rules that they use."""
-    calls = form.dialect.calls
+    calls = form.tool_format.calls
     before, between, after = calls.written
     rest = f"call {f'({_spell(form, *between)} call)*' if form.chat.several else ''} {_spell(form, *after)}"
     if not among_text:
@@ -75,8 +75,8 @@ def _calls(form: ReplyForm, *, among_text: bool) -> tuple[list[str], list[str]]:
 
 def _thought(form: ReplyForm) -> tuple[str, list[str]]:
     """A model may think freely first."""
-    if not (form.dialect.think and form.thinks):
+    if not (form.tool_format.think and form.thinks):
         return "", []
-    (opener, closer), whole = form.dialect.think, 'thought "\\n"~0..2'
+    (opener, closer), whole = form.tool_format.think, 'thought "\\n"~0..2'
     start = whole if form.thinks == "already" else f"({_spell(form, opener)} {whole})?"
     return start, _up_to(form, "thought", closer)

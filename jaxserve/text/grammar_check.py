@@ -58,7 +58,7 @@ class _Trial:
         self.process: subprocess.Popen[bytes] | None = None
 
 
-class Trials:
+class GrammarChecker:
     """Safe to use from several threads."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from jaxserve.core.chat import Chat
 from jaxserve.core.outputs import Chunk, FinishReason, ToolCall, join_calls
 from jaxserve.text.scanner import Reading, Scanner, Sink, discard
-from jaxserve.text.tool_formats import Dialect
+from jaxserve.text.tool_formats import ToolFormat
 from jaxserve.text.tool_parsers.call_reader import CallReader
 
 _LINE_ENDS = re.compile(r"\n*")
@@ -19,23 +19,23 @@ _LINE_ENDS = re.compile(r"\n*")
 
 class ReplyForm(NamedTuple):
     chat: Chat
-    dialect: Dialect
+    tool_format: ToolFormat
     thinks: Literal["already", "perhaps", ""]
 
 
-def reply_form(chat: Chat, dialect: Dialect, prompt_end: str) -> ReplyForm | None:
+def reply_form(chat: Chat, tool_format: ToolFormat, prompt_end: str) -> ReplyForm | None:
     """None if the answer is plain text. A template may open the thought itself, or close it to switch thinking off."""
     thinks: Literal["already", "perhaps", ""] = ""
-    if dialect.think and not prompt_end.rstrip().endswith(dialect.think[1]):
-        thinks = "already" if prompt_end.rstrip().endswith(dialect.think[0]) else "perhaps"
-    return ReplyForm(chat, dialect, thinks) if thinks or chat.callable else None
+    if tool_format.think and not prompt_end.rstrip().endswith(tool_format.think[1]):
+        thinks = "already" if prompt_end.rstrip().endswith(tool_format.think[0]) else "perhaps"
+    return ReplyForm(chat, tool_format, thinks) if thinks or chat.callable else None
 
 
-class ReplyReader:
+class ReplyParser:
     def __init__(self, form: ReplyForm, constrained: bool = False) -> None:
         """A `constrained` answer is either calls or text of the caller's own form, in which no marker counts."""
         self._form = form
-        self._format = form.dialect.calls
+        self._format = form.tool_format.calls
         self._constrained = constrained
         self._tools = {tool.name: tool for tool in form.chat.callable}
         self._scanner = Scanner()
@@ -62,7 +62,7 @@ class ReplyReader:
 
     def _read(self) -> Reading[None]:
         scanner = self._scanner
-        think = self._form.dialect.think
+        think = self._form.tool_format.think
         if think and self._form.thinks and ((yield from scanner.accept(think[0])) or self._form.thinks == "already"):
             yield from scanner.skip_space()
             yield from self._read_thought(think[1])

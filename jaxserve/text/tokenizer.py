@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxserve.core.chat import Chat
 from jaxserve.text.chat_template import for_template, template_variables
 from jaxserve.text.template_restrictions import Restrictions, find_restrictions
-from jaxserve.text.tool_formats import find_dialect
+from jaxserve.text.tool_formats import find_tool_format
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import read_json_object
 
@@ -35,7 +35,7 @@ class Encoding(NamedTuple):
 USUAL = Encoding()
 
 
-class Piece(NamedTuple):
+class TokenText(NamedTuple):
     """One token, as it reads after another."""
 
     text: str
@@ -82,7 +82,9 @@ class Tokenizer:
         elif not self._templates.chat_template:
             self._templates.chat_template = _processor_template(folder)
         template = str(self._templates.chat_template or "")
-        self.dialect = find_dialect(template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser)
+        self.tool_format = find_tool_format(
+            template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser
+        )
 
     def as_json(self) -> str:
         return str(self._backend.to_str())
@@ -145,12 +147,12 @@ class Tokenizer:
         facts = {"tokenizer_class": type(self._templates).__name__, "vocab_size": self.vocab_size}
         return facts | special | {"chat_template": self._templates.chat_template}
 
-    def _piece(self, id: int) -> Piece:
+    def _piece(self, id: int) -> TokenText:
         anchor = [] if self.anchor is None else [self.anchor]
         start = len(self.decode(anchor, False))
         text = self.decode([*anchor, id], False)[start:]
         data = _bytes_of(*self.names([id])) if "\ufffd" in text else text.encode()
-        return Piece(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
+        return TokenText(text, data, special=bool(text) and not self.decode([*anchor, id], True)[start:])
 
     def _render(self, chat: Chat, encoding: Encoding, tokenize: bool = False) -> Any:
         """Returns the text, or with `tokenize` the ids."""
@@ -161,7 +163,7 @@ class Tokenizer:
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
         restrictions = self._restrictions(bool(chat.tools))
-        messages, tools = for_template(chat, self.dialect, restrictions, encoding.continue_final_message)
+        messages, tools = for_template(chat, self.tool_format, restrictions, encoding.continue_final_message)
         try:
             return self._templates.apply_chat_template(
                 messages,
@@ -183,7 +185,7 @@ class Tokenizer:
             apply = self._templates.apply_chat_template
             return str(apply(messages, tools, add_generation_prompt=True, tokenize=False, **variables))
 
-        return find_restrictions(render, str(self._templates.chat_template), self.dialect.knows_tools, with_tools)
+        return find_restrictions(render, str(self._templates.chat_template), self.tool_format.knows_tools, with_tools)
 
 
 def _load(folder: Path) -> Any:

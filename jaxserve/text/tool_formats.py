@@ -62,16 +62,16 @@ REASONING_PARSERS = {"qwen3": TAGGED_THOUGHT, "deepseek_r1": TAGGED_THOUGHT, "mi
 _SIGNS = {"<tool_call>": QWEN, "[ARGS]": MISTRAL, "[TOOL_CALLS]": MISTRAL_LIST, "ipython": LLAMA}
 
 
-class Dialect(NamedTuple):
+class ToolFormat(NamedTuple):
     calls: CallFormat
     knows_tools: bool  # if not, `history.py` tells the model of them
     think: tuple[str, str] | None
     tokens: Mapping[str, int]  # the markers that are one token
 
 
-def find_dialect(
+def find_tool_format(
     template: str, added_tokens: Mapping[str, int], tool_call_parser: str = "auto", reasoning_parser: str = "auto"
-) -> Dialect:
+) -> ToolFormat:
     """A parser that is named overrides what the template suggests."""
     has_tools = bool(re.search(r"\btools\b", template))
     suggested = next((calls for sign, calls in _SIGNS.items() if sign in template and has_tools), None)
@@ -86,4 +86,4 @@ def find_dialect(
     )
     markers = calls.opener, calls.closer, calls.after_name, CALL_ID, *(think or ())
     tokens = {word: added_tokens[word] for word in markers if word in added_tokens}
-    return Dialect(calls, has_tools and bool(named or suggested), think, tokens)
+    return ToolFormat(calls, has_tools and bool(named or suggested), think, tokens)

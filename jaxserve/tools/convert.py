@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxserve.config.options import Options
 from jaxserve.hub.destination import open_destination
 from jaxserve.hub.manifest import FORMAT, Manifest
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader import orbax_store
 from jaxserve.models.loader.finite import check_finite
@@ -24,7 +24,7 @@ from jaxserve.models.loader.sources import Name
 from jaxserve.models.quantization import Stored
 from jaxserve.models.sharding import make_mesh
 from jaxserve.processing.generation_config import GENERATION_CONFIG
-from jaxserve.processing.served_model import Model, open_model
+from jaxserve.processing.served_model import ServedModel, open_model
 from jaxserve.utils.checksums import folder_checksums
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.logs import progress
@@ -60,7 +60,7 @@ def _writing(folder: str) -> Iterator[None]:
         raise InvalidArgument(f"cannot write {folder}: {cause}") from None
 
 
-def _write_small_files(model: Model, folder: Path) -> None:
+def _write_small_files(model: ServedModel, folder: Path) -> None:
     for name in "config.json", GENERATION_CONFIG:
         if os.path.exists(model.folder / name):
             shutil.copyfile(model.folder / name, folder / name)
@@ -68,12 +68,12 @@ def _write_small_files(model: Model, folder: Path) -> None:
         model.tokenizer.save(folder)
 
 
-def _write_weights(model: Model, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
+def _write_weights(model: ServedModel, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
     source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
     scheme = spec.quantization if options.quantization == "auto" else options.quantization
-    blueprint = Blueprint(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
-    check_weights(targets := list_targets(Decoder(blueprint), blueprint), source)
+    model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
+    check_weights(targets := list_targets(Decoder(model_context), model_context), source)
 
     def tensors() -> Generator[tuple[Name, Stored]]:
         for target in progress(targets, "Converting"):
@@ -92,5 +92,5 @@ def _write_weights(model: Model, options: Options, folder: str, small_checksums:
         sizes,
         checksums=checksums,
         small_checksums=small_checksums,
-        scaling=blueprint.scaling,
+        scaling=model_context.scaling,
     )

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from jaxserve.core.defaults import DEFAULTS
 from jaxserve.families.registry import describe_model
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.tune.cases import make_batch
 from jaxserve.tools.tune.timing import seconds_a_call
@@ -35,9 +35,9 @@ def main() -> int:
     arguments = make_parser(__doc__).parse_args()
     work, failures = sizes(arguments.toy), 0
     spec = describe_model(AutoConfig.for_model(**work.config))
-    blueprint = Blueprint(spec, make_mesh(jax.devices()), jnp.bfloat16, "gpu")
+    model_context = ModelContext(spec, make_mesh(jax.devices()), jnp.bfloat16, "gpu")
     for name, spans in work.attention.items():
-        batch = make_batch(spans, blueprint, DEFAULTS["gpu"].page_size, DEFAULTS["gpu"].max_num_seqs)
+        batch = make_batch(spans, model_context, DEFAULTS["gpu"].page_size, DEFAULTS["gpu"].max_num_seqs)
         expected = expected_output(batch.queries, batch.pool, batch.rows)
         try:
             seconds = seconds_a_call(partial(attend, toy=arguments.toy), batch, expected, spec.layers)

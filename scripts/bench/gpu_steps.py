@@ -43,7 +43,7 @@ class Bench:
                 spec = replace(start.spec, embedding_scale=EXPERTS_EMBEDDING_SCALE)
                 start = msgspec.structs.replace(start, spec=spec)
             self.runner, ready = start_runner(start)
-        self.shapes, self.blueprint = ready.shapes, self.runner.target.programs.blueprint
+        self.shapes, self.model_context = ready.shapes, self.runner.target.programs.model_context
         self.rounds, self.steps = (1, 2) if toy else (3, 30)
         self.unprofiled: list[str] = []
         self._filled = 0  # pages
@@ -89,8 +89,8 @@ class Bench:
         """A request for each span, with its cursor at the span's start, and so many pages."""
         generator, binds = random.Random(first_page), []
         for slot, (position, count) in enumerate(spans):
-            prompt = random_prompt(generator, position + count, self.blueprint.spec.vocab_size)
-            spec = RequestSpec(id=slot, prompt=prompt, limit=len(prompt) + 2 + self.steps, sampling=sampling)
+            prompt = random_prompt(generator, position + count, self.model_context.spec.vocab_size)
+            spec = RequestSpec(id=slot, prompt=prompt, max_total_tokens=len(prompt) + 2 + self.steps, sampling=sampling)
             own = range(first_page + slot * pages, first_page + (slot + 1) * pages)
             binds.append(Bind(slot, spec, prompt, position, [own]))
         return binds
@@ -111,7 +111,7 @@ class Bench:
         if pages > shapes.pages:
             raise RuntimeError(f"the step needs {pages} pages, and the pool has {shapes.pages}")
         while self._filled < pages:
-            tokens = min(shapes.budget, (pages - self._filled) * shapes.page_size)
+            tokens = min(shapes.max_num_batched_tokens, (pages - self._filled) * shapes.page_size)
             self._run([self._step(self._bind([(0, tokens)], GREEDY, shapes.pages_for(tokens), self._filled), 0)])
             self._filled += shapes.pages_for(tokens)
 
@@ -155,7 +155,7 @@ def time_experts(bench: Bench, work: Sizes, arguments: Namespace) -> None:
         seconds = sum(kernel.seconds for kernel in kernels if "grouped_matmul" in kernel.name or arguments.toy)
         if not seconds:
             raise RuntimeError("the prompt ran no kernel of the grouped matmul")
-        rate = expert_operations(bench.blueprint, prompt) / seconds
+        rate = expert_operations(bench.model_context, prompt) / seconds
         cases.record(arguments.figures, name, OURS, rate / 1e12, "TFLOP/s")
 
 
@@ -168,7 +168,7 @@ def time_decodes(bench: Bench, steps: dict[str, Spans], arguments: Namespace) ->
     for name, spans in steps.items():
         seconds = bench.seconds(spans)
         cases.record(arguments.figures, name, "whole step", seconds * 1e3, "ms")
-        cases.record(arguments.figures, name, OURS, decode_bytes(bench.blueprint, spans) / seconds / 1e9, "GB/s")
+        cases.record(arguments.figures, name, OURS, decode_bytes(bench.model_context, spans) / seconds / 1e9, "GB/s")
     for name, spans in steps.items():
         bench.list_kernels(name, spans)
 

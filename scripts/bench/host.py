@@ -17,7 +17,7 @@ CASES = {"256 running": (0, 8192), "and 4,096 waiting": (4096, 8192), "and ten t
 
 def step_times(waiting: int, pages: int) -> list[float]:
     """Median milliseconds of each stage. As in the engine, a step is planned while the one before is in flight."""
-    shapes = Shapes(context=2048, slots=RUNNING, budget=2048, page_size=64, pages=pages)
+    shapes = Shapes(context=2048, slots=RUNNING, max_num_batched_tokens=2048, page_size=64, pages=pages)
     scheduler = Scheduler(shapes, Options())
     for id in range(RUNNING + waiting):
         scheduler.submit(RequestSpec(id, [id] * (900 + id % 200), shapes.context), 0)

@@ -1,4 +1,4 @@
-"""`Replay` between callers and a series of real schedulers, and the frames that it sends."""
+"""`RequestJournal` between callers and a series of real schedulers, and the frames that it sends."""
 
 import io
 import random
@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from jaxserve.config.options import Options
 from jaxserve.core import wire
-from jaxserve.core.messages import Cancel, Event, Failed, Ready, Report, RequestSpec, Sampling, Stats
+from jaxserve.core.messages import Cancel, EngineOutput, EngineOutputs, Failed, Ready, RequestSpec, Sampling, Stats
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine.loop import Engine
-from jaxserve.engine_client.recovery import CANARY, Replay, fingerprint
+from jaxserve.engine_client.recovery import CANARY, RequestJournal, fingerprint
 from jaxserve.utils.errors import Error
 from tests.scheduler.world import Device, run_alone
 
-SHAPES = Shapes(context=64, slots=3, budget=8, page_size=4, pages=16)
+SHAPES = Shapes(context=64, slots=3, max_num_batched_tokens=8, page_size=4, pages=16)
 
 
 class Died(Exception):
@@ -39,7 +39,7 @@ class FragileDevice(Device):
 
 @pytest.mark.parametrize("seed", range(300))
 def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
-    generator, replay, fatal = random.Random(seed), Replay(SHAPES.slots), {}
+    generator, journal, fatal = random.Random(seed), RequestJournal(SHAPES.slots), {}
     specs, outputs, endings = [], defaultdict(list), {}
     options, engine, outside_kills = Options(async_scheduling=seed % 4 > 0), None, 2
 
@@ -54,22 +54,22 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
             )
             if salt:
                 fatal[spec.id] = generator.randrange(len(prompt) + len(run_alone(spec)) - 1)
-            replay.send(spec)
+            journal.send(spec)
         if (live := [spec.id for spec in specs if spec.id not in endings]) and generator.random() < 0.02:
             endings[id := generator.choice(live)] = "cancelled"
-            replay.send(Cancel(id))
-        if len(specs) == 12 and not replay.busy:
+            journal.send(Cancel(id))
+        if len(specs) == 12 and not journal.busy:
             break
         if engine is None:
             if generator.random() < 0.5:
                 engine = Engine(FragileDevice(fatal), Ready(SHAPES, "cpu", "xla", 1), options)
-                replay.attach(engine.handle)
+                journal.attach(engine.handle)
             continue
         try:
             if not fatal and outside_kills and generator.random() < 0.05:  # two can condemn nobody
                 outside_kills -= 1
                 raise Died
-            for event in replay.receive(engine.step()).events:
+            for event in journal.receive(engine.step()).events:
                 if event.id == CANARY.id:
                     continue
                 assert endings.get(event.id) in (None, "cancelled")
@@ -78,7 +78,7 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
                     endings.setdefault(event.id, "whole")
         except Died:
             engine = None
-            if verdict := replay.detach():
+            if verdict := journal.detach():
                 assert verdict[0] in [fingerprint(specs[id]) for id in fatal] and set(verdict[1]) <= fatal.keys()
                 endings |= dict.fromkeys(verdict[1], "blamed")
 
@@ -91,21 +91,21 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
 @pytest.mark.parametrize("leaves_first", [False, True])
 def test_killer_whose_caller_gives_up_and_resends_is_convicted_at_the_third_death(leaves_first):
     """A hang outlasts its caller, and a restart may."""
-    replay, sent = Replay(2), []
+    journal, sent = RequestJournal(2), []
     for id in 0, 1:
-        replay.attach(sent.append)
-        replay.send(spec := RequestSpec(id, [1, 2], 9, Sampling(seed=id)))
-        steps = [lambda id=id: replay.send(Cancel(id)), replay.detach]
+        journal.attach(sent.append)
+        journal.send(spec := RequestSpec(id, [1, 2], 9, Sampling(seed=id)))
+        steps = [lambda id=id: journal.send(Cancel(id)), journal.detach]
         assert [step() for step in steps[:: 1 if leaves_first else -1]] == [None, None]
-    replay.attach(sent.append)
-    assert (sent[-1].prompt, replay.detach()) == ([1, 2], (fingerprint(spec), []))
+    journal.attach(sent.append)
+    assert (sent[-1].prompt, journal.detach()) == ([1, 2], (fingerprint(spec), []))
 
 
 TO_ENGINE = [RequestSpec(1, [2, 3], 9, Sampling(logit_bias={4: 1.0}), frozenset([5]), salt="é"), Cancel(1)]
 TO_FRONT = [
     Ready(SHAPES, "cpu", "xla", 1),
     Failed("INTERNAL", "é"),
-    Report([Event(1, [2], [Logprob(2, -1.0, [Logprob(3, -2.0)])], [], 0, "stop")], Stats()),
+    EngineOutputs([EngineOutput(1, [2], [Logprob(2, -1.0, [Logprob(3, -2.0)])], [], 0, "stop")], Stats()),
 ]
 
 
@@ -128,7 +128,7 @@ def test_damaged_frame_is_a_message_of_the_right_kind_or_our_error(message, edit
     with suppress(Error):
         assert all(isinstance(one, RequestSpec | Cancel) for one in wire.read_for_engine(io.BytesIO(frame)))
     with suppress(Error):
-        assert isinstance(wire.decode_for_front(bytes(frame[wire.HEADER.size :])), Ready | Failed | Report)
+        assert isinstance(wire.decode_for_front(bytes(frame[wire.HEADER.size :])), Ready | Failed | EngineOutputs)
 
 
 def test_absurd_length_or_depth_is_refused_without_waiting_or_crashing():
@@ -139,11 +139,11 @@ def test_absurd_length_or_depth_is_refused_without_waiting_or_crashing():
 
 
 def test_a_request_that_has_finished_since_is_no_suspect_when_it_is_sent_again():
-    replay, sent, spec = Replay(2), [], RequestSpec(0, [1, 2], 3)
-    replay.attach(sent.append)
+    journal, sent, spec = RequestJournal(2), [], RequestSpec(0, [1, 2], 3)
+    journal.attach(sent.append)
     for _ in "first loss", "second loss":
-        replay.send(spec)
-        replay.detach()
-        replay.attach(sent.append)
-        assert replay.open
-        replay.receive(Report([Event(0, [5], [], [], 0, "length")], Stats()))
+        journal.send(spec)
+        journal.detach()
+        journal.attach(sent.append)
+        assert journal.open
+        journal.receive(EngineOutputs([EngineOutput(0, [5], [], [], 0, "length")], Stats()))

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from jaxserve import Client, Error, InvalidArgument, SamplingParams
-from jaxserve.core.messages import Report, RequestSpec, Stats, Update, Weights
+from jaxserve.core.messages import EngineOutputs, RequestSpec, Stats, Update, Weights
 from jaxserve.core.outputs import collect
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
@@ -20,7 +20,7 @@ from tests import tiny
 from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, health, metric, scripted_server
 
-SHAPES = Shapes(context=256, slots=16, budget=8, page_size=4, pages=64)
+SHAPES = Shapes(context=256, slots=16, max_num_batched_tokens=8, page_size=4, pages=64)
 TWO = "--data-parallel-size", 2
 
 
@@ -132,7 +132,7 @@ def test_a_replica_that_fails_an_update_which_another_made_is_started_again():
         asked = asyncio.create_task(router.ask(Update(Weights())))
         await asyncio.sleep(0)
         for replica, answer in zip(router.replicas, answers, strict=True):
-            router.receive(replica, Report([], Stats(), answers=[answer]))
+            router.receive(replica, EngineOutputs([], Stats(), answers=[answer]))
         return await asked, killed
 
     assert [asyncio.run(update(first, "unreadable")) for first in ("", "unreadable")] == [("", [1]), ("unreadable", [])]

@@ -28,14 +28,14 @@ def one_layer(folder, options):
     model = write_config(folder, PUBLISHED["qwen3_5"] | {"num_hidden_layers": 4})
     options = load_options({"model": str(model), "load_format": "dummy", **options})
     (programs,) = fit([open_model(options).start.spec], options, find_gpus("h100")).programs(devices)
-    programs.blocks = make_blocks(programs.blueprint.spec, programs.blueprint.layout, [(0,)])
+    programs.blocks = make_blocks(programs.model_context.spec, programs.model_context.layout, [(0,)])
     return programs
 
 
 @pytest.mark.parametrize(("options", "tokens"), in_ci(CASES, 0), ids=str)
 def test_layer_and_its_drafts_run_with_no_loop_and_update_the_state_in_place(tmp_path, options, tokens):
     programs = one_layer(tmp_path, options)
-    assert programs.blueprint.delta_kernel == "gpu"
+    assert programs.model_context.delta_kernel == "gpu"
     state = programs.caches[programs.blocks[0].caches[0]]
     large = [leaf for leaf in jax.tree.leaves(state) if leaf.size > 1 << 20]
     pool = re.compile("|".join(re.escape(str(list(leaf.shape)).replace(" ", "")) for leaf in large))

@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 from jaxserve.config.parallel import Split
-from jaxserve.models.context import Blueprint
-from jaxserve.models.layers.moe import Mixture, sample_experts, why_unsupported
+from jaxserve.models.context import ModelContext
+from jaxserve.models.layers.moe import MoE, sample_experts, why_unsupported
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.plan import hlo
 from scripts.bench.configs import PUBLISHED
@@ -26,14 +26,14 @@ QWEN3_30B = PUBLISHED["qwen3_moe"] | {"norm_topk_prob": True}
 SMALL = QWEN3_30B | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 
 
-def blueprint_of(config, devices, dtype=jnp.bfloat16, **settings):
+def model_context_of(config, devices, dtype=jnp.bfloat16, **settings):
     mesh = make_mesh(devices, Split(len(devices), 1))
-    return Blueprint(tiny.spec_of(config), mesh, jnp.dtype(dtype), "xla", **settings)
+    return ModelContext(tiny.spec_of(config), mesh, jnp.dtype(dtype), "xla", **settings)
 
 
-def as_function(blueprint):
+def as_function(model_context):
     """The layer as a function of its weights, and their shapes."""
-    graph, weights = nnx.split(Mixture(blueprint, blueprint.spec.kinds[-1]))
+    graph, weights = nnx.split(MoE(model_context, model_context.spec.kinds[-1]))
     return jax.jit(lambda weights, x, real: nnx.merge(graph, weights)(x, real)), weights
 
 
@@ -62,8 +62,8 @@ def by_numpy(weights, x, active):
     ),
 )
 def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, tokens, devices):
-    blueprint = blueprint_of(SMALL, jax.devices()[:devices], jnp.float32, experts_kernel=backend)
-    layer, shapes = as_function(replace(blueprint, whole_experts=True))
+    model_context = model_context_of(SMALL, jax.devices()[:devices], jnp.float32, experts_kernel=backend)
+    layer, shapes = as_function(replace(model_context, whole_experts=True))
     random = np.random.default_rng(0)
     weights = jax.tree.map(lambda one: jax.device_put(random.normal(0, 0.1, one.shape), one.sharding), shapes)
     x, real = random.standard_normal((tokens, 128), np.float32), np.arange(tokens) % 4 < 3
@@ -74,14 +74,14 @@ def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, to
 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci([("gpu-interpret", "fp8"), ("tpu-interpret", "none")], 1))
 def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(backend, scheme):
-    op, arguments = sample_experts(blueprint_of(SMALL, jax.devices()[:1], jnp.float32, quantization=scheme))
+    op, arguments = sample_experts(model_context_of(SMALL, jax.devices()[:1], jnp.float32, quantization=scheme))
     expected = op(*arguments, backend="xla")
     assert 0.1 < expected.std() < 10
     np.testing.assert_allclose(op(*arguments, backend=backend), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
-    sliced = blueprint_of(SMALL, jax.devices()[:4])
+    sliced = model_context_of(SMALL, jax.devices()[:4])
     assert why_unsupported(sliced, "gpu").endswith("not 128 and 64")
     assert why_unsupported(replace(sliced, whole_experts=True), "gpu") is None
 
@@ -104,9 +104,9 @@ def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
     ),
 )
 def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(tokens, gpus, settings, most):
-    blueprint = blueprint_of(QWEN3_30B, gpu_devices(gpus), experts_kernel="gpu", **settings)
-    layer, weights = as_function(blueprint)
-    x, real = blueprint.describe(tokens=tokens, hidden=2048), blueprint.describe(jnp.bool, tokens=tokens)
+    model_context = model_context_of(QWEN3_30B, gpu_devices(gpus), experts_kernel="gpu", **settings)
+    layer, weights = as_function(model_context)
+    x, real = model_context.describe(tokens=tokens, hidden=2048), model_context.describe(jnp.bool, tokens=tokens)
     compiled = compile_without_spills(layer.lower(weights, x, real))
     assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= most
     assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped_matmul', compiled.as_text())) == 2

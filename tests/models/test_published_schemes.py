@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from jaxserve import LLM, Client, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import list_targets, load_weights, open_source
 from jaxserve.models.loader.update import accept_update
@@ -37,9 +37,9 @@ def load(folder, devices=1, **settings):
     start = open_model(Options(model=str(folder))).start
     source, spec = open_source(start.weights, start.spec, 0, jnp.float32)
     settings = {"quantization": spec.quantization} | settings
-    blueprint = Blueprint(spec, make_mesh(jax.devices(), Split(devices)), jnp.float32, "xla", **settings)
-    load_weights(list_targets(model := Decoder(blueprint), blueprint), source)
-    return model, blueprint
+    model_context = ModelContext(spec, make_mesh(jax.devices(), Split(devices)), jnp.float32, "xla", **settings)
+    load_weights(list_targets(model := Decoder(model_context), model_context), source)
+    return model, model_context
 
 
 def multiplied_out(matrix):
@@ -131,10 +131,10 @@ def test_what_an_adapter_changes_in_a_quantized_base_is_not_rounded(tmp_path):
 
 def test_an_update_that_would_be_rounded_again_is_refused(tiny_llama, tmp_path):
     served, _ = write(tmp_path / "served", "compressed_fp8")
-    (model, blueprint), serving = load(served), open_model(Options(model=str(served)))
+    (model, model_context), serving = load(served), open_model(Options(model=str(served)))
 
     def update(folder):
-        accept_update(find_update(str(folder), serving), list_targets(model, blueprint), blueprint)
+        accept_update(find_update(str(folder), serving), list_targets(model, model_context), model_context)
 
     update(served)
     update(tiny_llama)

@@ -8,7 +8,7 @@ import pytest
 from jaxserve import LLM, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import list_targets, load_weights
 from jaxserve.models.loader.sources import RandomWeights
@@ -28,9 +28,9 @@ def error(found, expected):
     return np.linalg.norm(np.asarray(found, np.float32) - expected) / np.linalg.norm(expected)
 
 
-def blueprint(config, **settings):
+def model_context(config, **settings):
     spec = tiny.spec_of(config)
-    return Blueprint(spec, make_mesh(jax.devices()), jnp.dtype(jnp.bfloat16), "xla", **settings)
+    return ModelContext(spec, make_mesh(jax.devices()), jnp.dtype(jnp.bfloat16), "xla", **settings)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -60,13 +60,15 @@ def test_every_form_of_the_matmul_uses_each_block_s_scales(on_cpu, tokens):
 @pytest.mark.parametrize("config", [LLAMA_8B, PUBLISHED["qwen3_5_moe"]], ids=["dense", "hybrid_experts"])
 def test_layers_take_at_most_55_hundredths_of_their_bytes(config, scheme):
     config = config | {"num_hidden_layers": 4}
-    quantized, whole = (total_bytes(Decoder(blueprint(config, quantization=one)).layers) for one in (scheme, "none"))
+    quantized, whole = (
+        total_bytes(Decoder(model_context(config, quantization=one)).layers) for one in (scheme, "none")
+    )
     assert quantized <= 0.55 * whole
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_pool_holds_19_tenths_of_the_tokens_even_with_heads_of_64(kind):
-    small, whole = (total_bytes(one_page(blueprint(SMALL, kv_dtype=dtype), 16)) for dtype in (STORED[kind], None))
+    small, whole = (total_bytes(one_page(model_context(SMALL, kv_dtype=dtype), 16)) for dtype in (STORED[kind], None))
     assert whole >= 1.9 * small
 
 
@@ -103,7 +105,7 @@ def test_logprobs_move_a_little_and_not_with_a_swap(family, options, most):
 
 def test_the_simulator_s_bytes_are_those_of_the_real_model():
     modelled = size_from_config(LLAMA_8B, 2).stored_as(Options(quantization="int8", kv_cache_dtype="fp8"))
-    real = blueprint(LLAMA_8B, quantization="int8", kv_dtype=jnp.int8)
+    real = model_context(LLAMA_8B, quantization="int8", kv_dtype=jnp.int8)
     assert modelled.weight_bytes == pytest.approx(total_bytes(Decoder(real)), rel=0.001)
     assert modelled.kv_bytes == pytest.approx(total_bytes(one_page(real, 1)), rel=0.02)
 
@@ -112,8 +114,10 @@ def test_the_simulator_s_bytes_are_those_of_the_real_model():
 def test_experts_round_their_activations_alike_however_they_are_split(scheme):
     def output(split, **more):
         spec = tiny.spec_of({"model_type": "mixtral"} | families.CONFIGS["mixtral"])
-        blueprint = Blueprint(spec, make_mesh(jax.devices(), split), jnp.float32, "xla", quantization=scheme, **more)
-        load_weights(list_targets(model := Decoder(blueprint), blueprint), RandomWeights(0, jnp.float32))
+        model_context = ModelContext(
+            spec, make_mesh(jax.devices(), split), jnp.float32, "xla", quantization=scheme, **more
+        )
+        load_weights(list_targets(model := Decoder(model_context), model_context), RandomWeights(0, jnp.float32))
         x = np.random.default_rng(0).normal(size=(8, spec.hidden_size)).astype("f")
         return jax.jit(lambda mlp: mlp(x, np.ones(8, bool)))(model.layers[0].mlp)
 

@@ -10,7 +10,7 @@ from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.core.messages import Sampling
 from jaxserve.core.shapes import Shapes
-from jaxserve.processing.input_processor import Intake
+from jaxserve.processing.input_processor import InputProcessor
 from jaxserve.processing.served_model import open_model
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
@@ -113,23 +113,23 @@ def test_without_a_tokenizer_only_ids_go_in_and_out(tmp_path):
 
 
 def accept(folder, params, **options):
-    shapes = Shapes(context=100, slots=1, budget=8, page_size=16, pages=8)
-    return Intake(open_model(Options(model=str(folder), **options)), shapes).accept([5, 6], params, 0, "")
+    shapes = Shapes(context=100, slots=1, max_num_batched_tokens=8, page_size=16, pages=8)
+    return InputProcessor(open_model(Options(model=str(folder), **options)), shapes).accept([5, 6], params, 0, "")
 
 
 def test_unset_values_come_from_the_generation_config_and_zero_is_not_unset(tmp_path):
     folder = tiny.write_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "top_k": 7, "max_new_tokens": 500}))
     spec = accept(folder, SamplingParams(seed=0)).spec
-    assert (spec.sampling, spec.limit) == (Sampling(seed=0, temperature=0.5, top_k=7), 100)
+    assert (spec.sampling, spec.max_total_tokens) == (Sampling(seed=0, temperature=0.5, top_k=7), 100)
     spec = accept(folder, SamplingParams(seed=0, temperature=0, top_k=0, max_tokens=3)).spec
-    assert (spec.sampling, spec.limit) == (Sampling(seed=0, temperature=0, top_k=0), 5)
+    assert (spec.sampling, spec.max_total_tokens) == (Sampling(seed=0, temperature=0, top_k=0), 5)
     assert accept(folder, SamplingParams(seed=0), generation_config="vllm").spec.sampling == Sampling()
 
     (other := tmp_path / "other").mkdir()
     (other / "generation_config.json").write_text(json.dumps({"top_p": 0.5, "max_new_tokens": 4}))
     spec = accept(folder, SamplingParams(seed=0), generation_config=str(other)).spec
-    assert (spec.sampling, spec.limit) == (Sampling(top_p=0.5), 6)
+    assert (spec.sampling, spec.max_total_tokens) == (Sampling(top_p=0.5), 6)
 
 
 def test_engine_seed_fixes_the_seeds_of_requests_that_bring_none(tiny_llama):

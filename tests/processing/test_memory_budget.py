@@ -8,14 +8,14 @@ from functools import partial
 
 import pytest
 
-from jaxserve.core.messages import Event, Report, RequestSpec, Stats
+from jaxserve.core.messages import EngineOutput, EngineOutputs, RequestSpec, Stats
 from jaxserve.core.params import SamplingParams
 from jaxserve.engine_client.lanes import Lanes
-from jaxserve.engine_client.stream import Stream
+from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import memory_budget as budgets
-from jaxserve.processing.input_processor import Job
-from jaxserve.processing.memory_budget import Budget
-from jaxserve.processing.output_processor import Calls
+from jaxserve.processing.input_processor import ProcessedRequest
+from jaxserve.processing.memory_budget import MemoryBudget
+from jaxserve.processing.output_processor import OutputProcessor
 from jaxserve.utils.errors import Error, InvalidArgument
 
 
@@ -28,7 +28,7 @@ def survivors(sizes, stalled=()):
             await (account.wait_for_client(asyncio.Future()) if stalls else asyncio.Future())
 
     async def run():
-        budget = Budget(100)
+        budget = MemoryBudget(100)
         calls = [asyncio.create_task(hold(budget, size, index in stalled)) for index, size in enumerate(sizes)]
         await asyncio.sleep(0.01)
         for _ in range(5):
@@ -54,7 +54,7 @@ def test_of_large_holders_that_are_alike_the_newest_gives_way_unless_another_has
 
 def test_a_request_past_its_share_is_refused_and_ends_nobody():
     async def run():
-        budget = Budget(100)
+        budget = MemoryBudget(100)
         async with budget.account() as other:
             other.add(80)
             with pytest.raises(InvalidArgument, match="--request-memory"):
@@ -79,7 +79,7 @@ def test_an_ended_call_frees_what_it_held_while_its_error_is_still_in_use():
     async def run():
         with pytest.raises(Error, match="ended"):
             try:
-                async with Budget(100).account() as account:
+                async with MemoryBudget(100).account() as account:
                     await handle(account)
             finally:
                 held.append(held[0]())
@@ -95,17 +95,17 @@ def test_an_ended_call_frees_what_it_held_while_its_error_is_still_in_use():
 
 def test_a_stream_counts_its_chunks_until_they_are_read_and_its_tokens_until_the_end():
     async def run():
-        async with Budget(10**6).account() as account:
-            job = Job(RequestSpec(0, [1], 200), SamplingParams(logprobs=20))
-            calls, stream = Calls(lambda command: None, None, 1), Stream([job], account)
+        async with MemoryBudget(10**6).account() as account:
+            job = ProcessedRequest(RequestSpec(0, [1], 200), SamplingParams(logprobs=20))
+            calls, stream = OutputProcessor(lambda command: None, None, 1), OutputStream([job], account)
             stream.add(calls.open(job, wake=stream.wake))
-            calls.deliver(Report([Event(0, [5], [], [], 0, None)] * 10, Stats()))
+            calls.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, None)] * 10, Stats()))
             unread = account.size
             assert len((await anext(stream)).token_ids) == 10 and account.size == unread > 10 * 21 * 150
             reading = asyncio.ensure_future(anext(stream))
             await asyncio.sleep(0)
             assert 0 < account.size < 500
-            calls.deliver(Report([Event(0, [5], [], [], 0, "length")], Stats()))
+            calls.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, "length")], Stats()))
             await reading
             assert await anext(stream, None) is None and account.size == 0
 
@@ -121,7 +121,7 @@ def test_a_small_job_passes_large_ones_and_a_cancelled_one_never_runs():
 
     async def run():
         lanes = Lanes()
-        async with Budget(10**9).account():
+        async with MemoryBudget(10**9).account():
             jobs = [asyncio.create_task(lanes.in_thread(10**7, partial(large, number))) for number in range(6)]
             await asyncio.sleep(0)
             assert await lanes.in_thread(10**5, lambda: "small") == "small"

@@ -4,23 +4,23 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.messages import Cancel, Event, Report, RequestSpec, Reserve, Sampling, Stats
+from jaxserve.core.messages import Cancel, EngineOutput, EngineOutputs, RequestSpec, Reserve, Sampling, Stats
 from jaxserve.core.params import SamplingParams
-from jaxserve.processing.input_processor import Job
-from jaxserve.processing.output_processor import Calls, work_of
+from jaxserve.processing.input_processor import ProcessedRequest
+from jaxserve.processing.output_processor import OutputProcessor, work_of
 
 
 def job(length, n=1, **sampling):
-    return Job(RequestSpec(0, [1] * length, length + 200, Sampling(**sampling)), SamplingParams(n=n))
+    return ProcessedRequest(RequestSpec(0, [1] * length, length + 200, Sampling(**sampling)), SamplingParams(n=n))
 
 
 def tokens(token, *ids):
-    return Report([Event(id, [token], [], [], 0, None) for id in ids], Stats())
+    return EngineOutputs([EngineOutput(id, [token], [], [], 0, None) for id in ids], Stats())
 
 
 def test_a_stalled_reader_is_cut_off_at_a_bounded_backlog_and_a_live_one_loses_nothing():
     sent, read = [], []
-    calls = Calls(sent.append, None, 32, most_unread=20_000)
+    calls = OutputProcessor(sent.append, None, 32, most_unread=20_000)
     live, stalled = calls.open(job(1)), calls.open(job(1))
     for token in range(90):
         calls.deliver(tokens(token, 0, 1))
@@ -32,11 +32,11 @@ def test_a_stalled_reader_is_cut_off_at_a_bounded_backlog_and_a_live_one_loses_n
 
 def test_samples_cross_to_the_engine_with_one_copy_of_their_prompt_and_share_it_there():
     sent = []
-    calls = Calls(sent.append, None, 32)
+    calls = OutputProcessor(sent.append, None, 32)
     calls.open(job(16_000, n=128, grammar="g" * 5000, logit_bias={2: 1.0}))
     calls.open(job(16_000))
     calls.deliver(tokens(5, 0))
-    sent.append(Reserve(1, replace(sent[-1], parcel=1)))
+    sent.append(Reserve(1, replace(sent[-1], transfer=1)))
     sent.append(replace(sent[-2], stop_ids=frozenset([3])))
     prompts = wire.SharedPrompts()
     data = b"".join(wire.encode(prompts.shorten(message)) for message in sent)
@@ -47,12 +47,12 @@ def test_samples_cross_to_the_engine_with_one_copy_of_their_prompt_and_share_it_
 
 def test_small_requests_pass_a_large_one_until_the_engine_has_done_as_much_work():
     sent = []
-    calls = Calls(sent.append, None, 32)
+    calls = OutputProcessor(sent.append, None, 32)
     large = job(16_000)
     calls.open(large, "batch")
     calls.open(large, "batch", earlier_work=work_of(large, 1))
     for length in 15_000, 8000, 10:
         calls.open(job(length))
-    calls.deliver(Report([], Stats(), SimpleNamespace(work=SimpleNamespace(tokens=20_000))))
+    calls.deliver(EngineOutputs([], Stats(), SimpleNamespace(work=SimpleNamespace(tokens=20_000))))
     calls.open(job(10))
     assert [spec.id for spec in sorted(sent, key=lambda spec: spec.rank)] == [3, 4, 0, 2, 5, 1]

@@ -117,7 +117,7 @@ def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatc
 def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
     go, compile = threading.Event(), grammar_masks._compile
     monkeypatch.setattr(grammar_masks, "_compile", lambda *given: go.wait(60) and compile(*given))
-    call = llm._stepper.open(llm._intake.accept([5], replace(PARAMS, regex="late"), 0, "").tried(), "")
+    call = llm._stepper.open(llm._input_processor.accept([5], replace(PARAMS, regex="late"), 0, "").tried(), "")
     assert len(llm.generate("b", FREE, progress=False)[0].token_ids) == FREE.max_tokens and not call.unread
     go.set()
     assert collect(llm._stepper.read(call)).text == "late"
@@ -156,7 +156,7 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
 
 
 def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
-    shared = grammar_check.Trials()
+    shared = grammar_check.GrammarChecker()
     with shared.join("[") as first, shared.join("[") as second, shared.join("{") as other:
         assert first is second is not other and isinstance(first.result(), InvalidArgument)
     with shared.join("[") as later:
@@ -165,7 +165,7 @@ def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
 
 def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
     monkeypatch.setattr(grammar_check, "PATIENCE_SECONDS", 0.001)
-    with grammar_check.Trials().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
+    with grammar_check.GrammarChecker().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
         assert verdict.result().code == "UNAVAILABLE"
 
 
@@ -180,7 +180,7 @@ def test_the_engine_compiles_a_quick_grammar_beside_slow_ones_and_drops_those_wh
         return RequestSpec(id, [1], 9, Sampling(grammar=text, slow_grammar=text != "quick"))
 
     monkeypatch.setattr(grammar_masks, "_compile", compile)
-    engine = grammar_masks.Grammars()
+    engine = grammar_masks.GrammarMasks()
     for id, text in enumerate([*map(str, range(10)), "9", "quick"]):
         engine.compile(spec(id, text))
     assert [ready.id for ready in eventually(engine.take_compiled)] == [11]

@@ -58,22 +58,22 @@ def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, m
         llm.generate([prompt])
     with LLM(tiny_llama, context_parallel_size=4, **options) as llm:
         (output,) = llm.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=0))
-        assert bytes_per_device(llm._stepper.engine.keeper.target.caches) == 16 * token_bytes
+        assert bytes_per_device(llm._stepper.engine.weight_manager.target.caches) == 16 * token_bytes
     found = [entry.logprob for entry in output.prompt_logprobs[1:]]
     np.testing.assert_allclose(found, tiny.expected_logprobs("untied"), atol=2e-3, rtol=0)
 
 
 def compiled_layers(config, tokens, **options):
     spec = replace(tiny.spec_of(config), layers=1, layer_types=())
-    blueprint, options = start.choose_blueprint(Options(dtype="float32", num_pages=64, **options), spec)
-    shapes = start.size_engine(options, [blueprint], [1], FreeMemory(2**40, None))
-    return Programs(blueprint, shapes, 1, processed_logprobs=False).lower(Key("layers", tokens)).compile()
+    model_context, options = start.choose_model_context(Options(dtype="float32", num_pages=64, **options), spec)
+    shapes = start.size_engine(options, [model_context], [1], FreeMemory(2**40, None))
+    return Programs(model_context, shapes, 1, processed_logprobs=False).lower(Key("layers", tokens)).compile()
 
 
 @pytest.mark.slow
 def test_stripes_divide_a_chunks_arithmetic_and_repeat_a_decodes():
-    def flops(tokens, stripes):
-        return compiled_layers(LLAMA_8B, tokens, context_parallel_size=stripes).cost_analysis()["flops"]
+    def flops(tokens, cp_size):
+        return compiled_layers(LLAMA_8B, tokens, context_parallel_size=cp_size).cost_analysis()["flops"]
 
     assert flops(256, 4) == pytest.approx(flops(256, 1) / 4, rel=0.05)
     assert flops(64, 4) == pytest.approx(flops(64, 1), rel=0.05)
@@ -99,7 +99,7 @@ def test_whole_experts_stay_on_their_devices_and_cost_no_more_collectives():
 )
 def test_an_impossible_split_is_refused_with_those_that_work(config, options, message):
     with pytest.raises(InvalidArgument, match=message):
-        start.choose_blueprint(Options(**options), tiny.spec_of(config))
+        start.choose_model_context(Options(**options), tiny.spec_of(config))
 
 
 def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_take_the_rest():
@@ -109,15 +109,15 @@ def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_ta
     assert choose_split(spec, Options(), 6, all_of_them=True) == Split(3, 2)
     with pytest.raises(InvalidArgument, match="must all work; use --tensor-parallel-size 1 --context-parallel-size 8"):
         choose_split(spec, Options(tensor_parallel_size=3), 8, all_of_them=True)
-    assert start.choose_blueprint(Options(), spec, jax.devices()[:2])[0].stripes == 2
+    assert start.choose_model_context(Options(), spec, jax.devices()[:2])[0].cp_size == 2
 
 
 def test_a_striped_page_is_handed_over_in_order_of_position():
     """Each line and each scale holds its head and position. 2 devices have 2 heads each, in 2 stripes of 3 cells."""
-    blueprint = SimpleNamespace(mesh=SimpleNamespace(shape={"tensor": 2}), stripes=2)
+    model_context = SimpleNamespace(mesh=SimpleNamespace(shape={"tensor": 2}), cp_size=2)
     plain = 10 * np.arange(4)[:, None] + np.arange(6)
     striped = np.array([plain[2 * device + head, stripe::2] for device, stripe, head in product(range(2), repeat=3)])
     page = Scaled(striped[None, :, :, None].repeat(5, axis=-1), striped[None, :, None, :])
-    sent = kv_codec._turn(page, blueprint, striping=False)
+    sent = kv_codec._turn(page, model_context, striping=False)
     assert sent.scales.ravel().tolist() == sent.lines[..., 4].ravel().tolist() == plain.ravel().tolist()
-    assert all(map(np.array_equal, kv_codec._turn(sent, blueprint, striping=True), page))
+    assert all(map(np.array_equal, kv_codec._turn(sent, model_context, striping=True), page))

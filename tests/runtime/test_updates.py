@@ -40,7 +40,7 @@ def tokens(tiny_llama, tmp_path_factory):
 def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama, tokens):
     arrays = {name: jnp.asarray(values) for name, values in NEW.items()}
     llm = LLM(tiny_llama, **tiny.OPTIONS, devices=jax.devices()[2:])
-    runner = llm._stepper.engine.keeper
+    runner = llm._stepper.engine.weight_manager
     assert runner.target.caches[0].devices() == set(jax.devices()[2:])
     stream = llm.stream(tiny.PROMPT, PARAMS)
     first = next(stream)

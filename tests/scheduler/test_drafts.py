@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.world import World
 
-SIZES = {"slots": 32, "budget": 64, "pages": 1024, "drafts": 7, "knee": 10}
+SIZES = {"slots": 32, "max_num_batched_tokens": 64, "pages": 1024, "drafts": 7, "ridge_tokens": 10}
 
 
 def run(requests, errs, tokens=80, **sizes):
@@ -36,9 +36,9 @@ def test_each_request_gets_drafts_by_its_own_acceptance():
     assert tried(world, 1) > 3 * tried(world, 0)
 
 
-@pytest.mark.parametrize(("knee", "pays"), [(10, False), (256, True)])
-def test_a_busy_device_tries_no_drafts_that_an_idle_one_would(knee, pays):
-    world = run(32, lambda spec, position: (position + spec.id) % 2, tokens=30, knee=knee)
+@pytest.mark.parametrize(("ridge_tokens", "pays"), [(10, False), (256, True)])
+def test_a_busy_device_tries_no_drafts_that_an_idle_one_would(ridge_tokens, pays):
+    world = run(32, lambda spec, position: (position + spec.id) % 2, tokens=30, ridge_tokens=ridge_tokens)
     assert (tried(world) > 100) == pays
 
 
@@ -53,7 +53,7 @@ def test_a_draft_model_that_sat_out_gets_another_chance():
 
 
 def test_a_paced_step_with_prompts_has_no_drafts():
-    world = World(**SIZES | {"knee": 256}, policy={"target_tpot_ms": 5})
+    world = World(**SIZES | {"ridge_tokens": 256}, policy={"target_tpot_ms": 5})
     world.submit([1], 60)
     world.step(4)
     world.submit([0] * 20, 5)

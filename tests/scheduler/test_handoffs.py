@@ -4,15 +4,19 @@ import random
 
 import pytest
 
-from jaxserve.core.messages import Piece, Release, RequestSpec, Reserve, Reserved
+from jaxserve.core.messages import KVChunk, Release, RequestSpec, Reserve, Reserved
 from tests.scheduler.world import World
 
 
 def worlds(generator, **fixed):
     shared = {"page_size": generator.randint(1, 4), "windows": generator.choice([(None,), (None,), (3,), (None, 2)])}
-    shared |= {"recurrent": generator.random() < 0.3, "knee": 1}
+    shared |= {"recurrent": generator.random() < 0.3, "ridge_tokens": 1}
     for _ in "prefill", "decode":
-        own = {"slots": generator.randint(1, 4), "budget": generator.randint(1, 12), "drafts": generator.choice([0, 2])}
+        own = {
+            "slots": generator.randint(1, 4),
+            "max_num_batched_tokens": generator.randint(1, 12),
+            "drafts": generator.choice([0, 2]),
+        }
         own |= {"pages": generator.choice([24, 30]) * len(shared["windows"]) // shared["page_size"]}
         own |= {"host_pages": generator.choice([6, 30, 99]), "swaps": generator.random() < 0.5}
         own |= {name: generator.randint(1, 3) * shared["recurrent"] for name in ("host_states", "checkpoints")}
@@ -24,27 +28,27 @@ def worlds(generator, **fixed):
 def hand_over(prefill, decode, id, request, mishap=None):
     """Yields while it waits. Returns the request's id on the decode engine."""
 
-    def mail(world):
-        while not (found := [one for one in world.mail if one.parcel == id]):
+    def transfer_messages(world):
+        while not (found := [one for one in world.transfer_messages if one.transfer == id]):
             yield
-        world.mail.remove(found[0])
+        world.transfer_messages.remove(found[0])
         return found[0]
 
     prompt, salt = request["prompt"], request.get("salt", "")
     spec = RequestSpec(0, prompt, 0, priority=request.get("priority", 0), salt=salt)
     decode.engine.handle(Reserve(id, spec))
-    if mishap != "impatience" and (wanted := (yield from mail(decode))).pieces:
+    if mishap != "impatience" and (wanted := (yield from transfer_messages(decode))).pieces:
         prefill.engine.handle(Reserve(id, spec, wanted.first_page))
-        if (offered := (yield from mail(prefill))).pieces:
+        if (offered := (yield from transfer_messages(prefill))).pieces:
             assert isinstance(offered, Reserved) and offered.pieces == wanted.pieces
-            own = prefill.submit(prompt[:-1], 1, salt=salt, priority=spec.priority, parcel=id)
+            own = prefill.submit(prompt[:-1], 1, salt=salt, priority=spec.priority, transfer=id)
             yield
-            while mishap != "cancel" and isinstance(piece := (yield from mail(prefill)), Piece):
+            while mishap != "cancel" and isinstance(piece := (yield from transfer_messages(prefill)), KVChunk):
                 if mishap != "loss" or piece.number % 2:
                     decode.engine.handle(piece)
             prefill.cancel(own)
         prefill.engine.handle(Release(id))
-    own = decode.submit(**request, parcel=id)
+    own = decode.submit(**request, transfer=id)
     decode.engine.handle(Release(id))
     return own
 
@@ -88,29 +92,29 @@ def test_the_decode_engine_computes_only_a_prompts_last_token_and_is_sent_only_w
 
 
 def test_room_goes_to_the_best_rank_and_a_prompt_that_could_never_fit_is_told_at_once():
-    world = World(host_pages=4, knee=1)
+    world = World(host_pages=4, ridge_tokens=1)
     for id, (length, priority) in enumerate([(17, 0), (17, 1), (17, 0), (18, 2)], 1):
         world.engine.handle(Reserve(id, RequestSpec(0, [id] * length, 0, priority=priority)))
     answers = []
     for id in 1, 3, 2:
         world.step()
-        answers.append([(one.parcel, one.pieces, one.no_room) for one in world.mail])
-        world.mail.clear()
+        answers.append([(one.transfer, one.pieces, one.no_room) for one in world.transfer_messages])
+        world.transfer_messages.clear()
         world.engine.handle(Release(id))
     assert answers == [[(4, 0, True), (1, 4, False)], [(3, 4, False)], [(2, 4, False)]]
 
 
 def test_an_urgent_prompt_does_not_wait_for_room_behind_lesser_work():
-    world = World(host_pages=4, knee=1)
+    world = World(host_pages=4, ridge_tokens=1)
     world.submit([1], 20, priority=1)
     for id, priority in enumerate([1, 1, 0], 1):
         world.engine.handle(Reserve(id, RequestSpec(0, [id] * 17, 0, priority=priority)))
         world.step()
-    assert [(one.parcel, one.no_room) for one in world.mail] == [(1, False), (3, True)]
+    assert [(one.transfer, one.no_room) for one in world.transfer_messages] == [(1, False), (3, True)]
 
 
 def test_a_copy_that_was_planned_for_a_place_does_not_overwrite_the_piece_that_now_has_it():
-    prefill, decode = World(host_pages=2, knee=1), World(host_pages=2, knee=1)
+    prefill, decode = World(host_pages=2, ridge_tokens=1), World(host_pages=2, ridge_tokens=1)
     decode.scheduler.memory.host.spill(0, b"evicted in a plan that had no rows")
     run(prefill, decode, [hand_over(prefill, decode, 1, {"prompt": [1] * 9, "max_tokens": 2})], random.Random(0))
     assert decode.scheduler.stats().pages_swapped_in == 2

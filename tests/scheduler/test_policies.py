@@ -25,7 +25,7 @@ def test_static_batch_pads_prompts_and_computes_ended_rows_until_the_longest_ans
 
 
 def test_padded_prompts_past_the_budget_take_several_steps_and_sample_in_the_last():
-    world = World(slots=2, budget=8, policy=STATIC)
+    world = World(slots=2, max_num_batched_tokens=8, policy=STATIC)
     world.submit([0] * 3, 1)
     world.submit([1] * 10, 1)
     world.drain()
@@ -46,7 +46,7 @@ def test_a_batch_that_is_not_full_closes_when_its_oldest_request_has_waited_the_
     assert len(steps(world)[0]) == 2
 
 
-@pytest.mark.parametrize(("sizes", "batch"), [({"slots": 3}, 3), ({"budget": 3}, 3), ({"pages": 5}, 2)])
+@pytest.mark.parametrize(("sizes", "batch"), [({"slots": 3}, 3), ({"max_num_batched_tokens": 3}, 3), ({"pages": 5}, 2)])
 def test_a_batch_is_full_at_the_slots_the_budget_or_the_pool(sizes, batch):
     world = World(policy=STATIC, **sizes)
     for _ in range(3):

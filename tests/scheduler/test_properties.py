@@ -14,7 +14,7 @@ AMPLE = 12 * 30  # every request of a workload could be swapped out with the who
 SETUPS = st.fixed_dictionaries(
     {
         "slots": st.integers(1, 5),
-        "budget": st.integers(1, 12),
+        "max_num_batched_tokens": st.integers(1, 12),
         "page_size": st.integers(1, 4),
         "pages": st.integers(2, 10),
         "overlap": st.sampled_from([True, True, False]),

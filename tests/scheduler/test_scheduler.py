@@ -40,7 +40,7 @@ def test_a_step_binds_a_bounded_number_of_cached_pages(monkeypatch):
 
 
 def test_decodes_and_prompt_chunks_share_one_step():
-    world = World(budget=8)
+    world = World(max_num_batched_tokens=8)
     world.submit(prompt(2), 20)
     world.step()
     world.submit(prompt(17, token=2), 5)
@@ -49,7 +49,7 @@ def test_decodes_and_prompt_chunks_share_one_step():
 
 
 def test_prompts_keep_a_floor_when_decodes_would_fill_the_budget():
-    world = World(budget=8, slots=9, pages=100)
+    world = World(max_num_batched_tokens=8, slots=9, pages=100)
     for _ in range(8):
         world.submit(prompt(1), 20)
     world.step()
@@ -59,7 +59,7 @@ def test_prompts_keep_a_floor_when_decodes_would_fill_the_budget():
 
 
 def test_unchunked_prompt_runs_in_one_step():
-    world = World(chunked=False, budget=4, pages=10)
+    world = World(chunked=False, max_num_batched_tokens=4, pages=10)
     world.submit(prompt(30), 2)
     world.drain()
     assert rows(world.plans[0]) == [(0, 30)]
@@ -110,7 +110,7 @@ def test_a_cached_prefix_is_evicted_from_its_end():
 
 
 def test_requests_that_outgrow_the_pool_together_all_finish():
-    world = World(pages=4, page_size=16, budget=64)
+    world = World(pages=4, page_size=16, max_num_batched_tokens=64)
     for seed in range(3):
         world.submit(prompt(20, token=seed), 40, seed=seed)
     world.step(130)
@@ -149,7 +149,7 @@ def test_newcomer_evicts_nobody_when_that_would_not_make_room():
 @pytest.mark.parametrize("target", range(3))
 def test_cancel_at_any_step_stops_the_work_and_frees_once(target, steps):
     """The steps take each request through queued, mid-prompt, decoding, preempted and its last step."""
-    world = World(slots=2, budget=4, pages=5)
+    world = World(slots=2, max_num_batched_tokens=4, pages=5)
     for token in range(3):
         world.submit(prompt(7, token), 7)
     world.step(steps)
@@ -160,7 +160,7 @@ def test_cancel_at_any_step_stops_the_work_and_frees_once(target, steps):
 
 
 def test_a_non_finite_step_takes_its_request_and_its_pages_with_it():
-    world = World(budget=8)
+    world = World(max_num_batched_tokens=8)
     world.submit(prompt(20), 3)
     world.step(2)
     world.device.poison_next = True
@@ -176,6 +176,6 @@ def test_a_non_finite_step_takes_its_request_and_its_pages_with_it():
     [(1, [1]), (5, [1, 5]), (37, [1, 8, 16, 32, 37]), (600, [1, 8, 16, 32, 64, 128, 256, 384, 512, 600])],
 )
 def test_top_bucket_is_the_limit_itself(budget, buckets):
-    shapes = Shapes(context=8, slots=5, budget=budget, page_size=4, pages=2)
+    shapes = Shapes(context=8, slots=5, max_num_batched_tokens=budget, page_size=4, pages=2)
     assert shapes.token_buckets == buckets
     assert shapes.row_buckets[-1] == min(5, budget)

@@ -14,7 +14,7 @@ def cached(world, prompt):
 
 
 def test_a_window_gives_back_its_pages_and_so_serves_a_context_larger_than_the_pool():
-    world, most = World(windows=(5,), pages=6, budget=4, caching=False), 0
+    world, most = World(windows=(5,), pages=6, max_num_batched_tokens=4, caching=False), 0
     world.submit([1] * 50, 40)
     while not world.scheduler.idle:
         world.step()
@@ -23,7 +23,7 @@ def test_a_window_gives_back_its_pages_and_so_serves_a_context_larger_than_the_p
 
 
 def test_a_prefix_hit_needs_only_the_last_window():
-    world, prompt = World(windows=(None, 5), pages=16, budget=4), [1, 2, 3] * 14
+    world, prompt = World(windows=(None, 5), pages=16, max_num_batched_tokens=4), [1, 2, 3] * 14
     assert cached(world, prompt) == 0
     assert world.scheduler.stats().pages_cached < 2 * 10
     assert cached(world, prompt) == 40
@@ -40,7 +40,7 @@ def test_the_second_prompt_with_a_prefix_leaves_a_checkpoint_where_it_parts_from
 
 
 def test_a_long_prompt_leaves_checkpoints_between_chunks_but_flushes_few():
-    world = World(**STATE, budget=10, pages=64)
+    world = World(**STATE, max_num_batched_tokens=10, pages=64)
     prompts = [2] * 5, [1] * 100, [2] * 5, [1] * 19 + [3] * 9
     assert [cached(world, prompt) for prompt in prompts] == [0, 0, 4, 8]
 

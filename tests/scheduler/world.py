@@ -27,7 +27,7 @@ def next_token(tokens, seed):
 
 def run_alone(spec):
     tokens = list(spec.prompt)
-    while len(tokens) < spec.limit:
+    while len(tokens) < spec.max_total_tokens:
         tokens.append(next_token(tokens, spec.sampling.seed))
         if tokens[-1] in spec.stop_ids:
             break
@@ -55,7 +55,7 @@ class Device:
     def forward(self, plan):
         tokens = sum(row.size for row in plan.rows)
         assert (plan.work.tokens, plan.work.rows) == (tokens, len(plan.rows))
-        assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.budget
+        assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.max_num_batched_tokens
         assert len(plan.rows) + sum(row.drafts for row in plan.rows) <= plan.work.row_bucket <= self.shapes.picks
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
         assert sum(len(row.pages) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
@@ -160,7 +160,7 @@ class Device:
             self.accept(row, slot)
             made.append(next_token(slot.tokens, slot.spec.sampling.seed))
             slot.tokens.append(made[-1])
-        assert len(slot.tokens) <= slot.spec.limit
+        assert len(slot.tokens) <= slot.spec.max_total_tokens
         slot.unsure, slot.drafts = row.drafts - len(made[1:]), self.draft(slot, row.ahead)
         return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite, slot.drafts)
 
@@ -192,11 +192,15 @@ class World:
     """A step takes a millisecond on its clock."""
 
     def __init__(self, scheduler=Scheduler, *, overlap=True, chunked=True, caching=True, policy=None, **sizes):
-        sizes = {"slots": 4, "budget": 16, "page_size": 4, "pages": 32} | sizes
+        sizes = {"slots": 4, "max_num_batched_tokens": 16, "page_size": 4, "pages": 32} | sizes
         context = sizes["pages"] * sizes["page_size"] * 4
         while True:
-            budget = sizes["budget"] if chunked else max(sizes["budget"], context + sizes["slots"] - 2)
-            self.shapes = Shapes(context=context, **sizes | {"budget": budget})
+            budget = (
+                sizes["max_num_batched_tokens"]
+                if chunked
+                else max(sizes["max_num_batched_tokens"], context + sizes["slots"] - 2)
+            )
+            self.shapes = Shapes(context=context, **sizes | {"max_num_batched_tokens": budget})
             if self.shapes.most_pages(context) <= self.shapes.pages:
                 break
             context -= 1
@@ -211,15 +215,15 @@ class World:
             lambda: self.now,
             scheduler=self.scheduler,
         )
-        self.specs, self.plans, self.mail, self.endings = [], [], [], {}
+        self.specs, self.plans, self.transfer_messages, self.endings = [], [], [], {}
         self.outputs, self.cached_tokens = defaultdict(list), {}
         self._plan, self.scheduler.plan = self.scheduler.plan, self.checked_plan
 
-    def submit(self, prompt, max_tokens, *, seed=0, stop_ids=(), priority=0, salt="", scored=False, parcel=0):
+    def submit(self, prompt, max_tokens, *, seed=0, stop_ids=(), priority=0, salt="", scored=False, transfer=0):
         sampling = Sampling(seed=seed, prompt_logprobs=0 if scored else None)
         limit = len(prompt) + max_tokens
         spec = RequestSpec(
-            len(self.specs), list(prompt), limit, sampling, frozenset(stop_ids), priority, salt, [], parcel
+            len(self.specs), list(prompt), limit, sampling, frozenset(stop_ids), priority, salt, [], transfer
         )
         self.engine.handle(spec)
         self.specs.append(spec)
@@ -232,7 +236,7 @@ class World:
 
     def step(self, count=1):
         for _ in range(count):
-            self.mail += (report := self.engine.step()).mail
+            self.transfer_messages += (report := self.engine.step()).transfer_messages
             for event in report.events:
                 self.check_event(event, self.specs[event.id])
             self.check_resources()
@@ -240,7 +244,7 @@ class World:
 
     def drain(self):
         # In the worst case every token of every request is recomputed alone, a token a step.
-        for _ in range(sum(spec.limit**2 for spec in self.specs) + 2):
+        for _ in range(sum(spec.max_total_tokens**2 for spec in self.specs) + 2):
             if self.scheduler.idle:
                 break
             self.now += self.engine.pause
@@ -272,9 +276,12 @@ class World:
         scheduler = self.scheduler
         check_pool(self.pool, [lease.pages for lease in scheduler.running])
         snapshots = [request.snapshot for request in scheduler.waiting if request.snapshot]
-        parcels, states = scheduler.parcels.held.values(), [[one.state] for one in snapshots if one.state is not None]
-        check_pool(self.host, [one.places.values() for one in snapshots] + [one.pages.values() for one in parcels])
-        check_pool(scheduler.memory.states.host, states + [one.states for one in parcels])
+        transfers, states = (
+            scheduler.transfers.held.values(),
+            [[one.state] for one in snapshots if one.state is not None],
+        )
+        check_pool(self.host, [one.places.values() for one in snapshots] + [one.pages.values() for one in transfers])
+        check_pool(scheduler.memory.states.host, states + [one.states for one in transfers])
         slots = [*scheduler.free_slots, *(lease.slot for lease in scheduler.running)]
         assert sorted(slots) == list(range(self.shapes.slots))
         live = [*scheduler.waiting, *(lease.request for lease in scheduler.running if not lease.request.finished)]
@@ -287,7 +294,7 @@ class World:
             assert len(lease.pages) <= self.shapes.most_pages(lease.reach)
 
     def checked_plan(self, now):
-        due = self.scheduler.due <= now and not self.scheduler.parcels.filled
+        due = self.scheduler.due <= now and not self.scheduler.transfers.filled
         before = list(self.scheduler.running)
         slots = {lease: self.device.slots[lease.slot] for lease in before}
         cursors = {lease: slot.cursor + slot.unsure for lease, slot in slots.items()}
@@ -303,7 +310,7 @@ class World:
             assert all(lease.open for lease in before) and not (before and plan.binds), "a batch changed"
             if any(row.samples for row in plan.rows):
                 assert len(plan.rows) == len(after) and all(row.samples or not row.count for row in plan.rows)
-        elif after and cursors.get(after[0], 0) < after[0].request.spec.limit - 1:
+        elif after and cursors.get(after[0], 0) < after[0].request.spec.max_total_tokens - 1:
             assert plan.rows[0].slot == after[0].slot, "the best-ranked request did not advance"
         if self.atomic and not after:
             assert not (due and self.scheduler.waiting and not self.scheduler._in_flight), "a batch is overdue"

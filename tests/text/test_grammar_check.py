@@ -33,7 +33,7 @@ def running_trials(parent):
 
 
 def test_a_full_queue_refuses_only_new_grammars_and_only_until_it_empties(monkeypatch):
-    go, queue = threading.Event(), grammar_check.Trials()
+    go, queue = threading.Event(), grammar_check.GrammarChecker()
     monkeypatch.setattr(queue, "_run", lambda trial, *_: go.wait(60) and (0, trial.request.encode()))
     with ExitStack() as stack:
         stack.callback(go.set)
@@ -47,7 +47,7 @@ def test_a_full_queue_refuses_only_new_grammars_and_only_until_it_empties(monkey
 
 
 def test_a_grammar_that_outlasts_its_first_try_starts_again_among_the_slow(monkeypatch):
-    queue = grammar_check.Trials()
+    queue = grammar_check.GrammarChecker()
 
     def run(trial, seconds, niceness):
         return (0, b"done") if trial.request == "quick" or seconds > 1 else (-signal.SIGPROF, b"")
@@ -58,7 +58,7 @@ def test_a_grammar_that_outlasts_its_first_try_starts_again_among_the_slow(monke
 
 
 def test_a_quick_grammar_passes_slow_ones_which_end_with_their_last_caller():
-    queue = grammar_check.Trials()
+    queue = grammar_check.GrammarChecker()
     with ExitStack() as stack:
         slow = [stack.enter_context(queue.join(described(SLOW_REGEX + str(number)))) for number in range(24)]
         with queue.join(described(SLOW_REGEX + "0")) as shared, queue.join(described("a|b")) as quick:
@@ -72,7 +72,7 @@ def test_a_quick_grammar_passes_slow_ones_which_end_with_their_last_caller():
 def test_a_trial_ends_with_a_killed_front():
     code = (
         "import sys; from jaxserve.text import grammar_check; grammar_check.FIRST_TRY_SECONDS = 10\n"
-        "with trials.Trials().join(sys.stdin.read()) as verdict: verdict.result()"
+        "with grammar_check.GrammarChecker().join(sys.stdin.read()) as verdict: verdict.result()"
     )
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as front:
         front.stdin.write(described(SLOW_REGEX))

@@ -9,9 +9,9 @@ import pytest
 from jaxserve import Chat, Chunk
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import FinishReason, join
-from jaxserve.text.reply_parser import ReplyReader, reply_form
+from jaxserve.text.reply_parser import ReplyParser, reply_form
 from jaxserve.text.scanner import Scanner
-from jaxserve.text.tool_formats import LLAMA, MISTRAL, QWEN, REASONING_PARSERS, TOOL_CALL_PARSERS, find_dialect
+from jaxserve.text.tool_formats import LLAMA, MISTRAL, QWEN, REASONING_PARSERS, TOOL_CALL_PARSERS, find_tool_format
 from tests.chats import CALLS, HELLO, TEMPLATES, TOOLS, WRITTEN
 
 TYPES = {
@@ -27,8 +27,8 @@ ALL = [*TOOLS, {"function": {"name": "typed", "parameters": {"properties": TYPES
 
 def chunks_of(family, pieces, prompt_end=None, parser="auto", constrained=False, reason=FinishReason.STOP, **chat):
     end = ("<think>\n" if family == "qwen3_5" else ":") if prompt_end is None else prompt_end
-    form = reply_form(Chat(HELLO, **{"tools": ALL} | chat), find_dialect(TEMPLATES[family], {}, parser), end)
-    reader = ReplyReader(form, constrained)
+    form = reply_form(Chat(HELLO, **{"tools": ALL} | chat), find_tool_format(TEMPLATES[family], {}, parser), end)
+    reader = ReplyParser(form, constrained)
     return [*(reader.split(Chunk(text=piece)) for piece in pieces), reader.split(Chunk(finish_reason=reason))]
 
 
@@ -221,9 +221,9 @@ def test_a_named_parser_overrides_the_template():
     assert read("qwen", "[weather(city='Oslo'), clock()]", parser="pythonic") == ("", "", OSLO + CLOCK)
     assert read("qwen", '[weather(city="""Oslo""")]', parser="pythonic") == ("", "", OSLO)
     assert read("qwen", "clock() tells the time", parser="pythonic") == ("", "clock() tells the time", [])
-    assert find_dialect(TEMPLATES["mistral"], {}, "mistral").calls == MISTRAL
-    assert find_dialect(TEMPLATES["mistral"], {}, "hermes").calls == QWEN._replace(id_length=9)
-    assert find_dialect("{{ tools }}", {}, "llama3_json", "mistral")[:3] == (LLAMA, True, ("[THINK]", "[/THINK]"))
+    assert find_tool_format(TEMPLATES["mistral"], {}, "mistral").calls == MISTRAL
+    assert find_tool_format(TEMPLATES["mistral"], {}, "hermes").calls == QWEN._replace(id_length=9)
+    assert find_tool_format("{{ tools }}", {}, "llama3_json", "mistral")[:3] == (LLAMA, True, ("[THINK]", "[/THINK]"))
 
 
 def test_the_options_name_every_parser():
@@ -272,7 +272,7 @@ def test_only_what_the_chat_allows_is_read():
     assert [name for name, _ in read("qwen", WRITTEN["qwen"], parallel_tool_calls=False)[2]] == ["weather"]
     assert read("qwen", WRITTEN["qwen"], tool_choice="none") == ("", WRITTEN["qwen"], [])
     assert read("qwen", "<think>a</think>", prompt_end="</think>\n\n") == ("", "<think>a</think>", [])
-    assert reply_form(Chat(HELLO), find_dialect(TEMPLATES["llama"], {}), ":") is None
+    assert reply_form(Chat(HELLO), find_tool_format(TEMPLATES["llama"], {}), ":") is None
 
 
 @pytest.mark.parametrize("family", WRITTEN)

@@ -9,8 +9,8 @@ import pytest
 
 from jaxserve import Chat, Chunk
 from jaxserve.core.outputs import FinishReason, join
-from jaxserve.text.reply_parser import ReplyReader, reply_form
-from jaxserve.text.tool_formats import find_dialect
+from jaxserve.text.reply_parser import ReplyParser, reply_form
+from jaxserve.text.tool_formats import find_tool_format
 from tests.chats import HELLO
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<function=write>", "</function>", "</parameter>"]
@@ -102,12 +102,12 @@ def pythonic(generator, calls):
 
 
 FORMATS = {
-    hermes: find_dialect("", {}, "hermes", "qwen3"),
-    qwen3_coder: find_dialect("", {}, "qwen3_coder", "qwen3"),
-    llama: find_dialect("", {}, "llama3_json", "deepseek_r1"),
-    mistral_list: find_dialect("", {}, "mistral", "mistral"),
-    mistral: find_dialect("[ARGS]", {}, "mistral", "mistral"),
-    pythonic: find_dialect("", {}, "pythonic", "qwen3"),
+    hermes: find_tool_format("", {}, "hermes", "qwen3"),
+    qwen3_coder: find_tool_format("", {}, "qwen3_coder", "qwen3"),
+    llama: find_tool_format("", {}, "llama3_json", "deepseek_r1"),
+    mistral_list: find_tool_format("", {}, "mistral", "mistral"),
+    mistral: find_tool_format("[ARGS]", {}, "mistral", "mistral"),
+    pythonic: find_tool_format("", {}, "pythonic", "qwen3"),
 }
 
 
@@ -119,8 +119,8 @@ def is_ambiguous(calls):
 
 @pytest.mark.parametrize("write", FORMATS, ids=lambda write: write.__name__)
 def test_any_reply_comes_back_the_same(write, cases=250):
-    dialect = FORMATS[write]
-    opener, closer = dialect.think
+    tool_format = FORMATS[write]
+    opener, closer = tool_format.think
     words = [word for word in PLAIN + MARKERS if word != closer]
     for seed in range(cases):
         generator = random.Random(seed)
@@ -128,7 +128,7 @@ def test_any_reply_comes_back_the_same(write, cases=250):
         if write is qwen3_coder and is_ambiguous(called + sketched):
             continue
         # Text may hold any marker, as long as a word follows the one that would open a call.
-        prose = [f"{word} x." if word == dialect.calls.opener else word for word in words]
+        prose = [f"{word} x." if word == tool_format.calls.opener else word for word in words]
         text = f"So{string(generator, prose)}." * (generator.random() < 0.5 and not (called and write is pythonic))
         sketch = write(generator, sketched).replace(closer, "") if sketched else ""
         thought = f"Hm{string(generator, words)}{sketch}{string(generator, words)}." * (generator.random() < 0.5)
@@ -136,7 +136,7 @@ def test_any_reply_comes_back_the_same(write, cases=250):
         reply += "\n" + write(generator, called) if called else ""
 
         cuts = sorted(generator.choices(range(len(reply) + 1), k=generator.choice([0, 3, len(reply)])))
-        reader = ReplyReader(reply_form(CHAT, dialect, ":"))
+        reader = ReplyParser(reply_form(CHAT, tool_format, ":"))
         chunks = [reader.split(Chunk(text=reply[start:end])) for start, end in pairwise([0, *cuts, len(reply)])]
         whole = join([*chunks, reader.split(Chunk(finish_reason=FinishReason.STOP))])
         returned = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]

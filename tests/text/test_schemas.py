@@ -22,7 +22,7 @@ from jaxserve import Chat, SamplingParams
 from jaxserve.text.grammar import describe_grammar
 from jaxserve.text.grammar_worker import assemble
 from jaxserve.text.reply_parser import reply_form
-from jaxserve.text.tool_formats import TOOL_CALL_PARSERS, find_dialect
+from jaxserve.text.tool_formats import TOOL_CALL_PARSERS, find_tool_format
 from tests import tiny
 from tests.chats import HELLO
 
@@ -226,18 +226,18 @@ CLOSED = {"additionalProperties": False}
 )
 def test_a_forced_call_has_only_the_declared_properties(schema, allowed, refused):
     chat = Chat(HELLO, tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required")
-    dialect = find_dialect("", {})
-    grammar = assemble(**json.loads(describe_grammar(SamplingParams(), reply_form(chat, dialect, ""))))
-    assert [text for text in (allowed, refused) if allows(grammar, dialect.calls.write([("f", text)]))] == [allowed]
+    tool_format = find_tool_format("", {})
+    grammar = assemble(**json.loads(describe_grammar(SamplingParams(), reply_form(chat, tool_format, ""))))
+    assert [text for text in (allowed, refused) if allows(grammar, tool_format.calls.write([("f", text)]))] == [allowed]
 
 
 @pytest.mark.parametrize("parser", TOOL_CALL_PARSERS)
 def test_a_strict_tool_cannot_be_called_past_its_schema(parser):
     chat = Chat(HELLO, tools=[{"function": {"name": "f", "parameters": A, "strict": True}}])
-    dialect = find_dialect("", {}, parser)
-    grammar = assemble(**json.loads(describe_grammar(SamplingParams(), reply_form(chat, dialect, ""))))
-    sound, unsound = (dialect.calls.write([("f", text)]) for text in ('{"a": 1}', '{"a": ""}'))
-    texts = ["Hello", sound, unsound, f"So {dialect.calls.opener}{unsound}"]
+    tool_format = find_tool_format("", {}, parser)
+    grammar = assemble(**json.loads(describe_grammar(SamplingParams(), reply_form(chat, tool_format, ""))))
+    sound, unsound = (tool_format.calls.write([("f", text)]) for text in ('{"a": 1}', '{"a": ""}'))
+    texts = ["Hello", sound, unsound, f"So {tool_format.calls.opener}{unsound}"]
     assert [text for text in texts if allows(grammar, text)] == ["Hello", sound]
 
 

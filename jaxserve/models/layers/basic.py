@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxserve.config.model import LayerKind
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.add_norm import NormWeights, Update, add_norm, normalize
 from pallas_kernels.grouped_matmul.layout import rounds_lines
@@ -32,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Tokens(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a step's tokens stand."""
 
     rows: Rows
@@ -62,24 +62,26 @@ class Arrays(NamedTuple):
 class Values(nnx.Module):
     """A weight that is no matrix."""
 
-    def __init__(self, blueprint: Blueprint, dtype: DTypeLike | None = None, /, **axes: int) -> None:
-        self.weight = blueprint.weight(dtype, **axes)
+    def __init__(self, model_context: ModelContext, dtype: DTypeLike | None = None, /, **axes: int) -> None:
+        self.weight = model_context.weight(dtype, **axes)
 
 
 class Matrix(nnx.Module):
     """A weight `[*experts, outputs, inputs]`, with its scales if it is quantized. Each axis is a name and a size."""
 
-    def __init__(self, blueprint: Blueprint, experts: Axis, outputs: Axis, inputs: Axis, quantized: bool) -> None:
-        self.method, scaling = blueprint.method(quantized), blueprint.scaling
-        weight = blueprint.describe(STORED.get(self.method.scheme), **experts, **outputs, **inputs)
+    def __init__(
+        self, model_context: ModelContext, experts: Axis, outputs: Axis, inputs: Axis, quantized: bool
+    ) -> None:
+        self.method, scaling = model_context.method(quantized), model_context.scaling
+        weight = model_context.describe(STORED.get(self.method.scheme), **experts, **outputs, **inputs)
         blocks = {}
         if scaling.block:  # a block that two devices would share is cut into smaller ones with the same scale
             side = math.gcd(scaling.block, weight.sharding.shard_shape(weight.shape)[-1])
             blocks = {axis: size // side for axis, size in inputs.items()}
         static = scaling.static_activations and rounds_lines(self.method)
         self.weight = nnx.Param(weight)
-        self.scale = blueprint.weight(jnp.float32, **experts, **blocks, **outputs) if quantized else None
-        self.input_scale = blueprint.weight(jnp.float32, **experts, one=1) if static else None
+        self.scale = model_context.weight(jnp.float32, **experts, **blocks, **outputs) if quantized else None
+        self.input_scale = model_context.weight(jnp.float32, **experts, one=1) if static else None
 
     @property
     def arrays(self) -> Arrays:
@@ -99,10 +101,10 @@ class Linear(Matrix):
     """
 
     def __init__(
-        self, blueprint: Blueprint, inputs: Axis, outputs: Axis, *, bias: bool = False, quantized: bool
+        self, model_context: ModelContext, inputs: Axis, outputs: Axis, *, bias: bool = False, quantized: bool
     ) -> None:
-        super().__init__(blueprint, {}, outputs, inputs, quantized)
-        self.bias = blueprint.weight(**outputs) if bias else None
+        super().__init__(model_context, {}, outputs, inputs, quantized)
+        self.bias = model_context.weight(**outputs) if bias else None
 
     def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
@@ -115,9 +117,11 @@ class Linear(Matrix):
 class OutputLinear(Linear):
     """A sublayer's last matmul. A GPU splits its inputs to fill the chip, and the norm's kernel sums the parts."""
 
-    def __init__(self, blueprint: Blueprint, inputs: Axis, *, bias: bool = False, quantized: bool) -> None:
-        super().__init__(blueprint, inputs, {"hidden": blueprint.spec.hidden_size}, bias=bias, quantized=quantized)
-        self.splits = blueprint.norm_kernel != "xla" and blueprint.mesh.size == 1
+    def __init__(self, model_context: ModelContext, inputs: Axis, *, bias: bool = False, quantized: bool) -> None:
+        super().__init__(
+            model_context, inputs, {"hidden": model_context.spec.hidden_size}, bias=bias, quantized=quantized
+        )
+        self.splits = model_context.norm_kernel != "xla" and model_context.mesh.size == 1
 
     def parts(self, x: Array) -> Array:
         """`[tokens, inputs]` to `[parts, tokens, hidden]`, whose sum is the product."""
@@ -132,15 +136,15 @@ class OutputLinear(Linear):
 class Norm(nnx.Module):
     """RMS norm, or layer norm, which also centres and has a bias. It is over a token, or over each head."""
 
-    def __init__(self, blueprint: Blueprint, *, of_heads: bool = False) -> None:
-        self.blueprint, spec = blueprint, blueprint.spec
+    def __init__(self, model_context: ModelContext, *, of_heads: bool = False) -> None:
+        self.model_context, spec = model_context, model_context.spec
         axis = {"head_dim": spec.head_dim} if of_heads else {"hidden": spec.hidden_size}
-        self.weight = blueprint.weight(**axis)
-        self.bias = blueprint.weight(**axis) if spec.norm == "layer" else None
+        self.weight = model_context.weight(**axis)
+        self.bias = model_context.weight(**axis) if spec.norm == "layer" else None
 
     @property
     def weights(self) -> NormWeights:
-        spec, bias = self.blueprint.spec, None if self.bias is None else self.bias[...]
+        spec, bias = self.model_context.spec, None if self.bias is None else self.bias[...]
         return NormWeights(self.weight[...], bias, spec.norm_epsilon, int(spec.norm == "rms_plus_one"))
 
     def __call__(self, x: Array) -> Array:
@@ -148,26 +152,26 @@ class Norm(nnx.Module):
 
     def after_adding(self, residual: Array, update: Update) -> tuple[Array, Array]:
         """Returns the residual stream with the update added, and its norm, both `[tokens, hidden]`."""
-        blueprint = self.blueprint
-        op, tokens = partial(add_norm, backend=blueprint.norm_kernel), blueprint.token_axis(len(residual))
-        if blueprint.norm_kernel != "xla":  # XLA cannot split a kernel over devices itself
+        model_context = self.model_context
+        op, tokens = partial(add_norm, backend=model_context.norm_kernel), model_context.token_axis(len(residual))
+        if model_context.norm_kernel != "xla":  # XLA cannot split a kernel over devices itself
             by_token, whole = partition(tokens), partition()
             splits = by_token, Update(partition("parts", tokens), whole), whole  # type: ignore[arg-type]
-            op = jax.shard_map(op, mesh=blueprint.mesh, in_specs=splits, out_specs=by_token, check_vma=False)
+            op = jax.shard_map(op, mesh=model_context.mesh, in_specs=splits, out_specs=by_token, check_vma=False)
         total, normed = op(residual, update, self.weights)
-        return blueprint.spread(total), blueprint.spread(normed)
+        return model_context.spread(total), model_context.spread(normed)
 
 
 class Mlp(nnx.Module):
     """With a gate, the rows of `up` are each device's share of the gate followed by its share of the rest."""
 
-    def __init__(self, blueprint: Blueprint, size: int, kind: LayerKind, name: str = "mlp") -> None:
-        spec = blueprint.spec
+    def __init__(self, model_context: ModelContext, size: int, kind: LayerKind, name: str = "mlp") -> None:
+        spec = model_context.spec
         hidden = {"hidden": spec.hidden_size}
-        self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, blueprint.mesh.shape[TENSOR]
-        up, down = (blueprint.quantizes(kind, f"{name}.{matrix}") for matrix in ("up", "down"))
-        self.up = Linear(blueprint, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias, quantized=up)
-        self.down = OutputLinear(blueprint, {"mlp": size}, bias=spec.mlp_bias, quantized=down)
+        self.activation, self.gated, self.devices = spec.activation, spec.gated_mlp, model_context.mesh.shape[TENSOR]
+        up, down = (model_context.quantizes(kind, f"{name}.{matrix}") for matrix in ("up", "down"))
+        self.up = Linear(model_context, hidden, {"mlp": (1 + self.gated) * size}, bias=spec.mlp_bias, quantized=up)
+        self.down = OutputLinear(model_context, {"mlp": size}, bias=spec.mlp_bias, quantized=down)
 
     def __call__(self, x: Array) -> Array:
         return self.down(self._activations(x))

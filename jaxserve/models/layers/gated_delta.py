@@ -10,15 +10,15 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
-from jaxserve.models.context import Blueprint
-from jaxserve.models.layers.basic import Linear, OutputLinear, Tokens, Values
+from jaxserve.models.context import ModelContext
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, Values
 from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.add_norm.reference import inverse_rms
 from pallas_kernels.gated_delta import Drafts, fold_drafts, gated_delta
 from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
 
 
-class Aside(NamedTuple):
+class PendingState(NamedTuple):
     """What a slot's last drafts would add to its state."""
 
     inputs: Any  # [slots, taps - 1 + drafts, channels]: the convolution's tail, and then the drafts' inputs
@@ -33,7 +33,7 @@ class State(NamedTuple):
 
     tail: Any  # [slots, taps - 1, channels]: the convolution's last inputs
     memory: Any  # [slots, heads, key_dim, value_dim], in float32
-    aside: Any  # None without speculation
+    pending_state: Any  # None without speculation
 
 
 STATE_SPLIT = State(
@@ -41,66 +41,73 @@ STATE_SPLIT = State(
 )
 
 
-def describe_state(blueprint: Blueprint, slots: int) -> State:
-    delta = blueprint.spec.delta
+def describe_state(model_context: ModelContext, slots: int) -> State:
+    delta = model_context.spec.delta
     assert delta
-    by_draft = partial(blueprint.describe, slots=slots, drafts=blueprint.drafts)
-    aside = Aside(
-        by_draft(drafts=delta.taps - 1 + blueprint.drafts, heads=sum(delta.widths)),
+    by_draft = partial(model_context.describe, slots=slots, drafts=model_context.drafts)
+    pending_state = PendingState(
+        by_draft(drafts=delta.taps - 1 + model_context.drafts, heads=sum(delta.widths)),
         by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
         by_draft(heads=delta.heads, head_dim=delta.value_dim),
         *[by_draft(jnp.float32, heads=delta.heads)] * 2,
     )
     return State(
-        blueprint.describe(slots=slots, taps=delta.taps - 1, heads=sum(delta.widths)),
-        blueprint.describe(
+        model_context.describe(slots=slots, taps=delta.taps - 1, heads=sum(delta.widths)),
+        model_context.describe(
             jnp.float32, slots=slots, heads=delta.heads, key_dim=delta.key_dim, head_dim=delta.value_dim
         ),
-        aside if blueprint.drafts else None,
+        pending_state if model_context.drafts else None,
     )
 
 
-def accept_drafts(state: State, slot: Array, accepted: Array, blueprint: Blueprint) -> State:
+def accept_drafts(state: State, slot: Array, accepted: Array, model_context: ModelContext) -> State:
     """Take each row's state through so many of the drafts that it has put aside."""
 
     def on_one_device(state: State, slot: Array, accepted: Array) -> State:
-        inputs, keys, values, log_decay, beta = state.aside
+        inputs, keys, values, log_decay, beta = state.pending_state
         tails = inputs[slot[:, None], accepted[:, None] + jnp.arange(state.tail.shape[1])]
-        fold = partial(fold_drafts, backend=blueprint.delta_kernel, invariant=blueprint.invariant)
+        fold = partial(fold_drafts, backend=model_context.delta_kernel, invariant=model_context.invariant)
         memory = fold(keys, values, log_decay, beta, state.memory, slot, accepted)
-        return State(_store(state.tail, slot, accepted > 0, tails), memory, state.aside)
+        return State(_store(state.tail, slot, accepted > 0, tails), memory, state.pending_state)
 
     specs = STATE_SPLIT, partition(), partition()
-    sharded = jax.shard_map(on_one_device, mesh=blueprint.mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False)
+    sharded = jax.shard_map(
+        on_one_device, mesh=model_context.mesh, in_specs=specs, out_specs=STATE_SPLIT, check_vma=False
+    )
     return sharded(state, slot, accepted)
 
 
 class DeltaNet(nnx.Module):
     """In each fused weight, a device's share of every part lies together."""
 
-    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
-        delta, hidden = blueprint.spec.delta, {"hidden": blueprint.spec.hidden_size}
+    def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
+        delta, hidden = model_context.spec.delta, {"hidden": model_context.spec.hidden_size}
         assert delta
-        self.blueprint, self.sizes = blueprint, delta
+        self.model_context, self.sizes = model_context, delta
         channels, values = sum(delta.widths), delta.widths[2]
-        inputs, output = blueprint.quantizes(kind, "attention.inputs"), blueprint.quantizes(kind, "attention.output")
+        inputs, output = (
+            model_context.quantizes(kind, "attention.inputs"),
+            model_context.quantizes(kind, "attention.output"),
+        )
         fused = {"heads": channels + values}  # queries, keys, values and output gates
-        self.inputs = Linear(blueprint, hidden, fused, quantized=inputs)
-        self.rates = Linear(blueprint, hidden, {"heads": 2 * delta.heads}, quantized=False)  # of writing, of forgetting
-        self.convolution = Values(blueprint, heads=channels, one=1, taps=delta.taps)
-        self.log_rate = Values(blueprint, jnp.float32, heads=delta.heads)
-        self.rate_offset = Values(blueprint, jnp.float32, heads=delta.heads)
-        self.gain = Values(blueprint, jnp.float32, head_dim=delta.value_dim)
-        self.output = OutputLinear(blueprint, {"heads": values}, quantized=output)
+        self.inputs = Linear(model_context, hidden, fused, quantized=inputs)
+        self.rates = Linear(
+            model_context, hidden, {"heads": 2 * delta.heads}, quantized=False
+        )  # of writing, of forgetting
+        self.convolution = Values(model_context, heads=channels, one=1, taps=delta.taps)
+        self.log_rate = Values(model_context, jnp.float32, heads=delta.heads)
+        self.rate_offset = Values(model_context, jnp.float32, heads=delta.heads)
+        self.gain = Values(model_context, jnp.float32, head_dim=delta.value_dim)
+        self.output = OutputLinear(model_context, {"heads": values}, quantized=output)
 
-    def __call__(self, x: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
+    def __call__(self, x: Array, state: State, tokens: AttentionMetadata) -> tuple[Array, State]:
         """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
         by_head, whole = partition("tokens", "heads"), partition()
-        spread = partial(self.blueprint.spread, axis="heads")  # but every stripe has the state, and runs the rule
+        spread = partial(self.model_context.spread, axis="heads")  # but every stripe has the state, and runs the rule
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
         output, state = jax.shard_map(
             self._on_one_device,
-            mesh=self.blueprint.mesh,
+            mesh=self.model_context.mesh,
             in_specs=(by_head, by_head, partition("heads"), whole, STATE_SPLIT, whole),
             out_specs=(by_head, STATE_SPLIT),
             check_vma=False,
@@ -108,11 +115,11 @@ class DeltaNet(nnx.Module):
         return self.output.parts(spread(output)), state
 
     def _on_one_device(
-        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: Tokens
+        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: AttentionMetadata
     ) -> tuple[Array, State]:
         sizes, (taps, log_rate, rate_offset) = self.sizes, weights
-        edges = np.cumsum(sizes.widths) // self.blueprint.mesh.shape[TENSOR]
-        mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens, self.blueprint.drafts)
+        edges = np.cumsum(sizes.widths) // self.model_context.mesh.shape[TENSOR]
+        mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens, self.model_context.drafts)
         queries, keys, values = jnp.split(jax.nn.silu(mixed), edges[:2], axis=-1)
         queries, keys = (_unit(part.reshape(len(part), -1, sizes.key_dim)) for part in (queries, keys))
         queries, values = queries * sizes.key_dim**-0.5, values.reshape(len(values), -1, sizes.value_dim)
@@ -124,23 +131,27 @@ class DeltaNet(nnx.Module):
         output, state = self._apply_rule(RuleTokens(queries, keys, values, log_decay, beta), recent, state, tokens)
 
         output = output.astype(jnp.float32)
-        output = (output * inverse_rms(output, self.blueprint.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
+        output = (output * inverse_rms(output, self.model_context.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
         gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
         return (output * gate).astype(inputs.dtype), state
 
-    def _apply_rule(self, batch: RuleTokens, recent: Array, state: State, tokens: Tokens) -> tuple[Array, State]:
+    def _apply_rule(
+        self, batch: RuleTokens, recent: Array, state: State, tokens: AttentionMetadata
+    ) -> tuple[Array, State]:
         """The state takes the certain tokens, and puts the drafts aside. `recent` is from `_convolve`."""
-        rows, most = tokens.rows, self.blueprint.drafts
+        rows, most = tokens.rows, self.model_context.drafts
         drafts = Drafts(tokens.advance, tokens.drafts, most) if most else None
-        rule = partial(gated_delta, backend=self.blueprint.delta_kernel, invariant=self.blueprint.invariant)
+        rule = partial(gated_delta, backend=self.model_context.delta_kernel, invariant=self.model_context.invariant)
         output, memory = rule(*batch, state.memory, rows, drafts)
         tail = _store(state.tail, rows.slot, rows.count > 0, recent[:, : state.tail.shape[1]])
         if not most:
             return output, State(tail, memory, None)
         drafted = (rows.first + tokens.advance)[:, None] + jnp.arange(most)
-        new = Aside(recent, *(array[drafted] for array in batch[1:]))
-        aside = jax.tree.map(lambda old, own: _store(old, rows.slot, tokens.drafts > 0, own), state.aside, new)
-        return output, State(tail, memory, aside)
+        new = PendingState(recent, *(array[drafted] for array in batch[1:]))
+        pending_state = jax.tree.map(
+            lambda old, own: _store(old, rows.slot, tokens.drafts > 0, own), state.pending_state, new
+        )
+        return output, State(tail, memory, pending_state)
 
 
 def _store(by_slot: Array, slot: Array, chosen: Array, by_row: Array) -> Array:
@@ -156,7 +167,7 @@ def _unit(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-def _convolve(x: Array, taps: Array, tails: Array, tokens: Tokens, drafts: int) -> tuple[Array, Array]:
+def _convolve(x: Array, taps: Array, tails: Array, tokens: AttentionMetadata, drafts: int) -> tuple[Array, Array]:
     """Convolve each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail.
 
     Also returns `[rows, taps - 1 + drafts, channels]`: each row's new tail, and the inputs that follow it.

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import Arrays, Axis, Linear, Matrix, Mlp, activate, stored_peaks
 from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.grouped_matmul import Matrices, alignment, grouped_matmul, unsupported
@@ -24,40 +24,42 @@ SAMPLE_SIZES = 8, 0, 168  # lines of each expert in `sample_experts`: part of a 
 MATRICES = "mlp.experts_up", "mlp.experts_down"
 
 
-class ExpertLinear(Matrix):
+class GroupedLinear(Matrix):
     """A `Linear` for each expert."""
 
-    def __init__(self, blueprint: Blueprint, experts: Axis, inputs: Axis, outputs: Axis, quantized: bool) -> None:
-        super().__init__(blueprint, experts, outputs, inputs, quantized)
+    def __init__(
+        self, model_context: ModelContext, experts: Axis, inputs: Axis, outputs: Axis, quantized: bool
+    ) -> None:
+        super().__init__(model_context, experts, outputs, inputs, quantized)
         scale = partition(*experts, *(inputs if self.method.blocks else ()), *outputs)
         self.split = partition(*experts, *outputs, *inputs), scale, partition(*experts)
 
 
-class Mixture(nnx.Module):
+class MoE(nnx.Module):
     """Each device has a share of every expert, laid out as in `Mlp`, or with `whole_experts` all of some.
 
     Either way it sees every token, and one sum over the devices gives the output.
     """
 
-    def __init__(self, blueprint: Blueprint, kind: LayerKind) -> None:
-        experts, hidden = blueprint.spec.experts, {"hidden": blueprint.spec.hidden_size}
+    def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
+        experts, hidden = model_context.spec.experts, {"hidden": model_context.spec.hidden_size}
         assert experts
-        self.blueprint, self.sizes = blueprint, experts
-        self.router = Linear(blueprint, hidden, {"experts": experts.count}, quantized=False)
-        across, within = ("whole_experts", "whole_mlp") if blueprint.whole_experts else ("experts", "mlp")
-        up, down = (blueprint.quantizes(kind, module) for module in MATRICES)
-        self.experts_up = ExpertLinear(blueprint, {across: experts.count}, hidden, {within: 2 * experts.size}, up)
-        self.experts_down = ExpertLinear(blueprint, {across: experts.count}, {within: experts.size}, hidden, down)
-        self.shared = Mlp(blueprint, experts.shared_size, kind, "mlp.shared") if experts.shared_size else None
-        self.shared_gate = Linear(blueprint, hidden, {"one": 1}, quantized=False) if experts.shared_size else None
+        self.model_context, self.sizes = model_context, experts
+        self.router = Linear(model_context, hidden, {"experts": experts.count}, quantized=False)
+        across, within = ("whole_experts", "whole_mlp") if model_context.whole_experts else ("experts", "mlp")
+        up, down = (model_context.quantizes(kind, module) for module in MATRICES)
+        self.experts_up = GroupedLinear(model_context, {across: experts.count}, hidden, {within: 2 * experts.size}, up)
+        self.experts_down = GroupedLinear(model_context, {across: experts.count}, {within: experts.size}, hidden, down)
+        self.shared = Mlp(model_context, experts.shared_size, kind, "mlp.shared") if experts.shared_size else None
+        self.shared_gate = Linear(model_context, hidden, {"one": 1}, quantized=False) if experts.shared_size else None
 
     def __call__(self, x: Array, real: Array) -> Array:
         """A token that is not `real` goes to no expert, and so makes none be read."""
         weights, chosen = self._route(x)
-        up, down, by_token = self.experts_up, self.experts_down, partition(self.blueprint.token_axis(len(x)))
+        up, down, by_token = self.experts_up, self.experts_down, partition(self.model_context.token_axis(len(x)))
         y = jax.shard_map(
             self._on_one_device,
-            mesh=self.blueprint.mesh,
+            mesh=self.model_context.mesh,
             in_specs=(by_token, by_token, by_token, Arrays(*up.split), Arrays(*down.split)),  # type: ignore[arg-type]
             out_specs=by_token,
             check_vma=False,
@@ -73,16 +75,16 @@ class Mixture(nnx.Module):
         return jax.nn.softmax(weights) if normalized else weights, chosen
 
     def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Arrays, down: Arrays) -> Array:
-        blueprint, own = self.blueprint, len(up[0])
-        if blueprint.whole_experts:  # another device's experts sort last, with the padding
+        model_context, own = self.model_context, len(up[0])
+        if model_context.whole_experts:  # another device's experts sort last, with the padding
             chosen -= lax.axis_index(TENSOR) * own
             chosen = jnp.where((chosen >= 0) & (chosen < own), chosen, own)
-        token, line, offsets = sort_choices(chosen, own, alignment(blueprint.experts_kernel))
-        multiply = partial(_multiply, blueprint, blueprint.experts_kernel, chosen.size // self.sizes.count)
+        token, line, offsets = sort_choices(chosen, own, alignment(model_context.experts_kernel))
+        multiply = partial(_multiply, model_context, model_context.experts_kernel, chosen.size // self.sizes.count)
         y, method = x.take(token, axis=0, mode="clip"), self.experts_up.method
         y = multiply(method, y, Matrices(up.weight, up.scale), offsets, _peaks(y, up, offsets), gated=True)
         method = self.experts_down.method
-        peaks = _peaks(y, down, offsets, sliced=rounds_lines(method) and not blueprint.whole_experts)
+        peaks = _peaks(y, down, offsets, sliced=rounds_lines(method) and not model_context.whole_experts)
         y = multiply(method, y, Matrices(down.weight, down.scale), offsets, peaks)
         by_token = y.take(line, axis=0, mode="clip") * weights[..., None]
         return lax.psum(jnp.where((chosen < own)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
@@ -102,13 +104,15 @@ def _peaks(lines: Array, arrays: Arrays, offsets: Array, *, sliced: bool = False
     )
 
 
-def why_unsupported(blueprint: Blueprint, backend: str) -> str | None:
+def why_unsupported(model_context: ModelContext, backend: str) -> str | None:
     """Why a backend of the grouped matmul cannot take the experts that each device has, as "needs ...", or None."""
-    reasons = (unsupported(backend, one.inputs, one.outputs, blueprint.dtype, one.block) for one in _forms(blueprint))
+    reasons = (
+        unsupported(backend, one.inputs, one.outputs, model_context.dtype, one.block) for one in _forms(model_context)
+    )
     return next(filter(None, reasons), None)
 
 
-def sample_experts(blueprint: Blueprint) -> tuple[Callable[..., Array], tuple[Sample, Sample]]:
+def sample_experts(model_context: ModelContext) -> tuple[Callable[..., Array], tuple[Sample, Sample]]:
     """An op and its arguments, with which to compare backends at each device's sizes: `op(*arguments, backend=...)`.
 
     The op returns `[lines, width]`, with the two matmuls' results side by side. Each has inputs of its own, since
@@ -117,11 +121,11 @@ def sample_experts(blueprint: Blueprint) -> tuple[Callable[..., Array], tuple[Sa
 
     def op(up: Sample, down: Sample, *, backend: str) -> Array:
         few, _, many = SAMPLE_SIZES  # so that one has the tiles of decodes, and the other those of a prompt
-        multiply = partial(_multiply, blueprint, backend)
+        multiply = partial(_multiply, model_context, backend)
         products = multiply(few, forms[0].method, *up, gated=True), multiply(many, forms[1].method, *down)
         return jnp.concatenate(products, axis=1)[: sum(SAMPLE_SIZES)]
 
-    forms, sample = _forms(blueprint), partial(sample_groups, SAMPLE_SIZES, dtype=blueprint.dtype)
+    forms, sample = _forms(model_context), partial(sample_groups, SAMPLE_SIZES, dtype=model_context.dtype)
     up, down = (
         sample(inputs=inputs, outputs=outputs, scheme=method.scheme, block=block)
         for inputs, outputs, method, block in forms
@@ -130,7 +134,7 @@ def sample_experts(blueprint: Blueprint) -> tuple[Callable[..., Array], tuple[Sa
 
 
 def _multiply(
-    blueprint: Blueprint,
+    model_context: ModelContext,
     backend: str,
     usual: int,
     method: Method,
@@ -142,7 +146,7 @@ def _multiply(
     gated: bool = False,
 ) -> Array:
     """The grouped matmul, followed if `gated` by the model's activation. The op itself can apply only SiLU."""
-    activation = blueprint.spec.activation
+    activation = model_context.spec.activation
     swiglu = gated and activation == "silu"
     y = grouped_matmul(x, matrices, offsets, peaks, method=method, usual=usual, swiglu=swiglu, backend=backend)
     return activate(y, activation, gated=True) if gated and not swiglu else y
@@ -157,13 +161,13 @@ class _Form(NamedTuple):
     block: int | None
 
 
-def _forms(blueprint: Blueprint) -> list[_Form]:
+def _forms(model_context: ModelContext) -> list[_Form]:
     """Describes an expert's two matrices on one device. Each counts as quantized if it is in any layer."""
-    spec, forms = blueprint.spec, []
+    spec, forms = model_context.spec, []
     assert spec.experts
-    size = spec.experts.size // (1 if blueprint.whole_experts else blueprint.mesh.shape[TENSOR])
+    size = spec.experts.size // (1 if model_context.whole_experts else model_context.mesh.shape[TENSOR])
     for module, inputs, outputs in zip(MATRICES, (spec.hidden_size, size), (2 * size, spec.hidden_size), strict=True):
-        quantized = any(blueprint.quantizes(kind, module) for kind in spec.kinds if kind.sparse)
-        block = math.gcd(blueprint.scaling.block, inputs) if quantized and blueprint.scaling.block else None
-        forms.append(_Form(inputs, outputs, blueprint.method(quantized), block))
+        quantized = any(model_context.quantizes(kind, module) for kind in spec.kinds if kind.sparse)
+        block = math.gcd(model_context.scaling.block, inputs) if quantized and model_context.scaling.block else None
+        forms.append(_Form(inputs, outputs, model_context.method(quantized), block))
     return forms

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.adapters import with_adapter
 from jaxserve.models.loader.finite import check_finite
@@ -74,7 +74,7 @@ def has_own_head(source: Published, spec: ModelSpec) -> bool:
     return not np.array_equal(source.read(HEAD, shape).values, source.read(EMBEDDING, shape).values)
 
 
-def list_targets(model: Decoder, blueprint: Blueprint) -> list[Target]:
+def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
     """A layer's come together."""
     params, targets = dict(nnx.to_flat_state(nnx.state(model))), []
     for path, param in params.items():
@@ -82,7 +82,7 @@ def list_targets(model: Decoder, blueprint: Blueprint) -> list[Target]:
             continue
         layer, module = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
         name, shape = Name(".".join(map(str, module)), layer, str(path[-1])), list(param.get_value().shape)
-        shape[name.has_experts], order = _outputs(name, blueprint, shape[name.has_experts])
+        shape[name.has_experts], order = _outputs(name, model_context, shape[name.has_experts])
         scales = [params.get((*path[:-1], kind)) if name.kind == "weight" else None for kind in SCALES]
         targets.append(Target(name, tuple(shape), order, param, *scales))
     return targets
@@ -128,13 +128,13 @@ def _put(param: nnx.Param, values: np.ndarray) -> None:
     param.set_value(put(values, param.get_value().sharding).block_until_ready())
 
 
-def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndarray | None]:
+def _outputs(name: Name, model_context: ModelContext, count: int) -> tuple[int, np.ndarray | None]:
     """How many outputs the source has for a tensor with `count`, and the order in which the decoder wants them."""
-    spec, devices = blueprint.spec, blueprint.mesh.shape[TENSOR]
+    spec, devices = model_context.spec, model_context.mesh.shape[TENSOR]
     if name in (EMBEDDING, HEAD):  # what pads the vocabulary is never read
         return spec.vocab_size, None if count == spec.vocab_size else np.arange(count) % spec.vocab_size
     if name.module == "attention.qkv":
-        heads = _heads_by_group(spec, stored_kv_heads(spec, blueprint.mesh))
+        heads = _heads_by_group(spec, stored_kv_heads(spec, model_context.mesh))
         order = (heads.reshape(-1, 1) * spec.head_dim + np.arange(spec.head_dim)).ravel()
         return int(order.max()) + 1, order
     parts: tuple[int, ...] = (count,)
@@ -144,7 +144,7 @@ def _outputs(name: Name, blueprint: Blueprint, count: int) -> tuple[int, np.ndar
         parts = count // 2, count // 2
     elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
         parts = *spec.delta.widths, count - sum(spec.delta.widths)
-    if devices == 1 or len(parts) == 1 or (name.has_experts and blueprint.whole_experts):
+    if devices == 1 or len(parts) == 1 or (name.has_experts and model_context.whole_experts):
         return count, None
     shares = [part.reshape(devices, len(part) // devices) for part in np.split(np.arange(count), np.cumsum(parts)[:-1])]
     return count, np.concatenate(shares, axis=1).ravel()

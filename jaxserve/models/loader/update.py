@@ -8,7 +8,7 @@ from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
 from jaxserve.families.weight_names import NOT_TEXT
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.load import Target, check_weights, has_own_head, open_source
 from jaxserve.models.loader.sources import HEAD, Published, Source
@@ -35,16 +35,16 @@ def collect_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def accept_update(
-    new: Weights | Mapping[str, Any], targets: Sequence[Target], blueprint: Blueprint
+    new: Weights | Mapping[str, Any], targets: Sequence[Target], model_context: ModelContext
 ) -> tuple[Sequence[Target], Source]:
     """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together.
 
     Every tensor is read here and again when it is loaded, since neither host nor device has room for a second model.
     """
-    spec = blueprint.spec
+    spec = model_context.spec
     source: Source
     if isinstance(new, Weights):
-        source, settled = open_source(new, spec, 0, blueprint.dtype)
+        source, settled = open_source(new, spec, 0, model_context.dtype)
         unties = spec.tied_head and not settled.tied_head
     else:
         source = Published(from_arrays(new), FAMILIES[spec.family].names)
@@ -56,7 +56,7 @@ def accept_update(
         raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
     check_weights(targets, source)
     # An update that is not quantized is rounded as the server's weights are. Any other must be kept as it is stored.
-    is_quantized = isinstance(new, Weights) and bool(new.adapter) and blueprint.quantization == spec.quantization
+    is_quantized = isinstance(new, Weights) and bool(new.adapter) and model_context.quantization == spec.quantization
     rounded = []
     for target in progress(targets, "Checking weights"):
         stored = source.read(target.name, target.shape)

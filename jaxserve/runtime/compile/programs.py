@@ -14,7 +14,7 @@ from jax.stages import Compiled, CompilerOptions, Traced
 from jaxserve.core.messages import Sampling
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import placement, shardings
 from jaxserve.runtime.compile import program_cache
@@ -37,32 +37,36 @@ class Key(NamedTuple):
     variant: int = 0  # of a block of layers, or the kind of cache that is copied
 
 
-def may_branch(blueprint: Blueprint) -> bool:
+def may_branch(model_context: ModelContext) -> bool:
     """Whether sampling and binding may have loops and conditions. On a GPU, each makes the host wait for the chip."""
-    return bool(blueprint.device.platform != "gpu")
+    return bool(model_context.device.platform != "gpu")
 
 
 class Programs:
     """The step's programs for one model and one set of shapes. It needs no weights, and no real devices."""
 
-    def __init__(self, blueprint: Blueprint, shapes: Shapes, vocab_size: int, *, processed_logprobs: bool) -> None:
-        self.blueprint, self.shapes, self.vocab_size = blueprint, shapes, vocab_size
+    def __init__(
+        self, model_context: ModelContext, shapes: Shapes, vocab_size: int, *, processed_logprobs: bool
+    ) -> None:
+        self.model_context, self.shapes, self.vocab_size = model_context, shapes, vocab_size
         self._processed = processed_logprobs
-        self._everywhere = placement(blueprint.mesh)
-        self._branches = may_branch(blueprint)
+        self._everywhere = placement(model_context.mesh)
+        self._branches = may_branch(model_context)
         self.slots: Slots = self._describe(describe_slots(shapes, vocab_size))
         self.upload_forms = binding.upload_forms(shapes)
         self.masks = self._describe(np.int32(0), shapes.picks, -(-vocab_size // 32))
-        self.caches, self.kinds = describe_caches(blueprint, shapes), cache_kinds(blueprint, shapes)
-        chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=blueprint.invariant)
+        self.caches, self.kinds = describe_caches(model_context, shapes), cache_kinds(model_context, shapes)
+        chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=model_context.invariant)
         self.samplers = {need: Key(*program) for need, program in chosen.items()}
-        self.blocks = cut_blocks(blueprint.spec, blueprint.layout, block_size(blueprint.spec, blueprint.on_cpu))
+        self.blocks = cut_blocks(
+            model_context.spec, model_context.layout, block_size(model_context.spec, model_context.on_cpu)
+        )
 
     def compile(self) -> dict[Key, Compiled]:
-        if self.blueprint.attention.endswith("-interpret"):  # its programs call back into this very process
+        if self.model_context.attention.endswith("-interpret"):  # its programs call back into this very process
             return self.compile_afresh(list(self.keys()))
-        settings = self.blueprint, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
-        return program_cache.kept(settings, self.blueprint.mesh, lambda: self.compile_afresh(list(self.keys())))
+        settings = self.model_context, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
+        return program_cache.kept(settings, self.model_context.mesh, lambda: self.compile_afresh(list(self.keys())))
 
     def compile_afresh(self, keys: list[Key], options: CompilerOptions | None = None) -> dict[Key, Compiled]:
         one_at_a_time = threading.Lock()
@@ -70,7 +74,7 @@ class Programs:
         def build(key: Key) -> Compiled:
             with one_at_a_time:  # lowering is Python, so only the compiles gain from threads
                 lowered = self.lower(key)
-            return lowered.compile(options or compiler_options(self.blueprint, key.name, key.bucket))
+            return lowered.compile(options or compiler_options(self.model_context, key.name, key.bucket))
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
             return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))
@@ -78,7 +82,7 @@ class Programs:
     def keys(self) -> Iterator[Key]:
         shapes = self.shapes
         yield from (key for tokens in shapes.token_buckets for key in self.forward_keys(tokens))
-        if self.blueprint.borrowed_table is None:
+        if self.model_context.borrowed_table is None:
             yield from self.sampler_keys()
             if shapes.drafts and not shapes.draft_cost:
                 yield from (Key("look_up", rows) for rows in shapes.row_buckets)
@@ -100,18 +104,18 @@ class Programs:
         return least_rank(values, self.vocab_size, processed_logprobs=self._processed)
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
-        with self.blueprint.numerics(), jax.sharding.use_abstract_mesh(self.blueprint.mesh.abstract_mesh):
+        with self.model_context.numerics(), jax.sharding.use_abstract_mesh(self.model_context.mesh.abstract_mesh):
             return self._trace(key).lower(lowering_platforms=(platform,) if platform else None)
 
     @cached_property
     def _model(self) -> Decoder:
-        return Decoder(self.blueprint)
+        return Decoder(self.model_context)
 
     def _trace(self, key: Key) -> Traced:
         stem = self._model.stem
-        budget, number = self.shapes.budget, self._describe(np.int32(0))
-        hidden = self._describe(np.zeros(self.blueprint.spec.hidden_size, self.blueprint.dtype), budget)
-        rows = forward.Placed(*self._describe([number] * len(forward.Placed._fields), budget))
+        budget, number = self.shapes.max_num_batched_tokens, self._describe(np.int32(0))
+        hidden = self._describe(np.zeros(self.model_context.spec.hidden_size, self.model_context.dtype), budget)
+        rows = forward.DeviceBatch(*self._describe([number] * len(forward.DeviceBatch._fields), budget))
         match key.name:
             case "export" | "import":
                 kind = self.kinds[key.variant]
@@ -147,7 +151,7 @@ class Programs:
             case "settle":
                 states, settle = (
                     self.caches[self.kinds.states.caches],
-                    partial(forward.settle, blueprint=self.blueprint),
+                    partial(forward.settle, model_context=self.model_context),
                 )
                 return self._jit(settle, (0,), shardings(states)).trace(states, self.slots.cursor, rows)
             case "look_up":

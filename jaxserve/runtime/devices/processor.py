@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from pallas_kernels.cpu import FUSED_SUMS
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -15,10 +15,10 @@ def processor_flags() -> list[str]:
     return found[1].split() if found else []
 
 
-def compiler_options(blueprint: Blueprint, program: str, bucket: int) -> dict[str, str | bool]:
+def compiler_options(model_context: ModelContext, program: str, bucket: int) -> dict[str, str | bool]:
     """Fuse sums in the programs that can have a matmul of one token, or attention. A GPU or a TPU gets no options.
 
     So does a batch-invariant model, since LLVM may give a fused sum another order in each program.
     """
-    fuses = blueprint.on_cpu and not blueprint.invariant and (program == "layers" or bucket == 1)
+    fuses = model_context.on_cpu and not model_context.invariant and (program == "layers" or bucket == 1)
     return dict(FUSED_SUMS) if fuses else {}

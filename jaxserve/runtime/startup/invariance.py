@@ -31,13 +31,16 @@ type Span = tuple[int, int]  # a row's start and count
 
 
 def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
-    shapes, spec = programs.shapes, programs.blueprint.spec
-    wanted, length = -(-VALUES // (spec.layers * spec.hidden_size)), min(shapes.budget, shapes.context - 1)
+    shapes, spec = programs.shapes, programs.model_context.spec
+    wanted, length = (
+        -(-VALUES // (spec.layers * spec.hidden_size)),
+        min(shapes.max_num_batched_tokens, shapes.context - 1),
+    )
     tokens, rows = shapes.token_buckets, [key.bucket for key in programs.sampler_keys()]
     for seed in range(-(-wanted // length)):
         probe = _Probe(runner, programs, length, seed)
         tokens = [bucket for bucket in tokens if probe.layers_agree(bucket, wanted)]
-        _require(shapes.budget in tokens)
+        _require(shapes.max_num_batched_tokens in tokens)
     for bucket in shapes.token_buckets:
         for key in programs.forward_keys(bucket):
             runner.stand_in(key, key._replace(bucket=bucket_for(bucket, tokens)))
@@ -108,7 +111,9 @@ class _Probe:
             [Bind(slot, spec, spec.prompt, start, pages) for slot, (start, _) in enumerate(spans)],
             [Row(slot, spec, start, count, 0, True, (), range(0)) for slot, (start, count) in enumerate(spans)],
         )
-        self._runner.forward(plan, bucket_for(tokens or self._shapes.budget, self._shapes.token_buckets))
+        self._runner.forward(
+            plan, bucket_for(tokens or self._shapes.max_num_batched_tokens, self._shapes.token_buckets)
+        )
         return plan
 
     def _hidden(self) -> np.ndarray:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.moe import sample_experts
 from jaxserve.models.sharding import TENSOR
 from pallas_kernels.add_norm import add_norm
@@ -29,24 +29,24 @@ CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1), (500, 3)
 TOLERANCE = 0.015
 
 
-def attention_error(blueprint: Blueprint, page_size: int) -> float:
+def attention_error(model_context: ModelContext, page_size: int) -> float:
     """The pools must be the same, bit for bit. Only here does the TPU kernel pay for checking its copies' bounds."""
-    stripes = blueprint.stripes
-    shape: dict[str, Any] = blueprint.head_shape | {
-        "page_size": page_size // stripes,
-        "view": View(stripes - 1, stripes),
+    cp_size = model_context.cp_size
+    shape: dict[str, Any] = model_context.head_shape | {
+        "page_size": page_size // cp_size,
+        "view": View(cp_size - 1, cp_size),
     }
-    sample = sample_batch(CHECK_ROWS, **shape, dtype=blueprint.dtype, kv_dtype=blueprint.kv_dtype)
-    expected = jax.jit(replace(blueprint, attention="xla", tiles=()).attend)(*sample)
-    found = jax.jit(partial(blueprint.attend, check_bounds=True))(*sample)
+    sample = sample_batch(CHECK_ROWS, **shape, dtype=model_context.dtype, kv_dtype=model_context.kv_dtype)
+    expected = jax.jit(replace(model_context, attention="xla", tiles=()).attend)(*sample)
+    found = jax.jit(partial(model_context.attend, check_bounds=True))(*sample)
     sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
     pools = zip(jax.tree.leaves(found[2]), jax.tree.leaves(expected[2]), strict=True)
     same = all(np.array_equal(_wide(one), _wide(other), equal_nan=True) for one, other in pools)
     return float(np.maximum(output_error(found[0], expected[0]), sums)) if same else np.inf
 
 
-def gated_delta_error(blueprint: Blueprint, page_size: int) -> float:
-    sizes, split = blueprint.spec.delta, blueprint.mesh.shape[TENSOR]
+def gated_delta_error(model_context: ModelContext, page_size: int) -> float:
+    sizes, split = model_context.spec.delta, model_context.mesh.shape[TENSOR]
     assert sizes
     sample = delta_samples.sample_batch(
         CHECK_ROWS,
@@ -54,29 +54,33 @@ def gated_delta_error(blueprint: Blueprint, page_size: int) -> float:
         heads=sizes.heads // split,
         key_dim=sizes.key_dim,
         value_dim=sizes.value_dim,
-        dtype=blueprint.dtype,
-        drafts=min(blueprint.drafts, 2),
+        dtype=model_context.dtype,
+        drafts=min(model_context.drafts, 2),
     )
-    found, expected = _run_both(partial(gated_delta, invariant=blueprint.invariant), blueprint.delta_kernel, sample)
+    found, expected = _run_both(
+        partial(gated_delta, invariant=model_context.invariant), model_context.delta_kernel, sample
+    )
     states = (np.nan_to_num(_wide(results[1])) for results in (found, expected))  # a spare slot's is NaN
     errors = [output_error(found[0], expected[0]), output_error(*states)]
-    if blueprint.drafts:
-        fold = partial(fold_drafts, invariant=blueprint.invariant)
-        accepted = delta_samples.sample_accepted(sample, blueprint.drafts)
-        errors.append(output_error(*_run_both(fold, blueprint.delta_kernel, accepted)))
+    if model_context.drafts:
+        fold = partial(fold_drafts, invariant=model_context.invariant)
+        accepted = delta_samples.sample_accepted(sample, model_context.drafts)
+        errors.append(output_error(*_run_both(fold, model_context.delta_kernel, accepted)))
     return float(np.max(errors))
 
 
-def grouped_matmul_error(blueprint: Blueprint, page_size: int) -> float:
-    op, sample = sample_experts(blueprint)
-    return output_error(*_run_both(op, blueprint.experts_kernel, sample))
+def grouped_matmul_error(model_context: ModelContext, page_size: int) -> float:
+    op, sample = sample_experts(model_context)
+    return output_error(*_run_both(op, model_context.experts_kernel, sample))
 
 
-def add_norm_error(blueprint: Blueprint, page_size: int) -> float:
-    spec = blueprint.spec
+def add_norm_error(model_context: ModelContext, page_size: int) -> float:
+    spec = model_context.spec
     form = {"bias": spec.norm == "layer", "update_norm": spec.after_norms}
-    sample = sample_tokens(5, spec.hidden_size, blueprint.dtype, parts=2, offset=spec.norm == "rms_plus_one", **form)
-    return float(np.max(list(map(output_error, *_run_both(add_norm, blueprint.norm_kernel, sample)))))
+    sample = sample_tokens(
+        5, spec.hidden_size, model_context.dtype, parts=2, offset=spec.norm == "rms_plus_one", **form
+    )
+    return float(np.max(list(map(output_error, *_run_both(add_norm, model_context.norm_kernel, sample)))))
 
 
 def output_error(found: Any, expected: Any) -> float:

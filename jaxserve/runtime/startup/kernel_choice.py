@@ -13,7 +13,7 @@ from dataclasses import replace
 import jax
 
 from jaxserve.config.options import Options
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.runtime.compile.blocks import cut_blocks
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.devices.hosts import gather
@@ -29,67 +29,67 @@ INTERPRET = "-interpret"
 OUT_OF_MEMORY = "lower --memory-fraction, and see that no other program is on the device"
 
 
-def choose_kernels(blueprint: Blueprint, options: Options) -> Blueprint:
+def choose_kernels(model_context: ModelContext, options: Options) -> ModelContext:
     """Give each op the first of its forms that takes the model's shape. It touches no device."""
-    family = _family(blueprint, options)
-    if family != "xla" and (reason := _why_not_on_this_device(family, blueprint)):
+    family = _family(model_context, options)
+    if family != "xla" and (reason := _why_not_on_this_device(family, model_context)):
         if options.attention != "auto":
             raise InvalidArgument(f"--attention {family} {reason}; use --attention xla")
         logger.warning("Using the slower XLA versions, because each %s kernel %s", family, reason)
-        return blueprint
+        return model_context
     for op in OPS:
-        if op.used_by(blueprint.spec):
-            blueprint = _first_supported(op, _forms(op, family), blueprint, options)
-    return blueprint
+        if op.used_by(model_context.spec):
+            model_context = _first_supported(op, _forms(op, family), model_context, options)
+    return model_context
 
 
-def check_kernels(blueprint: Blueprint, options: Options) -> Blueprint:
+def check_kernels(model_context: ModelContext, options: Options) -> ModelContext:
     """Returns a blueprint whose every kernel agrees with its XLA version, on every host."""
-    for op in ops_with_kernels(blueprint):
-        while op.backend(blueprint) != "xla" and not op.backend(blueprint).endswith(INTERPRET):
-            if not (fault := _on_any_host(fault_in_check(op, blueprint, options.page_size or 0), blueprint)):
+    for op in ops_with_kernels(model_context):
+        while op.backend(model_context) != "xla" and not op.backend(model_context).endswith(INTERPRET):
+            if not (fault := _on_any_host(fault_in_check(op, model_context, options.page_size or 0), model_context)):
                 break
-            blueprint = _give_way(op, fault, blueprint, options)
-    return blueprint
+            model_context = _give_way(op, fault, model_context, options)
+    return model_context
 
 
-def fault_in_check(op: Op, blueprint: Blueprint, page_size: int) -> str | None:
+def fault_in_check(op: Op, model_context: ModelContext, page_size: int) -> str | None:
     try:
-        with jax.default_device(blueprint.mesh.local_devices[0]), blueprint.numerics():
-            difference = op.error(blueprint, page_size)
+        with jax.default_device(model_context.mesh.local_devices[0]), model_context.numerics():
+            difference = op.error(model_context, page_size)
     except Exception as error:  # Pallas, Mosaic and XLA have no common base for theirs
         return f"failed its check ({brief(error)})"
     if not difference <= TOLERANCE:  # NaN fails too
         return f"differs from the XLA version by {difference:.3g} on this device"
-    logger.info("The %s %s kernel agrees with the XLA version, to %.1e", op.backend(blueprint), op.name, difference)
+    logger.info("The %s %s kernel agrees with the XLA version, to %.1e", op.backend(model_context), op.name, difference)
     return None
 
 
 def compile_with_fallback[T](
-    blueprint: Blueprint,
+    model_context: ModelContext,
     options: Options,
-    programs_for: Callable[[Blueprint], Programs],
+    programs_for: Callable[[ModelContext], Programs],
     build: Callable[[Programs], T],
 ) -> T:
     """Returns what `build` makes of the first programs that the compiler accepts, on every host."""
     while True:
         try:
-            built, refusal = [build(programs_for(blueprint))], None
+            built, refusal = [build(programs_for(model_context))], None
         except Error:
             raise
         except Exception as error:
             built, refusal = [], (brief(error, 400), is_out_of_memory(error))
             logger.debug("The compiler refused the step", exc_info=True)
-        if not (shared := _on_any_host(refusal, blueprint)):
+        if not (shared := _on_any_host(refusal, model_context)):
             return built[0]
         cause, out_of_memory = shared
-        if out_of_memory or not ops_with_kernels(blueprint):
+        if out_of_memory or not ops_with_kernels(model_context):
             raise Error(
                 f"the device refused the model; {OUT_OF_MEMORY if out_of_memory else 'this is a bug'} ({cause})"
             )
-        for op, own_cause in _culprits(blueprint, cause, programs_for):
-            blueprint = _give_way(op, f"was refused by the compiler ({own_cause})", blueprint, options)
-        blueprint = check_kernels(blueprint, options)
+        for op, own_cause in _culprits(model_context, cause, programs_for):
+            model_context = _give_way(op, f"was refused by the compiler ({own_cause})", model_context, options)
+        model_context = check_kernels(model_context, options)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -99,24 +99,26 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def _culprits(blueprint: Blueprint, cause: str, programs_for: Callable[[Blueprint], Programs]) -> list[tuple[Op, str]]:
+def _culprits(
+    model_context: ModelContext, cause: str, programs_for: Callable[[ModelContext], Programs]
+) -> list[tuple[Op, str]]:
     """The ops whose kernel is refused when it is the only one in a layer, each with its cause; failing that, all.
 
     A compiler's message need not name the kernel, so this does not read it.
     """
-    suspects = ops_with_kernels(blueprint)
+    suspects = ops_with_kernels(model_context)
     found = []
     for op in suspects if len(suspects) > 1 else ():
-        alone = blueprint if op is ATTENTION else replace(blueprint, tiles=())
+        alone = model_context if op is ATTENTION else replace(model_context, tiles=())
         for other in suspects:
             alone = alone if other is op else other.on(alone, "xla")
-        if own_cause := _on_any_host(_refusal_of_a_layer(programs_for(alone)), blueprint):
+        if own_cause := _on_any_host(_refusal_of_a_layer(programs_for(alone)), model_context):
             found.append((op, own_cause))
     return found or [(op, cause) for op in suspects]
 
 
 def _refusal_of_a_layer(programs: Programs) -> str | None:
-    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
+    programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 1)
     try:
         programs.compile_afresh([key for key in programs.keys() if key.name in ("layers", "settle")])  # noqa: SIM118
     except Exception as error:
@@ -124,20 +126,24 @@ def _refusal_of_a_layer(programs: Programs) -> str | None:
     return None
 
 
-def _give_way(op: Op, fault: str, blueprint: Blueprint, options: Options) -> Blueprint:
-    backend = op.backend(blueprint)
+def _give_way(op: Op, fault: str, model_context: ModelContext, options: Options) -> ModelContext:
+    backend = op.backend(model_context)
     if options.attention != "auto":
         raise Error(f"the {backend} {op.name} kernel {fault}; start with --attention auto or --attention xla")
-    forms = _forms(op, _family(blueprint, options))
-    blueprint = _first_supported(op, forms[forms.index(backend) + 1 :], blueprint, options, f"{backend} kernel {fault}")
-    return replace(blueprint, tiles=saved_sizes(blueprint, options))
+    forms = _forms(op, _family(model_context, options))
+    model_context = _first_supported(
+        op, forms[forms.index(backend) + 1 :], model_context, options, f"{backend} kernel {fault}"
+    )
+    return replace(model_context, tiles=saved_sizes(model_context, options))
 
 
-def _first_supported(op: Op, forms: list[str], blueprint: Blueprint, options: Options, *faults: str) -> Blueprint:
+def _first_supported(
+    op: Op, forms: list[str], model_context: ModelContext, options: Options, *faults: str
+) -> ModelContext:
     """`faults` say why the forms before these gave way."""
     reasons, chosen = list(faults), "xla"
     for form in forms if options.attention == "auto" else forms[:1]:
-        if (reason := op.why_unsupported(blueprint, form, options.page_size or 0)) is None:
+        if (reason := op.why_unsupported(model_context, form, options.page_size or 0)) is None:
             chosen = form
             break
         if op.required and options.attention != "auto":
@@ -146,11 +152,11 @@ def _first_supported(op: Op, forms: list[str], blueprint: Blueprint, options: Op
         reasons.append(f"{form} kernel {reason}")
     if reasons:
         logger.warning("Using the slower %s form of %s, because the %s", chosen, op.name, ", and the ".join(reasons))
-    return op.on(blueprint, chosen)
+    return op.on(model_context, chosen)
 
 
-def _family(blueprint: Blueprint, options: Options) -> str:
-    return AUTOMATIC[blueprint.device.platform] if options.attention == "auto" else options.attention
+def _family(model_context: ModelContext, options: Options) -> str:
+    return AUTOMATIC[model_context.device.platform] if options.attention == "auto" else options.attention
 
 
 def _forms(op: Op, family: str) -> list[str]:
@@ -158,17 +164,17 @@ def _forms(op: Op, family: str) -> list[str]:
     return [form + family.removeprefix(compiled) for form in op.forms.get(compiled, ())]
 
 
-def _why_not_on_this_device(family: str, blueprint: Blueprint) -> str | None:
-    device, platform = blueprint.device, "cpu" if family.endswith(INTERPRET) else family.partition("-")[0]
+def _why_not_on_this_device(family: str, model_context: ModelContext) -> str | None:
+    device, platform = model_context.device, "cpu" if family.endswith(INTERPRET) else family.partition("-")[0]
     if device.platform != platform:
         return f"runs on a {platform.upper()}, and JAX is using a {device.platform.upper()}"
     if family == "gpu" and getattr(device, "compute_capability", None) != "9.0":
         return f"needs a Hopper GPU, and this is {device.device_kind}"
-    if family == "gpu-interpret" and blueprint.mesh.size > 1:
+    if family == "gpu-interpret" and model_context.mesh.size > 1:
         return "runs on one device only"  # the interpreter's devices do not wait for one another
     return None
 
 
-def _on_any_host[T](fault: T | None, blueprint: Blueprint) -> T | None:
+def _on_any_host[T](fault: T | None, model_context: ModelContext) -> T | None:
     """Returns the first host's fault, if any host has one."""
-    return next(filter(None, gather(fault, blueprint.mesh)), None)
+    return next(filter(None, gather(fault, model_context.mesh)), None)

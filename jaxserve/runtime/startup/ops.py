@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxserve.config.model import ModelSpec
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.layers import moe
 from jaxserve.runtime.startup import kernel_checks
 from pallas_kernels import add_norm, gated_delta, paged_attention
@@ -13,36 +13,38 @@ from pallas_kernels import add_norm, gated_delta, paged_attention
 
 class Op(NamedTuple):
     name: str  # in the log, `GetInfo` and the metric
-    field: str  # of `Blueprint`, which holds its backend
+    field: str  # of `ModelContext`, which holds its backend
     forms: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
     used_by: Callable[[ModelSpec], bool]
-    why_unsupported: Callable[[Blueprint, str, int], str | None]  # given a backend and the page size
-    error: Callable[[Blueprint, int], float]  # against the XLA version, given the page size
+    why_unsupported: Callable[[ModelContext, str, int], str | None]  # given a backend and the page size
+    error: Callable[[ModelContext, int], float]  # against the XLA version, given the page size
     required: bool = False  # whether a named `--attention` refuses a shape that this op's kernel cannot take
 
-    def backend(self, blueprint: Blueprint) -> str:
-        return str(getattr(blueprint, self.field))
+    def backend(self, model_context: ModelContext) -> str:
+        return str(getattr(model_context, self.field))
 
-    def on(self, blueprint: Blueprint, backend: str) -> Blueprint:
+    def on(self, model_context: ModelContext, backend: str) -> ModelContext:
         change: dict[str, Any] = {self.field: backend}
-        return replace(blueprint, **change)
+        return replace(model_context, **change)
 
 
-def _attention_unsupported(blueprint: Blueprint, backend: str, page_size: int) -> str | None:
-    heads, kv_heads, head_dim = blueprint.head_shape.values()
-    cells, dtype, kv_dtype = page_size // blueprint.stripes, blueprint.dtype, blueprint.kv_dtype
+def _attention_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
+    heads, kv_heads, head_dim = model_context.head_shape.values()
+    cells, dtype, kv_dtype = page_size // model_context.cp_size, model_context.dtype, model_context.kv_dtype
     reason = paged_attention.unsupported(
-        backend, heads // kv_heads, head_dim, cells, dtype, blueprint.invariant, kv_dtype=kv_dtype
+        backend, heads // kv_heads, head_dim, cells, dtype, model_context.invariant, kv_dtype=kv_dtype
     )
     if reason and cells < page_size:
         return f"{reason} (each stripe has {cells} of a page's {page_size} tokens)"
     return reason
 
 
-def _delta_unsupported(blueprint: Blueprint, backend: str, page_size: int) -> str | None:
-    sizes = blueprint.spec.delta
+def _delta_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
+    sizes = model_context.spec.delta
     assert sizes
-    return gated_delta.unsupported(backend, sizes.key_dim, sizes.value_dim, blueprint.dtype, blueprint.invariant)
+    return gated_delta.unsupported(
+        backend, sizes.key_dim, sizes.value_dim, model_context.dtype, model_context.invariant
+    )
 
 
 ONE_FORM = {"gpu": ("gpu",), "tpu": ("tpu",)}
@@ -71,7 +73,7 @@ OPS = (
         "experts_kernel",
         ONE_FORM,
         lambda spec: any(kind.sparse for kind in spec.kinds),
-        lambda blueprint, backend, _: moe.why_unsupported(blueprint, backend),
+        lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
         kernel_checks.grouped_matmul_error,
     ),
     Op(
@@ -79,16 +81,16 @@ OPS = (
         "norm_kernel",
         {"gpu": ("gpu",)},
         lambda spec: True,
-        lambda blueprint, backend, _: add_norm.unsupported(backend, blueprint.spec.hidden_size),
+        lambda model_context, backend, _: add_norm.unsupported(backend, model_context.spec.hidden_size),
         kernel_checks.add_norm_error,
     ),
 )
 
 
-def kernels_of(blueprint: Blueprint) -> dict[str, str]:
+def kernels_of(model_context: ModelContext) -> dict[str, str]:
     """Returns the backend of each op that the model uses."""
-    return {op.name: op.backend(blueprint) for op in OPS if op.used_by(blueprint.spec)}
+    return {op.name: op.backend(model_context) for op in OPS if op.used_by(model_context.spec)}
 
 
-def ops_with_kernels(blueprint: Blueprint) -> list[Op]:
-    return [op for op in OPS if op.used_by(blueprint.spec) and op.backend(blueprint) != "xla"]
+def ops_with_kernels(model_context: ModelContext) -> list[Op]:
+    return [op for op in OPS if op.used_by(model_context.spec) and op.backend(model_context) != "xla"]

@@ -15,7 +15,7 @@ from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.core.defaults import make_shapes, swap_bytes
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.compile.programs import SCORE_TILE
 from jaxserve.runtime.devices.hosts import gather
@@ -33,15 +33,15 @@ class FreeMemory(NamedTuple):
     host: float = math.inf  # that the swap space could have
 
 
-def measure_memory(blueprint: Blueprint) -> FreeMemory:
+def measure_memory(model_context: ModelContext) -> FreeMemory:
     """The least of any host, so that they all choose the same shapes."""
-    stats = [device.memory_stats() for device in blueprint.mesh.local_devices]
+    stats = [device.memory_stats() for device in model_context.mesh.local_devices]
     host = free_host_memory()
     own = FreeMemory(host // len(stats), None)
     if all(stats):
         total = min(entry["bytes_limit"] for entry in stats)
         own = FreeMemory(total - max(entry["bytes_in_use"] for entry in stats), total)
-    return FreeMemory(*min(gather(own[:2], blueprint.mesh)))._replace(host=host)
+    return FreeMemory(*min(gather(own[:2], model_context.mesh)))._replace(host=host)
 
 
 def free_host_memory() -> int:
@@ -63,14 +63,18 @@ def wanted_context(options: Options, spec: ModelSpec) -> int:
 
 
 def choose_shapes(
-    options: Options, blueprint: Blueprint, weight_bytes: int, memory: FreeMemory, draft: Blueprint | None = None
+    options: Options,
+    model_context: ModelContext,
+    weight_bytes: int,
+    memory: FreeMemory,
+    draft: ModelContext | None = None,
 ) -> Shapes:
     """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
-    budget, context = options.max_num_batched_tokens, wanted_context(options, blueprint.spec)
-    models = [blueprint, draft] if draft else [blueprint]
+    budget, context = options.max_num_batched_tokens, wanted_context(options, model_context.spec)
+    models = [model_context, draft] if draft else [model_context]
     page = [one_page(model, options.page_size) for model in models]
-    state, windows = one_state(blueprint), blueprint.layout.windows
+    state, windows = one_state(model_context), model_context.layout.windows
     page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
     _check_swap_space(options, host_page_bytes, memory.host)
     if state and options.num_pages is None:
@@ -80,11 +84,13 @@ def choose_shapes(
         return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
 
     wanted = shapes_with(options.num_pages or context * len(windows))
-    needed = weight_bytes + _workspace_bytes(wanted, blueprint) + sum(_copied_bytes(wanted, model) for model in models)
+    needed = (
+        weight_bytes + _workspace_bytes(wanted, model_context) + sum(_copied_bytes(wanted, model) for model in models)
+    )
     needed += wanted.slots * bytes_per_device(state)
     spare = memory.free - needed
     if spare < page_bytes:
-        remedies = _remedies(options, blueprint, weight_bytes, needed, memory.free)
+        remedies = _remedies(options, model_context, weight_bytes, needed, memory.free)
         raise InvalidArgument(
             f"the weights and a step need {_gib(needed)} on each device, and {_gib(memory.free)} is free; use "
             f"{', or '.join(remedies)}"
@@ -112,17 +118,20 @@ def choose_shapes(
     if shapes.context < context:
         message = "The context is cut from %d to %d tokens, which is what the KV pool holds"
         logger.warning(message, context, shapes.context)
-    if shapes.budget > budget:
-        logger.info("Without chunked prefill a step must hold any prompt, so its budget is %d tokens", shapes.budget)
+    if shapes.max_num_batched_tokens > budget:
+        logger.info(
+            "Without chunked prefill a step must hold any prompt, so its budget is %d tokens",
+            shapes.max_num_batched_tokens,
+        )
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
     return shapes
 
 
-def _remedies(options: Options, blueprint: Blueprint, weight_bytes: int, needed: int, free: int) -> list[str]:
+def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, needed: int, free: int) -> list[str]:
     """Returns the ways to make room that could save enough. `plan` sizes each one exactly."""
-    width, lacking = np.dtype(blueprint.dtype).itemsize, needed - free
-    unquantized = weight_bytes if blueprint.quantization == "none" else 0
+    width, lacking = np.dtype(model_context.dtype).itemsize, needed - free
+    unquantized = weight_bytes if model_context.quantization == "none" else 0
     step = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
     savings = {
         "--dtype bfloat16": unquantized * (1 - 2 / width),
@@ -150,9 +159,9 @@ def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
     return replace(options, max_num_seqs=slots)
 
 
-def _copied_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+def _copied_bytes(shapes: Shapes, model_context: ModelContext) -> int:
     """Of checkpoints, and of what is on its way to or from the host."""
-    kinds = zip(cache_kinds(blueprint, shapes), (shapes.pages, shapes.slots), strict=True)
+    kinds = zip(cache_kinds(model_context, shapes), (shapes.pages, shapes.slots), strict=True)
     counts = ((kind.device_places + min(kind.staging, kind.places, most), kind.item) for kind, most in kinds)
     return sum(count * bytes_per_device(item) for count, item in counts)
 
@@ -167,15 +176,17 @@ def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
         logger.warning("--swap-space holds no page of %d bytes, so preempted requests will recompute", page_bytes)
 
 
-def _workspace_bytes(shapes: Shapes, blueprint: Blueprint) -> int:
+def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
     """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
-    spec, entries = blueprint.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
+    spec, entries = model_context.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
     slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * entries)
-    split, experts = blueprint.mesh.shape[TENSOR], 0
+    split, experts = model_context.mesh.shape[TENSOR], 0
     if spec.experts:
-        experts = spec.experts.active * (spec.experts.size * split**blueprint.whole_experts + spec.hidden_size * split)
+        experts = spec.experts.active * (
+            spec.experts.size * split**model_context.whole_experts + spec.hidden_size * split
+        )
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
-    activations = shapes.budget * 4 * (4 * widest // split + 16 * spec.hidden_size)
+    activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size)
     logits = max(shapes.picks, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 

@@ -16,13 +16,13 @@ from jaxserve.config.parallel import choose_split, tensor_sizes
 from jaxserve.core.defaults import KNEES, idle_options, most_drafts, with_defaults
 from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.runtime.compile import jax_cache
 from jaxserve.runtime.compile.programs import Programs
-from jaxserve.runtime.device_model import Stack
+from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices.hosts import check_alike, together
 from jaxserve.runtime.devices.processor import processor_flags
 from jaxserve.runtime.kv_codec import digest
@@ -44,9 +44,9 @@ from pallas_kernels.matmul import STORED
 logger = logging.getLogger(__name__)
 
 
-def choose_blueprint(
+def choose_model_context(
     options: Options, spec: ModelSpec, devices: Sequence[jax.Device] | None = None
-) -> tuple[Blueprint, Options]:
+) -> tuple[ModelContext, Options]:
     """How the model runs on this machine, and the options with this machine's defaults."""
     chosen, devices = bool(devices), devices or _devices()
     hosts, platform = len({device.process_index for device in devices}), devices[0].platform
@@ -57,18 +57,18 @@ def choose_blueprint(
     )
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
     options = defaults_here(options, platform)
-    blueprint = _on_mesh(options, spec, make_mesh(devices, split))
-    size, kind, dtype = blueprint.mesh.size, devices[0].device_kind, blueprint.dtype
-    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, blueprint.attention)
-    if {blueprint.quantization, options.kv_cache_dtype} != {"none", "auto"}:
-        pool = jnp.dtype(blueprint.kv_dtype or dtype)
-        logger.info("Quantization is %s, and the pool is in %s", blueprint.quantization, pool)
-    return blueprint, options
+    model_context = _on_mesh(options, spec, make_mesh(devices, split))
+    size, kind, dtype = model_context.mesh.size, devices[0].device_kind, model_context.dtype
+    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, model_context.attention)
+    if {model_context.quantization, options.kv_cache_dtype} != {"none", "auto"}:
+        pool = jnp.dtype(model_context.kv_dtype or dtype)
+        logger.info("Quantization is %s, and the pool is in %s", model_context.quantization, pool)
+    return model_context, options
 
 
-def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
+def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
     assert options.page_size and options.max_num_batched_tokens
-    in_xla = Blueprint(
+    in_xla = ModelContext(
         spec,
         mesh,
         jnp.dtype(options.dtype),
@@ -83,7 +83,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> Blueprint:
     return choose_kernels(in_xla, options)
 
 
-def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blueprint:
+def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext) -> ModelContext:
     """It reads through the target's widest page table, and so sees no further back than that."""
     if (size := target.mesh.shape[TENSOR]) not in (sizes := tensor_sizes(spec, options.expert_parallel)):
         remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, sizes))}"
@@ -92,81 +92,89 @@ def draft_blueprint(options: Options, spec: ModelSpec, target: Blueprint) -> Blu
     if widest := max(windows, key=lambda window: window or math.inf):
         windowed: tuple[LayerType, ...] = ("sliding_attention",)
         spec = replace(spec, layer_types=windowed * spec.layers, window=min(widest, spec.window or widest))
-    blueprint = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
-    return replace(blueprint, borrowed_table=windows.index(widest))
+    model_context = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
+    return replace(model_context, borrowed_table=windows.index(widest))
 
 
 class _Opened:
     """A model whose weights have been checked, and not yet read. Its spec is `settled` if an engine has run on it."""
 
-    def __init__(self, blueprint: Blueprint, weights: Weights, options: Options, *, settled: bool = False) -> None:
-        self._source, spec = open_source(weights, blueprint.spec, options.seed or 0, blueprint.dtype)
-        spec = blueprint.spec if settled else spec  # these weights may be an update, and stored in another way
-        self.blueprint = replace(blueprint, spec=spec, tiles=saved_sizes(blueprint, options))
-        self.model = Decoder(self.blueprint)
-        self._targets = list_targets(self.model, self.blueprint)
+    def __init__(
+        self, model_context: ModelContext, weights: Weights, options: Options, *, settled: bool = False
+    ) -> None:
+        self._source, spec = open_source(weights, model_context.spec, options.seed or 0, model_context.dtype)
+        spec = model_context.spec if settled else spec  # these weights may be an update, and stored in another way
+        self.model_context = replace(model_context, spec=spec, tiles=saved_sizes(model_context, options))
+        self.model = Decoder(self.model_context)
+        self._targets = list_targets(self.model, self.model_context)
         check_weights(self._targets, self._source)
 
-    def load(self, shapes: Shapes, vocab_size: int, options: Options) -> Stack:
+    def load(self, shapes: Shapes, vocab_size: int, options: Options) -> DeviceModel:
         """Every kernel of an op reads the same weights, so they are loaded once, whichever the compiler accepts."""
         digests, processed = load_weights(self._targets, self._source), options.logprobs_mode != "raw_logprobs"
-        check_alike({"the weights": digest(digests)}, self.blueprint.mesh)
+        check_alike({"the weights": digest(digests)}, self.model_context.mesh)
         programs_for = partial(Programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
-        return compile_with_fallback(self.blueprint, options, programs_for, partial(Stack, self.model, digests=digests))
+        return compile_with_fallback(
+            self.model_context, options, programs_for, partial(DeviceModel, self.model, digests=digests)
+        )
 
 
-def size_engine(options: Options, blueprints: Sequence[Blueprint], sizes: Sequence[int], memory: FreeMemory) -> Shapes:
+def size_engine(
+    options: Options, model_contexts: Sequence[ModelContext], sizes: Sequence[int], memory: FreeMemory
+) -> Shapes:
     """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
-    shapes = choose_shapes(options, blueprints[0], sum(sizes), memory, *blueprints[1:])
-    return replace(shapes, knee=KNEES[blueprints[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
+    shapes = choose_shapes(options, model_contexts[0], sum(sizes), memory, *model_contexts[1:])
+    return replace(shapes, ridge_tokens=KNEES[model_contexts[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
-    blueprint, options = choose_blueprint(start.options, start.spec, devices)
+    model_context, options = choose_model_context(start.options, start.spec, devices)
     for warning in idle_options(options):
         logger.warning(warning)
-    with together(blueprint.mesh):
+    with together(model_context.mesh):
         jax_cache.use_cache(options.compilation_cache_dir)
-        opened = [_Opened(blueprint, start.weights, options, settled=start.again)]
+        opened = [_Opened(model_context, start.weights, options, settled=start.again)]
         if start.draft:
-            opened.append(_Opened(draft_blueprint(options, start.draft.spec, blueprint), start.draft.weights, options))
-    blueprints, memory = [one.blueprint for one in opened], measure_memory(blueprint)
+            opened.append(
+                _Opened(draft_model_context(options, start.draft.spec, model_context), start.draft.weights, options)
+            )
+    model_contexts, memory = [one.model_context for one in opened], measure_memory(model_context)
     if not start.again:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
     for name in "spec", "dtype", *(op.field for op in OPS), "tiles":
-        check_alike({f"the model's {name}": digest([getattr(one, name) for one in blueprints])}, blueprint.mesh)
-    with together(blueprint.mesh):
-        shapes = size_engine(options, blueprints, [bytes_per_device(one.model) for one in opened], memory)
+        check_alike({f"the model's {name}": digest([getattr(one, name) for one in model_contexts])}, model_context.mesh)
+    with together(model_context.mesh):
+        shapes = size_engine(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)
     for one in opened:
-        one.blueprint = check_kernels(one.blueprint, options)
+        one.model_context = check_kernels(one.model_context, options)
     try:
-        stacks = [one.load(shapes, start.vocab_size, options) for one in opened]
-        runner = Runner(*stacks)
+        device_models = [one.load(shapes, start.vocab_size, options) for one in opened]
+        runner = Runner(*device_models)
         if options.batch_invariant:
             keep_agreeing_programs(runner, runner.target.programs)
     except jax.errors.JaxRuntimeError as error:
-        remedy = "try --attention xla" if ops_with_kernels(blueprint) else "this is a bug"
+        remedy = "try --attention xla" if ops_with_kernels(model_context) else "this is a bug"
         remedy = OUT_OF_MEMORY if is_out_of_memory(error) else remedy
         raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
-    return runner, _ready(stacks, shapes, options)
+    return runner, _ready(device_models, shapes, options)
 
 
-def _ready(stacks: Sequence[Stack], shapes: Shapes, options: Options) -> Ready:
-    blueprint = stacks[0].programs.blueprint
-    kernels = kernels_of(blueprint)
-    for draft in stacks[1:]:
-        kernels |= {f"draft_{op}": backend for op, backend in kernels_of(draft.programs.blueprint).items()}
-    page_bytes = total_bytes([stack.programs.kinds.pages.item for stack in stacks])
+def _ready(device_models: Sequence[DeviceModel], shapes: Shapes, options: Options) -> Ready:
+    model_context = device_models[0].programs.model_context
+    kernels = kernels_of(model_context)
+    for draft in device_models[1:]:
+        kernels |= {f"draft_{op}": backend for op, backend in kernels_of(draft.programs.model_context).items()}
+    page_bytes = total_bytes([device_model.programs.kinds.pages.item for device_model in device_models])
     return Ready(
         shapes,
-        blueprint.device.platform,
-        blueprint.attention,
-        blueprint.mesh.size,
+        model_context.device.platform,
+        model_context.attention,
+        model_context.mesh.size,
         options.dtype,
-        weight_bytes=total_bytes(stacks[0].model),
+        weight_bytes=total_bytes(device_models[0].model),
         kv_bytes_per_token=page_bytes * len(shapes.windows) // shapes.page_size,
         kernels=kernels,
-        spec=blueprint.spec,
+        spec=model_context.spec,
     )
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from platformdirs import user_cache_path
 
 from jaxserve.config.options import Options
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.utils.checksums import CHECKSUM, json_checksum
 from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.files import make_writable, read_json_object, user_path, write_whole
@@ -24,12 +24,12 @@ def tile_path(options: Options) -> Path | None:
     return user_path(options.tile_file) if options.tile_file else user_cache_path("jaxserve") / "tiles.json"
 
 
-def saved_sizes(blueprint: Blueprint, options: Options) -> Sizes:
+def saved_sizes(model_context: ModelContext, options: Options) -> Sizes:
     """None with `--batch-invariant`, so that two servers on the same kind of chip round alike."""
     path = tile_path(options)
-    if path is None or blueprint.invariant or not (options.tile_file or os.path.exists(path)):
+    if path is None or model_context.invariant or not (options.tile_file or os.path.exists(path)):
         return ()
-    key, choices = _key(blueprint, options), size_choices(blueprint.attention)
+    key, choices = _key(model_context, options), size_choices(model_context.attention)
     try:
         entry = _read_entries(path).get(key, {})
     except InvalidArgument as error:
@@ -56,8 +56,8 @@ def entries_to_keep(path: Path) -> dict[str, object]:
     return _read_entries(path) if path.exists() else {}
 
 
-def save_sizes(path: Path, blueprint: Blueprint, options: Options) -> None:
-    entries = entries_to_keep(path) | {_key(blueprint, options): dict(blueprint.tiles)}
+def save_sizes(path: Path, model_context: ModelContext, options: Options) -> None:
+    entries = entries_to_keep(path) | {_key(model_context, options): dict(model_context.tiles)}
     write_whole(path, f"{json.dumps(entries | {CHECKSUM: json_checksum(entries)}, indent=2)}\n".encode())
 
 
@@ -68,8 +68,8 @@ def _read_entries(path: Path) -> dict[str, object]:
     return entries
 
 
-def _key(blueprint: Blueprint, options: Options) -> str:
-    heads = "{heads}/{kv_heads} heads of {head_dim}".format(**blueprint.head_shape)
-    kernel = f"{blueprint.attention} attention in {jnp.dtype(blueprint.dtype)}"
-    cells = (options.page_size or 0) // blueprint.stripes
-    return f"{blueprint.device.device_kind}, {kernel}, {heads}, pages of {cells}"
+def _key(model_context: ModelContext, options: Options) -> str:
+    heads = "{heads}/{kv_heads} heads of {head_dim}".format(**model_context.head_shape)
+    kernel = f"{model_context.attention} attention in {jnp.dtype(model_context.dtype)}"
+    cells = (options.page_size or 0) // model_context.cp_size
+    return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {cells}"

@@ -38,7 +38,9 @@ def pages_a_token(shapes: Shapes) -> int:
 
 def _empty(shapes: Shapes) -> tuple[np.ndarray, Batch]:
     # A fresh buffer each time: on a CPU the device reads this very memory, some time after the call returns.
-    packed = np.zeros((SINGLE_LINES + len(shapes.windows), shapes.budget * pages_a_token(shapes)), np.int32)
+    packed = np.zeros(
+        (SINGLE_LINES + len(shapes.windows), shapes.max_num_batched_tokens * pages_a_token(shapes)), np.int32
+    )
     batch = Batch.of(packed)
     batch.slot[:] = batch.table_slot[:] = shapes.slots
     return packed, batch

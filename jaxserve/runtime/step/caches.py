@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Cache
 from jaxserve.models.layers.attention import describe_pool
 from jaxserve.models.layers.gated_delta import describe_state
@@ -32,27 +32,27 @@ class Kinds(NamedTuple):
     states: Kind
 
 
-def one_page(blueprint: Blueprint, page_size: int) -> Cache:
+def one_page(model_context: ModelContext, page_size: int) -> Cache:
     """Of every pool: the pools stand where the pages did."""
-    return describe_pool(blueprint, blueprint.layout.pools, page_size)
+    return describe_pool(model_context, model_context.layout.pools, page_size)
 
 
-def one_state(blueprint: Blueprint) -> Cache:
+def one_state(model_context: ModelContext) -> Cache:
     """Likewise, a slot's in every recurrent layer."""
-    layers = blueprint.layout.states
-    return describe_state(blueprint, layers) if layers else None
+    layers = model_context.layout.states
+    return describe_state(model_context, layers) if layers else None
 
 
-def describe_caches(blueprint: Blueprint, shapes: Shapes) -> list[Cache]:
-    layout = blueprint.layout
-    states = [describe_state(blueprint, shapes.slots) for _ in range(layout.states)]
-    return [describe_pool(blueprint, shapes.pages, shapes.page_size)] * layout.pools + states
+def describe_caches(model_context: ModelContext, shapes: Shapes) -> list[Cache]:
+    layout = model_context.layout
+    states = [describe_state(model_context, shapes.slots) for _ in range(layout.states)]
+    return [describe_pool(model_context, shapes.pages, shapes.page_size)] * layout.pools + states
 
 
-def cache_kinds(blueprint: Blueprint, shapes: Shapes) -> Kinds:
-    pools, pages, states = blueprint.layout.pools, shapes.host_pages, shapes.checkpoints + shapes.host_states
-    states *= blueprint.layout.states > 0
+def cache_kinds(model_context: ModelContext, shapes: Shapes) -> Kinds:
+    pools, pages, states = model_context.layout.pools, shapes.host_pages, shapes.checkpoints + shapes.host_states
+    states *= model_context.layout.states > 0
     return Kinds(
-        Kind(slice(pools), one_page(blueprint, shapes.page_size), pages, 0, (8, 1) if pages else ()),
-        Kind(slice(pools, None), one_state(blueprint), states, shapes.checkpoints, (1,) if states else ()),
+        Kind(slice(pools), one_page(model_context, shapes.page_size), pages, 0, (8, 1) if pages else ()),
+        Kind(slice(pools, None), one_state(model_context), states, shapes.checkpoints, (1,) if states else ()),
     )

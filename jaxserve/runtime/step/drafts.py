@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.models.decoder import Stem
-from jaxserve.runtime.step.forward import Placed
+from jaxserve.models.decoder import EmbeddingAndHead
+from jaxserve.runtime.step.forward import DeviceBatch
 from jaxserve.runtime.step.sampling import noise, when
 from jaxserve.runtime.step.slots import Slots
 
 LONGEST_MATCH = 4  # tokens
 
 
-def look_up(slots: Slots, step: Placed, *, rows: int, most: int) -> tuple[Slots, Array]:
+def look_up(slots: Slots, step: DeviceBatch, *, rows: int, most: int) -> tuple[Slots, Array]:
     """Draft what followed the longest earlier match of each row's last tokens; of equal matches, the latest."""
     slot = step.slot[:rows]
     tokens, newest = slots.tokens[slot], slots.cursor[slot, None]
@@ -30,7 +30,9 @@ def look_up(slots: Slots, step: Placed, *, rows: int, most: int) -> tuple[Slots,
     return slots._replace(tokens=slots.tokens.at[slot[:, None], where].set(drafts, mode="drop")), drafts
 
 
-def guess(stem: Stem, slots: Slots, hidden: Array, step: Placed, *, rows: int, branches: bool) -> tuple[Slots, Array]:
+def guess(
+    stem: EmbeddingAndHead, slots: Slots, hidden: Array, step: DeviceBatch, *, rows: int, branches: bool
+) -> tuple[Slots, Array]:
     """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
     slot, position = step.slot[:rows], step.start[:rows] + 1
     logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]

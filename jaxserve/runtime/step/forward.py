@@ -13,17 +13,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
-from jaxserve.models.decoder import Cache, Stem
+from jaxserve.models.context import ModelContext
+from jaxserve.models.decoder import Cache, EmbeddingAndHead
 from jaxserve.models.layers.gated_delta import State, accept_drafts
 from jaxserve.runtime.step.batch import Batch, pages_a_token
-from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, Picks, describe
+from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, SamplingMetadata, describe
 from jaxserve.runtime.step.selection import row_major
 from jaxserve.runtime.step.slots import Slots
 from pallas_kernels.paged_attention.layout import expand
 
 
-class Placed(NamedTuple):
+class DeviceBatch(NamedTuple):
     """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
 
     slot: Array  # of a row
@@ -57,9 +57,11 @@ def import_items(caches: list[Cache], items: Array, contents: list[Cache]) -> tu
     return jax.tree.map(lambda array, new: array.at[items].set(new), caches, news), items + 1
 
 
-def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes) -> tuple[Slots, Placed, Array]:
+def begin(
+    stem: EmbeddingAndHead, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes
+) -> tuple[Slots, DeviceBatch, Array]:
     """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
-    budget = shapes.budget
+    budget = shapes.max_num_batched_tokens
     batch, named = Batch.of(packed[:, :budget]), Batch.of(packed[:, : tokens * pages_a_token(shapes)])
     start = slots.cursor[batch.slot] + batch.offset
     row, index, real = expand(batch.size[: len(slots.cursor)], jnp.arange(tokens))
@@ -78,19 +80,19 @@ def begin(stem: Stem, slots: Slots, packed: Array, *, tokens: int, shapes: Shape
 
     by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
     by_token = slot, position, slots.settings_of(slot).prompt_size
-    return slots, Placed(*by_row, *map(padded, by_token)), padded(hidden)
+    return slots, DeviceBatch(*by_row, *map(padded, by_token)), padded(hidden)
 
 
 def sample(
-    stem: Stem,
+    stem: EmbeddingAndHead,
     slots: Slots,
     hidden: Array,
-    step: Placed,
+    step: DeviceBatch,
     masks: Array,
     *,
     size: int,
     most_drafts: int,
-    choose: Callable[[Array, Slots, Picks], Choice],
+    choose: Callable[[Array, Slots, SamplingMetadata], Choice],
 ) -> tuple[Slots, Sampled]:
     """Append a token to each slot whose row samples, and another for as long as the last was the next draft.
 
@@ -105,7 +107,7 @@ def sample(
     earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
     last = (jnp.cumsum(rows.size) - rows.size + jnp.maximum(rows.advance - 1, 0))[row] + index
     logits = stem.logits(hidden[last], slots.bias.shape[1])
-    choice = choose(logits, slots, Picks(slot, position, live, earlier, masks[:size]))
+    choice = choose(logits, slots, SamplingMetadata(slot, position, live, earlier, masks[:size]))
 
     accepted, finite = jnp.zeros_like(picks), choice.finite
     if most_drafts:
@@ -123,15 +125,22 @@ def sample(
     return slots, Sampled(rows.start + rows.advance + accepted, accepted, finite, choice)
 
 
-def settle(states: list[State], cursor: Array, step: Placed, *, blueprint: Blueprint) -> list[State]:
+def settle(states: list[State], cursor: Array, step: DeviceBatch, *, model_context: ModelContext) -> list[State]:
     """Take every recurrent layer's state through the drafts that `sample` accepted."""
     rows = jax.tree.map(lambda field: field[: len(cursor)], step)
     accepted = jnp.where(rows.drafts > 0, cursor[rows.slot] - rows.start - rows.advance, 0)
-    return [accept_drafts(state, rows.slot, accepted, blueprint) for state in states]
+    return [accept_drafts(state, rows.slot, accepted, model_context) for state in states]
 
 
 def score(
-    stem: Stem, slots: Slots, hidden: Array, step: Placed, tile: Array, alternatives: Array, *, branches: bool
+    stem: EmbeddingAndHead,
+    slots: Slots,
+    hidden: Array,
+    step: DeviceBatch,
+    tile: Array,
+    alternatives: Array,
+    *,
+    branches: bool,
 ) -> Choice:
     """Logprobs of the tokens that follow those of the batch listed in `tile`."""
     logits = stem.logits(hidden[tile], slots.bias.shape[1])

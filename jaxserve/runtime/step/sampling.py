@@ -36,7 +36,7 @@ NO_TOKEN = limits.INT32
 type Change = Callable[[Array], Array]  # of scores
 
 
-class Picks(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """Where each row of logits stands."""
 
     slot: Array
@@ -54,7 +54,9 @@ class Choice(NamedTuple):
     finite: Array  # [rows]
 
 
-def choose(logits: Array, slots: Slots, picks: Picks, *, sampler: Sampler, branches: bool, processed: bool) -> Choice:
+def choose(
+    logits: Array, slots: Slots, picks: SamplingMetadata, *, sampler: Sampler, branches: bool, processed: bool
+) -> Choice:
     """Pick a token for each row. The host has seen to it that `sampler` serves every live one."""
     if sampler.draws and not branches:
         logits = row_major(logits)
@@ -129,7 +131,7 @@ def _stage(rows: Array, change: Change, scores: Array, *, branches: bool) -> Arr
     return when(rows.any(), lambda: jnp.where(rows[:, None], change(scores), scores), lambda: scores, branches=branches)
 
 
-def _adjust(logits: Array, slots: Slots, settings: Settings, picks: Picks) -> Array:
+def _adjust(logits: Array, slots: Slots, settings: Settings, picks: SamplingMetadata) -> Array:
     """Repetition sees the prompt and the output; presence and frequency see the output only."""
     slot, repetition = picks.slot, settings.repetition_penalty[:, None]
     uses = slots.in_output[slot].at[jnp.arange(len(slot))[:, None], picks.drafts].add(1, mode="drop")

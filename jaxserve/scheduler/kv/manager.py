@@ -11,7 +11,7 @@ from jaxserve.scheduler.kv.state_cache import States
 from jaxserve.scheduler.request import Entry, Lease, Request, Snapshot
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """Where a request can start, and the pages that it needs there. They are held until `open` or `let_go`."""
 
     cursor: int
@@ -20,7 +20,7 @@ class Hit(NamedTuple):
     shared: int  # tokens that it could have skipped, given a recurrent state there
 
 
-class Memory:
+class KVCacheManager:
     def __init__(self, shapes: Shapes, *, prefix_caching: bool) -> None:
         self._shapes, self._caching = shapes, prefix_caching
         self.clear()
@@ -42,9 +42,9 @@ class Memory:
 
     # Admission
 
-    def take_hit(self, request: Request) -> Hit:
+    def take_hit(self, request: Request) -> PrefixHit:
         cursor, shared = self.longest_start(request)
-        hit, keyed = Hit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
+        hit, keyed = PrefixHit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
         for entry in self.entries(cursor, cursor):
             key = _key(request, entry) if entry[1] < keyed else b""  # which no page has
             if (page := self.pool.take_cached(key)) is not None:
@@ -57,7 +57,7 @@ class Memory:
         return hit
 
     def longest_start(self, request: Request) -> tuple[int, int]:
-        """The `cursor` and `shared` of a `Hit`. A table with a window needs only its last pages to be there."""
+        """The `cursor` and `shared` of a `PrefixHit`. A table with a window needs only its last pages to be there."""
         size, snapshot, keyed = self._shapes.page_size, request.snapshot, self._keyed(request.reusable)
         saved = snapshot.source.computed if snapshot else 0
 
@@ -83,11 +83,11 @@ class Memory:
         whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
         return max(cursor, saved) if whole else cursor, shared
 
-    def let_go(self, hit: Hit) -> None:
+    def let_go(self, hit: PrefixHit) -> None:
         self.pool.release(list(hit.pages.values()))
         self.host.pool.release(list(hit.places.values()))
 
-    def prefetch(self, request: Request, hit: Hit, room: Callable[[], float]) -> bool:
+    def prefetch(self, request: Request, hit: PrefixHit, room: Callable[[], float]) -> bool:
         """True if a request must wait, since this step has no room for all its copies. Some go to the prefix cache."""
         keyed = self._keyed(min(hit.cursor, request.reusable))
         entries = [entry for entry in hit.places if entry[1] < keyed]
@@ -99,7 +99,7 @@ class Memory:
             self.pool.release(pages)
         return too_many
 
-    def open(self, request: Request, slot: int, hit: Hit, reach: int) -> Lease:
+    def open(self, request: Request, slot: int, hit: PrefixHit, reach: int) -> Lease:
         """Bring the whole of a hit to the device, and add pages for the rest."""
         cursor, snapshot = hit.cursor, request.snapshot
         pages = hit.pages | dict(zip(hit.places, self.pool.take(len(hit.places)), strict=True))

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import Piece, Reserved
+from jaxserve.core.messages import KVChunk, Reserved
 from jaxserve.core.params import SamplingParams
 from jaxserve.server.grpc_api.statuses import Context, rpc, write
-from jaxserve.server.request_tracker import Visit
-from jaxserve.server.state import Gate
+from jaxserve.server.request_tracker import RequestTracker
+from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error, brief
 from jaxserve.v1 import handoff_pb2 as pb
 
@@ -17,36 +17,38 @@ ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, repetition_penalty=1)  #
 
 
 class HandoffService:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, server_state: ServerState) -> None:
+        self._server_state = server_state
 
     @rpc
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:
         # The decode server has put its caller's tenant into the salt.
-        with self._gate.visit("handoff", tenant="") as visit:
-            seconds = visit.engine.model.start.options.handoff_seconds
+        with self._server_state.tracker("handoff", tenant="") as tracker:
+            seconds = tracker.engine.model.start.options.handoff_seconds
             try:
                 async with asyncio.timeout(seconds):
-                    await _prefill(visit, request, context)
+                    await _prefill(tracker, request, context)
             except TimeoutError:
                 raise Error(f"the handoff outlasted --handoff-seconds {seconds:g}", "DEADLINE_EXCEEDED") from None
 
 
-async def _prefill(visit: Visit, request: pb.PrefillRequest, context: Context) -> None:
-    engine = visit.engine
+async def _prefill(tracker: RequestTracker, request: pb.PrefillRequest, context: Context) -> None:
+    engine = tracker.engine
     if len(request.token_ids) > (most := engine.ready.shapes.context):
         raise Error(f"the prompt is longer than this prefill server's context of {most} tokens", "RESOURCE_EXHAUSTED")
     ids = list(request.token_ids)
-    (job,) = await visit.accept([ids[:-1]], ONE_TOKEN, request.priority, request.cache_salt)
-    with engine.router.choose(job.spec).mailbox.reserve(replace(job.spec, prompt=ids), request.first_page) as parcel:
+    (job,) = await tracker.accept([ids[:-1]], ONE_TOKEN, request.priority, request.cache_salt)
+    with engine.router.choose(job.spec).transfer_buffers.reserve(
+        replace(job.spec, prompt=ids), request.first_page
+    ) as transfer:
         with engine.waiting():
-            reserved = await parcel.read(Reserved)
+            reserved = await transfer.read(Reserved)
         _check_identity(request.identity, reserved.identity)
         if not reserved.pieces:
             raise Error("the prompt's KV does not fit this prefill server's --swap-space", "RESOURCE_EXHAUSTED")
-        with visit.open([job._replace(spec=replace(job.spec, parcel=parcel.id))]):
+        with tracker.open([job._replace(spec=replace(job.spec, transfer=transfer.id))]):
             for _ in range(reserved.pieces):
-                await write(context, pb.PrefillResponse(piece=(await parcel.read(Piece)).data))
+                await write(context, pb.PrefillResponse(piece=(await transfer.read(KVChunk)).data))
 
 
 def _check_identity(theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:

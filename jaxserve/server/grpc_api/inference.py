@@ -10,25 +10,27 @@ from jaxserve.processing import sizes
 from jaxserve.rpc import convert
 from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.server.http_api import in_memory
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils.version import VERSION
 from jaxserve.v1 import inference_pb2 as pb
 
 
 class InferenceService:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, server_state: ServerState) -> None:
+        self._server_state = server_state
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._gate.visit("grpc", tenant_of(context, self._gate.keys), request.request_id) as visit:
-            async with visit.generate(
-                [convert.prompt_from_proto(request, visit.engine.ready.shapes.context)],
+        with self._server_state.tracker(
+            "grpc", tenant_of(context, self._server_state.keys), request.request_id
+        ) as tracker:
+            async with tracker.generate(
+                [convert.prompt_from_proto(request, tracker.engine.ready.shapes.context)],
                 convert.sampling_from_proto(request.sampling),
                 priority=request.priority,
                 cache_salt=request.cache_salt,
             ) as stream:
-                lanes = self._gate.started_engine.lanes
+                lanes = self._server_state.started_engine.lanes
                 untold = not request.request_id
                 async for chunk in stream:
                     if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
@@ -37,28 +39,30 @@ class InferenceService:
                     else:
                         message = convert.chunk_to_proto(chunk)
                     if untold:
-                        message.request_id, untold = visit.request_id, False
+                        message.request_id, untold = tracker.request_id, False
                     await write(context, message)
 
     @rpc
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
-        reply = await in_memory.post(self._gate, tenant_of(context, self._gate.keys), request.url, request.body)
+        reply = await in_memory.post(
+            self._server_state, tenant_of(context, self._server_state.keys), request.url, request.body
+        )
         return pb.CompleteResponse(body=reply.body, fingerprint=reply.fingerprint)
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        self._gate.started_engine.abort(tenant_of(context, self._gate.keys), request.request_id)
+        self._server_state.started_engine.abort(tenant_of(context, self._server_state.keys), request.request_id)
         return pb.AbortResponse()
 
     @rpc
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        engine = self._gate.engine
+        engine = self._server_state.engine
         prompt = convert.prompt_from_proto(request, engine.ready.shapes.context)
         return pb.TokenizeResponse(ids=await engine.tokenize(prompt))
 
     @rpc
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
-        engine = self._gate.engine
+        engine = self._server_state.engine
         ready = engine.ready
         return pb.GetInfoResponse(
             model=engine.model.name,
@@ -77,16 +81,16 @@ class InferenceService:
 
     @rpc
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
-        return pb.GetStatsResponse(**asdict(self._gate.started_engine.stats()))
+        return pb.GetStatsResponse(**asdict(self._server_state.started_engine.stats()))
 
     @rpc
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
-        await self._gate.engine.updates.load(request.path)
+        await self._server_state.engine.updates.load(request.path)
         return pb.UpdateWeightsResponse()
 
     @rpc
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Context) -> None:
-        with self._gate.engine.watch_steps() as watch:
+        with self._server_state.engine.watch_steps() as watch:
             await context.send_initial_metadata(())
             while True:
                 await write(context, pb.WatchStepsResponse(steps=to_builtins(await watch.read())))

@@ -8,7 +8,7 @@ from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
 from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
@@ -18,17 +18,17 @@ _LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapter
 
 
 class Orchestrator:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, server_state: ServerState) -> None:
+        self._server_state = server_state
 
     @rpc
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        with self._gate.visit("jetstream", tenant_of(context, self._gate.keys)) as visit:
-            engine, with_text = visit.engine, request.HasField("text_content")
+        with self._server_state.tracker("jetstream", tenant_of(context, self._server_state.keys)) as tracker:
+            engine, with_text = tracker.engine, request.HasField("text_content")
             refuse_unsupported(request, _LACKING)
             params = _sampling(request, engine.model.start.options.generation_config)
             prompt, encoding = _prompt(request, engine), Encoding(add_special_tokens=not request.has_bos)
-            async with visit.generate([prompt], params, priority=request.priority, encoding=encoding) as stream:
+            async with tracker.generate([prompt], params, priority=request.priority, encoding=encoding) as stream:
                 async for chunk in stream:
                     reply = pb.DecodeResponse()
                     samples = [reply.stream_content.samples.add() for _ in range(params.n or 1)]
@@ -38,7 +38,7 @@ class Orchestrator:
 
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(is_live=self._gate.serving)
+        return pb.HealthCheckResponse(is_live=self._server_state.serving)
 
 
 def _sampling(request: pb.DecodeRequest, generation_config: str) -> SamplingParams:

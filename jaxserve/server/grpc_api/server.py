@@ -17,13 +17,13 @@ from jaxserve.server.grpc_api.jetstream import Orchestrator
 from jaxserve.server.grpc_api.statuses import Context
 from jaxserve.server.grpc_api.vllm import VllmEngine
 from jaxserve.server.security import Tls
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.v1 import handoff_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 # name: (the adapter, and the generated function that adds it)
-SERVICES: dict[str, tuple[Callable[[Gate], Any], Callable[[Any, Any], None]]] = {
+SERVICES: dict[str, tuple[Callable[[ServerState], Any], Callable[[Any, Any], None]]] = {
     "jaxserve.v1.InferenceService": (InferenceService, inference_pb2_grpc.add_InferenceServiceServicer_to_server),
     "vllm.grpc.engine.VllmEngine": (VllmEngine, vllm_pb2_grpc.add_VllmEngineServicer_to_server),
     "jetstream_proto.Orchestrator": (Orchestrator, jetstream_pb2_grpc.add_OrchestratorServicer_to_server),
@@ -50,14 +50,14 @@ OPTIONS = {
 class _Guard(grpc.aio.ServerInterceptor):
     """Checks the key before the request's message is read, and has a malformed message reach `rpc` as an error."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, server_state: ServerState) -> None:
+        self._server_state = server_state
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        keys = self._gate.handoff_keys if details.method.startswith(f"/{HANDOFF}/") else None
+        keys = self._server_state.handoff_keys if details.method.startswith(f"/{HANDOFF}/") else None
         try:
             if not details.method.startswith(OPEN):
-                self._gate.check_key(dict(details.invocation_metadata).get("authorization", ""), keys)
+                self._server_state.check_key(dict(details.invocation_metadata).get("authorization", ""), keys)
         except Error as error:
             reason = str(error)
 
@@ -67,7 +67,9 @@ class _Guard(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
         if handler is None:
-            self._gate.record_refusal("grpc", Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED"))
+            self._server_state.record_refusal(
+                "grpc", Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED")
+            )
         elif details.method.split("/")[1] in (*SERVICES, HANDOFF):
             return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
         return handler
@@ -80,14 +82,14 @@ def _parse(parser: Callable[[bytes], Any], data: bytes) -> Any:
         return InvalidArgument("the message is not valid for this method; check the client's protos")
 
 
-def make_server(gate: Gate) -> grpc.aio.Server:
-    server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=[_Guard(gate)])
+def make_server(server_state: ServerState) -> grpc.aio.Server:
+    server = grpc.aio.server(options=list(OPTIONS.items()), interceptors=[_Guard(server_state)])
     for adapter, add in SERVICES.values():
-        add(adapter(gate), server)
-    if gate.handoff_keys:
-        handoff_pb2_grpc.add_HandoffServiceServicer_to_server(HandoffService(gate), server)
-    gate.services += SERVICES
-    health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
+        add(adapter(server_state), server)
+    if server_state.handoff_keys:
+        handoff_pb2_grpc.add_HandoffServiceServicer_to_server(HandoffService(server_state), server)
+    server_state.services += SERVICES
+    health_pb2_grpc.add_HealthServicer_to_server(server_state.health, server)
     pool = DescriptorPool()  # the other engines' protos are not in the default one
     for proto in PROTOS:
         pool.AddSerializedFile(proto.DESCRIPTOR.serialized_pb)

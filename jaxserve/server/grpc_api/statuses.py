@@ -33,7 +33,7 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
         try:
             if isinstance(request, Error):
                 raise request
-            async with self._gate.budget.account() as account:
+            async with self._server_state.budget.account() as account:
                 account.reserve(sizes.PROTO_GROWTH * request.ByteSize())
                 return await handler(self, request, context)
         except ConnectionError:

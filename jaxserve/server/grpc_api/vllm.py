@@ -13,7 +13,7 @@ from typing import Any
 from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.core.outputs import Chunk
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
-from jaxserve.engine_client.stream import Stream
+from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import sizes
 from jaxserve.processing.generation_config import DEFAULTED
 from jaxserve.processing.memory_budget import current_account
@@ -21,7 +21,7 @@ from jaxserve.server.grpc_api import model_files, vllm_convert
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
 from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
 from jaxserve.server.metrics import Metrics
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, InvalidArgument
@@ -41,25 +41,27 @@ def _lacking(name: str, feature: str) -> Any:
 
 
 class VllmEngine:
-    def __init__(self, gate: Gate) -> None:
-        self._gate, self._began, self._rates = gate, time.monotonic(), _Rates(gate.metrics)
+    def __init__(self, server_state: ServerState) -> None:
+        self._server_state, self._began, self._rates = server_state, time.monotonic(), _Rates(server_state.metrics)
         self._salts: dict[str, str] = {}  # by tenant. A flush changes one, which puts its cached pages out of reach
-        self._unstarted: dict[Stream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
+        self._unstarted: dict[OutputStream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
         self._zip, self._zipping = b"", asyncio.Lock()
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._gate.visit("vllm", tenant_of(context, self._gate.keys), request.request_id) as visit:
-            length, params = visit.engine.ready.shapes.context, vllm_convert.sampling_of(request)
+        with self._server_state.tracker(
+            "vllm", tenant_of(context, self._server_state.keys), request.request_id
+        ) as tracker:
+            length, params = tracker.engine.ready.shapes.context, vllm_convert.sampling_of(request)
             prompt, encoding = _prompt(request, params, length)
-            salt = self._salts.get(visit.tenant, "")
-            async with visit.generate([prompt], params, cache_salt=salt, encoding=encoding) as stream:
+            salt = self._salts.get(tracker.tenant, "")
+            async with tracker.generate([prompt], params, cache_salt=salt, encoding=encoding) as stream:
                 replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
                     size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
                     convert = partial(replies.set_prompt_logprobs, chunk.prompt_logprobs)
-                    await self._gate.started_engine.lanes.in_thread(size, convert)
+                    await self._server_state.started_engine.lanes.in_thread(size, convert)
                 while chunk:
                     message = replies.add(chunk)  # which also keeps it for the sample's last message
                     entries = len(chunk.token_ids) + sizes.count_logprobs(chunk.logprobs)
@@ -75,7 +77,7 @@ class VllmEngine:
                 for index in range(params.n or 1):
                     await write(context, replies.complete(index))
 
-    async def _first_chunk(self, stream: Stream) -> Chunk:
+    async def _first_chunk(self, stream: OutputStream) -> Chunk:
         self._unstarted[stream] = len(stream.prompts[0])
         try:
             return await anext(stream)
@@ -84,8 +86,8 @@ class VllmEngine:
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        engine = self._gate.started_engine
-        tenant = tenant_of(context, self._gate.keys)
+        engine = self._server_state.started_engine
+        tenant = tenant_of(context, self._server_state.keys)
         for batch in batched(request.request_ids, 1000):
             for request_id in batch:
                 engine.abort(tenant, request_id)
@@ -95,13 +97,15 @@ class VllmEngine:
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         try:
-            return pb.HealthCheckResponse(healthy=True, message=f"serving {self._gate.healthy_engine.model.name}")
+            return pb.HealthCheckResponse(
+                healthy=True, message=f"serving {self._server_state.healthy_engine.model.name}"
+            )
         except Error as error:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
 
     @rpc
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        engine = self._gate.started_engine
+        engine = self._server_state.started_engine
         model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
         config = await asyncio.to_thread(read_json_object, model.folder / "config.json")
         defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}
@@ -123,7 +127,7 @@ class VllmEngine:
 
     @rpc
     async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        engine = self._gate.started_engine
+        engine = self._server_state.started_engine
         ready, stats = engine.ready, engine.stats()
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
@@ -140,7 +144,7 @@ class VllmEngine:
     @rpc
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
         refuse_unsupported(request, {"dp_rank": vllm_convert.ONE_RANK})
-        engine = self._gate.started_engine
+        engine = self._server_state.started_engine
         shapes, stats, (throughput, hit_rate) = engine.ready.shapes, engine.stats(), self._rates.read()
         queued = sum(islice(reversed(self._unstarted.values()), stats.waiting))
         load = pb.SchedulerLoad(
@@ -162,7 +166,7 @@ class VllmEngine:
 
     @rpc
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:
-        model = self._gate.started_engine.model
+        model = self._server_state.started_engine.model
         if (tokenizer := model.tokenizer) is None:
             raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
         async with self._zipping:
@@ -177,7 +181,7 @@ class VllmEngine:
 
     @rpc
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        self._salts[tenant_of(context, self._gate.keys)] = uuid.uuid4().hex
+        self._salts[tenant_of(context, self._server_state.keys)] = uuid.uuid4().hex
         return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
 
     Embed = _lacking("Embed", "embedding models")

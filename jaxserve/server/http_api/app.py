@@ -15,23 +15,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxserve.core.messages import Trace
 from jaxserve.server.http_api.browsers import BrowserPolicy
-from jaxserve.server.http_api.connection import Exchange, Guarded
+from jaxserve.server.http_api.connection import Guarded, HttpConnection
 from jaxserve.server.http_api.openai import generate, lookups
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 
 
-async def _switch_tracing(on: bool, gate: Gate, exchange: Exchange) -> None:
-    engine = gate.engine
+async def _switch_tracing(on: bool, server_state: ServerState, connection: HttpConnection) -> None:
+    engine = server_state.engine
     if not (folder := engine.model.start.options.profile_dir):
         raise InvalidArgument("profiling is off; start the server with --profile-dir")
     if failure := await engine.router.ask(Trace(on)):
         raise Error(failure)
-    await exchange.reply({"tracing": on, "folder": folder})
+    await connection.reply({"tracing": on, "folder": folder})
 
 
 # These need the key.
-API: tuple[tuple[str, str, Callable[[Gate, Exchange], Awaitable[None]]], ...] = (
+API: tuple[tuple[str, str, Callable[[ServerState, HttpConnection], Awaitable[None]]], ...] = (
     ("POST", "/v1/completions", generate.complete_text),
     ("POST", "/v1/chat/completions", generate.complete_chat),
     ("GET", "/v1/models", lookups.list_models),
@@ -47,7 +47,7 @@ PAGE_POLICY = (
 )
 
 
-def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
+def make_app(server_state: ServerState, browsers: BrowserPolicy) -> ASGIApp:
     page = files(__package__).joinpath("status.html").read_bytes()
 
     async def status(request: Request) -> Response:
@@ -55,7 +55,7 @@ def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
 
     async def health(request: Request) -> Response:
         try:
-            return JSONResponse({"status": "SERVING", "model": gate.healthy_engine.model.name})
+            return JSONResponse({"status": "SERVING", "model": server_state.healthy_engine.model.name})
         except Error as error:
             return JSONResponse({"status": "NOT_SERVING", "reason": str(error)}, 503)
 
@@ -63,11 +63,11 @@ def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
         return JSONResponse({"status": "LIVE"})
 
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(server_state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    routes += [Route(path, Guarded(gate, handler), methods=[method]) for method, path, handler in API]
-    no_route = Guarded(gate, _no_route)
+    routes += [Route(path, Guarded(server_state, handler), methods=[method]) for method, path, handler in API]
+    no_route = Guarded(server_state, _no_route)
     app = Starlette(routes=[*routes, Route("/{path:path}", no_route)])
     app.router.default = no_route  # for a path with a line break, which that pattern does not match
     if browsers.origins:
@@ -75,15 +75,15 @@ def make_app(gate: Gate, browsers: BrowserPolicy) -> ASGIApp:
 
     async def screen(scope: Scope, receive: Receive, send: Send) -> None:
         """Stands before every route, since the open ones tell of the server's use too."""
-        exchange = Exchange(scope, receive, send)
-        headers = exchange.request.headers
+        connection = HttpConnection(scope, receive, send)
+        headers = connection.request.headers
         try:
-            if not gate.keys.find(headers.get("authorization", "")):
+            if not server_state.keys.find(headers.get("authorization", "")):
                 on_loopback = _is_loopback(scope["server"][0])
                 browsers.check(headers.get("host", ""), headers.get("origin"), on_loopback=on_loopback)
         except Error as error:
-            gate.record_refusal("openai", error)
-            await exchange.fail(error)
+            server_state.record_refusal("openai", error)
+            await connection.fail(error)
         else:
             await app(scope, receive, send)
 
@@ -95,9 +95,9 @@ def _is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def _no_route(gate: Gate, exchange: Exchange) -> None:
-    asked = exchange.request.scope["path"]
-    with gate.visit("openai", exchange.tenant(gate.keys), exchange.request_id):
+async def _no_route(server_state: ServerState, connection: HttpConnection) -> None:
+    asked = connection.request.scope["path"]
+    with server_state.tracker("openai", connection.tenant(server_state.keys), connection.request_id):
         for method, path, _ in API:
             if path == asked:
                 raise Error(f"{path} takes {method}", "UNIMPLEMENTED")

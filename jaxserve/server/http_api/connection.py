@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import Account, current_account
 from jaxserve.server.security import Keys
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils import limits
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, brief
 
@@ -50,7 +50,7 @@ def describe_error(error: Error) -> tuple[int, dict[str, Any]]:
     return 413 if isinstance(error, _TooLarge) else status, content
 
 
-class Exchange:
+class HttpConnection:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
         self.request_id = self.request.headers.get("x-request-id", "")
@@ -168,21 +168,23 @@ class Exchange:
 class Guarded:
     """A handler as an ASGI endpoint that needs the key."""
 
-    def __init__(self, gate: Gate, handler: Callable[[Gate, Exchange], Awaitable[None]]) -> None:
-        self._gate, self._handler = gate, handler
+    def __init__(
+        self, server_state: ServerState, handler: Callable[[ServerState, HttpConnection], Awaitable[None]]
+    ) -> None:
+        self._server_state, self._handler = server_state, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        connection = HttpConnection(scope, receive, send)
         try:
-            self._gate.check_key(exchange.request.headers.get("authorization", ""))
+            self._server_state.check_key(connection.request.headers.get("authorization", ""))
             with suppress(ConnectionError):
-                async with self._gate.budget.account() as account:
-                    with exchange.while_connected(account):
-                        await self._handler(self._gate, exchange)
+                async with self._server_state.budget.account() as account:
+                    with connection.while_connected(account):
+                        await self._handler(self._server_state, connection)
             return
         except Error as error:
             failure = error.with_traceback(None)  # whose frames would keep a large body while the client stalls
         except Exception:
             logger.exception("A call failed")
             failure = Error("the server failed; its log has the cause")
-        await exchange.fail(failure)
+        await connection.fail(failure)

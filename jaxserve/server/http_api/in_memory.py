@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from starlette.types import Message, Receive, Send
 
-from jaxserve.server.http_api.connection import Exchange
+from jaxserve.server.http_api.connection import HttpConnection
 from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, complete_chat, complete_text
 from jaxserve.server.security import Keys
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import InvalidArgument, brief
 
 HANDLERS = {TEXT_URL: complete_text, CHAT_URL: complete_chat}
@@ -19,7 +19,7 @@ class Reply(NamedTuple):
     fingerprint: str  # of the model, once the answer was whole
 
 
-class _InMemory(Exchange):
+class _InMemory(HttpConnection):
     """Its caller is known already, and takes only whole answers."""
 
     def __init__(self, tenant: str, receive: Receive, send: Send) -> None:
@@ -33,7 +33,7 @@ class _InMemory(Exchange):
         return await super().read() | {"stream": False, "stream_options": None}
 
 
-async def post(gate: Gate, tenant: str, url: str, body: bytes) -> Reply:
+async def post(server_state: ServerState, tenant: str, url: str, body: bytes) -> Reply:
     """Raises the `Error` that the route would have sent. The caller has checked any key, and opened an account."""
     if url not in HANDLERS:
         raise InvalidArgument(f"url must be {' or '.join(HANDLERS)}, not {brief(url, 60)!r}")
@@ -44,5 +44,5 @@ async def post(gate: Gate, tenant: str, url: str, body: bytes) -> Reply:
     async def send(message: Message) -> None:
         parts.append(message.get("body", b""))
 
-    await HANDLERS[url](gate, _InMemory(tenant, incoming.get, send))
-    return Reply(b"".join(parts), gate.started_engine.fingerprint)
+    await HANDLERS[url](server_state, _InMemory(tenant, incoming.get, send))
+    return Reply(b"".join(parts), server_state.started_engine.fingerprint)

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from jaxserve.server.http_api.app import make_app
 from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.server.security import Tls
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error
 
@@ -61,7 +61,7 @@ class _Protocol(H11Protocol):
 
 @asynccontextmanager
 async def serve_http(
-    gate: Gate, listener: socket.socket, tls: Tls | None, browsers: BrowserPolicy
+    server_state: ServerState, listener: socket.socket, tls: Tls | None, browsers: BrowserPolicy
 ) -> AsyncIterator[None]:
     # Connections inherit these, by which a vanished client is noticed.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -69,7 +69,7 @@ async def serve_http(
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     config = uvicorn.Config(
-        make_app(gate, browsers),
+        make_app(server_state, browsers),
         http=_Protocol,
         log_config=None,
         access_log=False,
@@ -86,7 +86,7 @@ async def serve_http(
     try:
         yield
     finally:
-        gate.budget.end_all(Error("the server is stopping", "UNAVAILABLE"))
+        server_state.budget.end_all(Error("the server is stopping", "UNAVAILABLE"))
         server.should_exit = True
         await asyncio.wait([task], timeout=GOODBYE_SECONDS)
         for connection in list(server.server_state.connections):

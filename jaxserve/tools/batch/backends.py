@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxserve.client import AsyncClient
 from jaxserve.config.options import Options
 from jaxserve.server.http_api.in_memory import Reply, post
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.server.supervisor import supervise
 from jaxserve.utils.tasks import first
 
@@ -38,16 +38,16 @@ async def on_server(address: str, connection: dict[str, Any], work: Work) -> Non
 async def in_process(options: Options, work: Work) -> None:
     """As in a server, the engine has a process of its own, and one that is lost is started again."""
     options = replace(options, api_key=(), log_requests="off")
-    gate = Gate(options)
+    server_state = ServerState(options)
 
     async def complete(url: str, body: bytes) -> Reply:
-        async with gate.budget.account():
-            return await post(gate, tenant="", url=url, body=body)
+        async with server_state.budget.account():
+            return await post(server_state, tenant="", url=url, body=body)
 
     async def when_ready() -> None:
-        while not gate.serving:
+        while not server_state.serving:
             await asyncio.sleep(POLL_SECONDS)
-        engine = gate.started_engine
+        engine = server_state.started_engine
         await work(Backend(complete, engine.fingerprint, engine.slots))
 
-    await first(supervise(options, gate, "no ports are open"), when_ready())
+    await first(supervise(options, server_state, "no ports are open"), when_ready())

@@ -73,8 +73,8 @@ def serve_command(options: Options, split: Split, target: Slice) -> str:
     if options.data_parallel_size == target.hosts == 1:
         sizes = range(1, target.devices // split.devices + 1)
         options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))
-    stripes = split.context if split.context > 1 else None
-    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=stripes)
+    cp_size = split.context if split.context > 1 else None
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=cp_size)
     model = user_path(options.model)
     words = ["jaxserve", "serve", str(model.parent) if model.is_file() else options.model]
     for entry in fields(options)[1:]:

@@ -4,16 +4,16 @@ from typing import Any
 
 from flax import nnx
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import total_bytes
 from jaxserve.runtime.step.caches import one_page, one_state
 from jaxserve.tools.sim.model_size import ModelSize
 
 
-def model_size(model: Decoder, blueprint: Blueprint, page_size: int) -> ModelSize:
+def model_size(model: Decoder, model_context: ModelContext, page_size: int) -> ModelSize:
     """The figures are of one whole copy of the model, however it is spread over devices."""
-    spec, layout = blueprint.spec, blueprint.layout
+    spec, layout = model_context.spec, model_context.layout
     dense: list[tuple[Any, Any]] = []  # each parameter's path and array
     experts: list[tuple[Any, Any]] = []
     for path, param in nnx.to_flat_state(nnx.state(model.layers)):
@@ -28,7 +28,7 @@ def model_size(model: Decoder, blueprint: Blueprint, page_size: int) -> ModelSiz
     return ModelSize(
         context=spec.context,
         weight_bytes=total_bytes(model),
-        kv_bytes=total_bytes(one_page(blueprint, page_size)) / page_size * len(windows) / layout.pools,
+        kv_bytes=total_bytes(one_page(model_context, page_size)) / page_size * len(windows) / layout.pools,
         read_bytes=dense_bytes + total_bytes(head),
         token_flops=2 * (dense_count + expert_count * share),
         pair_flops=4 * len(windows) * spec.heads * spec.head_dim,
@@ -37,6 +37,6 @@ def model_size(model: Decoder, blueprint: Blueprint, page_size: int) -> ModelSiz
         expert_share=share,
         window=spec.window or 0,
         window_share=sum(window is not None for window in windows) / len(windows),
-        state_bytes=total_bytes(one_state(blueprint)),
+        state_bytes=total_bytes(one_state(model_context)),
         page_share=layout.pools / len(windows),
     )

@@ -15,8 +15,11 @@ def figures(fit: Fit, target: Slice, compiled: Compiled | None) -> dict[str, Any
     shapes, chip = fit.shapes, CHIPS[target.generation]
     length = fit.options.max_model_len or min(shapes.context, USEFUL_CONTEXT)
     batch = min(sequences := shapes.pages // shapes.most_pages(length), shapes.rows)
-    seconds = Roofline(chip.for_engine(fit.options), fit.sizes[0], shapes.page_size, stripes=fit.split.context).seconds
-    chunks = [(start, min(shapes.budget, length - start)) for start in range(0, length, shapes.budget)]
+    seconds = Roofline(chip.for_engine(fit.options), fit.sizes[0], shapes.page_size, cp_size=fit.split.context).seconds
+    chunks = [
+        (start, min(shapes.max_num_batched_tokens, length - start))
+        for start in range(0, length, shapes.max_num_batched_tokens)
+    ]
     return {
         "tensor_parallel_size": fit.split.tensor,
         "context_parallel_size": fit.split.context,

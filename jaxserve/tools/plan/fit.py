@@ -15,11 +15,11 @@ from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split, choose_split
 from jaxserve.core.defaults import KNEES, with_defaults
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device
-from jaxserve.runtime.startup.start import choose_blueprint, draft_blueprint, size_engine
+from jaxserve.runtime.startup.start import choose_model_context, draft_model_context, size_engine
 from jaxserve.tools.plan.costs import model_size
 from jaxserve.tools.plan.slices import Slice
 from jaxserve.tools.sim.chips import Chip
@@ -43,7 +43,7 @@ class Fit:
 
     def programs(self, devices: Sequence[jax.Device]) -> list[Programs]:
         with _quiet():
-            return _programs(_blueprints(self.options, self.specs, devices), self.shapes)
+            return _programs(_model_contexts(self.options, self.specs, devices), self.shapes)
 
 
 def stay_off_accelerators() -> None:
@@ -73,14 +73,16 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
     options = with_defaults(options, platform)
     with _quiet():
-        blueprints = _blueprints(replace(options, attention="xla"), specs, jax.devices("cpu")[:1] * split.devices)
-        models = list(map(Decoder, blueprints))
+        model_contexts = _model_contexts(
+            replace(options, attention="xla"), specs, jax.devices("cpu")[:1] * split.devices
+        )
+        models = list(map(Decoder, model_contexts))
         weights = list(map(bytes_per_device, models))
-        shapes = size_engine(options, blueprints, weights, FreeMemory(device_bytes, device_bytes))
-    shapes = replace(shapes, knee=KNEES[platform])  # and not that of the CPU which stands in
-    programs = _programs(blueprints, shapes)
+        shapes = size_engine(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))
+    shapes = replace(shapes, ridge_tokens=KNEES[platform])  # and not that of the CPU which stands in
+    programs = _programs(model_contexts, shapes)
     caches = bytes_per_device([programs[0].slots, *(one.caches for one in programs)])
-    sizes = [model_size(model, one, shapes.page_size) for model, one in zip(models, blueprints, strict=True)]
+    sizes = [model_size(model, one, shapes.page_size) for model, one in zip(models, model_contexts, strict=True)]
     return Fit(specs, options, split, shapes, sum(weights), caches, sizes)
 
 
@@ -96,10 +98,12 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(before)
 
 
-def _blueprints(options: Options, specs: Sequence[ModelSpec], devices: Sequence[jax.Device]) -> list[Blueprint]:
-    blueprint, options = choose_blueprint(options, specs[0], devices[: options.devices])
-    return [blueprint, *(draft_blueprint(options, spec, blueprint) for spec in specs[1:])]
+def _model_contexts(options: Options, specs: Sequence[ModelSpec], devices: Sequence[jax.Device]) -> list[ModelContext]:
+    model_context, options = choose_model_context(options, specs[0], devices[: options.devices])
+    return [model_context, *(draft_model_context(options, spec, model_context) for spec in specs[1:])]
 
 
-def _programs(blueprints: Sequence[Blueprint], shapes: Shapes) -> list[Programs]:
-    return [Programs(one, shapes, blueprints[0].spec.vocab_size, processed_logprobs=False) for one in blueprints]
+def _programs(model_contexts: Sequence[ModelContext], shapes: Shapes) -> list[Programs]:
+    return [
+        Programs(one, shapes, model_contexts[0].spec.vocab_size, processed_logprobs=False) for one in model_contexts
+    ]

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import Command, Delivery, Piece, Ready, Release, Report, RequestSpec, Reserve, Reserved
+from jaxserve.core.messages import (
+    Command,
+    Delivery,
+    EngineOutputs,
+    KVChunk,
+    Ready,
+    Release,
+    RequestSpec,
+    Reserve,
+    Reserved,
+)
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine.loop import Engine
 from jaxserve.engine_client.affinity import Affinity
@@ -48,7 +58,7 @@ class Node:
     def due(self) -> float:
         return max(self.device.now, min(self.engine.scheduler.due, self._inbox[0][0] if self._inbox else math.inf))
 
-    def step(self) -> Report:
+    def step(self) -> EngineOutputs:
         self.device.now = self.due
         while self._inbox and self._inbox[0][0] <= self.device.now:
             self.engine.handle(heapq.heappop(self._inbox)[2])
@@ -61,13 +71,13 @@ class Fleet:
         self.prefills = [Node(subject) for _ in range(subject.prefills)]
         self.nodes = self.decodes + self.prefills
         self._subject, self._affinity = subject, Affinity[Node](subject.shapes)
-        self._handoffs: dict[int, tuple[RequestSpec, Node, list[Piece]]] = {}  # by parcel
+        self._handoffs: dict[int, tuple[RequestSpec, Node, list[KVChunk]]] = {}  # by parcel
         self.no_room = 0
 
     def submit(self, spec: RequestSpec, at: float) -> None:
         node = self._choose(spec, self.decodes)
         if self.prefills:
-            self._handoffs[spec.id + 1] = replace(spec, parcel=spec.id + 1), node, []
+            self._handoffs[spec.id + 1] = replace(spec, transfer=spec.id + 1), node, []
         node.post(at, Reserve(spec.id + 1, spec) if self.prefills else spec)
 
     def _choose(self, spec: RequestSpec, nodes: list[Node]) -> Node:
@@ -75,26 +85,28 @@ class Fleet:
         node.load += 1
         return node
 
-    def step(self, node: Node) -> Report:
+    def step(self, node: Node) -> EngineOutputs:
         report = node.step()
         node.load -= len([event for event in report.events if event.ending])
-        for mail in report.mail:
-            spec, decode, pieces = self._handoffs[mail.parcel]
-            if isinstance(mail, Piece):
-                pieces.append(mail)
-            elif isinstance(mail, Release) or not mail.pieces:
-                self.no_room += isinstance(mail, Reserved) and mail.no_room
-                self._deliver(node, mail.parcel)
+        for transfer_messages in report.transfer_messages:
+            spec, decode, pieces = self._handoffs[transfer_messages.transfer]
+            if isinstance(transfer_messages, KVChunk):
+                pieces.append(transfer_messages)
+            elif isinstance(transfer_messages, Release) or not transfer_messages.pieces:
+                self.no_room += isinstance(transfer_messages, Reserved) and transfer_messages.no_room
+                self._deliver(node, transfer_messages.transfer)
             elif node is decode:
-                self._choose(spec, self.prefills).post(node.device.now, Reserve(mail.parcel, spec, mail.first_page))
+                self._choose(spec, self.prefills).post(
+                    node.device.now, Reserve(transfer_messages.transfer, spec, transfer_messages.first_page)
+                )
             else:
-                node.post(node.device.now, replace(spec, prompt=spec.prompt[:-1], limit=len(spec.prompt)))
+                node.post(node.device.now, replace(spec, prompt=spec.prompt[:-1], max_total_tokens=len(spec.prompt)))
         return report
 
-    def _deliver(self, source: Node, parcel: int) -> None:
-        (spec, decode, pieces), at = self._handoffs.pop(parcel), source.device.now
+    def _deliver(self, source: Node, transfer: int) -> None:
+        (spec, decode, pieces), at = self._handoffs.pop(transfer), source.device.now
         if pieces:
             seconds = len(pieces) * self._subject.page_bytes / (self._subject.link_gb * 1e9)
             at = source.link_free_at = decode.link_free_at = max(at, source.link_free_at, decode.link_free_at) + seconds
         decode.post(at, *pieces, spec)
-        source.post(at, Release(parcel))
+        source.post(at, Release(transfer))

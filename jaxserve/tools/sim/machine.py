@@ -38,11 +38,11 @@ def on_chip(
     """Returns an engine for a model that is known only by its figures. Its pool has all that the weights leave."""
     options = with_defaults(options, chip.platform)
     assert options.page_size and options.memory_fraction
-    chip, stripes = chip.for_engine(options), options.context_parallel_size or 1
+    chip, cp_size = chip.for_engine(options), options.context_parallel_size or 1
     usable = chip.memory_gb * 1e9 * options.memory_fraction
     held = [size, draft] if draft else [size]
     weight_bytes, kv_bytes = sum(one.weight_bytes for one in held), sum(one.kv_bytes for one in held)
-    if (tokens := int((usable - weight_bytes) * stripes / kv_bytes)) < max(options.page_size, 2):
+    if (tokens := int((usable - weight_bytes) * cp_size / kv_bytes)) < max(options.page_size, 2):
         raise InvalidArgument(
             f"the weights take {weight_bytes / 1e9:.3g} GB of {usable / 1e9:.3g} GB, which leaves no room for the "
             "KV pool; raise --tensor-parallel-size, or use another --chip"
@@ -56,9 +56,9 @@ def on_chip(
 
 
 def _roofline(chip: Chip, options: Options, sizes: Sequence[ModelSize], page_size: int) -> Roofline:
-    stripes = options.context_parallel_size or 1
-    draft = Roofline(chip, sizes[1], page_size, stripes=stripes) if sizes[1:] else None
-    return Roofline(chip, sizes[0], page_size, draft, stripes)
+    cp_size = options.context_parallel_size or 1
+    draft = Roofline(chip, sizes[1], page_size, cp_size=cp_size) if sizes[1:] else None
+    return Roofline(chip, sizes[0], page_size, draft, cp_size)
 
 
 def as_measured(label: str, options: Options, calibration: Calibration, *, reserved: bool) -> Modelled:
@@ -89,5 +89,5 @@ class _Pool:
             page_size, pages = context, pages * page_size // context
         options = replace(options, page_size=page_size)
         shapes = make_shapes(options, context, pages, max(round(page_size * self.token_bytes), 1))
-        shapes = replace(shapes, knee=KNEES.get(self.platform, shapes.knee), draft_cost=self.draft_cost)
+        shapes = replace(shapes, ridge_tokens=KNEES.get(self.platform, shapes.ridge_tokens), draft_cost=self.draft_cost)
         return Modelled(label, options, shapes, cost(page_size), page_size * self.token_bytes)

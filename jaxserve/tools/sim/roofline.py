@@ -33,17 +33,17 @@ class Roofline:
     size: ModelSize
     page_size: int
     draft: "Roofline | None" = None
-    stripes: int = 1  # each has a chip and all the weights, and a share of the KV and of a prompt's tokens
+    cp_size: int = 1  # each has a chip and all the weights, and a share of the KV and of a prompt's tokens
 
     def seconds(self, work: Work) -> float:
         """A step is padded to its buckets, as a real one is. It waits for pages from the host, not those to it."""
         size = self.size
-        computed = work.token_bucket / (self.stripes if work.prompt_context else 1)
+        computed = work.token_bucket / (self.cp_size if work.prompt_context else 1)
         flops = computed * size.token_flops + work.row_bucket * size.row_flops
-        flops += size.seen(work.pairs, work.tokens * size.window) * size.pair_flops / self.stripes
-        cached = size.seen(work.context, work.rows * size.window + work.tokens) * size.kv_bytes / self.stripes
+        flops += size.seen(work.pairs, work.tokens * size.window) * size.pair_flops / self.cp_size
+        cached = size.seen(work.context, work.rows * size.window + work.tokens) * size.kv_bytes / self.cp_size
         traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
-        page = self.page_size * size.kv_bytes * size.page_share / (self.stripes * self.chip.host_link_gb * 1e9)
+        page = self.page_size * size.kv_bytes * size.page_share / (self.cp_size * self.chip.host_link_gb * 1e9)
         own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
         if not (self.draft and work.drafting):
             return own
@@ -60,7 +60,7 @@ class Roofline:
 
     def compute_batch_with_kv(self, context: float) -> int | str:
         context = self.size.seen(context, self.size.window)
-        return batch if (batch := self._first_bound(context / self.stripes)) < NEVER else "never"
+        return batch if (batch := self._first_bound(context / self.cp_size)) < NEVER else "never"
 
     def _first_bound(self, context: float) -> int:
         def binds(batch: int) -> bool:

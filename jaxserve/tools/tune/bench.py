@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.tools.tune.cases import cases, least_work, make_batch
 from jaxserve.tools.tune.timing import Attend, Limits, seconds_a_call
 from jaxserve.utils.errors import brief
@@ -15,24 +15,24 @@ logger = logging.getLogger(__name__)
 
 
 class Bench:
-    def __init__(self, blueprint: Blueprint, page_size: int, slots: int) -> None:
-        self._blueprint, self.cases = blueprint, cases(blueprint.on_cpu)
+    def __init__(self, model_context: ModelContext, page_size: int, slots: int) -> None:
+        self._model_context, self.cases = model_context, cases(model_context.on_cpu)
         self._batches, self._expected = [], []
-        define = jax.jit(replace(blueprint, attention="xla", tiles=()).attend)
+        define = jax.jit(replace(model_context, attention="xla", tiles=()).attend)
         for spans in self.cases.values():
-            batch = make_batch(spans, blueprint, page_size, slots)
+            batch = make_batch(spans, model_context, page_size, slots)
             self._batches.append(batch)
             self._expected.append(define(*batch)[0])
 
     def time(self, sizes: Sizes) -> list[float]:
-        attend = replace(self._blueprint, tiles=sizes).attend
+        attend = replace(self._model_context, tiles=sizes).attend
         return [seconds_a_call(attend, *case) for case in zip(self._batches, self._expected, strict=True)]
 
     def time_peer(self) -> list[float | None]:
         """None for a case that JAX's TPU kernel refuses, as it does some head sizes and counts."""
         from jaxserve.tools.tune import tpu_peer
 
-        write: Attend = jax.jit(replace(self._blueprint, attention="xla", tiles=()).attend)
+        write: Attend = jax.jit(replace(self._model_context, attention="xla", tiles=()).attend)
         times: list[float | None] = []
         for name, batch, expected in zip(self.cases, self._batches, self._expected, strict=True):
             try:
@@ -45,5 +45,5 @@ class Bench:
 
     def floors(self, limits: Limits) -> list[tuple[float, str]]:
         """For each case, the least seconds that the limits allow, and which of them binds."""
-        works = (least_work(spans, self._blueprint) for spans in self.cases.values())
+        works = (least_work(spans, self._model_context) for spans in self.cases.values())
         return [max((moved / limits.bytes, "memory"), (done / limits.operations, "compute")) for moved, done in works]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from pallas_kernels.paged_attention import Rows
 
 type Spans = list[tuple[int, int]]  # (position, count) a row
@@ -35,12 +35,12 @@ def cases(on_cpu: bool) -> dict[str, Spans]:
     }
 
 
-def make_batch(spans: Spans, blueprint: Blueprint, page_size: int, slots: int) -> Batch:
+def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots: int) -> Batch:
     """Random values in shuffled pages. As in the engine, the rows are padded and the page table has its full size."""
-    heads, kv_heads, head_dim = blueprint.head_shape.values()
+    heads, kv_heads, head_dim = model_context.head_shape.values()
     position, count = np.array(spans, np.int32).T
     needs, tokens, slots = -(-(position + count) // page_size), int(count.sum()), max(slots, len(spans))
-    table = np.zeros((slots, max(blueprint.spec.context // page_size, int(needs.max()))), np.int32)
+    table = np.zeros((slots, max(model_context.spec.context // page_size, int(needs.max()))), np.int32)
     for slot, pages in enumerate(np.split(np.random.default_rng(0).permutation(needs.sum()), np.cumsum(needs)[:-1])):
         table[slot, : len(pages)] = pages
     padding = 0, min(tokens, slots) - len(spans)
@@ -48,14 +48,14 @@ def make_batch(spans: Spans, blueprint: Blueprint, page_size: int, slots: int) -
     new = [(tokens, number, head_dim) for number in (heads, kv_heads, kv_heads)]
     shapes = *new, (int(needs.sum()), kv_heads, page_size, 2 * head_dim)
     queries, keys, values, pool = (
-        jax.random.normal(jax.random.key(seed), shape, blueprint.dtype) for seed, shape in enumerate(shapes)
+        jax.random.normal(jax.random.key(seed), shape, model_context.dtype) for seed, shape in enumerate(shapes)
     )
     return Batch(queries, keys, values, pool, Rows(*map(jnp.asarray, (*fields, table))))
 
 
-def least_work(spans: Spans, blueprint: Blueprint) -> tuple[int, int]:
+def least_work(spans: Spans, model_context: ModelContext) -> tuple[int, int]:
     """Bytes of KV, each moved once, and operations on the pairs of a query and a key that it sees."""
-    heads, kv_heads, head_dim = blueprint.head_shape.values()
+    heads, kv_heads, head_dim = model_context.head_shape.values()
     cells = sum(position + count for position, count in spans)
     pairs = sum(count * position + count * (count + 1) // 2 for position, count in spans)
-    return cells * kv_heads * 2 * head_dim * jnp.dtype(blueprint.dtype).itemsize, 4 * pairs * heads * head_dim
+    return cells * kv_heads * 2 * head_dim * jnp.dtype(model_context.dtype).itemsize, 4 * pairs * heads * head_dim

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.runtime.startup.kernel_checks import TOLERANCE, output_error
 from jaxserve.tools.tune.cases import Batch
 from jaxserve.utils.errors import Error
@@ -48,10 +48,10 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
     return _least_seconds(lambda pool: program(pool, batch)[0], pool) / calls
 
 
-def measure_limits(blueprint: Blueprint) -> Limits:
+def measure_limits(model_context: ModelContext) -> Limits:
     """The speed of reading a matrix that outgrows any cache, and of multiplying two."""
-    lines, side = (2**18, 1024) if blueprint.on_cpu else (2**21, 8192)  # a call must dwarf the gap before the next
-    large, square = jnp.ones((lines, 512)), jnp.full((side, side), 1 / side, blueprint.dtype)
+    lines, side = (2**18, 1024) if model_context.on_cpu else (2**21, 8192)  # a call must dwarf the gap before the next
+    large, square = jnp.ones((lines, 512)), jnp.full((side, side), 1 / side, model_context.dtype)
     read = jax.jit(lambda vector, matrix: (matrix @ vector)[: len(vector)] + (matrix @ vector).min())
     multiply = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32).astype(x.dtype))
     reading = _least_seconds(lambda vector: read(vector, large), jnp.zeros(large.shape[1]))

@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split
 from jaxserve.core.defaults import most_drafts, with_defaults
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile.blocks import cut_blocks
@@ -36,17 +36,17 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     options = with_defaults(Options(**options), platform)
     attention = "xla" if platform == "cpu" else platform
     split = Split(split or (1 if devices[0].platform == "cpu" else len(devices)), options.context_parallel_size or 1)
-    blueprint = Blueprint(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
-    blueprint = replace(
-        blueprint, experts_kernel=attention, whole_experts=options.expert_parallel, drafts=most_drafts(options)
+    model_context = ModelContext(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
+    model_context = replace(
+        model_context, experts_kernel=attention, whole_experts=options.expert_parallel, drafts=most_drafts(options)
     )
     scheme = "none" if options.quantization == "auto" else options.quantization
-    blueprint = replace(
-        blueprint, delta_kernel=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype)
+    model_context = replace(
+        model_context, delta_kernel=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype)
     )
-    weights = bytes_per_device(Decoder(blueprint))
-    shapes = choose_shapes(options, blueprint, weights, FreeMemory(size, size))
-    return Programs(blueprint, shapes, spec.vocab_size, processed_logprobs=False), size - weights
+    weights = bytes_per_device(Decoder(model_context))
+    shapes = choose_shapes(options, model_context, weights, FreeMemory(size, size))
+    return Programs(model_context, shapes, spec.vocab_size, processed_logprobs=False), size - weights
 
 
 def assert_pool_stays_in_place(programs, compiled):
@@ -59,11 +59,11 @@ def assert_pool_stays_in_place(programs, compiled):
 
 def assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled):
     """The step's tokens must be no axis of a weight. A TPU's `copy-start` of a weight is a prefetch, and is welcome."""
-    weights = jax.tree.leaves(Decoder(programs.blueprint).layers[0])
+    weights = jax.tree.leaves(Decoder(programs.model_context).layers[0])
     matrices = [sorted(weight.sharding.shard_shape(weight.shape)) for weight in weights if weight.ndim == 2]
     assert len(matrices) == 4
     assert not [shape for shape in results_of("copy|transpose", compiled) if sorted(shape) in matrices]
-    split = programs.blueprint.mesh.size > 1
+    split = programs.model_context.mesh.size > 1
     assert len(results_of("all-reduce|all-reduce-start", compiled)) == 2 * len(programs.blocks[0].layers) * split
     assert not re.search(r" (all-gather|all-to-all|reduce-scatter|collective-permute)[-\w]*\(", compiled.as_text())
 
@@ -77,7 +77,7 @@ def results_of(operations, compiled):
 def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     devices = tpu_devices(topology)
     programs, spare = programs_for(devices, "tpu", topology.partition(":")[0], split)
-    assert (len(programs.blocks[0].layers), programs.blueprint.mesh.size) == (32, split or len(devices))
+    assert (len(programs.blocks[0].layers), programs.model_context.mesh.size) == (32, split or len(devices))
     rows = 256 if topology.startswith("v5e") else 1  # many rows compile slowly, and matter where memory is tightest
     keys = Key("bind"), Key("begin", 2048), Key("layers", 2048), Key("sample", rows), Key("argmax", rows), Key("score")
     compiled = {key.name: programs.lower(key).compile() for key in keys}
@@ -85,7 +85,7 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
     assert_pool_stays_in_place(programs, compiled["layers"])
     assert len(results_of("all-reduce|all-reduce-start", compiled["layers"])) == (0 if split == 1 else 2 * 32)
     assert compiled["layers"].as_text().count('custom_call_target="tpu_custom_call"') == 32
-    head = programs.blueprint.spec.vocab_size * programs.blueprint.spec.hidden_size * 2
+    head = programs.model_context.spec.vocab_size * programs.model_context.spec.hidden_size * 2
     assert compiled["score"].memory_analysis().temp_size_in_bytes < head / 4  # logits are gathered, not weights
     for name in "bind", "begin", "sample":
         assert compiled[name].memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots)
@@ -96,7 +96,7 @@ def test_whole_step_compiles_for_tpu_with_the_pool_aliased(topology, split):
 @pytest.mark.parametrize(("topology", "tokens"), list(zip(TOPOLOGIES, (1, 8, 37, 384), strict=True)))
 def test_a_layer_compiles_for_tpu_in_small_and_odd_buckets(topology, tokens):
     programs, _ = programs_for(tpu_devices(topology), "tpu", topology.partition(":")[0])
-    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
+    programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 1)
     compiled = programs.lower(Key("layers", tokens)).compile()
     assert_pool_stays_in_place(programs, compiled)
     assert_weights_stay_in_place_and_a_layer_reduces_twice(programs, compiled)
@@ -139,7 +139,7 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
     monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
     for key in programs.forward_keys(256)[:-1]:
         text = programs.lower(key, "tpu").as_text()
-        assert "tpu_custom_call" in text and ("@gmm" in text) == bool(programs.blueprint.spec.experts)
+        assert "tpu_custom_call" in text and ("@gmm" in text) == bool(programs.model_context.spec.experts)
 
 
 SCALED = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
@@ -161,7 +161,7 @@ def test_stripes_whole_experts_and_drafts_lower_for_an_accelerator(platform, mon
 
 def test_stripes_and_whole_experts_compile_for_a_slice_of_four_hosts():
     programs, _ = programs_for(tpu_devices("v6e:4x4"), "tpu", "v6e", 8, PUBLISHED["qwen3_moe"], **SCALED)
-    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 1)
+    programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 1)
     for tokens in 8, 512:
         memory = programs.lower(Key("layers", tokens)).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= bytes_per_device(programs.caches[0])
@@ -170,7 +170,7 @@ def test_stripes_and_whole_experts_compile_for_a_slice_of_four_hosts():
 def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
     for scheme, operand in ("w8a8", "i8"), ("fp8", "f8E4M3FN"):
         programs, _ = programs_for(jax.devices(), "gpu", "h100", quantization=scheme)
-        monkeypatch.setattr(Blueprint, "on_cpu", False)
+        monkeypatch.setattr(ModelContext, "on_cpu", False)
         text = programs.lower(Key("layers", 8), "cuda").as_text()
         assert len(re.findall(rf"dot_general.*\(tensor<\S+x{operand}>, tensor<\S+x{operand}>\)", text)) == 4
 
@@ -178,7 +178,7 @@ def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
 @pytest.mark.parametrize("split", in_ci([1, 2], 1))
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
-    programs.blocks = cut_blocks(programs.blueprint.spec, programs.blueprint.layout, 32)  # as on a GPU
+    programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 32)  # as on a GPU
     for key in Key("bind"), Key("begin", 2048), Key("sample", 256), Key("score"):
         assert "@main" in programs.lower(key, "cuda").as_text()
     assert not re.search("stablehlo.(case|if|while)", programs.lower(Key("argmax", 128), "cuda").as_text())
@@ -194,7 +194,7 @@ def test_cpu_step_copies_nothing_large_and_its_work_does_not_grow_with_the_longe
         programs, _ = programs_for(jax.devices(), "cpu", "cpu", max_model_len=context, num_pages=8192)
         compiled = programs.lower(Key("layers", 16)).compile()
         assert_pool_stays_in_place(programs, compiled)
-        weights = bytes_per_device(Decoder(programs.blueprint).layers[0].attention.qkv)
+        weights = bytes_per_device(Decoder(programs.model_context).layers[0].attention.qkv)
         assert compiled.memory_analysis().temp_size_in_bytes < weights  # nor a weight
         costs.append((compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes))
     assert costs[1] == pytest.approx(costs[0], rel=0.001)

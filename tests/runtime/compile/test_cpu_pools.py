@@ -9,7 +9,7 @@ import pytest
 
 from jaxserve.config.parallel import Split
 from jaxserve.core.shapes import Shapes
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile.programs import Key, Programs
 from jaxserve.runtime.devices.processor import compiler_options
@@ -40,14 +40,16 @@ def programs_for(heads, pool, **changes):
     sizes = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "head_dim": head_dim}
     spec = tiny.spec_of(tiny.LLAMA | sizes | {"num_hidden_layers": 1, "hidden_size": 8 * kv_heads * group})
     dtype = jnp.dtype("bfloat16" if pool == "bfloat16" else "float32")
-    blueprint = Blueprint(spec, make_mesh(jax.devices(), split), dtype, "xla", kv_dtype=STORED.get(pool))
+    model_context = ModelContext(spec, make_mesh(jax.devices(), split), dtype, "xla", kv_dtype=STORED.get(pool))
     # So many pages that the smallest array of a pool, an int8 pool's scales, outweighs all that a step needs.
-    shapes = Shapes(context=128, slots=8, budget=64, page_size=page_size, pages=2**24 // page_size, host_pages=8)
-    return Programs(replace(blueprint, **changes), shapes, spec.vocab_size, processed_logprobs=False)
+    shapes = Shapes(
+        context=128, slots=8, max_num_batched_tokens=64, page_size=page_size, pages=2**24 // page_size, host_pages=8
+    )
+    return Programs(replace(model_context, **changes), shapes, spec.vocab_size, processed_logprobs=False)
 
 
 def assert_copies_no_pool(programs, key):
-    options = AS_FOR_USERS | compiler_options(programs.blueprint, key.name, key.bucket)
+    options = AS_FOR_USERS | compiler_options(programs.model_context, key.name, key.bucket)
     memory = programs.lower(key).compile(options).memory_analysis()
     smallest = min(map(bytes_per_device, jax.tree.leaves(programs.caches)))
     assert memory.temp_size_in_bytes < smallest / 2, key

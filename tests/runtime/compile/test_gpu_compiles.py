@@ -66,10 +66,10 @@ def size_on_a_device(array):
 
 def assert_compiles_with_no_waste(programs, tokens):
     """One layer of each kind is compiled."""
-    blueprint, kinds = programs.blueprint, programs.blueprint.spec.kinds
-    assert set(kernels_of(blueprint).values()) == {"gpu"}
+    model_context, kinds = programs.model_context, programs.model_context.spec.kinds
+    assert set(kernels_of(model_context).values()) == {"gpu"}
     layers = tuple(kinds.index(kind) for kind in dict.fromkeys(kinds))
-    (block,) = programs.blocks = make_blocks(blueprint.spec, blueprint.layout, [layers])
+    (block,) = programs.blocks = make_blocks(model_context.spec, model_context.layout, [layers])
     program = compile_without_spills(programs.lower(Key("layers", tokens)))
     caches, memory = [programs.caches[cache] for cache in block.caches], program.memory_analysis()
 
@@ -77,7 +77,7 @@ def assert_compiles_with_no_waste(programs, tokens):
     assert memory.alias_size_in_bytes >= bytes_per_device(caches)
     # A copy of a pool would need room, so this finds one under any name.
     assert memory.temp_size_in_bytes < max(map(bytes_per_device, jax.tree.leaves(caches)))
-    weights = jax.tree.leaves([Decoder(blueprint).layers[layer] for layer in layers])
+    weights = jax.tree.leaves([Decoder(model_context).layers[layer] for layer in layers])
     large = {size for size in map(size_on_a_device, jax.tree.leaves([caches, weights])) if size > 2**21}
     moves = [launch for launch in hlo.launches(program) if re.search("copy|transpose", launch.name)]
     assert not [launch for launch in moves if sizes_of(launch) & large]

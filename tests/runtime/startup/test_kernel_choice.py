@@ -13,7 +13,7 @@ import pytest
 
 from jaxserve import LLM, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup import kernel_checks
@@ -53,8 +53,8 @@ GREEDY = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
 def kernels_for(asked, device, config=LLAMA_8B, dtype=jnp.bfloat16, count=1):
     shape = {"tensor": count, "context": 1}
     mesh = SimpleNamespace(devices=np.array([DEVICES[device]] * count), shape=shape, size=count)
-    blueprint = Blueprint(tiny.spec_of(config), mesh, dtype, "xla")
-    return kernels_of(choose_kernels(blueprint, Options(attention=asked, page_size=128)))
+    model_context = ModelContext(tiny.spec_of(config), mesh, dtype, "xla")
+    return kernels_of(choose_kernels(model_context, Options(attention=asked, page_size=128)))
 
 
 def test_auto_takes_the_chips_kernel_for_every_op_that_the_model_uses(caplog):
@@ -94,8 +94,8 @@ def test_a_named_kernel_on_the_wrong_device_is_refused(asked, device, count):
         kernels_for(asked, device, count=count)
 
 
-def blueprint_of(config):
-    return Blueprint(tiny.spec_of(config), make_mesh(jax.devices()), jnp.dtype("bfloat16"), "xla")
+def model_context_of(config):
+    return ModelContext(tiny.spec_of(config), make_mesh(jax.devices()), jnp.dtype("bfloat16"), "xla")
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def blueprint_of(config):
 def test_the_check_passes_a_sound_kernel(name, backend, caplog):
     (op,) = (op for op in OPS if op.name == name)
     with caplog.at_level("INFO", "jaxserve"):
-        assert fault_in_check(op, op.on(blueprint_of(EVERY_OP), backend), 64) is None
+        assert fault_in_check(op, op.on(model_context_of(EVERY_OP), backend), 64) is None
     assert f"The {backend} {name} kernel agrees with the XLA version" in caplog.text
 
 
@@ -133,7 +133,7 @@ def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
 
     monkeypatch.setattr("jaxserve.models.context.paged_attention", faulty)
     assert "differs from the XLA version" in fault_in_check(
-        ATTENTION, replace(blueprint_of(LLAMA_8B), attention="gpu"), 64
+        ATTENTION, replace(model_context_of(LLAMA_8B), attention="gpu"), 64
     )
 
 
@@ -141,15 +141,15 @@ def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
     stand_in("gpu", {f"gpu {op.name}": "wrong"}, monkeypatch)
-    assert "differs from the XLA version" in fault_in_check(op, op.on(blueprint_of(EVERY_OP), "gpu"), 64)
+    assert "differs from the XLA version" in fault_in_check(op, op.on(model_context_of(EVERY_OP), "gpu"), 64)
 
 
 @pytest.mark.parametrize("faults", [{}, {"gpu fold_drafts": "wrong"}])
 def test_the_check_covers_the_folding_of_accepted_drafts(faults, monkeypatch):
     stand_in("gpu", faults, monkeypatch)
     monkeypatch.setattr(kernel_checks, "fold_drafts", faulty("fold_drafts", kernel_checks.fold_drafts, faults))
-    blueprint = replace(blueprint_of(EVERY_OP), delta_kernel="gpu", drafts=3)
-    assert (kernel_checks.gated_delta_error(blueprint, 64) > kernel_checks.TOLERANCE) == bool(faults)
+    model_context = replace(model_context_of(EVERY_OP), delta_kernel="gpu", drafts=3)
+    assert (kernel_checks.gated_delta_error(model_context, 64) > kernel_checks.TOLERANCE) == bool(faults)
 
 
 def serve(folder, config=DENSE, **options):
@@ -157,7 +157,7 @@ def serve(folder, config=DENSE, **options):
     jax.clear_caches()  # or a layer that was traced with other stand-ins would be used again
     with LLM(write_config(folder, config), **OPTIONS | options) as llm:
         (output,) = llm.generate([tiny.PROMPT[:11]], GREEDY)
-        return kernels_of(llm._stepper.engine.keeper.target.programs.blueprint), output.token_ids
+        return kernels_of(llm._stepper.engine.weight_manager.target.programs.model_context), output.token_ids
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from jaxserve import InvalidArgument
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split
 from jaxserve.core.defaults import with_defaults
-from jaxserve.models.context import Blueprint
+from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile import jax_cache
@@ -20,13 +20,13 @@ from tests import tiny
 GIB = 2**30
 
 
-def blueprint(config, attention="xla", dtype=jnp.bfloat16, split=1):
+def model_context(config, attention="xla", dtype=jnp.bfloat16, split=1):
     spec = tiny.spec_of(config)
-    return Blueprint(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), attention)
+    return ModelContext(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), attention)
 
 
 def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):
-    plan = blueprint(config, split=split)
+    plan = model_context(config, split=split)
     return choose_shapes(with_defaults(Options(**options), platform), plan, bytes_per_device(Decoder(plan)), memory)
 
 

@@ -13,8 +13,8 @@ from jaxserve.runtime.step.binding import pack_binds, upload_forms
 from tests.slots import bound
 
 VOCAB = 301
-SHAPES = Shapes(context=4001, slots=20, budget=32, page_size=4, pages=9000, windows=(None, 64))
-LLAMA = Shapes(context=131072, slots=256, budget=2048, page_size=16, pages=30000)
+SHAPES = Shapes(context=4001, slots=20, max_num_batched_tokens=32, page_size=4, pages=9000, windows=(None, 64))
+LLAMA = Shapes(context=131072, slots=256, max_num_batched_tokens=2048, page_size=16, pages=30000)
 
 
 def random_bind(random, slot, length):

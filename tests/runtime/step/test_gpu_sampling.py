@@ -26,8 +26,10 @@ SET_UPS = {
 def set_up(name):
     programs, _ = programs_for(gpu_devices(4 if name == "four GPUs" else 1), "gpu", "h100", **SET_UPS[name])
     invariant = name.startswith("invariant")
-    blueprint = replace(programs.blueprint, invariant=invariant, borrowed_table=0 if name == "draft model" else None)
-    return Programs(blueprint, programs.shapes, programs.vocab_size, processed_logprobs=invariant)
+    model_context = replace(
+        programs.model_context, invariant=invariant, borrowed_table=0 if name == "draft model" else None
+    )
+    return Programs(model_context, programs.shapes, programs.vocab_size, processed_logprobs=invariant)
 
 
 def largest_of_each(programs):

@@ -14,7 +14,7 @@ from jaxserve.core.messages import Sampling
 from jaxserve.core.shapes import Shapes
 from jaxserve.runtime.compile.jax_cache import compilations
 from jaxserve.runtime.step.samplers import ADJUST, SAMPLERS, choose_programs
-from jaxserve.runtime.step.sampling import Picks, choose
+from jaxserve.runtime.step.sampling import SamplingMetadata, choose
 from jaxserve.runtime.step.selection import first_records, largest
 from tests import seeded, tiny
 from tests.slots import bound
@@ -28,7 +28,7 @@ def test_every_sampler_gives_the_released_tokens_to_all_that_it_serves(name, bra
     logits, picks = seeded.rows()
     program = jax.jit(choose, static_argnames=("sampler", "branches", "processed"))
     slots = bound(binds, seeded.SHAPES, seeded.VOCAB)
-    choice = program(logits, slots, Picks(*picks), sampler=sampler, branches=branches, processed=False)
+    choice = program(logits, slots, SamplingMetadata(*picks), sampler=sampler, branches=branches, processed=False)
     tokens = choice.token.reshape(len(binds), -1).tolist()
 
     order = list(SAMPLERS)
@@ -47,7 +47,7 @@ def test_processed_logprobs_under_top_p_need_its_cut_off():
 @pytest.mark.parametrize("branches", [True, False])
 @pytest.mark.parametrize("slots", [1, 4, 100, 128, 256, 500])
 def test_every_step_has_a_sampler_that_holds_and_serves_it_and_an_invariant_one_is_always_the_same(slots, branches):
-    buckets = Shapes(context=8, slots=slots, budget=2048, page_size=4, pages=4).row_buckets
+    buckets = Shapes(context=8, slots=slots, max_num_batched_tokens=2048, page_size=4, pages=4).row_buckets
     chosen = choose_programs(buckets, branches=branches, invariant=False)
     for rows, rank in product(buckets, range(len(SAMPLERS))):
         name, size = chosen[rows, rank]

@@ -10,17 +10,19 @@ from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.plan import Bind
 from jaxserve.core.shapes import Shapes
 from jaxserve.runtime.step.samplers import SAMPLE, SAMPLERS
-from jaxserve.runtime.step.sampling import Picks, choose
+from jaxserve.runtime.step.sampling import SamplingMetadata, choose
 from tests.slots import bound
 
 VOCAB, ROWS = 20, 2000  # with so few tokens, the alternatives show the whole distribution
-SHAPES = Shapes(context=16, slots=4, budget=4, page_size=4, pages=4)
+SHAPES = Shapes(context=16, slots=4, max_num_batched_tokens=4, page_size=4, pages=4)
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 sample = jax.jit(choose, static_argnames=("sampler", "branches", "processed"))
 
 
 def picks(slot, position, allowed=-1):
-    return Picks(slot, position, slot >= 0, np.zeros((len(slot), 0), np.int32), np.full((len(slot), 1), allowed))
+    return SamplingMetadata(
+        slot, position, slot >= 0, np.zeros((len(slot), 0), np.int32), np.full((len(slot), 1), allowed)
+    )
 
 
 @pytest.fixture(params=[True, False], ids=["with branches", "as on a GPU"])

@@ -42,7 +42,7 @@ def test_the_prompt_starts_with_one_bos(parrot, prompt, later):
 
 def test_without_max_tokens_it_runs_to_the_end_token_which_has_no_text(parrot):
     assert decode(parrot, "a</s>b") == ("a", [BOS, *ids_of("a"), tiny.END])
-    assert parrot.last_request()["limit"] == CONTEXT
+    assert parrot.last_request()["max_total_tokens"] == CONTEXT
 
 
 def test_it_is_greedy_whatever_the_models_defaults_and_keeps_the_priority(parrot):

@@ -105,7 +105,7 @@ def test_the_ending_says_what_matched(parrot, prompt, sampling, tokens, reason, 
 def test_fields_left_out_are_neutral_and_not_the_models_defaults(parrot):
     (message,) = parrot.vllm.Generate(pb.GenerateRequest(tokenized={"input_ids": [tiny.END]}))
     seen = parrot.last_request()
-    assert message.complete.finish_reason == "stop" and seen["limit"] == CONTEXT
+    assert message.complete.finish_reason == "stop" and seen["max_total_tokens"] == CONTEXT
     neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
     assert {name: seen["sampling"][name] for name in MODEL_DEFAULTS} == neutral
 

@@ -106,7 +106,7 @@ def test_each_template_gets_its_own_reader(folder, scripted_engine, answer, fami
 def test_named_parsers_override_the_template(folder, scripted_engine, answer):
     llm = LLM(folder, load_format="dummy", tool_call_parser="mistral", reasoning_parser="qwen3", dtype="half")
     chat = Chat(HELLO, tools=TOOLS)
-    assert '[TOOL_CALLS][{"name": "NAME"' in chats.marked_tokenizer().decode(llm._intake.encode(chat), False)
+    assert '[TOOL_CALLS][{"name": "NAME"' in chats.marked_tokenizer().decode(llm._input_processor.encode(chat), False)
     (output,) = llm.generate(chat, cache_salt=answer("<think>Hm.</think>" + WRITTEN["mistral_list"]))
     calls = [(call.name, json.loads(call.arguments)) for call in output.tool_calls]
     assert (output.reasoning, output.text, calls) == ("Hm.", "", CALLS)
@@ -122,7 +122,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(folder, scripted
         *HELLO,
     ]
     prompt = chats.marked_tokenizer().decode(
-        LLM(folder, load_format="dummy")._intake.encode(Chat(messages, tools=TOOLS))
+        LLM(folder, load_format="dummy")._input_processor.encode(Chat(messages, tools=TOOLS))
     )
     assert prompt.startswith("system: Be brief.\n\nYou have these tools:") and "The forecast" in prompt
     assert 'assistant: <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>\nuser: <tool_response>' in prompt
@@ -154,7 +154,7 @@ def test_a_bad_chat_is_refused_by_name(fields, cause):
 
 def rendered(folder, family, messages):
     return chats.marked_tokenizer().decode(
-        LLM(folder, load_format="dummy", chat_template=TEMPLATES[family])._intake.encode(messages)
+        LLM(folder, load_format="dummy", chat_template=TEMPLATES[family])._input_processor.encode(messages)
     )
 
 

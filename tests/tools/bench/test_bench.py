@@ -12,7 +12,7 @@ from jaxserve import Client, Error, SamplingParams
 from jaxserve.cli import main
 from jaxserve.core.step_stats import Step, Work
 from jaxserve.engine_client.step_watch import StepWatch
-from jaxserve.processing.memory_budget import Budget
+from jaxserve.processing.memory_budget import MemoryBudget
 from jaxserve.utils import limits
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
@@ -133,7 +133,7 @@ def test_a_watcher_that_falls_behind_gets_its_steps_and_then_an_error():
     read, counted = [], []
 
     async def read_all():
-        async with Budget(2**30).account() as account:
+        async with MemoryBudget(2**30).account() as account:
             watch = StepWatch()
             for _ in range(limits.UNREAD_STEPS + 5):
                 watch.add(step)

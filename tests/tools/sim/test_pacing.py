@@ -16,7 +16,7 @@ from jaxserve.tools.sim.roofline import Roofline
 from jaxserve.tools.sim.simulation import simulate
 from tests.tools.sim.helpers import command
 
-SHAPES = Shapes(context=32768, slots=32, budget=4096, page_size=64, pages=4096)
+SHAPES = Shapes(context=32768, slots=32, max_num_batched_tokens=4096, page_size=64, pages=4096)
 
 
 class Noisy(Roofline):

@@ -136,7 +136,7 @@ def test_columns_that_it_does_not_know_are_named(tmp_path, capsys):
 
 
 def test_a_fit_recovers_the_terms_and_shrugs_off_a_pause():
-    shapes = Shapes(context=4096, slots=8, budget=64, page_size=16, pages=256)
+    shapes = Shapes(context=4096, slots=8, max_num_batched_tokens=64, page_size=16, pages=256)
 
     def seconds(work):
         return 0.01 + 1e-3 * work.token_bucket + 1e-6 * work.pairs
@@ -148,7 +148,7 @@ def test_a_fit_recovers_the_terms_and_shrugs_off_a_pause():
 
 
 def test_calibration_gives_the_mean_of_steps_whose_times_vary(tmp_path):
-    work = Shapes(context=4096, slots=8, budget=64, page_size=16, pages=256).work([5])
+    work = Shapes(context=4096, slots=8, max_num_batched_tokens=64, page_size=16, pages=256).work([5])
     rest = {"end": 0, "padding": 0, "slots": "", "victims": [], "waiting": 0, "pages_used": 0}
     steps = [Step(seconds=seconds, work=work, **rest) for seconds in (0.01, 0.03) * 10]
     sizes = dict.fromkeys(("max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"), "16")
@@ -222,6 +222,6 @@ def test_a_split_steadies_streams_and_shows_which_side_is_short(tmp_path):
 
 def test_replicas_add_throughput_and_stripes_add_pool(tmp_path):
     load = "--num-prompts 64 --input-len 1000 --output-len 8 --compare continuous"
-    one, replicas, stripes = simulate(tmp_path, f"{load} data-parallel-size=2 context-parallel-size=2")
+    one, replicas, cp_size = simulate(tmp_path, f"{load} data-parallel-size=2 context-parallel-size=2")
     assert replicas["output_throughput"] == pytest.approx(2 * one["output_throughput"], rel=0.1)
-    assert stripes["memory_batch"] == pytest.approx(2 * one["memory_batch"], abs=1)
+    assert cp_size["memory_batch"] == pytest.approx(2 * one["memory_batch"], abs=1)

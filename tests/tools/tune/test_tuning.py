@@ -12,7 +12,7 @@ from jaxserve import LLM, InvalidArgument
 from jaxserve.cli import main
 from jaxserve.config.options import Options
 from jaxserve.runtime.startup import tile_file
-from jaxserve.runtime.startup.start import choose_blueprint
+from jaxserve.runtime.startup.start import choose_model_context
 from jaxserve.tools.sim.chips import one_device
 from jaxserve.tools.tune import cases, timing
 from jaxserve.tools.tune.search import search
@@ -48,12 +48,12 @@ def test_search_ignores_a_gain_that_does_not_repeat():
 
 
 def choose(path, config=tiny.LLAMA, **options):
-    return choose_blueprint(Options(tile_file=str(path), **{"dtype": "float32"} | options), tiny.spec_of(config))
+    return choose_model_context(Options(tile_file=str(path), **{"dtype": "float32"} | options), tiny.spec_of(config))
 
 
 def save(path, sizes, **options):
-    blueprint, options = choose(path, **options)
-    tile_file.save_sizes(path, replace(blueprint, tiles=sizes), options)
+    model_context, options = choose(path, **options)
+    tile_file.save_sizes(path, replace(model_context, tiles=sizes), options)
 
 
 def test_saved_sizes_serve_their_own_shape_only_and_saving_keeps_the_others(tmp_path):
@@ -91,7 +91,7 @@ def bench(tiny_llama, tmp_path, monkeypatch):
     """The command, on small cases and with one size to try."""
     monkeypatch.setattr("jaxserve.cli.show_logs", lambda: None)
     monkeypatch.setattr("jaxserve.tools.tune.bench.cases", lambda on_cpu: {"mixed": [(40, 1), (3, 9)]})
-    monkeypatch.setattr("jaxserve.cli.kernels.measure_limits", lambda blueprint: timing.Limits(1e9, 1e12))
+    monkeypatch.setattr("jaxserve.cli.kernels.measure_limits", lambda model_context: timing.Limits(1e9, 1e12))
     monkeypatch.setattr(reference, "CHOICES", {"decode_cells": (32,)})
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
     path = tmp_path / "tiles.json"
@@ -144,8 +144,8 @@ def test_an_interpreter_is_not_timed(bench, capsys):
 
 
 def test_least_work_counts_each_cell_once_and_only_the_pairs_that_are_seen():
-    blueprint, _ = choose("off")  # 8 heads and 2 KV heads of 16, in float32
-    assert cases.least_work([(9, 1), (2, 3)], blueprint) == (15 * 2 * 32 * 4, 4 * (10 + 3 + 4 + 5) * 8 * 16)
+    model_context, _ = choose("off")  # 8 heads and 2 KV heads of 16, in float32
+    assert cases.least_work([(9, 1), (2, 3)], model_context) == (15 * 2 * 32 * 4, 4 * (10 + 3 + 4 + 5) * 8 * 16)
 
 
 def test_a_device_of_a_chip_that_has_two_gets_half_its_figures():
@@ -160,8 +160,8 @@ def test_jax_s_own_tpu_kernel_is_given_the_same_batch():
 
     from jaxserve.tools.tune import tpu_peer
 
-    blueprint, _ = choose("off")
-    batch = cases.make_batch([(40, 1), (3, 9)], blueprint, 16, 8)
-    expected, _, pool = jax.jit(blueprint.attend)(*batch)
+    model_context, _ = choose("off")
+    batch = cases.make_batch([(40, 1), (3, 9)], model_context, 16, 8)
+    expected, _, pool = jax.jit(model_context.attend)(*batch)
     found, _, _ = tpu_peer.attend(*tpu_peer.convert(batch._replace(pool=pool)), kernel=ref_ragged_paged_attention)
     assert jnp.abs(found - expected).max() < 1e-5

@@ -12,16 +12,16 @@ import msgspec
 
 from jaxserve.core.outputs import Chunk, FinishReason, join
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
-from jaxserve.engine_client.stream import Stream
+from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import Job
+from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.server.http_api.connection import Exchange
+from jaxserve.server.http_api.connection import HttpConnection
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.openai.lookups import check_model
 from jaxserve.server.http_api.openai.render import ChatChoices, Choices, TextChoices
-from jaxserve.server.request_tracker import Visit
-from jaxserve.server.state import Gate
+from jaxserve.server.request_tracker import RequestTracker
+from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
@@ -89,45 +89,47 @@ def check_body(url: str, given: dict[str, Any]) -> None:
     _read_order(given, protocol.take(given, protocol.Generate), READERS[url], None)
 
 
-def complete_text(gate: Gate, exchange: Exchange) -> Awaitable[None]:
-    return _complete(gate, exchange, _read_completion)
+def complete_text(server_state: ServerState, connection: HttpConnection) -> Awaitable[None]:
+    return _complete(server_state, connection, _read_completion)
 
 
-def complete_chat(gate: Gate, exchange: Exchange) -> Awaitable[None]:
-    return _complete(gate, exchange, _read_chat)
+def complete_chat(server_state: ServerState, connection: HttpConnection) -> Awaitable[None]:
+    return _complete(server_state, connection, _read_chat)
 
 
-async def _complete(gate: Gate, exchange: Exchange, read: _Reader) -> None:
-    with gate.visit("openai", exchange.tenant(gate.keys), exchange.request_id) as visit:
-        exchange.request_id = visit.request_id
-        given = await exchange.read()
+async def _complete(server_state: ServerState, connection: HttpConnection, read: _Reader) -> None:
+    with server_state.tracker("openai", connection.tenant(server_state.keys), connection.request_id) as tracker:
+        connection.request_id = tracker.request_id
+        given = await connection.read()
         request = protocol.take(given, protocol.Generate)
-        exchange.request_id = visit.request_id = request.request_id or visit.request_id
-        check_model(request, visit.engine.model)
-        order = _read_order(given, request, read, visit.engine.model.tokenizer)
-        await _Answer(exchange, visit, request, order).send()
+        connection.request_id = tracker.request_id = request.request_id or tracker.request_id
+        check_model(request, tracker.engine.model)
+        order = _read_order(given, request, read, tracker.engine.model.tokenizer)
+        await _Answer(connection, tracker, request, order).send()
 
 
 class _Answer:
-    def __init__(self, exchange: Exchange, visit: Visit, request: protocol.Generate, order: _Order) -> None:
-        self._exchange, self._visit, self._request, self._order = exchange, visit, request, order
+    def __init__(
+        self, connection: HttpConnection, tracker: RequestTracker, request: protocol.Generate, order: _Order
+    ) -> None:
+        self._connection, self._tracker, self._request, self._order = connection, tracker, request, order
         self._options = protocol.parse(request.stream_options, protocol.StreamOptions, "stream_options.")
         self._head = {
-            "id": f"{order.choices.prefix}-{visit.request_id}",
+            "id": f"{order.choices.prefix}-{tracker.request_id}",
             "object": order.choices.objects[request.stream],
             "created": int(time.time()),
-            "model": visit.engine.model.name,
+            "model": tracker.engine.model.name,
         }
         self._samples = order.params.n or 1
         self._prompt_tokens = self._generated = self._cached = 0
         self._account = current_account()
-        self._lanes = visit.engine.lanes
+        self._lanes = tracker.engine.lanes
         self._sure_output = 0  # the bytes that the output of the jobs so far is certain to take
 
     async def send(self) -> None:
-        order, request, context = self._order, self._request, self._visit.engine.ready.shapes.context
+        order, request, context = self._order, self._request, self._tracker.engine.ready.shapes.context
         keep = tokens_to_keep(request.truncate_prompt_tokens, order.params, context)
-        async with self._visit.generate(
+        async with self._tracker.generate(
             order.prompts,
             order.params,
             priority=request.priority,
@@ -138,7 +140,7 @@ class _Answer:
             self._prompt_tokens = sum(map(len, stream.prompts))
             await (self._stream if request.stream else self._send_whole)(self._read(stream))
 
-    async def _reserve(self, job: Job) -> None:
+    async def _reserve(self, job: ProcessedRequest) -> None:
         """Counts what the answer will repeat of this job's prompt, and refuses one that is sure to be too large."""
         choices, length = self._order.choices, len(job.spec.prompt)
         choices.prompt_ids.append(job.spec.prompt)
@@ -155,7 +157,7 @@ class _Answer:
             self._sure_output += 2 * job.samples * job.least_tokens * token
             self._account.check(self._sure_output)
 
-    async def _read(self, stream: Stream) -> AsyncIterator[Chunk]:
+    async def _read(self, stream: OutputStream) -> AsyncIterator[Chunk]:
         """Counts the usage."""
         async for chunk in stream:
             if chunk.finish_reason == FinishReason.ABORT:  # for which OpenAI has no finish_reason
@@ -175,10 +177,10 @@ class _Answer:
                 event = self._envelope([await self._render(part)])
                 if self._options.include_usage:
                     event["usage"] = self._usage(unsent) if self._options.continuous_usage_stats else None
-                await self._exchange.event(event)
+                await self._connection.event(event)
         if self._options.include_usage:
-            await self._exchange.event(self._head | {"choices": [], "usage": self._usage()})
-        await self._exchange.end_events()
+            await self._connection.event(self._head | {"choices": [], "usage": self._usage()})
+        await self._connection.end_events()
 
     async def _send_whole(self, chunks: AsyncIterator[Chunk]) -> None:
         # Packed, a chunk takes a sixth of the memory and none of the garbage collector's time.
@@ -195,7 +197,7 @@ class _Answer:
             await asyncio.sleep(0)  # there may be thousands
         body = msgspec.json.encode(self._envelope(choices) | {"usage": self._usage()})
         del choices
-        await self._exchange.reply(body)
+        await self._connection.reply(body)
 
     async def _render(self, chunk: Chunk) -> msgspec.Raw:
         def render() -> msgspec.Raw:

@@ -7,10 +7,10 @@ from typing import Any
 
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.processing.served_model import Model
-from jaxserve.server.http_api.connection import Exchange
+from jaxserve.processing.served_model import ServedModel
+from jaxserve.server.http_api.connection import HttpConnection
 from jaxserve.server.http_api.openai import protocol
-from jaxserve.server.state import Gate
+from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
@@ -19,30 +19,30 @@ from jaxserve.utils.errors import Error, InvalidArgument, brief
 STARTED = int(time.time())
 
 
-def check_model(body: protocol.Body, model: Model) -> None:
+def check_model(body: protocol.Body, model: ServedModel) -> None:
     if body.model not in ("", model.name):
         message = f"this server has the model {model.name!r}, not {brief(body.model, 80)!r}"
         raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
 
 
-async def list_models(gate: Gate, exchange: Exchange) -> None:
-    await exchange.reply({"object": "list", "data": [_card(gate)]})
+async def list_models(server_state: ServerState, connection: HttpConnection) -> None:
+    await connection.reply({"object": "list", "data": [_card(server_state)]})
 
 
-async def get_model(gate: Gate, exchange: Exchange) -> None:
-    check_model(protocol.Body(model=exchange.request.path_params["name"]), gate.engine.model)
-    await exchange.reply(_card(gate))
+async def get_model(server_state: ServerState, connection: HttpConnection) -> None:
+    check_model(protocol.Body(model=connection.request.path_params["name"]), server_state.engine.model)
+    await connection.reply(_card(server_state))
 
 
-def _card(gate: Gate) -> dict[str, Any]:
-    model = gate.engine.model
+def _card(server_state: ServerState) -> dict[str, Any]:
+    model = server_state.engine.model
     card = {"id": model.name, "object": "model", "created": STARTED, "owned_by": "jaxserve"}
-    return card | {"root": model.start.options.model, "max_model_len": gate.engine.ready.shapes.context}
+    return card | {"root": model.start.options.model, "max_model_len": server_state.engine.ready.shapes.context}
 
 
-async def tokenize(gate: Gate, exchange: Exchange) -> None:
-    body = protocol.parse(await exchange.read(), protocol.Tokenize)
-    engine = gate.engine
+async def tokenize(server_state: ServerState, connection: HttpConnection) -> None:
+    body = protocol.parse(await connection.read(), protocol.Tokenize)
+    engine = server_state.engine
     tokenizer = _tokenizer(engine.model, body)
     if (body.prompt is None) != bool(body.messages):
         raise InvalidArgument("give either prompt or messages")
@@ -52,27 +52,27 @@ async def tokenize(gate: Gate, exchange: Exchange) -> None:
     names = await engine.lanes.in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
     context = engine.ready.shapes.context
     reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
-    await exchange.reply(reply)
+    await connection.reply(reply)
 
 
-async def detokenize(gate: Gate, exchange: Exchange) -> None:
-    body = protocol.parse(await exchange.read(), protocol.Detokenize)
-    tokenizer = _tokenizer(gate.engine.model, body)
-    if len(body.tokens) > (most := max(gate.engine.ready.shapes.context, limits.TOKENIZED)):
+async def detokenize(server_state: ServerState, connection: HttpConnection) -> None:
+    body = protocol.parse(await connection.read(), protocol.Detokenize)
+    tokenizer = _tokenizer(server_state.engine.model, body)
+    if len(body.tokens) > (most := max(server_state.engine.ready.shapes.context, limits.TOKENIZED)):
         raise InvalidArgument(f"tokens has {len(body.tokens)} entries; the limit is {most}")
     for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
         Range(int, 0, tokenizer.vocab_size - 1).check("each of tokens", extreme)
     decode = partial(tokenizer.decode, body.tokens, False)
-    text = await gate.engine.lanes.in_thread(sizes.NAMED_TOKEN * len(body.tokens), decode)
+    text = await server_state.engine.lanes.in_thread(sizes.NAMED_TOKEN * len(body.tokens), decode)
     current_account().reserve(2 * sys.getsizeof(text))
-    await exchange.reply({"prompt": text})
+    await connection.reply({"prompt": text})
 
 
-async def tokenizer_info(gate: Gate, exchange: Exchange) -> None:
-    await exchange.reply(_tokenizer(gate.engine.model, protocol.Body()).describe())
+async def tokenizer_info(server_state: ServerState, connection: HttpConnection) -> None:
+    await connection.reply(_tokenizer(server_state.engine.model, protocol.Body()).describe())
 
 
-def _tokenizer(model: Model, body: protocol.Body) -> Tokenizer:
+def _tokenizer(model: ServedModel, body: protocol.Body) -> Tokenizer:
     check_model(body, model)
     if model.tokenizer is None:
         raise InvalidArgument("this model has no tokenizer; start the server with --tokenizer")

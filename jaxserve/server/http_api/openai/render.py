@@ -11,7 +11,7 @@ from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.processing import sizes
 from jaxserve.server.http_api.openai.protocol import Generate
-from jaxserve.text.tokenizer import Piece, Tokenizer
+from jaxserve.text.tokenizer import Tokenizer, TokenText
 
 LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot be drawn
 
@@ -95,8 +95,8 @@ class Choices:
     def _prompt_of(self, chunk: Chunk) -> int:
         return chunk.index // self._samples
 
-    def _piece(self, id: int) -> Piece:
-        return self._tokenizer.piece(id) if self._tokenizer else Piece("", b"", False)
+    def _piece(self, id: int) -> TokenText:
+        return self._tokenizer.piece(id) if self._tokenizer else TokenText("", b"", False)
 
     def _shows(self, id: int) -> bool:
         return not (self._piece(id).special and self._params.skip_special_tokens)
