@@ -34,11 +34,13 @@ def run(arguments: Namespace) -> None:
         try:
             times = bench.time(sizes)
         except Exception as error:
-            raise Error(f"the {model_context.attention} attention kernel failed: {brief(error, 400)}") from error
+            raise Error(
+                f"the {model_context.kernels.attention} attention kernel failed: {brief(error, 400)}"
+            ) from error
         columns: dict[str, list[float] | list[float | None]] = {}
         if arguments.tune:
             columns["Untuned"] = times
-            sizes, times = search(bench.time, times, size_choices(model_context.attention))
+            sizes, times = search(bench.time, times, size_choices(model_context.kernels.attention))
         columns["jaxserve"] = times
         if model_context.device.platform == "tpu":
             columns["JAX's kernel"] = bench.time_peer()
@@ -51,7 +53,7 @@ def run(arguments: Namespace) -> None:
     print("Every timed call agrees with the XLA version. jaxserve's times include the KV write.")
     print("Tile sizes:", ", ".join(f"{name}={value}" for name, value in sizes) or "the kernel's own")
     if path:
-        tile_file.save_sizes(path, replace(model_context, tiles=sizes), options)
+        tile_file.save_sizes(path, model_context.with_kernels(attention_tiles=sizes), options)
         print(f"Saved in {path}, for `serve` with the same {'--tile-file, ' * bool(options.tile_file)}chip and heads.")
 
 

@@ -72,7 +72,14 @@ class LayerKind(NamedTuple):
     window: int | None
     rope: Rope | None
     sparse: bool
+    kv_heads: int
+    head_dim: int
     unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        """The sizes that decide the shape of this layer's pages."""
+        return self.kv_heads, self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +129,8 @@ class ModelSpec:
                 window=self.window if name == "sliding_attention" else None,
                 rope=(self.window_rope if name == "sliding_attention" else None) or self.rope,
                 sparse=self.experts is not None and layer not in self.experts.dense_layers,
+                kv_heads=self.kv_heads,
+                head_dim=self.head_dim,
                 unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
             )
             for layer, name in enumerate(self.layer_types or ("full_attention",) * self.layers)

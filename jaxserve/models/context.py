@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from jax.typing import DTypeLike
 from jaxserve.config.cache_layout import Layout, lay_out
 from jaxserve.config.model import LayerKind, ModelSpec, Scaling, Scheme
 from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
+from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import Method
-from pallas_kernels.paged_attention import Sizes, paged_attention
+from pallas_kernels.paged_attention import paged_attention
 
 
 @dataclass(frozen=True)
@@ -27,25 +28,23 @@ class ModelContext:
     spec: ModelSpec
     mesh: Mesh
     dtype: DTypeLike
-    attention: str
+    kernels: Kernels
     invariant: bool = False  # whether a token must get the same bits in any batch
-    tiles: Sizes = ()  # of attention
     quantization: Scheme = "none"
     kv_dtype: DTypeLike | None = None  # where it is not `dtype`
-    delta_kernel: str = "xla"  # of the recurrent layers
-    experts_kernel: str = "xla"  # of the grouped matmul
-    norm_kernel: str = "xla"  # of the residual sums and their norms
     drafts: int = 0  # the most in a row
     borrowed_table: int | None = None  # of a draft model
-    whole_experts: bool = False  # whether a device has some of the experts, and not a slice of each
-    undivided: int = 0  # every stripe computes all of a step up to so many tokens, and a share of a larger one
+    expert_parallel: bool = False  # whether a device has some of the experts, and not a slice of each
+    max_replicated_tokens: int = (
+        0
+    )
 
     @property
     def cp_size(self) -> int:
         return int(self.mesh.shape[CONTEXT])
 
     def token_axis(self, tokens: int) -> str:
-        return "chunk" if tokens > self.undivided and self.cp_size > 1 else "tokens"
+        return "chunk" if tokens > self.max_replicated_tokens and self.cp_size > 1 else "tokens"
 
     def spread(self, x: Array, axis: str = "hidden") -> Array:
         """Pin `[tokens, axis]` to each stripe's share of the tokens, or XLA may have every stripe compute them all."""
@@ -63,14 +62,13 @@ class ModelContext:
         """The first; the others are of its kind."""
         return self.mesh.devices.flat[0]
 
-    @property
-    def on_cpu(self) -> bool:
-        return bool(self.device.platform == "cpu")
+    def with_kernels(self, **changes: Any) -> "ModelContext":
+        return replace(self, kernels=replace(self.kernels, **changes))
 
     @property
     def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
-        settings: dict[str, Any] = {"invariant": self.invariant, "sizes": self.tiles, "drafts": self.drafts}
-        return partial(paged_attention, backend=self.attention, **settings)
+        settings: dict[str, Any] = {"invariant": self.invariant, "drafts": self.drafts}
+        return partial(paged_attention, backend=self.kernels.attention, sizes=self.kernels.attention_tiles, **settings)
 
     @property
     def head_shape(self) -> dict[str, int]:
@@ -104,4 +102,4 @@ class ModelContext:
 
     def method(self, quantized: bool) -> Method:
         scheme = self.quantization if quantized else "none"
-        return Method(self.on_cpu, self.invariant, scheme, blocks=quantized and self.scaling.block is not None)
+        return Method(self.kernels.on_cpu, self.invariant, scheme, blocks=quantized and self.scaling.block is not None)

@@ -10,14 +10,18 @@ from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
-from jaxserve.models.layers.attention import Attention
+from jaxserve.models.layers.attention import Attention, describe_pool
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Mlp, Norm
-from jaxserve.models.layers.gated_delta import DeltaNet
+from jaxserve.models.layers.gated_delta import DeltaNet, describe_state
 from jaxserve.models.layers.moe import MoE
 from jaxserve.models.sharding import TENSOR, placement
 from pallas_kernels.add_norm import Update
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
+
+
+def describe_cache(model_context: ModelContext, kind: LayerKind, size: int, page_size: int) -> Cache:
+    return describe_state(model_context, size) if kind.recurrent else describe_pool(model_context, size, page_size)
 
 
 class EmbeddingAndHead(nnx.Module):

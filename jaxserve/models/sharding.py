@@ -9,7 +9,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.parallel import Split
-from jaxserve.models.loader.huge_pages import in_huge_pages
 
 CONTEXT, TENSOR = "context", "tensor"
 RULES: dict[str, str | tuple[str, ...] | None] = {
@@ -54,13 +53,6 @@ def stored_kv_heads(spec: ModelSpec, mesh: Mesh) -> int:
 def make_mesh(devices: Sequence[jax.Device], split: Split = Split()) -> Mesh:  # noqa: B008 - a tuple
     """Tensor parallelism talks most, so it gets neighbouring devices."""
     return Mesh(np.array(devices[: split.devices]).reshape(split.context, split.tensor), (CONTEXT, TENSOR))
-
-
-def put(values: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    """This host copies the shards of its own devices, and talks to no other."""
-    on_cpu = sharding.mesh.devices.flat[0].platform == "cpu"
-    lay_out: Any = in_huge_pages if on_cpu else np.ascontiguousarray
-    return jax.make_array_from_callback(values.shape, sharding, lambda index: lay_out(values[index]))
 
 
 def total_bytes(tree: Any) -> int:

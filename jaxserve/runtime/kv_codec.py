@@ -17,6 +17,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.gated_delta import State
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.device_model import DeviceModel
+from jaxserve.runtime.step.caches import Item
 from pallas_kernels.paged_attention.pool import Scaled
 
 FORMAT = "1"
@@ -66,20 +67,19 @@ def write_piece(device_models: Sequence[DeviceModel], place: Place, data: bytes)
     arrays = [part.view(leaf.dtype).reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
     for device_model, item, whole in zip(device_models, jax.tree.unflatten(structure, arrays), described, strict=True):
         if place.is_state:
-            item = item._replace(
-                pending_state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), whole.pending_state)
-            )
+            zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), [one.pending_state for one in whole])
+            item = [state._replace(pending_state=pending) for state, pending in zip(item, zeros, strict=True)]
         else:
             item = _turn(item, device_model.programs.model_context, striping=True)
         device_model.places[place.is_state].write(place.number, item)
     return True
 
 
-def _sent(item: Any) -> Any:
-    return item._replace(pending_state=None) if isinstance(item, State) else item
+def _sent(item: Item) -> Item:
+    return [cache._replace(pending_state=None) if isinstance(cache, State) else cache for cache in item]
 
 
-def _turn(page: Any, model_context: ModelContext, *, striping: bool) -> Any:
+def _turn(page: Item, model_context: ModelContext, *, striping: bool) -> Item:
     """From the pool's order, [device, stripe, head, cell], to [device, head, cell, stripe], or back. Shapes stay."""
     split, cp_size = model_context.mesh.shape[TENSOR], model_context.cp_size
 
@@ -87,6 +87,9 @@ def _turn(page: Any, model_context: ModelContext, *, striping: bool) -> Any:
         sides = (-1, cp_size) if striping else (cp_size, -1)
         return leaf.reshape(len(leaf) * split, *sides, width).swapaxes(1, 2).reshape(leaf.shape)
 
-    if isinstance(page, Scaled):
-        return Scaled(turn(page.lines, page.lines.shape[-1]), turn(page.scales, 1))
-    return turn(page, page.shape[-1])
+    def turn_pool(pool: Any) -> Any:
+        if isinstance(pool, Scaled):
+            return Scaled(turn(pool.lines, pool.lines.shape[-1]), turn(pool.scales, 1))
+        return turn(pool, pool.shape[-1])
+
+    return list(map(turn_pool, page))

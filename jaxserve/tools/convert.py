@@ -29,6 +29,7 @@ from jaxserve.utils.checksums import folder_checksums
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.logs import progress
 from jaxserve.utils.storage import file_sizes
+from pallas_kernels.backends import Kernels
 
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -72,7 +73,7 @@ def _write_weights(model: ServedModel, options: Options, folder: str, small_chec
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
     source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
     scheme = spec.quantization if options.quantization == "auto" else options.quantization
-    model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, "xla", quantization=scheme)
+    model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, Kernels("cpu"), quantization=scheme)
     check_weights(targets := list_targets(Decoder(model_context), model_context), source)
 
     def tensors() -> Generator[tuple[Name, Stored]]:

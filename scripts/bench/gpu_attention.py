@@ -18,6 +18,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.tune.cases import make_batch
 from jaxserve.tools.tune.timing import seconds_a_call
+from pallas_kernels.backends import Kernels
 from pallas_kernels.paged_attention import Rows, View, gpu, reference
 from scripts.bench.gpu_cases import OURS, make_parser, record, sizes
 
@@ -35,7 +36,7 @@ def main() -> int:
     arguments = make_parser(__doc__).parse_args()
     work, failures = sizes(arguments.toy), 0
     spec = describe_model(AutoConfig.for_model(**work.config))
-    model_context = ModelContext(spec, make_mesh(jax.devices()), jnp.bfloat16, "gpu")
+    model_context = ModelContext(spec, make_mesh(jax.devices()), jnp.bfloat16, Kernels("gpu", attention="gpu"))
     for name, spans in work.attention.items():
         batch = make_batch(spans, model_context, DEFAULTS["gpu"].page_size, DEFAULTS["gpu"].max_num_seqs)
         expected = expected_output(batch.queries, batch.pool, batch.rows)

@@ -35,7 +35,7 @@ def one_layer(folder, options):
 @pytest.mark.parametrize(("options", "tokens"), in_ci(CASES, 0), ids=str)
 def test_layer_and_its_drafts_run_with_no_loop_and_update_the_state_in_place(tmp_path, options, tokens):
     programs = one_layer(tmp_path, options)
-    assert programs.model_context.delta_kernel == "gpu"
+    assert programs.model_context.kernels.gated_delta == "gpu"
     state = programs.caches[programs.blocks[0].caches[0]]
     large = [leaf for leaf in jax.tree.leaves(state) if leaf.size > 1 << 20]
     pool = re.compile("|".join(re.escape(str(list(leaf.shape)).replace(" ", "")) for leaf in large))

@@ -15,6 +15,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.moe import MoE, sample_experts, why_unsupported
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.plan import hlo
+from pallas_kernels.backends import Kernels
 from scripts.bench.configs import PUBLISHED
 from tests import tiny
 from tests.gpu import compile_without_spills, gpu_devices
@@ -26,9 +27,10 @@ QWEN3_30B = PUBLISHED["qwen3_moe"] | {"norm_topk_prob": True}
 SMALL = QWEN3_30B | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 
 
-def model_context_of(config, devices, dtype=jnp.bfloat16, **settings):
+def model_context_of(config, devices, dtype=jnp.bfloat16, backend="xla", **settings):
     mesh = make_mesh(devices, Split(len(devices), 1))
-    return ModelContext(tiny.spec_of(config), mesh, jnp.dtype(dtype), "xla", **settings)
+    kernels = Kernels(devices[0].platform, grouped_matmul=backend)
+    return ModelContext(tiny.spec_of(config), mesh, jnp.dtype(dtype), kernels, **settings)
 
 
 def as_function(model_context):
@@ -62,8 +64,8 @@ def by_numpy(weights, x, active):
     ),
 )
 def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, tokens, devices):
-    model_context = model_context_of(SMALL, jax.devices()[:devices], jnp.float32, experts_kernel=backend)
-    layer, shapes = as_function(replace(model_context, whole_experts=True))
+    model_context = model_context_of(SMALL, jax.devices()[:devices], jnp.float32, backend)
+    layer, shapes = as_function(replace(model_context, expert_parallel=True))
     random = np.random.default_rng(0)
     weights = jax.tree.map(lambda one: jax.device_put(random.normal(0, 0.1, one.shape), one.sharding), shapes)
     x, real = random.standard_normal((tokens, 128), np.float32), np.arange(tokens) % 4 < 3
@@ -83,7 +85,7 @@ def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(
 def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
     sliced = model_context_of(SMALL, jax.devices()[:4])
     assert why_unsupported(sliced, "gpu").endswith("not 128 and 64")
-    assert why_unsupported(replace(sliced, whole_experts=True), "gpu") is None
+    assert why_unsupported(replace(sliced, expert_parallel=True), "gpu") is None
 
 
 @pytest.mark.slow
@@ -95,8 +97,8 @@ def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
             (128, 1, {}, 16),
             (2048, 1, {}, 18),
             (128, 4, {"quantization": "fp8"}, 23),
-            (2048, 4, {"whole_experts": True}, 20),
-            (1, 4, {"whole_experts": True, "quantization": "w8a8"}, 16),
+            (2048, 4, {"expert_parallel": True}, 20),
+            (1, 4, {"expert_parallel": True, "quantization": "w8a8"}, 16),
             (16, 4, {"quantization": "int8", "invariant": True}, 16),
         ],
         0,
@@ -104,7 +106,7 @@ def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
     ),
 )
 def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(tokens, gpus, settings, most):
-    model_context = model_context_of(QWEN3_30B, gpu_devices(gpus), experts_kernel="gpu", **settings)
+    model_context = model_context_of(QWEN3_30B, gpu_devices(gpus), backend="gpu", **settings)
     layer, weights = as_function(model_context)
     x, real = model_context.describe(tokens=tokens, hidden=2048), model_context.describe(jnp.bool, tokens=tokens)
     compiled = compile_without_spills(layer.lower(weights, x, real))

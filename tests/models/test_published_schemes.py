@@ -18,6 +18,7 @@ from jaxserve.models.loader.update import accept_update
 from jaxserve.models.sharding import make_mesh
 from jaxserve.processing.served_model import find_update, open_model
 from jaxserve.tools.convert import convert
+from pallas_kernels.backends import Kernels
 from scripts.bench.server import Server
 from tests import adapters, families, quantized, tiny
 from tests.marks import in_ci
@@ -37,7 +38,9 @@ def load(folder, devices=1, **settings):
     start = open_model(Options(model=str(folder))).start
     source, spec = open_source(start.weights, start.spec, 0, jnp.float32)
     settings = {"quantization": spec.quantization} | settings
-    model_context = ModelContext(spec, make_mesh(jax.devices(), Split(devices)), jnp.float32, "xla", **settings)
+    model_context = ModelContext(
+        spec, make_mesh(jax.devices(), Split(devices)), jnp.float32, Kernels(jax.default_backend()), **settings
+    )
     load_weights(list_targets(model := Decoder(model_context), model_context), source)
     return model, model_context
 
@@ -97,9 +100,9 @@ def moe_layers(tmp_path, layout, **settings):
     return [np.asarray(jax.jit(lambda mlp: mlp(x, np.ones(8, bool)))(model.layers[1].mlp)) for model in models]
 
 
-@pytest.mark.parametrize("whole_experts", in_ci([False, True], 0))
-def test_experts_use_their_block_scales_however_they_are_split(tmp_path, whole_experts):
-    np.testing.assert_allclose(*moe_layers(tmp_path, "fp8_by_block", whole_experts=whole_experts), atol=1e-5)
+@pytest.mark.parametrize("expert_parallel", in_ci([False, True], 0))
+def test_experts_use_their_block_scales_however_they_are_split(tmp_path, expert_parallel):
+    np.testing.assert_allclose(*moe_layers(tmp_path, "fp8_by_block", expert_parallel=expert_parallel), atol=1e-5)
 
 
 def test_activations_are_rounded_by_the_stored_scale(tmp_path):

@@ -16,6 +16,7 @@ from jaxserve.models.quantization import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.runtime.step.caches import one_page
 from jaxserve.tools.sim.model_size import size_from_config
+from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED, Method, matmul
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, SMALL
 from tests import families, tiny
@@ -30,7 +31,9 @@ def error(found, expected):
 
 def model_context(config, **settings):
     spec = tiny.spec_of(config)
-    return ModelContext(spec, make_mesh(jax.devices()), jnp.dtype(jnp.bfloat16), "xla", **settings)
+    return ModelContext(
+        spec, make_mesh(jax.devices()), jnp.dtype(jnp.bfloat16), Kernels(jax.default_backend()), **settings
+    )
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -115,11 +118,16 @@ def test_experts_round_their_activations_alike_however_they_are_split(scheme):
     def output(split, **more):
         spec = tiny.spec_of({"model_type": "mixtral"} | families.CONFIGS["mixtral"])
         model_context = ModelContext(
-            spec, make_mesh(jax.devices(), split), jnp.float32, "xla", quantization=scheme, **more
+            spec,
+            make_mesh(jax.devices(), split),
+            jnp.float32,
+            Kernels(jax.default_backend()),
+            quantization=scheme,
+            **more,
         )
         load_weights(list_targets(model := Decoder(model_context), model_context), RandomWeights(0, jnp.float32))
         x = np.random.default_rng(0).normal(size=(8, spec.hidden_size)).astype("f")
         return jax.jit(lambda mlp: mlp(x, np.ones(8, bool)))(model.layers[0].mlp)
 
     whole = output(Split())
-    assert error(output(Split(2)), whole) < 1e-6 and error(output(Split(2), whole_experts=True), whole) < 1e-6
+    assert error(output(Split(2)), whole) < 1e-6 and error(output(Split(2), expert_parallel=True), whole) < 1e-6

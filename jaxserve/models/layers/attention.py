@@ -39,7 +39,7 @@ class Attention(nnx.Module):
         """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
         spec = self.model_context.spec
         fused = self.model_context.spread(self.qkv(x), "kv_heads")
-        if self.model_context.attention.startswith("gpu"):  # to round a split matmul's sum here would cost a launch
+        if self.model_context.kernels.float32_qkv:
             fused = fused.astype(jnp.float32)
         fused = fused.reshape(len(x), self.kv_heads, -1, spec.head_dim)
         with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
@@ -48,7 +48,7 @@ class Attention(nnx.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if self.rope:
             by = turns(tokens.positions, tokens.prompt_sizes, self.rope, spec.head_dim)
-            if self.model_context.on_cpu:  # which would compute them again for each head
+            if self.model_context.kernels.stores_rope_angles:
                 by = lax.optimization_barrier(by)
             queries, keys = rotate(queries, by), rotate(keys, by)
 

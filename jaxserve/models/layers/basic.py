@@ -121,7 +121,7 @@ class OutputLinear(Linear):
         super().__init__(
             model_context, inputs, {"hidden": model_context.spec.hidden_size}, bias=bias, quantized=quantized
         )
-        self.splits = model_context.norm_kernel != "xla" and model_context.mesh.size == 1
+        self.splits = model_context.kernels.fused_add_norm and model_context.mesh.size == 1
 
     def parts(self, x: Array) -> Array:
         """`[tokens, inputs]` to `[parts, tokens, hidden]`, whose sum is the product."""
@@ -153,8 +153,8 @@ class Norm(nnx.Module):
     def after_adding(self, residual: Array, update: Update) -> tuple[Array, Array]:
         """Returns the residual stream with the update added, and its norm, both `[tokens, hidden]`."""
         model_context = self.model_context
-        op, tokens = partial(add_norm, backend=model_context.norm_kernel), model_context.token_axis(len(residual))
-        if model_context.norm_kernel != "xla":  # XLA cannot split a kernel over devices itself
+        op, tokens = partial(add_norm, backend=model_context.kernels.add_norm), model_context.token_axis(len(residual))
+        if model_context.kernels.fused_add_norm:  # XLA cannot split a kernel over devices itself
             by_token, whole = partition(tokens), partition()
             splits = by_token, Update(partition("parts", tokens), whole), whole  # type: ignore[arg-type]
             op = jax.shard_map(op, mesh=model_context.mesh, in_specs=splits, out_specs=by_token, check_vma=False)

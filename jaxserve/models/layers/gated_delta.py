@@ -66,7 +66,7 @@ def accept_drafts(state: State, slot: Array, accepted: Array, model_context: Mod
     def on_one_device(state: State, slot: Array, accepted: Array) -> State:
         inputs, keys, values, log_decay, beta = state.pending_state
         tails = inputs[slot[:, None], accepted[:, None] + jnp.arange(state.tail.shape[1])]
-        fold = partial(fold_drafts, backend=model_context.delta_kernel, invariant=model_context.invariant)
+        fold = partial(fold_drafts, backend=model_context.kernels.gated_delta, invariant=model_context.invariant)
         memory = fold(keys, values, log_decay, beta, state.memory, slot, accepted)
         return State(_store(state.tail, slot, accepted > 0, tails), memory, state.pending_state)
 
@@ -141,7 +141,9 @@ class DeltaNet(nnx.Module):
         """The state takes the certain tokens, and puts the drafts aside. `recent` is from `_convolve`."""
         rows, most = tokens.rows, self.model_context.drafts
         drafts = Drafts(tokens.advance, tokens.drafts, most) if most else None
-        rule = partial(gated_delta, backend=self.model_context.delta_kernel, invariant=self.model_context.invariant)
+        rule = partial(
+            gated_delta, backend=self.model_context.kernels.gated_delta, invariant=self.model_context.invariant
+        )
         output, memory = rule(*batch, state.memory, rows, drafts)
         tail = _store(state.tail, rows.slot, rows.count > 0, recent[:, : state.tail.shape[1]])
         if not most:

@@ -36,7 +36,7 @@ class GroupedLinear(Matrix):
 
 
 class MoE(nnx.Module):
-    """Each device has a share of every expert, laid out as in `Mlp`, or with `whole_experts` all of some.
+    """Each device has a share of every expert, laid out as in `Mlp`, or with `expert_parallel` all of some.
 
     Either way it sees every token, and one sum over the devices gives the output.
     """
@@ -46,7 +46,7 @@ class MoE(nnx.Module):
         assert experts
         self.model_context, self.sizes = model_context, experts
         self.router = Linear(model_context, hidden, {"experts": experts.count}, quantized=False)
-        across, within = ("whole_experts", "whole_mlp") if model_context.whole_experts else ("experts", "mlp")
+        across, within = ("whole_experts", "whole_mlp") if model_context.expert_parallel else ("experts", "mlp")
         up, down = (model_context.quantizes(kind, module) for module in MATRICES)
         self.experts_up = GroupedLinear(model_context, {across: experts.count}, hidden, {within: 2 * experts.size}, up)
         self.experts_down = GroupedLinear(model_context, {across: experts.count}, {within: experts.size}, hidden, down)
@@ -76,15 +76,17 @@ class MoE(nnx.Module):
 
     def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Arrays, down: Arrays) -> Array:
         model_context, own = self.model_context, len(up[0])
-        if model_context.whole_experts:  # another device's experts sort last, with the padding
+        if model_context.expert_parallel:  # another device's experts sort last, with the padding
             chosen -= lax.axis_index(TENSOR) * own
             chosen = jnp.where((chosen >= 0) & (chosen < own), chosen, own)
-        token, line, offsets = sort_choices(chosen, own, alignment(model_context.experts_kernel))
-        multiply = partial(_multiply, model_context, model_context.experts_kernel, chosen.size // self.sizes.count)
+        token, line, offsets = sort_choices(chosen, own, alignment(model_context.kernels.grouped_matmul))
+        multiply = partial(
+            _multiply, model_context, model_context.kernels.grouped_matmul, chosen.size // self.sizes.count
+        )
         y, method = x.take(token, axis=0, mode="clip"), self.experts_up.method
         y = multiply(method, y, Matrices(up.weight, up.scale), offsets, _peaks(y, up, offsets), gated=True)
         method = self.experts_down.method
-        peaks = _peaks(y, down, offsets, sliced=rounds_lines(method) and not model_context.whole_experts)
+        peaks = _peaks(y, down, offsets, sliced=rounds_lines(method) and not model_context.expert_parallel)
         y = multiply(method, y, Matrices(down.weight, down.scale), offsets, peaks)
         by_token = y.take(line, axis=0, mode="clip") * weights[..., None]
         return lax.psum(jnp.where((chosen < own)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
@@ -165,7 +167,7 @@ def _forms(model_context: ModelContext) -> list[_Form]:
     """Describes an expert's two matrices on one device. Each counts as quantized if it is in any layer."""
     spec, forms = model_context.spec, []
     assert spec.experts
-    size = spec.experts.size // (1 if model_context.whole_experts else model_context.mesh.shape[TENSOR])
+    size = spec.experts.size // (1 if model_context.expert_parallel else model_context.mesh.shape[TENSOR])
     for module, inputs, outputs in zip(MATRICES, (spec.hidden_size, size), (2 * size, spec.hidden_size), strict=True):
         quantized = any(model_context.quantizes(kind, module) for kind in spec.kinds if kind.sparse)
         block = math.gcd(model_context.scaling.block, inputs) if quantized and model_context.scaling.block else None

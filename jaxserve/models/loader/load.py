@@ -19,9 +19,10 @@ from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.loader.tensors import from_safetensors
 from jaxserve.models.quantization import SCALES, Stored
-from jaxserve.models.sharding import TENSOR, put, stored_kv_heads
+from jaxserve.models.sharding import TENSOR, stored_kv_heads
 from jaxserve.utils.checksums import checksum
 from jaxserve.utils.logs import progress
+from pallas_kernels.huge_pages import put
 
 
 class Target(NamedTuple):
@@ -144,7 +145,7 @@ def _outputs(name: Name, model_context: ModelContext, count: int) -> tuple[int, 
         parts = count // 2, count // 2
     elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
         parts = *spec.delta.widths, count - sum(spec.delta.widths)
-    if devices == 1 or len(parts) == 1 or (name.has_experts and model_context.whole_experts):
+    if devices == 1 or len(parts) == 1 or (name.has_experts and model_context.expert_parallel):
         return count, None
     shares = [part.reshape(devices, len(part) // devices) for part in np.split(np.arange(count), np.cumsum(parts)[:-1])]
     return count, np.concatenate(shares, axis=1).ravel()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import batched
 from typing import NamedTuple
 
-from jaxserve.config.cache_layout import LayerPlace, Layout
+from jaxserve.config.cache_layout import CacheIndex, Layout
 from jaxserve.config.model import ModelSpec
 
 CPU_BLOCK = 3
@@ -14,7 +14,7 @@ class Block(NamedTuple):
     layers: tuple[int, ...]
     caches: list[int]  # that they use, each once
     tables: list[int]
-    places: tuple[LayerPlace, ...]  # by layer, as indices into those two
+    places: tuple[CacheIndex, ...]  # by layer, as indices into those two
     variant: int  # blocks that share it share a program
 
 
@@ -33,12 +33,12 @@ def cut_blocks(spec: ModelSpec, layout: Layout, size: int) -> list[Block]:
 
 def make_blocks(spec: ModelSpec, layout: Layout, runs: Iterable[tuple[int, ...]]) -> list[Block]:
     """A block for each run of layers."""
-    kinds, everywhere, blocks = spec.kinds, layout.places, []
+    kinds, everywhere, blocks = spec.kinds, layout.indices, []
     variants: dict[object, int] = {}
     for layers in runs:
         used = [everywhere[layer] for layer in layers]
         caches, tables = sorted({place.cache for place in used}), sorted({place.table for place in used})
-        places = tuple(LayerPlace(caches.index(cache), tables.index(table)) for cache, table in used)
+        places = tuple(CacheIndex(caches.index(cache), tables.index(table)) for cache, table in used)
         variant = variants.setdefault((places, *(kinds[layer] for layer in layers)), len(variants))
         blocks.append(Block(layers, caches, tables, places, variant))
     return blocks

@@ -22,7 +22,7 @@ from jaxserve.runtime.compile.blocks import block_size, cut_blocks
 from jaxserve.runtime.devices.processor import compiler_options
 from jaxserve.runtime.step import binding, drafts, forward, sampling
 from jaxserve.runtime.step.batch import pack
-from jaxserve.runtime.step.caches import cache_kinds, describe_caches
+from jaxserve.runtime.step.caches import cache_kinds, describe_caches, export_items, import_items
 from jaxserve.runtime.step.layers import run_layers
 from jaxserve.runtime.step.samplers import SAMPLERS, choose_programs, least_rank
 from jaxserve.runtime.step.slots import Slots, describe_slots
@@ -59,11 +59,11 @@ class Programs:
         chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=model_context.invariant)
         self.samplers = {need: Key(*program) for need, program in chosen.items()}
         self.blocks = cut_blocks(
-            model_context.spec, model_context.layout, block_size(model_context.spec, model_context.on_cpu)
+            model_context.spec, model_context.layout, block_size(model_context.spec, model_context.kernels.on_cpu)
         )
 
     def compile(self) -> dict[Key, Compiled]:
-        if self.model_context.attention.endswith("-interpret"):  # its programs call back into this very process
+        if self.model_context.kernels.attention.endswith("-interpret"):  # its programs call back into this very process
             return self.compile_afresh(list(self.keys()))
         settings = self.model_context, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
         return program_cache.kept(settings, self.model_context.mesh, lambda: self.compile_afresh(list(self.keys())))
@@ -91,7 +91,7 @@ class Programs:
         else:
             yield from (Key("guess", rows) for rows in shapes.row_buckets)
         for variant, kind in enumerate(self.kinds):
-            yield from (Key(name, size, variant) for name in ("export", "import") for size in kind.tiles)
+            yield from (Key(name, size, variant) for name in ("export", "import") for size in kind.copy_sizes)
 
     def forward_keys(self, tokens: int) -> list[Key]:
         variants = sorted({block.variant for block in self.blocks})
@@ -122,8 +122,8 @@ class Programs:
                 caches, contents = self.caches[kind.caches], [kind.item] * key.bucket
                 items = self._describe(number, key.bucket)
                 if key.name == "export":
-                    return self._jit(forward.export_items, donate=(), outputs=shardings(contents)).trace(caches, items)
-                load = self._jit(forward.import_items, donate=(0,), outputs=(shardings(caches), self._everywhere))
+                    return self._jit(export_items, donate=(), outputs=shardings(contents)).trace(caches, items)
+                load = self._jit(import_items, donate=(0,), outputs=(shardings(caches), self._everywhere))
                 return load.trace(caches, items, contents)
             case "bind":
                 form = next(form for form in self.upload_forms if form.lines >= key.bucket)

@@ -20,5 +20,5 @@ def compiler_options(model_context: ModelContext, program: str, bucket: int) -> 
 
     So does a batch-invariant model, since LLVM may give a fused sum another order in each program.
     """
-    fuses = model_context.on_cpu and not model_context.invariant and (program == "layers" or bucket == 1)
+    fuses = model_context.kernels.on_cpu and not model_context.invariant and (program == "layers" or bucket == 1)
     return dict(FUSED_SUMS) if fuses else {}

@@ -4,7 +4,6 @@ Each function returns the difference, to compare with `TOLERANCE`, and lets the 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,7 +36,7 @@ def attention_error(model_context: ModelContext, page_size: int) -> float:
         "view": View(cp_size - 1, cp_size),
     }
     sample = sample_batch(CHECK_ROWS, **shape, dtype=model_context.dtype, kv_dtype=model_context.kv_dtype)
-    expected = jax.jit(replace(model_context, attention="xla", tiles=()).attend)(*sample)
+    expected = jax.jit(model_context.with_kernels(attention="xla", attention_tiles=()).attend)(*sample)
     found = jax.jit(partial(model_context.attend, check_bounds=True))(*sample)
     sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
     pools = zip(jax.tree.leaves(found[2]), jax.tree.leaves(expected[2]), strict=True)
@@ -58,20 +57,20 @@ def gated_delta_error(model_context: ModelContext, page_size: int) -> float:
         drafts=min(model_context.drafts, 2),
     )
     found, expected = _run_both(
-        partial(gated_delta, invariant=model_context.invariant), model_context.delta_kernel, sample
+        partial(gated_delta, invariant=model_context.invariant), model_context.kernels.gated_delta, sample
     )
     states = (np.nan_to_num(_wide(results[1])) for results in (found, expected))  # a spare slot's is NaN
     errors = [output_error(found[0], expected[0]), output_error(*states)]
     if model_context.drafts:
         fold = partial(fold_drafts, invariant=model_context.invariant)
         accepted = delta_samples.sample_accepted(sample, model_context.drafts)
-        errors.append(output_error(*_run_both(fold, model_context.delta_kernel, accepted)))
+        errors.append(output_error(*_run_both(fold, model_context.kernels.gated_delta, accepted)))
     return float(np.max(errors))
 
 
 def grouped_matmul_error(model_context: ModelContext, page_size: int) -> float:
     op, sample = sample_experts(model_context)
-    return output_error(*_run_both(op, model_context.experts_kernel, sample))
+    return output_error(*_run_both(op, model_context.kernels.grouped_matmul, sample))
 
 
 def add_norm_error(model_context: ModelContext, page_size: int) -> float:
@@ -80,7 +79,7 @@ def add_norm_error(model_context: ModelContext, page_size: int) -> float:
     sample = sample_tokens(
         5, spec.hidden_size, model_context.dtype, parts=2, offset=spec.norm == "rms_plus_one", **form
     )
-    return float(np.max(list(map(output_error, *_run_both(add_norm, model_context.norm_kernel, sample)))))
+    return float(np.max(list(map(output_error, *_run_both(add_norm, model_context.kernels.add_norm, sample)))))
 
 
 def output_error(found: Any, expected: Any) -> float:

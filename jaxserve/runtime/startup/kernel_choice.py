@@ -8,7 +8,6 @@ XLA. The hosts of a slice share what they find, so all choose alike. A kernel th
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 import jax
 
@@ -109,7 +108,7 @@ def _culprits(
     suspects = ops_with_kernels(model_context)
     found = []
     for op in suspects if len(suspects) > 1 else ():
-        alone = model_context if op is ATTENTION else replace(model_context, tiles=())
+        alone = model_context if op is ATTENTION else model_context.with_kernels(attention_tiles=())
         for other in suspects:
             alone = alone if other is op else other.on(alone, "xla")
         if own_cause := _on_any_host(_refusal_of_a_layer(programs_for(alone)), model_context):
@@ -134,7 +133,7 @@ def _give_way(op: Op, fault: str, model_context: ModelContext, options: Options)
     model_context = _first_supported(
         op, forms[forms.index(backend) + 1 :], model_context, options, f"{backend} kernel {fault}"
     )
-    return replace(model_context, tiles=saved_sizes(model_context, options))
+    return model_context.with_kernels(attention_tiles=saved_sizes(model_context, options))
 
 
 def _first_supported(

@@ -1,8 +1,7 @@
 """The ops that have kernels, and the forms that each can take. `kernel_choice.py` chooses among them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.models.context import ModelContext
@@ -12,8 +11,7 @@ from pallas_kernels import add_norm, gated_delta, paged_attention
 
 
 class Op(NamedTuple):
-    name: str  # in the log, `GetInfo` and the metric
-    field: str  # of `ModelContext`, which holds its backend
+    name: str  # in `Kernels`, the log, `GetInfo` and the metric
     forms: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
     used_by: Callable[[ModelSpec], bool]
     why_unsupported: Callable[[ModelContext, str, int], str | None]  # given a backend and the page size
@@ -21,11 +19,10 @@ class Op(NamedTuple):
     required: bool = False  # whether a named `--attention` refuses a shape that this op's kernel cannot take
 
     def backend(self, model_context: ModelContext) -> str:
-        return str(getattr(model_context, self.field))
+        return str(getattr(model_context.kernels, self.name))
 
     def on(self, model_context: ModelContext, backend: str) -> ModelContext:
-        change: dict[str, Any] = {self.field: backend}
-        return replace(model_context, **change)
+        return model_context.with_kernels(**{self.name: backend})
 
 
 def _attention_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
@@ -50,7 +47,6 @@ def _delta_unsupported(model_context: ModelContext, backend: str, page_size: int
 ONE_FORM = {"gpu": ("gpu",), "tpu": ("tpu",)}
 ATTENTION = Op(
     "attention",
-    "attention",
     {"gpu": ("gpu",), "tpu": ("tpu", "tpu-plain"), "tpu-plain": ("tpu-plain",)},
     lambda spec: True,
     _attention_unsupported,
@@ -61,7 +57,6 @@ OPS = (
     ATTENTION,
     Op(
         "gated_delta",
-        "delta_kernel",
         ONE_FORM,
         lambda spec: spec.delta is not None,
         _delta_unsupported,
@@ -70,7 +65,6 @@ OPS = (
     ),
     Op(
         "grouped_matmul",
-        "experts_kernel",
         ONE_FORM,
         lambda spec: any(kind.sparse for kind in spec.kinds),
         lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
@@ -78,7 +72,6 @@ OPS = (
     ),
     Op(
         "add_norm",
-        "norm_kernel",
         {"gpu": ("gpu",)},
         lambda spec: True,
         lambda model_context, backend, _: add_norm.unsupported(backend, model_context.spec.hidden_size),

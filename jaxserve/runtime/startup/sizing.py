@@ -162,7 +162,7 @@ def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
 def _copied_bytes(shapes: Shapes, model_context: ModelContext) -> int:
     """Of checkpoints, and of what is on its way to or from the host."""
     kinds = zip(cache_kinds(model_context, shapes), (shapes.pages, shapes.slots), strict=True)
-    counts = ((kind.device_places + min(kind.staging, kind.places, most), kind.item) for kind, most in kinds)
+    counts = ((kind.device_capacity + min(kind.staging, kind.capacity, most), kind.item) for kind, most in kinds)
     return sum(count * bytes_per_device(item) for count, item in counts)
 
 
@@ -183,7 +183,7 @@ def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
     split, experts = model_context.mesh.shape[TENSOR], 0
     if spec.experts:
         experts = spec.experts.active * (
-            spec.experts.size * split**model_context.whole_experts + spec.hidden_size * split
+            spec.experts.size * split**model_context.expert_parallel + spec.hidden_size * split
         )
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
     activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size)

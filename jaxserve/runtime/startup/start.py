@@ -35,10 +35,11 @@ from jaxserve.runtime.startup.kernel_choice import (
     compile_with_fallback,
     is_out_of_memory,
 )
-from jaxserve.runtime.startup.ops import OPS, kernels_of, ops_with_kernels
+from jaxserve.runtime.startup.ops import kernels_of, ops_with_kernels
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.startup.tile_file import saved_sizes
 from jaxserve.utils.errors import Error, InvalidArgument, brief
+from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def choose_model_context(
     options = defaults_here(options, platform)
     model_context = _on_mesh(options, spec, make_mesh(devices, split))
     size, kind, dtype = model_context.mesh.size, devices[0].device_kind, model_context.dtype
-    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, model_context.attention)
+    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, model_context.kernels.attention)
     if {model_context.quantization, options.kv_cache_dtype} != {"none", "auto"}:
         pool = jnp.dtype(model_context.kv_dtype or dtype)
         logger.info("Quantization is %s, and the pool is in %s", model_context.quantization, pool)
@@ -72,13 +73,14 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
         spec,
         mesh,
         jnp.dtype(options.dtype),
-        attention="xla",
+        Kernels(mesh.devices.flat[0].platform),
         invariant=options.batch_invariant,
         quantization=spec.quantization if options.quantization == "auto" else options.quantization,
         kv_dtype=STORED.get(options.kv_cache_dtype),
         drafts=most_drafts(options),
-        whole_experts=options.expert_parallel,
-        undivided=options.max_num_batched_tokens // 4,  # by default, at least a step with a decode in every slot
+        expert_parallel=options.expert_parallel,
+        # By default, this is at least a step with a decode in every slot.
+        max_replicated_tokens=options.max_num_batched_tokens // 4,
     )
     return choose_kernels(in_xla, options)
 
@@ -104,7 +106,8 @@ class _Opened:
     ) -> None:
         self._source, spec = open_source(weights, model_context.spec, options.seed or 0, model_context.dtype)
         spec = model_context.spec if settled else spec  # these weights may be an update, and stored in another way
-        self.model_context = replace(model_context, spec=spec, tiles=saved_sizes(model_context, options))
+        tiles = saved_sizes(model_context, options)
+        self.model_context = replace(model_context, spec=spec).with_kernels(attention_tiles=tiles)
         self.model = Decoder(self.model_context)
         self._targets = list_targets(self.model, self.model_context)
         check_weights(self._targets, self._source)
@@ -141,7 +144,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     model_contexts, memory = [one.model_context for one in opened], measure_memory(model_context)
     if not start.again:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
-    for name in "spec", "dtype", *(op.field for op in OPS), "tiles":
+    for name in "spec", "dtype", "kernels":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in model_contexts])}, model_context.mesh)
     with together(model_context.mesh):
         shapes = size_engine(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)
@@ -168,7 +171,7 @@ def _ready(device_models: Sequence[DeviceModel], shapes: Shapes, options: Option
     return Ready(
         shapes,
         model_context.device.platform,
-        model_context.attention,
+        model_context.kernels.attention,
         model_context.mesh.size,
         options.dtype,
         weight_bytes=total_bytes(device_models[0].model),

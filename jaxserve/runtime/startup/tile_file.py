@@ -29,7 +29,7 @@ def saved_sizes(model_context: ModelContext, options: Options) -> Sizes:
     path = tile_path(options)
     if path is None or model_context.invariant or not (options.tile_file or os.path.exists(path)):
         return ()
-    key, choices = _key(model_context, options), size_choices(model_context.attention)
+    key, choices = _key(model_context, options), size_choices(model_context.kernels.attention)
     try:
         entry = _read_entries(path).get(key, {})
     except InvalidArgument as error:
@@ -57,7 +57,7 @@ def entries_to_keep(path: Path) -> dict[str, object]:
 
 
 def save_sizes(path: Path, model_context: ModelContext, options: Options) -> None:
-    entries = entries_to_keep(path) | {_key(model_context, options): dict(model_context.tiles)}
+    entries = entries_to_keep(path) | {_key(model_context, options): dict(model_context.kernels.attention_tiles)}
     write_whole(path, f"{json.dumps(entries | {CHECKSUM: json_checksum(entries)}, indent=2)}\n".encode())
 
 
@@ -70,6 +70,6 @@ def _read_entries(path: Path) -> dict[str, object]:
 
 def _key(model_context: ModelContext, options: Options) -> str:
     heads = "{heads}/{kv_heads} heads of {head_dim}".format(**model_context.head_shape)
-    kernel = f"{model_context.attention} attention in {jnp.dtype(model_context.dtype)}"
+    kernel = f"{model_context.kernels.attention} attention in {jnp.dtype(model_context.dtype)}"
     cells = (options.page_size or 0) // model_context.cp_size
     return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {cells}"

@@ -5,7 +5,6 @@ has the largest bucket's shape, so that the numbers of programs add and do not m
 """
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from jax import Array
 
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import Cache, EmbeddingAndHead
+from jaxserve.models.decoder import EmbeddingAndHead
 from jaxserve.models.layers.gated_delta import State, accept_drafts
 from jaxserve.runtime.step.batch import Batch, pages_a_token
 from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, SamplingMetadata, describe
@@ -42,19 +41,6 @@ class Sampled(NamedTuple):
     accepted: Array  # of its drafts
     finite: Array
     choice: Choice  # of a pick: a row has one, and one more after each draft
-
-
-def export_items(caches: list[Cache], items: Array) -> list[Cache]:
-    """A copy of each page or slot, in which the caches stand where the pages or slots did."""
-    stacked = jax.tree.map(lambda *arrays: jnp.stack([array[items] for array in arrays], axis=1), *caches)
-    return [jax.tree.map(itemgetter(item), stacked) for item in range(len(items))]
-
-
-def import_items(caches: list[Cache], items: Array, contents: list[Cache]) -> tuple[list[Cache], Array]:
-    """Also returns something to wait on, since the caches are donated to the next program."""
-    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=1), *contents)
-    news = [jax.tree.map(itemgetter(number), stacked) for number in range(len(caches))]
-    return jax.tree.map(lambda array, new: array.at[items].set(new), caches, news), items + 1
 
 
 def begin(

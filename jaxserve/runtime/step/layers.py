@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.config.cache_layout import LayerPlace
+from jaxserve.config.cache_layout import CacheIndex
 from jaxserve.models.decoder import Cache, Layer
 from jaxserve.models.layers.basic import AttentionMetadata
 from jaxserve.runtime.step.forward import DeviceBatch
@@ -21,7 +21,7 @@ def run_layers(
     step: DeviceBatch,
     tables: Sequence[Array],
     *,
-    places: Sequence[LayerPlace],
+    places: Sequence[CacheIndex],
     tokens: int,
 ) -> tuple[list[Cache], Array]:
     model_context, most, caches = layers[0].model_context, min(tokens, len(tables[0])), list(caches)

@@ -1,7 +1,6 @@
 """The cases on one device, with the XLA version's answers to hold every timed call to."""
 
 import logging
-from dataclasses import replace
 
 import jax
 
@@ -16,23 +15,23 @@ logger = logging.getLogger(__name__)
 
 class Bench:
     def __init__(self, model_context: ModelContext, page_size: int, slots: int) -> None:
-        self._model_context, self.cases = model_context, cases(model_context.on_cpu)
+        self._model_context, self.cases = model_context, cases(model_context.kernels.on_cpu)
         self._batches, self._expected = [], []
-        define = jax.jit(replace(model_context, attention="xla", tiles=()).attend)
+        define = jax.jit(model_context.with_kernels(attention="xla", attention_tiles=()).attend)
         for spans in self.cases.values():
             batch = make_batch(spans, model_context, page_size, slots)
             self._batches.append(batch)
             self._expected.append(define(*batch)[0])
 
     def time(self, sizes: Sizes) -> list[float]:
-        attend = replace(self._model_context, tiles=sizes).attend
+        attend = self._model_context.with_kernels(attention_tiles=sizes).attend
         return [seconds_a_call(attend, *case) for case in zip(self._batches, self._expected, strict=True)]
 
     def time_peer(self) -> list[float | None]:
         """None for a case that JAX's TPU kernel refuses, as it does some head sizes and counts."""
         from jaxserve.tools.tune import tpu_peer
 
-        write: Attend = jax.jit(replace(self._model_context, attention="xla", tiles=()).attend)
+        write: Attend = jax.jit(self._model_context.with_kernels(attention="xla", attention_tiles=()).attend)
         times: list[float | None] = []
         for name, batch, expected in zip(self.cases, self._batches, self._expected, strict=True):
             try:

@@ -50,7 +50,9 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
 
 def measure_limits(model_context: ModelContext) -> Limits:
     """The speed of reading a matrix that outgrows any cache, and of multiplying two."""
-    lines, side = (2**18, 1024) if model_context.on_cpu else (2**21, 8192)  # a call must dwarf the gap before the next
+    lines, side = (
+        (2**18, 1024) if model_context.kernels.on_cpu else (2**21, 8192)
+    )  # a call must dwarf the gap before the next
     large, square = jnp.ones((lines, 512)), jnp.full((side, side), 1 / side, model_context.dtype)
     read = jax.jit(lambda vector, matrix: (matrix @ vector)[: len(vector)] + (matrix @ vector).min())
     multiply = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32).astype(x.dtype))

@@ -19,6 +19,7 @@ from jaxserve.runtime.compile.blocks import cut_blocks
 from jaxserve.runtime.compile.programs import Key, Programs
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
 from jaxserve.tools.sim.chips import CHIPS
+from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
@@ -36,14 +37,13 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     options = with_defaults(Options(**options), platform)
     attention = "xla" if platform == "cpu" else platform
     split = Split(split or (1 if devices[0].platform == "cpu" else len(devices)), options.context_parallel_size or 1)
-    model_context = ModelContext(spec, make_mesh(devices, split), jnp.dtype(options.dtype), attention, undivided=256)
-    model_context = replace(
-        model_context, experts_kernel=attention, whole_experts=options.expert_parallel, drafts=most_drafts(options)
+    kernels = Kernels(devices[0].platform, attention=attention, gated_delta=attention, grouped_matmul=attention)
+    model_context = ModelContext(
+        spec, make_mesh(devices, split), jnp.dtype(options.dtype), kernels, max_replicated_tokens=256
     )
+    model_context = replace(model_context, expert_parallel=options.expert_parallel, drafts=most_drafts(options))
     scheme = "none" if options.quantization == "auto" else options.quantization
-    model_context = replace(
-        model_context, delta_kernel=attention, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype)
-    )
+    model_context = replace(model_context, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(model_context))
     shapes = choose_shapes(options, model_context, weights, FreeMemory(size, size))
     return Programs(model_context, shapes, spec.vocab_size, processed_logprobs=False), size - weights

@@ -14,6 +14,7 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile.programs import Key, Programs
 from jaxserve.runtime.devices.processor import compiler_options
 from jaxserve.runtime.startup.sizing import bytes_per_device
+from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED
 from tests import tiny
 from tests.marks import AS_FOR_USERS, in_ci
@@ -40,7 +41,9 @@ def programs_for(heads, pool, **changes):
     sizes = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "head_dim": head_dim}
     spec = tiny.spec_of(tiny.LLAMA | sizes | {"num_hidden_layers": 1, "hidden_size": 8 * kv_heads * group})
     dtype = jnp.dtype("bfloat16" if pool == "bfloat16" else "float32")
-    model_context = ModelContext(spec, make_mesh(jax.devices(), split), dtype, "xla", kv_dtype=STORED.get(pool))
+    model_context = ModelContext(
+        spec, make_mesh(jax.devices(), split), dtype, Kernels(jax.default_backend()), kv_dtype=STORED.get(pool)
+    )
     # So many pages that the smallest array of a pool, an int8 pool's scales, outweighs all that a step needs.
     shapes = Shapes(
         context=128, slots=8, max_num_batched_tokens=64, page_size=page_size, pages=2**24 // page_size, host_pages=8
@@ -78,5 +81,5 @@ def test_a_batch_invariant_step_writes_its_pool_in_place(pool, tokens):
 @pytest.mark.parametrize(("heads", "pool"), in_ci(list(product(HEADS, POOLS)), 2))
 def test_pages_are_exported_and_imported_in_place(heads, pool):
     programs = programs_for(heads, pool)
-    for name, pages in product(["export", "import"], programs.kinds.pages.tiles):
+    for name, pages in product(["export", "import"], programs.kinds.pages.copy_sizes):
         assert_copies_no_pool(programs, Key(name, pages))

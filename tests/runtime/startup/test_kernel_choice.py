@@ -19,6 +19,7 @@ from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup import kernel_checks
 from jaxserve.runtime.startup.kernel_choice import choose_kernels, fault_in_check, is_out_of_memory
 from jaxserve.runtime.startup.ops import ATTENTION, OPS, kernels_of
+from pallas_kernels.backends import Kernels
 from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
 from tests import tiny
@@ -53,7 +54,7 @@ GREEDY = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
 def kernels_for(asked, device, config=LLAMA_8B, dtype=jnp.bfloat16, count=1):
     shape = {"tensor": count, "context": 1}
     mesh = SimpleNamespace(devices=np.array([DEVICES[device]] * count), shape=shape, size=count)
-    model_context = ModelContext(tiny.spec_of(config), mesh, dtype, "xla")
+    model_context = ModelContext(tiny.spec_of(config), mesh, dtype, Kernels(DEVICES[device].platform))
     return kernels_of(choose_kernels(model_context, Options(attention=asked, page_size=128)))
 
 
@@ -95,7 +96,9 @@ def test_a_named_kernel_on_the_wrong_device_is_refused(asked, device, count):
 
 
 def model_context_of(config):
-    return ModelContext(tiny.spec_of(config), make_mesh(jax.devices()), jnp.dtype("bfloat16"), "xla")
+    return ModelContext(
+        tiny.spec_of(config), make_mesh(jax.devices()), jnp.dtype("bfloat16"), Kernels(jax.default_backend())
+    )
 
 
 @pytest.mark.slow
@@ -133,7 +136,7 @@ def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
 
     monkeypatch.setattr("jaxserve.models.context.paged_attention", faulty)
     assert "differs from the XLA version" in fault_in_check(
-        ATTENTION, replace(model_context_of(LLAMA_8B), attention="gpu"), 64
+        ATTENTION, model_context_of(LLAMA_8B).with_kernels(attention="gpu"), 64
     )
 
 
@@ -148,7 +151,7 @@ def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
 def test_the_check_covers_the_folding_of_accepted_drafts(faults, monkeypatch):
     stand_in("gpu", faults, monkeypatch)
     monkeypatch.setattr(kernel_checks, "fold_drafts", faulty("fold_drafts", kernel_checks.fold_drafts, faults))
-    model_context = replace(model_context_of(EVERY_OP), delta_kernel="gpu", drafts=3)
+    model_context = replace(model_context_of(EVERY_OP), drafts=3).with_kernels(gated_delta="gpu")
     assert (kernel_checks.gated_delta_error(model_context, 64) > kernel_checks.TOLERANCE) == bool(faults)
 
 

@@ -67,7 +67,7 @@ def test_recurrent_layers_and_an_8_bit_pool_give_the_logprobs_of_the_xla_path(tm
 
     def scores(backend):
         with LLM(folder, **options, attention=backend) as llm:
-            assert llm._stepper.engine.weight_manager.target.programs.model_context.delta_kernel == backend
+            assert llm._stepper.engine.weight_manager.target.programs.model_context.kernels.gated_delta == backend
             (output,) = llm.generate([tiny.PROMPT[:17]], SamplingParams(max_tokens=1, prompt_logprobs=0))
         return [entry.logprob for entry in output.prompt_logprobs[1:]]
 

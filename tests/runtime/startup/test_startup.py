@@ -14,6 +14,7 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile import jax_cache
 from jaxserve.runtime.startup import start
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
+from pallas_kernels.backends import Kernels
 from scripts.bench.configs import LLAMA_8B, TOY
 from tests import tiny
 
@@ -22,7 +23,8 @@ GIB = 2**30
 
 def model_context(config, attention="xla", dtype=jnp.bfloat16, split=1):
     spec = tiny.spec_of(config)
-    return ModelContext(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), attention)
+    kernels = Kernels(jax.default_backend(), attention)
+    return ModelContext(spec, make_mesh(jax.devices(), Split(split)), jnp.dtype(dtype), kernels)
 
 
 def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):

@@ -1,7 +1,6 @@
 """`jaxserve bench kernels`: its search, its checks, and the file through which a server gets its tile sizes."""
 
 import re
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +52,7 @@ def choose(path, config=tiny.LLAMA, **options):
 
 def save(path, sizes, **options):
     model_context, options = choose(path, **options)
-    tile_file.save_sizes(path, replace(model_context, tiles=sizes), options)
+    tile_file.save_sizes(path, model_context.with_kernels(attention_tiles=sizes), options)
 
 
 def test_saved_sizes_serve_their_own_shape_only_and_saving_keeps_the_others(tmp_path):

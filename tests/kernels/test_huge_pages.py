@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jaxserve.config.parallel import Split
-from jaxserve.models.loader.huge_pages import LEAST_BYTES, REGION_BYTES
-from jaxserve.models.sharding import make_mesh, placement, put
+from jaxserve.models.sharding import make_mesh, placement
+from pallas_kernels.huge_pages import LEAST_BYTES, REGION_BYTES, put
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),

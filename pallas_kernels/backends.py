@@ -1,0 +1,37 @@
+"""The record of which backend runs each op, and what follows from that for the code around the ops."""
+
+from dataclasses import dataclass
+
+from pallas_kernels.paged_attention import Sizes
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The backend of each op, under the op's name. It is chosen once, at start."""
+
+    platform: str
+    attention: str = "xla"
+    gated_delta: str = "xla"
+    grouped_matmul: str = "xla"
+    add_norm: str = "xla"
+    attention_tiles: Sizes = ()  # the tile sizes that differ from the kernel's own
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the ops that are written in XLA take their CPU forms."""
+        return self.platform == "cpu"
+
+    @property
+    def float32_qkv(self) -> bool:
+        """Whether queries and keys stay in float32 through rope. On a GPU, rounding them first would cost a launch."""
+        return self.attention.startswith("gpu")
+
+    @property
+    def stores_rope_angles(self) -> bool:
+        """Whether rope's cosines and sines need a barrier, without which a CPU computes them again for each head."""
+        return self.on_cpu
+
+    @property
+    def fused_add_norm(self) -> bool:
+        """Whether `add_norm` is one kernel, which also sums the parts of a split matmul at no cost."""
+        return self.add_norm != "xla"
