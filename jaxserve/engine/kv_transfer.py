@@ -20,9 +20,9 @@ class KVTransferWorker:
             self._transfers.reserve(command)
         elif isinstance(command, Release):
             self._transfers.release(command.transfer)
-        elif (transfer := self._transfers.held.get(command.transfer)) and command.number < len(transfer.pieces):
+        elif (transfer := self._transfers.held.get(command.transfer)) and command.number < len(transfer.chunks):
             self._make_copies()
-            if self._kv_store.write(transfer.pieces[command.number], command.data):
+            if self._kv_store.write(transfer.chunks[command.number], command.data):
                 transfer.arrived.add(command.number)
 
     def collect(self) -> list[TransferMessage]:
@@ -33,7 +33,7 @@ class KVTransferWorker:
             id, left = filled[0]
             if left:
                 self._make_copies()
-                number = len(self._transfers.held[id].pieces) - len(left)
+                number = len(self._transfers.held[id].chunks) - len(left)
                 transfer_messages.append(piece := KVChunk(id, number, self._kv_store.read(left.pop(0))))
                 size += len(piece.data)
             else:

@@ -20,7 +20,8 @@ HEADROOM = 1.1  # prompts may always add a tenth to the decodes, or under a targ
 
 class Pacer:
     def __init__(self, shapes: Shapes, target_seconds: float) -> None:
-        self._shapes, self._target = shapes, target_seconds
+        self._shapes = shapes
+        self._target = target_seconds
         self._steps = 0
         self._seen: defaultdict[int, deque[tuple[int, Work, float]]] = defaultdict(lambda: deque(maxlen=KEPT))
         self._model = StepModel([(Work(token_bucket=1), 0)])  # so that its library loads before any request comes
@@ -28,12 +29,13 @@ class Pacer:
         self._errors = deque([1.0], maxlen=KEPT)  # measured over predicted, for steps that we sized
         # The machine's own speed drifts. Times are stored without it, so that it reaches every bucket at once.
         self._slowness = 1.0
-        self._most_pages = 1  # that a step has brought from the host
+        self._most_pages = 1  # the most that a step has brought from the host
 
     def observe(self, step: Step) -> None:
         self._steps += 1
         seen = self._seen[step.work.token_bucket]
-        most_pages, self._most_pages = self._most_pages, max(self._most_pages, step.work.pages_in)
+        most_pages = self._most_pages
+        self._most_pages = max(self._most_pages, step.work.pages_in)
         if len(seen) < REFIT or step.work.token_bucket not in self._model.buckets or self._most_pages > most_pages:
             self._refit_at = 0
         elif step.mixed and step.seconds > 0:
@@ -45,24 +47,26 @@ class Pacer:
         return self._slowness * self._model.seconds(work)
 
     def prompt_room(self, demands: Sequence[Demand], copied: Copied) -> int:
-        """The most prompt tokens that the next step can take within the target."""
+        """Returns the most prompt tokens that the next step can take within the target."""
         decodes = [cursor for _, cursor, want in demands if want == 1]
         prompts = [(cursor, want) for _, cursor, want in demands if want > 1]
         if not (decodes and prompts and self._steps):  # no stream would wait, or nothing is known yet
             return self._shapes.max_num_batched_tokens
-        allowed, buckets = self._allowance(decodes), self._shapes.token_buckets
+        allowed = self._allowance(decodes)
+        buckets = self._shapes.token_buckets
 
         def seconds(room: int) -> float:
             return self._seconds(self._shapes.work(decodes, _first_chunks(prompts, room), copied))
 
-        # A bucket is tried only after the one below it, so that no guess is far from a measurement.
+        # A bucket is tried only after the one below it, so that no estimate is far from a measurement.
         least = bucket_for(min(len(decodes) + 1, self._shapes.max_num_batched_tokens), buckets)
         most = next((size for size in buckets if size >= least and size not in self._model.buckets), buckets[-1])
         return max(bisect_right(range(1, most - len(decodes) + 1), allowed, key=seconds), 1)
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
-        """Likewise for more pages from the host, up to twice as many as any step has had."""
-        decodes, (out, coming) = [cursor for _, cursor, want in demands if want == 1], copied
+        """Returns how many more host pages the next step can load, up to twice as many as any step has had."""
+        decodes = [cursor for _, cursor, want in demands if want == 1]
+        out, coming = copied
         if not (decodes and self._steps):
             return math.inf
         allowed = self._allowance(decodes)
@@ -73,21 +77,22 @@ class Pacer:
         return max(max(bisect_right(range(1, 2 * self._most_pages + 1), allowed, key=seconds), 1) - coming, 0)
 
     def _allowance(self, decodes: list[int]) -> float:
-        """The most seconds to plan for. The margin covers the usual errors, and follows at once a slowing machine."""
+        """Returns the most seconds to plan for. The margin covers usual errors, and follows a slowing machine."""
         if self._steps >= self._refit_at:
-            self._model, self._refit_at = StepModel(list(self._remembered())), self._steps + REFIT
+            self._model = StepModel(list(self._remembered()))
+            self._refit_at = self._steps + REFIT
         margin = max(sorted(self._errors)[len(self._errors) * 9 // 10], *list(self._errors)[-RECENT:], 1)
         return max(self._target / margin, HEADROOM * self._seconds(self._shapes.work([*decodes, 0])))
 
     def _remembered(self) -> Iterator[tuple[Work, float]]:
-        """Once forgotten, a bucket that seemed too slow is tried again: soon, if that was perhaps a fluke."""
+        """Yields recent steps. A slow bucket is tried again once it is forgotten: soon, if it had few samples."""
         for seen in self._seen.values():
             oldest = self._steps - min(16 * 3 ** len(seen), LIFETIME)
             yield from ((work, seconds) for number, work, seconds in seen if number > oldest)
 
 
 def _first_chunks(prompts: Sequence[tuple[int, int]], room: int) -> list[tuple[int, int]]:
-    """What prompts of `(cursor, want)` get of `room` tokens, in turn."""
+    """Returns the chunks that prompts of `(cursor, want)` get of `room` tokens, in turn."""
     chunks = []
     for cursor, want in prompts:
         if room > 0:

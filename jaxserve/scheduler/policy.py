@@ -10,33 +10,33 @@ from jaxserve.config.options import Options
 from jaxserve.core.defaults import batch_delay_ms
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Copied, Step
-from jaxserve.scheduler.budget import share_budget
-from jaxserve.scheduler.kv.state_cache import cut
+from jaxserve.scheduler.kv.state_cache import align_chunk
 from jaxserve.scheduler.pacer import Pacer
 from jaxserve.scheduler.request import Demand, Lease, Request
 
 # Finding a prompt's pages in the cache and binding them costs the host time, even if no token is left to compute.
 ADMITTED_PAGES = 2048  # beyond those that a step can fill, after which it admits nobody more
+PROMPT_FLOOR = 4  # prompts keep a quarter of the budget however many decodes there are
 
 
 class Policy(Protocol):
     def due(self, waiting: Sequence[Request]) -> float:
-        """The time at which an empty device should start on this queue."""
+        """Returns the time at which an empty device should start on this queue."""
 
     def gather(self, waiting: Sequence[Request]) -> None:
-        """That time has come."""
+        """Chooses the next batch from the queue, once it is due."""
 
     def reach(self, request: Request, backlog: int) -> int:
-        """How many tokens to find pages for now, or 0 if the request waits. `backlog` prompt tokens rank ahead."""
+        """Returns how many tokens to find pages for, or 0 to wait. `backlog` prompt tokens rank ahead."""
 
     def page_room(self, demands: Sequence[Demand], copied: Copied) -> float:
-        """How many more pages this step may bring from the host."""
+        """Returns how many more pages this step may bring from the host."""
 
     def share(self, demands: Sequence[Demand], copied: Copied) -> tuple[list[int], list[int]]:
-        """The tokens that each lease advances by, and the padding that it computes besides."""
+        """Returns the tokens that each lease advances by, and the padding that it computes besides."""
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
-        """The leases that close now that this one's request has ended."""
+        """Returns the leases that close now that this one's request has ended."""
 
     def observe(self, step: Step) -> None: ...
 
@@ -49,7 +49,8 @@ class ContinuousBatching:
     """Requests join and leave at every step."""
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
-        self._shapes, self._chunked = shapes, options.chunked_prefill
+        self._shapes = shapes
+        self._chunked = options.chunked_prefill
         target = options.target_tpot_ms
         self._pacer = Pacer(shapes, target / 1000) if target and self._chunked else None
         self._most_admitted = ADMITTED_PAGES + shapes.pages_for(shapes.max_num_batched_tokens)
@@ -77,7 +78,7 @@ class ContinuousBatching:
         room = self._pacer.prompt_room(demands, copied) if self._pacer else budget
         wants = [want for _, _, want in demands]
         shares = zip(demands, share_budget(wants, budget, room, chunked=self._chunked), strict=True)
-        counts = [cut(demand, count, page_size) if demand[0].stops else count for demand, count in shares]
+        counts = [align_chunk(demand, count, page_size) if demand[0].snapshot_at else count for demand, count in shares]
         return counts, [0] * len(wants)
 
     def leaving(self, finished: Lease, running: Sequence[Lease]) -> list[Lease]:
@@ -95,7 +96,8 @@ class StaticBatching:
     """
 
     def __init__(self, shapes: Shapes, options: Options) -> None:
-        self._shapes, self._delay = shapes, batch_delay_ms(options) / 1000
+        self._shapes = shapes
+        self._delay = batch_delay_ms(options) / 1000
         self._width = 0  # the batch's longest prompt
         self._padding: dict[Request, int] = {}  # what each of the batch has yet to compute, to be as long as that
 
@@ -144,10 +146,34 @@ class StaticBatching:
 
 
 def _all_but_last_tokens(wants: list[int], owed: list[int], budget: int) -> tuple[list[int], list[int]]:
-    """A step's worth of prompts and their padding. Each keeps its last token back, so that all sample in one step."""
+    """Shares a step among prompts and their padding. Each keeps its last token back, so that all sample in one step."""
     counts, paddings = [], []
     for want, padding in zip(wants, owed, strict=True):
         counts.append(min(max(want - 1, 0), budget))
         paddings.append(min(padding, budget - counts[-1]))
         budget -= counts[-1] + paddings[-1]
     return counts, paddings
+
+
+def share_budget(wants: Sequence[int], budget: int, prompt_room: int, *, chunked: bool) -> list[int]:
+    """Returns how many tokens each request gets, given how many it wants, best rank first.
+
+    Decodes go first, so that a long prompt does not stall streams. Prompts get at most `prompt_room` between them,
+    which is at least 1. The best-ranked request always advances.
+    """
+    decodes = [index for index, want in enumerate(wants) if want == 1]
+    prompts = [index for index, want in enumerate(wants) if want > 1]
+    floor = max(min(budget // PROMPT_FLOOR, prompt_room), int(prompts[:1] == [0]))
+    ahead, behind = decodes[: budget - floor], decodes[budget - floor :]
+    grants = [0] * len(wants)
+    for index in ahead:
+        grants[index] = 1
+    budget -= len(ahead)
+    for index in prompts:
+        if chunked or wants[index] <= budget:
+            grants[index] = min(wants[index], budget, prompt_room)
+            budget -= grants[index]
+            prompt_room -= grants[index]
+    for index in behind[:budget]:
+        grants[index] = 1
+    return grants

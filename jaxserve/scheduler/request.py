@@ -1,57 +1,61 @@
 """The scheduler's record of a request. It holds confirmed facts only, so nothing ever rolls back."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from jaxserve.core.messages import Ending, RequestSpec
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import NO_PAGE
-from jaxserve.scheduler.prefix import PageKeys
 
-type Entry = tuple[int, int]  # a page table, and an index in it
+type TableEntry = tuple[int, int]  # a page table, and an index in it
 
 
 @dataclass(slots=True)
 class Acceptance:
-    """Of recent drafts. One counts as a trial only if all before it were right."""
+    """Counts how many recent drafts were accepted. A draft is counted only if all before it were right."""
 
-    hits: float = 0
-    trials: float = 0
+    accepted: float = 0
+    proposed: float = 0
 
-    def add(self, hits: int, trials: int) -> None:
-        self.hits, self.trials = self.hits + hits, self.trials + trials
+    def add(self, accepted: int, proposed: int) -> None:
+        self.accepted += accepted
+        self.proposed += proposed
 
-    def fade(self, share: float) -> None:
-        self.hits, self.trials = self.hits * share, self.trials * share
+    def decay(self, share: float) -> None:
+        self.accepted *= share
+        self.proposed *= share
 
     def chance(self, prior: float, weight: float) -> float:
-        return (self.hits + prior * weight) / (self.trials + weight)
+        return (self.accepted + prior * weight) / (self.proposed + weight)
 
 
 class Request:
     def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
-        self.spec, self.arrival = spec, arrival
+        self.spec = spec
+        self.arrival = arrival
         self.rank = spec.rank
         self._page_size = page_size
         self.lease: Lease | None = None
-        self.snapshot: Snapshot | None = None  # while it waits after a preemption or a handoff
+        self.swapped: SwappedKV | None = None  # while it waits after a preemption or a KV transfer
         self.most_cached = len(spec.prompt) + len(spec.output)  # KV from another engine is no cache hit
         self.finished = False
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
-        self.admitted_at = arrival  # and the time of that
+        self.admitted_at = arrival  # the time of its first admission
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
         self.acceptance = Acceptance()
 
     @cached_property
     def tokens(self) -> list[int]:
-        """Append-only. It is made at the head of the queue, so samples that wait further back share their prompt."""
+        """The prompt and the output, append-only. It is made late, so that samples which wait share their prompt."""
         return [*self.spec.prompt, *self.spec.output]
 
     @cached_property
-    def keys(self) -> PageKeys:
+    def keys(self) -> "PageKeys":
         return PageKeys(self.tokens, self._page_size, self.spec.cache_scope)
 
     @property
@@ -61,7 +65,7 @@ class Request:
         return range(len(self.prompt_logprobs), len(self.spec.prompt) - 1 if wanted else 0)
 
     def unscored_within(self, start: int, count: int) -> range:
-        """Those among `count` positions from `start`, counted from there."""
+        """Returns the unscored positions among `count` from `start`, counted from there."""
         return range(max(self.unscored.start - start, 0), min(self.unscored.stop - start, count))
 
     @property
@@ -89,7 +93,7 @@ class Lease:
     reach: int  # the tokens that it is meant to have pages for
     listed: int  # the entries of each table that the device has been told
     covered: int = 0  # up to so many tokens, it is known to lack no page
-    stops: tuple[int, ...] = ()  # where a row should end, to leave a checkpoint of the recurrent state
+    snapshot_at: tuple[int, ...] = ()  # where a row should end, to save the recurrent state
     drafted: int = 0  # drafts that its last planned row makes
     drafts: Sequence[int] = ()  # those that its last committed row made
 
@@ -99,11 +103,11 @@ class Lease:
 
     @property
     def pages(self) -> list[int]:
-        """In order of position."""
+        """The pages that the lease holds, in order of position."""
         return [page for level in zip_longest(*self.tables, fillvalue=NO_PAGE) for page in level if page != NO_PAGE]
 
     def list_pages(self, end: int) -> list[tuple[int, ...]]:
-        """For a row. An entry never changes while it is in use, so the device is told it once."""
+        """Returns the table entries before `end` that the device lacks. None changes in use, so each is sent once."""
         first, self.listed = self.listed, end
         return [(index, *(table[index] for table in self.tables)) for index in range(first, end)]
 
@@ -112,13 +116,32 @@ class Extent(Protocol):
     computed: int
 
 
-class Snapshot(NamedTuple):
-    """What the host has of a victim or a handoff: some pages, of which there may be none, and perhaps its state."""
+class SwappedKV(NamedTuple):
+    """What the host has of a victim or a KV transfer: some pages, perhaps none, and perhaps its recurrent state."""
 
     source: Extent  # a victim's `computed` is read on resuming, when the row that was in flight has been committed
-    places: dict[Entry, int]
+    host_pages: dict[TableEntry, int]
     state: int | None
 
 
 # A lease, the furthest that its cursor can be after the plan in flight, and how many tokens it wants computed there.
 type Demand = tuple[Lease, int, int]
+
+
+class PageKeys:
+    """A key for each whole page of a growing list of tokens. A key covers the salt and every token up to its end.
+
+    SHA-256, so that nobody can craft a prompt whose key is that of someone else's page.
+    """
+
+    def __init__(self, tokens: list[int], page_size: int, salt: str) -> None:
+        self._tokens = tokens
+        self._page_size = page_size
+        self._chain = [sha256(b"salt" + salt.encode()).digest()]
+
+    def __getitem__(self, page: int) -> bytes:
+        while len(self._chain) <= page + 1:
+            start = (len(self._chain) - 1) * self._page_size
+            content = array("i", self._tokens[start : start + self._page_size]).tobytes()
+            self._chain.append(sha256(b"page" + self._chain[-1] + content).digest())
+        return self._chain[page + 1]

@@ -113,8 +113,8 @@ def test_an_urgent_prompt_does_not_wait_for_room_behind_lesser_work():
     assert [(one.transfer, one.no_room) for one in world.transfer_messages] == [(1, False), (3, True)]
 
 
-def test_a_copy_that_was_planned_for_a_place_does_not_overwrite_the_piece_that_now_has_it():
+def test_a_copy_that_was_planned_for_a_host_page_does_not_overwrite_the_chunk_that_now_has_it():
     prefill, decode = World(host_pages=2, ridge_tokens=1), World(host_pages=2, ridge_tokens=1)
-    decode.scheduler.memory.host.spill(0, b"evicted in a plan that had no rows")
+    decode.scheduler.kv_cache.host.spill(0, b"evicted in a plan that had no rows")
     run(prefill, decode, [hand_over(prefill, decode, 1, {"prompt": [1] * 9, "max_tokens": 2})], random.Random(0))
     assert decode.scheduler.stats().pages_swapped_in == 2

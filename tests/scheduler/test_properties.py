@@ -93,20 +93,20 @@ class PublishesFromAClosedLease(Scheduler):
     def _commit_row(self, lease, result):
         event = super()._commit_row(lease, result)
         if result.finite and not lease.open and self.shapes.windows == (None,):
-            self.memory.advance(lease)
+            self.kv_cache.advance(lease)
         return event
 
 
-class FixesSnapshotLengthAtPlanTime(Scheduler):
+class FixesSwappedLengthAtPlanTime(Scheduler):
     def _preempt_last(self):
         request = super()._preempt_last()
-        request.snapshot = request.snapshot._replace(source=replace(request.snapshot.source))
+        request.swapped = request.swapped._replace(source=replace(request.swapped.source))
         return request
 
 
 class SwapsOutAfterTheStep(Scheduler):
     def plan(self, now):
-        host = self.memory.host
+        host = self.kv_cache.host
         earlier, host.copies = host.copies, []
         plan = super().plan(now)
         host.copies += [copy for copy in plan.copies if copy.out]
@@ -119,15 +119,15 @@ class GivesBackAWindowOnThePlan(Scheduler):
         confirmed = lease.computed
         if self.shapes.windows != (None,) and start + count <= len(lease.request.tokens):
             lease.computed = start + count
-            self.memory.advance(lease)
+            self.kv_cache.advance(lease)
             lease.computed = confirmed
         return row
 
 
-class HitsWithNoCheckpoint(Scheduler):
+class HitsWithNoStateSnapshot(Scheduler):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.memory.states.allow = lambda key: True
+        self.kv_cache.states.allow = lambda key: True
 
 
 class TakesDraftsInFlightForRejected(Scheduler):
@@ -137,8 +137,8 @@ class TakesDraftsInFlightForRejected(Scheduler):
         return lease, cursor - (row.drafts if row else 0), want
 
 
-PLANTED = SizesPagesFromComputed, PublishesFromAClosedLease, FixesSnapshotLengthAtPlanTime, SwapsOutAfterTheStep
-PLANTED += GivesBackAWindowOnThePlan, HitsWithNoCheckpoint, TakesDraftsInFlightForRejected
+PLANTED = SizesPagesFromComputed, PublishesFromAClosedLease, FixesSwappedLengthAtPlanTime, SwapsOutAfterTheStep
+PLANTED += GivesBackAWindowOnThePlan, HitsWithNoStateSnapshot, TakesDraftsInFlightForRejected
 
 
 @pytest.mark.parametrize("planted", PLANTED)

@@ -29,24 +29,24 @@ def test_a_prefix_hit_needs_only_the_last_window():
     assert cached(world, prompt) == 40
 
 
-def test_a_repeated_prompt_starts_from_the_checkpoint_at_its_last_page():
+def test_a_repeated_prompt_starts_from_the_state_snapshot_at_its_last_page():
     world = World(**STATE)
     assert [cached(world, [1] * 11), cached(world, [1] * 11), cached(world, [1] * 15)] == [0, 8, 8]
 
 
-def test_the_second_prompt_with_a_prefix_leaves_a_checkpoint_where_it_parts_from_the_first():
+def test_the_second_prompt_with_a_prefix_leaves_a_state_snapshot_where_it_parts_from_the_first():
     world = World(**STATE)
     assert [cached(world, [1] * 5 + [end] * 9) for end in (2, 3, 4)] == [0, 0, 4]
 
 
-def test_a_long_prompt_leaves_checkpoints_between_chunks_but_flushes_few():
+def test_a_long_prompt_leaves_state_snapshots_between_chunks_but_flushes_few():
     world = World(**STATE, max_num_batched_tokens=10, pages=64)
     prompts = [2] * 5, [1] * 100, [2] * 5, [1] * 19 + [3] * 9
     assert [cached(world, prompt) for prompt in prompts] == [0, 0, 4, 8]
 
 
 @pytest.mark.parametrize(("host_states", "recomputed"), [(1, 0), (0, 7)])
-def test_a_victim_resumes_from_its_swapped_state_or_else_from_a_checkpoint(host_states, recomputed):
+def test_a_victim_resumes_from_its_swapped_state_or_else_from_a_state_snapshot(host_states, recomputed):
     world = World(**STATE, slots=1, host_pages=9, host_states=host_states)
     world.submit([1] * 10, 12, priority=1)
     world.step(7)

@@ -206,7 +206,7 @@ class World:
             context -= 1
         options = Options(async_scheduling=overlap, chunked_prefill=chunked, prefix_caching=caching, **policy or {})
         self.scheduler, self.atomic = scheduler(self.shapes, options), options.batching != "continuous"
-        self.pool, self.host = self.scheduler.memory.pool, self.scheduler.memory.host.pool
+        self.pool, self.host = self.scheduler.kv_cache.pool, self.scheduler.kv_cache.host.pool
         self.device, self.now = Device(self.shapes, self.pool.key_of), 0.0
         self.engine = Engine(
             self.device,
@@ -252,7 +252,7 @@ class World:
         assert self.scheduler.idle, "the requests did not finish"
         assert len(self.endings) == len(self.specs)
         assert (self.pool.available, self.host.available) == (self.shapes.pages, self.shapes.host_pages)
-        states = self.scheduler.memory.states
+        states = self.scheduler.kv_cache.states
         assert (states.cache.available, states.host.available) == (self.shapes.checkpoints, self.shapes.host_states)
         assert len(self.scheduler.free_slots) == self.shapes.slots
 
@@ -275,13 +275,13 @@ class World:
     def check_resources(self):
         scheduler = self.scheduler
         check_pool(self.pool, [lease.pages for lease in scheduler.running])
-        snapshots = [request.snapshot for request in scheduler.waiting if request.snapshot]
+        swapped = [request.swapped for request in scheduler.waiting if request.swapped]
         transfers, states = (
             scheduler.transfers.held.values(),
-            [[one.state] for one in snapshots if one.state is not None],
+            [[one.state] for one in swapped if one.state is not None],
         )
-        check_pool(self.host, [one.places.values() for one in snapshots] + [one.pages.values() for one in transfers])
-        check_pool(scheduler.memory.states.host, states + [one.states for one in transfers])
+        check_pool(self.host, [one.host_pages.values() for one in swapped] + [one.pages.values() for one in transfers])
+        check_pool(scheduler.kv_cache.states.host, states + [one.states for one in transfers])
         slots = [*scheduler.free_slots, *(lease.slot for lease in scheduler.running)]
         assert sorted(slots) == list(range(self.shapes.slots))
         live = [*scheduler.waiting, *(lease.request for lease in scheduler.running if not lease.request.finished)]

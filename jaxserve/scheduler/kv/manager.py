@@ -1,68 +1,72 @@
-"""Where a request's KV comes from and goes to: the device's pool, the prefix cache in it, and the host behind both."""
+"""Decides where a request's KV comes from and goes to: the device's pool, the prefix cache in it, or the host."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxserve.core.plan import NO_PAGE
 from jaxserve.core.shapes import Shapes
-from jaxserve.scheduler.kv.host_pool import HostTier
-from jaxserve.scheduler.kv.page_pool import PagePool
-from jaxserve.scheduler.kv.state_cache import States
-from jaxserve.scheduler.request import Entry, Lease, Request, Snapshot
+from jaxserve.scheduler.kv.page_pool import PagePool, SwapSpace
+from jaxserve.scheduler.kv.state_cache import StateCache
+from jaxserve.scheduler.request import Lease, Request, SwappedKV, TableEntry
 
 
 class PrefixHit(NamedTuple):
-    """Where a request can start, and the pages that it needs there. They are held until `open` or `let_go`."""
+    """Where a request can start, and the pages that it needs there. They are held until `open` or `release_hit`."""
 
     cursor: int
-    pages: dict[Entry, int]  # on the device
-    places: dict[Entry, int]  # on the host
+    pages: dict[TableEntry, int]  # on the device
+    host_pages: dict[TableEntry, int]
     shared: int  # tokens that it could have skipped, given a recurrent state there
 
 
 class KVCacheManager:
     def __init__(self, shapes: Shapes, *, prefix_caching: bool) -> None:
-        self._shapes, self._caching = shapes, prefix_caching
+        self._shapes = shapes
+        self._caching = prefix_caching
         self.clear()
 
     def clear(self) -> None:
         shapes = self._shapes
-        self.host, self.states = HostTier(shapes.host_pages), States(shapes)
+        self.host = SwapSpace(shapes.host_pages)
+        self.states = StateCache(shapes)
         self.pool = PagePool(shapes.pages, self.host.spill if shapes.host_pages and shapes.swaps else None)
 
     def _keyed(self, tokens: int) -> int:
-        """How many pages of so many tokens others may share."""
+        """Returns how many pages of so many tokens other requests may share."""
         return tokens // self._shapes.page_size if self._caching else 0
 
-    def entries(self, cursor: int, end: int) -> list[Entry]:
-        """Those that are held at `cursor` and have tokens before `end`, in order of position."""
+    def entries(self, cursor: int, end: int) -> list[TableEntry]:
+        """Returns the table entries that are held at `cursor` and have tokens before `end`, in order of position."""
         spans = self._shapes.spans(cursor, end)
         indices = range(min(span.start for span in spans), self._shapes.pages_for(end))
         return [(table, index) for index in indices for table, span in enumerate(spans) if index in span]
 
     # Admission
 
-    def take_hit(self, request: Request) -> PrefixHit:
+    def hold_hit(self, request: Request) -> PrefixHit:
         cursor, shared = self.longest_start(request)
-        hit, keyed = PrefixHit(cursor, {}, {}, shared), self._keyed(min(cursor, request.reusable))
+        hit = PrefixHit(cursor, {}, {}, shared)
+        keyed = self._keyed(min(cursor, request.reusable))
         for entry in self.entries(cursor, cursor):
             key = _key(request, entry) if entry[1] < keyed else b""  # which no page has
             if (page := self.pool.take_cached(key)) is not None:
                 hit.pages[entry] = page
-            elif (place := self.host.pool.take_cached(key)) is not None:
-                hit.places[entry] = place
+            elif (host_page := self.host.pool.take_cached(key)) is not None:
+                hit.host_pages[entry] = host_page
             else:
-                assert request.snapshot
-                hit.places[entry] = self.host.pool.hold(request.snapshot.places[entry])
+                assert request.swapped
+                hit.host_pages[entry] = self.host.pool.hold(request.swapped.host_pages[entry])
         return hit
 
     def longest_start(self, request: Request) -> tuple[int, int]:
-        """The `cursor` and `shared` of a `PrefixHit`. A table with a window needs only its last pages to be there."""
-        size, snapshot, keyed = self._shapes.page_size, request.snapshot, self._keyed(request.reusable)
-        saved = snapshot.source.computed if snapshot else 0
+        """Returns the `cursor` and `shared` of a `PrefixHit`. A table with a window needs only its last pages."""
+        size = self._shapes.page_size
+        swapped = request.swapped
+        keyed = self._keyed(request.reusable)
+        saved = swapped.source.computed if swapped else 0
 
-        def kept(entry: Entry) -> bool:
-            if snapshot and entry[1] < saved // size and entry in snapshot.places:
+        def kept(entry: TableEntry) -> bool:
+            if swapped and entry[1] < saved // size and entry in swapped.host_pages:
                 return True
             return entry[1] < keyed and ((key := _key(request, entry)) in self.pool or key in self.host.pool)
 
@@ -78,56 +82,57 @@ class KVCacheManager:
                     cursor = end
             elif any(at and window is None for at, window in zip(unbroken_from, windows, strict=True)):
                 break
-        if snapshot is None or (snapshot.state is None and self._shapes.recurrent):
+        if swapped is None or (swapped.state is None and self._shapes.recurrent):
             return cursor, shared
-        whole = all(entry in snapshot.places or kept(entry) for entry in self.entries(saved, saved))
+        whole = all(entry in swapped.host_pages or kept(entry) for entry in self.entries(saved, saved))
         return max(cursor, saved) if whole else cursor, shared
 
-    def let_go(self, hit: PrefixHit) -> None:
+    def release_hit(self, hit: PrefixHit) -> None:
         self.pool.release(list(hit.pages.values()))
-        self.host.pool.release(list(hit.places.values()))
+        self.host.pool.release(list(hit.host_pages.values()))
 
     def prefetch(self, request: Request, hit: PrefixHit, room: Callable[[], float]) -> bool:
-        """True if a request must wait, since this step has no room for all its copies. Some go to the prefix cache."""
+        """Returns True if this step has no room for all of a hit's copies, and then copies those that fit."""
         keyed = self._keyed(min(hit.cursor, request.reusable))
-        entries = [entry for entry in hit.places if entry[1] < keyed]
+        entries = [entry for entry in hit.host_pages if entry[1] < keyed]
         if too_many := bool(entries) and len(entries) > (count := room()):
             pages = self.pool.take(int(count))
             for entry, page in zip(entries, pages, strict=False):
-                self.host.load(hit.places[entry], page)
+                self.host.load(hit.host_pages[entry], page)
                 self.pool.publish(page, _key(request, entry))
             self.pool.release(pages)
         return too_many
 
     def open(self, request: Request, slot: int, hit: PrefixHit, reach: int) -> Lease:
-        """Bring the whole of a hit to the device, and add pages for the rest."""
-        cursor, snapshot = hit.cursor, request.snapshot
-        pages = hit.pages | dict(zip(hit.places, self.pool.take(len(hit.places)), strict=True))
-        for entry, place in hit.places.items():
-            self.host.load(place, pages[entry])
+        """Brings the whole of a hit to the device, and adds pages for the rest of the request."""
+        cursor, swapped = hit.cursor, request.swapped
+        pages = hit.pages | dict(zip(hit.host_pages, self.pool.take(len(hit.host_pages)), strict=True))
+        for entry, host_page in hit.host_pages.items():
+            self.host.load(host_page, pages[entry])
             if entry[1] < self._keyed(cursor):
                 self.pool.publish(pages[entry], _key(request, entry))
-        self.host.pool.release(list(hit.places.values()))
-        if snapshot and snapshot.state is not None and snapshot.source.computed == cursor:
-            self.states.swap_in(slot, snapshot.state)
+        self.host.pool.release(list(hit.host_pages.values()))
+        if swapped and swapped.state is not None and swapped.source.computed == cursor:
+            self.states.swap_in(slot, swapped.state)
         elif cursor >= self._shapes.page_size:
             self.states.restore(slot, request.keys[cursor // self._shapes.page_size - 1])
-        self.drop_snapshot(request)
+        self.drop_swapped(request)
 
-        filled, count = range(self._shapes.pages_for(cursor)), len(self._shapes.windows)
+        filled = range(self._shapes.pages_for(cursor))
+        count = len(self._shapes.windows)
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
         resumed = request.cached_tokens is not None
         lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
         if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
-            lease.stops = tuple(sorted({stop for stop in (hit.shared, last) if stop > cursor}))
+            lease.snapshot_at = tuple(sorted({end for end in (hit.shared, last) if end > cursor}))
         self.grow(lease)
         return lease
 
     # While it runs
 
     def lacking(self, lease: Lease) -> list[int]:
-        """How many more pages each table needs for the lease's `reach`."""
+        """Returns how many more pages each table needs for the lease's `reach`."""
         spans = self._shapes.spans(lease.kept_from, lease.reach)
         return [span.stop - len(table) for span, table in zip(spans, lease.tables, strict=True)]
 
@@ -137,7 +142,7 @@ class KVCacheManager:
         lease.covered = min(map(len, lease.tables)) * self._shapes.page_size
 
     def advance(self, lease: Lease) -> None:
-        """It has filled more pages. Others may find them, and each window gives back those that it has passed."""
+        """Publishes the pages that a lease has filled, and releases those that its windows have passed."""
         for index in range(self._keyed(lease.kept_from), self._keyed(lease.computed)):
             for number, table in enumerate(lease.tables):
                 self.pool.publish(table[index], _key(lease.request, (number, index)))
@@ -149,32 +154,34 @@ class KVCacheManager:
                 lease.covered = 0
         lease.kept_from = lease.computed
 
-    def take_snapshot(self, victim: Lease, cursor: int) -> None:
-        """Copy a victim's pages up to `cursor`. The copy follows the row in flight, so it has that row's KV too."""
-        request, confirmed = victim.request, self._keyed(victim.computed)
+    def swap_out(self, victim: Lease, cursor: int) -> None:
+        """Copies a victim's pages up to `cursor`. The copy follows the row in flight, so it has that row's KV too."""
+        request = victim.request
+        confirmed = self._keyed(victim.computed)
         entries = self.entries(victim.kept_from, cursor)
-        places = self.host.store(
+        host_pages = self.host.store(
             (victim.tables[table][index], _key(request, (table, index)) if index < confirmed else None)
             for table, index in (entries if self._shapes.swaps else ())
         )
-        state = self.states.swap_out(victim.slot) if len(places) == len(entries) and cursor else None
-        request.snapshot = Snapshot(victim, dict(zip(entries, places, strict=False)), state)
+        state = self.states.swap_out(victim.slot) if len(host_pages) == len(entries) and cursor else None
+        request.swapped = SwappedKV(victim, dict(zip(entries, host_pages, strict=False)), state)
 
-    def drop_snapshot(self, request: Request) -> None:
-        if snapshot := request.snapshot:
-            self.host.pool.release(list(snapshot.places.values()))
-            self.states.host.release([] if snapshot.state is None else [snapshot.state])
-            request.snapshot = None
+    def drop_swapped(self, request: Request) -> None:
+        if swapped := request.swapped:
+            self.host.pool.release(list(swapped.host_pages.values()))
+            self.states.host.release([] if swapped.state is None else [swapped.state])
+            request.swapped = None
 
-    def distrust(self, lease: Lease) -> None:
-        """Its logits were not finite, and the bad values may have come from its prefix hit."""
-        request, indices = lease.request, range(self._keyed(lease.computed))
+    def invalidate(self, lease: Lease) -> None:
+        """Uncaches the prefix of a request whose logits were not finite, since the bad values may be in it."""
+        request = lease.request
+        indices = range(self._keyed(lease.computed))
         keys = [_key(request, (table, index)) for index in indices for table in range(len(lease.tables))]
         self.pool.forget(keys)
         self.host.pool.forget(keys)
         self.states.cache.forget(request.keys[index] for index in indices)
 
 
-def _key(request: Request, entry: Entry) -> bytes:
+def _key(request: Request, entry: TableEntry) -> bytes:
     table, index = entry
     return request.keys[index] + table.to_bytes(2)

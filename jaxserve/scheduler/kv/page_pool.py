@@ -1,7 +1,10 @@
-"""A pool's pages: who holds them, and which can be found again by the key of their content."""
+"""The page pools of the device and the host: who holds each page, and which pages a key can find again."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from jaxserve.core.plan import Copy
+from jaxserve.core.step_stats import Copied
 
 
 class PagePool:
@@ -21,7 +24,7 @@ class PagePool:
         return len(self.free) + len(self.cached)
 
     def take(self, count: int) -> list[int]:
-        """Hold `count` pages to write to, evicting cached ones when none is free."""
+        """Holds `count` pages to write to, evicting cached ones when none is free."""
         while len(self.free) < count:
             page = next(iter(self.cached))
             if self._spill:
@@ -36,7 +39,7 @@ class PagePool:
         return key in self._page_of
 
     def take_cached(self, key: bytes) -> int | None:
-        """Hold the page that is published under this key, if there is one."""
+        """Holds the page that is published under this key, if there is one."""
         return self.hold(self._page_of[key]) if key in self._page_of else None
 
     def hold(self, page: int) -> int:
@@ -55,7 +58,7 @@ class PagePool:
                     self.free.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Let others find a full page. If two requests computed the same page, the first one's stays."""
+        """Lets others find a full page. If two requests computed the same page, the first one's stays."""
         if self._page_of.setdefault(key, page) == page:
             self.key_of[page] = key
 
@@ -69,9 +72,49 @@ class PagePool:
                 self.free.append(page)
 
     def available_after(self, holdings: Iterable[Sequence[int]]) -> Iterator[int]:
-        """How many pages would be available after each of `holdings` is released in turn."""
-        available, released = self.available, Counter[int]()
+        """Yields how many pages would be available after each of `holdings` is released in turn."""
+        available = self.available
+        released = Counter[int]()
         for pages in holdings:
             released.update(pages)
             available += sum(released[page] == self.references[page] for page in pages)
             yield available
+
+
+class SwapSpace:
+    """The pages in host memory: those of preempted requests, and those that the prefix cache had no room for.
+
+    A preempted request holds its pages here, so they push out cached ones and are never pushed out themselves. With
+    `--preemption recompute` the pool has no pages, and so is always full.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.pool = PagePool(size)
+        self.copies: list[Copy] = []  # for the next step, which makes them in this order before it writes any page
+
+    @property
+    def copied(self) -> Copied:
+        """The numbers of pages that the next step copies out and in, as planned so far."""
+        out = sum([copy.out for copy in self.copies])
+        return out, len(self.copies) - out
+
+    def store(self, pages: Iterable[tuple[int, bytes | None]]) -> list[int]:
+        """Holds a copy of each `(device page, key)`, until there is no more room. A page with no key is private."""
+        host_pages = []
+        for page, key in pages:
+            if key and (found := self.pool.take_cached(key)) is not None:
+                host_pages.append(found)
+                continue
+            if not self.pool.available:
+                break
+            host_pages += self.pool.take(1)
+            self.copies.append(Copy(page, host_pages[-1], out=True))
+            if key:
+                self.pool.publish(host_pages[-1], key)
+        return host_pages
+
+    def spill(self, page: int, key: bytes) -> None:
+        self.pool.release(self.store([(page, key)]))
+
+    def load(self, host_page: int, page: int) -> None:
+        self.copies.append(Copy(page, host_page, out=False))

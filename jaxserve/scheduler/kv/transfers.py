@@ -1,7 +1,7 @@
-"""A handoff is a swap that resumes on another engine. On both, it waits in a parcel: places in the swap space.
+"""A KV transfer is a swap that resumes on another engine. On both engines, it waits in the swap space.
 
-A parcel has the pages and the state of all but a prompt's last token. The decode engine computes that one, and so does
-all the sampling. Places are reserved first, in order of rank, which bounds the memory of all handoffs together.
+A transfer has the pages and the state of all but a prompt's last token. The decode engine computes that one, and so
+does all the sampling. Host pages are reserved first, in order of rank, which bounds the memory of all transfers.
 """
 
 from bisect import insort
@@ -12,7 +12,7 @@ from jaxserve.core.messages import Reserve, Reserved
 from jaxserve.core.plan import Copy, Place
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.kv.manager import KVCacheManager
-from jaxserve.scheduler.request import Entry, Lease, Request, Snapshot
+from jaxserve.scheduler.request import Lease, Request, SwappedKV, TableEntry
 
 
 @dataclass(slots=True)
@@ -20,17 +20,18 @@ class KVTransfer:
     computed: int  # tokens
     first_page: int
     outbound: bool
-    pages: dict[Entry, int]
+    pages: dict[TableEntry, int]
     states: list[int]  # one or none
-    pieces: list[Place]  # the pages, then the state
+    chunks: list[Place]  # the pages, then the state
     arrived: set[int] = field(default_factory=set)
 
 
 class KVTransfers:
-    def __init__(self, memory: KVCacheManager, shapes: Shapes) -> None:
+    def __init__(self, kv_cache: KVCacheManager, shapes: Shapes) -> None:
         self.held: dict[int, KVTransfer] = {}
-        self.filled: deque[tuple[int, list[Place]]] = deque()  # outbound ones, with no pieces if the prompt failed
-        self._memory, self._shapes = memory, shapes
+        self.filled: deque[tuple[int, list[Place]]] = deque()  # outbound ones, with no chunks if the prompt failed
+        self._kv_cache = kv_cache
+        self._shapes = shapes
         self._queue: list[tuple[Reserve, Request]] = []
         self._answers: list[Reserved] = []
 
@@ -40,7 +41,7 @@ class KVTransfers:
             insort(self._queue, asked, key=lambda one: (one[0].spec.priority, one[0].transfer))
 
     def answers(self, least_urgent: float) -> list[Reserved]:
-        """One that outranks a request here does not wait for room, which that request may hold for long."""
+        """Returns new reservations. One that outranks a request here does not wait for room, which may be held long."""
         while self._queue:
             command, request = self._queue[0]
             urgent = command.first_page is None and command.spec.priority < least_urgent
@@ -51,13 +52,16 @@ class KVTransfers:
         return answers
 
     def _answer(self, command: Reserve, request: Request, *, may_take: bool, must_answer: bool) -> bool:
-        """False if it has to wait for room."""
-        shapes, memory, tokens = self._shapes, self._memory, len(request.tokens) - 1
-        first, outbound = command.first_page or 0, command.first_page is not None
+        """Reserves host pages or declines to. Returns False if the transfer has to wait for room."""
+        shapes = self._shapes
+        kv_cache = self._kv_cache
+        tokens = len(request.tokens) - 1
+        first = command.first_page or 0
+        outbound = command.first_page is not None
         if not outbound:
-            first = memory.longest_start(request)[0] // shapes.page_size
-        entries = [entry for entry in memory.entries(tokens, tokens) if entry[1] >= first]
-        pages, states = memory.host.pool, memory.states.host
+            first = kv_cache.longest_start(request)[0] // shapes.page_size
+        entries = [entry for entry in kv_cache.entries(tokens, tokens) if entry[1] >= first]
+        pages, states = kv_cache.host.pool, kv_cache.states.host
         # A few tokens ride along in a step for nothing.
         pointless = not outbound and tokens - first * shapes.page_size < shapes.ridge_tokens
         fits = len(entries) <= pages.available and shapes.recurrent <= states.available
@@ -67,41 +71,41 @@ class KVTransfers:
             return True
         if not (may_take and fits):
             return False
-        places, state = pages.take(len(entries)), states.take(shapes.recurrent)
-        pieces = [Place(False, page) for page in places] + [Place(True, shapes.checkpoints + one) for one in state]
-        by_entry = dict(zip(entries, places, strict=True))
-        self.held[command.transfer] = KVTransfer(tokens, first, outbound, by_entry, state, pieces)
-        self._answers.append(Reserved(command.transfer, first, len(pieces)))
+        host_pages = pages.take(len(entries))
+        state = states.take(shapes.recurrent)
+        chunks = [Place(False, page) for page in host_pages] + [Place(True, shapes.checkpoints + one) for one in state]
+        by_entry = dict(zip(entries, host_pages, strict=True))
+        self.held[command.transfer] = KVTransfer(tokens, first, outbound, by_entry, state, chunks)
+        self._answers.append(Reserved(command.transfer, first, len(chunks)))
         return True
 
     def release(self, id: int) -> None:
-        """Safe to repeat."""
+        """Ends a transfer and frees its host pages. It is safe to repeat."""
         self._queue = [asked for asked in self._queue if asked[0].transfer != id]
         self.filled = deque(one for one in self.filled if one[0] != id)
         if transfer := self.held.pop(id, None):
-            self._memory.host.pool.release(list(transfer.pages.values()))
-            self._memory.states.host.release(transfer.states)
+            self._kv_cache.host.pool.release(list(transfer.pages.values()))
+            self._kv_cache.states.host.release(transfer.states)
 
     def unpack(self, request: Request) -> None:
-        """A new request takes whatever has arrived for it, as a victim would have left it."""
+        """Gives a new request whatever KV has arrived for it, as if it had been swapped out."""
         if (transfer := self.held.get(id := request.spec.transfer)) is None or transfer.outbound:
             return
-        pages, states = self._memory.host.pool, self._memory.states.host
+        pages, states = self._kv_cache.host.pool, self._kv_cache.states.host
         arrived = [item for number, item in enumerate(transfer.pages.items()) if number in transfer.arrived]
         state = states.hold(transfer.states[0]) if len(transfer.pages) in transfer.arrived else None
-        request.snapshot = Snapshot(transfer, {entry: pages.hold(place) for entry, place in arrived}, state)
+        request.swapped = SwappedKV(transfer, {entry: pages.hold(host_page) for entry, host_page in arrived}, state)
         request.most_cached = transfer.first_page * self._shapes.page_size
         self.release(id)
 
-    def fill(self, lease: Lease, sound: bool) -> None:
-        """Its request has just ended. If it was preempted in that very step, its pages are gone."""
+    def fill(self, lease: Lease, finite: bool) -> None:
+        """Copies out the KV of a request that has just ended. If it was preempted in that step, its pages are gone."""
         if (transfer := self.held.get(id := lease.request.spec.transfer)) is None:
             return
-        whole = sound and lease.open and lease.computed == transfer.computed
+        whole = finite and lease.open and lease.computed == transfer.computed
         if whole:
-            pages = [Copy(lease.tables[table][index], place, True) for (table, index), place in transfer.pages.items()]
-            self._memory.host.copies += pages
-            self._memory.states.copies += [
-                Copy(lease.slot, one.number, True) for one in transfer.pieces if one.is_state
-            ]
-        self.filled.append((id, list(transfer.pieces) if whole else []))
+            for (table, index), host_page in transfer.pages.items():
+                self._kv_cache.host.copies.append(Copy(lease.tables[table][index], host_page, out=True))
+            for buffer in transfer.states:
+                self._kv_cache.states.copies.append(Copy(lease.slot, self._shapes.checkpoints + buffer, out=True))
+        self.filled.append((id, list(transfer.chunks) if whole else []))
