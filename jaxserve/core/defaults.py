@@ -10,8 +10,8 @@ from jaxserve.core.shapes import Shapes
 MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which matters only for a toy model
 # At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
 INVARIANT_BUDGET = 256
-FEWEST_CHECKPOINTS = 4
-KNEES = {"cpu": 12, "gpu": 256, "tpu": 256}  # see `Shapes`
+FEWEST_STATE_SNAPSHOTS = 4
+RIDGE_TOKENS = {"cpu": 12, "gpu": 256, "tpu": 256}  # see `Shapes`
 
 
 class Defaults(NamedTuple):
@@ -79,7 +79,7 @@ def make_shapes(
         swaps=options.preemption == "swap",
         windows=windows,
         recurrent=state_bytes > 0,
-        checkpoints=max(slots // 2, FEWEST_CHECKPOINTS) if state_bytes and options.prefix_caching else 0,
+        state_snapshots=max(slots // 2, FEWEST_STATE_SNAPSHOTS) if state_bytes and options.prefix_caching else 0,
         host_states=host_states,
         drafts=most_drafts(options),
     )

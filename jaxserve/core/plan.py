@@ -35,7 +35,7 @@ class Row(Struct, frozen=True, gc=False):
     pages: Sequence[Sequence[int]]  # that the row is first to write to: for each, an index, and its page in every table
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
     drafts: int = 0  # of those that the slot's last row made
-    ahead: int = 0  # drafts to make for its next
+    lookahead: int = 0  # drafts to make for its next
 
     @property
     def size(self) -> int:
@@ -46,11 +46,11 @@ class Copy(Struct, frozen=True):
     """Copy a page of the pool, or a slot's recurrent state, out to a place or back."""
 
     page: int  # or slot
-    place: int  # in host memory; but the first `Shapes.checkpoints` places for states are on the device
+    buffer: int  # in host memory; but the first `Shapes.state_snapshots` places for states are on the device
     out: bool
 
 
-class Place(NamedTuple):
+class SwapBuffer(NamedTuple):
     """Where a `Copy` of a page or of a state is kept."""
 
     is_state: bool
@@ -85,9 +85,9 @@ class HostKVStore(Protocol):
     def copy(self, plan: Plan) -> None:
         """Make a plan's copies, and run no step."""
 
-    def read(self, place: Place) -> bytes: ...
+    def read(self, buffer: SwapBuffer) -> bytes: ...
 
-    def write(self, place: Place, data: bytes) -> bool:
+    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
         """False if the data has the wrong size."""
 
 
@@ -99,7 +99,7 @@ class Executor(HostKVStore, Protocol):
     def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
         """Finish the plan last given to `forward`. The returned function waits for its results.
 
-        If any row has a grammar, `masks` is int32 `[Shapes.picks, vocab / 32]`: a bit for each token that is allowed.
+        If any row has a grammar, `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, a bit for each token.
         A row has a line, and one more after each of its drafts.
         """
 

@@ -19,7 +19,7 @@ class Shapes:
     swaps: bool = True  # whether victims and cached pages may use that, or only handoffs
     windows: tuple[int | None, ...] = (None,)  # a request has a page table for each; None sees the whole context
     recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
-    checkpoints: int = 0  # such states that the prefix cache can keep
+    state_snapshots: int = 0  # such states that the prefix cache can keep
     host_states: int = 0  # and that fit the swap space
     drafts: int = 0  # the most that a row tries
     ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
@@ -31,7 +31,7 @@ class Shapes:
         return min(self.slots, self.max_num_batched_tokens)
 
     @property
-    def picks(self) -> int:
+    def max_sampled_tokens(self) -> int:
         """The most tokens that a step samples: one a row and one a draft. Each has logits, which are large."""
         return min(self.slots * (1 + self.drafts), max(self.slots, 256), self.max_num_batched_tokens)
 
@@ -65,7 +65,7 @@ class Shapes:
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        return _buckets(self.picks)
+        return _buckets(self.max_sampled_tokens)
 
     def work(
         self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = (), copied: Copied = (0, 0), drafts: int = 0
@@ -81,7 +81,7 @@ class Shapes:
             tokens=tokens,
             token_bucket=bucket_for(min(tokens, self.max_num_batched_tokens), self.token_buckets),
             rows=rows,
-            row_bucket=bucket_for(min(rows + drafts, self.picks), self.row_buckets),
+            row_bucket=bucket_for(min(rows + drafts, self.max_sampled_tokens), self.row_buckets),
             context=read + prompt_context,
             prompt_context=prompt_context,
             pairs=pairs,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from jaxserve.core import wire
 from jaxserve.core.messages import RequestSpec, Weights
-from jaxserve.core.plan import Executor, Place, Plan, Result, Row, WeightManager
+from jaxserve.core.plan import Executor, Plan, Result, Row, SwapBuffer, WeightManager
 from jaxserve.utils.errors import Error
 
 _NO_SPEC = RequestSpec(0, [], 0)
@@ -36,11 +36,11 @@ class Copy(Struct, tag=True):
 
 
 class Read(Struct, tag=True):
-    place: Place
+    buffer: SwapBuffer
 
 
 class Write(Struct, tag=True):
-    place: Place
+    buffer: SwapBuffer
     data: bytes
 
 
@@ -82,13 +82,13 @@ class Leader:
         self._order(Copy(plan))
         self._runner.copy(plan)
 
-    def read(self, place: Place) -> bytes:
-        self._order(Read(place))
-        return self._runner.read(place)
+    def read(self, buffer: SwapBuffer) -> bytes:
+        self._order(Read(buffer))
+        return self._runner.read(buffer)
 
-    def write(self, place: Place, data: bytes) -> bool:
-        self._order(Write(place, data))
-        return self._runner.write(place, data)
+    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
+        self._order(Write(buffer, data))
+        return self._runner.write(buffer, data)
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         assert isinstance(new, Weights)
@@ -117,10 +117,10 @@ def follow(runner: Runner, bodies: Iterable[bytes]) -> None:
                 runner.sample(plan, np.frombuffer(masks, np.int32).reshape(shape) if shape else None)
             case Copy(copies):
                 runner.copy(copies)
-            case Read(place):
-                runner.read(place)
-            case Write(place, data):
-                runner.write(place, data)
+            case Read(buffer):
+                runner.read(buffer)
+            case Write(buffer, data):
+                runner.write(buffer, data)
             case Prepare(weights):
                 with suppress(Error):  # the leader learns of it, and refuses
                     load = runner.prepare_update(weights)

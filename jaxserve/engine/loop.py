@@ -132,7 +132,7 @@ class Engine:
             return None
         self._forwarded = None
         with self.stage("build masks"):
-            masks = self._grammars.masks(plan.rows, self.ready.shapes.picks)
+            masks = self._grammars.masks(plan.rows, self.ready.shapes.max_sampled_tokens)
         with self.stage("dispatch sampling"):
             return plan, self._executor.sample(plan, masks)
 

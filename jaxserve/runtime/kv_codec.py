@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.core.plan import Place
+from jaxserve.core.plan import SwapBuffer
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.gated_delta import State
 from jaxserve.models.sharding import TENSOR, total_bytes
@@ -46,7 +46,7 @@ def digest(value: object) -> str:
     return sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def read_piece(device_models: Sequence[DeviceModel], place: Place) -> bytes:
+def read_piece(device_models: Sequence[DeviceModel], place: SwapBuffer) -> bytes:
     items = []
     for device_model in device_models[: 1 if place.is_state else None]:
         item = device_model.places[place.is_state].read(place.number)
@@ -56,7 +56,7 @@ def read_piece(device_models: Sequence[DeviceModel], place: Place) -> bytes:
     return b"".join(np.ascontiguousarray(leaf).view(np.uint8).data for leaf in jax.tree.leaves(items))
 
 
-def write_piece(device_models: Sequence[DeviceModel], place: Place, data: bytes) -> bool:
+def write_piece(device_models: Sequence[DeviceModel], place: SwapBuffer, data: bytes) -> bool:
     """False, with nothing written, if it has the wrong size."""
     device_models = device_models[: 1 if place.is_state else None]
     described = [device_model.programs.kinds[place.is_state].item for device_model in device_models]

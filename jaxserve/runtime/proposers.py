@@ -35,7 +35,7 @@ class Ngrams:
     def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:
         slots, drafts = self._target.compiled[Key("look_up", plan.work.row_bucket)](slots, self._target.step)
         drafts.copy_to_host_async()
-        return slots, lambda: [own[: row.ahead] for row, own in zip(plan.rows, drafts.tolist(), strict=False)]
+        return slots, lambda: [own[: row.lookahead] for row, own in zip(plan.rows, drafts.tolist(), strict=False)]
 
     def warm_up(self, slots: Slots) -> Slots:
         for rows in self._target.programs.shapes.row_buckets:
@@ -60,7 +60,7 @@ class DraftModel:
     def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:
         passes = []
         for offset in range(plan.work.lookahead):
-            rows = [number for number, row in enumerate(plan.rows) if row.ahead > offset]
+            rows = [number for number, row in enumerate(plan.rows) if row.lookahead > offset]
             slots, tokens = self._guess(slots, [plan.rows[number].slot for number in rows], offset, len(rows))
             passes.append((rows, jax.copy_to_host_async(tokens)))
 

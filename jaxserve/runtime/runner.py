@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxserve.core.messages import Weights
-from jaxserve.core.plan import Bind, Place, Plan, Result
+from jaxserve.core.plan import Bind, Plan, Result, SwapBuffer
 from jaxserve.models.loader.load import list_targets, load_weights
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
@@ -63,10 +63,10 @@ class Runner:
     def identity(self) -> dict[str, str]:
         return self._identity
 
-    def read(self, place: Place) -> bytes:
+    def read(self, place: SwapBuffer) -> bytes:
         return kv_codec.read_piece(self._device_models, place)
 
-    def write(self, place: Place, data: bytes) -> bool:
+    def write(self, place: SwapBuffer, data: bytes) -> bool:
         return kv_codec.write_piece(self._device_models, place, data)
 
     def sleep(self) -> None:

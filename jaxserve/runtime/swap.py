@@ -68,14 +68,14 @@ class Places:
 
     def _export(self, caches: list[Cache], tile: Sequence[Copy]) -> list[Cache]:
         contents = self._compiled[Key("export", len(tile), self._variant)](caches, _pages(tile))
-        homes = [self._on_device if copy.place < self._kind.device_capacity else self._on_host for copy in tile]
+        homes = [self._on_device if copy.buffer < self._kind.device_capacity else self._on_host for copy in tile]
         stored = jax.device_put(contents, homes)
-        self._places.update(zip((copy.place for copy in tile), stored, strict=True))
+        self._places.update(zip((copy.buffer for copy in tile), stored, strict=True))
         self._moving += [jax.tree.leaves(item)[-1] for item in stored]
         return caches
 
     def _import(self, caches: list[Cache], tile: Sequence[Copy]) -> list[Cache]:
-        contents = jax.device_put([self._places[copy.place] for copy in tile], [self._on_device] * len(tile))
+        contents = jax.device_put([self._places[copy.buffer] for copy in tile], [self._on_device] * len(tile))
         caches, done = self._compiled[Key("import", len(tile), self._variant)](caches, _pages(tile), contents)
         self._moving += [done] * len(tile)
         return caches

@@ -23,7 +23,7 @@ STATE_COST = 0.2  # of a row that has drafts, as a share of reading the weights:
 
 class DraftShares(NamedTuple):
     tried: list[int]  # the drafts that each lease verifies in this step
-    ahead: list[int]  # the drafts that it proposes for the next
+    lookahead: list[int]  # the drafts that it proposes for the next
     drafting: bool
 
 
@@ -80,7 +80,8 @@ class DraftPlanner:
         """Returns the best rate for a step that has so many tokens and rows, and each request's drafts at that rate."""
         shapes = self._shapes
         gains = np.where(self._positions <= most[:, None], chances[:, None] ** self._positions, 0).ravel()
-        room = min(int((gains >= LEAST_GAIN).sum()), shapes.max_num_batched_tokens - tokens, shapes.picks - rows)
+        worthwhile = int((gains >= LEAST_GAIN).sum())
+        room = min(worthwhile, shapes.max_num_batched_tokens - tokens, shapes.max_sampled_tokens - rows)
         order = np.argsort(-gains, kind="stable")[:room]
         taken = np.arange(room + 1)
         costs = shapes.ridge_tokens + _padded(tokens + taken, shapes.token_buckets) + DRAFT_COST * taken

@@ -118,10 +118,10 @@ class Scheduler:
         binds, demands = self._admit_and_preempt(now)
         copied = self.kv_cache.host.copied
         counts, paddings = self._policy.share(demands, copied)
-        tried, aheads, drafting = self._drafts.share(demands, counts, paddings)
+        tried, lookaheads, drafting = self._drafts.share(demands, counts, paddings)
         rows = {
             demand[0]: self._row(demand, count, padding, drafts, ahead)
-            for demand, count, padding, drafts, ahead in zip(demands, counts, paddings, tried, aheads, strict=True)
+            for demand, count, padding, drafts, ahead in zip(demands, counts, paddings, tried, lookaheads, strict=True)
             if count or padding
         }
         if not rows:
@@ -129,7 +129,7 @@ class Scheduler:
         plan = self.take_copies()
         victims, self._victim_slots = self._victim_slots, []
         work = _measure(rows.values(), copied, self.shapes, sum(tried))
-        work = replace(work, drafting=drafting, lookahead=max(aheads))
+        work = replace(work, drafting=drafting, lookahead=max(lookaheads))
         snapshots = self.kv_cache.states.follow(rows)  # after `take_copies`, since these copies follow the rows
         self._in_flight.append(PlanInFlight(rows, work, victims, now, snapshots))
         return replace(plan, binds=binds, rows=list(rows.values()), work=work)
@@ -234,14 +234,14 @@ class Scheduler:
         self.free_slots.append(lease.slot)
         lease.request.lease = None
 
-    def _row(self, demand: Demand, count: int, padding: int, drafts: int, ahead: int) -> Row:
+    def _row(self, demand: Demand, count: int, padding: int, drafts: int, lookahead: int) -> Row:
         lease, start, want = demand
         spec = lease.request.spec
-        lease.drafted = ahead  # for the next plan, which may try them
-        end = (start + count + max(padding, drafts + ahead) - 1) // self.shapes.page_size + 1
+        lease.drafted = lookahead  # for the next plan, which may try them
+        end = (start + count + max(padding, drafts + lookahead) - 1) // self.shapes.page_size + 1
         pages = lease.list_pages(end) if end > lease.listed else ()
         scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
-        return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, ahead)
+        return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, lookahead)
 
     # Accounting
 

@@ -157,7 +157,7 @@ def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, op
         slots, _ = real(slots, plan)
         tokens, made = np.array(slots.tokens), []
         for row in plan.rows:
-            places = range(first := int(np.array(slots.cursor)[row.slot]) + 1, first + row.ahead)
+            places = range(first := int(np.array(slots.cursor)[row.slot]) + 1, first + row.lookahead)
             made.append([answers[row.spec.prompt[-1]][at] ^ (at % 5 == 0) for at in places])
             tokens[row.slot, places] = made[-1]
         return slots._replace(tokens=tokens), lambda: made

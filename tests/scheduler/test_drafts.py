@@ -67,4 +67,4 @@ def test_drafts_reuse_the_cells_of_a_prompt_s_padding(batching):
     world.submit([1] * 16, 10)
     world.submit([2] * 4, 10)
     world.drain()
-    assert any(row.padding and row.ahead for plan in world.plans for row in plan.rows)
+    assert any(row.padding and row.lookahead for plan in world.plans for row in plan.rows)

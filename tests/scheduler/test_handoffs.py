@@ -19,7 +19,7 @@ def worlds(generator, **fixed):
         }
         own |= {"pages": generator.choice([24, 30]) * len(shared["windows"]) // shared["page_size"]}
         own |= {"host_pages": generator.choice([6, 30, 99]), "swaps": generator.random() < 0.5}
-        own |= {name: generator.randint(1, 3) * shared["recurrent"] for name in ("host_states", "checkpoints")}
+        own |= {name: generator.randint(1, 3) * shared["recurrent"] for name in ("host_states", "state_snapshots")}
         own |= {"overlap": generator.random() < 0.7, "caching": generator.random() < 0.7}
         own["policy"] = generator.choice([{}, {}, {}, {"batching": "dynamic", "max_batch_delay_ms": 2}])
         yield World(**shared | own | fixed)

@@ -22,7 +22,7 @@ SETUPS = st.fixed_dictionaries(
         "caching": st.sampled_from([True, True, False]),
         "host_pages": st.sampled_from([0, 1, 3, 6, AMPLE]),
         "windows": st.sampled_from([(None,)] * 3 + [(3,), (None, 2), (6, 6, None)]),
-        "checkpoints": st.sampled_from([None] * 3 + [0, 1, 4]),
+        "state_snapshots": st.sampled_from([None] * 3 + [0, 1, 4]),
         "drafts": st.sampled_from([0, 0, 1, 3]),
         "draft_cost": st.sampled_from([0, 0, 0.05]),
         "policy": st.sampled_from(
@@ -60,7 +60,7 @@ def exercise(scheduler, examples, phases=tuple(Phase)):
     )
     @given(SETUPS, ACTIONS)
     def run(setup, actions):
-        states = {"recurrent": setup["checkpoints"] is not None, "checkpoints": setup["checkpoints"] or 0}
+        states = {"recurrent": setup["state_snapshots"] is not None, "state_snapshots": setup["state_snapshots"] or 0}
         states["host_states"] = setup["host_pages"] // 3 * states["recurrent"]
         world = World(scheduler, **setup | states | {"pages": setup["pages"] * len(setup["windows"])})
         for request, steps, mishap in actions:

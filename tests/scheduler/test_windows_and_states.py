@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.world import World
 
-STATE = {"recurrent": True, "checkpoints": 4}
+STATE = {"recurrent": True, "state_snapshots": 4}
 
 
 def cached(world, prompt):

@@ -56,7 +56,8 @@ class Device:
         tokens = sum(row.size for row in plan.rows)
         assert (plan.work.tokens, plan.work.rows) == (tokens, len(plan.rows))
         assert bucket_for(tokens, self.shapes.token_buckets) <= self.shapes.max_num_batched_tokens
-        assert len(plan.rows) + sum(row.drafts for row in plan.rows) <= plan.work.row_bucket <= self.shapes.picks
+        sampled = len(plan.rows) + sum(row.drafts for row in plan.rows)
+        assert sampled <= plan.work.row_bucket <= self.shapes.max_sampled_tokens
         assert len({row.slot for row in plan.rows}) == len(plan.rows)
         assert sum(len(row.pages) for row in plan.rows) <= tokens * (1 + self.shapes.pages_for(self.shapes.drafts))
         self.copy(plan)
@@ -68,18 +69,18 @@ class Device:
 
     def copy(self, plan):
         for copy in plan.copies:
-            assert 0 <= copy.place < self.shapes.host_pages
+            assert 0 <= copy.buffer < self.shapes.host_pages
             cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
             if copy.out:
-                self.host[copy.place] = list(map(self.cells.get, cells))
+                self.host[copy.buffer] = list(map(self.cells.get, cells))
             else:
-                self.cells.update(zip(cells, self.host.get(copy.place, cells), strict=True))
+                self.cells.update(zip(cells, self.host.get(copy.buffer, cells), strict=True))
         for copy in plan.state_copies:
-            assert 0 <= copy.place < self.shapes.checkpoints + self.shapes.host_states
+            assert 0 <= copy.buffer < self.shapes.state_snapshots + self.shapes.host_states
             if copy.out:
-                self.saved_states[copy.place] = self.states[copy.page]
+                self.saved_states[copy.buffer] = self.states[copy.page]
             else:
-                self.states[copy.page] = self.saved_states[copy.place]
+                self.states[copy.page] = self.saved_states[copy.buffer]
 
     def identity(self):
         return {}
@@ -94,7 +95,7 @@ class Device:
     def write_row(self, row, slot):
         assert slot.spec is row.spec
         assert row.count + row.padding and row.start - slot.cursor in (0, slot.unsure)
-        assert row.drafts <= len(slot.drafts) and (row.samples or not row.drafts + row.ahead)
+        assert row.drafts <= len(slot.drafts) and (row.samples or not row.drafts + row.lookahead)
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
         assert slot.cursor + row.size <= self.shapes.context
         end = slot.cursor + row.count
@@ -161,7 +162,7 @@ class Device:
             made.append(next_token(slot.tokens, slot.spec.sampling.seed))
             slot.tokens.append(made[-1])
         assert len(slot.tokens) <= slot.spec.max_total_tokens
-        slot.unsure, slot.drafts = row.drafts - len(made[1:]), self.draft(slot, row.ahead)
+        slot.unsure, slot.drafts = row.drafts - len(made[1:]), self.draft(slot, row.lookahead)
         return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite, slot.drafts)
 
     def accept(self, row, slot):
@@ -253,7 +254,7 @@ class World:
         assert len(self.endings) == len(self.specs)
         assert (self.pool.available, self.host.available) == (self.shapes.pages, self.shapes.host_pages)
         states = self.scheduler.kv_cache.states
-        assert (states.cache.available, states.host.available) == (self.shapes.checkpoints, self.shapes.host_states)
+        assert (states.cache.available, states.host.available) == (self.shapes.state_snapshots, self.shapes.host_states)
         assert len(self.scheduler.free_slots) == self.shapes.slots
 
     def check_event(self, event, spec):

@@ -54,7 +54,7 @@ class Programs:
         self._branches = may_branch(model_context)
         self.slots: Slots = self._describe(describe_slots(shapes, vocab_size))
         self.upload_forms = binding.upload_forms(shapes)
-        self.masks = self._describe(np.int32(0), shapes.picks, -(-vocab_size // 32))
+        self.masks = self._describe(np.int32(0), shapes.max_sampled_tokens, -(-vocab_size // 32))
         self.caches, self.kinds = describe_caches(model_context, shapes), cache_kinds(model_context, shapes)
         chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=model_context.invariant)
         self.samplers = {need: Key(*program) for need, program in chosen.items()}

@@ -48,7 +48,7 @@ def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
     for seed in range(-(-ROWS // length)):
         probe = _Probe(runner, programs, length, seed)
         rows = [bucket for bucket in rows if probe.samples_agree(bucket)]
-        _require(shapes.picks in rows)
+        _require(shapes.max_sampled_tokens in rows)
     for key in programs.sampler_keys():
         runner.stand_in(key, key._replace(bucket=bucket_for(key.bucket, rows)))
     logger.info("Batch-invariant, with steps of %s tokens and %s rows", tokens, rows)
@@ -92,7 +92,7 @@ class _Probe:
 
     @cached_property
     def _expected(self) -> dict[int, str]:
-        return dict(self._logprobs(self._shapes.picks, -1))
+        return dict(self._logprobs(self._shapes.max_sampled_tokens, -1))
 
     def _logprobs(self, bucket: int, direction: int) -> Iterator[tuple[int, str]]:
         """Of the prompt's last positions, in full steps of decodes. As text, in which NaN equals itself."""

@@ -187,7 +187,7 @@ def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
         )
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
     activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size)
-    logits = max(shapes.picks, SCORE_TILE) * 4 * spec.vocab_size * 8
+    logits = max(shapes.max_sampled_tokens, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 
 

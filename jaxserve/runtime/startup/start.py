@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxserve.config.model import LayerType, ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import choose_split, tensor_sizes
-from jaxserve.core.defaults import KNEES, idle_options, most_drafts, with_defaults
+from jaxserve.core.defaults import RIDGE_TOKENS, idle_options, most_drafts, with_defaults
 from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
@@ -127,7 +127,9 @@ def size_engine(
 ) -> Shapes:
     """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
     shapes = choose_shapes(options, model_contexts[0], sum(sizes), memory, *model_contexts[1:])
-    return replace(shapes, ridge_tokens=KNEES[model_contexts[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0])
+    return replace(
+        shapes, ridge_tokens=RIDGE_TOKENS[model_contexts[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0]
+    )
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:

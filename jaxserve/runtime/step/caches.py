@@ -64,12 +64,12 @@ def one_state(model_context: ModelContext) -> Item:
 def cache_kinds(model_context: ModelContext, shapes: Shapes) -> CacheKinds:
     layout = model_context.layout
     pages = shapes.host_pages
-    states = shapes.checkpoints + shapes.host_states if layout.states else 0
+    states = shapes.state_snapshots + shapes.host_states if layout.states else 0
     page = one_page(model_context, shapes.page_size)
     state = one_state(model_context)
     return CacheKinds(
         CacheKind(slice(layout.pools), page, pages, 0, (8, 1) if pages else ()),
-        CacheKind(slice(layout.pools, None), state, states, shapes.checkpoints, (1,) if states else ()),
+        CacheKind(slice(layout.pools, None), state, states, shapes.state_snapshots, (1,) if states else ()),
     )
 
 

@@ -123,7 +123,7 @@ class KVCacheManager:
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
         resumed = request.cached_tokens is not None
         lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
-        if self._shapes.checkpoints:  # where it parts from an earlier prompt, and where a repeat of it would start
+        if self._shapes.state_snapshots:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
             lease.snapshot_at = tuple(sorted({end for end in (hit.shared, last) if end > cursor}))
         self.grow(lease)

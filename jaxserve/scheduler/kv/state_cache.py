@@ -24,7 +24,7 @@ class StateSnapshot(NamedTuple):
 
 class StateCache:
     def __init__(self, shapes: Shapes) -> None:
-        self.cache = PagePool(shapes.checkpoints)
+        self.cache = PagePool(shapes.state_snapshots)
         self.host = PagePool(shapes.host_states)
         self.copies: list[Copy] = []  # for the next step, which makes them in this order before any row runs
         self._shapes = shapes
@@ -42,17 +42,17 @@ class StateCache:
         if not self.host.available:
             return None
         (buffer,) = self.host.take(1)
-        self.copies.append(Copy(slot, self._shapes.checkpoints + buffer, out=True))
+        self.copies.append(Copy(slot, self._shapes.state_snapshots + buffer, out=True))
         return buffer
 
     def swap_in(self, slot: int, buffer: int) -> None:
-        self.copies.append(Copy(slot, self._shapes.checkpoints + buffer, out=False))
+        self.copies.append(Copy(slot, self._shapes.state_snapshots + buffer, out=False))
 
     def follow(self, rows: Mapping[Lease, Row]) -> list[StateSnapshot]:
         """Copies the states that these rows leave at the end of a prompt's page. Call it once their plan is made."""
         size = self._shapes.page_size
         snapshots = []
-        for number, (lease, row) in enumerate(rows.items() if self._shapes.checkpoints else ()):
+        for number, (lease, row) in enumerate(rows.items() if self._shapes.state_snapshots else ()):
             end = row.start + row.count
             if not (lease.snapshot_at and row.count and end <= lease.snapshot_at[-1] and end % size == 0):
                 continue

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from jaxserve.core.messages import Reserve, Reserved
-from jaxserve.core.plan import Copy, Place
+from jaxserve.core.plan import Copy, SwapBuffer
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.request import Lease, Request, SwappedKV, TableEntry
@@ -22,14 +22,14 @@ class KVTransfer:
     outbound: bool
     pages: dict[TableEntry, int]
     states: list[int]  # one or none
-    chunks: list[Place]  # the pages, then the state
+    chunks: list[SwapBuffer]  # the pages, then the state
     arrived: set[int] = field(default_factory=set)
 
 
 class KVTransfers:
     def __init__(self, kv_cache: KVCacheManager, shapes: Shapes) -> None:
         self.held: dict[int, KVTransfer] = {}
-        self.filled: deque[tuple[int, list[Place]]] = deque()  # outbound ones, with no chunks if the prompt failed
+        self.filled: deque[tuple[int, list[SwapBuffer]]] = deque()  # outbound ones, with no chunks if the prompt failed
         self._kv_cache = kv_cache
         self._shapes = shapes
         self._queue: list[tuple[Reserve, Request]] = []
@@ -73,7 +73,8 @@ class KVTransfers:
             return False
         host_pages = pages.take(len(entries))
         state = states.take(shapes.recurrent)
-        chunks = [Place(False, page) for page in host_pages] + [Place(True, shapes.checkpoints + one) for one in state]
+        chunks = [SwapBuffer(False, page) for page in host_pages]
+        chunks += [SwapBuffer(True, shapes.state_snapshots + one) for one in state]
         by_entry = dict(zip(entries, host_pages, strict=True))
         self.held[command.transfer] = KVTransfer(tokens, first, outbound, by_entry, state, chunks)
         self._answers.append(Reserved(command.transfer, first, len(chunks)))
@@ -107,5 +108,5 @@ class KVTransfers:
             for (table, index), host_page in transfer.pages.items():
                 self._kv_cache.host.copies.append(Copy(lease.tables[table][index], host_page, out=True))
             for buffer in transfer.states:
-                self._kv_cache.states.copies.append(Copy(lease.slot, self._shapes.checkpoints + buffer, out=True))
+                self._kv_cache.states.copies.append(Copy(lease.slot, self._shapes.state_snapshots + buffer, out=True))
         self.filled.append((id, list(transfer.chunks) if whole else []))

@@ -30,7 +30,7 @@ def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> Compiled:
     programs, shapes = fit.programs(devices)[0], fit.shapes
     launches = launches_per_layer(programs) if devices[0].platform == "gpu" else None
     programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 1)
-    ends = Key("sample", shapes.picks)
+    ends = Key("sample", shapes.max_sampled_tokens)
     steps = {
         name: [Key("begin", tokens), *(Key("layers", tokens, block.variant) for block in programs.blocks), ends]
         for name, tokens in (

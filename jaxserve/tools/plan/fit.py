@@ -13,7 +13,7 @@ import jax
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split, choose_split
-from jaxserve.core.defaults import KNEES, with_defaults
+from jaxserve.core.defaults import RIDGE_TOKENS, with_defaults
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
@@ -79,7 +79,7 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
         models = list(map(Decoder, model_contexts))
         weights = list(map(bytes_per_device, models))
         shapes = size_engine(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))
-    shapes = replace(shapes, ridge_tokens=KNEES[platform])  # and not that of the CPU which stands in
+    shapes = replace(shapes, ridge_tokens=RIDGE_TOKENS[platform])  # and not that of the CPU which stands in
     programs = _programs(model_contexts, shapes)
     caches = bytes_per_device([programs[0].slots, *(one.caches for one in programs)])
     sizes = [model_size(model, one, shapes.page_size) for model, one in zip(models, model_contexts, strict=True)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from jaxserve.core.outputs import Logprob
-from jaxserve.core.plan import Place, Plan, Result, Row
+from jaxserve.core.plan import Plan, Result, Row, SwapBuffer
 from jaxserve.tools.sim.roofline import Cost
 
 # Results share their lists, since a long run has millions of rows and nobody changes a result.
@@ -48,16 +48,17 @@ class VirtualDevice:
     def copy(self, plan: Plan) -> None:
         pass
 
-    def read(self, place: Place) -> bytes:
+    def read(self, buffer: SwapBuffer) -> bytes:
         return b""
 
-    def write(self, place: Place, data: bytes) -> bool:
+    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
         return True
 
     def _result(self, row: Row) -> Result:
         accepted = [*self._drafts[row.slot][: row.drafts], 1].index(1) if row.drafts else 0
         cursor = self._cursors[row.slot] = self._cursors[row.slot] + row.count + accepted
         drafts: Sequence[int] = ()
-        if row.ahead:
-            drafts = self._drafts[row.slot] = [int(self._random.random() >= self._acceptance) for _ in range(row.ahead)]
+        if row.lookahead:
+            drafts = [int(self._random.random() >= self._acceptance) for _ in range(row.lookahead)]
+            self._drafts[row.slot] = drafts
         return Result(cursor, _zeros(row.samples + accepted), _NO_LOGPROBS, _NO_LOGPROBS, True, drafts)

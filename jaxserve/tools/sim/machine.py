@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxserve.config.options import Options
-from jaxserve.core.defaults import KNEES, make_shapes, with_defaults
+from jaxserve.core.defaults import RIDGE_TOKENS, make_shapes, with_defaults
 from jaxserve.core.shapes import Shapes
 from jaxserve.tools.sim.calibration import Calibration
 from jaxserve.tools.sim.chips import Chip
@@ -89,5 +89,6 @@ class _Pool:
             page_size, pages = context, pages * page_size // context
         options = replace(options, page_size=page_size)
         shapes = make_shapes(options, context, pages, max(round(page_size * self.token_bytes), 1))
-        shapes = replace(shapes, ridge_tokens=KNEES.get(self.platform, shapes.ridge_tokens), draft_cost=self.draft_cost)
+        ridge_tokens = RIDGE_TOKENS.get(self.platform, shapes.ridge_tokens)
+        shapes = replace(shapes, ridge_tokens=ridge_tokens, draft_cost=self.draft_cost)
         return Modelled(label, options, shapes, cost(page_size), page_size * self.token_bytes)
