@@ -53,7 +53,7 @@ END
     return 1
 }
 
-# from_conda_forge PROGRAM PACKAGE
+# from_conda_forge PROGRAM PACKAGE [VERSION]
 from_conda_forge() {
     command -v micromamba || return
     if [ ! -x "$PROGRAMS/conda/$2/bin/$1" ]; then
@@ -61,10 +61,26 @@ from_conda_forge() {
         # It would list the prefix, and keep its caches, in the real home. The user's mirrors and proxies still apply.
         mkdir -p "$PROGRAMS/mamba" && ln -sf ~/.condarc ~/.mambarc "$PROGRAMS/mamba"
         HOME=$PROGRAMS/mamba micromamba create --yes --root-prefix "$PROGRAMS/mamba" --prefix "$PROGRAMS/conda/$2" \
-            --override-channels --channel conda-forge "$2" || return
+            --override-channels --channel conda-forge "$2${3:+=$3}" || return
     fi
     ln -sf "../conda/$2/bin/$1" "$PROGRAMS/bin/$1" && show_version "$1"
 }
+
+# with_optimized_python FOLDER: makes a missing virtual environment on conda-forge's Python, if the machine's own was
+# built without optimizations, as pyenv's are. Imports and tracing are most of the tests' time. A failure is no error.
+with_optimized_python() (
+    local uv python
+    local check='import sysconfig; exit("--enable-optimizations" not in sysconfig.get_config_var("CONFIG_ARGS"))'
+    if [ -x "$ROOT/$1/bin/python" ] || ! command -v micromamba >/dev/null; then return; fi
+    uv=$(find_uv) && cd "$ROOT" || return 0
+    if python=$("$uv" python find --system 3.12 2>/dev/null) && "$python" -c "$check"; then return; fi
+    say "fetching an optimized Python into $PROGRAMS"
+    mkdir -p "$PROGRAMS/bin"
+    if ! from_conda_forge python3.12 python 3.12 </dev/null >"$PROGRAMS/python.log" 2>&1 ||
+        ! "$uv" venv --quiet --seed --allow-existing --python "$PROGRAMS/conda/python/bin/python3.12" "$1"; then
+        say "could not fetch it (see $PROGRAMS/python.log), so the tests will be slower"
+    fi
+)
 
 fetch_program() {
     case $1 in

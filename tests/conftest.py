@@ -1,11 +1,13 @@
+"""Sets up JAX and the environment for every test, and holds the fixtures that all folders share."""
+
 import os
 import signal
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from tests import scripted, tiny
+from tests.schedule import pytest_addoption, pytest_configure  # noqa: F401 - pytest finds the hooks here
 
 # Set before JAX or libtpu loads. With these, libtpu compiles for a described slice and asks no metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -50,13 +52,6 @@ def shared_programs():
     program_cache.kept = kept
     yield real
     program_cache.kept = real
-
-
-def pytest_collection_modifyitems(items):
-    """Files with the largest share of slow tests go first, so that no worker is left with one at the end."""
-    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
-    total = Counter(item.path for item in items)
-    items.sort(key=lambda item: -slow[item.path] / total[item.path])
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
-"""Every feature with every other, through real servers. CI runs a seeded sample, and `--all` the rest."""
+"""Every feature with every other, through real servers. CI runs two cases, which the commit chooses."""
 
-import random
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -34,8 +33,6 @@ PARAMS = {False: [GREEDY, SEEDED, GREEDY, SEEDED, GREEDY]}
 PARAMS[True] = [replace(one, regex="([a-h]{2,3}-)+") if index < 3 else one for index, one in enumerate(PARAMS[False])]
 
 CASES = pairs.make_cases()
-# CI has time only for cases that start one server, with no probe. The other files here try the rest alone.
-SAMPLE = random.Random(0).sample([one for one in CASES if one["role"] == "both" and not one["invariance"]], 2)
 
 
 def folder_of(case):
@@ -56,6 +53,10 @@ def options_of(case):
     )
 
 
+def engines_of(case):
+    return (2 if case["role"] == "split" else 1) * (2 if case["parallelism"] in ("hosts", "data") else 1)
+
+
 @cache
 def plain_tokens(folder, quantization, tokenizer):
     plain = {"max_num_seqs": 1, "num_pages": 64, "prefix_caching": False, "async_scheduling": False}
@@ -64,9 +65,8 @@ def plain_tokens(folder, quantization, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.thorough] * (case not in SAMPLE)) for case in CASES], ids=pairs.label
-)
+@pytest.mark.rotating(one_in=len(CASES) // 2)
+@pytest.mark.parametrize("case", sorted(CASES, key=engines_of), ids=pairs.label)  # so one is light and one is heavy
 def test_a_case_gives_the_plain_tokens(case, tiny_llama):
     def begin(*role):
         arguments = folder_of(case), "--tokenizer", tiny_llama, *tiny.flags(options_of(case)), *role
