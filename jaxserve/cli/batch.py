@@ -1,4 +1,4 @@
-"""`generate`, when its results are JSON Lines."""
+"""Runs `jaxserve generate` when its results are JSON Lines."""
 
 import asyncio
 import logging

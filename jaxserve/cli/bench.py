@@ -1,3 +1,5 @@
+"""`jaxserve bench` measures running servers under load."""
+
 from argparse import Namespace
 from contextlib import ExitStack
 from functools import partial
@@ -52,7 +54,7 @@ def _encode(client: Client, prompt: Prompt) -> list[int] | None:
 
 
 def _label(info: pb.GetInfoResponse, infos: list[pb.GetInfoResponse]) -> str:
-    """Its batching, and whatever else sets it apart."""
+    """Returns a server's label: its batching, and whatever other options set it apart."""
     others = sorted(name for name in info.options if name != "batching")
     apart = [name for name in others if any(other.options.get(name) != info.options[name] for other in infos)]
     return ",".join([info.options["batching"], *(f"{name}={info.options[name]}" for name in apart)])

@@ -1,3 +1,5 @@
+"""`jaxserve chat` holds a conversation in the terminal."""
+
 import sys
 from argparse import Namespace
 from contextlib import closing, suppress

@@ -1,3 +1,5 @@
+"""`jaxserve convert` writes a model as an Orbax checkpoint."""
+
 from argparse import Namespace
 
 from jaxserve.cli.parser import given_model_options

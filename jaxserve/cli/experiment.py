@@ -18,7 +18,7 @@ from jaxserve.utils.files import user_path
 
 
 def load_settings(arguments: Namespace) -> LoadSettings:
-    """Whatever can be refused is refused now, and not after a long run."""
+    """Returns the load's settings. Whatever can be refused is refused now, and not after a long run."""
     values = given(arguments, "load.")
     values["goodput"] = dict(values.get("goodput", ()))
     settings = LoadSettings(**values)
@@ -53,9 +53,10 @@ def check_output(flag: str, name: str, taken: set[Path]) -> None:
 
 
 def conduct(arguments: Namespace, title: str, workload: Workload, subjects: Sequence[Subject]) -> list[Run]:
-    """Whatever has been measured is handed over, even if the command is interrupted or a server is lost."""
+    """Makes every run. What has been measured is reported even if the command is interrupted or a server is lost."""
     ended: list[list[Run]] = [[] for _ in subjects]
-    whole, before = False, signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    whole = False
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         for subject, runs in zip(subjects, ended, strict=True):
             for run in sweep(subject, workload):
@@ -66,11 +67,11 @@ def conduct(arguments: Namespace, title: str, workload: Workload, subjects: Sequ
     finally:
         signal.signal(signal.SIGTERM, before)
         if some := list(filter(None, ended)):
-            _hand_over(arguments, Results(title, arguments.command == "bench", workload, some, whole))
+            _report(arguments, Results(title, arguments.command == "bench", workload, some, whole))
     return [run for runs in ended for run in runs]
 
 
-def _hand_over(arguments: Namespace, results: Results) -> None:
+def _report(arguments: Namespace, results: Results) -> None:
     try:
         show(results.text() + "\n")
     finally:  # the reader of a pipe may have gone

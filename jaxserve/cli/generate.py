@@ -1,3 +1,5 @@
+"""`jaxserve generate` continues prompts, in this process or on a server."""
+
 from argparse import Namespace
 
 from jaxserve.cli.parser import given_sampling
@@ -25,7 +27,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _print_text(generator: TextGenerator, prompt: Prompt, params: SamplingParams) -> None:
-    """Sample 0 streams, and any others follow it."""
+    """Streams sample 0, and prints any others after it."""
     later = [""] * (params.n or 1)
     for chunk in generator.stream(prompt, params):
         if chunk.index:

@@ -1,3 +1,5 @@
+"""`jaxserve bench kernels` checks, times and tunes the attention kernel."""
+
 from argparse import Namespace
 from dataclasses import replace
 

@@ -180,7 +180,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def given_model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """For a command that takes MODEL."""
+    """Returns the options that were given to a command which takes MODEL, with that among them."""
     values = given_options(arguments)
     if arguments.operand and values.setdefault("model", arguments.operand) != arguments.operand:
         raise InvalidArgument(f"two models are given, {arguments.operand} and --model {values['model']}; keep one")

@@ -1,3 +1,5 @@
+"""`jaxserve plan` finds whether a model fits some chips, without them."""
+
 import json
 import sys
 from argparse import Namespace

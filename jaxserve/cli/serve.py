@@ -1,3 +1,5 @@
+"""`jaxserve serve` starts the server."""
+
 from argparse import Namespace
 
 from jaxserve.cli.parser import given_model_options

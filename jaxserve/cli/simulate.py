@@ -1,3 +1,5 @@
+"""`jaxserve simulate` runs the scheduler on a modelled chip."""
+
 import logging
 from argparse import Namespace
 from collections.abc import Callable

@@ -24,7 +24,7 @@ class Hosts(NamedTuple):
 
     @property
     def bind_host(self) -> str:
-        """Loopback if the hosts meet there, or else every interface: a host may not see its name as others do."""
+        """Loopback if the hosts meet there, or else every interface, since a host may not know its own name."""
         with suppress(ValueError):
             return self.leader if ip_address(self.leader).is_loopback else ""
         return "127.0.0.1" if self.leader == "localhost" else ""
@@ -80,7 +80,7 @@ def _is_address(text: str) -> bool:
 
 
 def listen(host: str, port: int, flags: str) -> socket.socket:
-    """`flags` are those that would mend a failure."""
+    """Returns a listening socket. `flags` are those that the error advises the user to change."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -11,7 +11,7 @@ from jaxserve.utils.files import read_text
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The file's keys. Sections, such as `[serve]`, only group them."""
+    """Returns the file's options by name. Sections, such as `[serve]`, only group them."""
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml"):
         raise InvalidArgument(f"the config file {path} must end in .toml, .yaml or .yml")

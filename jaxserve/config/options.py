@@ -1,4 +1,4 @@
-"""Every option, defined once. `settings.py` reads them from keywords, variables and files, and `cli` makes flags."""
+"""Defines every option once. `sources.py` reads them from keywords, variables and files, and `cli` makes flags."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -23,7 +23,7 @@ def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None means "chosen at start", from the model or the machine."""
+    """The options of an engine and its server. None means that the value is chosen at start."""
 
     model: str = _option(EVERYDAY, DEFAULT_MODEL, "a Hugging Face id, or a folder here or under gs://")
     dtype: Literal["auto", "bfloat16", "float32"] = _option(
@@ -104,9 +104,9 @@ class Options:
     )
 
     page_size: Count | None = _option(
-        MEMORY, None, "tokens in a page (default: 16 for each stripe; 64 on a GPU, 128 on a TPU)", "block_size"
+        MEMORY, None, "tokens in a page (default: 16 a context-parallel rank; 64 on a GPU, 128 on a TPU)", "block_size"
     )
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = _option(MEMORY, "auto", "of the pool; auto is --dtype")
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = _option(MEMORY, "auto", "the KV pool's type; auto is --dtype")
     num_pages: Count | None = _option(MEMORY, None, "pages in the pool (default: from free memory)")
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = _option(
         MEMORY,
@@ -151,7 +151,7 @@ class Options:
     )
 
     context_parallel_size: Count | None = _option(
-        PARALLEL, None, "stripes of each sequence's KV, each on its own --tensor-parallel-size devices (default: 1)"
+        PARALLEL, None, "ranks that share each sequence's KV, each with --tensor-parallel-size devices (default: 1)"
     )
     expert_parallel: bool = _option(PARALLEL, False, "give each device whole experts, in place of a slice of each")
 
@@ -173,7 +173,7 @@ class Options:
 
     @property
     def devices(self) -> int:
-        """That one engine has been told to use."""
+        """The number of devices that one engine has been told to use."""
         return (self.tensor_parallel_size or 1) * (self.context_parallel_size or 1)
 
     @property

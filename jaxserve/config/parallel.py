@@ -22,7 +22,7 @@ class Split(NamedTuple):
 
 
 def _divided(spec: ModelSpec, whole_experts: bool) -> dict[str, int]:
-    """The sizes that the devices must divide, besides the heads', as an error names them."""
+    """Returns the sizes that the devices must divide, besides the heads', under the names that an error uses."""
     sizes = {"an MLP of {}": spec.mlp_size} if not all(kind.sparse for kind in spec.kinds) else {}
     if spec.experts:
         sizes |= {"{} experts": spec.experts.count} if whole_experts else {"experts of {}": spec.experts.size}
@@ -38,7 +38,7 @@ def tensor_sizes(spec: ModelSpec, whole_experts: bool = False) -> list[int]:
 
 
 def check_split(spec: ModelSpec, options: Options) -> None:
-    """Refuse what would work on no machine."""
+    """Refuses a split that would work on no machine."""
     if options.expert_parallel and not spec.experts:
         raise InvalidArgument(f"--enable-expert-parallel needs experts, and this {spec.family} model has none")
     size, sizes = options.tensor_parallel_size or 1, tensor_sizes(spec, options.expert_parallel)
@@ -49,13 +49,13 @@ def check_split(spec: ModelSpec, options: Options) -> None:
         )
     if options.page_size and options.page_size % (size := options.context_parallel_size or 1):
         raise InvalidArgument(
-            f"--context-parallel-size {size} cannot stripe a --page-size of {options.page_size}; use one of "
+            f"--context-parallel-size {size} cannot divide a --page-size of {options.page_size}; use one of "
             f"{_listed(divisors(options.page_size))}, or leave the page size out"
         )
 
 
 def choose_split(spec: ModelSpec, options: Options, devices: int, *, all_of_them: bool = False) -> Split:
-    """By default, the widest tensor parallelism. If `all_of_them` must work, context parallelism takes the rest."""
+    """Picks the widest tensor parallelism by default. If `all_of_them` must work, context parallelism has the rest."""
     check_split(spec, options)
     tensor, context = options.tensor_parallel_size, options.context_parallel_size
     fitting = [

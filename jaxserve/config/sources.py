@@ -28,7 +28,7 @@ class Spelling(NamedTuple):
 
 
 def spellings(option: Field[Any]) -> dict[str, Spelling]:
-    """Every name that an option goes by, its own first."""
+    """Returns every name that an option goes by, its own first."""
     names = {name: Spelling(option) for name in (option.name, *option.metadata["aliases"])}
     if option.type is bool:
         names[f"enable_{option.name}"] = Spelling(option)
@@ -44,7 +44,7 @@ _SPELLINGS = {name: spelling for option in fields(Options) for name, spelling in
 
 
 def load_options(given: Mapping[str, Any], *, serving: bool = False, base: Options | None = None) -> Options:
-    """Read options from `given`, which may name a `config` file, and from the environment. `base` has the defaults."""
+    """Reads options from `given`, which may name a `config` file, and from the environment. `base` has defaults."""
     given = {name: value for name, value in given.items() if value is not None}
     config = given.pop("config", None) or os.environ.get("JAXSERVE_CONFIG")
     variables = {name: os.environ.get(f"JAXSERVE_{name.upper()}") or None for name in _SPELLINGS}
@@ -117,7 +117,7 @@ def _words(value: Any, label: str) -> Words:
 
 
 def check_key(label: str, key: str) -> str:
-    """An empty one is refused, since it is what a mistyped shell variable gives. The error does not quote it."""
+    """Returns the key. An empty one, which a mistyped shell variable gives, is refused. No error quotes a key."""
     if not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise InvalidArgument(f"{label} must be ASCII letters, digits or punctuation, with no spaces, and not empty")
     return key

@@ -5,11 +5,10 @@ Each step takes linear time, and changes only what the template would refuse, le
 
 import json
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
 from itertools import takewhile, zip_longest
 
 from jaxserve.core.chat import Chat
-from jaxserve.text.template_restrictions import EFFORTS, Entry, Restrictions
+from jaxserve.text.template_restrictions import EFFORTS, JsonObject, Restrictions
 from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, ToolFormat
 from jaxserve.utils import limits
 from jaxserve.utils.checks import read_object
@@ -20,7 +19,7 @@ RESULT_TAGS = "<tool_response>", "</tool_response>"
 
 def for_template(
     chat: Chat, tool_format: ToolFormat, restrictions: Restrictions, continued: bool
-) -> tuple[list[Entry], list[Entry] | None]:
+) -> tuple[list[JsonObject], list[JsonObject] | None]:
     """Returns the template's `messages` and `tools`. If `continued`, the model will go on with the last message."""
     for index, message in enumerate(chat.messages):
         if restrictions.roles and message["role"] not in restrictions.roles:
@@ -30,7 +29,7 @@ def for_template(
     messages = _results_in_order([_message(dict(message), tool_format) for message in chat.messages])
     if restrictions.no_calls:
         messages = _calls_as_text(messages, tool_format.calls)
-    elif tool_format.calls.one_a_turn:
+    elif tool_format.calls.history.one_call_a_turn:
         messages = _call_by_call(messages)
     if restrictions.no_tools and functions:
         messages, functions = _introduced(messages, functions, tool_format.calls), []
@@ -43,7 +42,7 @@ def for_template(
     return messages, [{"type": "function", "function": function} for function in functions] or None
 
 
-def template_variables(chat: Chat, restrictions: Restrictions) -> Entry:
+def template_variables(chat: Chat, restrictions: Restrictions) -> JsonObject:
     """A `reasoning_effort` that the template refuses becomes the nearest that it takes, or the higher of two."""
     variables = dict(chat.chat_template_kwargs)
     asked = variables.get("reasoning_effort")
@@ -53,7 +52,7 @@ def template_variables(chat: Chat, restrictions: Restrictions) -> Entry:
     return variables
 
 
-def _function(function: Entry, restrictions: Restrictions) -> Entry:
+def _function(function: JsonObject, restrictions: Restrictions) -> JsonObject:
     shown = {key: value for key, value in function.items() if key != "strict"}
     if restrictions.whole_tools:
         shown.setdefault("description", "")
@@ -61,23 +60,20 @@ def _function(function: Entry, restrictions: Restrictions) -> Entry:
     return shown
 
 
-def _message(message: Entry, tool_format: ToolFormat) -> Entry:
-    def spelt(id: str) -> str:
-        length = tool_format.calls.id_length
-        return sha256(id.encode()).hexdigest()[:length] if length and len(id) != length else id
-
+def _message(message: JsonObject, tool_format: ToolFormat) -> JsonObject:
+    history = tool_format.calls.history
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [
-            call | {"id": spelt(call["id"]), "function": _parsed(call["function"])} for call in calls
+            call | {"id": history.call_id(call["id"]), "function": _parsed(call["function"])} for call in calls
         ]
     if message["role"] == "tool":
-        message["tool_call_id"] = spelt(message.get("tool_call_id", ""))
+        message["tool_call_id"] = history.call_id(message.get("tool_call_id", ""))
     if tool_format.think == BRACKETED_THOUGHT and (thought := message.pop("reasoning_content", None)):
         message["content"] = thought.join(BRACKETED_THOUGHT) + message["content"]
     return message
 
 
-def _parsed(function: Entry) -> Entry:
+def _parsed(function: JsonObject) -> JsonObject:
     """A model may write broken arguments, and a client then sends them back with an error for it to see."""
     try:
         return function | {"arguments": read_object("arguments", function["arguments"], limits.MESSAGE_BYTES)}
@@ -85,7 +81,7 @@ def _parsed(function: Entry) -> Entry:
         return function | {"arguments": {"invalid_json": function["arguments"]}}
 
 
-def _guard_content(message: Entry, tool_format: ToolFormat, restrictions: Restrictions) -> None:
+def _guard_content(message: JsonObject, tool_format: ToolFormat, restrictions: Restrictions) -> None:
     content = message["content"]
     if restrictions.no_empty_turn and not content and message["role"] != "tool" and "tool_calls" not in message:
         message["content"] = " "
@@ -97,9 +93,9 @@ def _guard_content(message: Entry, tool_format: ToolFormat, restrictions: Restri
                 message["content"] = content.replace(closer, f"{closer[:-1]} {closer[-1]}")
 
 
-def _with_results(messages: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
+def _with_results(messages: list[JsonObject]) -> Iterator[tuple[JsonObject, list[JsonObject]]]:
     """Yields each message with the tools' results that follow it."""
-    head, results = messages[0], list[Entry]()
+    head, results = messages[0], list[JsonObject]()
     for message in messages[1:]:
         if message["role"] == "tool":
             results.append(message)
@@ -109,18 +105,18 @@ def _with_results(messages: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
     yield head, results
 
 
-def _results_in_order(messages: list[Entry]) -> list[Entry]:
-    """Most templates show no ids, so a result's place is all that tells the model which call it answers."""
-    turns: list[Entry] = []
+def _results_in_order(messages: list[JsonObject]) -> list[JsonObject]:
+    """Sorts results by call. Most templates show no ids, so only the order tells which call a result answers."""
+    turns: list[JsonObject] = []
     for message, results in _with_results(messages):
-        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
-        turns += [message, *sorted(results, key=lambda result: places.get(result["tool_call_id"], limits.TOOLS))]
+        order = {call["id"]: index for index, call in enumerate(message.get("tool_calls", ()))}
+        turns += [message, *sorted(results, key=lambda result: order.get(result["tool_call_id"], limits.TOOLS))]
     return turns
 
 
-def _call_by_call(messages: list[Entry]) -> list[Entry]:
-    """A turn of several calls becomes a turn for each, just before its result."""
-    turns: list[Entry] = []
+def _call_by_call(messages: list[JsonObject]) -> list[JsonObject]:
+    """Makes a turn of several calls into a turn for each, just before its result."""
+    turns: list[JsonObject] = []
     for message, results in _with_results(messages):
         answered = {result["tool_call_id"] for result in results}
         calls = sorted(message.get("tool_calls", ()), key=lambda call: call["id"] not in answered)
@@ -130,9 +126,9 @@ def _call_by_call(messages: list[Entry]) -> list[Entry]:
     return turns
 
 
-def _calls_as_text(messages: list[Entry], format: CallFormat) -> list[Entry]:
-    """Calls are written out, and results join the user's turn."""
-    runs: list[list[Entry]] = []
+def _calls_as_text(messages: list[JsonObject], format: CallFormat) -> list[JsonObject]:
+    """Writes calls out as text, and joins their results to the user's turn."""
+    runs: list[list[JsonObject]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         functions = [call["function"] for call in message.get("tool_calls", ())]
         calls = [(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
@@ -147,7 +143,7 @@ def _calls_as_text(messages: list[Entry], format: CallFormat) -> list[Entry]:
     return [_merged(run, "\n") for run in runs]
 
 
-def _introduced(messages: list[Entry], functions: list[Entry], format: CallFormat) -> list[Entry]:
+def _introduced(messages: list[JsonObject], functions: list[JsonObject], format: CallFormat) -> list[JsonObject]:
     """Tells the model of the tools in the system prompt."""
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     example = format.write([("NAME", "{...}")])
@@ -156,7 +152,7 @@ def _introduced(messages: list[Entry], functions: list[Entry], format: CallForma
     return [_merged([*opening, {"role": "system", "content": text}]), *messages[len(opening) :]]
 
 
-def _fit_turns(messages: list[Entry], restrictions: Restrictions) -> list[Entry]:
+def _fit_turns(messages: list[JsonObject], restrictions: Restrictions) -> list[JsonObject]:
     """Gives the roles an order that the template takes."""
     system = list(takewhile(lambda message: message["role"] == "system", messages))
     turns = messages[len(system) :]
@@ -177,16 +173,16 @@ def _fit_turns(messages: list[Entry], restrictions: Restrictions) -> list[Entry]
         turns = [part for turn in turns for part in _text_apart(turn)]
     if restrictions.calls_are_no_turn:
         turns = _fill_missing_turns(turns)
-    users = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
+    users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     loses_system = restrictions.no_system or (restrictions.system_if_user_last and turns[-1]["role"] != "user")
     if system and users and loses_system:
-        place = users[0 if restrictions.no_system else -1]
-        turns[place] = turns[place] | {"content": _merged([*system, turns[place]])["content"]}
+        index = users[0 if restrictions.no_system else -1]
+        turns[index] = turns[index] | {"content": _merged([*system, turns[index]])["content"]}
         return turns
     return system + turns
 
 
-def _is_question(turn: Entry) -> bool:
+def _is_question(turn: JsonObject) -> bool:
     """Qwen's templates take a user's turn that is all in these tags for a tool's result."""
     if turn["role"] != "user":
         return False
@@ -194,8 +190,8 @@ def _is_question(turn: Entry) -> bool:
     return not (text.startswith(RESULT_TAGS[0]) and text.endswith(RESULT_TAGS[1]))
 
 
-def _merge_repeats(turns: list[Entry]) -> list[Entry]:
-    runs: list[list[Entry]] = []
+def _merge_repeats(turns: list[JsonObject]) -> list[JsonObject]:
+    runs: list[list[JsonObject]] = []
     for turn in turns:
         if runs and turn["role"] == runs[-1][-1]["role"] != "tool" and "tool_calls" not in runs[-1][-1]:
             runs[-1].append(turn)
@@ -204,15 +200,15 @@ def _merge_repeats(turns: list[Entry]) -> list[Entry]:
     return list(map(_merged, runs))
 
 
-def _text_apart(turn: Entry) -> list[Entry]:
+def _text_apart(turn: JsonObject) -> list[JsonObject]:
     if "tool_calls" not in turn or not turn["content"].strip():
         return [turn]
     return [{"role": turn["role"], "content": turn["content"]}, turn | {"content": ""}]
 
 
-def _fill_missing_turns(turns: list[Entry]) -> list[Entry]:
+def _fill_missing_turns(turns: list[JsonObject]) -> list[JsonObject]:
     """Puts an empty turn between two of one role that have only calls and results between them."""
-    filled: list[Entry] = []
+    filled: list[JsonObject] = []
     last_role = None
     for turn in turns:
         if turn["role"] != "tool" and "tool_calls" not in turn:
@@ -223,7 +219,7 @@ def _fill_missing_turns(turns: list[Entry]) -> list[Entry]:
     return filled
 
 
-def _merged(run: list[Entry], separator: str = "\n\n") -> Entry:
+def _merged(run: list[JsonObject], separator: str = "\n\n") -> JsonObject:
     """Returns one turn with the texts of all. Only the last may have calls."""
     merged = run[0] | run[-1] | {"content": _join((turn["content"] for turn in run), separator)}
     if thought := _join((turn.get("reasoning_content", "") for turn in run), separator):
@@ -235,5 +231,5 @@ def _join(texts: Iterable[str], separator: str) -> str:
     return separator.join(filter(None, texts))
 
 
-def _empty(role: str) -> Entry:
+def _empty(role: str) -> JsonObject:
     return {"role": role, "content": ""}

@@ -3,32 +3,34 @@
 from jaxserve.text.tokenizer import Tokenizer
 
 REPLACEMENT = "\ufffd"
-MOST_PENDING = 16  # tokens; a longer run that has not settled is invalid bytes
+MOST_PENDING = 16  # tokens; a longer run that makes no whole character is invalid bytes
 PARTIAL_BYTES = 3  # the most that an unfinished character has
 
 
 class Detokenizer:
-    """Decodes only the tokens that are not yet settled, so a token costs the same however long the output is.
+    """Decodes only the tokens whose text is not yet sent, so a token costs the same however long the output is.
 
     Decoders drop the first token's leading space, so the tokenizer's anchor goes first and is cut off again.
     """
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
         self._anchor = [] if tokenizer.anchor is None else [tokenizer.anchor]
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens))
         self._pending: list[int] = []
         self._sent = 0  # characters of the pending tokens' text
 
     def push(self, token: int) -> str:
-        """The new text. Trailing U+FFFD is held back, since later bytes may turn it into a character."""
+        """Returns the new text. Trailing U+FFFD is held back, since later bytes may turn it into a character."""
         self._pending.append(token)
         text = self._decode()
         held = len(text) - max(len(text.rstrip(REPLACEMENT)), self._sent)
         overlong = len(self._pending) > MOST_PENDING
         if overlong:
             held = min(held, PARTIAL_BYTES)
-        new, self._sent = text[self._sent : len(text) - held], len(text) - held
+        new = text[self._sent : len(text) - held]
+        self._sent = len(text) - held
         if held <= 0:
             self._pending, self._sent = [], 0
         elif overlong:

@@ -1,4 +1,4 @@
-"""A program that puts a request's grammar together, and compiles it once on trial.
+"""A program that puts a request's grammar together, and compiles it once to check it.
 
 It is a process of its own because a grammar can overflow llguidance's stack, and a thread cannot be stopped. It reads
 `{"root": Lark, "parts": [[label, kind, text]]}`, and prints llguidance's form, or exits with `REFUSED` and the reason.
@@ -35,7 +35,7 @@ REASONS = {
 
 
 def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
-    """The root calls part i `@part{i}`."""
+    """Returns one grammar in llguidance's form. The root refers to part i as `@part{i}`."""
     grammars = [{"lark_grammar": root}]
     for number, (label, kind, text) in enumerate(parts):
         try:

@@ -12,7 +12,6 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.outputs import Chunk, FinishReason, ToolCall, join_calls
 from jaxserve.text.scanner import Reading, Scanner, Sink, discard
 from jaxserve.text.tool_formats import ToolFormat
-from jaxserve.text.tool_parsers.call_reader import CallReader
 
 _LINE_ENDS = re.compile(r"\n*")
 
@@ -24,7 +23,7 @@ class ReplyForm(NamedTuple):
 
 
 def reply_form(chat: Chat, tool_format: ToolFormat, prompt_end: str) -> ReplyForm | None:
-    """None if the answer is plain text. A template may open the thought itself, or close it to switch thinking off."""
+    """Returns None for a plain text answer. A template may open the thought itself, or close it to stop thinking."""
     thinks: Literal["already", "perhaps", ""] = ""
     if tool_format.think and not prompt_end.rstrip().endswith(tool_format.think[1]):
         thinks = "already" if prompt_end.rstrip().endswith(tool_format.think[0]) else "perhaps"
@@ -35,11 +34,11 @@ class ReplyParser:
     def __init__(self, form: ReplyForm, constrained: bool = False) -> None:
         """A `constrained` answer is either calls or text of the caller's own form, in which no marker counts."""
         self._form = form
-        self._format = form.tool_format.calls
+        self._markers = form.tool_format.calls.markers
         self._constrained = constrained
         self._tools = {tool.name: tool for tool in form.chat.callable}
         self._scanner = Scanner()
-        self._call_reader = CallReader(self._scanner, self._format, self._tools, self._announce)
+        self._call_reader = form.tool_format.calls.reader(self._scanner, self._tools, self._announce)
         self._text: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[ToolCall] = []
@@ -67,7 +66,7 @@ class ReplyParser:
             yield from scanner.skip_space()
             yield from self._read_thought(think[1])
             yield from scanner.take(_LINE_ENDS)
-        if self._tools and (self._format.bare or self._constrained):
+        if self._tools and (self._markers.bare or self._constrained):
             yield from self._call_reader.read(self._text.append)
         if self._tools and (self._count or not self._constrained):
             yield from self._read_calls_among(self._text.append)
@@ -78,8 +77,8 @@ class ReplyParser:
         scanner = self._scanner
         reader = self._call_reader
         while True:
-            closer = self._format.closer if reader.owes_closer else ""
-            found = yield from scanner.until(text, self._format.opener, closer, trim=True)
+            closer = self._markers.closer if reader.owes_closer else ""
+            found = yield from scanner.until(text, self._markers.opener, closer, trim=True)
             if not found:
                 return
             if found == closer:
@@ -96,8 +95,8 @@ class ReplyParser:
         scanner = self._scanner
         # A grammar makes the thought close, at the first closer.
         has_grammar = self._form.chat.checked or self._constrained
-        opener = self._format.opener if self._tools and not has_grammar else ""
-        sketches = CallReader(scanner, self._format, self._tools, lambda name: discard, closer)
+        opener = self._markers.opener if self._tools and not has_grammar else ""
+        sketches = self._form.tool_format.calls.reader(scanner, self._tools, lambda name: discard, closer)
         held_from = None
         last_call_end = 0
         sink: Sink = self._thoughts.append

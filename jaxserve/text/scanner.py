@@ -1,7 +1,7 @@
-"""Reads text that arrives in pieces. Each reading method is a generator, which yields whenever it needs more.
+"""Reads text that arrives in chunks. Each reading method is a generator, which yields whenever it needs more.
 
-None decides anything until the text settles it, so the result does not depend on where the pieces were cut. None copies
-more than a window beyond what it passes over, so the time does not depend on that either.
+No method decides anything until the text is conclusive, so the result does not depend on where the chunks were cut.
+None copies more than a window beyond what it passes over, so the time does not depend on that either.
 """
 
 import re
@@ -18,7 +18,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def discard(_: str) -> None:
-    """The sink for text that nobody wants."""
+    """Drops text that nobody wants."""
 
 
 class Scanner:

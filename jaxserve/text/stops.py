@@ -12,15 +12,15 @@ class StopStrings:
         self.matched: str | None = None
 
     def push(self, new: str, *, armed: bool) -> str:
-        """The text that is now safe to send. After a match, that is all the text before it."""
+        """Returns the text that is now safe to send. After a match, that is all the text before it."""
         if not self._strings:
             return new
         text, seen = self.held + new, len(self.held)
-        places = ((text.find(string, max(seen - len(string) + 1, 0)), string) for string in self._strings)
-        if armed and (matches := [(place, string) for place, string in places if place >= 0]):
-            place, self.matched = min(matches)
+        found = ((text.find(string, max(seen - len(string) + 1, 0)), string) for string in self._strings)
+        if armed and (matches := [(index, string) for index, string in found if index >= 0]):
+            index, self.matched = min(matches)
             self.held = ""
-            return text[:place]
+            return text[:index]
         safe = next(start for start in range(len(text) + 1) if self._may_begin_one(text[start:]))
         self.held = text[safe:]
         return text[:safe]

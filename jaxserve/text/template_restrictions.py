@@ -5,8 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-type Entry = dict[str, Any]
-type Render = Callable[[list[Entry], list[Entry] | None, Entry], str]  # takes `messages`, `tools` and other variables
+type JsonObject = dict[str, Any]
+type Render = Callable[
+    [list[JsonObject], list[JsonObject] | None, JsonObject], str
+]  # takes `messages`, `tools` and other variables
 
 ROLES = frozenset({"system", "user", "assistant", "tool"})
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # the values of `reasoning_effort`
@@ -16,7 +18,7 @@ _TOOL = {"name": "sample", "description": "SampleDescription", "parameters": _PA
 
 
 class Restrictions(NamedTuple):
-    """What `history.py` has to work round. The defaults are those of a template that takes any chat."""
+    """What `chat_template.py` has to work round. The defaults are those of a template that takes any chat."""
 
     no_tools: bool = False  # it does not show the tools on offer
     no_calls: bool = False  # it does not show calls and their results
@@ -39,7 +41,7 @@ class Restrictions(NamedTuple):
 def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools: bool) -> Restrictions:
     """A template may treat a chat differently when tools are on offer, so `with_tools` says which case to try."""
 
-    def text_of(messages: list[Entry], function: Entry | None, **variables: str) -> str:
+    def text_of(messages: list[JsonObject], function: JsonObject | None, **variables: str) -> str:
         with suppress(Exception):  # a template is a program, and may raise anything
             return render(messages, [{"type": "function", "function": function}] if function else None, variables)
         return ""
@@ -47,7 +49,7 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
     def shows(*chats: str) -> bool:
         """Returns whether every text of these chats, each a list of kinds of message, reaches the prompt."""
         for chat in chats:
-            messages = [_sample(kind, place) for place, kind in enumerate(chat.split())]
+            messages = [_sample(kind, index) for index, kind in enumerate(chat.split())]
             text = text_of(messages, tool)
             if not all(word in text for word in re.findall(r"Sample\d[a-z]+", str(messages))):
                 return False
@@ -79,11 +81,11 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
     )
 
 
-def _sample(kind: str, place: int) -> Entry:
+def _sample(kind: str, index: int) -> JsonObject:
     """Returns a message whose texts are found in no other."""
-    text = f"Sample{place}text"
+    text = f"Sample{index}text"
     if kind in ("call", "text_and_call"):
-        function = {"name": "sample", "arguments": {"text": f"Sample{place}argument"}}
+        function = {"name": "sample", "arguments": {"text": f"Sample{index}argument"}}
         calls = [{"id": _ID, "type": "function", "function": function}]
         return {"role": "assistant", "content": "" if kind == "call" else text, "tool_calls": calls}
     if kind == "thought_end":

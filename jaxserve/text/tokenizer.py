@@ -1,4 +1,4 @@
-"""Text and chats to token ids, and back."""
+"""Turns text and chats into token ids, and back."""
 
 import inspect
 import re
@@ -14,7 +14,7 @@ from jaxserve.text.tool_formats import find_tool_format
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import read_json_object
 
-PIECE = 2**17  # characters; tokenizing takes a few hundred bytes for each
+SLICE_CHARACTERS = 2**17  # characters; tokenizing takes a few hundred bytes for each
 
 
 class Encoding(NamedTuple):
@@ -44,7 +44,7 @@ class TokenText(NamedTuple):
 
 
 class Tokenizer:
-    """Safe to call from several threads."""
+    """A model's tokenizer and chat template. It is safe to call from several threads."""
 
     def __init__(
         self, folder: Path, chat_template: str | None, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
@@ -90,21 +90,24 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def differs_from(self, other: "Tokenizer") -> int | None:
-        """The first id that both have, and spell differently."""
+        """Returns the first id that both tokenizers have and spell differently, if there is one."""
         ids = list(range(min(self.vocab_size, other.vocab_size)))
         return next(
             (id for id, (a, b) in enumerate(zip(self.names(ids), other.names(ids), strict=True)) if a != b), None
         )
 
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
-        """None for a long text of more than about `most` tokens, found without tokenizing much more than those."""
+        """Returns the ids. For a long text of more than about `most` tokens it stops early, and returns None."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
         # Such a tokenizer's config asks that a control token which a message spells out stays text.
         sanitizes = isinstance(prompt, Chat) and getattr(self._templates, "sanitize_control_tokens", False)
         if encoding.keep and not sanitizes:
             text = self._truncated(text, min(encoding.keep, most), encoding)
-        elif len(text) > PIECE:
-            counts = (len(self._ids(text[start : start + PIECE], False)) for start in range(0, len(text), PIECE))
+        elif len(text) > SLICE_CHARACTERS:
+            counts = (
+                len(self._ids(text[start : start + SLICE_CHARACTERS], False))
+                for start in range(0, len(text), SLICE_CHARACTERS)
+            )
             if any(total > most for total in accumulate(counts)):
                 return None
         asked = encoding.add_special_tokens
@@ -115,7 +118,7 @@ class Tokenizer:
 
     def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
         """Returns enough of the text for so many tokens, and for the cut to be far from them."""
-        size = PIECE
+        size = SLICE_CHARACTERS
         while size < len(text) and len(self._ids(text[encoding.kept(size)], False)) < tokens + 256:
             size *= 2
         return text[encoding.kept(size)]
@@ -128,11 +131,11 @@ class Tokenizer:
         return str(self._backend.decode(ids, skip_special_tokens))
 
     def names(self, ids: list[int]) -> list[str]:
-        """As the vocabulary spells them."""
+        """Returns the tokens as the vocabulary spells them."""
         return [self._backend.id_to_token(id) or "" for id in ids]
 
     def save(self, folder: Path) -> None:
-        """With the chat template in use. Several named ones stay in the config, and so need no subfolder."""
+        """Saves the tokenizer and the template in use. Several named ones stay in the config, with no subfolder."""
         self._templates.save_pretrained(folder, save_jinja_files=not isinstance(self._templates.chat_template, dict))
 
     def changed_files(self) -> dict[str, str]:

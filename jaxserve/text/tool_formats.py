@@ -1,30 +1,50 @@
-"""How a model writes tool calls and thoughts, as its chat template shows or as the options say."""
+"""The formats in which models write tool calls and thoughts, and the choice among them."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from typing import NamedTuple
+
+from jaxserve.core.chat import Tool
+from jaxserve.text.scanner import Scanner
+from jaxserve.text.tool_parsers.call_reader import CALL_ID, Announce, CallReader, Markers, MistralReader, PythonicReader
 
 type Words = tuple[str, ...]
 
 
+class HistoryRules(NamedTuple):
+    """What a format's chat templates demand of the calls in a conversation."""
+
+    one_call_a_turn: bool = False
+    id_length: int = 0  # the only length of id that they take, if there is one
+
+    def call_id(self, id: str) -> str:
+        """Returns an id that the template takes, and always the same one for this id."""
+        return sha256(id.encode()).hexdigest()[: self.id_length] if self.id_length not in (0, len(id)) else id
+
+
 class CallFormat(NamedTuple):
-    opener: str
-    written: tuple[Words, Words, Words]  # before, between and after forced calls
-    closer: str = ""
-    bare: bool = False  # whether a call may stand at the answer's start, with no opener
-    pythonic: bool = False  # whether calls may be a list in Python's syntax
+    """All that jaxserve knows of one way to write tool calls."""
+
+    sign: str  # the text by which a chat template shows that it uses this format, if any does
+    markers: Markers
+    written: tuple[Words, Words, Words]  # what stands before, between and after forced calls
+    parser: type[CallReader] = CallReader
     arguments_key: str = "arguments"
-    after_name: str = ""  # if the name stands outside the JSON
-    one_a_turn: bool = False  # the template refuses a message of several calls
-    id_length: int = 0  # and ids of any other length
+    history: HistoryRules = HistoryRules()
+
+    def reader(
+        self, scanner: Scanner, tools: Mapping[str, Tool], announce: Announce, outer_end: str = ""
+    ) -> CallReader:
+        return self.parser(scanner, self.markers, tools, announce, outer_end)
 
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """Returns the text of calls, each given as a name and the JSON of its arguments."""
         before, between, after = map("".join, self.written)
         texts = [
-            name + self.after_name + arguments
-            if self.after_name
+            name + self.markers.after_name + arguments
+            if self.markers.after_name
             else f'{{"name": {json.dumps(name)}, "{self.arguments_key}": {arguments}}}'
             for name, arguments in calls
         ]
@@ -34,37 +54,55 @@ class CallFormat(NamedTuple):
 # Qwen3.5 has <function=NAME> and <parameter=KEY> tags between the same markers. It reads JSON there too, and a forced
 # call is JSON, since a schema cannot be held over tags. The same goes for Python's syntax.
 QWEN = CallFormat(
-    "<tool_call>",
-    (("<tool_call>", "\n"), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")),
-    closer="</tool_call>",
+    sign="<tool_call>",
+    markers=Markers("<tool_call>", "</tool_call>"),
+    written=(("<tool_call>", "\n"), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")),
 )
-LLAMA = CallFormat("<|python_tag|>", ((), ("; ",), ()), bare=True, arguments_key="parameters", one_a_turn=True)
-PYTHONIC = CallFormat("<|python_start|>", (("[",), (", ",), ("]",)), closer="<|python_end|>", bare=True, pythonic=True)
-MISTRAL_LIST = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]", "["), (", ",), ("]",)), id_length=9)
-MISTRAL = CallFormat("[TOOL_CALLS]", (("[TOOL_CALLS]",), ("[TOOL_CALLS]",), ()), after_name="[ARGS]", id_length=9)
-CALL_ID = "[CALL_ID]"
+LLAMA = CallFormat(
+    sign="ipython",
+    markers=Markers("<|python_tag|>", bare=True),
+    written=((), ("; ",), ()),
+    arguments_key="parameters",
+    history=HistoryRules(one_call_a_turn=True),
+)
+PYTHONIC = CallFormat(
+    sign="",
+    markers=Markers("<|python_start|>", "<|python_end|>", bare=True),
+    written=(("[",), (", ",), ("]",)),
+    parser=PythonicReader,
+)
+MISTRAL = CallFormat(
+    sign="[ARGS]",
+    markers=Markers("[TOOL_CALLS]", after_name="[ARGS]"),
+    written=(("[TOOL_CALLS]",), ("[TOOL_CALLS]",), ()),
+    parser=MistralReader,
+    history=HistoryRules(id_length=9),
+)
+MISTRAL_LIST = CallFormat(
+    sign="[TOOL_CALLS]",
+    markers=Markers("[TOOL_CALLS]"),
+    written=(("[TOOL_CALLS]", "["), (", ",), ("]",)),
+    history=MISTRAL.history,
+)
+CALL_FORMATS = QWEN, MISTRAL, MISTRAL_LIST, LLAMA, PYTHONIC  # in the order in which a template is searched for them
 TAGGED_THOUGHT = "<think>", "</think>"
 BRACKETED_THOUGHT = "[THINK]", "[/THINK]"
 
-# The names are vLLM's.
-TOOL_CALL_PARSERS = {
-    "hermes": QWEN,
-    "qwen3_coder": QWEN,
-    "qwen3_xml": QWEN,
-    "llama3_json": LLAMA,
-    "llama4_json": LLAMA,
-    "pythonic": PYTHONIC,
-    "llama4_pythonic": PYTHONIC,
-    "mistral": MISTRAL_LIST,
+# The flags' values, which are vLLM's. Of several formats, the template's is taken, or else the last.
+TOOL_CALL_PARSERS: dict[str, Sequence[CallFormat]] = {
+    **dict.fromkeys(["hermes", "qwen3_coder", "qwen3_xml"], (QWEN,)),
+    **dict.fromkeys(["llama3_json", "llama4_json"], (LLAMA,)),
+    **dict.fromkeys(["pythonic", "llama4_pythonic"], (PYTHONIC,)),
+    "mistral": (MISTRAL, MISTRAL_LIST),
 }
 REASONING_PARSERS = {"qwen3": TAGGED_THOUGHT, "deepseek_r1": TAGGED_THOUGHT, "mistral": BRACKETED_THOUGHT}
 
-_SIGNS = {"<tool_call>": QWEN, "[ARGS]": MISTRAL, "[TOOL_CALLS]": MISTRAL_LIST, "ipython": LLAMA}
-
 
 class ToolFormat(NamedTuple):
+    """How one model writes its calls and its thoughts."""
+
     calls: CallFormat
-    knows_tools: bool  # if not, `history.py` tells the model of them
+    knows_tools: bool  # if not, `chat_template.py` tells the model of them
     think: tuple[str, str] | None
     tokens: Mapping[str, int]  # the markers that are one token
 
@@ -72,18 +110,20 @@ class ToolFormat(NamedTuple):
 def find_tool_format(
     template: str, added_tokens: Mapping[str, int], tool_call_parser: str = "auto", reasoning_parser: str = "auto"
 ) -> ToolFormat:
-    """A parser that is named overrides what the template suggests."""
+    """Returns the formats that the flags name, or else those that the template shows. Calls default to Qwen's."""
     has_tools = bool(re.search(r"\btools\b", template))
-    suggested = next((calls for sign, calls in _SIGNS.items() if sign in template and has_tools), None)
+    suggested = _shown_by(template, CALL_FORMATS) if has_tools else None
     named = TOOL_CALL_PARSERS.get(tool_call_parser)
-    if named is MISTRAL_LIST and MISTRAL.after_name in template:  # one name stands for both of Mistral's formats
-        named = MISTRAL
-    calls = named or suggested or QWEN
+    calls = (_shown_by(template, named) or named[-1]) if named else (suggested or QWEN)
     if suggested:  # what the template demands of a history holds whoever reads the replies
-        calls = calls._replace(one_a_turn=suggested.one_a_turn, id_length=suggested.id_length)
+        calls = calls._replace(history=suggested.history)
     think = REASONING_PARSERS.get(reasoning_parser) or next(
         (pair for pair in (TAGGED_THOUGHT, BRACKETED_THOUGHT) if pair[1] in template), None
     )
-    markers = calls.opener, calls.closer, calls.after_name, CALL_ID, *(think or ())
+    markers = calls.markers.opener, calls.markers.closer, calls.markers.after_name, CALL_ID, *(think or ())
     tokens = {word: added_tokens[word] for word in markers if word in added_tokens}
     return ToolFormat(calls, has_tools and bool(named or suggested), think, tokens)
+
+
+def _shown_by(template: str, formats: Sequence[CallFormat]) -> CallFormat | None:
+    return next((format for format in formats if format.sign and format.sign in template), None)

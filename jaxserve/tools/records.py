@@ -1,4 +1,4 @@
-"""Rows of a JSON Lines or CSV file, as people save them. Only one row is in memory at a time."""
+"""Reads the rows of a JSON Lines or CSV file, as people save them. Only one row is in memory at a time."""
 
 import csv
 import json
@@ -19,18 +19,18 @@ type Reader = Callable[[Iterable[str]], Records]  # takes lines with their endin
 
 
 def readers(is_known: Callable[[str], bool], missing: str) -> dict[str, Reader]:
-    """By a file's ending. The arguments are those of `_table_rows`."""
+    """Returns a reader for each file ending. The arguments are those of `_table_rows`."""
     table = partial(_table_rows, is_known=is_known, missing=missing)
     return {".csv": table, ".tsv": table, ".jsonl": _json_lines, ".ndjson": _json_lines}
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put a file's name, or a line's number, before a mistake found there."""
+def located(location: str) -> Iterator[None]:
+    """Puts a file's name, or a line's number, before a mistake found there."""
     try:
         yield
     except InvalidArgument as error:
-        raise InvalidArgument(f"{place}: {error}") from None
+        raise InvalidArgument(f"{location}: {error}") from None
 
 
 def _numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -91,7 +91,7 @@ def _find_header(
 
 
 def _trimmed(row: list[str], source: str = "") -> list[str]:
-    """Without spaces round a cell, unless `source` has them in quotes, or the empty cells at a row's end."""
+    """Drops the spaces round each cell, unless `source` has them in quotes, and the empty cells at a row's end."""
     cells = [cell if '"' + cell.replace('"', '""') + '"' in source else cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()

@@ -27,7 +27,7 @@ class Range(NamedTuple):
     above_low: bool = False
 
     def check(self, name: str, value: Any) -> Any:
-        """Return the value as a plain `int` or `float`."""
+        """Returns the value as a plain `int` or `float`."""
         typed = isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool)
         if typed and abs(value) <= sys.float_info.max:  # so neither NaN nor infinite
             number = self.kind(value)
@@ -61,7 +61,7 @@ def check_text(name: str, text: Any) -> str:
 
 
 def check_json(name: str, value: Any, most_bytes: int) -> str:
-    """The JSON text of a value, or a string as it is. It is not parsed, so that too much is refused at once."""
+    """Returns a value's JSON, or a string as it is. Nothing is parsed, so that too much is refused at once."""
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
     except RecursionError:
@@ -81,7 +81,7 @@ def check_size(name: str, text: Any, most_bytes: int) -> str:
 
 
 def read_object(name: str, value: Any, most_bytes: int) -> dict[str, Any]:
-    """From a dictionary, or its JSON text."""
+    """Returns the JSON object in a dictionary or a JSON text."""
     try:
         return msgspec.json.decode(check_json(name, value, most_bytes), type=dict[str, Any])
     except msgspec.DecodeError as error:

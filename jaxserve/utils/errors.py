@@ -33,7 +33,7 @@ class QueueFull(Error):
 
 
 def error_for(code: str, message: str) -> Error:
-    """Rebuild an error that came over a wire."""
+    """Rebuilds an error that came over a wire."""
     if code != "INVALID_ARGUMENT":
         return Error(message, code)
     too_long = message.startswith(ContextLengthExceeded.OPENING)
@@ -41,6 +41,6 @@ def error_for(code: str, message: str) -> Error:
 
 
 def brief(cause: object, limit: int = 240) -> str:
-    """Someone else's error text as one short line."""
+    """Returns another library's error text, or a user's value, as one short line."""
     line = " ".join(str(cause).split())
     return line if len(line) <= limit else line[:limit] + "..."

@@ -1,4 +1,4 @@
-"""Reading and writing a file that the user named."""
+"""Reads and writes files that the user named."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def parse_number(text: str, kind: type) -> Any:
-    """A number as someone typed it, with a decimal point or comma. The `ValueError` says what is wrong."""
+    """Reads a number as someone typed it, with a decimal point or comma. The `ValueError` says what is wrong."""
     if kind is int and re.search(r"[.,]\d{3}\b", text):
         raise ValueError("it is ambiguous, so write it without separators")
     with suppress(ArithmeticError):
@@ -62,21 +62,21 @@ def parse_number(text: str, kind: type) -> Any:
 
 
 def plain_name(name: object) -> str:
-    """A key or column name in one spelling: "Max-Tokens " becomes "max_tokens"."""
+    """Returns a key or column name in one spelling, so that `Max-Tokens ` becomes `max_tokens`."""
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
 def make_writable(folder: Path) -> None:
-    """Create a folder if need be. Raises `OSError` now, and not at first use, if it takes no files."""
+    """Creates a folder if need be. Raises `OSError` now, and not at first use, if it takes no files."""
     folder.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=folder).close()
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, and never a part."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    """Writes a file atomically: a reader finds the old one or the new one, and never a part."""
+    temporary = path.with_name(f"{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

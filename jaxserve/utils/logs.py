@@ -31,7 +31,7 @@ _json_lines = False
 
 
 def show_logs(form: str = "text") -> None:
-    """Ours from INFO up, and the libraries' warnings."""
+    """Sends jaxserve's logs from INFO up, and other libraries' warnings, to standard error."""
     global _json_lines
     _json_lines = form == "json"
     handler = logging.StreamHandler()
@@ -59,7 +59,7 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
 
 @contextmanager
 def counter(label: str, total: int, done: int, shown: bool) -> Iterator[Callable[[], object]]:
-    """A bar for work that ends in any order. Call what it gives once for each item."""
+    """Shows a bar for work that ends in any order. Call the function that it gives once for each item."""
     with _bar(None, label, total, initial=done, disable=_json_lines or not shown, miniters=1) as bar:
         yield bar.update
 

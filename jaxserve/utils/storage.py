@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Literal
 from uuid import uuid4
@@ -21,7 +22,7 @@ type Action = Literal["list", "read", "write to"]
 
 
 def bucket_url(name: str) -> str | None:
-    """In one spelling, or None for what is no URL."""
+    """Returns a bucket's URL in one spelling, or None if the name is no URL."""
     if "://" not in name:
         return None
     if not name.startswith(BUCKET):
@@ -42,7 +43,7 @@ def filesystem(path: str) -> fsspec.AbstractFileSystem:
 
 @cache
 def _set_up_clients() -> None:
-    """For Orbax and JAX too, which make clients of their own."""
+    """Configures Google's clients, including those that Orbax and JAX make for themselves."""
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # its entries never expire
     # These keep all of them to the JSON API, with no look-up of the bucket's kind over gRPC.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
@@ -52,7 +53,7 @@ def _set_up_clients() -> None:
 
 
 def file_sizes(folder: str) -> dict[str, int]:
-    """Of all that is under a folder, by relative name."""
+    """Returns the size of every file under a folder, by relative name."""
     with reaching(folder, "list"):
         system = filesystem(folder)
         root, found = system._strip_protocol(folder).rstrip("/"), system.find(folder, detail=True)
@@ -68,7 +69,7 @@ def read_whole(path: str) -> bytes:
 
 
 def write_whole(path: str, content: bytes) -> None:
-    """A reader finds the old file or the new one, and never a part."""
+    """Writes a file atomically: a reader finds the old one or the new one, and never a part."""
     if path.startswith(BUCKET):
         with reaching(path, "write to"):
             filesystem(path).pipe_file(path, content)
@@ -99,15 +100,34 @@ def reaching(path: str, action: Action) -> Iterator[None]:
 
 
 def refusal(error: Exception, action: Action) -> str | None:
-    """What to do, if Google turned the caller away. gcsfs, google-auth and TensorStore each have their own words."""
-    text = f"{type(error).__name__} {error}"
-    if re.search("Anonymous caller|Invalid Credentials|UNAUTHENTICATED|RefreshError|DefaultCredentialsError", text):
+    """Returns what the user should do, if Google turned the caller away."""
+    status = _http_status(error)
+    if status == HTTPStatus.UNAUTHORIZED:
         remedy = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
         return f"there are no valid Google credentials; {remedy}"
-    if not re.search("Forbidden: |PERMISSION_DENIED", text):
+    if status != HTTPStatus.FORBIDDEN:
         return None
     if action == "write to":
         needs = "roles/storage.objectUser, and a VM the scope storage-rw, since its default one only reads"
     else:
         needs = "roles/storage.objectViewer"
     return f"access is denied; the account needs {needs}"
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Returns the HTTP status behind an error of Google's clients, or behind the one that caused it."""
+    from gcsfs.retry import HttpError
+    from google.auth.exceptions import DefaultCredentialsError, RefreshError
+
+    if isinstance(error, HttpError):
+        return error.code
+    if isinstance(error, DefaultCredentialsError | RefreshError):
+        return HTTPStatus.UNAUTHORIZED
+    # Only text tells the rest: TensorStore raises a bare ValueError, and gcsfs a bare OSError for a 403.
+    if found := re.search(r"http_response_code='(\d+)'", str(error)):
+        return int(found[1])
+    if "UNAUTHENTICATED" in str(error):
+        return HTTPStatus.UNAUTHORIZED
+    if re.search("Forbidden: |PERMISSION_DENIED", str(error)):
+        return HTTPStatus.FORBIDDEN
+    return _http_status(error.__cause__) if error.__cause__ else None

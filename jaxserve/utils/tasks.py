@@ -1,11 +1,13 @@
+"""Runs several awaitables together, and leaves none of them running."""
+
 import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
 
-async def first(*jobs: Awaitable[Any]) -> None:
-    """Run until one returns or raises. The rest are cancelled, and have tidied up when this returns."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+async def first(*awaitables: Awaitable[Any]) -> None:
+    """Runs until one returns or raises. The rest are cancelled, and have tidied up when this returns."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -15,9 +17,9 @@ async def first(*jobs: Awaitable[Any]) -> None:
     next(task for task in tasks if task in done).result()
 
 
-async def every(*jobs: Awaitable[Any]) -> None:
-    """Run until all return, or one raises. The rest are then cancelled."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+async def every(*awaitables: Awaitable[Any]) -> None:
+    """Runs until all return, or one raises. The rest are then cancelled."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         await asyncio.gather(*tasks)
     finally:

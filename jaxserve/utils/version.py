@@ -1,1 +1,3 @@
+"""The package's version, which the build reads too."""
+
 VERSION = "0.1.0"

@@ -22,19 +22,19 @@ def described(regex):
     return describe_grammar(SamplingParams(regex=regex), None)
 
 
-def running_trials(parent):
-    def is_trial(child):
+def running_checks(parent):
+    def is_check(child):
         try:
-            return any("grammar_trial" in word for word in child.cmdline())
+            return any("grammar_check" in word for word in child.cmdline())
         except psutil.NoSuchProcess:
             return False
 
-    return list(filter(is_trial, psutil.Process(parent).children()))
+    return list(filter(is_check, psutil.Process(parent).children()))
 
 
 def test_a_full_queue_refuses_only_new_grammars_and_only_until_it_empties(monkeypatch):
     go, queue = threading.Event(), grammar_check.GrammarChecker()
-    monkeypatch.setattr(queue, "_run", lambda trial, *_: go.wait(60) and (0, trial.request.encode()))
+    monkeypatch.setattr(queue, "_run", lambda check, *_: go.wait(60) and (0, check.request.encode()))
     with ExitStack() as stack:
         stack.callback(go.set)
         waiting = [stack.enter_context(queue.join(str(number))) for number in range(512)]
@@ -49,8 +49,8 @@ def test_a_full_queue_refuses_only_new_grammars_and_only_until_it_empties(monkey
 def test_a_grammar_that_outlasts_its_first_try_starts_again_among_the_slow(monkeypatch):
     queue = grammar_check.GrammarChecker()
 
-    def run(trial, seconds, niceness):
-        return (0, b"done") if trial.request == "quick" or seconds > 1 else (-signal.SIGPROF, b"")
+    def run(check, seconds, niceness):
+        return (0, b"done") if check.request == "quick" or seconds > 1 else (-signal.SIGPROF, b"")
 
     monkeypatch.setattr(queue, "_run", run)
     with queue.join("quick") as quick, queue.join("slow") as slow:
@@ -63,22 +63,22 @@ def test_a_quick_grammar_passes_slow_ones_which_end_with_their_last_caller():
         slow = [stack.enter_context(queue.join(described(SLOW_REGEX + str(number)))) for number in range(24)]
         with queue.join(described(SLOW_REGEX + "0")) as shared, queue.join(described("a|b")) as quick:
             assert isinstance(quick.result(60), grammar_check.Grammar) and shared is slow[0]
-        eventually(lambda: running_trials(os.getpid()))
-        assert not any(verdict.done() for verdict in slow)
-    assert not wait(slow, 5).not_done and not running_trials(os.getpid())
+        eventually(lambda: running_checks(os.getpid()))
+        assert not any(future.done() for future in slow)
+    assert not wait(slow, 5).not_done and not running_checks(os.getpid())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a trial ends when its time is up")
-def test_a_trial_ends_with_a_killed_front():
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a check ends when its time is up")
+def test_a_check_ends_with_a_killed_front():
     code = (
         "import sys; from jaxserve.text import grammar_check; grammar_check.FIRST_TRY_SECONDS = 10\n"
-        "with grammar_check.GrammarChecker().join(sys.stdin.read()) as verdict: verdict.result()"
+        "with grammar_check.GrammarChecker().join(sys.stdin.read()) as future: future.result()"
     )
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, text=True) as front:
         front.stdin.write(described(SLOW_REGEX))
         front.stdin.close()
-        (trial,) = eventually(lambda: running_trials(front.pid))
-        eventually(lambda: trial.num_threads() > 1)  # it is compiling
-        trial.suspend()  # so that it cannot end by itself
+        (check,) = eventually(lambda: running_checks(front.pid))
+        eventually(lambda: check.num_threads() > 1)  # it is compiling
+        check.suspend()  # so that it cannot end by itself
         front.kill()
-    eventually(lambda: gone(trial))
+    eventually(lambda: gone(check))

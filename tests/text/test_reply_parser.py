@@ -222,7 +222,7 @@ def test_a_named_parser_overrides_the_template():
     assert read("qwen", '[weather(city="""Oslo""")]', parser="pythonic") == ("", "", OSLO)
     assert read("qwen", "clock() tells the time", parser="pythonic") == ("", "clock() tells the time", [])
     assert find_tool_format(TEMPLATES["mistral"], {}, "mistral").calls == MISTRAL
-    assert find_tool_format(TEMPLATES["mistral"], {}, "hermes").calls == QWEN._replace(id_length=9)
+    assert find_tool_format(TEMPLATES["mistral"], {}, "hermes").calls == QWEN._replace(history=MISTRAL.history)
     assert find_tool_format("{{ tools }}", {}, "llama3_json", "mistral")[:3] == (LLAMA, True, ("[THINK]", "[/THINK]"))
 
 

@@ -128,7 +128,7 @@ def test_any_reply_comes_back_the_same(write, cases=250):
         if write is qwen3_coder and is_ambiguous(called + sketched):
             continue
         # Text may hold any marker, as long as a word follows the one that would open a call.
-        prose = [f"{word} x." if word == tool_format.calls.opener else word for word in words]
+        prose = [f"{word} x." if word == tool_format.calls.markers.opener else word for word in words]
         text = f"So{string(generator, prose)}." * (generator.random() < 0.5 and not (called and write is pythonic))
         sketch = write(generator, sketched).replace(closer, "") if sketched else ""
         thought = f"Hm{string(generator, words)}{sketch}{string(generator, words)}." * (generator.random() < 0.5)

@@ -237,7 +237,7 @@ def test_a_strict_tool_cannot_be_called_past_its_schema(parser):
     tool_format = find_tool_format("", {}, parser)
     grammar = assemble(**json.loads(describe_grammar(SamplingParams(), reply_form(chat, tool_format, ""))))
     sound, unsound = (tool_format.calls.write([("f", text)]) for text in ('{"a": 1}', '{"a": ""}'))
-    texts = ["Hello", sound, unsound, f"So {tool_format.calls.opener}{unsound}"]
+    texts = ["Hello", sound, unsound, f"So {tool_format.calls.markers.opener}{unsound}"]
     assert [text for text in texts if allows(grammar, text)] == ["Hello", sound]
 
 

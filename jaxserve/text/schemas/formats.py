@@ -1,4 +1,4 @@
-"""A regex for each `format` of a string: JSON Schema's own, and those that pydantic and zod add.
+"""Gives a regex for each `format` of a string: JSON Schema's own, and those that pydantic and zod add.
 
 Each allows only what the common parsers take. The standards also allow second 60, the year 0 and port 99999.
 """
@@ -51,8 +51,8 @@ _IPV6 = _either(_groups(8, 8), *(f"{_groups(count, count)}::{_groups(0, 7 - coun
 
 
 def _ipv4_network(prefix: int) -> str:
-    """No bit after the prefix may be set."""
-    steps = [2 ** min(max(8 * place - prefix, 0), 8) for place in (1, 2, 3, 4)]
+    """Matches the networks with this prefix length, in which no bit after the prefix may be set."""
+    steps = [2 ** min(max(8 * octet - prefix, 0), 8) for octet in (1, 2, 3, 4)]
     octets = [_OCTET if step == 1 else _either(*map(str, range(0, 256, step))) for step in steps]
     return r"\.".join(octets) + f"/{prefix}"
 
@@ -137,7 +137,7 @@ _BESIDE_A_PATTERN = {"time": _LOOSE_TIME, "date-time": f"{_DATE}T{_LOOSE_TIME}",
 
 
 def format_regex(name: str, is_spelt_out: bool) -> str | None:
-    """Returns an empty one if any string will do, and None for a format that is unknown."""
+    """Returns the format's regex, which is empty if any string will do, or None for an unknown format."""
     if is_spelt_out and name in _BESIDE_A_PATTERN:
         return _BESIDE_A_PATTERN[name]
     if name == "zoneinfo":

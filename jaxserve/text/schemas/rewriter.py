@@ -21,7 +21,7 @@ _NOT_COPIED = {"$defs", "definitions", "$id", "$anchor", "$schema", "x-guidance"
 _NOT_COPIED |= {"default", "examples", "deprecated", "discriminator"}
 
 
-class _Place(NamedTuple):
+class _Context(NamedTuple):
     """What surrounds a schema."""
 
     shares_object: bool = False  # other schemas describe the same object, so this one alone cannot close it
@@ -29,27 +29,27 @@ class _Place(NamedTuple):
     tags: frozenset[str] = frozenset()  # the keys that it must write
 
 
-_ALONE, _SHARED = _Place(), _Place(True, None)
+_ALONE, _SHARED = _Context(), _Context(True, None)
 
 
 def enforceable(schema: Schema) -> Schema:
     rewriter = _Rewriter(schema)
     root = rewriter.rewrite(schema, _ALONE)
-    draft = {"$schema": schema["$schema"]} if "$schema" in schema else {}
-    return draft | {"allOf": [root], "$defs": rewriter.definitions()}
+    dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
+    return dialect | {"allOf": [root], "$defs": rewriter.definitions()}
 
 
 class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._references = References(root)
-        self._numbers: dict[tuple[int, _Place], int] = {}
-        self._targets: list[tuple[Any, _Place]] = []
+        self._numbers: dict[tuple[int, _Context], int] = {}
+        self._targets: list[tuple[Any, _Context]] = []
 
     def definitions(self) -> Schema:
-        """Returns what each `$ref` points to, rewritten for its place. The list grows while it is read."""
+        """Returns what each `$ref` points to, rewritten for its context. The list grows while it is read."""
         return {str(number): self.rewrite(*target) for number, target in enumerate(self._targets)}
 
-    def rewrite(self, original: Any, place: _Place) -> Any:
+    def rewrite(self, original: Any, context: _Context) -> Any:
         if not isinstance(original, dict):
             return original
         if original.get("not") in ({}, True):  # zod's `never`
@@ -66,47 +66,47 @@ class _Rewriter:
             schema["type"] = [schema["type"], "null"]
 
         # Closing the choices of a `oneOf` one by one would hide that they overlap.
-        closes_parts = not place.shares_object and ("oneOf" in schema or _count_parts(schema) > 1)
+        closes_parts = not context.shares_object and ("oneOf" in schema or _count_parts(schema) > 1)
         declared = self._declared_keys(original) if closes_parts else None
         if closes_parts:
             repeated = None if declared is None else frozenset(key for key, count in declared.items() if count > 1)
-            place = _Place(True, repeated, place.tags)
-        self._rewrite_values(schema, place)
-        self._rewrite_parts(schema, original, place._replace(tags=place.tags | {tag}) if tag else place)
+            context = _Context(True, repeated, context.tags)
+        self._rewrite_values(schema, context)
+        self._rewrite_parts(schema, original, context._replace(tags=context.tags | {tag}) if tag else context)
         _join_intersection(_listed(schema.get("allOf")))
-        _require_tags(schema, _properties(original), place)
-        if not place.shares_object:
+        _require_tags(schema, _properties(original), context)
+        if not context.shares_object:
             _close(schema)
         if declared:
             demands.append(_only(declared))
         return {"allOf": [schema, *demands]} if demands else schema
 
-    def _rewrite_values(self, schema: Schema, place: _Place) -> None:
+    def _rewrite_values(self, schema: Schema, context: _Context) -> None:
         """Rewrites the schemas of an object's values and of an array's items."""
-        inner = _SHARED if place.shared_keys is None else _ALONE
+        inner = _SHARED if context.shared_keys is None else _ALONE
         for keyword in "properties", "patternProperties":
             if isinstance(schemas := schema.get(keyword), dict):
-                shared = place.shared_keys or ()
+                shared = context.shared_keys or ()
                 schema[keyword] = {
                     key: self.rewrite(value, _SHARED if key in shared else inner) for key, value in schemas.items()
                 }
-        inner = _SHARED if place.shares_object else _ALONE
+        inner = _SHARED if context.shares_object else _ALONE
         for keyword in "additionalProperties", "items", "prefixItems", "additionalItems":
             if isinstance(value := schema.get(keyword), list):
                 schema[keyword] = [self.rewrite(one, inner) for one in value]
             elif keyword in schema:
                 schema[keyword] = self.rewrite(value, inner)
 
-    def _rewrite_parts(self, schema: Schema, original: Schema, place: _Place) -> None:
+    def _rewrite_parts(self, schema: Schema, original: Schema, context: _Context) -> None:
         """Rewrites the schemas that describe this same value."""
         for keyword in _BRANCHES:
             if isinstance(parts := schema.get(keyword), list):
-                schema[keyword] = [self.rewrite(part, place) for part in parts]
+                schema[keyword] = [self.rewrite(part, context) for part in parts]
         if "$ref" in schema:
             target = self._references.target(original)
-            number = self._numbers.setdefault((id(target), place), len(self._targets))
+            number = self._numbers.setdefault((id(target), context), len(self._targets))
             if number == len(self._targets):
-                self._targets.append((target, place))
+                self._targets.append((target, context))
             schema["$ref"] = f"#/$defs/{number}"
 
     def _parts(self, schema: Any) -> Iterator[Schema]:
@@ -195,10 +195,10 @@ class _Rewriter:
                 del schema["uniqueItems"]
 
 
-def _require_tags(schema: Schema, properties: Schema, place: _Place) -> None:
+def _require_tags(schema: Schema, properties: Schema, context: _Context) -> None:
     """A constant with a default is a tag too. Without it, pydantic would take an object for a union's first member."""
-    tags = [key for key in properties if key in place.tags]
-    if not place.shares_object:
+    tags = [key for key in properties if key in context.tags]
+    if not context.shares_object:
         constants = {key: value for key, value in properties.items() if isinstance(value, dict) and "const" in value}
         tags += [key for key, value in constants.items() if "default" in value and value["default"] == value["const"]]
     if tags and isinstance(schema.get("required", []), list):
@@ -206,7 +206,7 @@ def _require_tags(schema: Schema, properties: Schema, place: _Place) -> None:
 
 
 def _close(schema: Schema) -> None:
-    """An object that declares no property is a map, and stays open."""
+    """Forbids undeclared properties. An object that declares none is a map, and stays open."""
     if "additionalProperties" in schema:
         return
     properties = _properties(schema)

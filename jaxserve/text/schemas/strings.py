@@ -12,7 +12,7 @@ _IMPLIED = {"email": [r"(?!\.)(?!.*\.\.)"], "duration": [r"(?!.*W)(?=\d|T\d)", r
 _DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"  # how some versions of pydantic begin the pattern of a Decimal
 _EMAIL_LENGTH = "^[^@]{1,64}@"
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
-_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def take_patterns(schema: Schema) -> list[str]:
@@ -60,8 +60,8 @@ def narrowed_numbers(choices: list[Any]) -> list[Any]:
                 return choices
             if not any(key in number for key in _BOUNDS):
                 return [string, *others]
-            whole, places, total = _decimal_digits(pattern)
-            limits: Schema = {"multipleOf": float(f"1e-{places}")} if places else {}
+            whole, decimals, total = _decimal_digits(pattern)
+            limits: Schema = {"multipleOf": float(f"1e-{decimals}")} if decimals else {}
             if digits := whole or total:
                 limits |= {"exclusiveMinimum": -float(f"1e{digits}"), "exclusiveMaximum": float(f"1e{digits}")}
             return [{"allOf": [number, limits]}, *others]
@@ -75,28 +75,28 @@ def _is_whole(pattern: Any) -> bool:
 def _decimal_digits(pattern: str) -> tuple[str, str, str]:
     """Returns the most digits before the point, after it, and in all. Those with no limit are empty."""
     first = "".join(re.findall(r"\(\?:\\d\{0,(\d{1,2})\}", pattern)[:1])
-    places = "".join(re.findall(r"\\\.\??\\d\{0,(\d{1,2})\}", pattern)[:1])
-    return (first, places, "") if places else ("", "", first)
+    decimals = "".join(re.findall(r"\\\.\??\\d\{0,(\d{1,2})\}", pattern)[:1])
+    return (first, decimals, "") if decimals else ("", "", first)
 
 
 def _decimal_pattern(pattern: str) -> str:
-    def number(whole: str, places: str) -> str:
-        fraction = "" if places == "0" else rf"(\.[0-9]{{1,{places}}})?"
+    def number(whole: str, decimals: str) -> str:
+        fraction = "" if decimals == "0" else rf"(\.[0-9]{{1,{decimals}}})?"
         return ("0" if whole == "0" else f"[0-9]{{1,{whole}}}") + fraction
 
-    whole, places, total = _decimal_digits(pattern)
-    splits = [(str(size), str(int(total) - size)) for size in range(int(total) + 1)] if total else [(whole, places)]
+    whole, decimals, total = _decimal_digits(pattern)
+    splits = [(str(size), str(int(total) - size)) for size in range(int(total) + 1)] if total else [(whole, decimals)]
     return f"^-?({'|'.join(number(*split) for split in splits)})$"
 
 
 def _split_lookaheads(pattern: str) -> Iterator[str]:
     """A string matches `^(?=A)B` just if it matches both `^A` and `^B`."""
     depth, ends = 0, []
-    for piece in _PIECE.finditer(pattern) if pattern.startswith("^(?=") else ():
-        depth += (piece[0] == "(") - (piece[0] == ")")
-        if piece[0] == ")" and not depth:
-            ends.append(piece.end())
-        if piece[0] == "|" and not depth:
+    for token in _REGEX_TOKEN.finditer(pattern) if pattern.startswith("^(?=") else ():
+        depth += (token[0] == "(") - (token[0] == ")")
+        if token[0] == ")" and not depth:
+            ends.append(token.end())
+        if token[0] == "|" and not depth:
             ends = []
             break
     start = 1

@@ -6,10 +6,10 @@ taken back, so one that turns out to be broken is completed to valid JSON, with 
 
 import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from jaxserve.core.chat import Tool
 from jaxserve.text.scanner import Reading, Scanner, Sink, discard
-from jaxserve.text.tool_formats import CALL_ID, CallFormat
 from jaxserve.text.tool_parsers.expected import Expected
 from jaxserve.text.tool_parsers.json_reader import ANYTHING, QUOTES, JsonReader, Malformed
 from jaxserve.text.tool_parsers.json_writer import JsonWriter
@@ -17,10 +17,20 @@ from jaxserve.text.tool_parsers.tag_reader import END_FUNCTION, FUNCTION, TagRea
 
 type Announce = Callable[[str], Sink]  # takes a tool's name, and returns the sink for the call's arguments
 
+CALL_ID = "[CALL_ID]"
 ARGUMENT_KEYS = "arguments", "parameters"
 LABEL_KEYS = "type", "id"
 _NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _STRAY_BRACES = re.compile(r"}*")
+
+
+class Markers(NamedTuple):
+    """The texts that set a format's calls apart from prose."""
+
+    opener: str
+    closer: str = ""
+    after_name: str = ""  # set if the name stands outside the JSON
+    bare: bool = False  # whether a call may stand at the answer's start, with no opener
 
 
 class _Call:
@@ -35,8 +45,12 @@ class _Call:
 
 
 class CallReader:
+    """Reads calls in JSON or in tags. A format whose calls may begin with the tool's name has a subclass."""
+
+    pythonic = False  # whether calls may be a list in Python's syntax
+
     def __init__(
-        self, scanner: Scanner, format: CallFormat, tools: Mapping[str, Tool], announce: Announce, outer_end: str = ""
+        self, scanner: Scanner, format: Markers, tools: Mapping[str, Tool], announce: Announce, outer_end: str = ""
     ) -> None:
         """`outer_end` is the marker that closes the thought, for calls that stand in one."""
         self.in_call = False  # whether a call has been announced and is not yet complete
@@ -58,7 +72,7 @@ class CallReader:
         if not (marked or self._format.bare):
             return False
         end = scanner.position
-        listed = bool((marked or self._format.pythonic) and (yield from scanner.accept("[")))
+        listed = bool((marked or self.pythonic) and (yield from scanner.accept("[")))
         called = False
         rejected = []
         self.was_sound = True
@@ -88,7 +102,7 @@ class CallReader:
         """
         scanner = self._scanner
         call = _Call()
-        json = JsonReader(scanner, call.writer, self._markers, self._next_call, self._format.pythonic)
+        json = JsonReader(scanner, call.writer, self._markers, self._next_call, self.pythonic)
         try:
             if (yield from scanner.accept("{")):
                 yield from self._read_json_call(call, json)
@@ -164,17 +178,21 @@ class CallReader:
             json.unwritten = scanner.position
 
     def _read_named_call(self, call: _Call, json: JsonReader) -> Reading[bool]:
-        """Reads Mistral's `NAME[ARGS]{...}` or Python's `NAME(KEY=VALUE)`, if the format has it."""
+        """Reads a call that begins with the tool's name, if the format has such calls. Returns whether it did."""
+        yield from self._scanner.skip_space()
+        name = yield from self._scanner.take(_NAME)
+        return bool(name) and (yield from self._read_after_name(call, json, name))
+
+    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
+        yield from ()
+        return False
+
+
+class MistralReader(CallReader):
+    """Reads Mistral's `NAME[ARGS]{...}` too."""
+
+    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
         scanner = self._scanner
-        yield from scanner.skip_space()
-        if not (name := (yield from scanner.take(_NAME))):
-            return False
-        if self._format.pythonic and (yield from scanner.accept("(")):
-            self._name(call, name)
-            yield from self._read_keywords(call, json)
-            return True
-        if not self._format.after_name:
-            return False
         if (yield from scanner.accept(CALL_ID)):
             yield from scanner.take(_NAME)
         is_marked = yield from scanner.accept(self._format.after_name)
@@ -185,17 +203,27 @@ class CallReader:
         yield from self._read_arguments(call, json)
         return True
 
-    def _read_keywords(self, call: _Call, json: JsonReader) -> Reading[None]:
+
+class PythonicReader(CallReader):
+    """Reads Python's `NAME(KEY=VALUE)` too."""
+
+    pythonic = True
+
+    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
         scanner = self._scanner
+        if not (yield from scanner.accept("(")):
+            return False
+        self._name(call, name)
         while (yield from json.has_entry(")")):
             yield from scanner.skip_space()
             key = yield from scanner.take(_NAME)
             if key in self._tools and (yield from scanner.at("(")):  # the next call, so a bracket is missing
                 scanner.position = json.unwritten
-                return
+                break
             if not (yield from scanner.accept("=")):
                 raise Malformed
             yield from json.member(key, call.expected)
+        return True
 
 
 def _read_quoted_arguments(call: _Call, text: str) -> None:

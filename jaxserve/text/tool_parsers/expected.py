@@ -1,4 +1,4 @@
-"""What a tool's schema says of the type of one value among a call's arguments."""
+"""Finds what a tool's schema says of the type of one value among a call's arguments."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property

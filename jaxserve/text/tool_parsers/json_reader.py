@@ -108,20 +108,20 @@ class JsonReader:
 
     def skip_value(self) -> Reading[str]:
         """Writes nothing, and returns the value as valid JSON."""
-        pieces: list[str] = []
+        parts: list[str] = []
         depth = self._depth + self._writer.depth
-        writer = JsonWriter(pieces.append)
+        writer = JsonWriter(parts.append)
         reader = JsonReader(self._scanner, writer, self._markers, self._next_call, self._pythonic, depth)
         yield from reader.value(ANYTHING)
-        return "".join(pieces)
+        return "".join(parts)
 
     def string(self, followers: str) -> Reading[str]:
         """Writes nothing, and returns the string's text."""
         if (yield from self._scanner.skip_space()) not in QUOTES:
             raise Malformed
-        pieces: list[str] = []
-        yield from self._copy_string(pieces.append, followers)
-        return str(json.loads(f'"{"".join(pieces)}"'))
+        parts: list[str] = []
+        yield from self._copy_string(parts.append, followers)
+        return str(json.loads(f'"{"".join(parts)}"'))
 
     def _container(self, opener: str, expected: Expected) -> Reading[None]:
         self._scanner.position += 1
@@ -217,12 +217,12 @@ def with_type(text: str, expected: Expected, depth: int = 1) -> str:
     scanner = Scanner()
     scanner.feed(text)
     scanner.end(cut_short=True)  # so that no bracket is added
-    pieces: list[str] = []
+    parts: list[str] = []
     try:
-        next(JsonReader(scanner, JsonWriter(pieces.append), depth=depth).value(expected), None)
+        next(JsonReader(scanner, JsonWriter(parts.append), depth=depth).value(expected), None)
     except Malformed:
         return quoted(text)
-    value = "".join(pieces)
+    value = "".join(parts)
     if text[scanner.position :].strip() or value.startswith('"'):
         return quoted(text)
     is_left_out = value == "null" and "string" not in expected.types

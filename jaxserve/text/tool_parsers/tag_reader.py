@@ -57,11 +57,11 @@ class TagReader:
                 yield from self._value(lambda text: writer.write(escaped(text)), expected, given)
                 writer.close()
             else:
-                pieces: list[str] = []
+                parts: list[str] = []
                 try:
-                    yield from self._value(pieces.append, expected, given)
+                    yield from self._value(parts.append, expected, given)
                 finally:
-                    writer.value(with_type("".join(pieces), own), nullable="null" in own.types)
+                    writer.value(with_type("".join(parts), own), nullable="null" in own.types)
         if not (yield from scanner.accept(END_FUNCTION)):
             with scanner.looking_ahead():
                 is_last = not (yield from scanner.skip_space())

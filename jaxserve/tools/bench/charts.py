@@ -1,4 +1,4 @@
-"""The report's pictures."""
+"""Draws the report's charts."""
 
 import io
 import math
@@ -71,7 +71,7 @@ def _logarithmic_if_wide(axis: Axis, set_scale: Callable[[str], None]) -> bool:
 
 @rc_context(STYLE)
 def trade_off(subjects: Sequence[Sequence[Run]]) -> Figure:
-    """A line for each policy, through its runs in order of rate."""
+    """Draws a line for each policy, through its runs in order of rate."""
     figure, panels = _panels(1, 3, 3.3)
     for axes, name in zip(panels, OF_A_REQUEST, strict=True):
         for runs, marker in zip(subjects, cycle("os^Dv<>")):  # hollow and unlike, so that equal points all show
@@ -157,7 +157,7 @@ def timelines(runs: Sequence[Run]) -> Figure:
 
 
 def _slot_grid(run: Run, span: float, slots: int) -> np.ndarray:
-    """`[slots, POINTS]`: what each slot was doing at each instant, as a place in `ACTIVITIES`."""
+    """Returns `[slots, POINTS]`: what each slot was doing at each instant, as an index into `ACTIVITIES`."""
     codes = {letter: code for code, letter in enumerate(ACTIVITIES)}
     grid = np.full((slots, POINTS), codes[IDLE])
     instants = (np.arange(POINTS) + 0.5) * span / POINTS
@@ -168,6 +168,6 @@ def _slot_grid(run: Run, span: float, slots: int) -> np.ndarray:
 
 
 def _peaks(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At most `POINTS` points, each the highest of its stretch."""
+    """Returns at most `POINTS` points, each the highest of its stretch."""
     starts = np.arange(0, len(times), max(math.ceil(len(times) / POINTS), 1))
     return times[starts], np.maximum.reduceat(values, starts) if len(times) else values

@@ -36,17 +36,17 @@ _NAMES = {
 _MEANING = {name: meaning for meaning, names in _NAMES.items() for name in names}
 
 
-class Line(NamedTuple):
+class DatasetRecord(NamedTuple):
     """A request as a file has it. A length of 0 means that it has nothing to send."""
 
-    prompt: int | Prompt  # a length, or the thing itself
-    answer: int | str | None = None  # likewise, if the file says
+    prompt: int | Prompt  # a length, or the prompt itself
+    answer: int | str | None = None  # a length or the answer's text, if the file has either
     time: float | None = None  # in seconds
     priority: int = 0
 
 
-def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[Line]:
-    """Lines are checked as they are taken, so that the start of a large file is quick to use."""
+def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[DatasetRecord]:
+    """Yields a file's requests. Each is checked as it is taken, so that the start of a large file is quick to use."""
     missing = "no row has a column named ContextTokens, Request tokens, input_len or prompt; add a header"
     by_ending = readers(lambda cell: _meaning(cell) in ("prompt", "input_len"), missing) | {".json": _json_array}
     if (reader := by_ending.get(Path(name).suffix.lower())) is None:
@@ -70,8 +70,8 @@ def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[Line]
                     raise InvalidArgument("either every request has a timestamp or none has")
                 if len(are_dates) > 1:
                     raise InvalidArgument("some timestamps are dates and others numbers; write them all one way")
-                line = _line(values, seconds)
-            yield line
+                record = _record(values, seconds)
+            yield record
 
 
 def _meaning(key: object) -> str | None:
@@ -110,7 +110,7 @@ def _values(pairs: list[tuple[str, Any]], timestamp_unit: str | None) -> dict[st
     return values
 
 
-def _line(values: dict[str, Any], seconds: float | None) -> Line:
+def _record(values: dict[str, Any], seconds: float | None) -> DatasetRecord:
     answer = None
     if "conversations" in values:
         prompt, answer = values["conversations"]
@@ -118,7 +118,7 @@ def _line(values: dict[str, Any], seconds: float | None) -> Line:
         check_prompt(prompt := values["prompt"])
     elif (prompt := values.get("input_len")) is None:
         raise InvalidArgument("expected one of conversations, prompt, messages, tokens, input_len or ContextTokens")
-    return Line(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
+    return DatasetRecord(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
 
 
 def _whole(value: Any, low: int, high: int) -> int:
@@ -128,7 +128,7 @@ def _whole(value: Any, low: int, high: int) -> int:
 
 
 def _first_exchange(turns: Any) -> tuple[str | int, str | int]:
-    """A conversation's first question, and its answer."""
+    """Returns a conversation's first question, and its answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError('expected a list of {"from", "value"}')
     texts = [turn.get("value", turn.get("content")) for turn in turns]

@@ -1,4 +1,4 @@
-"""One run against one server. It reads the raw messages, so that as little as possible of the time is its own."""
+"""Drives one run against one server. It reads raw messages, so that as little as possible of the time is its own."""
 
 import asyncio
 import logging
@@ -47,7 +47,9 @@ async def drive(target: Target, workload: Workload, rate: float) -> Run:
 
 class _Driver:
     def __init__(self, stub: InferenceServiceStub, target: Target, workload: Workload) -> None:
-        self._stub, self._target, self._workload = stub, target, workload
+        self._stub = stub
+        self._target = target
+        self._workload = workload
         self._metadata = target.connection.metadata
         self._salt = uuid.uuid4().hex  # so that an earlier run leaves this one nothing in the prefix cache
         self._timings: list[Timing] = []
@@ -70,7 +72,8 @@ class _Driver:
         self._request(0)  # whatever loads on first use does so before the clock starts
         done = iter(progress(arrivals, self._target.label))
         next(done)
-        self._began, processor = time.perf_counter(), time.thread_time()
+        self._began = time.perf_counter()
+        processor = time.thread_time()
         sender = asyncio.create_task(self._send_all(arrivals, done))
         cut_short = await self._outcome(sender, watcher)
         duration = self._now()
@@ -90,7 +93,7 @@ class _Driver:
         return run
 
     async def _outcome(self, sender: asyncio.Task[None], watcher: asyncio.Task[bool]) -> BaseException | None:
-        """Wait for the requests, unless Ctrl-C or the loss of the server comes first."""
+        """Waits for the requests. If Ctrl-C or the loss of the server comes first, it returns that as an exception."""
         cause: BaseException
         try:
             await asyncio.wait([sender, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -108,21 +111,21 @@ class _Driver:
         return cause
 
     async def _send_all(self, arrivals: list[float], done: Iterator[object]) -> None:
-        """`done` is advanced for each request that ends."""
-        # A place holds the time at which it came free. A request that waited for one is due only from then.
-        places: asyncio.Queue[float] = asyncio.Queue()
+        """Sends each request when it is due, and advances `done` for each that ends."""
+        # A permit holds the time at which it came free. A request that waited for one is due only from then.
+        permits: asyncio.Queue[float] = asyncio.Queue()
         for _ in range(self._workload.most_open):
-            places.put_nowait(0)
+            permits.put_nowait(0)
 
         async def send(request: pb.GenerateRequest, due: float) -> None:
             await self._send(request, due)
-            places.put_nowait(self._now())
+            permits.put_nowait(self._now())
             next(done, None)
 
         async with asyncio.TaskGroup() as requests:
             for index, arrival in enumerate(arrivals):
                 request = self._request(index)
-                due = max(arrival, await places.get())
+                due = max(arrival, await permits.get())
                 while (wait := due - self._now()) > 0:
                     await asyncio.sleep(wait)
                 requests.create_task(send(request, due))
@@ -133,7 +136,8 @@ class _Driver:
         request = pb.GenerateRequest(
             tokens={"ids": ids}, sampling=self._target.sampling, priority=item.priority, cache_salt=self._salt
         )
-        request.sampling.max_tokens, request.sampling.ignore_eos = item.output_len, True
+        request.sampling.max_tokens = item.output_len
+        request.sampling.ignore_eos = True
         return request
 
     async def _send(self, request: pb.GenerateRequest, due: float) -> None:
@@ -152,7 +156,7 @@ class _Driver:
         self._reasons.setdefault(timing.error, reason)
 
     async def _watch(self, watch: grpc.aio.UnaryStreamCall[pb.WatchStepsRequest, pb.WatchStepsResponse]) -> bool:
-        """Returns only if the watch fails: whether that is because the server is gone."""
+        """Records steps until the watch fails, and then returns whether that is because the server is gone."""
         try:
             async for message in watch:
                 self._steps += map(convert.step_from_proto, message.steps)

@@ -1,4 +1,4 @@
-"""One self-contained page."""
+"""Renders results as one self-contained HTML page."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def render(results: Results) -> str:
     which = f" Requests a second: {rates}." if len(results.runs) > len(shown) else ""
     sections = [
         ("Throughput against latency", "A point for each rate.", charts.trade_off(results.subjects)),
-        ("Latency distributions", f"Of completed requests.{which}", charts.distributions(shown)),
+        ("Latency distributions", f"These are of completed requests.{which}", charts.distributions(shown)),
         ("Pool use and queue length", f"At the end of each step.{which}", charts.pressure(shown)),
         ("Step time", f"A point for each step.{which}", charts.step_times(shown)),
         ("Slots", f"What each slot was doing.{which}", charts.timelines(shown)),
@@ -35,6 +35,6 @@ def render(results: Results) -> str:
 
 
 def _telling_run(runs: Sequence[Run], results: Results) -> Run:
-    """Of a sweep, the run at the highest rate that met the target, or else at the highest of all."""
+    """Returns a sweep's run at the highest rate that met the target, or else at the highest of all."""
     rate = highest_rate(runs, results.settings) or max(run.rate for run in runs)
     return next(run for run in runs if run.rate == rate)

@@ -11,7 +11,7 @@ import msgspec
 from jaxserve.tools.bench.run import Run
 from jaxserve.tools.bench.settings import LoadSettings
 from jaxserve.tools.bench.summary import summarise
-from jaxserve.tools.bench.sweep import highest_rate, verdict
+from jaxserve.tools.bench.sweep import conclusion, highest_rate
 from jaxserve.tools.bench.table import table_text
 from jaxserve.tools.bench.workload import Workload
 from jaxserve.utils.version import VERSION
@@ -53,12 +53,12 @@ class Results:
             for run in self.runs
             for warning in run.warnings
         ]
-        return notes + [verdict(runs, self.settings) for runs in self._swept]
+        return notes + [conclusion(runs, self.settings) for runs in self._swept]
 
     @property
     def _swept(self) -> list[list[Run]]:
         swept = self.settings.goodput and (self.settings.find_rate or len(self.settings.request_rate) > 1)
-        # The wait for a place under --max-concurrency is in no latency, so there any rate would pass.
+        # The wait for a permit under --max-concurrency is in no latency, so there any rate would pass.
         return self.subjects if swept and self.whole and not self.settings.max_concurrency else []
 
     def text(self) -> str:

@@ -15,7 +15,7 @@ IDLE_SHARE = 0.1  # of a run with no gaps between arrivals
 
 @dataclass(slots=True)
 class Timing:
-    """Of one request, in seconds from the run's start."""
+    """The times of one request, in seconds from the run's start."""
 
     due: float
     sent: float
@@ -36,7 +36,7 @@ class Run:
     options: dict[str, str]  # the engine's, as `options_in_force` gives them
     facts: dict[str, Any] = field(default_factory=dict)  # figures that only `bench`, or only `simulate`, has
     warnings: list[str] = field(default_factory=list)
-    cut_short: BaseException | None = None  # why, if it was
+    cut_short: BaseException | None = None  # the cause, if the run ended early
 
     def __post_init__(self) -> None:
         if self.rate == np.inf and self.steps and self.options.get("batching") in ("static", "dynamic"):
@@ -65,13 +65,13 @@ class Run:
         return self.by_request | {"tpot": tpot, "itl": 1000 * np.concatenate([[], *gaps])}
 
     def good(self, limits: dict[str, float]) -> int:
-        """How many requests completed within every limit."""
+        """Returns how many requests completed within every limit."""
         within = [self.by_request[name] <= limit for name, limit in limits.items()]
         return int(np.all([np.ones(len(self.completed), bool), *within], axis=0).sum())
 
     @cached_property
     def stalls(self) -> list[Step]:
-        """Steps in which prompts held streams up."""
+        """The steps in which prompts held streams up."""
         plain = [step.seconds for step in self.steps if DECODE in step.slots and not step.mixed]
         limit = STALL * float(np.median(plain)) if plain else np.inf
         return [step for step in self.steps if step.mixed and step.seconds > limit]
@@ -85,4 +85,4 @@ class Subject(NamedTuple):
 
 
 def unique_labels(labels: Sequence[str]) -> list[str]:
-    return [f"{label} #{place}" if labels.count(label) > 1 else label for place, label in enumerate(labels, 1)]
+    return [f"{label} #{number}" if labels.count(label) > 1 else label for number, label in enumerate(labels, 1)]

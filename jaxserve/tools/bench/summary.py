@@ -14,7 +14,7 @@ PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
 def summarise(run: Run, limits: dict[str, float]) -> dict[str, Any]:
-    """Failed requests count in `failed` and against `attainment`, and in nothing else."""
+    """Returns a run's figures. Failed requests count in `failed` and against `attainment`, and in nothing else."""
     done, seconds = run.completed, run.duration
     inputs, outputs = sum(one.input_tokens for one in done), sum(one.output_tokens for one in done)
     figures: dict[str, Any] = {

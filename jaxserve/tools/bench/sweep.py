@@ -35,8 +35,8 @@ def highest_rate(runs: Sequence[Run], settings: LoadSettings) -> float | None:
     return max((run.rate for run in runs if meets(run, settings)), default=None)
 
 
-def verdict(runs: Sequence[Run], settings: LoadSettings) -> str:
-    """On the runs of one subject."""
+def conclusion(runs: Sequence[Run], settings: LoadSettings) -> str:
+    """Returns a sentence on the highest rate at which one server or policy met the target."""
     limits = " and ".join(f"{name.upper()} {limit:g} ms" for name, limit in settings.goodput.items())
     target = f"{settings.attainment * 100:g}% of requests within {limits}"
     if (rate := highest_rate(runs, settings)) is None:

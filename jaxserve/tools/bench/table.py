@@ -47,7 +47,7 @@ _SHARES = "attainment", "draft_acceptance", "padding_share", "peak_pool_share"
 
 
 def table_rows(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
-    """The header, then each figure that some run has."""
+    """Returns the header, and then a row for each figure that some run has."""
     columns = [_spelt(summary) for summary in summaries]
     rows = [["", *(summary["label"] for summary in summaries)]]
     shown = [name for name in _TITLES if any(name in column for column in columns)]

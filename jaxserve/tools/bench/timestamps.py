@@ -28,7 +28,7 @@ class Timestamp(NamedTuple):
 
 
 def read_timestamp(value: Any, unit: str | None) -> Timestamp:
-    """A number is in `unit`, if that is known. The `ValueError` says what is wrong."""
+    """Reads a date, or a number that is in `unit` if that is known. The `ValueError` says what is wrong."""
     text = str(value).strip()
     if _ROUNDED.fullmatch(text):
         raise ValueError("a spreadsheet has rounded it; give the column a format with all digits, and save it again")

@@ -1,5 +1,6 @@
 """The requests of a run, and when each is due. The same settings always give the same ones."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.core.params import Prompt
-from jaxserve.tools.bench.dataset import Line, read_dataset
-from jaxserve.tools.bench.lengths import draw_lengths
-from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, LoadSettings
+from jaxserve.tools.bench.dataset import DatasetRecord, read_dataset
+from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, FORMS, LoadSettings
 from jaxserve.tools.bench.timestamps import check_not_serials
 from jaxserve.utils import limits
-from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import parse_number
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Workload:
         return min(self.settings.max_concurrency or len(self.items), len(self.items))
 
     def arrivals(self, rate: float) -> list[float]:
-        """Seconds from the first, scaled so that the mean rate is exactly `rate`."""
+        """Returns when each request is due, in seconds from the first, so that the mean rate is exactly `rate`."""
         burstiness, count = self.settings.burstiness, len(self.items)
         if burstiness is None and math.isfinite(self.own_rate):
             gaps = np.diff([item.time or 0 for item in self.items])
@@ -69,7 +70,7 @@ class Workload:
 
 
 def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workload:
-    """A request that could not run is passed over, with a warning, and the next takes its place."""
+    """Draws or reads the requests. One that could not run is passed over with a warning, and the next is taken."""
     wanted = settings.num_prompts or (limits.LOAD_REQUESTS + 1 if settings.dataset else DEFAULT_REQUESTS)
     items: list[Item] = []
     too_long = empty = 0
@@ -109,16 +110,54 @@ def _items(settings: LoadSettings, encode: Encode) -> Iterator[Item | None]:
     outputs = draw_lengths(spelling, "--output-len", np.random.default_rng([settings.seed, OUTPUTS]))
 
     def measure(given: Any) -> tuple[int | None, list[int] | None]:
-        """A length, and the ids if there are any. `given` is a length, ids, text or a chat."""
+        """Returns a length, and the ids if there are any. `given` is a length, ids, text or a chat."""
         if isinstance(given, int) or not given:
             return given or 0, None
         ids = given if isinstance(given[0], int) else encode(given)
         return None if ids is None else len(ids), ids
 
-    for line in read_dataset(settings.dataset, settings.timestamp_unit) if settings.dataset else map(Line, inputs):
-        input_len, ids = measure(line.prompt)
-        output_len, _ = measure(next(outputs) if line.answer is None or settings.output_len else line.answer)
+    for record in (
+        read_dataset(settings.dataset, settings.timestamp_unit) if settings.dataset else map(DatasetRecord, inputs)
+    ):
+        input_len, ids = measure(record.prompt)
+        output_len, _ = measure(next(outputs) if record.answer is None or settings.output_len else record.answer)
         if input_len is None or output_len is None:
             yield None
         else:
-            yield Item(settings.prefix_len + input_len, output_len, ids, line.priority, line.time)
+            yield Item(settings.prefix_len + input_len, output_len, ids, record.priority, record.time)
+
+
+def draw_lengths(spelling: str, flag: str, generator: np.random.Generator) -> Iterator[int]:
+    """Yields lengths without end, as `--input-len` and `--output-len` spell them. Each is rounded, and at least 1."""
+    try:
+        draw = _parse([word.strip() for word in spelling.lower().split(":")], generator)
+    except ValueError as error:
+        raise InvalidArgument(f"{flag} cannot be {brief(spelling, 40)!r}: {error}; use {FORMS}") from None
+    return (max(round(draw()), 1) for _ in itertools.count())
+
+
+def _parse(words: list[str], generator: np.random.Generator) -> Callable[[], float]:
+    match words:
+        case [fixed]:
+            return itertools.repeat(_length(fixed)).__next__
+        case ["cycle", lengths]:
+            return itertools.cycle([_length(length) for length in lengths.split(",")]).__next__
+        case ["uniform", first, last]:
+            if (low := _length(first)) > (high := _length(last)):
+                raise ValueError("LOW is above HIGH")
+            return lambda: int(generator.integers(low, high + 1))
+        case ["exponential", average]:
+            mean = _length(average)
+            return lambda: generator.exponential(mean)
+        case ["lognormal", average, spread]:
+            mean, sigma = _length(average), parse_number(spread, float)
+            if not 0 <= sigma <= 5:
+                raise ValueError("SIGMA must be from 0 to 5")
+            return lambda: generator.lognormal(math.log(mean) - sigma**2 / 2, sigma)
+    raise ValueError("no such form")
+
+
+def _length(text: str) -> int:
+    if not 1 <= (length := int(parse_number(text, int))) <= limits.LOAD_TOKENS:
+        raise ValueError(f"a length is from 1 to {limits.LOAD_TOKENS}")
+    return length

@@ -18,12 +18,12 @@ class Chip(NamedTuple):
         return round(self.memory_gb * 1e9 / self.devices)
 
     def times(self, chips: float) -> "Chip":
-        """As if tensor parallelism cost nothing."""
+        """Returns several chips as one, as if tensor parallelism cost nothing."""
         tflops, bandwidth, memory, link = (figure * chips for figure in self[1:5])
         return Chip(self.platform, tflops, bandwidth, memory, link, round(self.devices * chips))
 
     def for_engine(self, options: Options) -> "Chip":
-        """The devices of one stripe, in the engine's dtype."""
+        """Returns the devices of one context-parallel rank as one chip, in the engine's dtype."""
         chip = self.times((options.tensor_parallel_size or self.devices) / self.devices)
         return chip._replace(tflops=chip.tflops / 2) if options.dtype == "float32" else chip
 
@@ -43,6 +43,6 @@ _KINDS |= {"TPU v6e": "v6e", "TPU7x": "tpu7x", "NVIDIA H100 80GB HBM3": "h100", 
 
 
 def one_device(kind: str) -> Chip | None:
-    """The figures of a device, by the name that JAX gives its kind."""
+    """Returns the figures of a device, given the name that JAX has for its kind."""
     chip = CHIPS.get(_KINDS.get(kind, ""))
     return chip.times(1 / chip.devices) if chip else None

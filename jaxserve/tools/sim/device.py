@@ -18,13 +18,15 @@ def _zeros(count: int) -> list[int]:
 
 
 class VirtualDevice:
-    """Every token is 0. So is a draft, with the chance `acceptance`."""
+    """Every token is 0, and a draft is right with the chance `acceptance`."""
 
     compilations_after_warmup = 0
 
     def __init__(self, cost: Cost, acceptance: float) -> None:
         self.now = 0.0  # the host's time; its own work takes none
-        self._cost, self._acceptance, self._random = cost, acceptance, random.Random(0)
+        self._cost = cost
+        self._acceptance = acceptance
+        self._random = random.Random(0)
         self._free_at = 0.0
         self._drafts: dict[int, list[int]] = {}  # by slot
         self._cursors: dict[int, int] = {}

@@ -1,4 +1,8 @@
-"""Modelled engines, each with a clock of its own, and the fronts' part between them: routing and handoffs."""
+"""Modelled engines, each with a clock of its own, and the routing and KV transfers between them.
+
+The engines and the choice among them are the production code. `KVTransferClient` is not used, since it waits on gRPC
+and the real clock, so `Fleet.step` passes the engines' messages on in virtual time.
+"""
 
 import heapq
 import itertools
@@ -70,14 +74,15 @@ class Fleet:
         self.decodes = [Node(subject) for _ in range(subject.options.data_parallel_size)]
         self.prefills = [Node(subject) for _ in range(subject.prefills)]
         self.nodes = self.decodes + self.prefills
-        self._subject, self._affinity = subject, Affinity[Node](subject.shapes)
-        self._handoffs: dict[int, tuple[RequestSpec, Node, list[KVChunk]]] = {}  # by parcel
+        self._subject = subject
+        self._affinity = Affinity[Node](subject.shapes)
+        self._transfers: dict[int, tuple[RequestSpec, Node, list[KVChunk]]] = {}  # by id
         self.no_room = 0
 
     def submit(self, spec: RequestSpec, at: float) -> None:
         node = self._choose(spec, self.decodes)
         if self.prefills:
-            self._handoffs[spec.id + 1] = replace(spec, transfer=spec.id + 1), node, []
+            self._transfers[spec.id + 1] = replace(spec, transfer=spec.id + 1), node, []
         node.post(at, Reserve(spec.id + 1, spec) if self.prefills else spec)
 
     def _choose(self, spec: RequestSpec, nodes: list[Node]) -> Node:
@@ -86,27 +91,28 @@ class Fleet:
         return node
 
     def step(self, node: Node) -> EngineOutputs:
-        report = node.step()
-        node.load -= len([event for event in report.events if event.ending])
-        for transfer_messages in report.transfer_messages:
-            spec, decode, pieces = self._handoffs[transfer_messages.transfer]
-            if isinstance(transfer_messages, KVChunk):
-                pieces.append(transfer_messages)
-            elif isinstance(transfer_messages, Release) or not transfer_messages.pieces:
-                self.no_room += isinstance(transfer_messages, Reserved) and transfer_messages.no_room
-                self._deliver(node, transfer_messages.transfer)
+        outputs = node.step()
+        node.load -= len([output for output in outputs.events if output.ending])
+        for message in outputs.transfer_messages:
+            spec, decode, chunks = self._transfers[message.transfer]
+            if isinstance(message, KVChunk):
+                chunks.append(message)
+            elif isinstance(message, Release) or not message.pieces:
+                self.no_room += isinstance(message, Reserved) and message.no_room
+                self._deliver(node, message.transfer)
             elif node is decode:
                 self._choose(spec, self.prefills).post(
-                    node.device.now, Reserve(transfer_messages.transfer, spec, transfer_messages.first_page)
+                    node.device.now, Reserve(message.transfer, spec, message.first_page)
                 )
             else:
                 node.post(node.device.now, replace(spec, prompt=spec.prompt[:-1], max_total_tokens=len(spec.prompt)))
-        return report
+        return outputs
 
     def _deliver(self, source: Node, transfer: int) -> None:
-        (spec, decode, pieces), at = self._handoffs.pop(transfer), source.device.now
-        if pieces:
-            seconds = len(pieces) * self._subject.page_bytes / (self._subject.link_gb * 1e9)
+        spec, decode, chunks = self._transfers.pop(transfer)
+        at = source.device.now
+        if chunks:
+            seconds = len(chunks) * self._subject.page_bytes / (self._subject.link_gb * 1e9)
             at = source.link_free_at = decode.link_free_at = max(at, source.link_free_at, decode.link_free_at) + seconds
-        decode.post(at, *pieces, spec)
+        decode.post(at, *chunks, spec)
         source.post(at, Release(transfer))

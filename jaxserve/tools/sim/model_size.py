@@ -1,6 +1,6 @@
 """What a model costs to hold and to run, and estimates of that for a model that jaxserve cannot serve.
 
-For any other, `tools/plan/costs.py` counts the real decoder.
+For a model that it can serve, `families` reads the config and `tools/plan/costs.py` counts the real decoder.
 """
 
 import logging
@@ -35,11 +35,11 @@ class ModelSize(NamedTuple):
         return positions - self.window_share * max(positions - in_windows, 0)
 
     def bytes_read(self, tokens: int) -> float:
-        """Of weights. Tokens are taken to choose their experts independently."""
+        """Returns the bytes of weights that a step reads. Tokens are taken to choose their experts independently."""
         return self.read_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
 
     def stored_as(self, options: Options) -> "ModelSize":
-        """Quantized, if they say so. The embedding and the head stay as they are, and so does the arithmetic."""
+        """Returns the size when quantized as the options say. The embedding, head and arithmetic do not change."""
         width, kv = number_bytes(options), options.kv_cache_dtype != "auto"
         saved = (options.quantization not in ("auto", "none")) * (1 - 1 / width)
         dense = self.read_bytes - self.row_flops / 2 * width
@@ -56,7 +56,7 @@ def number_bytes(options: Options) -> int:
 
 
 def size_from_figures(weight_bytes: float, kv_bytes: float, context: int, width: int) -> ModelSize:
-    """A dense model with a KV head for each head, in which every weight meets every token."""
+    """Describes a dense model with a KV head for each head, in which every weight meets every token."""
     return ModelSize(context, weight_bytes, kv_bytes, weight_bytes, 2 * weight_bytes / width, 2 * kv_bytes / width)
 
 

@@ -18,7 +18,7 @@ USUAL = ["static", "dynamic", RESERVED, "continuous"]
 
 
 def parse_policy(spelling: str) -> tuple[dict[str, str], bool]:
-    """The options that `swap,max-num-seqs=32` sets, and whether it reserves memory at full length."""
+    """Returns the options that `swap,max-num-seqs=32` sets, and whether it reserves memory at full length."""
     values: dict[str, str] = {}
     names = []
     for part in spelling.split(","):

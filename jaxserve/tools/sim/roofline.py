@@ -1,4 +1,4 @@
-"""A step takes the longer of its arithmetic and its memory traffic."""
+"""Models a step's time as the longer of its arithmetic and its memory traffic."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ class Cost(Protocol):
     def seconds(self, work: Work) -> float: ...
 
     def doubts(self, steps: list[Step]) -> list[str]:
-        """Reasons to trust the times of these steps less than usual."""
+        """Returns reasons to trust the times of these steps less than usual."""
 
     @property
     def compute_batch(self) -> int:
         """The batch of decodes from which arithmetic takes longer than reading the weights."""
 
     def compute_batch_with_kv(self, context: float) -> int | str | None:
-        """The same if each also reads so many tokens of KV, or "never". None if that is unknown."""
+        """Returns `compute_batch` if each decode also reads so many tokens of KV, or `never`, or None if unknown."""
 
 
 @dataclass(frozen=True)

@@ -31,29 +31,30 @@ def _no_collection() -> Iterator[None]:
 
 @_no_collection()
 def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
-    """Of several engines, the run has the steps of the first that decodes."""
-    fleet, arrivals = Fleet(subject), deque(workload.arrivals(rate))
-    places = [0.0] * workload.most_open  # a heap of the times since which they are free
+    """Runs a workload at one rate. With several engines, the run has the steps of the first that decodes."""
+    fleet = Fleet(subject)
+    arrivals = deque(workload.arrivals(rate))
+    permits = [0.0] * workload.most_open  # a heap of the times since which they are free
     timings: list[Timing] = []
     steps: list[Step] = []
     while (node := min(fleet.nodes, key=lambda one: one.due)).due < math.inf or arrivals:
-        if arrivals and places and (due := max(arrivals[0], places[0])) <= node.due:
+        if arrivals and permits and (due := max(arrivals[0], permits[0])) <= node.due:
             id, item = len(timings), workload.items[len(timings)]
             limit = item.input_len + item.output_len
             fleet.submit(RequestSpec(id, workload.prompt(id, VOCAB_SIZE), limit, priority=item.priority), due)
             timings.append(Timing(due, due, item.input_len))
             arrivals.popleft()
-            heapq.heappop(places)
+            heapq.heappop(permits)
             continue
-        report, now = fleet.step(node), node.device.now
-        steps += [report.step] if report.step and node is fleet.nodes[0] else []
-        for event in report.events if node in fleet.decodes else ():
-            (timing := timings[event.id]).chunks.append(now)
-            timing.output_tokens += len(event.tokens)
-            if event.ending:
-                timing.cached_tokens = event.cached_tokens
+        outputs, now = fleet.step(node), node.device.now
+        steps += [outputs.step] if outputs.step and node is fleet.nodes[0] else []
+        for output in outputs.events if node in fleet.decodes else ():
+            (timing := timings[output.id]).chunks.append(now)
+            timing.output_tokens += len(output.tokens)
+            if output.ending:
+                timing.cached_tokens = output.cached_tokens
                 # However quick a client is, the next step is planned before its next request arrives.
-                heapq.heappush(places, math.nextafter(now, math.inf))
+                heapq.heappush(permits, math.nextafter(now, math.inf))
     options = options_in_force(subject.options, subject.shapes, subject.options.dtype)
     warnings = subject.cost.doubts(steps)
     if max(step.waiting for step in steps) > (limit := subject.options.max_waiting):
@@ -65,7 +66,7 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
 
 
 def capacity(subject: Modelled, workload: Workload) -> dict[str, Any]:
-    """The limits on the batch. Memory is counted for requests at their full length, sharing nothing."""
+    """Returns the limits on the batch. Memory is counted for requests at their full length, sharing nothing."""
     shapes = subject.shapes
     pages = fmean(shapes.most_pages(item.input_len + item.output_len) for item in workload.items)
     context = fmean(item.input_len + item.output_len / 2 for item in workload.items)
