@@ -26,9 +26,11 @@ class Server:
         self, *arguments: object, command: Sequence[str] = SERVE, env: Mapping[str, str] | None = None
     ) -> None:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed by __exit__
-        words = [*command, "--port", "0", "--http-port", "0", *map(str, arguments)]
-        self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, env=env)
+        self.process = self._launch([*command, "--port", "0", "--http-port", "0", *map(str, arguments)], env)
         self.address = self.http_address = ""
+
+    def _launch(self, words: Sequence[str], env: Mapping[str, str] | None) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, env=env)
 
     def __enter__(self) -> Self:
         try:

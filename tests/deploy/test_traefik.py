@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -13,11 +14,10 @@ from jaxserve.core.outputs import collect
 from jaxserve.server.main import serve
 from jaxserve.utils.errors import InvalidArgument
 from scripts.deploy.bundle import ROOT
-from tests.deploy.forked import forking
 from tests.deploy.proxy import MACHINES, grpc_stream, http_stream, load, outcome, traefik
 from tests.programs import program
 from tests.scripted import script
-from tests.server.helpers import eventually, free_ports, http
+from tests.server.helpers import eventually, free_ports, http, scripted_server
 
 
 @pytest.fixture
@@ -27,7 +27,11 @@ def fleet(request, tmp_path, tiny_llama):
     program("traefik")
     port, http_port = free_ports(2)
     flags = "--port", port, "--http-port", http_port, "--drain-delay-seconds", request.param
-    with forking(tmp_path, tiny_llama, *flags) as start, traefik(tmp_path, port, http_port) as proxy:
+
+    def start(*own):
+        return stack.push(scripted_server(tiny_llama, *flags, *own))
+
+    with ExitStack() as stack, traefik(tmp_path, port, http_port) as proxy:
         servers = {host: start("--host", host) for host in MACHINES.values()}
         with http(proxy) as web:
             eventually(lambda: outcome(http_stream, web) == "whole", 120)
@@ -65,7 +69,9 @@ def test_a_rolling_restart_fails_no_request(fleet):
 
     with Client(fleet.proxy.address) as client, http(fleet.proxy) as web:
         # A server that is killed has had no time to fail a check.
-        next(iter(fleet.servers.values())).kill()
+        victim = next(iter(fleet.servers.values())).process
+        victim.kill()
+        victim.wait(60)
         assert {outcome(*call) for call in [(grpc_stream, client), (http_stream, web)] * 4} == {"whole"}
 
         # Tokens come while their streams are still running.

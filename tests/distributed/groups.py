@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from scripts.bench.server import SERVE, Server
+from tests.forked import ForkedServer
 from tests.server.helpers import free_ports
 
 KEY = "--handoff-key", "between-servers"
@@ -10,7 +10,7 @@ KEY = "--handoff-key", "between-servers"
 
 def begin(stack, *arguments, **settings):
     """Starts a server, and does not wait for it."""
-    server = Server(*arguments, **settings)
+    server = ForkedServer(*arguments, **settings)
     stack.push(server)
     return server
 
@@ -40,11 +40,11 @@ def prefill_flags(*servers):
 
 
 @contextmanager
-def split_servers(decode, *prefills, command=SERVE):
+def split_servers(decode, *prefills, engine=None):
     """Each is given by its arguments."""
     with ExitStack() as stack:
-        others = [begin(stack, "--role", "prefill", *KEY, *arguments, command=command) for arguments in prefills]
-        servers = [begin(stack, *decode, *prefill_flags(*others), command=command), *others]
+        others = [begin(stack, "--role", "prefill", *KEY, *arguments, engine=engine) for arguments in prefills]
+        servers = [begin(stack, *decode, *prefill_flags(*others), engine=engine), *others]
         for server in servers:
             server.wait_for("SERVING")
         yield servers

@@ -28,7 +28,7 @@ def outcomes(server):
 
 def scripted_pair(model, decode=(), *prefills):
     common = model, "--load-format", "dummy"
-    return split_servers((*common, *decode), *((*common, *own) for own in prefills or [()]), command=scripted.COMMAND)
+    return split_servers((*common, *decode), *((*common, *own) for own in prefills or [()]), engine=scripted.__file__)
 
 
 def ask(client, first, **settings):

@@ -8,9 +8,9 @@ import pytest
 
 from jaxserve import LLM, Client, SamplingParams
 from jaxserve.core.outputs import join
-from scripts.bench.server import Server
 from tests import families, tiny
 from tests.families import PROMPTS
+from tests.forked import ForkedServer
 from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,10 @@ def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(fami
     swaps = family in ("gemma3", "qwen3_5_moe")
     flags = tiny.flags(OPTIONS | {"tensor_parallel_size": 2, "preemption": "swap" if swaps else "recompute"})
     expected = families.expected(family)
-    with Server(families.FOLDER / family, *flags, "--swap-space", 0.01) as server, Client(server.address) as client:
+    with (
+        ForkedServer(families.FOLDER / family, *flags, "--swap-space", 0.01) as server,
+        Client(server.address) as client,
+    ):
         (first,) = client.generate([PROMPTS[0]], replace(PARAMS, prompt_logprobs=0))
         scores = [entry.logprob for entry in first.prompt_logprobs[1:]]
         np.testing.assert_allclose(scores, expected[0]["prompt_logprobs"], atol=2e-3, rtol=0)

@@ -9,12 +9,12 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from scripts.bench.server import Server
 from tests import scripted
+from tests.forked import ForkedServer
 
 
 def scripted_server(model, *arguments):
-    return Server(model, "--load-format", "dummy", *arguments, command=scripted.COMMAND)
+    return ForkedServer(model, "--load-format", "dummy", *arguments, engine=scripted.__file__)
 
 
 def free_ports(count):
