@@ -1,6 +1,6 @@
 """An engine with no JAX, for testing the front. A request's cache salt scripts what the device does for it.
 
-Run as a program, this is `jaxserve serve` or `jaxserve generate --input` on that engine.
+Run as a program, this is the engine's process, or `jaxserve generate --input` on that engine.
 """
 
 import json
@@ -16,7 +16,6 @@ from jaxserve.core.plan import Result
 from jaxserve.engine.grammar_masks import GrammarMasks
 from jaxserve.engine.loop import Engine
 
-COMMAND = sys.executable, "-P", __file__, "serve"
 PIECE_BYTES = 2**20
 
 
@@ -91,7 +90,7 @@ def build_engine(start, devices=None):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] in ("serve", "generate"):
+    if sys.argv[1] == "generate":
         from jaxserve.cli import main
         from jaxserve.server import supervisor
 

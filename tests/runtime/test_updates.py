@@ -13,8 +13,8 @@ from jaxserve.core.outputs import join
 from jaxserve.engine_client.weight_update import resolve
 from jaxserve.models.loader.load import digest_of
 from jaxserve.models.quantization import Stored
-from scripts.bench.server import Server
 from tests import tiny
+from tests.forked import ForkedServer
 
 OLD = tiny.make_weights()
 NEW = {name: np.roll(values, 1, axis=0) for name, values in OLD.items()}
@@ -149,7 +149,9 @@ def test_server_swaps_between_requests_and_keeps_the_new_weights_over_a_restart(
                 await spliced
 
     first = shutil.copytree(tiny_llama, tmp_path / "first")
-    with Server(first, *tiny.flags(tiny.OPTIONS), "--allow-weight-updates", tmp_path, "--max-restarts", "2") as server:
+    with ForkedServer(
+        first, *tiny.flags(tiny.OPTIONS), "--allow-weight-updates", tmp_path, "--max-restarts", "2"
+    ) as server:
         asyncio.run(run(server))
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from jaxserve import Client, Error, SamplingParams
 from jaxserve.runtime import profiler
-from scripts.bench.server import Server
 from tests import tiny
+from tests.forked import ForkedServer
 from tests.server.helpers import http, scripted_server
 
 STAGES = {"plan", "dispatch layers", "dispatch sampling", "wait for results", "commit", "report", "take requests"}
@@ -23,7 +23,7 @@ def traced_names(folder):
 @pytest.mark.slow
 def test_trace_of_a_live_server_names_the_host_s_stages_and_a_lost_engine_answers_too(tiny_llama, tmp_path):
     with (
-        Server(tiny_llama, *tiny.flags(tiny.OPTIONS), "--profile-dir", tmp_path / "new") as server,
+        ForkedServer(tiny_llama, *tiny.flags(tiny.OPTIONS), "--profile-dir", tmp_path / "new") as server,
         http(server) as web,
     ):
         assert [web.post(path).json()["tracing"] for path in ("/stop_profile", "/start_profile")] == [False, True]

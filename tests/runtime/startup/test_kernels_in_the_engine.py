@@ -1,4 +1,4 @@
-"""The whole server on each Pallas kernel, against the same server on the XLA version."""
+"""The whole server on each Pallas kernel, against the same engine on the XLA version."""
 
 import os
 
@@ -8,8 +8,8 @@ import pytest
 
 from jaxserve import LLM, Client, SamplingParams
 from scripts.bench.configs import write_config
-from scripts.bench.server import Server
 from tests import tiny
+from tests.forked import ForkedServer
 from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
@@ -22,36 +22,45 @@ OPTIONS = {"max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 16, "num
 OPTIONS |= {"dtype": "float32" if ON_CPU else "bfloat16"}
 PROMPTS = [tiny.PROMPT[:3], tiny.PROMPT[:21], tiny.PROMPT[5:14]]
 COUNT = 4 if ON_CPU else 20
-# A chip runs bfloat16, where rounding can flip a close choice. So the kernel's tokens are scored by the XLA server,
+PARAMS = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True, logprobs=0)
+# A chip runs bfloat16, where rounding can flip a close choice. So the kernel's tokens are scored by the XLA engine,
 # and each must be the best one there, or within rounding of it. In float32 that means the same tokens.
 TOLERANCE = 1e-4 if ON_CPU else 0.15
 
 
 def serve(folder, attention):
-    return Server(folder, *tiny.flags(OPTIONS), "--attention", attention, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+    return ForkedServer(
+        folder, *tiny.flags(OPTIONS), "--attention", attention, env=os.environ | {"PYTHONUNBUFFERED": "1"}
+    )
 
 
 @pytest.mark.parametrize("attention", KERNELS)
 def test_server_gives_the_tokens_of_the_xla_path(tmp_path, attention):
     folder = tiny.write_model(tmp_path, CONFIG)
-    params = SamplingParams(max_tokens=COUNT, temperature=0, ignore_eos=True, logprobs=0)
     with serve(folder, attention) as server, Client(server.address) as client:
-        outputs = client.generate(PROMPTS, params)
+        outputs = client.generate(PROMPTS, PARAMS)
         norms = attention if attention.startswith("gpu") else "xla"
         assert client.info().kernels == {"attention": attention, "add_norm": norms}
         assert client.info().attention == attention
-        assert ON_CPU or client.stats().compilations_after_warmup == 0  # an interpreter compiles helpers as it goes
         assert f"with {attention} attention" in server.log and "RACE DETECTED" not in server.log
-        assert ON_CPU or "agrees with the XLA version" in server.log
 
     whole = [prompt + output.token_ids for prompt, output in zip(PROMPTS, outputs, strict=True)]
-    with serve(folder, "xla") as server, Client(server.address) as client:
-        scored = client.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=1))
+    with LLM(folder, **OPTIONS, attention="xla") as llm:
+        scored = llm.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=1))
     for output, reference in zip(outputs, scored, strict=True):
         expected = reference.prompt_logprobs[-COUNT:]
         logprobs = [entry.logprob for entry in expected]
         np.testing.assert_allclose([entry.logprob for entry in output.logprobs], logprobs, atol=TOLERANCE)
         np.testing.assert_allclose([entry.top[0].logprob for entry in expected], logprobs, atol=TOLERANCE)
+
+
+@pytest.mark.skipif(ON_CPU, reason="needs a chip: an interpreter is not checked at start, and compiles as it goes")
+@pytest.mark.parametrize("attention", KERNELS)
+def test_a_chip_s_kernel_is_checked_at_start_and_nothing_compiles_after_it(tmp_path, attention):
+    with serve(tiny.write_model(tmp_path, CONFIG), attention) as server, Client(server.address) as client:
+        client.generate(PROMPTS, PARAMS)
+        assert client.stats().compilations_after_warmup == 0
+        assert "agrees with the XLA version" in server.log
 
 
 @pytest.mark.parametrize("attention", KERNELS)

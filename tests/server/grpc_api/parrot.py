@@ -1,4 +1,4 @@
-"""`jaxserve serve` on an engine that says its prompt over and over, and notes each request that reaches it.
+"""An engine that says its prompt over and over, and notes each request that reaches it.
 
 The other engines' protocols have no cache salt, which is how `tests/scripted.py` takes its orders.
 """
@@ -30,12 +30,6 @@ def scored(token, alternatives):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "serve":
-        from jaxserve.cli import main
-        from jaxserve.server import supervisor
-
-        supervisor.ENGINE = (__file__,)
-        sys.exit(main())
     from jaxserve.engine.process import run_engine
 
     scripted.ScriptedDevice = Parrot

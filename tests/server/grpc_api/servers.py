@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,8 +12,8 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from jaxserve.v1.inference_pb2 import GetStatsRequest
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
-from scripts.bench.server import Server
 from tests import tiny
+from tests.forked import ForkedServer
 
 HERE = Path(__file__).parent
 BOS, CONTEXT, SLOTS = 1, 60000, 4
@@ -47,10 +46,9 @@ def write_model(folder, tokenizer=None):
 
 @contextmanager
 def serve(folder, *arguments):
-    env = os.environ | {"PYTHONPATH": str(HERE.parents[2]), "PARROT_NOTES": str(folder / "notes")}
-    command = sys.executable, "-P", str(HERE / "parrot.py"), "serve"
+    env = os.environ | {"PARROT_NOTES": str(folder / "notes")}
     with (
-        Server(folder, "--load-format", "dummy", *arguments, command=command, env=env) as server,
+        ForkedServer(folder, "--load-format", "dummy", *arguments, engine=str(HERE / "parrot.py"), env=env) as server,
         grpc.insecure_channel(server.address) as channel,
     ):
         yield Parrot(server, folder, channel)

@@ -16,8 +16,8 @@ from jaxserve.processing.memory_budget import MemoryBudget
 from jaxserve.utils import limits
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
-from scripts.bench.server import Server
 from tests import tiny
+from tests.forked import ForkedServer
 from tests.server.helpers import eventually, metric, scripted_server
 from tests.tools.sim.helpers import command
 
@@ -51,7 +51,9 @@ def test_a_run_counts_every_token_and_records_every_step(tmp_path, server, capsy
 
 @pytest.mark.slow
 def test_a_run_and_the_metrics_count_the_drafts_that_spared_a_step(tmp_path, tiny_llama):
-    with Server(tiny_llama, *tiny.flags(tiny.OPTIONS), "--speculative", "ngram", "--no-async-scheduling") as server:
+    with ForkedServer(
+        tiny_llama, *tiny.flags(tiny.OPTIONS), "--speculative", "ngram", "--no-async-scheduling"
+    ) as server:
         (run,) = bench(tmp_path, server, "--num-prompts 4 --max-concurrency 1 --input-len 4 --output-len 56")
         tried, accepted = (metric(server, f"jaxserve_{kind}_tokens_total") for kind in ("draft", "accepted_draft"))
     assert 0 < accepted == 4 * 56 - len(run["steps"]) < tried
