@@ -1,7 +1,8 @@
-"""The engine in the caller's own process."""
+"""`LLM`, which runs the engine in the caller's own process."""
 
 import os
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from jaxserve.models.loader.update import collect_pairs
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor, RequestState
 from jaxserve.processing.served_model import ServedModel, find_update, open_model
+from jaxserve.processing.stats import CallRecord
 from jaxserve.utils.errors import Error, brief
 
 
@@ -39,7 +41,7 @@ class LLM(TextGenerator):
         self._stepper: _Stepper | None = _Stepper(engine, opened)
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str]) -> None:
-        """Take JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
+        """Takes JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
 
         Arrays come in a mapping, or as pairs of a name and an array. Open requests finish first, on the old weights,
         and the prefix cache is cleared. Weights that do not fit raise `InvalidArgument`, and change nothing.
@@ -53,12 +55,12 @@ class LLM(TextGenerator):
         stepper.when_idle(stepper.engine.weight_manager.prepare_update(new))
 
     def sleep(self) -> None:
-        """Finish open requests, and give the pool's memory back. The weights stay, and can be updated."""
+        """Finishes the open requests, and gives the KV pool's memory back. The weights stay, and can be updated."""
         stepper = self._open_stepper()
         stepper.when_idle(stepper.sleep)
 
     def wake_up(self) -> None:
-        """Take the pool's memory again."""
+        """Takes the KV pool's memory again, after `sleep`."""
         self._open_stepper().wake_up()
 
     def _open_stepper(self) -> "_Stepper":
@@ -67,32 +69,30 @@ class LLM(TextGenerator):
         return stepper
 
     def close(self) -> None:
-        """Give the weights' and the pool's memory back, once open streams have ended."""
+        """Gives the memory of the weights and the KV pool back, once the open streams have ended."""
         self._stepper = None
 
     @contextmanager
-    def _open(self, ask: GenerationRequest) -> Iterator[Iterator[Chunk]]:
+    def _open(self, request: GenerationRequest) -> Iterator[Iterator[Chunk]]:
         stepper = self._open_stepper()
-        prompt = self._input_processor.check(ask.prompt)
-        ids = prompt if isinstance(prompt, list) else self._input_processor.encode(prompt)
-        job = self._input_processor.accept(ids, ask.params, ask.priority, ask.cache_salt, prompt)
-        call = stepper.open(job.tried(), ask.request_id)
+        processed = self._input_processor.process(request.prompt, request.params, request.priority, request.cache_salt)
+        state = stepper.open(processed.wait_for_grammar(), request.request_id)
         try:
-            yield stepper.read(call)
+            yield stepper.read(state)
         finally:
-            stepper.abandoned.append(call)
+            stepper.abandoned.append(state)
 
     @contextmanager
-    def _start_all(self, asks: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
+    def _start_all(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
         with ExitStack() as streams:
 
-            def start(ask: GenerationRequest) -> Pending:
+            def start(request: GenerationRequest) -> Pending:
                 try:
-                    return partial(collect, streams.enter_context(self._open(ask)))
+                    return partial(collect, streams.enter_context(self._open(request)))
                 except Error as error:
                     return error
 
-            yield list(map(start, asks))
+            yield list(map(start, requests))
 
 
 class _Stepper:
@@ -103,35 +103,34 @@ class _Stepper:
 
     def __init__(self, engine: Engine, model: ServedModel) -> None:
         self.engine = engine
-        self.abandoned: deque[RequestState] = (
-            deque()
-        )  # a queue, since the garbage collector may close a stream at any moment
-        self._calls = OutputProcessor(engine.handle, model.tokenizer, engine.ready.shapes.slots)
+        # This is a queue, since the garbage collector may close a stream at any moment.
+        self.abandoned: deque[RequestState] = deque()
+        self._output_processor = OutputProcessor(engine.handle, model.tokenizer, engine.ready.shapes.slots)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
         self._asleep = False
 
-    def open(self, job: ProcessedRequest, request_id: str) -> RequestState:
+    def open(self, request: ProcessedRequest, request_id: str) -> RequestState:
         def open() -> RequestState:
-            self._tidy()
+            self._close_abandoned()
             if self._asleep:
                 raise Error("this LLM is asleep; call wake_up first", "UNAVAILABLE")
-            return self._calls.open(job, request_id)
+            return self._output_processor.open(request, CallRecord(request_id or uuid.uuid4().hex))
 
         return self._thread.submit(open).result()
 
-    def read(self, call: RequestState) -> Iterator[Chunk]:
+    def read(self, state: RequestState) -> Iterator[Chunk]:
         done = False
         while not done:
-            chunk, done = self._thread.submit(self._read_or_step, call).result()
+            chunk, done = self._thread.submit(self._read_or_step, state).result()
             if chunk:
                 yield chunk
 
     def when_idle(self, change: Callable[[], None]) -> None:
-        """Finish the open requests, and make a change that outdates all KV. New requests wait for the thread."""
+        """Finishes the open requests, and makes a change that outdates all KV. New requests wait for the thread."""
 
         def run() -> None:
-            self._tidy()
+            self._close_abandoned()
             while not self.engine.idle:
                 self._step()
             self.engine.scheduler.forget_prefixes()
@@ -145,7 +144,7 @@ class _Stepper:
 
     def wake_up(self) -> None:
         def run() -> None:
-            self._tidy()
+            self._close_abandoned()
             try:
                 self.engine.weight_manager.wake_up()
             except RuntimeError as error:
@@ -154,26 +153,26 @@ class _Stepper:
 
         self._thread.submit(run).result()
 
-    def _read_or_step(self, call: RequestState) -> tuple[Chunk | None, bool]:
-        if not call.unread and call.unfinished:
+    def _read_or_step(self, state: RequestState) -> tuple[Chunk | None, bool]:
+        if not state.unread and state.unfinished:
             self._step()
-        return call.read(), call.done
+        return state.read(), state.done
 
     def _step(self) -> None:
-        self._tidy()
+        self._close_abandoned()
         if pause := self.engine.pause:  # a batch is filling, perhaps from other threads, which need this one
             time.sleep(min(pause, 0.002))
-        self._guarded(lambda: self._calls.deliver(self.engine.step()))
+        self._guarded(lambda: self._output_processor.deliver(self.engine.step()))
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         try:
             action()
         except Exception as error:  # the pool was donated or the weights half replaced, so nothing can go on
             self._failure = f"the engine failed, so make a new LLM: {brief(error)}"
             raise Error(self._failure, "UNAVAILABLE") from error
 
-    def _tidy(self) -> None:
+    def _close_abandoned(self) -> None:
         if self._failure:
             raise Error(self._failure, "UNAVAILABLE")
         while self.abandoned:
-            self._calls.close(self.abandoned.popleft())
+            self._output_processor.close(self.abandoned.popleft())

@@ -12,28 +12,32 @@ SLACK = 0.25  # of the slots, by which a match may make one busier than the leas
 
 
 class Affinity[T]:
-    """It remembers what it sent where, for as many pages as a pool holds. A wrong guess only costs time."""
+    """Remembers which prefixes went to each target, for as many pages as a pool holds. A mistake only costs time."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
-        self._seen: dict[T, OrderedDict[int, None]] = {}  # the longest unchosen first; likewise its keys
+        self._seen: dict[T, OrderedDict[int, None]] = {}  # targets, and the keys of each, least recently used first
         self._last: RequestSpec | None = None  # the samples of a prompt come together, and share its keys
         self._last_keys: list[int] = []
 
     def choose(self, spec: RequestSpec, loads: Mapping[T, int]) -> T:
-        """`loads` has the candidates, and how many requests each has."""
-        shapes, least = self._shapes, min(loads.values())
+        """Returns one of the candidates in `loads`, which says how many requests each has."""
+        shapes = self._shapes
+        least = min(loads.values())
         keys = self._keys(spec)
         most = least + max(SLACK * shapes.slots, 2)
         if least < shapes.slots:  # nobody queues while a slot is free
             most = min(most, shapes.slots - 1)
 
-        def rank(one: T) -> tuple[int, int]:
-            match = sum(1 for _ in takewhile(self._seen.get(one, {}).__contains__, keys))
-            return -match * (match >= LEAST_SHARE * len(keys)), loads[one]
+        def rank(target: T) -> tuple[int, int]:
+            match = sum(1 for _ in takewhile(self._seen.get(target, {}).__contains__, keys))
+            return -match * (match >= LEAST_SHARE * len(keys)), loads[target]
 
-        in_turn = [*(one for one in loads if one not in self._seen), *(one for one in self._seen if one in loads)]
-        chosen = min((one for one in in_turn if loads[one] <= most), key=rank)
+        in_turn = [
+            *(target for target in loads if target not in self._seen),
+            *(target for target in self._seen if target in loads),
+        ]
+        chosen = min((target for target in in_turn if loads[target] <= most), key=rank)
         self._seen[chosen] = seen = self._seen.pop(chosen, OrderedDict())
         for key in reversed(keys):  # as in a pool, a prefix is forgotten from its end
             seen[key] = seen.pop(key, None)
@@ -50,5 +54,5 @@ class Affinity[T]:
             self._last = spec
         return self._last_keys
 
-    def forget(self, one: T) -> None:
-        self._seen.pop(one, None)
+    def forget(self, target: T) -> None:
+        self._seen.pop(target, None)

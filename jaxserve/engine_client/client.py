@@ -1,30 +1,31 @@
-"""The engines as the protocols see them: as one, which outlives any of their processes."""
+"""The one way in to the engines. To the protocols they are a single engine, which outlives any of their processes."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import EngineOutputs, Ready, Stats
-from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.core.messages import EngineOutputs, Ready, Reserved, Stats, Trace, Weights
+from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.engine_client.connection import EngineProcess
 from jaxserve.engine_client.fingerprints import ModelFingerprint
-from jaxserve.engine_client.kv_transfer import KVTransferClient
+from jaxserve.engine_client.kv_transfer import KVTransferClient, PrefillServers, check_reserved
 from jaxserve.engine_client.lanes import Lanes
-from jaxserve.engine_client.prefill_servers import PrefillServers
-from jaxserve.engine_client.recovery import CANARY, fingerprint
-from jaxserve.engine_client.router import Replica, Router
+from jaxserve.engine_client.recovery import CANARY, content_key
+from jaxserve.engine_client.router import Router
 from jaxserve.engine_client.step_watch import StepWatch
 from jaxserve.engine_client.stream import OutputStream
-from jaxserve.engine_client.tokenizing import Tokenizing, is_short
+from jaxserve.engine_client.tokenizing import LongPromptEncoder, is_short
 from jaxserve.engine_client.weight_update import WeightUpdater
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.memory_budget import budget_bytes, current_account
-from jaxserve.processing.output_processor import Observer, OutputProcessor, work_of
+from jaxserve.processing.output_processor import OutputProcessor, RequestState, start_cost
 from jaxserve.processing.served_model import ServedModel
+from jaxserve.processing.stats import CallRecord, IterationStats
 from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, QueueFull
@@ -36,86 +37,91 @@ BARRED_SECONDS = 3600
 KILLER = (
     "the engine died three times at one place in this request, the last time running it alone; do not send it again"
 )
+ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, repetition_penalty=1)  # which a prefill throws away
+
+type ReserveReply = Callable[[ProcessedRequest], Awaitable[None]]
 
 
 class EngineClient:
-    def __init__(
-        self, model: ServedModel, ready: Ready, observe: Callable[[EngineOutputs], None], servers: PrefillServers
-    ) -> None:
-        self.model, self.ready, self._observe = model, ready, observe
-        self.router = Router(count := model.start.options.data_parallel_size, ready.shapes)
-        self.handoffs = KVTransferClient(self.router, servers, ready.shapes, model.start.spec.longest_sharing_prompt)
-        self.slots = count * ready.shapes.slots
+    def __init__(self, model: ServedModel, ready: Ready, prefill_servers: PrefillServers) -> None:
+        start = model.start
+        self.model = model
+        self.ready = ready
+        self.replicas = start.options.data_parallel_size
+        self.slots = self.replicas * ready.shapes.slots
+        self._router = Router(self.replicas, ready.shapes)
+        self._kv_transfer = KVTransferClient(
+            self._router, prefill_servers, ready.shapes, start.spec.longest_sharing_prompt
+        )
+        self._weight_updater = WeightUpdater(model, self._router, lambda: self.busy)
         self._fingerprint = ModelFingerprint(model)
-        self.updates = WeightUpdater(model, self.router, lambda: self.busy)
-        share = budget_bytes(model.start.options) // limits.REQUEST_SHARES
-        self._calls = OutputProcessor(self.handoffs.send, model.tokenizer, self.slots, most_unread=share)
+        self._lanes = Lanes()
         self._input_processor = InputProcessor(model, ready.shapes)
-        self.lanes = Lanes()
-        self._tokenizing = Tokenizing(self._input_processor, model, ready.shapes, self.lanes)
-        self._preparing = 0
+        self._long_prompts = LongPromptEncoder(self._input_processor, model, ready.shapes, self._lanes)
+        most_unread = budget_bytes(start.options) // limits.REQUEST_SHARES
+        self._output_processor = OutputProcessor(self._kv_transfer.send, model.tokenizer, self.slots, most_unread)
+        self._streams: dict[RequestState, OutputStream] = {}
         self._watches: set[StepWatch] = set()
-        self._barred: dict[bytes, float] = {}  # the fingerprints of culprits, and until when they are refused
+        self._preparing = 0  # requests that count as waiting, but are not open yet
+        self._barred: dict[bytes, float] = {}  # the content keys of requests that kill engines, and until when
         self._closed: str | None = None
 
     # For the protocols
 
-    @property
-    def fingerprint(self) -> str:
-        return self._fingerprint.of(self.ready.identity)
+    @asynccontextmanager
+    async def generate(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        record: CallRecord,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        encoding: Encoding = USUAL,
+        reserve_reply: ReserveReply | None = None,
+    ) -> AsyncIterator[OutputStream]:
+        """Runs the prompts of one call, all or none, and gives their chunks. Leaving the block frees them.
 
-    async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
-        """A long prompt leaves the event loop, and counts as waiting meanwhile."""
-        if is_short(prompt):
-            return self._input_processor.encode(prompt, encoding)
-        with self.waiting():
-            return await self._tokenizing.encode(prompt, encoding)
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Count a request as in the queue, before it is open."""
-        self._check_room()
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
-
-    async def accept(
-        self, prompt: Prompt, params: SamplingParams, priority: int, cache_salt: str, encoding: Encoding, tenant: str
-    ) -> ProcessedRequest:
-        self._check_room()
-        job = self._input_processor.accept(await self.tokenize(prompt, encoding), params, priority, cache_salt, prompt)
-        job = job._replace(spec=replace(job.spec, tenant=tenant))
-        if job.trial:
-            with self.waiting(), job.trial() as verdict:
-                job = job.with_verdict(await asyncio.wrap_future(verdict))
-        current_account().reserve(sizes.of_job(job))
-        if self._barred and self._barred.get(fingerprint(job.spec), 0) > time.monotonic():
-            raise Error(KILLER)
-        return job
-
-    @contextmanager
-    def open(self, jobs: Sequence[ProcessedRequest], request_id: str, observe: Observer) -> Iterator[OutputStream]:
-        self._check_room()  # others may have come since they were accepted
-        stream = OutputStream(jobs, current_account())
-        with ExitStack() as calls:
-            calls.callback(stream.close)
-            work = 0
-            for job in jobs:
-                call = self._calls.open(job, request_id, stream.wake, observe, earlier_work=work)
-                work += work_of(job, job.samples)
-                calls.callback(self._calls.close, call)
-                stream.add(call)
+        `reserve_reply` gets each request before any is submitted, and raises if the protocol's reply could not fit.
+        """
+        requests = await self._prepare(prompts, params, record, priority, cache_salt, encoding, reserve_reply)
+        with self._open(requests, record) as stream:
             yield stream
 
-    def abort(self, tenant: str, request_id: str) -> None:
-        self._calls.abort(tenant, request_id)
+    @asynccontextmanager
+    async def prefill(
+        self, ids: list[int], record: CallRecord, priority: int, salt: str, first_page: int, identity: Mapping[str, str]
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Computes a prompt for a decode server that has this `identity`, and gives its KV from `first_page` on."""
+        (request,) = await self._prepare([ids[:-1]], ONE_TOKEN, record, priority, salt)
+        buffers = self._router.choose(request.spec).transfer_buffers
+        with buffers.reserve(replace(request.spec, prompt=ids), first_page) as buffer:
+            with self._count_as_waiting():
+                reserved = await buffer.read(Reserved)
+            check_reserved(reserved, identity)
+            with self._open([request._replace(spec=replace(request.spec, transfer=buffer.id))], record):
+                yield buffer.read_chunks(reserved.pieces)
 
-    def stats(self) -> Stats:
-        """The engines' last, but for `waiting`, which also counts what they have not seen yet."""
-        stats = self.router.stats()
-        return replace(stats, waiting=max(self._calls.unfinished - stats.running, 0) + self._preparing)
+    def abort(self, tenant: str, request_id: str) -> None:
+        self._wake(self._output_processor.abort(tenant, request_id))
+
+    async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
+        """Returns the prompt's ids. A long prompt leaves the event loop, and counts as waiting meanwhile."""
+        if is_short(prompt):
+            return self._input_processor.encode(prompt, encoding)
+        with self._count_as_waiting():
+            return await self._long_prompts.encode(prompt, encoding)
+
+    async def run_in_thread[T](self, size: int, work: Callable[[], T]) -> T:
+        """Runs brief work that needs `size` bytes off the event loop, in turn with prompts that are being tokenized."""
+        return await self._lanes.in_thread(size, work)
+
+    async def update_weights(self, path: str) -> None:
+        await self._weight_updater.load(path)
+
+    async def set_profiling(self, on: bool) -> None:
+        if failure := await self._router.control(Trace(on)):
+            raise Error(failure)
 
     @contextmanager
     def watch_steps(self) -> Iterator[StepWatch]:
@@ -126,6 +132,88 @@ class EngineClient:
         finally:
             self._watches.remove(watch)
 
+    def stats(self) -> Stats:
+        """Returns the engines' last figures, with the requests that they have not seen yet counted as waiting."""
+        stats = self._router.stats()
+        return replace(stats, waiting=max(self._output_processor.unfinished - stats.running, 0) + self._preparing)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint.of(self.ready.identity)
+
+    @property
+    def busy(self) -> bool:
+        return self._router.busy or self._kv_transfer.busy
+
+    @property
+    def replicas_up(self) -> int:
+        return sum(replica.up for replica in self._router.replicas)
+
+    @property
+    def handoff_outcomes(self) -> Mapping[str, int]:
+        return self._kv_transfer.outcomes
+
+    async def _prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        record: CallRecord,
+        priority: int,
+        cache_salt: str,
+        encoding: Encoding = USUAL,
+        reserve_reply: ReserveReply | None = None,
+    ) -> list[ProcessedRequest]:
+        """Processes each prompt and reserves its memory, and then waits for any update of the weights to end."""
+        check_labels(record.request_id, priority, cache_salt)
+        requests: list[ProcessedRequest] = []
+        for prompt in prompts:
+            if requests:
+                await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
+            self._check_room()
+            ids = await self.tokenize(prompt, encoding)
+            request = self._input_processor.process(prompt, params, priority, cache_salt, record.tenant, ids)
+            if request.check_grammar:
+                with self._count_as_waiting(), request.check_grammar() as result:
+                    request = request.with_grammar(await asyncio.wrap_future(result))
+            current_account().reserve(sizes.of_request(request))
+            if self._barred and self._barred.get(content_key(request.spec), 0) > time.monotonic():
+                raise Error(KILLER)
+            if reserve_reply:
+                await reserve_reply(request)
+            requests.append(request)
+        record.first_prompt = prompts[0]
+        record.submitted_at = time.monotonic()
+        await self._weight_updater.wait_for_turn()
+        return requests
+
+    @contextmanager
+    def _open(self, requests: Sequence[ProcessedRequest], record: CallRecord) -> Iterator[OutputStream]:
+        self._check_room()  # others may have come while these were prepared
+        stream = OutputStream(current_account())
+        with ExitStack() as stack:
+            cost = 0
+            for request in requests:
+                state = self._output_processor.open(request, record, earlier_cost=cost)
+                stack.callback(self._output_processor.close, state)
+                stack.callback(self._streams.pop, state)
+                self._streams[state] = stream
+                stream.add(state)
+                cost += start_cost(request, request.samples)
+            yield stream
+
+    def _wake(self, updated: Iterable[RequestState]) -> None:
+        for state in updated:
+            self._streams[state].wake(state)
+
+    @contextmanager
+    def _count_as_waiting(self) -> Iterator[None]:
+        self._check_room()
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
     def _check_open(self) -> None:
         if self._closed:
             raise Error(self._closed, "UNAVAILABLE")
@@ -133,49 +221,57 @@ class EngineClient:
     def _check_room(self) -> None:
         self._check_open()
         limit = self.model.start.options.max_waiting
-        if not self._calls.has_room(limit - self._preparing - self.updates.held):
+        if not self._output_processor.has_room(limit - self._preparing - self._weight_updater.held):
             message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 
-    # For the supervisor
+    # For the supervisor, which names a replica by its index
 
-    @property
-    def busy(self) -> bool:
-        return self.router.busy or self.handoffs.busy
+    async def current_weights(self) -> Weights:
+        return await self._weight_updater.current_weights()
 
-    def deliver(self, replica: Replica, report: EngineOutputs) -> None:
-        self._observe(report)
-        if report.identity is not None:
-            self.ready = replace(self.ready, identity=report.identity)
-        self.handoffs.receive(report.events)
-        self._calls.deliver(self.router.receive(replica, report))
-        if report.step and replica.index == 0:  # the steps of several would make no timeline
+    def attach(self, replica: int, process: EngineProcess) -> None:
+        self._router.attach(self._router.replicas[replica], process)
+
+    def has_work(self, replica: int) -> bool:
+        return self._router.replicas[replica].has_work
+
+    def deliver(self, replica: int, outputs: EngineOutputs) -> IterationStats:
+        """Passes one step's outputs on to their streams, and returns what was measured of them."""
+        if outputs.identity is not None:
+            self.ready = replace(self.ready, identity=outputs.identity)
+        self._kv_transfer.receive(outputs.events)
+        updated, iteration = self._output_processor.deliver(
+            self._router.receive(self._router.replicas[replica], outputs)
+        )
+        self._wake(updated)
+        if outputs.step and replica == 0:  # the steps of several would make no timeline
             for watch in self._watches:
-                watch.add(report.step)
+                watch.add(outputs.step)
+        return iteration
 
-    def detach(self, replica: Replica) -> bool:
-        """Its engine is lost, and its streams move or wait. True if a request is to blame, which then fails."""
-        verdict = self.router.detach(replica)
-        self._calls.deliver(EngineOutputs([], self.router.stats()))
-        if verdict is None:
+    def detach(self, replica: int) -> bool:
+        """Has the streams of a lost engine move or wait. Returns whether a request, which fails, explains the loss."""
+        culprit = self._router.detach(self._router.replicas[replica])
+        self._output_processor.deliver(EngineOutputs([], self._router.stats()))
+        if culprit is None:
             return False
-        key, ids = verdict
         now = time.monotonic()
-        self._barred = {other: until for other, until in self._barred.items() if until > now} | {
-            key: now + BARRED_SECONDS
-        }
-        names = {self._calls.fail(id, Error(KILLER)) for id in ids} - {None}
-        if key != fingerprint(CANARY):
-            logger.error("A request keeps killing the engine", extra={"fields": {"request_ids": list(names)}})
-        return True
+        self._barred = {key: until for key, until in self._barred.items() if until > now}
+        self._barred[culprit.key] = now + BARRED_SECONDS
+        self._wake(failed := self._output_processor.fail(Error(KILLER), culprit.ids))
+        if culprit.key != content_key(CANARY):
+            request_ids = list({state.record.request_id for state in failed})
+            logger.error("A request keeps killing the engine", extra={"fields": {"request_ids": request_ids}})
+        return culprit.explains_losses
 
     def close(self, reason: str) -> None:
-        """End every stream, and refuse new ones."""
+        """Ends every stream, and refuses new ones."""
         self._closed = reason
-        self._tokenizing.close()
-        for replica in self.router.replicas:
+        self._long_prompts.close()
+        for replica in self._router.replicas:
             replica.control_calls.detach()
             replica.transfer_buffers.detach()
-        self._calls.fail_all(Error(reason, "UNAVAILABLE"))
+        self._wake(self._output_processor.fail(Error(reason, "UNAVAILABLE")))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

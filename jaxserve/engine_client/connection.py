@@ -6,29 +6,32 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from jaxserve.config.cluster import HOST_LOST
 from jaxserve.core import wire
-from jaxserve.core.messages import EngineOutputs, Failed, Ready, Start
+from jaxserve.core.messages import ControlCall, EngineOutputs, Failed, Ready, Start
 from jaxserve.utils.errors import Error, error_for
 
 
 class EngineProcess:
-    """Every coroutine raises the reason if the engine has failed or is gone."""
+    """The front's end of one engine's socket. Every coroutine raises the reason if the engine has failed or is gone."""
 
     def __init__(
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
+        self._process = process
+        self._reader = reader
+        self._writer = writer
         self.silent_seconds = 0.0  # for which it has had work and reported nothing
-        self._unanswered = False  # a report follows every command
+        self._unanswered = False  # the engine sends outputs after every command
         self._prompts = wire.SharedPrompts()
 
     def send(self, message: wire.ToEngine) -> None:
-        if not self._writer.is_closing():  # otherwise `report` is about to say why
+        if not self._writer.is_closing():  # otherwise `read_outputs` is about to say why
             self._writer.write(wire.encode(self._prompts.shorten(message)))
         self._unanswered = True
 
@@ -36,16 +39,17 @@ class EngineProcess:
         self.send(start)
         return await self._receive(Ready)
 
-    async def report(self) -> EngineOutputs:
-        report = await self._receive(EngineOutputs)
-        self.silent_seconds, self._unanswered = 0, False
-        return report
+    async def read_outputs(self) -> EngineOutputs:
+        outputs = await self._receive(EngineOutputs)
+        self.silent_seconds = 0
+        self._unanswered = False
+        return outputs
 
     def kill(self) -> None:
         self._process.kill()
 
     async def stop(self) -> None:
-        """Until this returns, the process holds the devices. Safe to repeat."""
+        """Ends the process, which holds the devices until this returns. It is safe to repeat."""
         self._writer.close()
         self.kill()
         await asyncio.to_thread(self._process.wait)
@@ -72,6 +76,37 @@ class EngineProcess:
         return message
 
 
+class ControlCalls:
+    """Asks one engine to switch its profiler or its weights, and waits for its answers."""
+
+    def __init__(self) -> None:
+        self._send: Callable[[ControlCall], None] | None = None
+        self._unanswered: deque[asyncio.Future[str | None]] = deque()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._unanswered)
+
+    def send(self, message: ControlCall) -> Awaitable[str | None]:
+        """Gives why the engine refused, "" if it did not, or None if it was lost first."""
+        assert self._send
+        self._unanswered.append(answer := asyncio.Future[str | None]())
+        self._send(message)
+        return asyncio.shield(answer)
+
+    def attach(self, send: Callable[[ControlCall], None]) -> None:
+        self._send = send
+
+    def receive(self, answers: Iterable[str]) -> None:
+        for answer in answers if self._send else ():
+            self._unanswered.popleft().set_result(answer)
+
+    def detach(self) -> None:
+        self._send = None
+        while self._unanswered:
+            self._unanswered.popleft().set_result(None)
+
+
 def _describe_exit(status: int) -> str:
     if status == HOST_LOST:
         return "another of the server's hosts has stopped, and its log has the cause"
@@ -83,7 +118,7 @@ def _describe_exit(status: int) -> str:
 
 @asynccontextmanager
 async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]:
-    """Run Python with `arguments` and a socket's descriptor. The engine ends by itself if that socket closes."""
+    """Runs Python with `arguments` and a socket's descriptor. The engine ends by itself if that socket closes."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""A short name for all that decides a server's answers, by which results of two models are told apart."""
+"""Makes a short name for all that decides a server's answers, by which the results of two models are told apart."""
 
 import json
 from dataclasses import fields
@@ -8,7 +8,7 @@ from hashlib import blake2b
 from jaxserve.config.options import MODEL, Options
 from jaxserve.processing.served_model import ServedModel
 
-# Of an engine's identity. The rest, such as its page size, changes answers only by rounding.
+# The parts of an engine's identity that count. The rest, such as its page size, changes answers only by rounding.
 OF_THE_ENGINE = "config", "weights", "--dtype", "--quantization", "--kv-cache-dtype"
 # These options only name things, or say where to find what is counted by its content.
 NAMES = {"revision", "download_dir", "served_model_name", "tokenizer", "chat_template", "generation_config"}
@@ -25,7 +25,8 @@ class ModelFingerprint:
 
     @cached_property
     def _of_the_front(self) -> str:
-        model, options = self._model, self._model.start.options
+        model = self._model
+        options = self._model.start.options
         names = [field.name for field in fields(Options) if field.metadata["group"] == MODEL]
         chosen = {name: getattr(options, name) for name in (*names, "max_model_len") if name not in NAMES}
         tokenizer = model.tokenizer and model.tokenizer.describe()

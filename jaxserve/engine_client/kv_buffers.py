@@ -1,8 +1,8 @@
-"""The front's end of the parcels in one engine."""
+"""The front's handles on the buffers in one engine's swap space, through which a handoff's KV leaves or arrives."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from jaxserve.core.messages import Delivery, KVChunk, Release, RequestSpec, Reserve, Reserved, TransferMessage
@@ -13,12 +13,18 @@ _ids = itertools.count(1)
 
 class TransferBuffer:
     def __init__(self, send: Callable[[Delivery], None]) -> None:
-        self.id, self.transfer_messages, self._send = next(_ids), asyncio.Queue[TransferMessage](), send
+        self.id = next(_ids)
+        self.messages = asyncio.Queue[TransferMessage]()
+        self._send = send
 
     async def read[T: (Reserved, KVChunk)](self, kind: type[T]) -> T:
-        if not isinstance(transfer_messages := await self.transfer_messages.get(), kind):
+        if not isinstance(message := await self.messages.get(), kind):
             raise Error("the engine lost this handoff", "ABORTED")
-        return transfer_messages
+        return message
+
+    async def read_chunks(self, count: int) -> AsyncIterator[bytes]:
+        for _ in range(count):
+            yield (await self.read(KVChunk)).data
 
     def write(self, number: int, data: bytes) -> None:
         self._send(KVChunk(self.id, number, data))
@@ -26,31 +32,32 @@ class TransferBuffer:
 
 class TransferBuffers:
     def __init__(self) -> None:
-        self.transfers: dict[int, TransferBuffer] = {}
+        self.by_id: dict[int, TransferBuffer] = {}
         self._send: Callable[[Delivery], None] | None = None
 
     @contextmanager
     def reserve(self, spec: RequestSpec, first_page: int | None = None) -> Iterator[TransferBuffer]:
-        """The parcel's first mail is `Reserved`. Leaving the block frees it."""
+        """Gives a buffer whose first message is `Reserved`. Leaving the block frees it."""
         if (send := self._send) is None:
             raise Error("the server has no engine at present", "UNAVAILABLE")
-        transfer = TransferBuffer(send)
-        self.transfers[transfer.id] = transfer
-        send(Reserve(transfer.id, spec, first_page))
+        buffer = TransferBuffer(send)
+        self.by_id[buffer.id] = buffer
+        send(Reserve(buffer.id, spec, first_page))
         try:
-            yield transfer
+            yield buffer
         finally:
-            self.transfers.pop(transfer.id, None)
-            send(Release(transfer.id))
+            self.by_id.pop(buffer.id, None)
+            send(Release(buffer.id))
 
     def attach(self, send: Callable[[Delivery], None]) -> None:
         self._send = send
 
-    def receive(self, transfer_messages: Iterable[TransferMessage]) -> None:
-        for one in transfer_messages:
-            if transfer := self.transfers.get(one.transfer):
-                transfer.transfer_messages.put_nowait(one)
+    def receive(self, messages: Iterable[TransferMessage]) -> None:
+        for message in messages:
+            if buffer := self.by_id.get(message.transfer):
+                buffer.messages.put_nowait(message)
 
     def detach(self) -> None:
-        self.receive(map(Release, self.transfers))
-        self._send, self.transfers = None, {}
+        self.receive(map(Release, self.by_id))
+        self._send = None
+        self.by_id = {}

@@ -1,4 +1,4 @@
-"""Work that is too slow for the event loop, queued by size so that a small job never waits for a large one."""
+"""Queues work that is too slow for the event loop by its size, so that a small task never waits for a large one."""
 
 import asyncio
 from collections import defaultdict
@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager
 
 from jaxserve.processing.memory_budget import current_account
 
-AT_ONCE = 2  # jobs of one lane
+AT_ONCE = 2  # tasks of one lane
 LANE_BITS = 3  # the sizes in a lane differ by less than a factor of 8
 
 
 class Lanes:
-    """A job's size is the bytes that it works in. One that is cancelled while it waits is dropped at once."""
+    """A task's size is the bytes that it works in. One that is cancelled while it waits is dropped at once."""
 
     def __init__(self) -> None:
         self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
@@ -21,12 +21,12 @@ class Lanes:
 
     @asynccontextmanager
     async def turn(self, size: int) -> AsyncIterator[None]:
-        """Waits for earlier jobs of about this size."""
+        """Waits for earlier tasks of about this size."""
         async with self._turns[_lane(size)]:
             yield
 
     async def in_thread[T](self, size: int, work: Callable[[], T]) -> T:
-        """Counts the size in the call's account meanwhile. A thread cannot be stopped, so the work must be brief."""
+        """Runs the work, and counts its size in the call's account. A thread cannot be stopped, so it must be brief."""
         async with self.turn(size):
             with current_account().holding(size):
                 return await asyncio.wrap_future(self._threads[_lane(size)].submit(work))

@@ -9,10 +9,9 @@ from msgspec.structs import astuple, replace
 from jaxserve.core.messages import Cancel, Command, ControlCall, EngineOutputs, RequestSpec, Stats, Update
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
-from jaxserve.engine_client.connection import EngineProcess
-from jaxserve.engine_client.control_calls import ControlCalls
+from jaxserve.engine_client.connection import ControlCalls, EngineProcess
 from jaxserve.engine_client.kv_buffers import TransferBuffers
-from jaxserve.engine_client.recovery import RequestJournal, Verdict
+from jaxserve.engine_client.recovery import Culprit, RequestJournal
 from jaxserve.utils.errors import Error
 
 logger = logging.getLogger(__name__)
@@ -21,16 +20,14 @@ _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup
 
 
 class Replica:
-    """One engine's place. It outlives the processes that fill it."""
+    """What the front keeps for one engine. It outlives the engine's processes."""
 
     def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
         self.index = index
         self.process: EngineProcess | None = None
-        self.journal, self.control_calls, self.transfer_buffers = (
-            RequestJournal(shapes.slots, shapes.drafts, deaths),
-            ControlCalls(),
-            TransferBuffers(),
-        )
+        self.journal = RequestJournal(shapes.slots, shapes.drafts, deaths)
+        self.control_calls = ControlCalls()
+        self.transfer_buffers = TransferBuffers()
         self.stats = Stats(pages_total=shapes.pages)
         self.earlier = Stats()  # has the totals of the engines that were lost
 
@@ -39,8 +36,8 @@ class Replica:
         return self.process is not None
 
     @property
-    def owes_a_report(self) -> bool:
-        return self.journal.busy or self.control_calls.open
+    def has_work(self) -> bool:
+        return self.journal.busy or self.control_calls.pending
 
 
 class Router:
@@ -51,44 +48,43 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return any(one.journal.busy or one.transfer_buffers.transfers for one in self.replicas)
+        return any(replica.journal.busy or replica.transfer_buffers.by_id for replica in self.replicas)
 
     def stats(self) -> Stats:
-        return _sum(stats for one in self.replicas for stats in (one.stats, one.earlier))
+        return _sum(stats for replica in self.replicas for stats in (replica.stats, replica.earlier))
 
     def check_all_up(self) -> None:
-        if not all(one.up for one in self.replicas):
+        if not all(replica.up for replica in self.replicas):
             raise Error("an engine is restarting; try again when it is back", "UNAVAILABLE")
 
-    async def ask(self, question: ControlCall) -> str:
-        """Why the engines refused, or nothing. Those that fail an update which another has made are started again."""
+    async def control(self, message: ControlCall) -> str:
+        """Returns why the engines refused, or "". Any that fails an update which another has made is started again."""
         self.check_all_up()
-        answers = await asyncio.gather(*[one.control_calls.ask(question) for one in self.replicas])
-        if isinstance(question, Update) and "" in answers:
-            for one, answer in zip(self.replicas, answers, strict=True):
-                if answer and one.process:
-                    logger.error("Replica %d could not load the weights that another has: %s", one.index, answer)
-                    one.process.kill()
+        answers = await asyncio.gather(*[replica.control_calls.send(message) for replica in self.replicas])
+        if isinstance(message, Update) and "" in answers:
+            for replica, answer in zip(self.replicas, answers, strict=True):
+                if answer and replica.process:
+                    logger.error("Replica %d could not load the weights that another has: %s", replica.index, answer)
+                    replica.process.kill()
             return ""
         if None in answers:
             raise Error("an engine was lost before it had done that; the server's log has the cause", "UNAVAILABLE")
         return next(filter(None, answers), "")
 
     def choose(self, spec: RequestSpec) -> Replica:
-        """A request waits for an engine only if none is open."""
-        candidates = [one for one in self.replicas if one.journal.open] or self.replicas
+        """Returns the replica for a request. It is one without an engine only if no engine accepts requests."""
+        candidates = [replica for replica in self.replicas if replica.journal.accepting] or self.replicas
         if len(self.replicas) == 1:
             return candidates[0]
-        for one in candidates:
-            if spec.transfer in one.transfer_buffers.transfers:
-                return one
-        return self._affinity.choose(
-            spec, {one: one.journal.load + len(one.transfer_buffers.transfers) for one in candidates}
-        )
+        for replica in candidates:
+            if spec.transfer in replica.transfer_buffers.by_id:
+                return replica
+        loads = {replica: replica.journal.load + len(replica.transfer_buffers.by_id) for replica in candidates}
+        return self._affinity.choose(spec, loads)
 
     def send(self, command: Command) -> None:
-        for one in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
-            one.journal.send(command)
+        for replica in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
+            replica.journal.send(command)
 
     def attach(self, replica: Replica, process: EngineProcess) -> None:
         replica.process = process
@@ -96,30 +92,33 @@ class Router:
             part.attach(process.send)
         self._move_stranded()
 
-    def receive(self, replica: Replica, report: EngineOutputs) -> EngineOutputs:
-        """The report as the calls should see it, with the figures of all engines."""
-        replica.stats, on_trial = report.stats, not replica.journal.open
-        report = replica.journal.receive(report)
-        replica.control_calls.receive(report.answers)
-        replica.transfer_buffers.receive(report.transfer_messages)
-        if on_trial:
+    def receive(self, replica: Replica, outputs: EngineOutputs) -> EngineOutputs:
+        """Returns one engine's outputs as the requests should see them, with the figures of all engines."""
+        replica.stats = outputs.stats
+        in_quarantine = not replica.journal.accepting
+        outputs = replica.journal.receive(outputs)
+        replica.control_calls.receive(outputs.answers)
+        replica.transfer_buffers.receive(outputs.transfer_messages)
+        if in_quarantine:
             self._move_stranded()
-        return replace(report, stats=self.stats())
+        return replace(outputs, stats=self.stats())
 
-    def detach(self, replica: Replica) -> Verdict | None:
+    def detach(self, replica: Replica) -> Culprit | None:
         totals = Stats(**{name: getattr(replica.stats, name) for name in _TOTALS})
-        replica.stats, replica.earlier = Stats(pages_total=replica.stats.pages_total), _sum([replica.earlier, totals])
+        replica.earlier = _sum([replica.earlier, totals])
+        replica.stats = Stats(pages_total=replica.stats.pages_total)
         replica.process = None
         replica.control_calls.detach()
         replica.transfer_buffers.detach()
         self._affinity.forget(replica)
-        verdict = replica.journal.detach()
+        culprit = replica.journal.detach()
         self._move_stranded()
-        return verdict
+        return culprit
 
     def _move_stranded(self) -> None:
-        if any(one.journal.open for one in self.replicas):
-            for entry in [entry for one in self.replicas if not one.journal.open for entry in one.journal.give_up()]:
+        if any(replica.journal.accepting for replica in self.replicas):
+            stopped = [replica.journal for replica in self.replicas if not replica.journal.accepting]
+            for entry in [entry for journal in stopped for entry in journal.release_movable()]:
                 self.choose(entry.spec).journal.adopt(entry)
 
 

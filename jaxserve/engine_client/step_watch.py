@@ -1,4 +1,4 @@
-"""The steps that one watcher has yet to read."""
+"""Keeps the steps that one caller of `WatchSteps` has yet to read."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class StepWatch:
         self._news.set()
 
     async def read(self) -> list[Step]:
-        """Wait for some steps. An error is raised after those that came before it."""
+        """Waits for some steps. An error is raised after those that came before it."""
         while not self._unread:
             if self._error:
                 raise self._error
@@ -44,6 +44,7 @@ class StepWatch:
             await self._news.wait()
         if len(self._unread) < MOST_MERGED:
             await asyncio.sleep(LINGER)
-        steps, self._unread = self._unread[:MOST_MERGED], self._unread[MOST_MERGED:]
+        steps = self._unread[:MOST_MERGED]
+        self._unread = self._unread[MOST_MERGED:]
         self._account.add(-sum(map(sizes.of_step, steps)))
         return [replace(step, end=step.end - self._began) for step in steps]

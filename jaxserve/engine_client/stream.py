@@ -1,46 +1,40 @@
-"""The chunks of one call's requests, as they come."""
+"""Gives the chunks of one call's requests to its reader, as they come."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxserve.core.outputs import Chunk
 from jaxserve.processing import sizes
-from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import Account
 from jaxserve.processing.output_processor import RequestState
 
 
 class OutputStream:
-    """With several prompts, the indices run on: sample `s` of prompt `p` has `p * n + s`.
+    """An iterator of chunks. With several prompts the indices run on: sample `s` of prompt `p` has `p * n + s`.
 
     A chunk counts in the account from its arrival until the reader asks for the next, and its token ids, which are
-    kept for a replay, until their sample has ended.
+    kept for recovery, until their sample has ended.
     """
 
-    def __init__(self, jobs: Sequence[ProcessedRequest], account: Account) -> None:
+    def __init__(self, account: Account) -> None:
+        self.prompts: list[list[int]] = []  # as token ids
         self._account = account
-        self._counted: dict[RequestState, int] = {}  # each one's backlog, as the account has it
+        self._counted: dict[RequestState, int] = {}  # each request's backlog, as the account has it
         self._lent = 0  # the bytes to take off when the reader has done with its chunk
-        self.prompts = [job.spec.prompt for job in jobs]  # as token ids
-        self._first_index: dict[RequestState, int] = {}  # of the calls that have more to give
+        self._first_index: dict[RequestState, int] = {}  # of the requests that have more to give
         self._woken: dict[RequestState, None] = {}  # longest waiting first
         self._news = asyncio.Event()
 
-    def add(self, call: RequestState) -> None:
-        self._first_index[call] = len(self._first_index) * call.job.samples
-        self._counted[call] = 0
+    def add(self, state: RequestState) -> None:
+        self._first_index[state] = len(self.prompts) * state.request.samples
+        self._counted[state] = 0
+        self.prompts.append(state.request.spec.prompt)
 
-    def close(self) -> None:
-        """The calls refer to the stream, so otherwise all that they hold would wait for the garbage collector."""
-        for calls in self._first_index, self._woken, self._counted:
-            calls.clear()
-
-    def wake(self, call: RequestState) -> None:
-        self._woken[call] = None
+    def wake(self, state: RequestState) -> None:
+        self._woken[state] = None
         self._news.set()
-        self._account.add(call.backlog - self._counted[call])
-        self._counted[call] = call.backlog
+        self._account.add(state.backlog - self._counted[state])
+        self._counted[state] = state.backlog
 
     def __aiter__(self) -> "OutputStream":
         return self
@@ -53,14 +47,15 @@ class OutputStream:
         while not self._woken:
             self._news.clear()
             await self._news.wait()
-        del self._woken[call := next(iter(self._woken))]
-        chunk, first = call.read(), self._first_index[call]
-        assert chunk  # a call wakes its stream only with a chunk or an error
-        self._lent = self._counted[call] - call.backlog - sizes.TOKEN * len(chunk.token_ids)
+        del self._woken[state := next(iter(self._woken))]
+        chunk = state.read()
+        first = self._first_index[state]
+        assert chunk  # a request is woken only for a chunk or an error
+        self._lent = self._counted[state] - state.backlog - sizes.TOKEN * len(chunk.token_ids)
         self._lent += sizes.TOKEN * chunk.usage.completion_tokens if chunk.usage else 0
-        self._counted[call] = call.backlog
-        if call.done:
-            del self._first_index[call]
-        elif call.unread or call.error:
-            self._woken[call] = None
+        self._counted[state] = state.backlog
+        if state.done:
+            del self._first_index[state]
+        elif state.unread or state.error:
+            self._woken[state] = None
         return replace(chunk, index=first + chunk.index) if first else chunk

@@ -24,7 +24,7 @@ def is_short(prompt: Prompt) -> bool:
     return _work(prompt) <= SHORT
 
 
-class Tokenizing:
+class LongPromptEncoder:
     def __init__(self, input_processor: InputProcessor, model: ServedModel, shapes: Shapes, lanes: Lanes) -> None:
         self._input_processor = input_processor
         self._lanes = lanes
@@ -32,7 +32,6 @@ class Tokenizing:
         self._workers = Workers(partial(_load_encoder, model, shapes))
 
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
-        """For a prompt that is not short."""
         work = _work(prompt)
         encode = partial(self._input_processor.encode, prompt, encoding)
         if not isinstance(prompt, str | Chat):

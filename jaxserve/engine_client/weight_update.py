@@ -1,4 +1,4 @@
-"""`UpdateWeights`: holds new requests back, lets the open ones finish, and has the engine load other weights."""
+"""Serves `UpdateWeights`: holds new requests back, lets the open ones finish, and has the engines load new weights."""
 
 import asyncio
 import logging
@@ -22,14 +22,17 @@ LONGEST_PATH = 4096
 class WeightUpdater:
     def __init__(self, model: ServedModel, router: Router, busy: Callable[[], bool]) -> None:
         self._weights = model.start.weights
-        self.held = 0  # requests
-        self._model, self._router, self._busy = model, router, busy
-        self._one_at_a_time, self._passable = asyncio.Lock(), asyncio.Event()
+        self.held = 0  # requests that wait for an update to end
+        self._model = model
+        self._router = router
+        self._busy = busy
+        self._one_at_a_time = asyncio.Lock()
+        self._passable = asyncio.Event()
         self._passable.set()
         self._loading: asyncio.Task[str] | None = None
 
-    async def settled_weights(self) -> Weights:
-        """Those that a new engine must load, once the other engines have answered an update."""
+    async def current_weights(self) -> Weights:
+        """Returns the weights that a new engine must load, once the other engines have answered an update."""
         if self._loading:
             await asyncio.wait([self._loading])
         return self._weights
@@ -43,10 +46,10 @@ class WeightUpdater:
             self.held -= 1
 
     async def load(self, path: str) -> None:
-        """A caller that leaves before the engine has begun calls the update off."""
+        """Loads a checkpoint. A caller that leaves before the engines have begun calls the update off."""
         locate = partial(resolve, allowed=self._model.start.options.allow_weight_updates)
-        place = locate(path)
-        weights = await asyncio.to_thread(find_update, place, self._model, locate)
+        location = locate(path)
+        weights = await asyncio.to_thread(find_update, location, self._model, locate)
         self._router.check_all_up()
         await self._one_at_a_time.acquire()
         self._passable.clear()
@@ -56,15 +59,15 @@ class WeightUpdater:
         except BaseException:
             self._reopen()
             raise
-        self._loading = asyncio.create_task(self._ask(weights, place))
+        self._loading = asyncio.create_task(self._update_engines(weights, location))
         if refusal := await asyncio.shield(self._loading):
             raise InvalidArgument(refusal)
 
-    async def _ask(self, weights: Weights, place: str) -> str:
+    async def _update_engines(self, weights: Weights, location: str) -> str:
         try:
-            if not (refusal := await self._router.ask(Update(weights))):
+            if not (refusal := await self._router.control(Update(weights))):
                 self._weights = weights
-                logger.info("Serving new weights", extra={"fields": {"path": place}})
+                logger.info("Serving new weights", extra={"fields": {"path": location}})
             return refusal
         finally:
             self._reopen()
@@ -75,17 +78,17 @@ class WeightUpdater:
 
 
 def resolve(path: str, allowed: str | None) -> str:
-    """`path` is under the allowed folder, or relative to it. No link or `..` leads out."""
+    """Returns where `path` is. It must be under the allowed folder, or relative to it, and no link or `..` leads out."""
     if not allowed:
         raise Error("start the server with --allow-weight-updates DIR to use this call", "FAILED_PRECONDITION")
     if not path or len(path) > LONGEST_PATH or "\0" in path:
         raise InvalidArgument(f"path must name a checkpoint's folder, in 1 to {LONGEST_PATH} characters")
     if in_bucket := allowed.startswith(BUCKET):
         root = posixpath.normpath("/" + allowed.removeprefix(BUCKET))
-        place = posixpath.normpath(posixpath.join(root, path.replace(BUCKET, "/", 1)))
+        location = posixpath.normpath(posixpath.join(root, path.replace(BUCKET, "/", 1)))
     else:
         root = os.path.realpath(user_path(allowed))
-        place = os.path.realpath(os.path.join(root, path))
-    if os.path.commonpath([root, place]) != root:
+        location = os.path.realpath(os.path.join(root, path))
+    if os.path.commonpath([root, location]) != root:
         raise Error("path is not under the folder of --allow-weight-updates", "PERMISSION_DENIED")
-    return BUCKET + place[1:] if in_bucket else place
+    return BUCKET + location[1:] if in_bucket else location

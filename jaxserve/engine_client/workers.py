@@ -1,12 +1,12 @@
 """Runs one function in throwaway processes, for work that must stop when its caller leaves.
 
-A thread cannot be stopped, and one that runs Python slows the event loop. So the first job starts this module as a
-program, the parent, which loads the function once and then forks a worker for each job:
+A thread cannot be stopped, and one that runs Python slows the event loop. So the first task starts this module as a
+program, the parent, which loads the function once and then forks a worker for each task:
 
-    front -- control socket --> parent      the pickled loader, then one socket's descriptor for each job
-    front <-- a job's socket --> worker     the pickled arguments, then the result
+    front -- control socket --> parent      the pickled loader, then one socket's descriptor for each task
+    front <- a task's socket --> worker     the pickled arguments, then the result
 
-Each process exits as soon as its socket to the front closes. That is how a job is cancelled, and why none outlives the
+Each process exits as soon as its socket to the front closes. That is how a task is cancelled, and why none outlives the
 front, however it dies.
 """
 
@@ -51,7 +51,7 @@ class Workers[**P, T]:
         return result
 
     def close(self) -> None:
-        """Ends the parent. Workers end with their jobs."""
+        """Ends the parent. Workers end with their tasks."""
         if self._parent:
             process, control = self._parent
             self._parent = None
@@ -59,7 +59,7 @@ class Workers[**P, T]:
             process.kill()
             process.wait()
 
-    async def _ask(self, job: object) -> bytes:
+    async def _ask(self, task: object) -> bytes:
         control = await self._control()
         ours, theirs = socket.socketpair()
         with theirs:
@@ -67,7 +67,7 @@ class Workers[**P, T]:
             try:
                 socket.send_fds(control, [b"j"], [theirs.fileno()])
                 theirs.close()
-                writer.write(wire.frame(pickle.dumps(job)))
+                writer.write(wire.frame(pickle.dumps(task)))
                 return await reader.readexactly(wire.body_size(await reader.readexactly(wire.HEADER.size)))
             finally:
                 writer.transport.abort()
@@ -77,7 +77,7 @@ class Workers[**P, T]:
         alive = self._parent and self._parent[0].poll() is None
         if self._starting is None or (self._starting.done() and not alive):
             self._starting = asyncio.create_task(self._start_parent())
-        return await asyncio.shield(self._starting)  # a start serves later jobs too
+        return await asyncio.shield(self._starting)  # a start serves later tasks too
 
     async def _start_parent(self) -> socket.socket:
         self.close()
@@ -101,7 +101,7 @@ class Workers[**P, T]:
 
 
 class _Pickler(pickle.Pickler):
-    """Also takes a method that an object has wrapped in `functools.cache`, and gives it an empty cache."""
+    """Also pickles a method that an object has wrapped in `functools.cache`, and gives it an empty cache."""
 
     @classmethod
     def dumps(cls, value: object) -> bytes:
@@ -135,16 +135,16 @@ def _work(function: Callable[..., Any], link: socket.socket) -> NoReturn:
     try:
         os.nice(NICENESS)
         link.setblocking(True)
-        for job in wire.read_frames(link.makefile("rb")):
+        for task in wire.read_frames(link.makefile("rb")):
             threading.Thread(target=_exit_when_closed, args=(link,), daemon=True).start()
-            link.sendall(wire.frame(pickle.dumps(_outcome(function, job))))
+            link.sendall(wire.frame(pickle.dumps(_outcome(function, task))))
             break
     finally:
         os._exit(0)
 
 
-def _outcome(function: Callable[..., Any], job: bytes) -> Any:
-    arguments, keywords = pickle.loads(job)
+def _outcome(function: Callable[..., Any], task: bytes) -> Any:
+    arguments, keywords = pickle.loads(task)
     try:
         return function(*arguments, **keywords)
     except Error as error:

@@ -20,7 +20,7 @@ UNSUPPORTED: dict[str, Any] = {
 
 
 def sampling_defaults(generation: dict[str, Any], choice: str) -> SamplingParams:
-    """`generation` has the model's own values, and `choice` is `--generation-config`."""
+    """Returns the defaults that `choice`, the value of `--generation-config`, selects. `generation` is the model's."""
     if choice in ("vllm", "none"):
         return SamplingParams()
     if choice != "auto":

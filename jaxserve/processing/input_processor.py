@@ -25,31 +25,33 @@ PROMPT_END = 16  # tokens that show whether a template has opened a thought
 
 
 class ProcessedRequest(NamedTuple):
-    """An accepted request."""
+    """A request in token ids that fits the engine, with its defaults filled in."""
 
     spec: RequestSpec  # of sample 0, without its id
     params: SamplingParams
     form: ReplyForm | None = None
-    trial: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None  # joins that of its grammar
+    # Starts or joins the check of its grammar. None if it has no grammar, or once that is in the spec.
+    check_grammar: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None
 
-    def tried(self) -> "ProcessedRequest":
-        """With its grammar in the spec, if it has one. Waits for the trial."""
-        if self.trial is None:
+    def wait_for_grammar(self) -> "ProcessedRequest":
+        """Blocks until the grammar, if there is one, has been checked, and returns the request with it."""
+        if self.check_grammar is None:
             return self
-        with self.trial() as verdict:
-            return self.with_verdict(verdict.result())
+        with self.check_grammar() as result:
+            return self.with_grammar(result.result())
 
-    def with_verdict(self, verdict: Verdict) -> "ProcessedRequest":
-        if isinstance(verdict, QueueFull):
-            raise QueueFull(str(verdict), retry_seconds=verdict.retry_seconds)
-        if isinstance(verdict, Error):  # a copy, since others may share it
-            raise error_for(verdict.code, str(verdict))
-        sampling = replace(self.spec.sampling, grammar=verdict.text, slow_grammar=verdict.slow)
-        return self._replace(spec=replace(self.spec, sampling=sampling), trial=None)
+    def with_grammar(self, result: Verdict) -> "ProcessedRequest":
+        """Returns the request with its checked grammar in the spec, or raises the error that the check found."""
+        if isinstance(result, QueueFull):
+            raise QueueFull(str(result), retry_seconds=result.retry_seconds)
+        if isinstance(result, Error):  # a copy, since others may share it
+            raise error_for(result.code, str(result))
+        sampling = replace(self.spec.sampling, grammar=result.text, slow_grammar=result.slow)
+        return self._replace(spec=replace(self.spec, sampling=sampling), check_grammar=None)
 
     @property
     def least_tokens(self) -> int:
-        """Returns how many each sample is sure to make."""
+        """Returns how many tokens each sample is sure to make."""
         can_stop = self.spec.stop_ids or self.params.stop
         return self.spec.sampling.min_tokens if can_stop else self.spec.max_total_tokens - len(self.spec.prompt)
 
@@ -68,28 +70,28 @@ class ProcessedRequest(NamedTuple):
 class InputProcessor:
     def __init__(self, model: ServedModel, shapes: Shapes) -> None:
         self.context = shapes.context
-        self._model, self._trials = model, GrammarChecker()
+        self._model = model
+        self._grammar_checker = GrammarChecker()
         self._vocab_size = model.start.vocab_size
         self._seeds = random.Random(model.start.options.seed)
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
-        self._limit = f"max_model_len{by_pool}"
+        self._context_source = f"max_model_len{by_pool}"
 
     def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
-        """Slow for long text, and safe to call from any thread."""
+        """Returns the prompt's token ids. It is slow for long text, and safe to call from any thread."""
         if not encoding.keep:
-            return self._encode(prompt, encoding)
+            return self._encode(self._check(prompt), encoding)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             prompt = prompt[encoding.kept(encoding.keep)]
-        return self._encode(prompt, encoding)[encoding.kept(encoding.keep)]
+        return self._encode(self._check(prompt), encoding)[encoding.kept(encoding.keep)]
 
-    def check(self, prompt: Prompt) -> CheckedPrompt:
+    def _check(self, prompt: Prompt) -> CheckedPrompt:
         items = prompt.messages if isinstance(prompt, Chat) else prompt
         if not isinstance(items, str) and isinstance(items, Sized) and len(items) > self.context:
             raise self._too_long("the prompt is longer")
         return check_prompt(prompt)
 
-    def _encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
-        checked = self.check(prompt)
+    def _encode(self, checked: CheckedPrompt, encoding: Encoding) -> list[int]:
         if isinstance(checked, list):
             return checked
         tokenizer = self._model.tokenizer
@@ -98,14 +100,15 @@ class InputProcessor:
         if not checked:
             return []
         self.refuse_hopeless(checked, encoding)
-        # Twice the context, since cutting the text into pieces adds tokens. `accept` applies the exact limit.
+        # Twice the context, since tokenizing the text in parts adds tokens. `process` applies the exact limit.
         if (ids := tokenizer.encode(checked, 2 * max(self.context, encoding.room), encoding)) is None:
             raise self._cannot_fit(checked, encoding)
         return ids
 
     def refuse_hopeless(self, prompt: str | Chat, encoding: Encoding) -> None:
         """Raises if the prompt would be too long even if all of its tokens were the longest."""
-        tokenizer, room = self._model.tokenizer, max(self.context, encoding.room)
+        tokenizer = self._model.tokenizer
+        room = max(self.context, encoding.room)
         if tokenizer and not encoding.keep and prompt_size(prompt) > room * tokenizer.longest_token:
             raise self._cannot_fit(prompt, encoding)
 
@@ -115,10 +118,19 @@ class InputProcessor:
             return InvalidArgument(f"{cause} the limit of {encoding.room} tokens")
         return self._too_long(cause)
 
-    def accept(
-        self, ids: list[int], params: SamplingParams, priority: int, salt: str, prompt: object = None
+    def process(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        cache_salt: str = "",
+        tenant: str = "",
+        ids: list[int] | None = None,
     ) -> ProcessedRequest:
-        """`prompt` is what the ids were made from. The job has yet to be `tried`."""
+        """Tokenizes the prompt, unless its `ids` are given, and raises if the request could never run."""
+        if ids is None:
+            prompt = self._check(prompt)
+            ids = self._encode(prompt, USUAL)
         if not ids:
             raise InvalidArgument("the prompt is empty")
         stop_ids = frozenset(params.stop_token_ids or ())
@@ -130,7 +142,8 @@ class InputProcessor:
 
         layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
         values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
-        limit, form = len(ids) + self._output_room(len(ids), params), None
+        max_total_tokens = len(ids) + self._output_room(len(ids), params)
+        form = None
         if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):
             form = reply_form(prompt, tokenizer.tool_format, tokenizer.decode(ids[-PROMPT_END:], False))
         if (grammar := describe_grammar(params, form)) and not (self._model.tokenizer and self._model.end_ids):
@@ -138,9 +151,9 @@ class InputProcessor:
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
         if len(ids) > self._model.start.spec.longest_sharing_prompt:
-            salt = f"{salt}\0{len(ids)}"
-        spec = RequestSpec(0, ids, limit, sampling, stop_ids, int(priority), salt)
-        return ProcessedRequest(spec, params, form, partial(self._trials.join, grammar) if grammar else None)
+            cache_salt = f"{cache_salt}\0{len(ids)}"
+        spec = RequestSpec(0, ids, max_total_tokens, sampling, stop_ids, int(priority), cache_salt, tenant=tenant)
+        return ProcessedRequest(spec, params, form, partial(self._grammar_checker.join, grammar) if grammar else None)
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt
@@ -152,7 +165,7 @@ class InputProcessor:
         return params.max_tokens or max(min(self._model.defaults.max_tokens or room, room), params.min_tokens or 0)
 
     def _too_long(self, cause: str) -> ContextLengthExceeded:
-        return ContextLengthExceeded.of(self.context, cause, self._limit)
+        return ContextLengthExceeded.of(self.context, cause, self._context_source)
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (highest := max(ids, default=0)) >= self._vocab_size:

@@ -41,7 +41,7 @@ class MemoryBudget:
 
     @asynccontextmanager
     async def account(self) -> AsyncIterator["Account"]:
-        """Goes round a call. If the call is ended, the block is cancelled and raises the cause."""
+        """Opens the account of one call. If the call is ended, the block is cancelled and raises the cause."""
         try:
             async with asyncio.timeout(None) as scope:
                 account = Account(self, scope)
@@ -61,7 +61,7 @@ class MemoryBudget:
             raise account.cause from None
 
     def make_room(self) -> None:
-        """Among the largest, a stalled one goes first. Otherwise the newest does, so that the others get to finish."""
+        """Ends one of the largest calls while over budget: a stalled one, or else the newest, so the others finish."""
         while self.total > self.most:
             least = ALIKE * max(account.size for account in self.accounts)
             largest = [account for account in self.accounts if account.size >= least]
@@ -147,7 +147,7 @@ def mib(size: float) -> str:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """An error's frames would keep all that the call held, while a client is slow to take the error or in a cycle."""
+    """Drops an error's frames, which would keep all that the call held while the error is sent, or in a cycle."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

@@ -1,10 +1,10 @@
-"""The live requests. It does no I/O, so the server and the in-process `LLM` both run on it."""
+"""Holds the live requests, and turns the engine's outputs into their chunks. It does no I/O."""
 
 import itertools
 import math
-import uuid
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -14,48 +14,42 @@ from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import mib
 from jaxserve.processing.sequence_state import SequenceState
+from jaxserve.processing.stats import CallRecord, IterationStats
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import Error, error_for
 
 MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
-LARGE = 8192  # tokens of work, up to which a request keeps its place in the queue
+LARGE = 8192  # the start cost in tokens up to which a request keeps its place in the queue
 CACHED_TOKENS_A_TOKEN = 16  # a later sample's prompt is cached, and counts as so many times shorter
 
-type Name = tuple[str, str]  # a tenant, and one of its request ids
-type Observer = Callable[[SequenceState, EngineOutput], None]
-
-
-def _nothing(*_: object) -> None:
-    pass
+type RequestKey = tuple[str, str]  # a tenant, and one of its request ids
 
 
 class RequestState:
     """One request, with its `n` samples. Unread chunks wait here, so a slow reader holds up nobody."""
 
-    def __init__(
-        self,
-        request_id: str,
-        job: ProcessedRequest,
-        samples: dict[int, SequenceState],
-        wake: Callable[["RequestState"], None],
-        observe: Observer,
-    ) -> None:
-        self.request_id, self.job, self.wake, self.observe = request_id, job, wake, observe
-        self.name = job.spec.tenant, request_id
+    def __init__(self, request: ProcessedRequest, record: CallRecord, samples: dict[int, SequenceState]) -> None:
+        self.request = request
+        self.record = record
+        self.key = record.tenant, record.request_id
         self.unfinished = samples  # by engine id
         self.unsent = list(samples)[1:]  # these start after sample 0's first token, to find its pages in the cache
         self.error: Error | None = None
         self.unread: dict[int, deque[Chunk]] = {}  # by index, longest waiting first
-        self.backlog = 0  # the bytes of those
-        self.token_size = sizes.of_token(job)
-        self.turns: list[int] = []  # by index
+        self.backlog = 0  # the bytes of the unread chunks
+        self.token_size = sizes.of_token(request)
+        self.turns: list[int] = []  # the `RequestSpec.turn` of each sample
 
     @property
     def done(self) -> bool:
         return not (self.unfinished or self.unread or self.error)
 
+    def post(self, chunk: Chunk) -> None:
+        self.unread.setdefault(chunk.index, deque()).append(chunk)
+        self.backlog += sizes.CHUNK + len(chunk.token_ids) * self.token_size
+
     def read(self) -> Chunk | None:
-        """The next chunk, or None if there is none yet. An error is raised after the chunks that came before it."""
+        """Returns the next chunk, or None if there is none yet. An error is raised after the chunks before it."""
         if self.unread:
             index = next(iter(self.unread))
             chunks = self.unread.pop(index)
@@ -70,33 +64,31 @@ class RequestState:
         return None
 
     def spec_for(self, index: int, id: int) -> RequestSpec:
-        return replace(self.job.spec_for(index, id), turn=self.turns[index])
+        return replace(self.request.spec_for(index, id), turn=self.turns[index])
 
 
-def work_of(job: ProcessedRequest, samples: int) -> int:
-    """Returns about how many tokens' time it takes to start so many of a job's samples."""
-    prompt = len(job.spec.prompt)
+def start_cost(request: ProcessedRequest, samples: int) -> int:
+    """Returns about how many tokens' time it takes to start so many of a request's samples."""
+    prompt = len(request.spec.prompt)
     return prompt + (samples - 1) * (prompt // CACHED_TOKENS_A_TOKEN)
 
 
-def _delay(work: int) -> int:
+def _delay(cost: int) -> int:
     """Rounds up, so that prompts of about one length, which may share a prefix, stay in order."""
-    return 0 if work <= LARGE else LARGE * math.ceil(work / LARGE)
+    return 0 if cost <= LARGE else LARGE * math.ceil(cost / LARGE)
 
 
 class OutputProcessor:
     def __init__(
-        self,
-        send: Callable[[Command], None],
-        tokenizer: Tokenizer | None,
-        slots: int,
-        most_unread: float = math.inf,
+        self, send: Callable[[Command], None], tokenizer: Tokenizer | None, slots: int, most_unread: float = math.inf
     ) -> None:
         """`most_unread` is the bytes by which the reader of one call may fall behind."""
         self._most_unread = most_unread
-        self._send, self._tokenizer, self._slots = send, tokenizer, slots
+        self._send = send
+        self._tokenizer = tokenizer
+        self._slots = slots
         self._ids = itertools.count()
-        self._by_name: dict[Name, dict[RequestState, None]] = {}  # the prompts of one HTTP request share a name
+        self._by_key: dict[RequestKey, dict[RequestState, None]] = {}  # the prompts of one HTTP request share a name
         self._by_id: dict[int, RequestState] = {}  # unfinished samples
         self._computed = 0  # tokens, which are the clock for `RequestSpec.turn`
         self._stats = Stats()
@@ -106,100 +98,97 @@ class OutputProcessor:
         return len(self._by_id)
 
     def has_room(self, max_waiting: int) -> bool:
-        """For one more request. Its `n` may overshoot the limit, or a large one could never enter."""
+        """Says whether one more request fits. Its `n` may overshoot the limit, or a large one could never enter."""
         # Until the engine reports a queue behind running work, a burst or a batch that is filling may use every slot.
         can_run = (self._stats.running if self._stats.waiting and self._by_id else 0) or self._slots
         return len(self._by_id) < can_run + max_waiting
 
-    def open(
-        self,
-        job: ProcessedRequest,
-        request_id: str = "",
-        wake: Callable[[RequestState], None] = _nothing,
-        observe: Observer = _nothing,
-        earlier_work: int = 0,
-    ) -> RequestState:
-        """Start a request. `wake` is called whenever it has something new to read, and `observe` with its tokens.
-
-        `earlier_work` is the `work_of` the prompts that came before this one in the same request, whose id it shares.
-        """
-        if (job.spec.tenant, request_id) in self._by_name and not earlier_work:
+    def open(self, request: ProcessedRequest, record: CallRecord, earlier_cost: int = 0) -> RequestState:
+        """Submits a request. `earlier_cost` is the `start_cost` of those before it in its call, whose id it shares."""
+        if (record.tenant, record.request_id) in self._by_key and not earlier_cost:
             raise Error("a live request already has this request_id", "ALREADY_EXISTS")
-        samples = {next(self._ids): SequenceState(job, index, self._tokenizer) for index in range(job.samples)}
-        call = RequestState(request_id or uuid.uuid4().hex, job, samples, wake, observe)
-        call.turns = [self._computed + _delay(earlier_work + work_of(job, 1 + index)) for index in range(job.samples)]
-        self._by_name.setdefault(call.name, {})[call] = None
-        self._by_id |= dict.fromkeys(samples, call)
-        self._send(call.spec_for(0, next(iter(samples))))
-        return call
+        indices = range(request.samples)
+        samples = {next(self._ids): SequenceState(request, index, self._tokenizer) for index in indices}
+        state = RequestState(request, record, samples)
+        state.turns = [self._computed + _delay(earlier_cost + start_cost(request, 1 + index)) for index in indices]
+        self._by_key.setdefault(state.key, {})[state] = None
+        self._by_id |= dict.fromkeys(samples, state)
+        self._send(state.spec_for(0, next(iter(samples))))
+        return state
 
-    def close(self, call: RequestState) -> None:
-        """The reader has done with it. Safe to repeat."""
-        self._cancel(call)
-        call.unread.clear()
+    def close(self, state: RequestState) -> None:
+        """Frees a request whose reader has done with it. It is safe to repeat."""
+        self._cancel(state)
+        state.unread.clear()
 
-    def abort(self, tenant: str, request_id: str) -> None:
-        for call in list(self._by_name.get((tenant, request_id), ())):
-            for sample in call.unfinished.values():
-                self._post(call, sample.end(FinishReason.ABORT))
-            self._cancel(call)
+    def abort(self, tenant: str, request_id: str) -> list[RequestState]:
+        """Ends the requests that have this id with a last chunk, and returns them."""
+        states = list(self._by_key.get((tenant, request_id), ()))
+        for state in states:
+            for sequence in state.unfinished.values():
+                state.post(sequence.end(FinishReason.ABORT))
+            self._cancel(state)
+        return states
 
-    def fail(self, id: int, error: Error) -> str | None:
-        """End the request that has this sample, if it is still live, and return its name."""
-        if call := self._by_id.get(id):
-            self._fail(call, error)
-        return call.request_id if call else None
+    def fail(self, error: Error, ids: Iterable[int] | None = None) -> list[RequestState]:
+        """Ends the live requests that have these samples, or else all of them, and returns them."""
+        live = self._by_id
+        states = list(dict.fromkeys(live[id] for id in (live if ids is None else ids) if id in live))
+        for state in states:
+            self._fail(state, error)
+        return states
 
-    def fail_all(self, error: Error) -> None:
-        for call in dict.fromkeys(self._by_id.values()):
-            self._fail(call, error)
+    def deliver(self, outputs: EngineOutputs) -> tuple[list[RequestState], IterationStats]:
+        """Takes one step's outputs. Returns the requests that have something new to read, and what was measured."""
+        self._stats = outputs.stats
+        self._computed += outputs.step.work.tokens if outputs.step else 0
+        updated = []
+        iteration = IterationStats()
+        now = time.monotonic()
+        for output in outputs.events:
+            if state := self._by_id.get(output.id):  # otherwise it is a late output of a cancelled request
+                self._advance(state, output, iteration, now)
+                updated.append(state)
+        return updated, iteration
 
-    def deliver(self, report: EngineOutputs) -> None:
-        self._stats = report.stats
-        self._computed += report.step.work.tokens if report.step else 0
-        for event in report.events:
-            if call := self._by_id.get(event.id):  # otherwise it is a late event of a cancelled request
-                self._advance(call, event)
-
-    def _advance(self, call: RequestState, event: EngineOutput) -> None:
-        if event.ending == "non_finite":
-            self._fail(call, Error("the model gave non-finite logits for this request"))
+    def _advance(self, state: RequestState, output: EngineOutput, iteration: IterationStats, now: float) -> None:
+        if output.ending == "non_finite":
+            self._fail(state, Error("the model gave non-finite logits for this request"))
             return
-        if event.ending == "bad_grammar":
-            self._fail(call, Error(f"the grammar cannot be followed: {event.reason}", "INVALID_ARGUMENT"))
+        if output.ending == "bad_grammar":
+            self._fail(state, Error(f"the grammar cannot be followed: {output.reason}", "INVALID_ARGUMENT"))
             return
-        for id in call.unsent:
-            self._send(call.spec_for(call.unfinished[id].index, id))
-        call.unsent = []
-        sample = call.unfinished[event.id]
-        call.observe(sample, event)
-        chunk = sample.advance(event)
+        for id in state.unsent:
+            self._send(state.spec_for(state.unfinished[id].index, id))
+        state.unsent = []
+        sequence = state.unfinished[output.id]
+        if sequence.last_token_at is not None:
+            iteration.inter_token_seconds.append(now - sequence.last_token_at)
+        elif sequence.index == 0:
+            iteration.add_first_token(state.record, sequence.prompt_tokens, output, now)
+        sequence.last_token_at = now
+        state.record.completion_tokens += len(output.tokens)
+        chunk = sequence.advance(output)
         if chunk.finish_reason:
-            self._retire(call, event.id, cancel=event.ending is None)
-        self._post(call, chunk)
-        if call.unfinished and call.backlog > self._most_unread:
+            self._retire(state, output.id, cancel=output.ending is None)
+        state.post(chunk)
+        if state.unfinished and state.backlog > self._most_unread:
             message = f"the reader is over {mib(self._most_unread)} behind (a quarter of --request-memory); read sooner"
-            self._fail(call, Error(message, "RESOURCE_EXHAUSTED"))
+            self._fail(state, Error(message, "RESOURCE_EXHAUSTED"))
 
-    def _post(self, call: RequestState, chunk: Chunk) -> None:
-        call.unread.setdefault(chunk.index, deque()).append(chunk)
-        call.backlog += sizes.CHUNK + len(chunk.token_ids) * call.token_size
-        call.wake(call)
+    def _fail(self, state: RequestState, error: Error) -> None:
+        self._cancel(state)
+        state.error = error
 
-    def _fail(self, call: RequestState, error: Error) -> None:
-        self._cancel(call)
-        call.error = error
-        call.wake(call)
+    def _cancel(self, state: RequestState) -> None:
+        for id in list(state.unfinished):
+            self._retire(state, id, cancel=True)
 
-    def _cancel(self, call: RequestState) -> None:
-        for id in list(call.unfinished):
-            self._retire(call, id, cancel=True)
-
-    def _retire(self, call: RequestState, id: int, *, cancel: bool) -> None:
+    def _retire(self, state: RequestState, id: int, *, cancel: bool) -> None:
         if cancel:
             self._send(Cancel(id))
-        del self._by_id[id], call.unfinished[id]
-        if not call.unfinished:
-            del self._by_name[call.name][call]
-            if not self._by_name[call.name]:
-                del self._by_name[call.name]
+        del self._by_id[id], state.unfinished[id]
+        if not state.unfinished:
+            del self._by_key[state.key][state]
+            if not self._by_key[state.key]:
+                del self._by_key[state.key]

@@ -100,18 +100,20 @@ def read_spec(name: str, options: Options) -> ModelSpec:
 
 
 def _describe(config: Any, repository: Repository) -> ModelSpec:
-    spec, manifest = describe_model(config), repository.base.manifest
+    spec = describe_model(config)
+    manifest = repository.base.manifest
     if manifest is None:
         return spec
     return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
 
 
 def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = str) -> Weights:
-    """A checkpoint's weights. Its config.json, if it has one, must describe the model that is being served.
+    """Returns a checkpoint's weights. Its config.json, if it has one, must describe the model that is being served.
 
     An adapter's base is the served one, or else is opened where `locate` says, which raises if that is not allowed.
     """
-    download_dir, ours = serving.start.options.download_dir, serving.start.spec
+    download_dir = serving.start.options.download_dir
+    ours = serving.start.spec
 
     def open_base(base: str, revision: str | None) -> Repository:
         if os.path.realpath(user_path(base)) != os.path.realpath(user_path(serving.base.name)):
@@ -148,7 +150,7 @@ def _complete(stored: dict[str, Any], name: str) -> Any:
 
 
 def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
-    """The text model's values, under transformers' common names too, whether or not jaxserve has its family."""
+    """Returns the text model's values, under transformers' common names too, even for a family that jaxserve lacks."""
     from transformers import CONFIG_MAPPING
 
     if str(stored.get("model_type")) not in CONFIG_MAPPING:

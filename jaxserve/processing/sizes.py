@@ -1,4 +1,4 @@
-"""What things take in the front's memory, in bytes, rounded up from what CPython gives them."""
+"""Estimates the bytes that things take in the front's memory, rounded up from what CPython gives them."""
 
 from collections.abc import Iterable
 
@@ -29,21 +29,21 @@ def of_json(body: bytes | bytearray, commas: int, brackets: int) -> int:
     return width * len(body) + JSON_VALUE * commas + JSON_CONTAINER * brackets
 
 
-def of_job(job: ProcessedRequest) -> int:
-    """Returns what a job is sure to hold, with its prompt's logprobs. Its output is counted as it comes."""
-    sampling = job.spec.sampling
-    size = TOKEN * (len(job.spec.prompt) + len(job.spec.stop_ids)) + SAMPLE * job.samples
+def of_request(request: ProcessedRequest) -> int:
+    """Returns what a request is sure to hold, with its prompt's logprobs. Its output is counted as it comes."""
+    sampling = request.spec.sampling
+    size = TOKEN * (len(request.spec.prompt) + len(request.spec.stop_ids)) + SAMPLE * request.samples
     size += len(sampling.grammar) + BIAS * len(sampling.logit_bias)
-    return size + of_prompt_logprobs(job)
+    return size + of_prompt_logprobs(request)
 
 
-def of_prompt_logprobs(job: ProcessedRequest) -> int:
-    alternatives = job.spec.sampling.prompt_logprobs
-    return 0 if alternatives is None else len(job.spec.prompt) * (1 + alternatives) * (LOGPROB + WRITTEN_LOGPROB)
+def of_prompt_logprobs(request: ProcessedRequest) -> int:
+    alternatives = request.spec.sampling.prompt_logprobs
+    return 0 if alternatives is None else len(request.spec.prompt) * (1 + alternatives) * (LOGPROB + WRITTEN_LOGPROB)
 
 
 def count_logprobs(entries: Iterable[Logprob]) -> int:
-    """Counts alternatives too."""
+    """Returns the number of these entries and of their alternatives."""
     return sum(1 + len(entry.top) for entry in entries)
 
 
@@ -51,6 +51,6 @@ def of_step(step: Step) -> int:
     return STEP + len(step.slots)
 
 
-def of_token(job: ProcessedRequest) -> int:
-    """Returns what each token of the job's output adds to a chunk."""
-    return TOKEN + (0 if job.params.logprobs is None else LOGPROB * (1 + job.params.logprobs))
+def of_token(request: ProcessedRequest) -> int:
+    """Returns what each token of the request's output adds to a chunk."""
+    return TOKEN + (0 if request.params.logprobs is None else LOGPROB * (1 + request.params.logprobs))

@@ -1,4 +1,4 @@
-"""The server's life: bind the ports, serve, drain, stop."""
+"""Runs the server from start to end: binds the ports, serves, drains and stops."""
 
 import asyncio
 import logging
@@ -11,9 +11,9 @@ from jaxserve.config.options import Options
 from jaxserve.server.grpc_api.server import add_port, make_server
 from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.server.http_api.server import serve_http
+from jaxserve.server.metrics import log_status
 from jaxserve.server.security import read_tls, warn_if_exposed
 from jaxserve.server.state import ServerState
-from jaxserve.server.status_line import log_status
 from jaxserve.server.supervisor import supervise
 from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.utils.tasks import first
@@ -25,7 +25,7 @@ OPEN_FILES = 65536
 
 
 async def serve(options: Options) -> None:
-    """Serve until SIGINT or SIGTERM. Raises if the server cannot start, or cannot keep an engine."""
+    """Serves until SIGINT or SIGTERM. Raises if the server cannot start, or cannot keep an engine."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -72,7 +72,7 @@ async def _await_stop(signals: asyncio.Queue[int], server_state: ServerState, op
 
 
 def _allow_many_connections() -> None:
-    """Each HTTP stream has a socket, and the usual soft limit is 1,024 files."""
+    """Raises the limit on open files, since each HTTP stream has a socket and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)

@@ -1,15 +1,23 @@
-"""The Prometheus series. docs/monitoring.md lists them."""
+"""Keeps the Prometheus series, which docs/monitoring.md lists, and logs a summary of them under load."""
 
+import asyncio
+import logging
+import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jaxserve.core.messages import EngineOutputs
 from jaxserve.engine_client.client import EngineClient
+from jaxserve.processing.stats import IterationStats
 
+logger = logging.getLogger(__name__)
+
+STATUS_SECONDS = 5  # between two summaries in the log
 PROTOCOLS = "grpc", "openai", "vllm", "jetstream", "handoff"
 CODES = (
     "OK",
@@ -39,14 +47,14 @@ class Metrics:
         counter = partial(Counter, namespace="jaxserve", registry=self.registry)
         self.ready = Gauge("jaxserve_ready", "1 while the server takes new requests", registry=self.registry)
         self.held = Gauge("jaxserve_request_memory_bytes", "What calls hold in the front", registry=self.registry)
-        self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
-        self.inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
-        self.queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")
+        self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
+        self._inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
+        self._queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")
         self.duration = histogram("request_duration_seconds", "From arrival to the last message, of calls that succeed")
         self.requests = counter("requests", "Calls to generate or to no route, by how they ended", ["protocol", "code"])
         self.unauthenticated = counter("unauthenticated", "Calls refused for a missing or wrong key")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have had a first token")
-        self.cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have had a first token")
+        self._cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache")
         self.restarts = counter("engine_restarts", "Engines started after the first")
         self._generated = counter("generated_tokens", "Tokens sampled")
         self._step_time = histogram("step_seconds", "A step's time")
@@ -58,9 +66,19 @@ class Metrics:
         for labels in product(PROTOCOLS, CODES):  # a series that starts at 1 hides that event from `rate`
             self.requests.labels(*labels)
 
-    def observe(self, report: EngineOutputs) -> None:
-        if (step := report.step) and self.engine:
-            self._generated.inc(sum(len(event.tokens) for event in report.events))
+    def observe(self, outputs: EngineOutputs, iteration: IterationStats) -> None:
+        for histogram, values in (
+            (self._first_token, iteration.first_token_seconds),
+            (self._queue_time, iteration.queue_seconds),
+            (self._inter_token, iteration.inter_token_seconds),
+        ):
+            for seconds in values:
+                histogram.observe(seconds)
+        if iteration.prompt_tokens:
+            self._prompt_tokens.inc(iteration.prompt_tokens)
+            self._cached_tokens.inc(iteration.cached_tokens)
+        if (step := outputs.step) and self.engine:
+            self._generated.inc(sum(len(output.tokens) for output in outputs.events))
             self._step_time.observe(step.seconds)
             self._fill.observe(step.work.rows / self.engine.ready.shapes.slots)
             self._computed.inc(step.work.token_bucket)
@@ -73,10 +91,11 @@ class Metrics:
         return [samples.get(f"jaxserve_{name}_total", 0) for name in counters]
 
     def collect(self) -> Iterator[Metric]:
-        """The series that are read from the engine's last report."""
+        """Yields the series that are read from the engines' last figures."""
         if (engine := self.engine) is None:
             return
-        stats, shapes = engine.stats(), engine.ready.shapes
+        stats = engine.stats()
+        shapes = engine.ready.shapes
         for name, help, count in (
             ("preemptions", "Samples sent back to the queue", stats.preemptions),
             ("pages_swapped_in", "Pages copied back from the swap space", stats.pages_swapped_in),
@@ -88,7 +107,7 @@ class Metrics:
             ("requests_waiting", "Samples that wait for one", stats.waiting),
             ("max_waiting", "--max-waiting", engine.model.start.options.max_waiting),
             ("slots", "--max-num-seqs, over all replicas", engine.slots),
-            ("replicas_up", "Engines that are running", sum(replica.up for replica in engine.router.replicas)),
+            ("replicas_up", "Engines that are running", engine.replicas_up),
             ("pool_pages", "Pages in the KV pool", stats.pages_total),
         ):
             yield GaugeMetricFamily(f"jaxserve_{name}", help, count)
@@ -97,7 +116,7 @@ class Metrics:
             pages.add_metric([state], count)
         yield pages
         handoffs = CounterMetricFamily("jaxserve_handoffs", "A decode server's prompts", labels=["outcome"])
-        for outcome, count in engine.handoffs.outcomes.items():
+        for outcome, count in engine.handoff_outcomes.items():
             handoffs.add_metric([outcome], count)
         yield handoffs
         kernels = GaugeMetricFamily("jaxserve_kernel_info", "1 for what runs each op", labels=["op", "backend"])
@@ -116,3 +135,27 @@ class Metrics:
             family = GaugeMetricFamily(f"vllm:{name}", "For routers that read vLLM's series", labels=list(labels))
             family.add_metric(list(labels.values()), value)
             yield family
+
+
+async def log_status(metrics: Metrics) -> NoReturn:
+    names = "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "preemptions"
+    before, then = [0.0] * len(names), time.monotonic()
+    while True:
+        await asyncio.sleep(STATUS_SECONDS)
+        totals = metrics.totals(*names)
+        prompt, cached, generated, preemptions = (total - old for total, old in zip(totals, before, strict=True))
+        now = time.monotonic()
+        engine = metrics.engine
+        if engine and (generated or engine.busy):
+            stats = engine.stats()
+            fields = {
+                "running": stats.running,
+                "waiting": stats.waiting,
+                "prompt_tokens_per_s": round(prompt / (now - then), 1),
+                "generated_tokens_per_s": round(generated / (now - then), 1),
+                "pool_use": round(stats.pages_used / stats.pages_total, 3),
+                "prefix_hits": round(cached / max(prompt, 1), 3),
+                "preemptions": round(preemptions),
+            }
+            logger.info("Status", extra={"fields": fields})
+        before, then = totals, now

@@ -1,24 +1,17 @@
-"""One call that generates, from its arrival to its last byte: what the metrics and the log say of it."""
+"""Observes each call that generates, from its arrival to its last byte, for the metrics, the log and a drain."""
 
 import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from jaxserve.config.options import Options
 from jaxserve.core.chat import Chat
-from jaxserve.core.messages import EngineOutput
-from jaxserve.core.params import Prompt, SamplingParams, check_labels
-from jaxserve.engine_client.client import EngineClient
-from jaxserve.engine_client.stream import OutputStream
-from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.processing.sequence_state import SequenceState
+from jaxserve.processing.stats import CallRecord
 from jaxserve.server.metrics import Metrics
-from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error
 
@@ -26,107 +19,68 @@ logger = logging.getLogger(__name__)
 
 LOGGED_PROMPT = 2000  # characters
 
-type Estimate = Callable[[ProcessedRequest], Awaitable[None]]  # reserves what a protocol's reply to the job will hold
-
 
 class RequestTracker:
-    def __init__(
-        self,
-        protocol: str,
-        tenant: str,
-        request_id: str,
-        engine: Callable[[], EngineClient],
-        metrics: Metrics,
-        options: Options,
-    ) -> None:
-        self.tenant = tenant
-        self.request_id = request_id or uuid.uuid4().hex
-        self._protocol, self._engine, self._metrics, self._logging = protocol, engine, metrics, options.log_requests
-        self._arrived = self._submitted = time.monotonic()
-        self._last_token: dict[int, float] = {}  # its time, by the engine's id of a sample
-        self._prompt_tokens = self._cached_tokens = self._generated = 0
-        self._notes: dict[str, Any] = {}
+    def __init__(self, metrics: Metrics, log_requests: str) -> None:
+        self.in_flight = 0  # what a drain waits for
+        self._metrics = metrics
+        self._log_requests = log_requests
 
-    @property
-    def engine(self) -> EngineClient:
-        return self._engine()
+    @contextmanager
+    def track(self, protocol: str, tenant: str, request_id: str = "") -> Iterator[CallRecord]:
+        """Goes round the whole of a call, and gives the record that `EngineClient.generate` fills in."""
+        record = CallRecord(request_id or uuid.uuid4().hex, tenant)
+        with self.delay_drain():
+            try:
+                yield record
+            except BaseException as error:
+                cause = current_account().cause if isinstance(error, asyncio.CancelledError) else None
+                self._finish(protocol, record, cause or error)
+                raise
+            self._finish(protocol, record, None)
 
-    @asynccontextmanager
-    async def generate(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        *,
-        priority: int = 0,
-        cache_salt: str = "",
-        encoding: Encoding = USUAL,
-        estimate: Estimate | None = None,
-    ) -> AsyncIterator[OutputStream]:
-        """The prompts enter all together or not at all. Leaving the block, for any reason, frees them."""
-        with self.open(await self.accept(prompts, params, priority, cache_salt, encoding, estimate)) as stream:
-            yield stream
+    def record_refusal(self, protocol: str, error: Error) -> None:
+        """Counts and logs a call that reached no handler."""
+        self._finish(protocol, CallRecord(uuid.uuid4().hex), error)
 
-    async def accept(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        priority: int,
-        cache_salt: str,
-        encoding: Encoding = USUAL,
-        estimate: Estimate | None = None,
-    ) -> list[ProcessedRequest]:
-        engine = self._accepted_by = self.engine
-        check_labels(self.request_id, priority, cache_salt)
-        jobs: list[ProcessedRequest] = []
-        for prompt in prompts:
-            if jobs:
-                await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
-            jobs.append(await engine.accept(prompt, params, priority, cache_salt, encoding, self.tenant))
-            if estimate:
-                await estimate(jobs[-1])
-        if self._logging == "prompts":
-            first = prompts[0].messages if isinstance(prompts[0], Chat) else prompts[0]
-            self._notes["prompt"] = str(first[:LOGGED_PROMPT])[:LOGGED_PROMPT]
-        self._submitted = time.monotonic()
-        await engine.updates.wait_for_turn()
-        return jobs
+    @contextmanager
+    def delay_drain(self) -> Iterator[None]:
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
 
-    def open(self, jobs: Sequence[ProcessedRequest]) -> AbstractContextManager[OutputStream]:
-        """What has been accepted may enter even if a drain has begun since."""
-        return self._accepted_by.open(jobs, self.request_id, self._observe)
-
-    def _observe(self, sample: SequenceState, event: EngineOutput) -> None:
-        metrics, now = self._metrics, time.monotonic()
-        if (last := self._last_token.get(event.id)) is not None:
-            metrics.inter_token.observe(now - last)
-        elif sample.index == 0:
-            metrics.first_token.observe(now - self._arrived)
-            metrics.queue_time.observe(max(event.admitted_at - self._submitted, 0))
-            metrics.prompt_tokens.inc(sample.prompt_tokens)
-            metrics.cached_tokens.inc(event.cached_tokens)
-            self._prompt_tokens += sample.prompt_tokens
-            self._cached_tokens += event.cached_tokens
-            self._notes.setdefault("ttft_ms", round(1000 * (now - self._arrived), 1))
-        self._last_token[event.id] = now
-        self._generated += len(event.tokens)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        seconds, code = time.monotonic() - self._arrived, "OK"
-        if isinstance(error, asyncio.CancelledError):
-            error = current_account().cause or error
-        if isinstance(error, Error):
-            code, self._notes["error"] = error.code, str(error)
-        elif error:
-            code = "CANCELLED" if isinstance(error, ConnectionError) or not isinstance(error, Exception) else "INTERNAL"
-        else:
+    def _finish(self, protocol: str, record: CallRecord, error: BaseException | None) -> None:
+        seconds = time.monotonic() - record.arrived_at
+        code = _status_code(error)
+        if error is None:
             self._metrics.duration.observe(seconds)
-        self._metrics.requests.labels(self._protocol, code).inc()
-        if self._logging != "off":
-            fields = {"request_id": self.request_id[: limits.LABEL_CHARACTERS], "protocol": self._protocol}
-            fields |= {"code": code}
-            sizes = {"prompt_tokens": self._prompt_tokens, "cached_tokens": self._cached_tokens}
-            sizes |= {"completion_tokens": self._generated, "ms": round(1000 * seconds)}
-            logger.info("Request", extra={"fields": fields | sizes | self._notes})
+        self._metrics.requests.labels(protocol, code).inc()
+        if self._log_requests == "off":
+            return
+        fields: dict[str, Any] = {
+            "request_id": record.request_id[: limits.LABEL_CHARACTERS],
+            "protocol": protocol,
+            "code": code,
+            "prompt_tokens": record.prompt_tokens,
+            "cached_tokens": record.cached_tokens,
+            "completion_tokens": record.completion_tokens,
+            "ms": round(1000 * seconds),
+        }
+        if self._log_requests == "prompts" and (prompt := record.first_prompt) is not None:
+            parts = prompt.messages if isinstance(prompt, Chat) else prompt
+            fields["prompt"] = str(parts[:LOGGED_PROMPT])[:LOGGED_PROMPT]
+        if record.first_token_at is not None:
+            fields["ttft_ms"] = round(1000 * (record.first_token_at - record.arrived_at), 1)
+        if isinstance(error, Error):
+            fields["error"] = str(error)
+        logger.info("Request", extra={"fields": fields})
+
+
+def _status_code(error: BaseException | None) -> str:
+    if error is None:
+        return "OK"
+    if isinstance(error, Error):
+        return error.code
+    return "CANCELLED" if isinstance(error, ConnectionError) or not isinstance(error, Exception) else "INTERNAL"

@@ -1,4 +1,4 @@
-"""Who may connect, and which tenant a caller is: API keys and TLS."""
+"""Decides who may connect, and which tenant a caller is, by API keys and TLS."""
 
 import hmac
 import logging
@@ -14,28 +14,35 @@ from jaxserve.utils.files import read_text, user_path
 
 logger = logging.getLogger(__name__)
 
+BEARER_HEADER = "authorization: Bearer KEY"
+
 
 class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = list(map(_digest, keys))
 
-    def accept(self, authorization: str) -> bool:
-        return not self._digests or bool(self.find(authorization))
+    def accept(self, key: str) -> bool:
+        return not self._digests or bool(self.find(key))
 
-    def find(self, authorization: str) -> bytes:
-        """Returns the digest of the header's key if it is one of ours, and otherwise nothing.
+    def find(self, key: str) -> bytes:
+        """Returns the digest of the key if it is one of ours, and otherwise nothing.
 
         Digests are compared, and all of them, so the time tells neither a key's length nor which one is near.
         """
-        scheme, _, key = authorization.strip().partition(" ")
-        given = _digest(key.strip())
+        given = _digest(key)
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return given if matches and scheme.lower() == "bearer" else b""
+        return given if matches else b""
 
-    def tenant(self, authorization: str, certificate: bytes) -> str:
+    def tenant(self, key: str, certificate: bytes) -> str:
         """Names the caller by its key and its client certificate in DER. Callers with neither share the name ""."""
-        identity = self.find(authorization) + certificate
+        identity = self.find(key) + certificate
         return sha256(b"tenant" + identity).hexdigest() if identity else ""
+
+
+def bearer_key(authorization: str) -> str:
+    """Returns the key in the value of an `authorization` header, or "" if its scheme is another."""
+    scheme, _, key = authorization.strip().partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def _digest(key: str) -> bytes:
@@ -43,7 +50,7 @@ def _digest(key: str) -> bytes:
 
 
 class Tls(NamedTuple):
-    """As PEM for gRPC, and as a context for HTTP."""
+    """The server's credentials, as PEM for gRPC and as a context for HTTP."""
 
     certificate: bytes
     key: bytes
@@ -52,8 +59,10 @@ class Tls(NamedTuple):
 
 
 def read_tls(options: Options) -> Tls | None:
-    """Checks the files here, since gRPC would only say that it cannot bind."""
-    certificate, key, client_ca = options.tls_cert, options.tls_key, options.tls_client_ca
+    """Reads the TLS files and checks them, since gRPC would only say that it cannot bind."""
+    certificate = options.tls_cert
+    key = options.tls_key
+    client_ca = options.tls_client_ca
     if certificate is None and key is None and client_ca is None:
         return None
     if not (certificate and key) or client_ca == "":

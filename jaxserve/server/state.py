@@ -1,8 +1,6 @@
-"""The way in to the engine, for every protocol: who may enter, whether the server takes work, and who is inside."""
+"""What all protocols share: the keys, the memory budget, the metrics, and whether the server takes work."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
 from grpc_health.v1 import health, health_pb2
 
@@ -23,64 +21,43 @@ class ServerState:
         self.budget = MemoryBudget(budget_bytes(options))
         self.metrics = Metrics()
         self.metrics.held.set_function(lambda: self.budget.total)
+        self.tracker = RequestTracker(self.metrics, options.log_requests)
         self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None
         self._options = options
         self._engine: EngineClient | None = None
         self._reason: str | None = "the server is warming up"
         self.stopping = False
-        self._holds = 0
 
     @property
     def serving(self) -> bool:
-        """What health checks are told. A drain takes calls for a while after this turns false."""
+        """Says what health checks are told. A drain takes calls for a while after this turns false."""
         return self._reason is None and not self.stopping
 
     @property
     def engine(self) -> EngineClient:
-        """For new work. Raises unless the server takes it."""
+        """Returns the engine for new work, or raises if the server takes none."""
         if self._reason:
             raise Error(self._reason, "UNAVAILABLE")
         return self.started_engine
 
     @property
     def healthy_engine(self) -> EngineClient:
-        """For health checks. Raises as soon as a drain begins."""
+        """Returns the engine for a health check, or raises as soon as a drain begins."""
         if not self.serving:
             raise Error(self._reason or "the server is stopping", "UNAVAILABLE")
         return self.started_engine
 
     @property
     def started_engine(self) -> EngineClient:
-        """For calls about open requests, which outlast a restart and a drain. Raises only during the first start."""
+        """Returns the engine even during a restart or a drain, which open requests outlast. Raises before the start."""
         if self._engine is None:
             raise Error(str(self._reason), "UNAVAILABLE")
         return self._engine
 
-    def check_key(self, authorization: str, keys: Keys | None = None) -> None:
-        if not (keys or self.keys).accept(authorization):
+    def check_key(self, key: str, how_to_send: str, keys: Keys | None = None) -> None:
+        if not (keys or self.keys).accept(key):
             self.metrics.unauthenticated.inc()
-            raise Error("the API key is missing or wrong; send `authorization: Bearer KEY`", "UNAUTHENTICATED")
-
-    @contextmanager
-    def tracker(self, protocol: str, tenant: str, request_id: str = "") -> Iterator[RequestTracker]:
-        """Goes round the whole of a call that generates, so that it is counted and logged and a drain waits for it."""
-        tracker = RequestTracker(protocol, tenant, request_id, lambda: self.engine, self.metrics, self._options)
-        with self.hold(), tracker:
-            yield tracker
-
-    def record_refusal(self, protocol: str, error: Error) -> None:
-        """Counts and logs a call that reached no handler."""
-        with suppress(Error), self.tracker(protocol, tenant=""):
-            raise error
-
-    @contextmanager
-    def hold(self) -> Iterator[None]:
-        """Keeps a drain waiting."""
-        self._holds += 1
-        try:
-            yield
-        finally:
-            self._holds -= 1
+            raise Error(f"the API key is missing or wrong; send `{how_to_send}`", "UNAUTHENTICATED")
 
     async def open(self, engine: EngineClient) -> None:
         self._engine = self.metrics.engine = engine
@@ -88,22 +65,22 @@ class ServerState:
             await self._announce(None)
 
     async def refuse(self, reason: str) -> None:
-        """Until `open`. Open streams are left alone."""
+        """Refuses new work until `open`. Open streams are left alone."""
         if not self.stopping:
             await self._announce(reason)
 
     async def drain(self) -> None:
-        """Flip health, give proxies time to notice, refuse for good, and return when the open calls have ended."""
+        """Flips health, gives proxies time to notice, refuses for good, and returns when the open calls have ended."""
         self.stopping = True
         if self._reason is None and self._options.drain_delay_seconds:
             await self._announce(None)
             await asyncio.sleep(self._options.drain_delay_seconds)
         await self._announce("the server is stopping")
-        while self._holds:
+        while self.tracker.in_flight:
             await asyncio.sleep(0.05)
 
     async def close(self, reason: str) -> None:
-        """Refuse for good, and end the open calls. Health flips first."""
+        """Refuses for good, and ends the open calls. Health flips first."""
         self.stopping = True
         await self._announce(reason)
         if self._engine:

@@ -16,8 +16,7 @@ from jaxserve.config.options import Options
 from jaxserve.core.messages import Ready, Start
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.engine_client.connection import EngineProcess, spawn_engine
-from jaxserve.engine_client.prefill_servers import PrefillServers
-from jaxserve.engine_client.router import Replica
+from jaxserve.engine_client.kv_transfer import PrefillServers
 from jaxserve.processing.served_model import open_model
 from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error
@@ -32,55 +31,59 @@ SLOWER_START = 5  # a restart counts as hung after this many times the first sta
 
 
 async def supervise(options: Options, server_state: ServerState, addresses: str) -> None:
-    """Raises if an engine cannot start, or if too many in a row are lost."""
-    began, servers = time.monotonic(), PrefillServers(options)
+    """Runs every replica. Raises if an engine cannot start, or if too many in a row are lost."""
+    began = time.monotonic()
+    prefill_servers = PrefillServers(options)
     async with AsyncExitStack() as stack:
         processes = [await stack.enter_async_context(spawn_engine(ENGINE)) for _ in range(options.data_parallel_size)]
         model = await _in_daemon_thread(lambda: open_model(replace(options, api_key=(), handoff_key=())))
-        # The first engine settles the shapes, and fills the compile cache for the others.
+        # The first engine fixes the shapes, and fills the compile cache for the others.
         if (ready := await processes[0].start(model.start)).follows:
             logger.info("FOLLOWING host 0 after %.0f s, with probes only: %s", time.monotonic() - began, addresses)
             await _follow(processes[0], server_state)
             return
-        engine = EngineClient(model, ready, server_state.metrics.observe, servers)
+        engine = EngineClient(model, ready, prefill_servers)
         patience = options.watchdog_seconds + SLOWER_START * (time.monotonic() - began)
-        keepers = [Supervisor(engine, replica, server_state, addresses, patience) for replica in engine.router.replicas]
-        await every(*map(Supervisor.start, keepers[1:], processes[1:]))
-        await first(*(keeper.run(process, began) for keeper, process in zip(keepers, processes, strict=True)))
+        supervisors = [Supervisor(engine, index, server_state, addresses, patience) for index in range(engine.replicas)]
+        await every(*map(Supervisor.start, supervisors[1:], processes[1:]))
+        await first(*(one.run(process, began) for one, process in zip(supervisors, processes, strict=True)))
 
 
 async def _follow(process: EngineProcess, server_state: ServerState) -> None:
-    """A follower's engine says nothing more until it ends. The leader's drain needs it, so its own waits for that."""
+    """Waits for a follower's engine to end. The leader's drain needs that engine, so this host's drain waits for it."""
     await server_state.refuse("this host follows another; send requests to host 0")
     try:
-        with server_state.hold():
-            await process.report()
+        with server_state.tracker.delay_drain():
+            await process.read_outputs()
     except Error as error:
         if not server_state.stopping:
             raise Error(f"{GROUP_LOST}: {error}") from None
 
 
 class Supervisor:
-    """Of one replica."""
+    """Keeps the engine of one replica running."""
 
     def __init__(
-        self, engine: EngineClient, replica: Replica, server_state: ServerState, addresses: str, patience: float
+        self, engine: EngineClient, replica: int, server_state: ServerState, addresses: str, patience: float
     ) -> None:
-        self._engine, self._replica, self._server_state = engine, replica, server_state
-        self._options, self._addresses, self._patience = engine.model.start.options, addresses, patience
-        self._name = f"replica {replica.index}" if len(engine.router.replicas) > 1 else "the engine"
+        self._engine = engine
+        self._replica = replica
+        self._server_state = server_state
+        self._options = engine.model.start.options
+        self._addresses = addresses
+        self._patience = patience
+        self._name = f"replica {replica}" if engine.replicas > 1 else "the engine"
         self._losses = 0  # in a row
-        self._finished_at_last_verdict = -1
 
     async def start(self, process: EngineProcess) -> None:
-        """The pool and the slots keep their sizes, so that every open request still fits and the compile cache hits."""
-        engine, index = self._engine, self._replica.index
+        """Starts an engine with the first one's sizes, so that every open request fits and the compile cache hits."""
+        engine = self._engine
         options = replace(self._options, num_pages=engine.ready.shapes.pages, max_num_seqs=engine.ready.shapes.slots)
-        weights = await engine.updates.settled_weights()
+        weights = await engine.current_weights()
         first_start = engine.model.start
         spec = engine.ready.spec or first_start.spec
         start = msgspec.structs.replace(
-            first_start, options=options, spec=spec, weights=weights, replica=index, again=True
+            first_start, options=options, spec=spec, weights=weights, replica=self._replica, again=True
         )
         await _start_alike(process, start, engine.ready, self._patience)
 
@@ -109,35 +112,37 @@ class Supervisor:
                     cause = await self._serve(process, began)
 
     async def _serve(self, process: EngineProcess, began: float) -> str:
-        """Serve until the engine is lost, and return the cause."""
-        engine, replica, server_state, serving_from = self._engine, self._replica, self._server_state, time.monotonic()
-        engine.router.attach(replica, process)
+        """Serves until the engine is lost, and returns the cause."""
+        engine = self._engine
+        replica = self._replica
+        server_state = self._server_state
+        serving_from = time.monotonic()
+        engine.attach(replica, process)
         if server_state.serving and self._losses:
-            logger.info("Replica %d is back after %.0f s", replica.index, serving_from - began)
+            logger.info("Replica %d is back after %.0f s", replica, serving_from - began)
         elif not server_state.serving:
             await server_state.open(engine)
             if server_state.serving:
                 facts = engine.model.name, serving_from - began, engine.ready.attention, self._addresses
                 logger.info("SERVING %s after %.0f s, with %s attention: %s", *facts)
         try:
-            await first(
-                self._listen(process), process.watch(self._options.watchdog_seconds, lambda: replica.owes_a_report)
-            )
+            watchdog = process.watch(self._options.watchdog_seconds, lambda: engine.has_work(replica))
+            await first(self._listen(process), watchdog)
         except Error as error:
             cause = str(error)
         if time.monotonic() - process.silent_seconds - serving_from >= STEADY_SECONDS:
             self._losses = 0
-        # A culprit explains the losses so far, unless the engine has been dying of everything since the last one.
-        if engine.detach(replica) and replica.journal.finished > self._finished_at_last_verdict:
-            self._losses, self._finished_at_last_verdict = 0, replica.journal.finished
-        if not any(one.up for one in engine.router.replicas):
+        if engine.detach(replica):
+            self._losses = 0
+        if not engine.replicas_up:
             await server_state.refuse("the server lost its engine and is starting another")
         return cause
 
     async def _listen(self, process: EngineProcess) -> NoReturn:
         while True:
-            self._engine.deliver(self._replica, await process.report())
-            await asyncio.sleep(0)  # a report that is already here is read without letting others run
+            outputs = await process.read_outputs()
+            self._server_state.metrics.observe(outputs, self._engine.deliver(self._replica, outputs))
+            await asyncio.sleep(0)  # outputs that are already here are read without letting others run
 
 
 async def _start_alike(process: EngineProcess, start: Start, before: Ready, patience: float) -> None:
@@ -155,7 +160,7 @@ async def _start_alike(process: EngineProcess, start: Start, before: Ready, pati
 
 
 async def _in_daemon_thread[T](function: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this does not make Ctrl-C wait for a download to end."""
+    """Runs the function in a thread that, unlike `asyncio.to_thread`'s, does not make Ctrl-C wait for a download."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

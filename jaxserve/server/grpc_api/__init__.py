@@ -1,1 +1,1 @@
-"""The gRPC port. Each service is a thin adapter over the gate."""
+"""The gRPC port. Each service is a thin adapter over `EngineClient`."""

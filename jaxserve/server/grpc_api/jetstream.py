@@ -1,4 +1,4 @@
-"""`jetstream_proto.Orchestrator`, for JetStream's clients."""
+"""Serves `jetstream_proto.Orchestrator`, for JetStream's clients."""
 
 from functools import cache
 from itertools import takewhile
@@ -7,8 +7,7 @@ from jaxserve.compat import jetstream_pb2 as pb
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
-from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
-from jaxserve.server.state import ServerState
+from jaxserve.server.grpc_api.service import Context, Service, rpc, write
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
@@ -17,18 +16,19 @@ from jaxserve.utils.errors import InvalidArgument
 _LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapters"}
 
 
-class Orchestrator:
-    def __init__(self, server_state: ServerState) -> None:
-        self._server_state = server_state
-
+class Orchestrator(Service):
     @rpc
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        with self._server_state.tracker("jetstream", tenant_of(context, self._server_state.keys)) as tracker:
-            engine, with_text = tracker.engine, request.HasField("text_content")
+        with self.server_state.tracker.track("jetstream", self.tenant(context)) as record:
+            engine = self.server_state.engine
+            with_text = request.HasField("text_content")
             refuse_unsupported(request, _LACKING)
             params = _sampling(request, engine.model.start.options.generation_config)
-            prompt, encoding = _prompt(request, engine), Encoding(add_special_tokens=not request.has_bos)
-            async with tracker.generate([prompt], params, priority=request.priority, encoding=encoding) as stream:
+            prompt = _prompt(request, engine)
+            encoding = Encoding(add_special_tokens=not request.has_bos)
+            async with engine.generate(
+                [prompt], params, record, priority=request.priority, encoding=encoding
+            ) as stream:
                 async for chunk in stream:
                     reply = pb.DecodeResponse()
                     samples = [reply.stream_content.samples.add() for _ in range(params.n or 1)]
@@ -38,11 +38,11 @@ class Orchestrator:
 
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(is_live=self._server_state.serving)
+        return pb.HealthCheckResponse(is_live=self.server_state.serving)
 
 
 def _sampling(request: pb.DecodeRequest, generation_config: str) -> SamplingParams:
-    """A request has no say in sampling. It is greedy, as MaxText is, unless the operator has named a config."""
+    """Returns greedy sampling, as in MaxText, unless the operator has named a config. A request has no say in it."""
     samples = Range(int, 0, limits.SAMPLES).check("num_samples", request.num_samples) or 1
     if generation_config in ("auto", "vllm", "none"):
         return SamplingParams(max_tokens=request.max_tokens or None, n=samples, temperature=0, repetition_penalty=1)
@@ -61,7 +61,7 @@ def _prompt(request: pb.DecodeRequest, engine: EngineClient) -> Prompt:
 
 @cache
 def _start_ids(tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """What the tokenizer puts before any text: BOS, or nothing for a model that was trained without one."""
+    """Returns what the tokenizer puts before any text: BOS, or nothing for a model that was trained without one."""
     if tokenizer is None:
         return ()
     pairs = zip(tokenizer.encode("", 1) or (), tokenizer.encode("a", 1) or (), strict=False)

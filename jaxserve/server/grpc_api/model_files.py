@@ -1,4 +1,4 @@
-"""The served model's small files, which vLLM's routers ask for. They are on disk already, so nothing is fetched."""
+"""Packs the served model's small files for vLLM's routers. They are on disk already, so nothing is fetched."""
 
 import io
 import zipfile
@@ -13,7 +13,7 @@ _TOKENIZER = (
 
 
 def zip_tokenizer(tokenizer: Path, model: Path, changed: Mapping[str, str]) -> bytes:
-    """Slow. Its bytes depend on the files' content alone, so every replica gives the same digest.
+    """Returns a zip, slowly. Its bytes depend on the files' content alone, so every replica gives the same digest.
 
     `changed` has the text of each file that the server uses in place of the stored one.
     """

@@ -11,7 +11,7 @@ SEARCHED_BYTES = 2**16  # listing the unknown fields of a larger message could t
 
 
 def refuse_unsupported(message: Message, lacking: Mapping[str, str]) -> None:
-    """`lacking` maps a field to the feature that it needs. An empty or zero value asks for nothing, and passes."""
+    """Raises if an unknown field is set, or one that `lacking` maps to a feature. An empty or zero value passes."""
     for name, feature in lacking.items():
         value = getattr(message, name)
         if value.ByteSize() if isinstance(value, Message) else value:
@@ -29,7 +29,7 @@ def unsupported(name: str, feature: str) -> InvalidArgument:
 
 
 def _refuse_unknown(message: Message) -> None:
-    """A client with a newer proto may send one."""
+    """Raises for a field that our protos do not have, which a client with newer ones may send."""
     if unknown := UnknownFieldSet(message):
         number = unknown[0].field_number
         raise InvalidArgument(f"field {number} of {message.DESCRIPTOR.name} is unknown to jaxserve; leave it out")

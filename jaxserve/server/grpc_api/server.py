@@ -1,4 +1,4 @@
-"""The gRPC server, with every service on the one port."""
+"""Builds the gRPC server, with every service on the one port."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,9 +14,9 @@ from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb
 from jaxserve.server.grpc_api.handoff import HandoffService
 from jaxserve.server.grpc_api.inference import InferenceService
 from jaxserve.server.grpc_api.jetstream import Orchestrator
-from jaxserve.server.grpc_api.statuses import Context
+from jaxserve.server.grpc_api.service import Context, api_key
 from jaxserve.server.grpc_api.vllm import VllmEngine
-from jaxserve.server.security import Tls
+from jaxserve.server.security import BEARER_HEADER, Tls
 from jaxserve.server.state import ServerState
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, InvalidArgument, brief
@@ -57,7 +57,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         keys = self._server_state.handoff_keys if details.method.startswith(f"/{HANDOFF}/") else None
         try:
             if not details.method.startswith(OPEN):
-                self._server_state.check_key(dict(details.invocation_metadata).get("authorization", ""), keys)
+                self._server_state.check_key(api_key(details.invocation_metadata), BEARER_HEADER, keys)
         except Error as error:
             reason = str(error)
 
@@ -67,9 +67,8 @@ class _Guard(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
         if handler is None:
-            self._server_state.record_refusal(
-                "grpc", Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED")
-            )
+            unknown = Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED")
+            self._server_state.tracker.record_refusal("grpc", unknown)
         elif details.method.split("/")[1] in (*SERVICES, HANDOFF):
             return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
         return handler

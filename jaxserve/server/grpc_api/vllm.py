@@ -1,4 +1,4 @@
-"""`vllm.grpc.engine.VllmEngine`, for vLLM's gRPC clients and routers."""
+"""Serves `vllm.grpc.engine.VllmEngine`, for vLLM's gRPC clients and routers."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ from jaxserve.processing.generation_config import DEFAULTED
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.server.grpc_api import model_files, vllm_convert
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
-from jaxserve.server.grpc_api.statuses import Context, rpc, tenant_of, write
+from jaxserve.server.grpc_api.service import Context, Service, rpc, write
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding
@@ -28,7 +28,7 @@ from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.utils.files import read_json_object
 from jaxserve.utils.version import VERSION
 
-PIECE = 2**16  # bytes of the tokenizer's zip in a message
+ZIP_CHUNK_BYTES = 2**16  # of the tokenizer's zip in one message
 RATE_SECONDS = 1  # the shortest time over which GetLoads measures a rate
 
 
@@ -40,28 +40,30 @@ def _lacking(name: str, feature: str) -> Any:
     return refuse
 
 
-class VllmEngine:
+class VllmEngine(Service):
     def __init__(self, server_state: ServerState) -> None:
-        self._server_state, self._began, self._rates = server_state, time.monotonic(), _Rates(server_state.metrics)
+        super().__init__(server_state)
+        self._began = time.monotonic()
+        self._rates = _Rates(server_state.metrics)
         self._salts: dict[str, str] = {}  # by tenant. A flush changes one, which puts its cached pages out of reach
         self._unstarted: dict[OutputStream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
-        self._zip, self._zipping = b"", asyncio.Lock()
+        self._zip = b""
+        self._zipping = asyncio.Lock()
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        with self._server_state.tracker(
-            "vllm", tenant_of(context, self._server_state.keys), request.request_id
-        ) as tracker:
-            length, params = tracker.engine.ready.shapes.context, vllm_convert.sampling_of(request)
-            prompt, encoding = _prompt(request, params, length)
-            salt = self._salts.get(tracker.tenant, "")
-            async with tracker.generate([prompt], params, cache_salt=salt, encoding=encoding) as stream:
+        with self.server_state.tracker.track("vllm", self.tenant(context), request.request_id) as record:
+            engine = self.server_state.engine
+            params = vllm_convert.sampling_of(request)
+            prompt, encoding = _prompt(request, params, engine.ready.shapes.context)
+            salt = self._salts.get(record.tenant, "")
+            async with engine.generate([prompt], params, record, cache_salt=salt, encoding=encoding) as stream:
                 replies = vllm_convert.Replies(params, len(stream.prompts[0]), request.stream)
                 chunk: Chunk | None = await self._first_chunk(stream)
                 if chunk and chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
                     size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
                     convert = partial(replies.set_prompt_logprobs, chunk.prompt_logprobs)
-                    await self._server_state.started_engine.lanes.in_thread(size, convert)
+                    await engine.run_in_thread(size, convert)
                 while chunk:
                     message = replies.add(chunk)  # which also keeps it for the sample's last message
                     entries = len(chunk.token_ids) + sizes.count_logprobs(chunk.logprobs)
@@ -86,8 +88,8 @@ class VllmEngine:
 
     @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        engine = self._server_state.started_engine
-        tenant = tenant_of(context, self._server_state.keys)
+        engine = self.server_state.started_engine
+        tenant = self.tenant(context)
         for batch in batched(request.request_ids, 1000):
             for request_id in batch:
                 engine.abort(tenant, request_id)
@@ -98,15 +100,17 @@ class VllmEngine:
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         try:
             return pb.HealthCheckResponse(
-                healthy=True, message=f"serving {self._server_state.healthy_engine.model.name}"
+                healthy=True, message=f"serving {self.server_state.healthy_engine.model.name}"
             )
         except Error as error:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
 
     @rpc
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        engine = self._server_state.started_engine
-        model, options, length = engine.model, engine.model.start.options, engine.ready.shapes.context
+        engine = self.server_state.started_engine
+        model = engine.model
+        options = engine.model.start.options
+        length = engine.ready.shapes.context
         config = await asyncio.to_thread(read_json_object, model.folder / "config.json")
         defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}
         return pb.GetModelInfoResponse(
@@ -127,8 +131,9 @@ class VllmEngine:
 
     @rpc
     async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        engine = self._server_state.started_engine
-        ready, stats = engine.ready, engine.stats()
+        engine = self.server_state.started_engine
+        ready = engine.ready
+        stats = engine.stats()
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=stats.running + stats.waiting,
@@ -144,8 +149,10 @@ class VllmEngine:
     @rpc
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
         refuse_unsupported(request, {"dp_rank": vllm_convert.ONE_RANK})
-        engine = self._server_state.started_engine
-        shapes, stats, (throughput, hit_rate) = engine.ready.shapes, engine.stats(), self._rates.read()
+        engine = self.server_state.started_engine
+        shapes = engine.ready.shapes
+        stats = engine.stats()
+        (throughput, hit_rate) = self._rates.read()
         queued = sum(islice(reversed(self._unstarted.values()), stats.waiting))
         load = pb.SchedulerLoad(
             num_running_reqs=stats.running,
@@ -166,7 +173,7 @@ class VllmEngine:
 
     @rpc
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> None:
-        model = self._server_state.started_engine.model
+        model = self.server_state.started_engine.model
         if (tokenizer := model.tokenizer) is None:
             raise Error("this model has no tokenizer; start the server with --tokenizer", "FAILED_PRECONDITION")
         async with self._zipping:
@@ -174,14 +181,14 @@ class VllmEngine:
                 lambda: model_files.zip_tokenizer(tokenizer.folder, model.folder, tokenizer.changed_files())
             )
         digest = hashlib.sha256()
-        for start in range(0, len(self._zip), PIECE):
-            digest.update(piece := self._zip[start : start + PIECE])
-            last = start + PIECE >= len(self._zip)
-            await write(context, pb.GetTokenizerChunk(data=piece, sha256=digest.hexdigest() if last else ""))
+        for start in range(0, len(self._zip), ZIP_CHUNK_BYTES):
+            digest.update(data := self._zip[start : start + ZIP_CHUNK_BYTES])
+            last = start + ZIP_CHUNK_BYTES >= len(self._zip)
+            await write(context, pb.GetTokenizerChunk(data=data, sha256=digest.hexdigest() if last else ""))
 
     @rpc
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        self._salts[tenant_of(context, self._server_state.keys)] = uuid.uuid4().hex
+        self._salts[self.tenant(context)] = uuid.uuid4().hex
         return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
 
     Embed = _lacking("Embed", "embedding models")
@@ -203,7 +210,7 @@ def _prompt(request: pb.GenerateRequest, params: SamplingParams, context: int) -
 
 
 class _Rates:
-    """The server's tokens a second and its share of cached prompt tokens, between one reading and a later one."""
+    """Measures the server's tokens a second and its share of cached prompt tokens, from one reading to the next."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics, self._then, self._before = metrics, time.monotonic(), [0.0, 0.0, 0.0]
@@ -213,6 +220,7 @@ class _Rates:
         if (seconds := time.monotonic() - self._then) >= RATE_SECONDS:
             totals = self._metrics.totals("generated_tokens", "prompt_tokens", "cached_prompt_tokens")
             generated, prompt, cached = (total - old for total, old in zip(totals, self._before, strict=True))
-            self._throughput, self._hit_rate = generated / seconds, cached / prompt if prompt else self._hit_rate
+            self._throughput = generated / seconds
+            self._hit_rate = cached / prompt if prompt else self._hit_rate
             self._then, self._before = self._then + seconds, totals
         return self._throughput, self._hit_rate

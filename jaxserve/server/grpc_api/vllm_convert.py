@@ -1,4 +1,4 @@
-"""vLLM's `Generate` messages, to and from ours."""
+"""Converts vLLM's `Generate` messages to and from ours."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _OPTIONAL = "max_tokens", "temperature", "logprobs", "prompt_logprobs"
 
 
 def sampling_of(request: pb.GenerateRequest) -> SamplingParams:
-    """As in vLLM's gRPC server, a field that is left out is neutral, and not the model's own default."""
+    """Reads the sampling values. As in vLLM's gRPC server, one that is left out is neutral, not the model's default."""
     given = request.sampling_params
     refuse_unsupported(request, _LACKING)
     if request.kv_transfer_params_json not in ("", "{}"):
@@ -47,10 +47,12 @@ def _constraint(given: pb.SamplingParams) -> dict[str, Any]:
 
 
 class Replies:
-    """One call's messages. A sample's last one grows by chunks, so that a long answer is never converted at once."""
+    """Builds one call's messages. A sample's last one grows by chunks, so a long answer is never converted at once."""
 
     def __init__(self, params: SamplingParams, prompt_tokens: int, stream: bool) -> None:
-        self._params, self._prompt_tokens, self._stream = params, prompt_tokens, stream
+        self._params = params
+        self._prompt_tokens = prompt_tokens
+        self._stream = stream
         self._prompt_logprobs = b""  # serialized, which is smaller and quicker to copy
         self._wholes = {
             index: pb.GenerateResponse(complete=pb.GenerateComplete(index=index, prompt_tokens=prompt_tokens))
@@ -58,7 +60,7 @@ class Replies:
         }
 
     def set_prompt_logprobs(self, entries: Sequence[Logprob]) -> None:
-        """Slow for a long prompt. The engine gives them once, and vLLM's clients expect them with every sample."""
+        """Keeps the prompt's logprobs, which vLLM's clients expect with every sample. It is slow for a long prompt."""
         self._prompt_logprobs = pb.InputLogProbs(
             token_ids=[entry.token_id for entry in entries],
             token_logprobs=[pb.InputTokenLogProb(value=entry.logprob) for entry in entries],
@@ -66,10 +68,13 @@ class Replies:
         ).SerializeToString()
 
     def add(self, chunk: Chunk) -> pb.GenerateResponse:
-        """Return the chunk's own message."""
-        reply, whole = pb.GenerateResponse(), self._wholes[chunk.index].complete
+        """Adds the chunk to its sample's last message, and returns the chunk's own message."""
+        reply = pb.GenerateResponse()
+        whole = self._wholes[chunk.index].complete
         new = reply.chunk
-        new.index, new.prompt_tokens, new.completion_tokens = chunk.index, self._prompt_tokens, len(chunk.token_ids)
+        new.index = chunk.index
+        new.prompt_tokens = self._prompt_tokens
+        new.completion_tokens = len(chunk.token_ids)
         new.token_ids.extend(chunk.token_ids)
         if self._stream and self._prompt_logprobs and not whole.output_ids:
             new.input_logprobs.MergeFromString(self._prompt_logprobs)
@@ -80,7 +85,8 @@ class Replies:
             whole.output_logprobs.MergeFrom(new.output_logprobs)
         whole.output_ids.extend(chunk.token_ids)
         if chunk.finish_reason and chunk.usage:
-            whole.finish_reason, whole.completion_tokens = chunk.finish_reason, chunk.usage.completion_tokens
+            whole.finish_reason = chunk.finish_reason
+            whole.completion_tokens = chunk.usage.completion_tokens
             whole.cached_tokens = new.cached_tokens = chunk.usage.cached_tokens
         if chunk.matched_stop:
             whole.matched_stop_str = chunk.matched_stop
@@ -89,7 +95,7 @@ class Replies:
         return reply
 
     def complete(self, index: int) -> pb.GenerateResponse:
-        """The prompt's logprobs join only now, or there would be `n` copies at once."""
+        """Returns a sample's last message. The prompt's logprobs join only now, or there would be `n` copies at once."""
         reply = self._wholes.pop(index)
         if self._prompt_logprobs:
             reply.complete.input_logprobs.MergeFromString(self._prompt_logprobs)

@@ -1,6 +1,6 @@
-"""The HTTP routes."""
+"""Builds the HTTP application: the routes of each protocol, the probes, the metrics and the status page."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
 from ipaddress import ip_address
@@ -13,10 +13,10 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxserve.core.messages import Trace
 from jaxserve.server.http_api.browsers import BrowserPolicy
-from jaxserve.server.http_api.connection import Guarded, HttpConnection
+from jaxserve.server.http_api.connection import Endpoint, Handler, HttpConnection
 from jaxserve.server.http_api.openai import generate, lookups
+from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 
@@ -25,23 +25,26 @@ async def _switch_tracing(on: bool, server_state: ServerState, connection: HttpC
     engine = server_state.engine
     if not (folder := engine.model.start.options.profile_dir):
         raise InvalidArgument("profiling is off; start the server with --profile-dir")
-    if failure := await engine.router.ask(Trace(on)):
-        raise Error(failure)
+    await engine.set_profiling(on)
     await connection.reply({"tracing": on, "folder": folder})
 
 
-# These need the key.
-API: tuple[tuple[str, str, Callable[[ServerState, HttpConnection], Awaitable[None]]], ...] = (
-    ("POST", "/v1/completions", generate.complete_text),
-    ("POST", "/v1/chat/completions", generate.complete_chat),
-    ("GET", "/v1/models", lookups.list_models),
-    ("GET", "/v1/models/{name:path}", lookups.get_model),
-    ("POST", "/tokenize", lookups.tokenize),
-    ("POST", "/detokenize", lookups.detokenize),
-    ("GET", "/tokenizer_info", lookups.tokenizer_info),
-    ("POST", "/start_profile", partial(_switch_tracing, True)),
-    ("POST", "/stop_profile", partial(_switch_tracing, False)),
-)
+# The routes that need the key, under the connection of the protocol that they belong to.
+ROUTES: dict[type[HttpConnection], Sequence[tuple[str, str, Handler]]] = {
+    OpenAIConnection: (
+        ("POST", generate.TEXT_URL, generate.complete_text),
+        ("POST", generate.CHAT_URL, generate.complete_chat),
+        ("GET", "/v1/models", lookups.list_models),
+        ("GET", "/v1/models/{name:path}", lookups.get_model),
+        ("POST", "/tokenize", lookups.tokenize),
+        ("POST", "/detokenize", lookups.detokenize),
+        ("GET", "/tokenizer_info", lookups.tokenizer_info),
+        ("POST", "/start_profile", partial(_switch_tracing, True)),
+        ("POST", "/stop_profile", partial(_switch_tracing, False)),
+    ),
+}
+API = [route for routes in ROUTES.values() for route in routes]
+_CONNECTION_TYPES = {path: kind for kind, routes in ROUTES.items() for _, path, _ in routes}
 PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 )
@@ -66,23 +69,24 @@ def make_app(server_state: ServerState, browsers: BrowserPolicy) -> ASGIApp:
         return Response(generate_latest(server_state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    routes += [Route(path, Guarded(server_state, handler), methods=[method]) for method, path, handler in API]
-    no_route = Guarded(server_state, _no_route)
+    for method, path, handler in API:
+        routes.append(Route(path, Endpoint(server_state, _CONNECTION_TYPES[path], handler), methods=[method]))
+    no_route = Endpoint(server_state, OpenAIConnection, _no_route)
     app = Starlette(routes=[*routes, Route("/{path:path}", no_route)])
     app.router.default = no_route  # for a path with a line break, which that pattern does not match
     if browsers.origins:
         app.add_middleware(CORSMiddleware, allow_origins=browsers.origins, allow_methods=["*"], allow_headers=["*"])
 
     async def screen(scope: Scope, receive: Receive, send: Send) -> None:
-        """Stands before every route, since the open ones tell of the server's use too."""
-        connection = HttpConnection(scope, receive, send)
+        """Keeps web pages from every route, since those that need no key tell of the server's use too."""
+        connection = _CONNECTION_TYPES.get(scope["path"], OpenAIConnection)(scope, receive, send)
         headers = connection.request.headers
         try:
-            if not server_state.keys.find(headers.get("authorization", "")):
+            if not server_state.keys.find(connection.api_key()):
                 on_loopback = _is_loopback(scope["server"][0])
                 browsers.check(headers.get("host", ""), headers.get("origin"), on_loopback=on_loopback)
         except Error as error:
-            server_state.record_refusal("openai", error)
+            server_state.tracker.record_refusal(connection.protocol, error)
             await connection.fail(error)
         else:
             await app(scope, receive, send)
@@ -97,7 +101,7 @@ def _is_loopback(host: str) -> bool:
 
 async def _no_route(server_state: ServerState, connection: HttpConnection) -> None:
     asked = connection.request.scope["path"]
-    with server_state.tracker("openai", connection.tenant(server_state.keys), connection.request_id):
+    with server_state.tracker.track(connection.protocol, connection.tenant(server_state.keys), connection.request_id):
         for method, path, _ in API:
             if path == asked:
                 raise Error(f"{path} takes {method}", "UNIMPLEMENTED")

@@ -53,7 +53,7 @@ def _host_name(url: str) -> str:
 
 
 def _is_local(name: str) -> bool:
-    """Whether no stranger's DNS can stand behind the name. That holds for any IP address."""
+    """Says whether no stranger's DNS can stand behind the name. That holds for any IP address."""
     try:
         return bool(LOCAL_NAME.fullmatch(name) or ip_address(name))
     except ValueError:
@@ -61,7 +61,7 @@ def _is_local(name: str) -> bool:
 
 
 def _read_origins(options: Options) -> list[str]:
-    """Returns them as a browser sends them. vLLM takes a JSON list, whose punctuation is dropped."""
+    """Returns the allowed origins as a browser sends them. vLLM takes a JSON list, whose punctuation is dropped."""
     origins = [origin.strip('[]"').rstrip("/").lower() for origin in options.allowed_origins]
     if not all(re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin) for origin in origins):
         raise InvalidArgument(
@@ -71,7 +71,7 @@ def _read_origins(options: Options) -> list[str]:
 
 
 def _read_hosts(options: Options) -> set[str]:
-    """A scheme or a port is dropped, since only the name is compared."""
+    """Returns the allowed host names. A scheme or a port is dropped, since only the name is compared."""
     hosts = {_host_name(host if "//" in host else f"//{host}") for host in options.allowed_hosts}
     if not all(re.fullmatch(r"\*|[\w.:-]+", host) for host in hosts):
         raise InvalidArgument("each of --allowed-hosts must be *, or a whole host name such as llm.example.com")

@@ -1,4 +1,4 @@
-"""The HTTP server."""
+"""Runs the HTTP application on uvicorn, and adapts uvicorn so that a client that leaves is noticed."""
 
 import asyncio
 import socket
@@ -26,12 +26,12 @@ IDLE_SECONDS = 620  # above the 600 of Google's load balancers, so that it is th
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are for `server/main.py`."""
+        """Leaves the signals to `server/main.py`."""
         yield
 
 
 class _Protocol(H11Protocol):
-    """httptools is faster than h11, but takes headers of any size."""
+    """HTTP by h11. httptools is faster, but takes headers of any size."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -44,13 +44,13 @@ class _Protocol(H11Protocol):
         self._closed.set_result(None)
 
     def handle_events(self) -> None:
-        """uvicorn stops reading at the first byte after a request, and then would not see the client leave."""
+        """Keeps reading after a request. uvicorn stops at the next byte, and would not see the client leave."""
         super().handle_events()
         if self.conn.their_state in REQUEST_READ:
             self.flow.resume_reading()
 
     def data_received(self, data: bytes) -> None:
-        """What there is no room for is dropped. The connection then ends after this answer, so the client knows."""
+        """Drops what there is no room for. The connection then ends after this answer, so the client knows."""
         if self.conn.their_state in REQUEST_READ and not self.cycle.response_complete:
             full = len(self.conn.trailing_data[0]) + len(data) > PIPELINED_BYTES
             if full or self.conn.their_state is h11.MUST_CLOSE or not self.cycle.keep_alive:

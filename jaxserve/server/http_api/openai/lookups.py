@@ -1,4 +1,4 @@
-"""The routes that generate nothing: the model's name, and its tokenizer."""
+"""Serves the routes that generate nothing: the model's name, and its tokenizer."""
 
 import sys
 import time
@@ -8,8 +8,8 @@ from typing import Any
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.processing.served_model import ServedModel
-from jaxserve.server.http_api.connection import HttpConnection
 from jaxserve.server.http_api.openai import protocol
+from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils import limits
@@ -25,11 +25,11 @@ def check_model(body: protocol.Body, model: ServedModel) -> None:
         raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
 
 
-async def list_models(server_state: ServerState, connection: HttpConnection) -> None:
+async def list_models(server_state: ServerState, connection: OpenAIConnection) -> None:
     await connection.reply({"object": "list", "data": [_card(server_state)]})
 
 
-async def get_model(server_state: ServerState, connection: HttpConnection) -> None:
+async def get_model(server_state: ServerState, connection: OpenAIConnection) -> None:
     check_model(protocol.Body(model=connection.request.path_params["name"]), server_state.engine.model)
     await connection.reply(_card(server_state))
 
@@ -40,7 +40,7 @@ def _card(server_state: ServerState) -> dict[str, Any]:
     return card | {"root": model.start.options.model, "max_model_len": server_state.engine.ready.shapes.context}
 
 
-async def tokenize(server_state: ServerState, connection: HttpConnection) -> None:
+async def tokenize(server_state: ServerState, connection: OpenAIConnection) -> None:
     body = protocol.parse(await connection.read(), protocol.Tokenize)
     engine = server_state.engine
     tokenizer = _tokenizer(engine.model, body)
@@ -49,13 +49,13 @@ async def tokenize(server_state: ServerState, connection: HttpConnection) -> Non
     encoding = body.encoding()._replace(room=limits.TOKENIZED)
     ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, encoding)
     current_account().reserve(size := sizes.NAMED_TOKEN * len(ids))
-    names = await engine.lanes.in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
+    names = await engine.run_in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
     context = engine.ready.shapes.context
     reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
     await connection.reply(reply)
 
 
-async def detokenize(server_state: ServerState, connection: HttpConnection) -> None:
+async def detokenize(server_state: ServerState, connection: OpenAIConnection) -> None:
     body = protocol.parse(await connection.read(), protocol.Detokenize)
     tokenizer = _tokenizer(server_state.engine.model, body)
     if len(body.tokens) > (most := max(server_state.engine.ready.shapes.context, limits.TOKENIZED)):
@@ -63,12 +63,12 @@ async def detokenize(server_state: ServerState, connection: HttpConnection) -> N
     for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
         Range(int, 0, tokenizer.vocab_size - 1).check("each of tokens", extreme)
     decode = partial(tokenizer.decode, body.tokens, False)
-    text = await server_state.engine.lanes.in_thread(sizes.NAMED_TOKEN * len(body.tokens), decode)
+    text = await server_state.engine.run_in_thread(sizes.NAMED_TOKEN * len(body.tokens), decode)
     current_account().reserve(2 * sys.getsizeof(text))
     await connection.reply({"prompt": text})
 
 
-async def tokenizer_info(server_state: ServerState, connection: HttpConnection) -> None:
+async def tokenizer_info(server_state: ServerState, connection: OpenAIConnection) -> None:
     await connection.reply(_tokenizer(server_state.engine.model, protocol.Body()).describe())
 
 

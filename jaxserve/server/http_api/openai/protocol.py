@@ -1,5 +1,6 @@
-"""Request bodies in OpenAI's and vLLM's words. A field is refused only if ignoring it could change the answer."""
+"""Reads request bodies in OpenAI's and vLLM's words. A field is refused only if ignoring it could change the answer."""
 
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, Literal
 
@@ -80,7 +81,8 @@ class WithChat(WithText):
     def chat(self) -> Chat:
         if not 0 < len(self.messages) <= limits.HTTP_MESSAGES:
             raise InvalidArgument(f"messages must have 1 to {limits.HTTP_MESSAGES} entries, not {len(self.messages)}")
-        tools, choice = self.tools, self.tool_choice
+        tools = self.tools
+        choice = self.tool_choice
         if self.functions or isinstance(self.function_call, dict):
             if tools:
                 raise InvalidArgument("functions and function_call are the older form of tools; send one form")
@@ -108,7 +110,7 @@ class StreamOptions(Struct):
 
 
 class Generate(Body):
-    """What both routes take besides the fields of `SamplingParams`."""
+    """The fields that both generating routes take, besides those of `SamplingParams`."""
 
     stream: bool = False
     stream_options: dict[str, Any] = {}
@@ -167,13 +169,18 @@ class Constraints(Struct):
 
 
 def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
-    """Removes the fields of `kind` from `given`."""
+    """Removes the fields of `kind` from `given`, and returns them checked. An error names a field after `where`."""
     own = {name: value for name in kind.__struct_fields__ if (value := given.pop(name, None)) is not None}
-    try:
+    with suppress(msgspec.ValidationError):
         return msgspec.convert(own, kind)
-    except msgspec.ValidationError as error:
-        reason, _, path = str(error).replace("`", "").partition(" - at $.")
-        raise InvalidArgument(f"{where}{path}".rstrip(".") + f": {reason}" if where or path else reason) from None
+    for field in msgspec.structs.fields(kind):  # one at a time, to find the field that is at fault
+        try:
+            if field.name in own:
+                msgspec.convert(own[field.name], field.type)
+        except msgspec.ValidationError as error:
+            raise InvalidArgument(f"{where}{field.name}: {error}".replace("`", "")) from None
+    missing = next(field.name for field in msgspec.structs.fields(kind) if field.required and field.name not in own)
+    raise InvalidArgument(f"the request is missing required field {where}{missing}")
 
 
 def refuse_rest(given: dict[str, Any], where: str = "") -> None:
@@ -190,7 +197,7 @@ def parse[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T
 
 
 def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
-    """Only spellings are changed here. `SamplingParams` does the checking."""
+    """Removes the sampling fields from `given`. It changes only spellings, and `SamplingParams` does the checking."""
     values = defaults | {name: value for name in SAMPLING if (value := given.pop(name, None)) is not None}
     for name, value in _constraints(take(given, Constraints)):
         if values.setdefault(name, value) is not value:
@@ -218,7 +225,7 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
 
 
 def _constraints(fields: Constraints) -> list[tuple[str, Any]]:
-    """OpenAI's and vLLM's spellings, as fields of `SamplingParams`."""
+    """Returns OpenAI's and vLLM's spellings of a constraint as fields of `SamplingParams`."""
     form = parse(fields.response_format or {"type": "text"}, _ResponseFormat, "response_format.")
     if form.type == "json_schema" and form.json_schema.get("schema") is None:
         if form.json_schema.keys() - {"schema", "description", "strict"} != {"name"}:

@@ -1,4 +1,4 @@
-"""Chunks as the `choices` of OpenAI's replies. A whole answer is its chunks joined, so both forms take one path."""
+"""Renders chunks as the `choices` of OpenAI's replies. A whole answer is its chunks joined, so both take one path."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot be drawn
 
 
 class Choices:
-    """Give it each sample's chunks in order, and a prompt's sample 0 before its others."""
+    """Renders one reply. It needs each sample's chunks in order, and a prompt's sample 0 before its others."""
 
     prefix: str  # of the reply's id
     objects: tuple[str, str]  # of a whole reply, and of an event
@@ -28,7 +28,10 @@ class Choices:
     ) -> None:
         self.prompt_ids: list[list[int]] = []  # once the prompts are tokenized
         self.outer: dict[str, Any] = {}  # what `render` has left for the object round the choices
-        self._request, self._params, self._tokenizer, self._echoed = request, params, tokenizer, echoed
+        self._request = request
+        self._params = params
+        self._tokenizer = tokenizer
+        self._echoed = echoed
         self._samples = params.n or 1
         self._begun: set[int] = set()
         self._calling: set[int] = set()
@@ -36,11 +39,11 @@ class Choices:
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
 
     def events(self, chunk: Chunk) -> list[Chunk]:
-        """The parts in which to stream it."""
+        """Returns the parts in which to stream the chunk."""
         return [chunk]
 
     def size(self, chunk: Chunk) -> int:
-        """About how many tokens and alternatives `render` will write out one by one."""
+        """Returns about how many tokens and alternatives `render` will write out one by one."""
         prompt = len(self.prompt_ids[self._prompt_of(chunk)]) if chunk.index not in self._begun else 0
         scored = self._echoed or self._params.prompt_logprobs is not None
         scores = prompt * (1 + (self._params.prompt_logprobs or 0)) if scored else 0
@@ -48,7 +51,7 @@ class Choices:
 
     @property
     def echoes(self) -> bool:
-        """Whether `repeated_bytes` may have to decode a prompt."""
+        """Says whether `repeated_bytes` may have to decode a prompt."""
         return bool(self._echoed)
 
     def repeated_bytes(self, prompt: int) -> int:
@@ -66,7 +69,7 @@ class Choices:
             stop_ids = chunk.token_ids[-1:] if stop is None else []
             stop = next((id for id in stop_ids if id in (self._params.stop_token_ids or ())), stop)
             if self._request.include_stop_str_in_output:
-                text += chunk.matched_stop or "".join(self._piece(id).text for id in stop_ids if self._shows(id))
+                text += chunk.matched_stop or "".join(self._token_text(id).text for id in stop_ids if self._shows(id))
         if chunk.tool_calls:
             self._calling.add(chunk.index)
         called = chunk.finish_reason == FinishReason.STOP and chunk.index in self._calling
@@ -83,7 +86,7 @@ class Choices:
         return choice
 
     def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
-        """What was not asked for is null, as in vLLM, since the SDK raises for an extra field that is absent."""
+        """Adds the prompt's ids and logprobs. Unasked, they are null as in vLLM, since the SDK raises for absent ones."""
         fields["prompt_token_ids"] = self.prompt_ids[prompt] if self._request.return_token_ids else None
         fields["prompt_logprobs"] = None
         if (count := self._params.prompt_logprobs) is not None:
@@ -95,18 +98,18 @@ class Choices:
     def _prompt_of(self, chunk: Chunk) -> int:
         return chunk.index // self._samples
 
-    def _piece(self, id: int) -> TokenText:
+    def _token_text(self, id: int) -> TokenText:
         return self._tokenizer.piece(id) if self._tokenizer else TokenText("", b"", False)
 
     def _shows(self, id: int) -> bool:
-        return not (self._piece(id).special and self._params.skip_special_tokens)
+        return not (self._token_text(id).special and self._params.skip_special_tokens)
 
     def _name(self, id: int) -> str:
         as_id = self._request.return_tokens_as_token_ids or not self._tokenizer
-        return f"token_id:{id}" if as_id else self._piece(id).text
+        return f"token_id:{id}" if as_id else self._token_text(id).text
 
     def _ranked(self, entries: Sequence[Logprob], count: int) -> list[dict[int, Any] | None]:
-        """vLLM's form of `prompt_logprobs`. A token that is not among the alternatives has no rank."""
+        """Returns `prompt_logprobs` in vLLM's form. A token that is not among the alternatives has no rank."""
 
         def position(entry: Logprob) -> dict[int, Any]:
             ranked = [(None, entry), *enumerate(entry.top[:count], 1)]
@@ -119,7 +122,8 @@ class Choices:
 
 
 class ChatChoices(Choices):
-    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    prefix = "chatcmpl"
+    objects = ("chat.completion", "chat.completion.chunk")
 
     def __init__(
         self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echo: str, functions: bool
@@ -134,7 +138,7 @@ class ChatChoices(Choices):
         return len(msgspec.json.encode(self._echo))
 
     def events(self, chunk: Chunk) -> list[Chunk]:
-        """The role goes alone, since OpenAI's SDK counts the logprobs of a choice's first event twice."""
+        """Sends the role alone, since OpenAI's SDK counts the logprobs of a choice's first event twice."""
         if chunk.index in self._begun:
             return [chunk]
         return [Chunk(chunk.index, prompt_logprobs=chunk.prompt_logprobs), replace(chunk, prompt_logprobs=[])]
@@ -170,11 +174,12 @@ class ChatChoices(Choices):
 
     def _entry(self, entry: Logprob) -> dict[str, Any]:
         id = entry.token_id
-        return {"token": self._name(id), "logprob": _logprob(entry), "bytes": list(self._piece(id).data)}
+        return {"token": self._name(id), "logprob": _logprob(entry), "bytes": list(self._token_text(id).data)}
 
 
 class TextChoices(Choices):
-    prefix, objects = "cmpl", ("text_completion", "text_completion")
+    prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
 
     def repeated_bytes(self, prompt: int) -> int:
         token = sizes.WRITTEN_TOKEN if self._request.return_token_ids else 0
@@ -187,9 +192,12 @@ class TextChoices(Choices):
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         content: dict[str, Any] = {"logprobs": None}
-        echo, entries, offsets = "", [], []
+        echo = ""
+        entries = []
+        offsets = []
         if first and self._echoed:
-            echo, entries = self._echo(prompt := self._prompt_of(chunk)), self._scores[prompt]
+            echo = self._echo(prompt := self._prompt_of(chunk))
+            entries = self._scores[prompt]
             offsets = [min(offset, len(echo)) for offset in self._advance(chunk.index, entries, echo)]
             self._offsets[chunk.index] = len(echo)
         if self._params.logprobs is not None:
@@ -210,19 +218,19 @@ class TextChoices(Choices):
         return self._tokenizer.decode(ids, skip_special_tokens) if self._tokenizer else ""
 
     def _advance(self, index: int, entries: Sequence[Logprob], echo: str = "") -> list[int]:
-        """Where each token's text starts. A character that is split over tokens counts with its first byte."""
+        """Returns where each token's text starts. A character that is split over tokens counts with its first byte."""
         offsets = []
         for entry in entries:
             offsets.append(self._offsets[index])
-            piece = self._piece(entry.token_id)
-            if self._shows(entry.token_id) or echo.startswith(piece.text, offsets[-1]):
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece.data)
-            if echo and piece.text.startswith(" ") and not echo.startswith(" ", offsets[-1]):
+            token = self._token_text(entry.token_id)
+            if self._shows(entry.token_id) or echo.startswith(token.text, offsets[-1]):
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.data)
+            if echo and token.text.startswith(" ") and not echo.startswith(" ", offsets[-1]):
                 self._offsets[index] -= 1  # SentencePiece puts a space before a text, which the echo does not have
         return offsets
 
     def _top(self, entry: Logprob) -> dict[str, float | None]:
-        """The alternatives and the token itself. Of two with one name, the likelier stays."""
+        """Returns the alternatives and the token itself. Of two with one name, the likelier stays."""
         top: dict[str, float | None] = {}
         for one in *entry.top[: self._params.logprobs], entry:
             top.setdefault(self._name(one.token_id), _logprob(one))

@@ -1,4 +1,4 @@
-"""What every gRPC handler needs: our errors as statuses, and the caller's tenant."""
+"""What every gRPC service shares: the caller's tenant, its memory account, and our errors as statuses."""
 
 import logging
 import ssl
@@ -12,7 +12,8 @@ import grpc
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.rpc.convert import PUSHBACK
-from jaxserve.server.security import Keys
+from jaxserve.server.security import bearer_key
+from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error, QueueFull
 
 logger = logging.getLogger(__name__)
@@ -22,18 +23,34 @@ LARGE_MESSAGE = 2**14  # bytes, which a client's window may have no room for
 type Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[Any, Any, Context], Awaitable[R]]:
-    """A handler that streams must `write`, and not yield: gRPC never closes a cancelled generator.
+class Service:
+    """The base of every gRPC adapter."""
 
-    Its service must keep the gate as `_gate`.
+    def __init__(self, server_state: ServerState) -> None:
+        self.server_state = server_state
+
+    def tenant(self, context: Context) -> str:
+        pem = b"".join(context.auth_context().get("x509_pem_cert", ())).decode()
+        certificate = ssl.PEM_cert_to_DER_cert(pem) if pem else b""
+        return self.server_state.keys.tenant(api_key(context.invocation_metadata()), certificate)
+
+
+def api_key(metadata: Any) -> str:
+    return bearer_key(dict(metadata or ()).get("authorization", ""))
+
+
+def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[Any, Any, Context], Awaitable[R]]:
+    """Gives a `Service`'s method an account in the memory budget, and turns its errors into statuses.
+
+    A method that streams must `write`, and not yield: gRPC never closes a cancelled generator.
     """
 
     @wraps(handler)
-    async def guarded(self: Any, request: Any, context: Context) -> R:
+    async def guarded(self: Service, request: Any, context: Context) -> R:
         try:
             if isinstance(request, Error):
                 raise request
-            async with self._server_state.budget.account() as account:
+            async with self.server_state.budget.account() as account:
                 account.reserve(sizes.PROTO_GROWTH * request.ByteSize())
                 return await handler(self, request, context)
         except ConnectionError:
@@ -48,14 +65,8 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
     return guarded
 
 
-def tenant_of(context: Context, keys: Keys) -> str:
-    pem = b"".join(context.auth_context().get("x509_pem_cert", ())).decode()
-    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    return keys.tenant(metadata.get("authorization", ""), ssl.PEM_cert_to_DER_cert(pem) if pem else b"")
-
-
 async def write(context: Context, message: Any) -> None:
-    """`context.write`, but a client that leaves meanwhile counts as a cancel and not as our failure."""
+    """Writes a message. A client that leaves meanwhile counts as a cancel, and not as our failure."""
     try:
         if message.ByteSize() > LARGE_MESSAGE:
             # If a write that carries the headers is cancelled, gRPC can no longer send the call's status.

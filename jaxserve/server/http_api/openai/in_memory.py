@@ -1,11 +1,11 @@
-"""A request of the HTTP API with no socket under it, for the rows of a file and for gRPC's `Complete`."""
+"""Answers a request of OpenAI's API with no socket under it, for the rows of a file and for gRPC's `Complete`."""
 
 import asyncio
 from typing import Any, NamedTuple
 
 from starlette.types import Message, Receive, Send
 
-from jaxserve.server.http_api.connection import HttpConnection
+from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, complete_chat, complete_text
 from jaxserve.server.security import Keys
 from jaxserve.server.state import ServerState
@@ -19,8 +19,8 @@ class Reply(NamedTuple):
     fingerprint: str  # of the model, once the answer was whole
 
 
-class _InMemory(HttpConnection):
-    """Its caller is known already, and takes only whole answers."""
+class _InMemory(OpenAIConnection):
+    """A connection whose caller is known already, and takes only whole answers."""
 
     def __init__(self, tenant: str, receive: Receive, send: Send) -> None:
         super().__init__({"type": "http", "headers": []}, receive, send)
@@ -34,7 +34,7 @@ class _InMemory(HttpConnection):
 
 
 async def post(server_state: ServerState, tenant: str, url: str, body: bytes) -> Reply:
-    """Raises the `Error` that the route would have sent. The caller has checked any key, and opened an account."""
+    """Returns the route's reply, or raises its `Error`. The caller has checked any key, and opened an account."""
     if url not in HANDLERS:
         raise InvalidArgument(f"url must be {' or '.join(HANDLERS)}, not {brief(url, 60)!r}")
     incoming: asyncio.Queue[Message] = asyncio.Queue()
