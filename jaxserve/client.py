@@ -17,9 +17,9 @@ from jaxserve.generator import (
     Pending,
     Prompts,
     TextGenerator,
-    blame,
     make_request,
     make_requests,
+    with_prompt_index,
 )
 from jaxserve.rpc import convert
 from jaxserve.rpc.connection import Connection
@@ -30,12 +30,10 @@ from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 DEFAULT_ADDRESS = "localhost:50051"
 
 
-class Client(TextGenerator):
-    """`timeout` is the deadline of each call, in seconds. Every failure is a `jaxserve.Error`.
+class _BaseClient:
+    """Holds the channel and the settings of each call, for both clients."""
 
-    `api_key` defaults to JAXSERVE_API_KEY. `tls` trusts the public authorities, and `tls_ca` those of a PEM file
-    instead. `tls_cert` and `tls_key` are the client's own PEM files, for mutual TLS. Any of the files implies `tls`.
-    """
+    _grpc: Any = grpc  # or its asyncio form
 
     def __init__(
         self,
@@ -49,9 +47,18 @@ class Client(TextGenerator):
         tls_key: str | None = None,
     ) -> None:
         self._connection = Connection(address, api_key, tls, tls_ca, tls_cert, tls_key)
-        self._address, self._settings = address, {"timeout": timeout, "metadata": self._connection.metadata}
-        self._channel = self._connection.open()
+        self._address = address
+        self._settings = {"timeout": timeout, "metadata": self._connection.metadata}
+        self._channel = self._connection.open(self._grpc)
         self._stub = InferenceServiceStub(self._channel)
+
+
+class Client(_BaseClient, TextGenerator):
+    """Calls a running server. `timeout` is each call's deadline in seconds. Every failure is a `jaxserve.Error`.
+
+    `api_key` defaults to JAXSERVE_API_KEY. `tls` trusts the public authorities, and `tls_ca` those of a PEM file
+    instead. `tls_cert` and `tls_key` are the client's own PEM files, for mutual TLS. Any of the files implies `tls`.
+    """
 
     def close(self) -> None:
         self._channel.close()
@@ -69,7 +76,7 @@ class Client(TextGenerator):
         return self._call(self._stub.GetStats, pb.GetStatsRequest())
 
     def update_weights(self, path: str) -> None:
-        """`path` is a checkpoint's folder, under the server's `--allow-weight-updates`."""
+        """Has the server load the checkpoint in the folder `path`, which is under its `--allow-weight-updates`."""
         self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
     def _call(self, method: Any, request: Any) -> Any:
@@ -77,8 +84,8 @@ class Client(TextGenerator):
             return method(request, **self._settings)
 
     @contextmanager
-    def _open(self, ask: GenerationRequest, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
-        call = (stub or self._stub).Generate(_generate_request(ask), **self._settings)
+    def _open(self, request: GenerationRequest, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
+        call = (stub or self._stub).Generate(_generate_request(request), **self._settings)
         try:
             with _own_errors(self._address):
                 yield map(convert.chunk_from_proto, call)
@@ -86,46 +93,33 @@ class Client(TextGenerator):
             call.cancel()
 
     @contextmanager
-    def _start_all(self, asks: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
+    def _start_all(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
         # The batch has a channel of its own on the same connection. Closing it cancels whatever is left.
-        channel, threads = self._connection.open(), ThreadPoolExecutor(_most_open(asks))
+        channel = self._connection.open()
+        threads = ThreadPoolExecutor(_most_open(requests))
         stub = InferenceServiceStub(channel)
 
-        def answer(ask: GenerationRequest, retries: int) -> Output:
+        def answer(request: GenerationRequest, retries: int) -> Output:
             try:
-                with self._open(ask, stub) as chunks:
+                with self._open(request, stub) as chunks:
                     return collect(chunks)
             except QueueFull as full:
                 if not retries:
                     raise
                 time.sleep(full.retry_seconds)
-            return answer(ask, retries - 1)
+            return answer(request, retries - 1)
 
         try:
-            yield [threads.submit(answer, ask, _retries(asks)).result for ask in asks]
+            yield [threads.submit(answer, request, _retries(requests)).result for request in requests]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             channel.close()
 
 
-class AsyncClient:
-    """`Client` for asyncio. Make it inside the event loop that will use it."""
+class AsyncClient(_BaseClient):
+    """The same as `Client`, for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        timeout: float | None = None,
-        api_key: str | None = None,
-        tls: bool = False,
-        tls_ca: str | None = None,
-        tls_cert: str | None = None,
-        tls_key: str | None = None,
-    ) -> None:
-        self._connection = Connection(address, api_key, tls, tls_ca, tls_cert, tls_key)
-        self._address, self._settings = address, {"timeout": timeout, "metadata": self._connection.metadata}
-        self._channel = self._connection.open(grpc.aio)
-        self._stub = InferenceServiceStub(self._channel)
+    _grpc = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self
@@ -150,26 +144,26 @@ class AsyncClient:
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int = 0, cache_salt: str = ""
     ) -> list[Output]:
-        asks = make_requests(prompts, sampling_params, priority, cache_salt)
-        room = asyncio.Semaphore(_most_open(asks))
+        requests = make_requests(prompts, sampling_params, priority, cache_salt)
+        room = asyncio.Semaphore(_most_open(requests))
 
-        async def answer(ask: GenerationRequest, retries: int) -> Output:
+        async def answer(request: GenerationRequest, retries: int) -> Output:
             try:
-                return collect([chunk async for chunk in self._stream(ask)])
+                return collect([chunk async for chunk in self._stream(request)])
             except QueueFull as full:
                 if not retries:
                     raise
                 await asyncio.sleep(full.retry_seconds)
-            return await answer(ask, retries - 1)
+            return await answer(request, retries - 1)
 
         async def take_turn(index: int) -> Output:
             try:
                 async with room:
-                    return await answer(asks[index], _retries(asks))
+                    return await answer(requests[index], _retries(requests))
             except Error as error:
-                raise blame(error, index, len(asks)) from None
+                raise with_prompt_index(error, index, len(requests)) from None
 
-        tasks = [asyncio.create_task(take_turn(index)) for index in range(len(asks))]
+        tasks = [asyncio.create_task(take_turn(index)) for index in range(len(requests))]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -199,8 +193,8 @@ class AsyncClient:
         with _own_errors(self._address):
             return await method(request, **self._settings)
 
-    async def _stream(self, ask: GenerationRequest) -> AsyncGenerator[Chunk]:
-        call = self._stub.Generate(_generate_request(ask), **self._settings)
+    async def _stream(self, request: GenerationRequest) -> AsyncGenerator[Chunk]:
+        call = self._stub.Generate(_generate_request(request), **self._settings)
         try:
             with _own_errors(self._address):
                 async for message in call:
@@ -209,23 +203,23 @@ class AsyncClient:
             call.cancel()
 
 
-def _most_open(asks: Sequence[GenerationRequest]) -> int:
-    """Calls of a batch at once: enough to fill a server's slots, and with all their samples far below its queue."""
-    return min(256, 1024 // max((ask.params.n or 1 for ask in asks), default=1))
+def _most_open(requests: Sequence[GenerationRequest]) -> int:
+    """Returns how many calls of a batch run at once: enough to fill a server's slots, and far below its queue."""
+    return min(256, 1024 // max((request.params.n or 1 for request in requests), default=1))
 
 
-def _retries(asks: Sequence[GenerationRequest]) -> int:
-    """A batch may be what fills the queue, so it waits for room. A single call reports a full queue at once."""
-    return 60 if len(asks) > 1 else 0
+def _retries(requests: Sequence[GenerationRequest]) -> int:
+    """Returns how often to retry a full queue. A batch may be what fills it, but a single call reports it at once."""
+    return 60 if len(requests) > 1 else 0
 
 
-def _generate_request(ask: GenerationRequest) -> pb.GenerateRequest:
+def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
     return pb.GenerateRequest(
-        **convert.prompt_to_proto(ask.prompt),
-        sampling=convert.sampling_to_proto(ask.params),
-        request_id=ask.request_id,
-        priority=ask.priority,
-        cache_salt=ask.cache_salt,
+        **convert.prompt_to_proto(request.prompt),
+        sampling=convert.sampling_to_proto(request.params),
+        request_id=request.request_id,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
     )
 
 
@@ -234,7 +228,8 @@ def _own_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        code, details = error.code().name, error.details() or ""
+        code = error.code().name
+        details = error.details() or ""
         trailers: Any = error.trailing_metadata() or ()
         if pushback := [value for key, value in trailers if key == convert.PUSHBACK]:
             raise QueueFull(details, retry_seconds=int(pushback[0]) / 1000) from None

@@ -17,7 +17,7 @@ type Pending = Callable[[], Output] | Error  # what waits for an answer, or why 
 
 
 class GenerationRequest(NamedTuple):
-    """One request."""
+    """One prompt and its settings, as a caller of the Python API gave them."""
 
     prompt: Prompt
     params: SamplingParams
@@ -45,18 +45,18 @@ def make_requests(prompts: Prompts, params: Params, priority: int, cache_salt: s
     return [make_request(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
 
 
-def blame(error: Error, index: int, total: int) -> Error:
+def with_prompt_index(error: Error, index: int, total: int) -> Error:
     return error_for(error.code, f"prompts[{index}]: {error}") if total > 1 else error
 
 
 class TextGenerator(ABC):
     @abstractmethod
-    def _open(self, ask: GenerationRequest) -> AbstractContextManager[Iterator[Chunk]]:
-        """Entering starts the request, and leaving frees it."""
+    def _open(self, request: GenerationRequest) -> AbstractContextManager[Iterator[Chunk]]:
+        """Starts the request when the block is entered, and frees it when the block is left."""
 
     @abstractmethod
-    def _start_all(self, asks: Sequence[GenerationRequest]) -> AbstractContextManager[list[Pending]]:
-        """The same for a batch."""
+    def _start_all(self, requests: Sequence[GenerationRequest]) -> AbstractContextManager[list[Pending]]:
+        """Starts the requests together when the block is entered, and frees them when the block is left."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -76,7 +76,7 @@ class TextGenerator(ABC):
         priority: int = 0,
         cache_salt: str = "",
     ) -> Generator[Chunk]:
-        """Yield the answer to a string, a list of token ids or a list of chat messages. Leaving early cancels it."""
+        """Yields the answer to a string, a list of token ids or a list of chat messages. Leaving early cancels it."""
         with self._open(make_request(prompt, sampling_params, request_id, priority, cache_salt)) as chunks:
             yield from chunks
 
@@ -89,22 +89,22 @@ class TextGenerator(ABC):
         cache_salt: str = "",
         progress: bool = True,
     ) -> list[Output]:
-        """Answer prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
-        asks = make_requests(prompts, sampling_params, priority, cache_salt)
-        with closing(self._answer_all(asks)) as outputs:
-            return list(with_progress(outputs, "Generating", len(asks)) if progress else outputs)
+        """Answers prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
+        requests = make_requests(prompts, sampling_params, priority, cache_salt)
+        with closing(self._answer_all(requests)) as outputs:
+            return list(with_progress(outputs, "Generating", len(requests)) if progress else outputs)
 
-    def _answer_all(self, asks: Sequence[GenerationRequest]) -> Generator[Output]:
+    def _answer_all(self, requests: Sequence[GenerationRequest]) -> Generator[Output]:
         """Yields the outputs in order. The first error is raised, and the other requests are cancelled."""
-        with self._start_all(asks) as started:
+        with self._start_all(requests) as started:
             waits = []
             for index, pending in enumerate(started):
                 if isinstance(pending, Error):
-                    raise blame(pending, index, len(asks))
+                    raise with_prompt_index(pending, index, len(requests))
                 waits.append(pending)
             for index, wait in enumerate(waits):
                 try:
                     output = wait()
                 except Error as error:
-                    raise blame(error, index, len(asks)) from None
+                    raise with_prompt_index(error, index, len(requests)) from None
                 yield output

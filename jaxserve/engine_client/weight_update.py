@@ -78,7 +78,7 @@ class WeightUpdater:
 
 
 def resolve(path: str, allowed: str | None) -> str:
-    """Returns where `path` is. It must be under the allowed folder, or relative to it, and no link or `..` leads out."""
+    """Returns where `path` is. It must be under the allowed folder, or relative to it, and no link may lead out."""
     if not allowed:
         raise Error("start the server with --allow-weight-updates DIR to use this call", "FAILED_PRECONDITION")
     if not path or len(path) > LONGEST_PATH or "\0" in path:

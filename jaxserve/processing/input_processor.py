@@ -16,7 +16,7 @@ from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_pr
 from jaxserve.core.shapes import Shapes
 from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.grammar import describe_grammar
-from jaxserve.text.grammar_check import GrammarChecker, Verdict
+from jaxserve.text.grammar_check import CheckResult, GrammarChecker
 from jaxserve.text.reply_parser import ReplyForm, reply_form
 from jaxserve.text.tokenizer import USUAL, Encoding
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
@@ -31,7 +31,7 @@ class ProcessedRequest(NamedTuple):
     params: SamplingParams
     form: ReplyForm | None = None
     # Starts or joins the check of its grammar. None if it has no grammar, or once that is in the spec.
-    check_grammar: Callable[[], AbstractContextManager[Future[Verdict]]] | None = None
+    check_grammar: Callable[[], AbstractContextManager[Future[CheckResult]]] | None = None
 
     def wait_for_grammar(self) -> "ProcessedRequest":
         """Blocks until the grammar, if there is one, has been checked, and returns the request with it."""
@@ -40,7 +40,7 @@ class ProcessedRequest(NamedTuple):
         with self.check_grammar() as result:
             return self.with_grammar(result.result())
 
-    def with_grammar(self, result: Verdict) -> "ProcessedRequest":
+    def with_grammar(self, result: CheckResult) -> "ProcessedRequest":
         """Returns the request with its checked grammar in the spec, or raises the error that the check found."""
         if isinstance(result, QueueFull):
             raise QueueFull(str(result), retry_seconds=result.retry_seconds)

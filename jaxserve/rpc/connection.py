@@ -38,7 +38,7 @@ class Connection:
         self._credentials = grpc.ssl_channel_credentials(*map(_pem, files)) if secure else None
 
     def open(self, api: Any = grpc, more_options: Iterable[tuple[str, Any]] = ()) -> Any:
-        """A channel of `grpc` or of `grpc.aio`. Each call on it needs `metadata`."""
+        """Returns a channel of `grpc` or of `grpc.aio`. Each call on it needs `metadata`."""
         if self._credentials:
             return api.secure_channel(self.address, self._credentials, [*_OPTIONS, *more_options])
         return api.insecure_channel(self.address, [*_OPTIONS, *more_options])

@@ -1,14 +1,17 @@
+"""Converts prompts, sampling values, chunks and steps to and from the messages of `jaxserve.v1`."""
+
+import json
 from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
-from jaxserve.core.chat import Chat
+from jaxserve.core.chat import Chat, Message
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall, Usage
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
 from jaxserve.core.step_stats import Step
-from jaxserve.rpc.chats import chat_from_proto, chat_to_proto
-from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils import limits
+from jaxserve.utils.errors import ContextLengthExceeded, InvalidArgument
 from jaxserve.v1 import inference_pb2 as pb
 
 PUSHBACK = "grpc-retry-pushback-ms"
@@ -23,10 +26,10 @@ _REASON_FROM_PROTO = {number: reason for reason, number in _REASON_TO_PROTO.item
 
 
 def prompt_to_proto(prompt: Prompt) -> dict[str, Any]:
-    """The `input` field of a request, as a keyword."""
+    """Returns the `input` field of a request, as a keyword argument."""
     checked = check_prompt(prompt)
     if isinstance(checked, Chat):
-        return {"chat": chat_to_proto(checked)}
+        return {"chat": _chat_to_proto(checked)}
     return {"prompt": checked} if isinstance(checked, str) else {"tokens": {"ids": checked}}
 
 
@@ -38,14 +41,14 @@ def tokenize_request(prompt: Prompt) -> pb.TokenizeRequest:
 
 
 def prompt_from_proto(request: Any, most: int) -> Prompt:
-    """Lists are cut one past `most` items, so that refusing a huge one takes no time."""
+    """Reads a request's prompt. Lists are cut one past `most` items, so that refusing a huge one takes no time."""
     match request.WhichOneof("input"):
         case "prompt":
             return str(request.prompt)
         case "tokens":
             return list(request.tokens.ids[: most + 1])
         case "chat":
-            return chat_from_proto(request.chat, most)
+            return _chat_from_proto(request.chat, most)
     names = [field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields]
     raise InvalidArgument(f"the request has no prompt; set one of {', '.join(names)}")
 
@@ -55,7 +58,7 @@ def sampling_to_proto(params: SamplingParams) -> pb.SamplingParams:
 
 
 def sampling_from_proto(message: pb.SamplingParams) -> SamplingParams:
-    """Only fields that are present are listed, so 0 stays apart from unset."""
+    """Reads only the fields that are present, so that 0 stays apart from unset."""
     return SamplingParams(**{field.name: value for field, value in message.ListFields()})
 
 
@@ -75,7 +78,8 @@ def chunk_to_proto(chunk: Chunk) -> pb.GenerateResponse:
 
 
 def chunk_from_proto(message: pb.GenerateResponse) -> Chunk:
-    last, usage = message.HasField("usage"), message.usage
+    last = message.HasField("usage")
+    usage = message.usage
     return Chunk(
         index=message.index,
         text=message.text,
@@ -103,3 +107,56 @@ def _logprob_from_proto(entry: pb.Logprob) -> Logprob:
 def step_from_proto(step: pb.Step) -> Step:
     values = {name: getattr(step, name) for name in Step.__struct_fields__}
     return msgspec.convert(values | {"victims": list(step.victims)}, Step, from_attributes=True)
+
+
+def _chat_to_proto(chat: Chat) -> pb.Chat:
+    return pb.Chat(
+        messages=map(_message_to_proto, chat.messages),
+        tools=[_tool_to_proto(tool["function"]) for tool in chat.tools],
+        tool_choice=None if chat.tool_name else str(chat.tool_choice),
+        tool_name=chat.tool_name or None,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        chat_template_kwargs=_json_text(chat.chat_template_kwargs),
+    )
+
+
+def _tool_to_proto(tool: Message) -> pb.Tool:
+    parameters = _json_text(tool.get("parameters"))
+    strict = bool(tool.get("strict"))
+    return pb.Tool(name=tool["name"], description=tool.get("description"), parameters=parameters, strict=strict)
+
+
+def _json_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if value else ""
+
+
+def _message_to_proto(message: Message) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(id=call["id"], name=call["function"]["name"], arguments=call["function"]["arguments"])
+        for call in message.get("tool_calls", ())
+    ]
+    texts = {key: message.get(key) for key in ("role", "content", "name", "tool_call_id")}
+    return pb.ChatMessage(**texts, tool_calls=calls, reasoning=message.get("reasoning_content"))
+
+
+def _chat_from_proto(chat: pb.Chat, most: int) -> Chat:
+    """Reads a chat. Whatever is too long for a context of `most` tokens is refused before it is read."""
+    if len(chat.messages) > most or sum(len(message.tool_calls) for message in chat.messages) > most:
+        raise ContextLengthExceeded.of(most, "the prompt is longer")
+    tools = [
+        {"function": {field.name: value for field, value in tool.ListFields()}}
+        for tool in chat.tools[: limits.TOOLS + 1]
+    ]
+    return Chat(
+        list(map(_message_from_proto, chat.messages)),
+        tools=tools,
+        tool_choice={"function": {"name": chat.tool_name}} if chat.tool_name else chat.tool_choice or "auto",
+        parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        chat_template_kwargs=chat.chat_template_kwargs or {},  # type: ignore[arg-type]
+    )
+
+
+def _message_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
+    calls = [{"id": one.id, "function": {"name": one.name, "arguments": one.arguments}} for one in message.tool_calls]
+    texts = {key: getattr(message, key) for key in ("role", "content", "name", "tool_call_id", "reasoning")}
+    return texts | {"tool_calls": calls}

@@ -36,7 +36,7 @@ class Grammar(NamedTuple):
     slow: bool  # whether it needed more than the first try
 
 
-type Verdict = Grammar | Error
+type CheckResult = Grammar | Error
 
 
 class _Lane:
@@ -52,7 +52,7 @@ class _Check:
     def __init__(self, key: bytes, request: str) -> None:
         self.key = key
         self.request = request  # emptied when the check ends, since a lane's queue may hold it for longer
-        self.result: Future[Verdict] = Future()
+        self.result: Future[CheckResult] = Future()
         self.result.set_running_or_notify_cancel()  # so that no caller can cancel it for the others
         self.callers = 0
         self.process: subprocess.Popen[bytes] | None = None
@@ -67,11 +67,11 @@ class GrammarChecker:
         self._slow = _Lane(at_once=2, niceness=15)
         self._lock = threading.Lock()
         self._live: dict[bytes, _Check] = {}
-        self._remembered: dict[bytes, tuple[float, int, Future[Verdict]]] = {}  # expiry, size, result; oldest first
+        self._remembered: dict[bytes, tuple[float, int, Future[CheckResult]]] = {}  # expiry, size, result; oldest first
         self._remembered_bytes = 0
 
     @contextmanager
-    def join(self, request: str) -> Iterator[Future[Verdict]]:
+    def join(self, request: str) -> Iterator[Future[CheckResult]]:
         """Starts the check of what `describe_grammar` wrote, unless it is under way or its result is remembered."""
         key = sha256(request.encode()).digest()
         with self._lock:
@@ -118,7 +118,7 @@ class GrammarChecker:
     def _try(self, check: _Check, lane: _Lane) -> None:
         slow = lane is self._slow
         seconds = limits.GRAMMAR_SECONDS if slow else min(FIRST_TRY_SECONDS, limits.GRAMMAR_SECONDS)
-        result: Verdict
+        result: CheckResult
         try:
             status, output = self._run(check, seconds, lane.niceness)
             if status == -signal.SIGPROF and not slow:
@@ -177,7 +177,7 @@ class GrammarChecker:
             self._remembered_bytes -= size
 
 
-def _read_result(status: int, output: bytes, slow: bool) -> Verdict:
+def _read_result(status: int, output: bytes, slow: bool) -> CheckResult:
     if status == grammar_worker.REFUSED:
         return InvalidArgument(brief(json.loads(output), 400))
     if status == -signal.SIGPROF:

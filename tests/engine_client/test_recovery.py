@@ -15,7 +15,7 @@ from jaxserve.core.messages import Cancel, EngineOutput, EngineOutputs, Failed, 
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine.loop import Engine
-from jaxserve.engine_client.recovery import CANARY, RequestJournal, fingerprint
+from jaxserve.engine_client.recovery import CANARY, RequestJournal, content_key
 from jaxserve.utils.errors import Error
 from tests.scheduler.world import Device, run_alone
 
@@ -78,9 +78,9 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
                     endings.setdefault(event.id, "whole")
         except Died:
             engine = None
-            if verdict := journal.detach():
-                assert verdict[0] in [fingerprint(specs[id]) for id in fatal] and set(verdict[1]) <= fatal.keys()
-                endings |= dict.fromkeys(verdict[1], "blamed")
+            if culprit := journal.detach():
+                assert culprit.key in [content_key(specs[id]) for id in fatal] and set(culprit.ids) <= fatal.keys()
+                endings |= dict.fromkeys(culprit.ids, "blamed")
 
     assert len(endings) == 12
     for spec in specs:
@@ -89,7 +89,7 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
 
 
 @pytest.mark.parametrize("leaves_first", [False, True])
-def test_killer_whose_caller_gives_up_and_resends_is_convicted_at_the_third_death(leaves_first):
+def test_killer_whose_caller_gives_up_and_resends_is_blamed_at_the_third_death(leaves_first):
     """A hang outlasts its caller, and a restart may."""
     journal, sent = RequestJournal(2), []
     for id in 0, 1:
@@ -98,7 +98,7 @@ def test_killer_whose_caller_gives_up_and_resends_is_convicted_at_the_third_deat
         steps = [lambda id=id: journal.send(Cancel(id)), journal.detach]
         assert [step() for step in steps[:: 1 if leaves_first else -1]] == [None, None]
     journal.attach(sent.append)
-    assert (sent[-1].prompt, journal.detach()) == ([1, 2], (fingerprint(spec), []))
+    assert (sent[-1].prompt, journal.detach()) == ([1, 2], (content_key(spec), [], True))
 
 
 TO_ENGINE = [RequestSpec(1, [2, 3], 9, Sampling(logit_bias={4: 1.0}), frozenset([5]), salt="é"), Cancel(1)]
@@ -123,8 +123,8 @@ def test_stream_that_is_cut_anywhere_gives_its_whole_frames():
 )
 def test_damaged_frame_is_a_message_of_the_right_kind_or_our_error(message, edits):
     frame = bytearray(wire.encode(message))
-    for place, removed, inserted in edits:
-        frame[place % len(frame) : place % len(frame) + removed] = inserted
+    for offset, removed, inserted in edits:
+        frame[offset % len(frame) : offset % len(frame) + removed] = inserted
     with suppress(Error):
         assert all(isinstance(one, RequestSpec | Cancel) for one in wire.read_for_engine(io.BytesIO(frame)))
     with suppress(Error):
@@ -138,12 +138,12 @@ def test_absurd_length_or_depth_is_refused_without_waiting_or_crashing():
         wire.decode_for_front(b"\x81\xa1x" + b"\x91" * 100_000)
 
 
-def test_a_request_that_has_finished_since_is_no_suspect_when_it_is_sent_again():
+def test_a_request_that_has_finished_since_is_not_quarantined_when_it_is_sent_again():
     journal, sent, spec = RequestJournal(2), [], RequestSpec(0, [1, 2], 3)
     journal.attach(sent.append)
     for _ in "first loss", "second loss":
         journal.send(spec)
         journal.detach()
         journal.attach(sent.append)
-        assert journal.open
+        assert journal.accepting
         journal.receive(EngineOutputs([EngineOutput(0, [5], [], [], 0, "length")], Stats()))

@@ -129,7 +129,7 @@ def test_a_replica_that_fails_an_update_which_another_made_is_started_again():
         router, killed = Router(2, SHAPES), []
         for replica in router.replicas:
             router.attach(replica, SimpleNamespace(send=id, kill=partial(killed.append, replica.index)))
-        asked = asyncio.create_task(router.ask(Update(Weights())))
+        asked = asyncio.create_task(router.control(Update(Weights())))
         await asyncio.sleep(0)
         for replica, answer in zip(router.replicas, answers, strict=True):
             router.receive(replica, EngineOutputs([], Stats(), answers=[answer]))

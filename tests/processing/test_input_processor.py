@@ -89,7 +89,7 @@ def test_bad_request_is_refused_and_the_next_is_served(tiny_llama, prompt, value
 
 
 @pytest.mark.parametrize("max_tokens", [1, None])
-def test_the_last_place_of_the_context_can_be_filled(tiny_llama, max_tokens):
+def test_the_last_position_of_the_context_can_be_filled(tiny_llama, max_tokens):
     (output,) = LLM(tiny_llama).generate([[5] * 127], SamplingParams(max_tokens=max_tokens))
     assert (len(output.token_ids), output.finish_reason) == (1, "length")
 
@@ -112,26 +112,26 @@ def test_without_a_tokenizer_only_ids_go_in_and_out(tmp_path):
         llm.generate([[1]], SamplingParams(stop="x"))
 
 
-def accept(folder, params, **options):
+def process(folder, params, **options):
     shapes = Shapes(context=100, slots=1, max_num_batched_tokens=8, page_size=16, pages=8)
-    return InputProcessor(open_model(Options(model=str(folder), **options)), shapes).accept([5, 6], params, 0, "")
+    return InputProcessor(open_model(Options(model=str(folder), **options)), shapes).process([5, 6], params)
 
 
 def test_unset_values_come_from_the_generation_config_and_zero_is_not_unset(tmp_path):
     folder = tiny.write_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "top_k": 7, "max_new_tokens": 500}))
-    spec = accept(folder, SamplingParams(seed=0)).spec
+    spec = process(folder, SamplingParams(seed=0)).spec
     assert (spec.sampling, spec.max_total_tokens) == (Sampling(seed=0, temperature=0.5, top_k=7), 100)
-    spec = accept(folder, SamplingParams(seed=0, temperature=0, top_k=0, max_tokens=3)).spec
+    spec = process(folder, SamplingParams(seed=0, temperature=0, top_k=0, max_tokens=3)).spec
     assert (spec.sampling, spec.max_total_tokens) == (Sampling(seed=0, temperature=0, top_k=0), 5)
-    assert accept(folder, SamplingParams(seed=0), generation_config="vllm").spec.sampling == Sampling()
+    assert process(folder, SamplingParams(seed=0), generation_config="vllm").spec.sampling == Sampling()
 
     (other := tmp_path / "other").mkdir()
     (other / "generation_config.json").write_text(json.dumps({"top_p": 0.5, "max_new_tokens": 4}))
-    spec = accept(folder, SamplingParams(seed=0), generation_config=str(other)).spec
+    spec = process(folder, SamplingParams(seed=0), generation_config=str(other)).spec
     assert (spec.sampling, spec.max_total_tokens) == (Sampling(top_p=0.5), 6)
 
 
 def test_engine_seed_fixes_the_seeds_of_requests_that_bring_none(tiny_llama):
-    seeds = [accept(tiny_llama, SamplingParams(), seed=seed).spec.sampling.seed for seed in (1, 1, 2, None, None)]
+    seeds = [process(tiny_llama, SamplingParams(), seed=seed).spec.sampling.seed for seed in (1, 1, 2, None, None)]
     assert seeds[0] == seeds[1] and len(set(seeds)) == 4

@@ -16,6 +16,7 @@ from jaxserve.processing import memory_budget as budgets
 from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import MemoryBudget
 from jaxserve.processing.output_processor import OutputProcessor
+from jaxserve.processing.stats import CallRecord
 from jaxserve.utils.errors import Error, InvalidArgument
 
 
@@ -96,23 +97,25 @@ def test_an_ended_call_frees_what_it_held_while_its_error_is_still_in_use():
 def test_a_stream_counts_its_chunks_until_they_are_read_and_its_tokens_until_the_end():
     async def run():
         async with MemoryBudget(10**6).account() as account:
-            job = ProcessedRequest(RequestSpec(0, [1], 200), SamplingParams(logprobs=20))
-            calls, stream = OutputProcessor(lambda command: None, None, 1), OutputStream([job], account)
-            stream.add(calls.open(job, wake=stream.wake))
-            calls.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, None)] * 10, Stats()))
+            request = ProcessedRequest(RequestSpec(0, [1], 200), SamplingParams(logprobs=20))
+            processor, stream = OutputProcessor(lambda command: None, None, 1), OutputStream(account)
+            stream.add(state := processor.open(request, CallRecord("id")))
+            processor.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, None)] * 10, Stats()))
+            stream.wake(state)
             unread = account.size
             assert len((await anext(stream)).token_ids) == 10 and account.size == unread > 10 * 21 * 150
             reading = asyncio.ensure_future(anext(stream))
             await asyncio.sleep(0)
             assert 0 < account.size < 500
-            calls.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, "length")], Stats()))
+            processor.deliver(EngineOutputs([EngineOutput(0, [5], [], [], 0, "length")], Stats()))
+            stream.wake(state)
             await reading
             assert await anext(stream, None) is None and account.size == 0
 
     asyncio.run(run())
 
 
-def test_a_small_job_passes_large_ones_and_a_cancelled_one_never_runs():
+def test_a_small_task_passes_large_ones_and_a_cancelled_one_never_runs():
     go, ran = threading.Event(), []
 
     def large(number):
@@ -122,13 +125,13 @@ def test_a_small_job_passes_large_ones_and_a_cancelled_one_never_runs():
     async def run():
         lanes = Lanes()
         async with MemoryBudget(10**9).account():
-            jobs = [asyncio.create_task(lanes.in_thread(10**7, partial(large, number))) for number in range(6)]
+            tasks = [asyncio.create_task(lanes.in_thread(10**7, partial(large, number))) for number in range(6)]
             await asyncio.sleep(0)
             assert await lanes.in_thread(10**5, lambda: "small") == "small"
-            for job in jobs[2:5]:
-                job.cancel()
+            for task in tasks[2:5]:
+                task.cancel()
             go.set()
-            await asyncio.wait(jobs)
+            await asyncio.wait(tasks)
 
     asyncio.run(run())
     assert sorted(ran) == [0, 1, 5]

@@ -117,7 +117,7 @@ def test_a_grammar_that_is_slow_to_compile_or_to_follow_is_ended(llm, monkeypatc
 def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
     go, compile = threading.Event(), grammar_masks._compile
     monkeypatch.setattr(grammar_masks, "_compile", lambda *given: go.wait(60) and compile(*given))
-    call = llm._stepper.open(llm._input_processor.accept([5], replace(PARAMS, regex="late"), 0, "").tried(), "")
+    call = llm._stepper.open(llm._input_processor.process([5], replace(PARAMS, regex="late")).wait_for_grammar(), "")
     assert len(llm.generate("b", FREE, progress=False)[0].token_ids) == FREE.max_tokens and not call.unread
     go.set()
     assert collect(llm._stepper.read(call)).text == "late"

@@ -55,10 +55,10 @@ def fill_every_slot_and_page(llm):
 def preempted(llm, prompt, params, after_steps):
     """Run a request, and evict it part of the way through with more urgent ones, which overwrite its pages."""
     engine = engine_of(llm)
-    job = llm._input_processor.accept(prompt, params, 1, str(np.random.random()))
+    job = llm._input_processor.process(prompt, params, 1, str(np.random.random()))
     call = llm._stepper.open(job, "")
     for _ in range(after_steps):
-        llm._stepper._calls.deliver(engine.step())
+        llm._stepper._output_processor.deliver(engine.step())
     before = engine.scheduler.stats().preemptions
     fill_every_slot_and_page(llm)
     assert engine.scheduler.stats().preemptions == before + 1

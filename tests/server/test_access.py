@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.server.http_api.app import API
-from jaxserve.server.security import Keys, read_tls, warn_if_exposed
+from jaxserve.server.security import Keys, bearer_key, read_tls, warn_if_exposed
 from jaxserve.v1 import inference_pb2 as pb
 from tests.server.helpers import health, http, metric, scripted_server, sdk
 
@@ -40,8 +40,9 @@ def command(*words):
 
 def test_key_is_whole_and_its_scheme_has_any_case():
     keys = Keys(["one", "two"])
-    assert all(map(keys.accept, ["Bearer one", "bearer  two "]))
-    assert not any(map(keys.accept, ["", "one", "Bearer", "Bearer on", "Bearer ONE", "Basic one", "Bearer \udc80"]))
+    assert all(keys.accept(bearer_key(header)) for header in ["Bearer one", "bearer  two "])
+    wrong = ["", "one", "Bearer", "Bearer on", "Bearer ONE", "Basic one", "Bearer \udc80"]
+    assert not any(keys.accept(bearer_key(header)) for header in wrong)
 
 
 @pytest.mark.slow

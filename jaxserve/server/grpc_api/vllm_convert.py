@@ -95,7 +95,7 @@ class Replies:
         return reply
 
     def complete(self, index: int) -> pb.GenerateResponse:
-        """Returns a sample's last message. The prompt's logprobs join only now, or there would be `n` copies at once."""
+        """Returns a sample's last message. The prompt's logprobs join only now, or `n` copies would exist at once."""
         reply = self._wholes.pop(index)
         if self._prompt_logprobs:
             reply.complete.input_logprobs.MergeFromString(self._prompt_logprobs)

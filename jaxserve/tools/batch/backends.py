@@ -1,4 +1,4 @@
-"""Who answers the rows: a running server, or the same front in this process with no ports."""
+"""Provides what answers the rows: a running server, or the same front in this process with no ports."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxserve.client import AsyncClient
 from jaxserve.config.options import Options
-from jaxserve.server.http_api.in_memory import Reply, post
+from jaxserve.server.http_api.openai.in_memory import Reply, post
 from jaxserve.server.state import ServerState
 from jaxserve.server.supervisor import supervise
 from jaxserve.utils.tasks import first
@@ -36,7 +36,7 @@ async def on_server(address: str, connection: dict[str, Any], work: Work) -> Non
 
 
 async def in_process(options: Options, work: Work) -> None:
-    """As in a server, the engine has a process of its own, and one that is lost is started again."""
+    """Runs the work with no server. The engine still has a process of its own, and is restarted if it is lost."""
     options = replace(options, api_key=(), log_requests="off")
     server_state = ServerState(options)
 

@@ -1,4 +1,4 @@
-"""Which keys and columns of a plain row are settings, and their values as a request's body has them."""
+"""Says which keys and columns of a plain row are settings, and converts their values for a request's body."""
 
 import json
 from contextlib import suppress
@@ -31,7 +31,7 @@ MOST_MEANT = {"temperature": 2, "repetition_penalty": 2}
 
 
 def read_setting(name: str, value: Any) -> Any:
-    """Takes a value from JSON or from a cell, where everything is text."""
+    """Converts a value from JSON, or from a CSV cell, where everything is text."""
     try:
         setting = _convert(name, value)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -1,4 +1,4 @@
-"""Where results go: to a file from which a later run resumes, or to standard output.
+"""Writes the results to a file from which a later run resumes, or to standard output.
 
 Each line has its row's `index`, a `fingerprint` of the model and of the request, and a `checksum` of the rest. So the
 file is all the state there is. Memory holds only where each row's line starts.
@@ -37,7 +37,7 @@ class Output(Protocol):
     def add(self, index: int, line: bytes) -> None: ...
 
     def finish(self) -> None:
-        """Every row has been added."""
+        """Completes the output, once every row has been added."""
 
     def close(self) -> None:
         """Keeps what has been added, however the run ended."""
@@ -49,10 +49,11 @@ def make_line(index: int, result: Json, model: str, digest: int) -> bytes:
 
 
 class _Lines:
-    """Lines in a file, in any order, with the offset of each row's."""
+    """Keeps lines in a file, in any order, and knows where the line of each row starts."""
 
     def __init__(self, file: IO[bytes], rows: int) -> None:
-        self.file, self.offsets = file, array("q", [ABSENT]) * rows
+        self.file = file
+        self.offsets = array("q", [ABSENT]) * rows
 
     def add(self, index: int, line: bytes) -> None:
         offset = self.file.seek(0, os.SEEK_END)
@@ -115,7 +116,8 @@ class StandardOutput:
             self._early.close()
 
     def _print(self, index: int) -> None:
-        self._next, self._waiting = index + 1, self._waiting - 1
+        self._next = index + 1
+        self._waiting = self._waiting - 1
         sys.stdout.write(self._early.get(index).decode())
         sys.stdout.flush()
 
@@ -125,8 +127,10 @@ class OutputFile:
 
     def __init__(self, name: str, digests: Sequence[int], discard_stale: bool) -> None:
         """Refuses now, before a model loads, whatever does not depend on the model."""
-        self._name, self._path = name, user_path(name).resolve()
-        self._digests, self._discard_stale = digests, discard_stale
+        self._name = name
+        self._path = user_path(name).resolve()
+        self._digests = digests
+        self._discard_stale = discard_stale
         if self._path.exists() and not self._path.is_file():
             raise InvalidArgument(f"--output {name} must be an ordinary file; without --output, results are printed")
         with _writing(f"--output {name}", InvalidArgument):
@@ -179,7 +183,8 @@ class OutputFile:
         """Notes the lines that need not be made again, and returns how many are damaged and how many stale."""
         self._lines = lines = _Lines(self._lines.file, len(self._digests))
         damaged = stale = end = 0
-        is_ours, first_stale = False, ""
+        is_ours = False
+        first_stale = ""
         lines.file.seek(0)
         for number, line in enumerate(lines.file, 1):
             offset, end = end, end + len(line)
@@ -192,7 +197,8 @@ class OutputFile:
             elif CHECKSUM in record and is_failure(record):
                 continue  # its row is tried again
             elif cause := self._why_stale(record, model):
-                stale, first_stale = stale + 1, first_stale or f"line {number} {cause}"
+                stale += 1
+                first_stale = first_stale or f"line {number} {cause}"
             else:
                 lines.offsets[record["index"]] = offset
         if (damaged or stale) and not is_ours:
@@ -207,7 +213,8 @@ class OutputFile:
     def _why_stale(self, record: Json, model: str | None) -> str | None:
         if CHECKSUM not in record:
             return "has no checksum"
-        index, (made_by, _, digest) = record["index"], record["fingerprint"].partition("-")
+        index = record["index"]
+        (made_by, _, digest) = record["fingerprint"].partition("-")
         if index >= len(self._digests) or digest != f"{self._digests[index]:016x}":
             return "is for another row of input, or other flags"
         if model not in (None, made_by):
@@ -216,7 +223,8 @@ class OutputFile:
 
     def _rewrite(self) -> None:
         """Replaces the file, in one step, by one that has only the noted lines, in order."""
-        old, suffix = self._lines, ".sorting"
+        old = self._lines
+        suffix = ".sorting"
         with _writing(self._name):
             new = _Lines(self._open_locked("w+b", suffix), len(self._digests))
             try:
@@ -244,7 +252,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _looks_ours(line: bytes, record: Json | None) -> bool:
-    """A line that was cut short is known by its start."""
+    """Says whether an earlier run wrote the line. One that was cut short is known by its start."""
     if record is None:
         return LINE_START.startswith(line[: len(LINE_START)])
     return record.keys() >= {"fingerprint", CHECKSUM}

@@ -1,9 +1,10 @@
-"""The line that a row gets in the output: in OpenAI's batch format if it came in that, and else in a plain one."""
+"""Makes each row's result: in OpenAI's batch format if the row came in that, and otherwise in a plain one."""
 
 import uuid
 from typing import Any
 
-from jaxserve.server.http_api.connection import describe_error
+from jaxserve.server.http_api.connection import http_status
+from jaxserve.server.http_api.openai.connection import error_body
 from jaxserve.tools.batch.rows import Row
 from jaxserve.utils.errors import Error
 
@@ -11,9 +12,9 @@ type Json = dict[str, Any]
 
 
 def make_result(row: Row, outcome: Json | Error) -> Json:
-    """`outcome` is the body of the HTTP API's reply, or why there is none."""
+    """Returns the row's result. `outcome` is the body of the HTTP API's reply, or why there is none."""
     if row.in_batch_format:
-        status, body = describe_error(outcome) if isinstance(outcome, Error) else (200, outcome)
+        status, body = (http_status(outcome), error_body(outcome)) if isinstance(outcome, Error) else (200, outcome)
         own_id = uuid.uuid4().hex
         request_id = body.get("id", "").partition("-")[2] or own_id
         response = {"status_code": status, "request_id": request_id, "body": body}
@@ -31,7 +32,8 @@ def is_failure(result: Json) -> bool:
 def _sample(choice: Json, reply: Json, body: Json) -> Json:
     message = choice.get("message", {})
     about_prompt = reply if message else choice  # a chat has one prompt, and tells of it beside the choices
-    prompt_ids, is_first = about_prompt["prompt_token_ids"], choice["index"] == 0
+    prompt_ids = about_prompt["prompt_token_ids"]
+    is_first = choice["index"] == 0
     sample = {
         "text": (message["content"] or "") if message else choice["text"],
         "token_ids": choice["token_ids"],
@@ -64,7 +66,7 @@ def _chat_logprobs(logprobs: Json) -> list[Json]:
 
 
 def _text_logprobs(logprobs: Json, count: int) -> list[Json]:
-    """After the `count` alternatives, a completion may list the token itself."""
+    """Converts a completion's logprobs, which may list the token itself after the `count` alternatives."""
     columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"]
     return [
         _logprob(token, logprob, [_logprob(*pair) for pair in (top or {}).items()][:count])

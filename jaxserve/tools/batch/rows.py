@@ -27,7 +27,7 @@ class Flags(NamedTuple):
 
 
 class Row(NamedTuple):
-    place: str  # for messages, such as "line 7"
+    location: str  # for messages, such as "line 7"
     url: str
     body: dict[str, Any]
     labels: dict[str, Any]  # what its result repeats: `custom_id`, or `prompt` and `extra`
@@ -57,12 +57,12 @@ def read_rows(name: str, flags: Flags) -> Iterator[Row]:
         for number, pairs in reader(lines):
             keys = {plain_name(key) for key, _ in pairs}
             read = _batch_row if keys & {"custom_id", "body"} and keys.isdisjoint(PROMPT_KEYS) else plain_row
-            with located(place := f"line {number}"):
-                row = read(place, pairs, flags)
+            with located(location := f"line {number}"):
+                row = read(location, pairs, flags)
             yield row
 
 
-def _batch_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
+def _batch_row(location: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     """Reads a line of OpenAI's batch format."""
     line = {plain_name(key): value for key, value in pairs}
     if unknown := sorted(line.keys() - BATCH_KEYS):
@@ -70,7 +70,9 @@ def _batch_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
             f"a line has one of {', '.join(PROMPT_KEYS)}, or else OpenAI's {', '.join(BATCH_KEYS)} and nothing more; "
             f"this one has {brief(unknown, 80)}"
         )
-    custom_id, url, body = line.get("custom_id"), line.get("url"), line.get("body")
+    custom_id = line.get("custom_id")
+    url = line.get("url")
+    body = line.get("body")
     if not isinstance(custom_id, str | int) or custom_id == "":
         raise InvalidArgument("custom_id must be a string that names the request")
     if str(line.get("method", "POST")).upper() != "POST":
@@ -82,12 +84,13 @@ def _batch_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     defaults = _defaults(body, flags)
     if url == CHAT_URL:
         defaults = _with_chat_logprobs(defaults, body)
-    return Row(place, url, body | defaults, {"custom_id": custom_id})
+    return Row(location, url, body | defaults, {"custom_id": custom_id})
 
 
-def plain_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
+def plain_row(location: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     """Reads a prompt with its settings, among which may be keys that mean nothing to us, such as an id."""
-    known, extra = [], {}
+    known = []
+    extra = {}
     for key, value in pairs:
         if (name := plain_name(key)) in PROMPT_KEYS or name in SETTINGS:
             known.append((name, value))
@@ -102,12 +105,14 @@ def plain_row(place: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     # An empty cell stays a text, which fails, where a chat would get an answer to nothing.
     sent = [{"role": "user", "content": prompt}] if flags.chat and prompt and isinstance(prompt, str) else prompt
     if isinstance(sent, list) and sent and isinstance(sent[0], dict):
-        url, body = CHAT_URL, {"messages": sent} | _with_chat_logprobs(settings, settings)
+        url = CHAT_URL
+        body = {"messages": sent} | _with_chat_logprobs(settings, settings)
     else:
         for one in sent if isinstance(sent, list) and sent and isinstance(sent[0], str | list) else [sent]:
             check_prompt(one)
-        url, body = TEXT_URL, {"prompt": sent, "max_tokens": None} | settings  # null fills the context
-    return Row(place, url, body, {"prompt": prompt} | ({"extra": extra} if extra else {}), tuple(own))
+        url = TEXT_URL
+        body = {"prompt": sent, "max_tokens": None} | settings  # null fills the context
+    return Row(location, url, body, {"prompt": prompt} | ({"extra": extra} if extra else {}), tuple(own))
 
 
 def _prompt(given: dict[str, Any]) -> Any:
@@ -127,7 +132,7 @@ def _defaults(body: dict[str, Any], flags: Flags) -> dict[str, Any]:
 
 
 def _with_chat_logprobs(values: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
-    """A flag or a column gives `logprobs` as a count, for which a chat's body has two fields."""
+    """Rewrites a count of `logprobs`, from a flag or a column, as the two fields that a chat's body has for it."""
     if type(count := values.get("logprobs")) is not int:
         return values
     return values | {"logprobs": True, "top_logprobs": body.get("top_logprobs") or count}

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
 
-from jaxserve.server.http_api.in_memory import Reply
+from jaxserve.server.http_api.openai.in_memory import Reply
 from jaxserve.tools.batch.backends import Backend
 from jaxserve.tools.batch.outputs import Output, make_line
 from jaxserve.tools.batch.results import Json, make_result
@@ -29,14 +29,17 @@ ROW_ERRORS = {"INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "RESOURCE_EXHAU
 class BatchRunner:
     def __init__(self, rows: Rows, digests: Sequence[int], output: Output, show_progress: bool) -> None:
         """`digests` are those that the rows had when they were checked."""
-        self._rows, self._digests, self._output, self._show_progress = rows, digests, output, show_progress
+        self._rows = rows
+        self._digests = digests
+        self._output = output
+        self._show_progress = show_progress
         self.finished = 0  # rows that the output has
         self._failed = 0
         self._first_failure: tuple[int, str, str] | None = None  # its index, text and code
         self._away = False  # whether the log has told of an absence that still lasts
 
     async def run(self, backend: Backend) -> None:
-        """A row that fails costs the others nothing, and is raised once all have ended."""
+        """Answers every row. A row that fails costs the others nothing, and is raised once all have ended."""
         total = len(self._digests)
         self.finished = self._output.resume(backend.fingerprint)
         if self.finished:
@@ -49,11 +52,12 @@ class BatchRunner:
             raise Error(f"{self._failed} of {total} prompts failed; the first is {text}", code)
 
     async def _run_rows(self, backend: Backend, count: Callable[[], object]) -> None:
-        """A row that finds no room goes back in the queue, and fewer are then kept open, so that some can end."""
+        """Keeps rows open. One that finds no room is queued again, and fewer are then kept open, so some can end."""
         most = max(OPEN_SAMPLES, 2 * backend.slots)
         limit: float = most
         load = 0  # the open samples
-        unread, queue = self._rows_to_do(), deque[tuple[int, Row]]()
+        unread = self._rows_to_do()
+        queue = deque[tuple[int, Row]]()
         running: dict[asyncio.Task[bool], tuple[int, Row]] = {}
         ended: asyncio.Queue[asyncio.Task[bool]] = asyncio.Queue()
         try:
@@ -132,5 +136,5 @@ class BatchRunner:
         self.finished += 1
         if isinstance(outcome, Error):
             self._failed += 1
-            failure = index, f"{row.place}: {outcome}", outcome.code
+            failure = index, f"{row.location}: {outcome}", outcome.code
             self._first_failure = min(self._first_failure or failure, failure)

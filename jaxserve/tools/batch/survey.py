@@ -22,7 +22,8 @@ type Rows = Callable[[], Iterator[Row]]  # reads the input from its start
 
 def survey(name: str, rows: Rows, flags: Flags) -> Sequence[int]:
     """Returns each row's digest. As at OpenAI, a wrong body in the batch format fails alone, when its turn comes."""
-    digests, custom_ids = array("Q"), array("q")
+    digests = array("Q")
+    custom_ids = array("q")
     settings: set[str] = set()
     extra: set[str] = set()
     for row in rows():
@@ -30,7 +31,7 @@ def survey(name: str, rows: Rows, flags: Flags) -> Sequence[int]:
         if row.in_batch_format:
             custom_ids.append(hash(repr(row.labels["custom_id"])))
             continue
-        with located(f"{name}: {row.place}"):
+        with located(f"{name}: {row.location}"):
             check_body(row.url, json.loads(json.dumps(row.body)))
         settings.update(row.settings)
         if len(extra) < MOST_NAMED:
@@ -49,12 +50,12 @@ def survey(name: str, rows: Rows, flags: Flags) -> Sequence[int]:
 
 def _refuse_repeats(name: str, rows: Rows, hashes: Sequence[int]) -> None:
     ordered = np.sort(hashes)
-    suspects = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
-    places: dict[str, str] = {}
-    for row in rows() if suspects else ():
+    repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+    locations: dict[str, str] = {}
+    for row in rows() if repeated else ():
         custom_id = repr(row.labels.get("custom_id"))
-        if hash(custom_id) in suspects and places.setdefault(custom_id, row.place) != row.place:
+        if hash(custom_id) in repeated and locations.setdefault(custom_id, row.location) != row.location:
             raise InvalidArgument(
-                f"{name}: {row.place} has the custom_id {brief(custom_id, 60)}, as {places[custom_id]} does; "
+                f"{name}: {row.location} has the custom_id {brief(custom_id, 60)}, as {locations[custom_id]} does; "
                 "give each request its own"
             )

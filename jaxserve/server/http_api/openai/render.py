@@ -86,7 +86,7 @@ class Choices:
         return choice
 
     def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
-        """Adds the prompt's ids and logprobs. Unasked, they are null as in vLLM, since the SDK raises for absent ones."""
+        """Adds the prompt's ids and logprobs. Unasked they are null, as in vLLM, or the SDK raises on reading them."""
         fields["prompt_token_ids"] = self.prompt_ids[prompt] if self._request.return_token_ids else None
         fields["prompt_logprobs"] = None
         if (count := self._params.prompt_logprobs) is not None:
