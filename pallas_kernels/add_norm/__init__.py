@@ -26,7 +26,7 @@ def add_norm(residual: Array, update: Update, norm: NormWeights, *, backend: str
 
 
 def unsupported(backend: str, hidden: int) -> str | None:
-    """Why the backend cannot take this size, such as "needs a hidden size that ...", or None."""
+    """Returns why the backend cannot take this size, such as "needs a hidden size that ...", or None."""
     reason: str | None = None if backend == "xla" else _kernel().unsupported(hidden)
     return reason
 

@@ -74,6 +74,6 @@ def _normalize(x: Array, norm: NormWeights) -> Array:
 
 
 def _load(vector: Ref) -> Array:
-    """From global memory to float32 registers. Neighbouring threads read neighbouring values."""
+    """Loads from global memory to float32 registers. Neighbouring threads read neighbouring values."""
     layout = plgpu.Layout.WG_STRIDED(vector.shape, math.gcd(vector.shape[0] // THREADS, WIDEST_LOAD))
     return plgpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.gated_delta import reference
 from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, certain_runs, compact
-from pallas_kernels.paged_attention import Rows
+from pallas_kernels.ragged import Rows
 
 __all__ = ["Drafts", "fold_drafts", "gated_delta", "unsupported"]
 
@@ -30,7 +30,7 @@ def gated_delta(
     backend: str,
     invariant: bool = False,
 ) -> tuple[Array, Array]:
-    """Take each row's state `S` through its tokens. For each head, a token does
+    """Takes each row's state `S` through its tokens. For each head, a token does
 
         S = S * exp(log_decay);  S += outer(key, beta * (value - key @ S));  output = query @ S
 
@@ -38,8 +38,8 @@ def gated_delta(
         queries, keys: `[tokens, key_heads, key_dim]`, normalised, and the queries scaled.
         values: `[tokens, heads, value_dim]`. Consecutive heads share a key head.
         log_decay, beta: float32 `[tokens, heads]`. The first is at most 0.
-        state: float32 `[places, heads, key_dim, value_dim]`. A row has the place `rows.slot` to itself, and at
-            position 0 starts from zeros, whatever that holds. A row with no tokens touches no place.
+        state: float32 `[slots, heads, key_dim, value_dim]`. A row has `rows.slot` to itself, and at position 0
+            starts from zeros, whatever that holds. A row with no tokens touches no slot.
         drafts: tokens that get their outputs and leave no mark on the state, since that cannot be wound back.
             `fold_drafts` later takes it through those that are accepted.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
@@ -67,9 +67,9 @@ def fold_drafts(
     backend: str,
     invariant: bool = False,
 ) -> Array:
-    """Take the state of each row's `slot` through the first `accepted` of its drafts. A row with none costs nothing.
+    """Takes the state of each row's `slot` through the first `accepted` of its drafts. A row with none costs nothing.
 
-    The drafts' arrays are those of `gated_delta`, with `[places, drafts]` in place of `[tokens]`.
+    The drafts' arrays are those of `gated_delta`, with `[slots, drafts]` in place of `[tokens]`.
     """
     most = beta.shape[1]
     batch = Tokens(*(array.reshape(-1, *array.shape[2:]) for array in (keys, keys, values, log_decay, beta)))
@@ -79,7 +79,7 @@ def fold_drafts(
 
 
 def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, invariant: bool = False) -> str | None:
-    """Why the backend cannot take this shape, such as "needs heads of 128, not 16", or None."""
+    """Returns why the backend cannot take this shape, such as "needs heads of 128, not 16", or None."""
     if backend == "xla":
         return None
     kernels, interpret = _kernels(backend)
@@ -94,7 +94,7 @@ def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, in
 
 
 def _choose(name: str, backend: str, batch: Tokens, invariant: bool) -> Callable[..., Any]:
-    """The backend's function of this name, if it can take the batch."""
+    """Returns the backend's function of this name, if it can take the batch."""
     if reason := unsupported(backend, batch.keys.shape[2], batch.values.shape[2], batch.values.dtype, invariant):
         raise ValueError(f"{backend} gated delta rule {reason}")
     if backend == "xla":
@@ -104,6 +104,6 @@ def _choose(name: str, backend: str, batch: Tokens, invariant: bool) -> Callable
 
 
 def _kernels(backend: str) -> tuple[ModuleType, bool]:
-    """The kernels' module, imported on first use since Pallas is slow to load, and whether to interpret them."""
+    """Returns the kernels' module, imported late since Pallas is slow to load, and whether to interpret them."""
     platform = backend.removesuffix("-interpret")
     return import_module(f"{__name__}.{platform}"), platform != backend

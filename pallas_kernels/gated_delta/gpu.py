@@ -40,7 +40,7 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
 def advance(
     batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
 ) -> tuple[Array, Array]:
-    """The results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
+    """Returns the results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
     tokens = len(batch.values)
     output = jnp.zeros_like(batch.values)
     done = jnp.zeros_like(rows.count)  # of each row's tokens, in chunks
@@ -60,37 +60,37 @@ def advance(
 
 @partial(jax.jit, static_argnames=("most", "invariant", "interpret"))
 def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
-    """The state after a list of runs. The kernel is the decodes' own, so an accepted draft rounds as a decode does."""
+    """Returns the state after some runs. It uses the decodes' kernel, so an accepted draft rounds as a decode does."""
     return _recurrent(batch, state, runs, runs.count, interpret=interpret)[1]
 
 
 def _recurrent(batch: Tokens, state: Array, runs: Runs, kept: Array, *, interpret: bool) -> tuple[Array, Array]:
-    """Take each run's tokens one at a time, and store its state after the first `kept` of them."""
-    places, shape = jax.new_ref(state), (state.shape[1], DIM // HALF)
+    """Takes each run's tokens one at a time, and stores its state after the first `kept` of them."""
+    states, shape = jax.new_ref(state), (state.shape[1], DIM // HALF)
     launch = partial(
         _launch, runs=runs, shape=shape, most=THREAD_BLOCKS, params=gpu_recurrent.PARAMS, interpret=interpret
     )
-    output = launch("recurrent", gpu_recurrent.kernel, gpu_recurrent.scratch(), batch.values, batch, kept, places)
-    return output, jax.freeze(places)
+    output = launch("recurrent", gpu_recurrent.kernel, gpu_recurrent.scratch(), batch.values, batch, kept, states)
+    return output, jax.freeze(states)
 
 
 def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
-    """Take the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
+    """Takes the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     tokens, heads, _ = batch.values.shape
     queries, keys, values = (array.reshape(tokens, -1) for array in batch[:3])
     blocks = Blocks(queries, keys, values, _running_sums(batch.log_decay, rows).T, batch.beta.T)
-    dtype, places = batch.values.dtype, jax.new_ref(state)
+    dtype, states = batch.values.dtype, jax.new_ref(state)
     chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
     solve = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
     scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
-    # A token's two solved lines are as long as its values.
+    # A token's two solved vectors are together as long as its values.
     solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype), blocks.values, blocks)
-    output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype), blocks.values, blocks, solved, places)
-    return output, jax.freeze(places)
+    output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype), blocks.values, blocks, solved, states)
+    return output, jax.freeze(states)
 
 
 def _running_sums(log_decay: Array, rows: Runs) -> Array:
-    """Each chunk's own. A mask keeps the rows of a block apart, where a subtraction would spread NaN."""
+    """Sums the log decay within each chunk. A mask keeps a block's rows apart, where subtraction would spread NaN."""
     tokens, heads = log_decay.shape
     index = rows.locate(tokens)[1].reshape(-1, CHUNK, 1, 1)
     back = (jnp.arange(CHUNK)[:, None] - jnp.arange(CHUNK))[..., None]
@@ -110,7 +110,7 @@ def _launch(
     params: plgpu.CompilerParams | None = None,
     interpret: bool,
 ) -> Array:
-    """Call `kernel(run's number, run, *index in shape, *arguments, output, scratch)`. The output is `like` an array."""
+    """Calls `kernel(run's number, run, *index in shape, *arguments, output, scratch)`, with an output `like` this."""
     stride = min(max(most // math.prod(shape), 1), len(runs.count))
     axes = ("head", "half")[: len(shape)]
 

@@ -45,7 +45,7 @@ def iota(axis: int) -> Array:
 
 
 def load_along(axis: int, vector: Ref) -> Array:
-    """From global memory, to the threads that hold its entries of a matrix's `axis`."""
+    """Loads a vector from global memory, to the threads that hold its entries of a matrix's `axis`."""
     return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
@@ -54,7 +54,7 @@ def spread(axis: int, vector: Array, shape: tuple[int, int] = (CHUNK, CHUNK)) ->
 
 
 def load_gate(axis: int, gate: Ref, head: Array, tokens: pl.Slice) -> Array:
-    """A block's part of a `[heads, tokens]` array, along one axis of a square matrix."""
+    """Loads a block's part of a `[heads, tokens]` array, along one axis of a square matrix."""
     return spread(axis, load_along(axis, gate.at[head, tokens]))
 
 
@@ -64,7 +64,7 @@ def starting_state(stored: Array, position: Array) -> Array:
 
 
 def publish(buffer: Ref, matrix: Array) -> Ref:
-    """Put a matrix where matmuls and copies can read it."""
+    """Puts a matrix where matmuls and copies can read it."""
     buffer[...] = matrix.astype(buffer.dtype)
     plgpu.commit_smem()
     return buffer
@@ -78,16 +78,16 @@ def matmul(left: Ref, right: Ref) -> Array:
     return pl.run_scoped(product, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
 
 
-def send_lines(buffer: Ref, target: Ref, lanes: pl.Slice, token: Array, count: Array) -> None:
-    """Start copying a chunk's lines of a block. The others belong to other thread blocks.
+def send_tokens(buffer: Ref, target: Ref, lanes: pl.Slice, token: Array, count: Array) -> None:
+    """Starts copying a chunk's tokens of a block. The others belong to other thread blocks.
 
     A copy's size is fixed when it is compiled, so there is one for each bit of `count`.
     """
 
     def send(size: int) -> None:
         first = token + (count & -(2 * size))
-        lines = buffer.at[pl.ds(lax.rem(first, CHUNK), size)]
-        plgpu.copy_smem_to_gmem(lines, target.at[pl.ds(first, size), lanes])
+        tokens = buffer.at[pl.ds(lax.rem(first, CHUNK), size)]
+        plgpu.copy_smem_to_gmem(tokens, target.at[pl.ds(first, size), lanes])
 
     for bit in range(CHUNK.bit_length()):
         pl.when(count & (1 << bit) != 0)(partial(send, 1 << bit))

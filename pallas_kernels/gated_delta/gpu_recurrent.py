@@ -1,7 +1,7 @@
 """The GPU kernel that takes a run's tokens one at a time, through half of a head's state held in registers.
 
              64 values
-key, query   [ state ]    128 lines, dealt among the warps, so a sum over them crosses warps
+key, query   [ state ]    128 matrix rows, dealt among the warps, so a sum over them crosses warps
              [ value ]
 
     the run    | kept tokens | drafts |
@@ -51,12 +51,12 @@ def kernel(
     half: Array,
     batch: Tokens,
     kept: Ref,
-    places: Ref,
+    states: Ref,
     output: Ref,
     scratch: Scratch,
 ) -> None:
     lanes = span(half, HALF)
-    place = places.at[run.slot, head, :, lanes]
+    own_state = states.at[run.slot, head, :, lanes]
     key_head = lax.div(head, batch.values.shape[1] // batch.keys.shape[1])
     end = run.token + run.count
     last_kept = run.token + kept[number] - 1
@@ -77,13 +77,13 @@ def kernel(
 
         @pl.when(token == last_kept)
         def _() -> None:
-            plgpu.copy_smem_to_gmem(publish(scratch.state, state), place)
+            plgpu.copy_smem_to_gmem(publish(scratch.state, state), own_state)
 
         query = spread(0, own.queries.astype(jnp.float32), SHAPE)
         output[token, head, lanes] = (query * state).sum(axis=0).astype(output.dtype)
         return state, following
 
-    plgpu.copy_gmem_to_smem(place, scratch.state, scratch.arrived)
+    plgpu.copy_gmem_to_smem(own_state, scratch.state, scratch.arrived)
     first = fetch(run.token)
     plgpu.barrier_wait(scratch.arrived)
     state = starting_state(plgpu.load(scratch.state, layout=plgpu.Layout.WGMMA), run.position)

@@ -4,9 +4,9 @@
     chunk n       U = inverse (beta * (V - d * K S))
                   output = d * Q S + scores U
                   S = d[-1] * S + K' (D[-1] * U)
-    chunk n - 1   its output lines                                  ->   global memory
+    chunk n - 1   its output                                        ->   global memory
 
-A block's other lines belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
+A block's other tokens belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 
 
 class Gates(NamedTuple):
-    """A chunk's. The first two are spread along each token's line."""
+    """A chunk's gates. The first two are spread along each token's matrix row."""
 
     sums: Array  # of the log decay so far
     beta: Array
@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
     stages: Stage  # [STAGES, CHUNK, ...] each
     state: Ref  # rounded, as a matmul's factor
     factor: Ref  # each of the others in turn
-    output: Ref  # not in tiles of 8 lines, so that a copy may start at any line
+    output: Ref  # not in tiles of 8 tokens, so that a copy may start at any token
     arrived: Ref  # [STAGES] barriers
 
 
@@ -69,12 +69,12 @@ def kernel(
     half: Array,
     blocks: Blocks,
     solved: Ref,
-    places: Ref,
+    states: Ref,
     output: Ref,
     scratch: Scratch,
 ) -> None:
     first_block, end_block = lax.div(row.token, CHUNK), lax.div(row.token + row.count - 1, CHUNK) + 1
-    place, lanes = places.at[row.slot, head, :, span(half, HALF)], span(head * (DIM // HALF) + half, HALF)
+    own_state, lanes = states.at[row.slot, head, :, span(half, HALF)], span(head * (DIM // HALF) + half, HALF)
     sources = Stage(
         (blocks.queries, blocks.key_lanes(head)),
         (blocks.keys, blocks.key_lanes(head)),
@@ -88,15 +88,15 @@ def kernel(
         token, end = jnp.maximum(row.token, block * CHUNK), jnp.minimum(row.token + row.count, (block + 1) * CHUNK)
         sums, beta = (parts.load_gate(0, gate, head, span(block, CHUNK)) for gate in (blocks.sums, blocks.beta))
         gates = Gates(sums, beta, blocks.sums[head, end - 1])
-        lines = token - block * CHUNK, end - block * CHUNK
-        result, state = _advance(_await(block, lines, scratch), lines, gates, state, scratch)
+        bounds = token - block * CHUNK, end - block * CHUNK
+        result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        parts.send_lines(publish(scratch.output, result), output, lanes, token, end - token)
+        parts.send_tokens(publish(scratch.output, result), output, lanes, token, end - token)
         return state
 
     _fetch(sources, first_block, scratch)
-    stored = plgpu.load(place, layout=plgpu.Layout.WGMMA, optimized=False)
-    place[...] = lax.fori_loop(first_block, end_block, step, parts.starting_state(stored, row.position))
+    stored = plgpu.load(own_state, layout=plgpu.Layout.WGMMA, optimized=False)
+    own_state[...] = lax.fori_loop(first_block, end_block, step, parts.starting_state(stored, row.position))
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -107,25 +107,25 @@ def _fetch(sources: Stage, block: Array, scratch: Scratch) -> None:
         plgpu.copy_gmem_to_smem(array.at[span(block, CHUNK), lanes], ring.at[side], scratch.arrived.at[side])
 
 
-def _await(block: Array, lines: tuple[Array, Array], scratch: Scratch) -> Stage:
+def _await(block: Array, bounds: tuple[Array, Array], scratch: Scratch) -> Stage:
     side = lax.rem(block, STAGES)
     plgpu.barrier_wait(scratch.arrived.at[side])
     stage = Stage(*(ring.at[side] for ring in scratch.stages))
 
-    @pl.when(lines[1] - lines[0] < CHUNK)
+    @pl.when(bounds[1] - bounds[0] < CHUNK)
     def _() -> None:
-        publish(stage.keys, _only(lines, stage.keys[...]))
+        publish(stage.keys, _only(bounds, stage.keys[...]))
 
     return stage
 
 
 def _advance(
-    stage: Stage, lines: tuple[Array, Array], gates: Gates, state: Array, scratch: Scratch
+    stage: Stage, bounds: tuple[Array, Array], gates: Gates, state: Array, scratch: Scratch
 ) -> tuple[Array, Array]:
-    """A chunk's output and the state after it."""
+    """Returns a chunk's output and the state after it."""
 
     def times(left: Ref, right: Array) -> Array:
-        return matmul(left, publish(scratch.factor, _only(lines, right)))
+        return matmul(left, publish(scratch.factor, _only(bounds, right)))
 
     so_far, to_end = jnp.exp(gates.sums), jnp.exp(gates.total - gates.sums)
     rounded = publish(scratch.state, state)
@@ -135,6 +135,6 @@ def _advance(
     return so_far * matmul(stage.queries, rounded) + times(stage.scores, written), state
 
 
-def _only(lines: tuple[Array, Array], matrix: Array) -> Array:
-    line = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 0, layout=plgpu.Layout.WGMMA)
-    return jnp.where((line >= lines[0]) & (line < lines[1]), matrix, 0)
+def _only(bounds: tuple[Array, Array], matrix: Array) -> Array:
+    matrix_row = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 0, layout=plgpu.Layout.WGMMA)
+    return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)

@@ -1,6 +1,6 @@
 """The GPU kernel for the part of a chunk that needs no state, so that all chunks can do it at once.
 
-It gives each token a line of two matrices, whose columns are the tokens of its block:
+It gives each token one matrix row of two matrices, whose columns are the tokens of its block:
 
                  inverse of I + beta * tril(K K' * D, -1)              scores = tril(Q K' * D)
     other row    not stored
@@ -30,7 +30,7 @@ class Scratch(NamedTuple):
     keys: Ref
     left: Ref  # the factors of the inverse's products
     right: Ref
-    inverse: Ref  # these two are not in tiles of 8 lines, so that a copy may start at any line
+    inverse: Ref  # these two are not in tiles of 8 tokens, so that a copy may start at any token
     scores: Ref
     arrived: Ref
 
@@ -49,21 +49,21 @@ def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, s
 
     def send(buffer: Ref, side: int, matrix: Array) -> None:
         parts.publish(buffer, jnp.where(own, matrix, 0.0))
-        parts.send_lines(buffer, solved, parts.span(2 * head + side, CHUNK), run.token, run.count)
+        parts.send_tokens(buffer, solved, parts.span(2 * head + side, CHUNK), run.token, run.count)
 
     tokens = parts.span(lax.div(run.token, CHUNK), CHUNK)
     # The copies stand between two loads of the sums. Otherwise Mosaic makes them one, which cannot have both layouts.
-    by_line, beta = (parts.load_gate(0, gate, head, tokens) for gate in (blocks.sums, blocks.beta))
+    by_row, beta = (parts.load_gate(0, gate, head, tokens) for gate in (blocks.sums, blocks.beta))
     for source, buffer in (blocks.queries, scratch.queries), (blocks.keys, scratch.keys):
         plgpu.copy_gmem_to_smem(source.at[tokens, blocks.key_lanes(head)], buffer, scratch.arrived)
     by_column = parts.load_gate(1, blocks.sums, head, tokens)
-    line, column, first = parts.iota(0), parts.iota(1), lax.rem(run.token, CHUNK)
+    matrix_row, column, first = parts.iota(0), parts.iota(1), lax.rem(run.token, CHUNK)
     # Other rows may hold NaN, so what they reach is replaced, never multiplied by zero.
-    own = (column >= first) & (column <= line) & (line < first + run.count)
-    between, turned = jnp.exp(by_line - by_column), scratch.keys.transpose((1, 0))
+    own = (column >= first) & (column <= matrix_row) & (matrix_row < first + run.count)
+    between, turned = jnp.exp(by_row - by_column), scratch.keys.transpose((1, 0))
 
     plgpu.barrier_wait(scratch.arrived)
     send(scratch.scores, 1, between * parts.matmul(scratch.queries, turned))
     overlap = jnp.where(own, beta * between * parts.matmul(scratch.keys, turned), 0.0)
-    send(scratch.inverse, 0, invert(overlap, line, column, product))
+    send(scratch.inverse, 0, invert(overlap, matrix_row, column, product))
     plgpu.wait_smem_to_gmem(0)

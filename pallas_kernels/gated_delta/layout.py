@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.paged_attention.layout import Rows, expand
+from pallas_kernels.ragged import Rows, expand
 
 
 class Tokens(NamedTuple):
@@ -42,7 +42,7 @@ class Drafts:
 
 
 class Runs(NamedTuple):
-    """Consecutive tokens of one row each, int32 `[runs]` a field. In a list, unused runs come last and are all zero."""
+    """Consecutive tokens of one row each. Each field is int32 `[runs]`. Unused runs come last and are all zero."""
 
     slot: Array
     token: Array  # index of the first in the batch
@@ -54,7 +54,7 @@ class Runs(NamedTuple):
         return jnp.count_nonzero(self.count).astype(jnp.int32)
 
     def locate(self, tokens: int) -> tuple[Array, Array, Array]:
-        """For each token of the batch: the number of its run, its index there, and whether it is in any run."""
+        """Returns, for each token of the batch, the number of its run, its index there, and whether it is in any."""
         index = jnp.arange(tokens)[:, None] - self.token
         inside = (index >= 0) & (index < self.count)
         number = jnp.where(inside, jnp.arange(len(self.count)), 0).sum(axis=1)
@@ -62,47 +62,47 @@ class Runs(NamedTuple):
 
 
 def certain_runs(rows: Rows, drafts: Drafts | None) -> Runs:
-    """A run for every row, of its tokens before any drafts. The functions below cut these into lists."""
+    """Returns a run for every row, of its tokens before any drafts. The functions below cut these into lists."""
     count = rows.count if drafts is None else jnp.where(drafts.count > 0, drafts.start, rows.count)
     return Runs(rows.slot, rows.first, count, rows.position)
 
 
 def list_decodes(rows: Runs, tokens: int) -> Runs:
-    """A run for each row of one token."""
+    """Returns a run for each row of one token."""
     return _cut(rows, rows.count == 1, tokens, 0, min(tokens, len(rows.count)))
 
 
 def list_prompts(rows: Runs, tokens: int) -> Runs:
-    """A run for each longer row."""
+    """Returns a run for each longer row."""
     return _cut(rows, rows.count > 1, tokens, 0, min(tokens // 2, len(rows.count)))
 
 
 def list_chunks(rows: Runs, tokens: int, size: int, *, aligned: bool) -> Runs:
-    """The longer rows, in order, in runs of at most `size` tokens."""
+    """Returns the longer rows, in order, in runs of at most `size` tokens."""
     lead = rows.token % size if aligned else 0
     return _cut(rows, rows.count > 1, size, lead, min(tokens // 2, len(rows.count)) + (tokens - 1) // size)
 
 
 def list_tokens(rows: Runs, tokens: int) -> Runs:
-    """A run for each token of every row."""
+    """Returns a run for each token of every row."""
     return _cut(rows, rows.count > 0, 1, 0, tokens)
 
 
 def compact[Fields](chosen: Array, fields: Fields) -> Fields:
-    """Move the `chosen` entries of each `[rows]` array to its front, and zero the rest."""
+    """Moves the `chosen` entries of each `[rows]` array to its front, and zeroes the rest."""
     row, _, used = expand(chosen.astype(jnp.int32), jnp.arange(len(chosen)))
     moved: Fields = jax.tree.map(lambda values: jnp.where(used, values[row], 0).astype(jnp.int32), fields)
     return moved
 
 
 def fill_blocks(batch: Tokens, size: int) -> Tokens:
-    """Pad the batch to a multiple of `size` tokens."""
+    """Pads the batch to a multiple of `size` tokens."""
     padding = 0, -len(batch.values) % size
     return Tokens(*(jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)) for array in batch))
 
 
 def _cut(rows: Runs, chosen: Array, size: int, lead: Array | int, capacity: int) -> Runs:
-    """Cut the `chosen` rows into runs of `size`, but for a row's first, which is `lead` tokens short."""
+    """Cuts the `chosen` rows into runs of `size`, but for a row's first, which is `lead` tokens short."""
     lead = jnp.broadcast_to(lead, chosen.shape)
     row, index, used = expand(jnp.where(chosen, -(-(lead + rows.count) // size), 0), jnp.arange(capacity))
     first, end = (jnp.clip(edge * size - lead[row], 0, rows.count[row]) for edge in (index, index + 1))

@@ -1,7 +1,7 @@
 """The gated delta rule in plain XLA. It defines the op, and serves CPUs and GPUs other than Hopper.
 
 One loop takes the decodes, another the chunks of prompts and a third the drafts. Each stops at the real end of its
-list, and moves one row's state at a time, so the cost follows the batch and not the number of places.
+list, and moves one row's state at a time, so the cost follows the batch and not the number of slots.
 
 In a chunk, let `U` hold what each token writes, `beta * (value - key @ S)`. With `S` the state before the chunk,
 `D[i, j]` the decay from after token j to after token i, and `d` the decay from the start:
@@ -31,7 +31,7 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 @partial(jax.jit, static_argnames="invariant")  # so that a model's layers share one trace
 def advance(batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool) -> tuple[Array, Array]:
-    """The results of `gated_delta`, given each row's certain tokens."""
+    """Returns the results of `gated_delta`, given each row's certain tokens."""
     tokens, results = len(batch.values), (jnp.zeros(batch.values.shape), state)
     if invariant:
         results = _sweep(_stepwise, 1, list_tokens(rows, tokens), batch, results)
@@ -45,7 +45,7 @@ def advance(batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, inva
 def preview(
     batch: Tokens, output: Array, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool
 ) -> tuple[Array, Array]:
-    """Add the drafts' outputs to `output`, reading on from `state`. Also returns the same state."""
+    """Adds the drafts' outputs to `output`, reading on from `state`. Also returns the same state."""
     if drafts is None:
         return output, state
 
@@ -58,7 +58,7 @@ def preview(
 
 @partial(jax.jit, static_argnames=("most", "invariant"))
 def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool) -> Array:
-    """The state after a list of runs, each of at `most` so many tokens."""
+    """Returns the state after a list of runs, each of at `most` so many tokens."""
     form = _stepwise if invariant else _chunked
     return _sweep(form, most, runs, batch, (jnp.zeros(batch.values.shape), state))[1]
 
@@ -83,7 +83,7 @@ def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Arra
 
 
 def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
-    """One token, `[heads, 1, ...]`. The key and the query read the state in one pass."""
+    """Takes one token, `[heads, 1, ...]`. The key and the query read the state in one pass."""
     decay = jnp.exp(own.log_decay)[..., None]
     recalled, read = _read(own, decay, state)
     written = own.beta[..., None] * (own.values - recalled)
@@ -92,7 +92,7 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
 
 
 def _stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
-    """Several tokens, each rounded as if alone. The barriers keep XLA from fusing a token with what surrounds it."""
+    """Takes several tokens, each rounded as if alone. The barriers keep XLA from fusing a token with its neighbours."""
 
     def turn(state: Array, token: Tokens) -> tuple[Array, Array]:
         output, state = lax.optimization_barrier(_recurrent(*lax.optimization_barrier((token, state))))
@@ -103,21 +103,21 @@ def _stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
 
 
 def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
-    """Several tokens, `[heads, tokens, ...]`."""
-    line, column = jnp.indices(own.beta.shape[1:] * 2)
-    lower = (line >= column).astype(jnp.float32)
+    """Takes several tokens at once, as `[heads, tokens, ...]`."""
+    matrix_row, column = jnp.indices(own.beta.shape[1:] * 2)
+    lower = (matrix_row >= column).astype(jnp.float32)
     # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
     between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
     decay, beta = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None], own.beta[..., None]
     recalled, read = _read(own, decay, state)
     overlap = beta * between * _einsum("hik,hjk->hij", own.keys, own.keys)
-    inverse = invert(overlap, line, column, _matmul)
+    inverse = invert(overlap, matrix_row, column, _matmul)
     written = _matmul(inverse, beta * (own.values - recalled))
     output = read + _matmul(between * _einsum("hik,hjk->hij", own.queries, own.keys), written)
     return output, decay[:, -1:] * state + _matmul(own.keys.swapaxes(1, 2) * between[:, -1:], written)
 
 
 def _read(own: Tokens, decay: Array, state: Array) -> list[Array]:
-    """What the keys, and what the queries, find in the decayed state."""
+    """Returns what the keys, and what the queries, find in the decayed state."""
     both = _matmul(jnp.concatenate([own.keys, own.queries], axis=1), state)
     return [decay * half for half in jnp.split(both, 2, axis=1)]

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.gated_delta.layout import Drafts
-from pallas_kernels.paged_attention import Rows
+from pallas_kernels.ragged import Rows
 
 
 class Sample(NamedTuple):
@@ -36,18 +36,18 @@ def sample_batch(
     padding: int = 3,
     drafts: int = 0,
 ) -> Sample:
-    """A batch with a row for each (position, count), in shuffled places, with one place to spare.
+    """Returns a batch with a row for each (position, count), in shuffled slots, with one slot to spare.
 
-    Padding holds NaN, and so does the place of a row at position 0. A row with no tokens has a slot out of range.
+    Padding holds NaN, and so does the state of a row at position 0. A row with no tokens has a slot out of range.
     A row's last tokens are drafts, up to `drafts` of them, but never its first.
     Queries are left unscaled, so that outputs are about as large as states, and one tolerance suits both.
     """
     random = np.random.default_rng(0)
     position, count = np.array(spans, np.int32).T
-    tokens, places = count.sum(), np.count_nonzero(count) + 1
-    slots = np.full(len(spans), places, np.int32)
-    slots[count > 0] = random.permutation(places)[1:]
-    state = random.standard_normal((places, heads, key_dim, value_dim), np.float32)
+    tokens, slot_count = count.sum(), np.count_nonzero(count) + 1
+    slots = np.full(len(spans), slot_count, np.int32)
+    slots[count > 0] = random.permutation(slot_count)[1:]
+    state = random.standard_normal((slot_count, heads, key_dim, value_dim), np.float32)
     state[slots[(count > 0) & (position == 0)]] = np.nan
 
     def padded(values: np.ndarray, dtype: DTypeLike) -> Array:
@@ -56,7 +56,7 @@ def sample_batch(
     # A shared direction makes keys overlap, as a model's do. Without it, a chunk's tokens would barely interact.
     directions = random.normal(size=(2, tokens, key_heads, key_dim)) + random.normal(size=(key_heads, key_dim))
     queries, keys = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
-    guessed = np.clip(count - 1, 0, drafts)
+    drafted = np.clip(count - 1, 0, drafts)
     return Sample(
         padded(queries, dtype),
         padded(keys, dtype),
@@ -64,15 +64,15 @@ def sample_batch(
         padded(-np.exp(random.uniform(-9, -2, (tokens, heads))), np.float32),
         padded(random.uniform(size=(tokens, heads)), np.float32),
         jnp.asarray(state),
-        Rows(*map(jnp.asarray, (count, position, slots, np.zeros((places, 1), np.int32)))),
-        Drafts(jnp.asarray(count - guessed), jnp.asarray(guessed), drafts) if drafts else None,
+        Rows(*map(jnp.asarray, (count, position, slots, np.zeros((slot_count, 1), np.int32)))),
+        Drafts(jnp.asarray(count - drafted), jnp.asarray(drafted), drafts) if drafts else None,
     )
 
 
 def sample_accepted(batch: Sample, drafts: int) -> tuple[Array, ...]:
     """Returns the positional arguments of `fold_drafts`, made of a batch's tokens. Rows accept none, some and all."""
-    places = len(batch.state)
-    tokens = np.arange(places * drafts).reshape(places, drafts) % int(batch.rows.count.sum())
-    accepted = np.linspace(0, drafts, places).round().astype(np.int32)
+    slot_count = len(batch.state)
+    tokens = np.arange(slot_count * drafts).reshape(slot_count, drafts) % int(batch.rows.count.sum())
+    accepted = np.linspace(0, drafts, slot_count).round().astype(np.int32)
     arrays = (array[tokens] for array in (batch.keys, batch.values, batch.log_decay, batch.beta))
-    return *arrays, jnp.nan_to_num(batch.state), jnp.arange(places)[::-1], jnp.asarray(accepted)
+    return *arrays, jnp.nan_to_num(batch.state), jnp.arange(slot_count)[::-1], jnp.asarray(accepted)

@@ -4,11 +4,11 @@ Each form is one launch over a grid of (a few heads, run), which ends at the las
 copies, and moves a block only when its index changes:
 
     run        0       1       2       3       4
-    tokens   | block 0       | block 1               |    [128, heads * 128]; a chunk changes only its own output lines
+    tokens   | block 0       | block 1               |    [128, heads * 128]; a chunk changes only its own outputs
     state    | row A | row B         | row C | row D |    [heads, 128, 128]; it stays in VMEM between a row's chunks
 
 A decode is vector arithmetic in float32, and waits on memory. A chunk is matmuls of 128 by 128 in the model's dtype,
-with float32 sums. Its block's other lines belong to other rows, and are zeroed as they are read. Drafts take the
+with float32 sums. Its block's other tokens belong to other rows, and are zeroed as they are read. Drafts take the
 XLA version, since a TPU runs its loops without the host.
 """
 
@@ -63,7 +63,7 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
 def advance(
     batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
 ) -> tuple[Array, Array]:
-    """The results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
+    """Returns the results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
     tokens = len(batch.values)
     decodes = list_decodes(rows, tokens)
     own = Tokens(*(array[decodes.token].astype(jnp.float32) for array in batch))
@@ -83,7 +83,7 @@ def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *,
 
 
 def _recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
-    """Take one token for each run. Runs lie on an untiled axis, and a head's gates are spread over a line."""
+    """Takes one token for each run. Runs lie on an untiled axis, and a head's gates are spread over the lanes."""
     step, shape = _step(own, DECODE_HEADS), own.values.shape
     gates = [jnp.broadcast_to(gate[..., None], shape) for gate in (own.log_decay, own.beta)]
     by_key_head = pl.BlockSpec((None, None, step.key_heads, DIM), lambda part, run, _: (run, _key(step, part), 0, 0))
@@ -99,7 +99,7 @@ def _recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tup
 
 
 def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
-    """Take the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
+    """Takes the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     step, tokens = _step(batch, CHUNK_HEADS), len(batch.values)
 
     def block(run: Array, runs: Runs) -> Array:
@@ -118,7 +118,7 @@ def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tup
 
 
 def _step(batch: Tokens, most: int) -> Step:
-    """Whole groups of heads, or else an even part of one."""
+    """Chooses the heads of a step: whole groups of them, or else an even part of one."""
     heads = batch.values.shape[1]
     group = heads // batch.keys.shape[1]
     size = max(n for n in range(1, most + 1) if heads % n == 0 and (n % group == 0 or group % n == 0))
@@ -130,7 +130,7 @@ def _key(step: Step, part: Array) -> Array:
 
 
 def _estimate_cost(batch: Tokens, runs: int, *, flops: int, transcendentals: int) -> pl.CostEstimate:
-    """From the counts for one head of one run. Rows are not known at compile time, so this prices a full batch."""
+    """Prices a full batch from the counts for one head of one run, since rows are not known at compile time."""
     turns = runs * batch.values.shape[1]
     moved = sum(array.nbytes for array in (*batch, batch.values)) + turns * 2 * DIM * DIM * 4
     return pl.CostEstimate(flops=turns * flops, transcendentals=turns * transcendentals, bytes_accessed=moved)
@@ -146,16 +146,16 @@ def _launch(
     cost: pl.CostEstimate,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """The output is laid out as the values are. With no run at all, one unused run puts place 0 back as it was."""
-    place = pl.BlockSpec((None, step.heads, DIM, DIM), lambda part, run, runs: (runs.slot[run], part, 0, 0))
+    """The output is laid out as the values are. With no run at all, one unused run puts slot 0 back as it was."""
+    state_spec = pl.BlockSpec((None, step.heads, DIM, DIM), lambda part, run, runs: (runs.slot[run], part, 0, 0))
     output, state = pl.pallas_call(
         partial(_kernel, body, step),
         out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in (arrays.values, state)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(state.shape[1] // step.heads, jnp.maximum(runs.used, 1)),
-            in_specs=[Tokens(*specs), place],  # type: ignore[arg-type]
-            out_specs=[specs[2], place],
+            in_specs=[Tokens(*specs), state_spec],  # type: ignore[arg-type]
+            out_specs=[specs[2], state_spec],
         ),
         input_output_aliases={len(runs) + len(arrays): 1},
         compiler_params=pltpu.CompilerParams(
@@ -177,7 +177,7 @@ def _kernel(
     output: Ref,
     state: Ref,
 ) -> None:
-    """Bring a row's state to the buffer that goes back to HBM, where `body` updates it."""
+    """Brings a row's state to the buffer that goes back to HBM, where `body` updates it."""
     number = pl.program_id(1)
     run = Runs(*(values[number] for values in runs))
     new_row = (number == 0) | (runs.slot[jnp.maximum(number - 1, 0)] != run.slot)
@@ -207,7 +207,7 @@ def _recurrent_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Re
 
 def _chunked_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Ref) -> None:
     matmul, first = partial(_matmul, output.dtype), lax.rem(run.token, CHUNK)
-    inside, inside_line = ((token >= first) & (token < first + run.count) for token in (_iota(0), _iota(1, lines=1)))
+    inside, inside_lanes = ((token >= first) & (token < first + run.count) for token in (_iota(0), _iota(1, height=1)))
 
     def read(ref: Ref, head: int) -> Array:
         return jnp.where(inside, ref[:, pl.ds(head * DIM, DIM)].astype(jnp.float32), 0.0)
@@ -217,11 +217,11 @@ def _chunked_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Ref)
         turned = keys.T
         scores, overlap = matmul(queries, turned), matmul(keys, turned)
         for head in step.heads_of(key_head):
-            log_decay, beta = (jnp.where(inside_line, ref[pl.ds(head, 1), :], 0.0) for ref in own[3:])
+            log_decay, beta = (jnp.where(inside_lanes, ref[pl.ds(head, 1), :], 0.0) for ref in own[3:])
             decays, beta, before = _decays(log_decay), _upright(beta), state[head]
             inverse = invert(beta * decays.between * overlap, _iota(0), _iota(1), matmul)
             written = matmul(inverse, beta * (read(own.values, head) - decays.so_far * matmul(keys, before)))
-            # On every line, the decays up to a token and after it multiply to the whole chunk's.
+            # For every token, the decays up to it and after it multiply to the whole chunk's.
             state[head] = decays.so_far * decays.to_end * before + matmul(turned, decays.to_end * written)
             _store(
                 output, head, inside, decays.so_far * matmul(queries, before) + matmul(decays.between * scores, written)
@@ -230,24 +230,24 @@ def _chunked_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Ref)
 
 def _decays(log_decay: Array) -> Decays:
     """Each span is summed by itself. A difference of running sums would lose small decays that follow a large one."""
-    line, column = _iota(0), _iota(1)
-    so_far, to_end = jnp.where(column <= line, log_decay, 0.0), jnp.where(column > line, log_decay, 0.0)
-    spans = _matmul(jnp.float32, so_far, jnp.where(line > column, 1.0, 0.0))
+    matrix_row, column = _iota(0), _iota(1)
+    so_far, to_end = jnp.where(column <= matrix_row, log_decay, 0.0), jnp.where(column > matrix_row, log_decay, 0.0)
+    spans = _matmul(jnp.float32, so_far, jnp.where(matrix_row > column, 1.0, 0.0))
     return Decays(
-        jnp.where(column <= line, jnp.exp(spans), 0.0),
+        jnp.where(column <= matrix_row, jnp.exp(spans), 0.0),
         jnp.exp(so_far.sum(axis=1, keepdims=True)),
         jnp.exp(to_end.sum(axis=1, keepdims=True)),
     )
 
 
-def _store(output: Ref, head: int, inside: Array, lines: Array) -> None:
+def _store(output: Ref, head: int, inside: Array, values: Array) -> None:
     lanes = pl.ds(head * DIM, DIM)
-    output[:, lanes] = jnp.where(inside, lines, output[:, lanes].astype(jnp.float32)).astype(output.dtype)
+    output[:, lanes] = jnp.where(inside, values, output[:, lanes].astype(jnp.float32)).astype(output.dtype)
 
 
-def _upright(line: Array) -> Array:
-    """`[1, 128]` as `[128, 1]`."""
-    return jnp.where(_iota(0) == _iota(1), line, 0.0).sum(axis=1, keepdims=True)
+def _upright(vector: Array) -> Array:
+    """Turns `[1, 128]` into `[128, 1]`."""
+    return jnp.where(_iota(0) == _iota(1), vector, 0.0).sum(axis=1, keepdims=True)
 
 
 def _matmul(dtype: DTypeLike, left: Array, right: Array) -> Array:
@@ -256,5 +256,5 @@ def _matmul(dtype: DTypeLike, left: Array, right: Array) -> Array:
     return jnp.dot(left.astype(dtype), right.astype(dtype), precision=precision, preferred_element_type=jnp.float32)
 
 
-def _iota(axis: int, lines: int = DIM) -> Array:
-    return lax.broadcasted_iota(jnp.int32, (lines, DIM), axis)
+def _iota(axis: int, height: int = DIM) -> Array:
+    return lax.broadcasted_iota(jnp.int32, (height, DIM), axis)

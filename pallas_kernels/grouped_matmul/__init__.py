@@ -1,4 +1,4 @@
-"""A grouped matmul, as a mixture of experts needs: runs of lines, each multiplied by its own group's matrix."""
+"""A grouped matmul, as a mixture of experts needs: runs of rows, each multiplied by its own group's matrix."""
 
 from importlib import import_module
 from types import ModuleType
@@ -26,20 +26,20 @@ def grouped_matmul(
     swiglu: bool = False,
     backend: str,
 ) -> Array:
-    """Multiply each run of lines by its group's matrix, as `matmul` would. Empty groups cost nothing.
+    """Multiplies each run of rows by its group's matrix, as `matmul` would. Empty groups cost nothing.
 
     Args:
-        x: `[lines, inputs]`, sorted by group. `routing.sort_choices` gives that order.
-        offsets: int32 `[groups + 1]`, from 0. Group `g` has the lines from `offsets[g]` up to `offsets[g + 1]`.
+        x: `[rows, inputs]`, sorted by group. `routing.sort_choices` gives that order.
+        offsets: int32 `[groups + 1]`, from 0. Group `g` has the rows from `offsets[g]` up to `offsets[g + 1]`.
             All are multiples of `alignment(backend)`.
-        peaks: float32 `[lines, 1]`, the magnitudes by which lines are rounded, if not their own largest.
-        method: the quantization scheme, and whether a line must get the same bits in any batch.
-        usual: about how many lines a group has. It sizes the tiles.
+        peaks: float32 `[rows, 1]`, the magnitudes by which rows are rounded, if not their own largest.
+        method: the quantization scheme, and whether a row must get the same bits in any batch.
+        usual: about how many rows a group has. It sizes the tiles.
         swiglu: return `silu(first half of the outputs) * second half`.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
 
     Returns:
-        `[lines, outputs]`, or half as wide with `swiglu`. The lines after the last group's are undefined.
+        `[rows, outputs]`, or half as wide with `swiglu`. The rows after the last group's are undefined.
     """
     _, outputs, inputs = matrices.weights.shape
     block = inputs // matrices.scales.shape[1] if matrices.scales is not None and method.blocks else None
@@ -51,12 +51,12 @@ def grouped_matmul(
 
 
 def alignment(backend: str) -> int:
-    """The number of lines at whose multiples the backend needs groups to start and end."""
+    """Returns the number of rows at whose multiples the backend needs groups to start and end."""
     return GPU_ALIGNMENT if backend.startswith("gpu") else 1
 
 
 def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike, block: int | None = None) -> str | None:
-    """Why the backend cannot take such matrices in every scheme, such as "needs bfloat16, not float16", or None.
+    """Returns why the backend cannot take such matrices, such as "needs bfloat16, not float16", or None.
 
     `block` is how many inputs share a scale, if not all do.
     """

@@ -1,15 +1,15 @@
-"""The Pallas Mosaic GPU kernel. One thread block multiplies one tile of a group's lines by 128 rows of its matrix.
+"""The Pallas Mosaic GPU kernel. A thread block (CTA) multiplies a tile of a group's rows by 128 rows of its weights.
 
-The weights are wgmma's left operand, so a tile can be as narrow as 8 lines while the weights stream at full width:
+The weights are wgmma's left operand, so a tile can be as narrow as 8 rows while the weights stream at full width:
 
                           inputs, a stage at a time        tile
     64 rows of weights    [     |     |     |     ]     [  sums  ]    with `swiglu`, of the gate
     64 rows of weights    [     |     |     |     ]     [  sums  ]    with `swiglu`, of what it gates
-    a tile of lines       [     |     |     |     ]
+    a tile of rows of x   [     |     |     |     ]
 
 Stages pass through a ring in shared memory, and the sums then leave, transposed, through the same memory. A thread
 block is one warpgroup, and two share a multiprocessor, so that the matmuls of one hide the other's start and end.
-A tile may cover lines of other groups. Lines never mix, and only the group's own are stored.
+A tile may cover rows of other groups. Rows never mix, and only the group's own are stored.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
 from pallas_kernels.grouped_matmul.layout import Matrices, gate
 
-ROWS = 64  # the height of a wgmma; a thread block has twice as many rows of weights
+MMA_M = 64  # the rows of weights in one wgmma; a thread block has twice as many
 BAND = 4  # tiles that take each block of weights together, so that those of one group find it in the L2 cache
 SWIZZLE_BYTES = 128
 INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
@@ -37,7 +37,7 @@ type Ref = Any  # Pallas has no public type that covers a sliced or swizzled ref
 class Settings(NamedTuple):
     """What the kernel is specialised for, besides its shapes."""
 
-    tile: int  # lines
+    tile: int  # rows
     depth: int  # inputs a stage
     stages: int
     swiglu: bool
@@ -48,19 +48,19 @@ class Tiles(NamedTuple):
     """The work to do, as int32 `[tiles]`."""
 
     group: Array
-    first: Array  # line
-    lines: Array  # how many are the group's; 0 if the tile is unused
+    first: Array  # row
+    rows: Array  # how many are the group's; 0 if the tile is unused
 
 
 class Arrays(NamedTuple):
     """The kernel's arguments, in global memory."""
 
     tiles: Tiles
-    lines: Ref  # [lines, inputs]
-    line_scales: Ref | None  # [lines], if the lines have 8 bits
+    rows: Ref  # [rows, inputs]
+    row_scales: Ref | None  # [rows], if the rows have 8 bits
     weights: Ref  # [groups, outputs, inputs]
     scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
-    output: Ref  # [lines, outputs]
+    output: Ref  # [rows, outputs]
 
     @property
     def has_blocks(self) -> bool:
@@ -70,65 +70,65 @@ class Arrays(NamedTuple):
 class Ring(NamedTuple):
     """A thread block's shared memory while it multiplies."""
 
-    weights: Ref  # [stages, 2 * ROWS, depth]
-    lines: Ref  # [stages, tile, depth]
+    weights: Ref  # [stages, 2 * MMA_M, depth]
+    rows: Ref  # [stages, tile, depth]
     arrived: Ref  # [stages] barriers: all three copies of a stage have landed
-    widened: Ref | None  # [2 * ROWS, depth], in the interpreter only
+    widened: Ref | None  # [2 * MMA_M, depth], in the interpreter only
 
 
-class Job(NamedTuple):
+class CTA(NamedTuple):
     """All that a thread block works with."""
 
     settings: Settings
     arrays: Arrays
     group: Array
     column: Array  # which part of the outputs
-    start: Array  # the first line that is read, in blocks of `ALIGNMENT`
+    start: Array  # the first row that is read, in blocks of `ALIGNMENT`
 
 
 def launch(
-    settings: Settings, tiles: Tiles, lines: Array, line_scales: Array | None, matrices: Matrices, dtype: DTypeLike
+    settings: Settings, tiles: Tiles, rows: Array, row_scales: Array | None, matrices: Matrices, dtype: DTypeLike
 ) -> Array:
-    """Returns `[lines, outputs]`. Tiles must come in whole bands, and there must be a tile's worth of lines."""
+    """Returns `[rows, outputs]`. Tiles must come in whole bands, and there must be a tile's worth of rows."""
     outputs = matrices.weights.shape[1]
     product: Array = plgpu.kernel(
         partial(_kernel, settings),
-        out_type=jax.ShapeDtypeStruct((len(lines), outputs // 2 if settings.swiglu else outputs), dtype),
-        grid=(len(tiles.group) * outputs // (2 * ROWS),),
+        out_type=jax.ShapeDtypeStruct((len(rows), outputs // 2 if settings.swiglu else outputs), dtype),
+        grid=(len(tiles.group) * outputs // (2 * MMA_M),),
         grid_names=("block",),
         kernel_name="grouped_matmul_swiglu" if settings.swiglu else "grouped_matmul",
         # No sum crosses warps, so the memory kept for that can go to the stages.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
-    )(tiles, lines, line_scales, *matrices)
+    )(tiles, rows, row_scales, *matrices)
     return product
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
     arrays, block = Arrays(*references), lax.axis_index("block")
-    columns = arrays.weights.shape[1] // (2 * ROWS)
+    columns = arrays.weights.shape[1] // (2 * MMA_M)
     tile = lax.div(block, BAND * columns) * BAND + lax.rem(block, BAND)
     column = lax.rem(lax.div(block, BAND), columns)
     group = arrays.tiles.group[tile]
-    first, blocks = lax.div(arrays.tiles.first[tile], ALIGNMENT), lax.div(arrays.tiles.lines[tile], ALIGNMENT)
+    first, blocks = lax.div(arrays.tiles.first[tile], ALIGNMENT), lax.div(arrays.tiles.rows[tile], ALIGNMENT)
 
     @pl.when(blocks > 0)
     def _() -> None:
-        start = jnp.minimum(first, (arrays.lines.shape[0] - settings.tile) // ALIGNMENT)  # so that reads stay in bounds
-        job = Job(settings, arrays, group, column, start)
-        results = _finish(job, pl.run_scoped(partial(_multiply, job), _ring(job)))
-        staging = _swizzled((settings.tile, len(results) * ROWS), arrays.output.dtype)
-        pl.run_scoped(partial(_store, job, results, first, blocks), staging)
+        start = jnp.minimum(first, (arrays.rows.shape[0] - settings.tile) // ALIGNMENT)  # so that reads stay in bounds
+        cta = CTA(settings, arrays, group, column, start)
+        results = _finish(cta, pl.run_scoped(partial(_multiply, cta), _ring(cta)))
+        staging = _swizzled((settings.tile, len(results) * MMA_M), arrays.output.dtype)
+        pl.run_scoped(partial(_store, cta, results, first, blocks), staging)
 
 
-def _ring(job: Job) -> Ring:
-    tile, depth, stages, _, interpret = job.settings
-    weights, lines = job.arrays.weights, job.arrays.lines
+def _ring(cta: CTA) -> Ring:
+    tile, depth, stages, _, interpret = cta.settings
+    weights, rows = cta.arrays.weights, cta.arrays.rows
     return Ring(
-        weights=_swizzled((stages, 2 * ROWS, depth), weights.dtype),
-        lines=_swizzled((stages, tile, depth), lines.dtype),
+        weights=_swizzled((stages, 2 * MMA_M, depth), weights.dtype),
+        rows=_swizzled((stages, tile, depth), rows.dtype),
         arrived=plgpu.Barrier(num_arrivals=3, num_barriers=stages),
-        widened=_swizzled((2 * ROWS, depth), lines.dtype) if interpret and weights.dtype != lines.dtype else None,
+        widened=_swizzled((2 * MMA_M, depth), rows.dtype) if interpret and weights.dtype != rows.dtype else None,
     )
 
 
@@ -139,38 +139,38 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
-def _rows(job: Job, half: int) -> Any:
-    """The rows of the group's matrix that make one half of the sums."""
-    if job.settings.swiglu:
-        return pl.ds(job.column * ROWS + half * (job.arrays.weights.shape[1] // 2), ROWS)
-    return pl.ds((2 * job.column + half) * ROWS, ROWS)
+def _weights_of(cta: CTA, half: int) -> Any:
+    """Returns the rows of the group's matrix that make one half of the sums."""
+    if cta.settings.swiglu:
+        return pl.ds(cta.column * MMA_M + half * (cta.arrays.weights.shape[1] // 2), MMA_M)
+    return pl.ds((2 * cta.column + half) * MMA_M, MMA_M)
 
 
-def _fetch(job: Job, ring: Ring, step: Array) -> None:
-    """Start copying a step's weights and lines into its stage."""
-    tile, depth, stages, *_ = job.settings
+def _fetch(cta: CTA, ring: Ring, step: Array) -> None:
+    """Starts copying a step's weights and rows into its stage."""
+    tile, depth, stages, *_ = cta.settings
     stage, inputs = lax.rem(step, stages), pl.ds(step * depth, depth)
     for half in range(2):
-        weights = job.arrays.weights.at[job.group, _rows(job, half), inputs]
-        plgpu.copy_gmem_to_smem(weights, ring.weights.at[stage, pl.ds(half * ROWS, ROWS)], ring.arrived.at[stage])
-    lines = job.arrays.lines.at[pl.ds(job.start * ALIGNMENT, tile), inputs]
-    plgpu.copy_gmem_to_smem(lines, ring.lines.at[stage], ring.arrived.at[stage])
+        weights = cta.arrays.weights.at[cta.group, _weights_of(cta, half), inputs]
+        plgpu.copy_gmem_to_smem(weights, ring.weights.at[stage, pl.ds(half * MMA_M, MMA_M)], ring.arrived.at[stage])
+    rows = cta.arrays.rows.at[pl.ds(cta.start * ALIGNMENT, tile), inputs]
+    plgpu.copy_gmem_to_smem(rows, ring.rows.at[stage], ring.arrived.at[stage])
 
 
-def _multiply(job: Job, ring: Ring) -> list[Array]:
-    """Returns the sums over all inputs, as two `[ROWS, tile]`. Every copy and matmul has then been awaited."""
-    tile, depth, stages, *_ = job.settings
-    steps, dtype = job.arrays.lines.shape[1] // depth, ring.lines.dtype
-    accumulator = plgpu.ACC((2 * ROWS, tile), jnp.int32 if dtype == jnp.int8 else jnp.float32)
+def _multiply(cta: CTA, ring: Ring) -> list[Array]:
+    """Returns the sums over all inputs, as two `[MMA_M, tile]`. Every copy and matmul has then been awaited."""
+    tile, depth, stages, *_ = cta.settings
+    steps, dtype = cta.arrays.rows.shape[1] // depth, ring.rows.dtype
+    accumulator = plgpu.ACC((2 * MMA_M, tile), jnp.int32 if dtype == jnp.int8 else jnp.float32)
 
     def issue(sums: Ref, step: Array) -> None:
         stage = lax.rem(step, stages)
         plgpu.barrier_wait(ring.arrived.at[stage])
-        plgpu.wgmma(sums, _left_operand(ring, stage), ring.lines.at[stage].transpose((1, 0)))
+        plgpu.wgmma(sums, _left_operand(ring, stage), ring.rows.at[stage].transpose((1, 0)))
 
     def refill(done: Array) -> None:
         """The matmul of step `done` has been awaited, so its stage is free."""
-        pl.when((done >= 0) & (done + stages < steps))(lambda: _fetch(job, ring, done + stages))
+        pl.when((done >= 0) & (done + stages < steps))(lambda: _fetch(cta, ring, done + stages))
 
     def summed(work: Callable[[Ref], None]) -> Array:
         def run(sums: Ref) -> Array:
@@ -193,70 +193,72 @@ def _multiply(job: Job, ring: Ring) -> list[Array]:
 
     def add_scaled(step: Array, halves: list[Array]) -> list[Array]:
         """A step's inputs lie within one block, so its sums take that block's scales."""
-        scales: Ref = job.arrays.scales
+        scales: Ref = cta.arrays.scales
         block = lax.div(step, steps // scales.shape[1])
-        by_row = [_spread(job, scales.at[job.group, block, _rows(job, half)], axis=0) for half in range(2)]
+        by_output = [_spread(cta, scales.at[cta.group, block, _weights_of(cta, half)], axis=0) for half in range(2)]
         part = summed(lambda sums: issue(sums, step))
         refill(step)
-        return [halves[0] + part[:ROWS] * by_row[0], halves[1] + part[ROWS:] * by_row[1]]
+        return [halves[0] + part[:MMA_M] * by_output[0], halves[1] + part[MMA_M:] * by_output[1]]
 
-    def zeros(rows: int) -> Array:
-        return plgpu.layout_cast(jnp.zeros((rows, tile), jnp.float32), plgpu.Layout.WGMMA)
+    def zeros(height: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((height, tile), jnp.float32), plgpu.Layout.WGMMA)
 
-    pl.loop(0, stages)(partial(_fetch, job, ring))
-    if job.arrays.has_blocks:
-        return lax.fori_loop(0, steps, add_scaled, [zeros(ROWS), zeros(ROWS)])
+    pl.loop(0, stages)(partial(_fetch, cta, ring))
+    if cta.arrays.has_blocks:
+        return lax.fori_loop(0, steps, add_scaled, [zeros(MMA_M), zeros(MMA_M)])
     if dtype == jnp.float8_e4m3fn:
-        total = lax.fori_loop(0, steps, add_apart, zeros(2 * ROWS))
+        total = lax.fori_loop(0, steps, add_apart, zeros(2 * MMA_M))
     else:
         total = summed(lambda sums: pl.loop(0, steps)(partial(add_in_place, sums)))
-    return [total[:ROWS], total[ROWS:]]
+    return [total[:MMA_M], total[MMA_M:]]
 
 
 def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
-    """A stage's weights, which are widened in registers if the lines have more bits."""
-    if ring.weights.dtype == ring.lines.dtype:
+    """Returns a stage's weights, which are widened in registers if the activations have more bits."""
+    if ring.weights.dtype == ring.rows.dtype:
         return ring.weights.at[stage]
     narrow = plgpu.load(ring.weights.at[stage], layout=plgpu.Layout.WGMMA_UPCAST_2X)
     narrow = plgpu.layout_cast(narrow, plgpu.Layout.WGMMA)
-    if narrow.dtype == jnp.float8_e4m3fn and ring.lines.dtype == jnp.bfloat16:  # Hopper has no direct conversion
+    if narrow.dtype == jnp.float8_e4m3fn and ring.rows.dtype == jnp.bfloat16:  # Hopper has no direct conversion
         narrow = narrow.astype(jnp.float32)
-    wide = narrow.astype(ring.lines.dtype)
+    wide = narrow.astype(ring.rows.dtype)
     if ring.widened is not None:  # the interpreter takes no operand in registers
         ring.widened[...] = wide
     plgpu.commit_smem()  # orders the read before the copy that refills the stage
     return wide if ring.widened is None else ring.widened
 
 
-def _finish(job: Job, sums: list[Array]) -> list[Array]:
-    """Scale the sums and apply the gate. Returns one or two blocks of outputs, each `[ROWS, tile]`."""
-    line_scales, scales = job.arrays.line_scales, job.arrays.scales
+def _finish(cta: CTA, sums: list[Array]) -> list[Array]:
+    """Scales the sums and applies the gate. Returns one or two blocks of outputs, each `[MMA_M, tile]`."""
+    row_scales, scales = cta.arrays.row_scales, cta.arrays.scales
     halves = [half.astype(jnp.float32) for half in sums]
-    if line_scales is not None:
-        by_line = _spread(job, line_scales.at[pl.ds(job.start * ALIGNMENT, job.settings.tile)], axis=1)
-        halves = [half * by_line for half in halves]
-    if scales is not None and not job.arrays.has_blocks:
-        halves = [half * _spread(job, scales.at[job.group, _rows(job, i)], axis=0) for i, half in enumerate(halves)]
-    return [half.astype(job.arrays.output.dtype) for half in ([gate(*halves)] if job.settings.swiglu else halves)]
+    if row_scales is not None:
+        by_row = _spread(cta, row_scales.at[pl.ds(cta.start * ALIGNMENT, cta.settings.tile)], axis=1)
+        halves = [half * by_row for half in halves]
+    if scales is not None and not cta.arrays.has_blocks:
+        halves = [
+            half * _spread(cta, scales.at[cta.group, _weights_of(cta, i)], axis=0) for i, half in enumerate(halves)
+        ]
+    return [half.astype(cta.arrays.output.dtype) for half in ([gate(*halves)] if cta.settings.swiglu else halves)]
 
 
-def _spread(job: Job, vector: Ref, axis: int) -> Array:
-    """Load a vector from global memory as the given axis of `[ROWS, tile]`."""
+def _spread(cta: CTA, vector: Ref, axis: int) -> Array:
+    """Loads a vector from global memory as the given axis of `[MMA_M, tile]`."""
     values = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-    return lax.broadcast_in_dim(values, (ROWS, job.settings.tile), [axis])
+    return lax.broadcast_in_dim(values, (MMA_M, cta.settings.tile), [axis])
 
 
-def _store(job: Job, results: list[Array], first: Array, blocks: Array, staging: Ref) -> None:
-    """A copy's size is fixed when it is compiled, so the group's lines leave a block at a time."""
+def _store(cta: CTA, results: list[Array], first: Array, blocks: Array, staging: Ref) -> None:
+    """A copy's size is fixed when it is compiled, so the group's rows leave a block at a time."""
     for i, result in enumerate(results):
-        transposed = staging.at[:, pl.ds(i * ROWS, ROWS)].transpose((1, 0))
+        transposed = staging.at[:, pl.ds(i * MMA_M, MMA_M)].transpose((1, 0))
         transposed[...] = plgpu.layout_cast(result, plgpu.Layout.WGMMA_TRANSPOSED)
     plgpu.commit_smem()
     width = staging.shape[1]
 
     @pl.loop(first, first + blocks)
     def _(block: Array) -> None:
-        output = job.arrays.output.at[pl.ds(block * ALIGNMENT, ALIGNMENT), pl.ds(job.column * width, width)]
-        plgpu.copy_smem_to_gmem(staging.at[pl.ds((block - job.start) * ALIGNMENT, ALIGNMENT)], output)
+        output = cta.arrays.output.at[pl.ds(block * ALIGNMENT, ALIGNMENT), pl.ds(cta.column * width, width)]
+        plgpu.copy_smem_to_gmem(staging.at[pl.ds((block - cta.start) * ALIGNMENT, ALIGNMENT)], output)
 
     plgpu.wait_smem_to_gmem(0)

@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.matmul import Method, peaks_of, quantize_tokens
 
-GPU_ALIGNMENT = 8  # lines; Hopper copies swizzled memory in blocks of so many
+GPU_ALIGNMENT = 8  # rows; Hopper copies swizzled memory in blocks of so many
 
 
 class Matrices(NamedTuple):
@@ -27,19 +27,19 @@ class Form(NamedTuple):
     interpret: bool
 
 
-def quantize_lines(x: Array, weights: Array, peaks: Array | None, method: Method) -> tuple[Array, Array | None]:
-    """The lines as the scheme multiplies them and, if it rounds them to 8 bits, their float32 scales `[lines, 1]`."""
+def quantize_rows(x: Array, weights: Array, peaks: Array | None, method: Method) -> tuple[Array, Array | None]:
+    """Returns the rows as the scheme multiplies them and, if it rounds them to 8 bits, their scales `[rows, 1]`."""
     if not rounds_lines(method):
         return x, None
     return quantize_tokens(x, weights.dtype, peaks_of(x) if peaks is None else peaks)
 
 
 def rounds_lines(method: Method) -> bool:
-    """Whether the scheme quantizes activations as well as weights."""
+    """Returns whether the scheme quantizes activations as well as weights."""
     return method.scheme in ("w8a8", "fp8") and not method.blocks
 
 
-def pad_lines(x: Array, length: int) -> Array:
+def pad_rows(x: Array, length: int) -> Array:
     return jnp.pad(x, ((0, length - len(x)), (0, 0)))
 
 
@@ -48,5 +48,5 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def gate(first: Array, second: Array) -> Array:
-    """SwiGLU, computed in float32."""
+    """Returns SwiGLU, computed in float32."""
     return (jax.nn.silu(first.astype(jnp.float32)) * second.astype(jnp.float32)).astype(first.dtype)

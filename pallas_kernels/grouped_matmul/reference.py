@@ -1,6 +1,6 @@
-"""The grouped matmul in XLA, which defines it: a loop that multiplies a tile of one group's lines at each turn.
+"""The grouped matmul in XLA, which defines it: a loop that multiplies a tile of one group's rows at each turn.
 
-`lax.ragged_dot` is no substitute, since except on a TPU it multiplies every line by every matrix.
+`lax.ragged_dot` is no substitute, since except on a TPU it multiplies every row by every matrix.
 """
 
 import math
@@ -11,24 +11,24 @@ from jax import Array, lax
 
 from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, round_up, rounds_lines
 from pallas_kernels.matmul import Method, matmul, multiplied_out
-from pallas_kernels.paged_attention.layout import expand
+from pallas_kernels.ragged import expand
 
-FEWEST_LINES, MOST_LINES, INVARIANT_LINES = 8, 256, 16  # in a tile
+FEWEST_ROWS, MOST_ROWS, INVARIANT_ROWS = 8, 256, 16  # in a tile
 
 
 def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
-    roomy = min(1 << form.usual.bit_length(), round_up(form.usual + 2 * math.isqrt(form.usual), 2 * FEWEST_LINES))
-    tile = INVARIANT_LINES if form.method.invariant else min(max(roomy, FEWEST_LINES), MOST_LINES)
+    roomy = min(1 << form.usual.bit_length(), round_up(form.usual + 2 * math.isqrt(form.usual), 2 * FEWEST_ROWS))
+    tile = INVARIANT_ROWS if form.method.invariant else min(max(roomy, FEWEST_ROWS), MOST_ROWS)
     tiles = -(-jnp.diff(offsets) // tile)
-    padded = jax.tree.map(lambda lines: jnp.pad(lines, ((0, tile), (0, 0))), (x, peaks))
+    padded = jax.tree.map(lambda rows: jnp.pad(rows, ((0, tile), (0, 0))), (x, peaks))
 
     def turn(number: Array, y: Array) -> Array:
         """A tile may run over into the next group, whose own turn comes later and puts that right."""
         group, index, _ = expand(tiles, number)
         start = offsets[group] + index * tile
-        lines, own_peaks = jax.tree.map(lambda lines: lax.dynamic_slice_in_dim(lines, start, tile), padded)
+        rows, own_peaks = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, start, tile), padded)
         weight, scale = jax.tree.map(lambda stacked: stacked[group], matrices)
-        product = _multiply_tile(lines, weight, scale, own_peaks, form.method)
+        product = _multiply_tile(rows, weight, scale, own_peaks, form.method)
         return lax.dynamic_update_slice_in_dim(y, product, start, axis=0)
 
     blank = jnp.zeros((len(x) + tile, matrices.weights.shape[1]), x.dtype)
@@ -36,12 +36,12 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
     return gate(*jnp.split(y, 2, axis=1)) if form.swiglu else y
 
 
-def _multiply_tile(lines: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:
-    """On a CPU, the lines go on the right, or XLA would transpose the weight for the sake of a few lines."""
+def _multiply_tile(rows: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:
+    """On a CPU, the rows go on the right, or XLA would transpose the weight for the sake of a few rows."""
     if not method.on_cpu or rounds_lines(method):
-        return matmul(lines, weight, scale, None, method, peaks)
+        return matmul(rows, weight, scale, None, method, peaks)
     if scale is not None and method.blocks:
         weight, scale = multiplied_out(weight, scale), None
-    columns = lax.optimization_barrier(lines.T)  # without the barriers, XLA would swap the operands back
-    y = lax.optimization_barrier(jnp.dot(weight.astype(lines.dtype), columns, preferred_element_type=jnp.float32)).T
-    return (y if scale is None else y * scale).astype(lines.dtype)
+    columns = lax.optimization_barrier(rows.T)  # without the barriers, XLA would swap the operands back
+    y = lax.optimization_barrier(jnp.dot(weight.astype(rows.dtype), columns, preferred_element_type=jnp.float32)).T
+    return (y if scale is None else y * scale).astype(rows.dtype)

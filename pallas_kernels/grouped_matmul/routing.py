@@ -15,15 +15,15 @@ BLOCK = 1024  # choices that are all compared with one another
 
 
 class Sorted(NamedTuple):
-    """The choices in order of group, a line each."""
+    """The choices in order of group, a row each."""
 
-    token: Array  # [lines] whose choice each line is; a line that only fills a gap has any number
-    line: Array  # [tokens, choices] where each choice went
-    offsets: Array  # [groups + 1] each group's first line, and the end of the last
+    token: Array  # [rows] whose choice each row is; a row that only fills a gap has any number
+    row: Array  # [tokens, choices] where each choice went
+    offsets: Array  # [groups + 1] each group's first row, and the end of the last
 
 
 def sort_choices(chosen: Array, groups: int, alignment: int) -> Sorted:
-    """A stable counting sort of int32 `[tokens, choices]`, in which each group starts at a multiple of `alignment`.
+    """Sorts int32 `[tokens, choices]` stably, so that each group starts at a multiple of `alignment`.
 
     That is a power of two. The value `groups` stands for no group. Such choices come after the last group.
     """
@@ -38,25 +38,25 @@ def sort_choices(chosen: Array, groups: int, alignment: int) -> Sorted:
     block_starts = offsets + sums_before(counts.T)[:, :-1].T
     index = jnp.arange(size)
     in_block = ((blocks[:, :, None] == blocks[:, None, :]) & (index < index[:, None])).sum(axis=2)
-    line = (jnp.take_along_axis(block_starts, blocks, axis=1, mode="clip") + in_block).ravel()[: chosen.size]
+    row = (jnp.take_along_axis(block_starts, blocks, axis=1, mode="clip") + in_block).ravel()[: chosen.size]
 
-    lines = round_up(chosen.size + min(chosen.size, groups) * (alignment - 1), alignment)
+    rows = round_up(chosen.size + min(chosen.size, groups) * (alignment - 1), alignment)
     tokens = jnp.arange(chosen.size) // chosen.shape[1]
-    token = lax.empty((lines,), jnp.int32).at[line].set(tokens, unique_indices=True, mode="promise_in_bounds")
-    return Sorted(token, line.reshape(chosen.shape), offsets)
+    token = lax.empty((rows,), jnp.int32).at[row].set(tokens, unique_indices=True, mode="promise_in_bounds")
+    return Sorted(token, row.reshape(chosen.shape), offsets)
 
 
 def _sort_one_token(chosen: Array, groups: int, alignment: int) -> Sorted:
-    """Each choice gets `alignment` lines and all lines are alike, which leaves a GPU few kernels to launch."""
+    """Each choice gets `alignment` rows and all rows are alike, which leaves a GPU few kernels to launch."""
 
-    def lines_before(group: Array) -> Array:
+    def rows_before(group: Array) -> Array:
         return reduce(jnp.add, (jnp.where(choice < group, alignment, 0) for choice in chosen))
 
     token = jnp.zeros(len(chosen) * alignment, jnp.int32)
-    return Sorted(token, lines_before(chosen)[None], lines_before(jnp.arange(groups + 1)))
+    return Sorted(token, rows_before(chosen)[None], rows_before(jnp.arange(groups + 1)))
 
 
 def sums_before(counts: Array) -> Array:
-    """The running sums of the last axis, from 0 to the total. On a GPU this is one kernel, and `cumsum` is several."""
-    places = jnp.arange(counts.shape[-1] + 1)
-    return jnp.where(places[:-1] < places[:, None], counts[..., None, :], 0).sum(axis=-1)
+    """Returns the last axis's running sums, from 0 to the total. On a GPU this is one kernel, and `cumsum` several."""
+    indices = jnp.arange(counts.shape[-1] + 1)
+    return jnp.where(indices[:-1] < indices[:, None], counts[..., None, :], 0).sum(axis=-1)

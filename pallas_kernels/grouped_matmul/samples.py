@@ -33,7 +33,7 @@ def sample_groups(
     padding: int = 3,
     block: int | None = None,
 ) -> Sample:
-    """Groups of `sizes` lines, whose products are about 1. NaN fills the padding and what an empty group owns."""
+    """Returns groups of `sizes` rows, whose products are about 1. NaN fills the padding and every empty group."""
     random = np.random.default_rng(0)
     empty = np.equal(sizes, 0)
     x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
@@ -60,7 +60,7 @@ def sample_groups(
 
 
 def _exact_in_8_bits(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """Lines like `x` that lose nothing when quantized. Two correct programs may round a tie in opposite directions."""
+    """Returns rows like `x` that lose nothing when quantized. Two correct programs may round a tie differently."""
     largest = LARGEST[jnp.dtype(dtype)]
     scaled = np.round(x / np.abs(x).max(axis=1, keepdims=True) * largest)
     exact: np.ndarray = scaled.astype(dtype).astype(np.float32) / 2 ** round(math.log2(largest / 4))

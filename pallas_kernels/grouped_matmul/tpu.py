@@ -1,12 +1,12 @@
 """The grouped matmul for TPUs: JAX's megablox kernel, and one on the same grid for the 8-bit weights that it refuses.
 
-The grid is (block of outputs, visit, block of inputs). A visit is one group's part of one tile of lines:
+The grid is (block of outputs, visit, block of inputs). A visit is one group's part of one tile of rows:
 
     tiles     | 0               | 1               | 2               |
     groups    | A     | C                 | D             | padding |
     visits    | 0     | 1       | 2       | 3     | 4     |
 
-A tile's results stay in VMEM between its visits, and each visit changes only its own group's lines.
+A tile's results stay in VMEM between its visits, and each visit changes only its own group's rows.
 """
 
 from functools import partial
@@ -20,12 +20,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 from jax.typing import DTypeLike
 
-from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, pad_lines, quantize_lines, round_up
+from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, pad_rows, quantize_rows, round_up
 
 type Ref = Any  # Pallas has no public type for a kernel's references
 
 LANES = 128
-FEWEST_LINES, USUAL_LINES, MOST_LINES = 32, 128, 256  # in a tile; 8-bit values are stored 32 lines together
+FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 32, 128, 256  # in a tile; 8-bit values are stored 32 rows together
 MOST_INPUTS, MOST_OUTPUTS = 2048, 1024  # in a block
 # Of a block of weights. With these sizes, megablox's buffers fit the 16 MiB of VMEM that a kernel gets by default.
 BLOCK_BYTES = 2 << 20
@@ -36,7 +36,7 @@ INTERPRETER = pltpu.InterpretParams(detect_races=True)
 class Tiling(NamedTuple):
     """The sizes of a step of the grid, in megablox's order."""
 
-    lines: int
+    rows: int
     inputs: int
     outputs: int
 
@@ -54,11 +54,10 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
     weights, scales = matrices
     tiling = choose_tiling(len(x), weights, form)
-    length = round_up(len(x), tiling.lines)
-    lines, line_scales = jax.tree.map(partial(pad_lines, length=length), quantize_lines(x, weights, peaks, form.method))
-    sizes = (
-        jnp.diff(offsets).at[0].add(offsets[-1] == 0)
-    )  # a line of padding, if need be, so that the grid is not empty
+    length = round_up(len(x), tiling.rows)
+    rows, row_scales = jax.tree.map(partial(pad_rows, length=length), quantize_rows(x, weights, peaks, form.method))
+    # A row of padding is added if need be, so that the grid is not empty.
+    sizes = jnp.diff(offsets).at[0].add(offsets[-1] == 0)
 
     # XLA stores an array with its last two axes swapped if that spares it padding. Following suit spares a copy.
     inputs_last = weights.shape[2] % LANES == 0 or weights.shape[1] % LANES != 0
@@ -66,30 +65,30 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
     interpret: Any = INTERPRETER if form.interpret else False
     with jax.named_scope("grouped_matmul"):
         if scales is None:
-            y = gmm(lines, weights, sizes, x.dtype, tiling, transpose_rhs=inputs_last, interpret=interpret)
+            y = gmm(rows, weights, sizes, x.dtype, tiling, transpose_rhs=inputs_last, interpret=interpret)
         else:
-            y = _quantized_gmm(lines, line_scales, weights, scales, sizes, x.dtype, tiling, inputs_last, interpret)
+            y = _quantized_gmm(rows, row_scales, weights, scales, sizes, x.dtype, tiling, inputs_last, interpret)
     product: Array = y[: len(x)]
     return gate(*jnp.split(product, 2, axis=1)) if form.swiglu else product
 
 
-def choose_tiling(lines: int, weights: Array, form: Form) -> Tiling:
+def choose_tiling(rows: int, weights: Array, form: Form) -> Tiling:
     """A block takes all the inputs if it can, since a group's next visit then needs no new weights."""
     _, outputs, inputs = weights.shape
-    fitting = min(MOST_LINES if form.usual > USUAL_LINES else USUAL_LINES, round_up(lines, FEWEST_LINES))
+    fitting = min(MOST_ROWS if form.usual > USUAL_ROWS else USUAL_ROWS, round_up(rows, FEWEST_ROWS))
     depth = _block_size(inputs, MOST_INPUTS)
     width = _block_size(outputs, min(BLOCK_BYTES // (depth * weights.itemsize), MOST_OUTPUTS))
-    return Tiling(USUAL_LINES if form.method.invariant else fitting, depth, width)
+    return Tiling(USUAL_ROWS if form.method.invariant else fitting, depth, width)
 
 
 def _block_size(size: int, most: int) -> int:
-    """The largest divisor of `size` that is whole lanes and at most `most`, or else all of it."""
+    """Returns the largest divisor of `size` that is whole lanes and at most `most`, or else all of it."""
     return max((block for block in range(LANES, most + 1, LANES) if size % block == 0), default=size)
 
 
 def _quantized_gmm(
-    lines: Array,
-    line_scales: Array | None,
+    rows: Array,
+    row_scales: Array | None,
     weights: Array,
     scales: Array,
     sizes: Array,
@@ -98,8 +97,8 @@ def _quantized_gmm(
     inputs_last: bool,
     interpret: Any,
 ) -> Array:
-    """As megablox's `gmm`, with scales for the weights and, if the lines have 8 bits too, for each line."""
-    (length, inputs), (groups, *_, outputs), (tile, depth, width) = lines.shape, scales.shape, tiling
+    """Does what megablox's `gmm` does, with scales for the weights and, if they have 8 bits too, for the rows."""
+    (length, inputs), (groups, *_, outputs), (tile, depth, width) = rows.shape, scales.shape, tiling
     has_blocks = scales.ndim == 3
     scales = scales.reshape(groups, inputs // depth, -1, outputs) if has_blocks else scales[:, None]
     schedule, visits = make_group_metadata(
@@ -112,21 +111,21 @@ def _quantized_gmm(
     )
 
     def spec(**axes: int | None) -> pl.BlockSpec:
-        """A block with these sizes, whose place on each axis follows from the axis's name."""
+        """Returns a block with these sizes, whose index on each axis follows from the axis's name."""
 
-        def place(column: Array, visit: Array, step: Array, _: Ref, group_of: Ref, tile_of: Ref) -> tuple[Any, ...]:
-            places = {"group": group_of[visit], "lines": tile_of[visit], "inputs": step, "outputs": column, "one": 0}
-            return tuple(places[axis] for axis in axes)
+        def index_map(column: Array, visit: Array, step: Array, _: Ref, group_of: Ref, tile_of: Ref) -> tuple[Any, ...]:
+            indices = {"group": group_of[visit], "rows": tile_of[visit], "inputs": step, "outputs": column, "one": 0}
+            return tuple(indices[axis] for axis in axes)
 
-        return pl.BlockSpec(tuple(axes.values()), place)
+        return pl.BlockSpec(tuple(axes.values()), index_map)
 
     in_specs = [
-        spec(lines=tile, inputs=depth),
-        None if line_scales is None else spec(lines=tile, one=1),
+        spec(rows=tile, inputs=depth),
+        None if row_scales is None else spec(rows=tile, one=1),
         spec(group=None, outputs=width, inputs=depth) if inputs_last else spec(group=None, inputs=depth, outputs=width),
         spec(group=None, **({"inputs": None} if has_blocks else {}), one=scales.shape[-2], outputs=width),
     ]
-    moved = (lines.nbytes * outputs // width) + min(groups, length) * inputs * outputs
+    moved = (rows.nbytes * outputs // width) + min(groups, length) * inputs * outputs
     product: Array = pl.pallas_call(
         partial(_quantized_kernel, inputs_last, has_blocks),
         out_shape=jax.ShapeDtypeStruct((length, outputs), dtype),
@@ -134,7 +133,7 @@ def _quantized_gmm(
             num_scalar_prefetch=len(schedule),
             grid=(outputs // width, visits, inputs // depth),
             in_specs=in_specs,
-            out_specs=spec(lines=tile, outputs=width),
+            out_specs=spec(rows=tile, outputs=width),
             scratch_shapes=[pltpu.VMEM((tile, width), jnp.float32)],
         ),
         compiler_params=pltpu.CompilerParams(
@@ -143,7 +142,7 @@ def _quantized_gmm(
         cost_estimate=pl.CostEstimate(flops=2 * length * inputs * outputs, transcendentals=0, bytes_accessed=moved),
         name="grouped_matmul",
         interpret=interpret,
-    )(*schedule, lines, line_scales, weights, scales)
+    )(*schedule, rows, row_scales, weights, scales)
     return product
 
 
@@ -151,7 +150,7 @@ def _quantized_kernel(
     inputs_last: bool, has_blocks: bool, offsets: Ref, group_of: Ref, tile_of: Ref, *blocks: Ref
 ) -> None:
     """8-bit values are widened, which is exact, since no 8-bit matmul is common to all TPUs."""
-    lines, line_scales, weights, scales, output, sums = blocks
+    rows, row_scales, weights, scales, output, sums = blocks
     visit, step = pl.program_id(1), pl.program_id(2)
 
     def widened(values: Array) -> Array:
@@ -161,18 +160,18 @@ def _quantized_kernel(
     def _() -> None:
         sums[...] = jnp.zeros(sums.shape, jnp.float32)
 
-    contracted, side = (((1,), (int(inputs_last),)), ((), ())), lines.shape[1] // scales.shape[0]
+    contracted, side = (((1,), (int(inputs_last),)), ((), ())), rows.shape[1] // scales.shape[0]
     for block in range(scales.shape[0]):
         inputs = slice(block * side, (block + 1) * side)
-        operands = widened(lines[:, inputs]), widened(weights[:, inputs] if inputs_last else weights[inputs])
+        operands = widened(rows[:, inputs]), widened(weights[:, inputs] if inputs_last else weights[inputs])
         part = lax.dot_general(*operands, contracted, preferred_element_type=jnp.float32)
         sums[...] += part * scales[block : block + 1] if has_blocks else part
 
     @pl.when(step == pl.num_programs(2) - 1)
     def _() -> None:
         group = group_of[visit]
-        line = tile_of[visit] * sums.shape[0] + lax.broadcasted_iota(jnp.int32, sums.shape, 0)
-        own = (line >= offsets[group]) & (line < offsets[group + 1])
-        scaled = sums[...] if line_scales is None else sums[...] * line_scales[...]
+        row = tile_of[visit] * sums.shape[0] + lax.broadcasted_iota(jnp.int32, sums.shape, 0)
+        own = (row >= offsets[group]) & (row < offsets[group + 1])
+        scaled = sums[...] if row_scales is None else sums[...] * row_scales[...]
         scaled = scaled if has_blocks else scaled * scales[...]
         output[...] = jnp.where(own, scaled, output[...].astype(jnp.float32)).astype(output.dtype)

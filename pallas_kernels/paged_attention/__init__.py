@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import reference
-from pallas_kernels.paged_attention.layout import MASKED, Rows, View, write_cells
-from pallas_kernels.paged_attention.pool import EIGHT_BITS, Pool, compute_dtype, kv_dtype_of, lines_of, pool_shapes
+from pallas_kernels.paged_attention.layout import MASKED, View, write_kv
+from pallas_kernels.paged_attention.pool import EIGHT_BITS, Pool, compute_dtype, kv_dtype_of, kv_vectors, pool_shapes
+from pallas_kernels.ragged import Rows
 
-__all__ = ["MASKED", "Pool", "Rows", "Sizes", "View", "paged_attention", "pool_shapes", "size_choices", "unsupported"]
+__all__ = ["MASKED", "Pool", "Sizes", "View", "paged_attention", "pool_shapes", "size_choices", "unsupported"]
 
 type Sizes = tuple[tuple[str, int], ...]  # changes to a backend's `Tuning`, by name
 
@@ -31,7 +32,7 @@ def paged_attention(
     drafts: int = 0,
     check_bounds: bool = False,
 ) -> tuple[Array, Array, Pool]:
-    """Store the batch's keys and values in the pool, then attend causally over each row's cells.
+    """Stores the batch's keys and values in the pool, then attends causally over each row's KV.
 
     Args:
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
@@ -47,20 +48,20 @@ def paged_attention(
 
     Returns:
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
-        and the pool. Padding, and a query that sees no cell, give zeros and `MASKED`.
+        and the pool. Padding, and a query that sees no key, give zeros and `MASKED`.
     """
     _, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = lines_of(pool).shape
+    _, kv_heads, page_size, _ = kv_vectors(pool).shape
     dtype, kv_dtype = compute_dtype(queries, pool), kv_dtype_of(pool)
     if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype):
         raise ValueError(f"{backend} attention {reason}")
     scale = head_dim**-0.5 if scale is None else scale
     if backend == "xla":
-        pool = write_cells(pool, keys, values, rows, view)
+        pool = write_kv(pool, keys, values, rows, view)
         return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
     kernel, interpret = _kernel(backend)
     if backend.startswith("tpu-plain"):
-        pool = write_cells(pool, keys, values, rows, view)
+        pool = write_kv(pool, keys, values, rows, view)
         output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
         return output, log_sum_exp, pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
@@ -68,13 +69,13 @@ def paged_attention(
         settings |= {"drafts": drafts, "check_bounds": check_bounds}
         output, log_sum_exp, pool = kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
     else:
-        pool = write_cells(pool, keys, values, rows, view)
+        pool = write_kv(pool, keys, values, rows, view)
         output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
     return output, log_sum_exp, pool
 
 
 def size_choices(backend: str) -> dict[str, tuple[int, ...]]:
-    """The values that are worth timing, for each of a backend's tile sizes."""
+    """Returns the values that are worth timing, for each of a backend's tile sizes."""
     choices: dict[str, tuple[int, ...]] = (reference if backend == "xla" else _kernel(backend)[0]).CHOICES
     return choices
 
@@ -89,7 +90,7 @@ def unsupported(
     *,
     kv_dtype: DTypeLike | None = None,
 ) -> str | None:
-    """Why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None.
+    """Returns why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None.
 
     `dtype` is the model's, and the pool's too unless there is a `kv_dtype`.
     """
@@ -110,6 +111,6 @@ def unsupported(
 
 
 def _kernel(backend: str) -> tuple[ModuleType, bool]:
-    """The kernel's module, imported on first use since Pallas is slow to load, and whether to interpret it."""
+    """Returns the kernel's module, imported on first use since Pallas is slow to load, and whether to interpret it."""
     form = backend.removesuffix("-interpret")
     return import_module(f"{__name__}.{form.replace('-', '_')}"), form != backend

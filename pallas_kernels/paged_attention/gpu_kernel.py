@@ -1,21 +1,21 @@
-"""The Pallas Mosaic GPU kernel. One thread block takes one (piece, KV head).
+"""The Pallas Mosaic GPU kernel. One thread block (CTA) takes one work item of one KV head.
 
-The query heads that share the KV head lie under one another, so that a decode and a prompt chunk are the same matmul.
-With two lines a token and pages of 32:
+A query row is one head of one token. The heads that share the KV head lie under one another, so that a decode and a
+prompt chunk are the same matmul. With two query rows a token and pages of 32:
 
                                       block 3           block 4           block 5
                                   | page | page |   | page | page |   | page | page |
-    line 0    token 0, head 0      . . x x x x x     x x x x x x x     x x . . . . .
-    line 1    token 0, head 1      . . x x x x x     x x x x x x x     x x . . . . .
-    line 2    token 1, head 0      . . . x x x x     x x x x x x x     x x x . . . .
-    line 3    token 1, head 1      . . . x x x x     x x x x x x x     x x x . . . .
-    ... 63    not the tile's           ^ first_cell     no mask            ^ end_cell
+    q_row 0   token 0, head 0      . . x x x x x     x x x x x x x     x x . . . . .
+    q_row 1   token 0, head 1      . . x x x x x     x x x x x x x     x x . . . . .
+    q_row 2   token 1, head 0      . . . x x x x     x x x x x x x     x x x . . . .
+    q_row 3   token 1, head 1      . . . x x x x     x x x x x x x     x x x . . . .
+    ... 63    not the tile's           ^ kv_start       no mask            ^ kv_end
 
 Blocks pass through a ring of stages in shared memory, so the next is in flight while this one is folded into an
-online softmax. Lines never mix: those past the tile's hold anything, and nobody reads their results.
+online softmax. Query rows never mix: those past the tile's hold anything, and nobody reads their results.
 
-    narrow   one warpgroup fetches, and folds 64 lines. Small enough for two to share a multiprocessor
-    wide     warpgroup 2 fetches --arrived--> 0 folds lines 0 to 63, and 1 folds 64 to 127 --freed--> 2 fetches ...
+    narrow   one warpgroup fetches, and folds 64 query rows. Small enough for two to share a multiprocessor
+    wide     warpgroup 2 fetches --arrived--> consumers 0 and 1 fold 64 query rows each --freed--> 2 fetches ...
 
 The stages of an 8-bit pool hold its bytes and scales as they are. A fold begins by decoding its stage into one more
 buffer, of the queries' dtype, which the matmuls read. If wide, warpgroup 0 decodes the keys and 1 the values.
@@ -33,13 +33,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.paged_attention.gpu_work import FEW_LINES, Pieces, Results
+from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Results, WorkItems
 from pallas_kernels.paged_attention.layout import MASKED
-from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, lines_of, value_scale
+from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, kv_vectors, value_scale
 
-LINES = 64  # a warpgroup's; the height of a wgmma
+Q_ROWS = 64  # query rows for each warpgroup, which is the height of a wgmma
 SWIZZLE_BYTES = 128
-PATCH_COLUMNS = 128  # the fewest that 8-bit lines can be cut into, under that swizzle
+PATCH_COLUMNS = 128  # the fewest that 8-bit KV vectors can be cut into, under that swizzle
 FOLD_REGISTERS, FETCH_REGISTERS = 232, 40  # a thread; a wide block's three warpgroups have 512 between them
 INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
 
@@ -50,347 +50,356 @@ class Settings(NamedTuple):
     """What the kernel is specialised for, besides its shapes."""
 
     wide: bool
-    cells: int  # a block
+    block_size: int  # KV positions in a block
     stages: int
-    height: int  # lines a token, a power of two
+    height: int  # query rows a token, a power of two
     stride: int
     window: int | None
     scale: float
     interpret: bool
 
     @property
-    def folders(self) -> int:
-        """Warpgroups that hold queries."""
+    def consumers(self) -> int:
+        """The number of warpgroups that hold queries."""
         return 2 if self.wide else 1
 
     @property
     def size(self) -> int:
-        """Tokens a tile."""
-        return self.folders * LINES // self.height
+        """The number of tokens in a tile."""
+        return self.consumers * Q_ROWS // self.height
 
 
 class Arrays(NamedTuple):
     """The kernel's arguments, in global memory."""
 
-    pieces: Ref  # [pieces, the fields of Pieces]
+    items: Ref  # [items, the fields of WorkItems]
     page_table: Ref  # [slots, pages]
-    queries: Ref  # [kv_heads, lines, head_dim]
+    queries: Ref  # [kv_heads, q_rows, head_dim]
     pool: Ref  # [pages, kv_heads, page_size, 2 * head_dim]
     scales: Ref | None  # [pages, kv_heads, 1, page_size], for int8
-    output: Ref  # [pieces, kv_heads, folders, LINES, head_dim]
-    log_sum_exp: Ref  # [pieces, kv_heads, folders, LINES]
+    output: Ref  # [items, kv_heads, consumers, Q_ROWS, head_dim]
+    log_sum_exp: Ref  # [items, kv_heads, consumers, Q_ROWS]
 
 
 class Scratch(NamedTuple):
     """A thread block's shared memory."""
 
-    queries: Ref  # [folders, LINES, head_dim]; the output leaves through it too
-    keys: Ref  # [stages, cells, head_dim]
-    values: Ref  # [stages, cells, head_dim]
-    scales: Ref | None  # [stages, cells], for int8
-    decoded: tuple[Ref, Ref] | None  # [1, cells, head_dim] keys and values, for 8 bits
-    log_sum_exp: Ref  # [folders, LINES]
-    weights: Ref | None  # [folders, LINES, cells], in the interpreter only
-    loaded: Ref  # [folders] barriers: the queries have landed
+    queries: Ref  # [consumers, Q_ROWS, head_dim]; the output leaves through it too
+    keys: Ref  # [stages, block_size, head_dim]
+    values: Ref  # [stages, block_size, head_dim]
+    scales: Ref | None  # [stages, block_size], for int8
+    decoded: tuple[Ref, Ref] | None  # [1, block_size, head_dim] keys and values, for 8 bits
+    log_sum_exp: Ref  # [consumers, Q_ROWS]
+    weights: Ref | None  # [consumers, Q_ROWS, block_size], in the interpreter only
+    loaded: Ref  # [consumers] barriers: the queries have landed
     arrived: Ref  # [stages] barriers: every copy of a block has landed
-    freed: Ref | None  # [stages] barriers, if wide: both folders are done with a block
-    met: Ref | None  # a barrier, if wide: both folders have come this far
+    freed: Ref | None  # [stages] barriers, if wide: both consumers are done with a block
+    met: Ref | None  # a barrier, if wide: both consumers have come this far
 
 
-class Job(NamedTuple):
+class CTA(NamedTuple):
     """All that a thread block works with."""
 
     settings: Settings
     arrays: Arrays
     scratch: Scratch
-    piece: Pieces
-    number: Array  # of the piece
+    item: WorkItems
+    number: Array  # of the work item
     kv_head: Array
 
 
 class Softmax(NamedTuple):
-    """A running softmax for each line, in float32 registers. The peak is scaled, and in base 2."""
+    """A running softmax for each query row, in float32 registers. The peak is scaled, and in base 2."""
 
-    peak: Array  # [LINES]
-    total: Array  # [LINES]
-    weighted: Array  # [LINES, head_dim]
+    peak: Array  # [Q_ROWS]
+    total: Array  # [Q_ROWS]
+    weighted: Array  # [Q_ROWS, head_dim]
 
 
-def launch(settings: Settings, pieces: Pieces, page_table: Array, queries: Array, pool: Pool, room: int = 0) -> Results:
-    """The results have `room` for so many pieces at least."""
+def launch(
+    settings: Settings, items: WorkItems, page_table: Array, queries: Array, pool: Pool, room: int = 0
+) -> Results:
+    """Runs the kernel. The results have `room` for at least so many work items."""
     kv_heads, _, head_dim = queries.shape
-    grid = len(pieces.slot), kv_heads
-    shape = max(len(pieces.slot), room), kv_heads
-    threads: dict[str, Any] = {"num_threads": settings.folders + 1, "thread_name": "warpgroup"} if settings.wide else {}
+    grid = len(items.slot), kv_heads
+    shape = max(len(items.slot), room), kv_heads
+    scales = pool.scales if isinstance(pool, Scaled) else None
+    threads: dict[str, Any] = (
+        {"num_threads": settings.consumers + 1, "thread_name": "warpgroup"} if settings.wide else {}
+    )
     output, log_sum_exp = plgpu.kernel(
         functools.partial(_kernel, settings),
         out_type=(
-            jax.ShapeDtypeStruct((*shape, settings.folders, LINES, head_dim), queries.dtype),
-            jax.ShapeDtypeStruct((*shape, settings.folders, LINES), jnp.float32),
+            jax.ShapeDtypeStruct((*shape, settings.consumers, Q_ROWS, head_dim), queries.dtype),
+            jax.ShapeDtypeStruct((*shape, settings.consumers, Q_ROWS), jnp.float32),
         ),
         grid=grid,
-        grid_names=("piece", "kv_head"),
+        grid_names=("item", "kv_head"),
         kernel_name="paged_attention_wide" if settings.wide else "paged_attention_narrow",
         # No sum crosses warps, so the memory kept for that can go to the stages.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
         **threads,
-    )(jnp.stack(pieces, axis=1), page_table, queries, lines_of(pool), pool.scales if isinstance(pool, Scaled) else None)
+    )(jnp.stack(items, axis=1), page_table, queries, kv_vectors(pool), scales)
     return Results(output.reshape(*shape, -1, head_dim), log_sum_exp.reshape(*shape, -1))
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
-    arrays, number, kv_head = Arrays(*references), lax.axis_index("piece"), lax.axis_index("kv_head")
+    arrays, number, kv_head = Arrays(*references), lax.axis_index("item"), lax.axis_index("kv_head")
 
     def run(scratch: Scratch) -> None:
-        piece = Pieces(*(arrays.pieces[number, field] for field in range(len(Pieces._fields))))
-        (_wide if settings.wide else _narrow)(Job(settings, arrays, scratch, piece, number, kv_head))
+        item = WorkItems(*(arrays.items[number, field] for field in range(len(WorkItems._fields))))
+        (_wide if settings.wide else _narrow)(CTA(settings, arrays, scratch, item, number, kv_head))
 
-    # Allocating under the condition makes an unused piece cheap in the interpreter too.
-    @pl.when(arrays.pieces[number, Pieces._fields.index("end_block")] > 0)
+    # Allocating under the condition makes an unused work item cheap in the interpreter too.
+    @pl.when(arrays.items[number, WorkItems._fields.index("end_block")] > 0)
     def _() -> None:
         pl.run_scoped(run, _scratch(settings, arrays), collective_axes="warpgroup" if settings.wide else ())
 
 
-def _narrow(job: Job) -> None:
-    first, end, stages = job.piece.first_block, job.piece.end_block, job.settings.stages
+def _narrow(cta: CTA) -> None:
+    first, end, stages = cta.item.first_block, cta.item.end_block, cta.settings.stages
 
     def step(block: Array, state: Softmax) -> Softmax:
-        pages = _look_up(job, block + stages)  # early, so that the fold hides the wait for the page table
-        state = _fold(job, 0, block, state)
+        pages = _find_pages(cta, block + stages)  # early, so that the fold hides the wait for the page table
+        state = _fold(cta, 0, block, state)
         # Both matmuls have been awaited, so the stage is free. Every block fetched is awaited by a later step.
-        pl.when(block + stages < end)(lambda: _fetch(job, block + stages, pages))
+        pl.when(block + stages < end)(lambda: _fetch(cta, block + stages, pages))
         return state
 
-    _load_queries(job, 0)
-    pl.loop(first, jnp.minimum(first + stages, end))(lambda block: _fetch(job, block, _look_up(job, block)))
-    _attend(job, 0, step)
+    _load_queries(cta, 0)
+    pl.loop(first, jnp.minimum(first + stages, end))(lambda block: _fetch(cta, block, _find_pages(cta, block)))
+    _attend(cta, 0, step)
 
 
-def _wide(job: Job) -> None:
-    first, end, stages = job.piece.first_block, job.piece.end_block, job.settings.stages
-    warpgroup, freed = lax.axis_index("warpgroup"), job.scratch.freed
+def _wide(cta: CTA) -> None:
+    first, end, stages = cta.item.first_block, cta.item.end_block, cta.settings.stages
+    warpgroup, freed = lax.axis_index("warpgroup"), cta.scratch.freed
     assert freed is not None
 
     def step(block: Array, state: Softmax) -> Softmax:
-        state = _fold(job, warpgroup, block, state)
+        state = _fold(cta, warpgroup, block, state)
         pl.when(block + stages < end)(lambda: plgpu.barrier_arrive(freed.at[lax.rem(block, stages)]))
         return state
 
     def refill(block: Array) -> None:
-        pages = _look_up(job, block)
+        pages = _find_pages(cta, block)
         pl.when(block >= first + stages)(lambda: plgpu.barrier_wait(freed.at[lax.rem(block, stages)]))
-        _fetch(job, block, pages)
+        _fetch(cta, block, pages)
 
-    @pl.when(warpgroup < job.settings.folders)
+    @pl.when(warpgroup < cta.settings.consumers)
     def _() -> None:
         plgpu.set_max_registers(FOLD_REGISTERS, action="increase")
-        _load_queries(job, warpgroup)
-        _attend(job, warpgroup, step)
+        _load_queries(cta, warpgroup)
+        _attend(cta, warpgroup, step)
 
-    @pl.when(warpgroup == job.settings.folders)
+    @pl.when(warpgroup == cta.settings.consumers)
     def _() -> None:
         plgpu.set_max_registers(FETCH_REGISTERS, action="decrease")
         pl.loop(first, end)(refill)
 
 
-def _attend(job: Job, folder: Array | int, step: Callable[[Array, Softmax], Softmax]) -> None:
-    plgpu.barrier_wait(job.scratch.loaded.at[folder])
-    empty = _empty_softmax(job.arrays.queries.shape[2])
-    _store(job, folder, lax.fori_loop(job.piece.first_block, job.piece.end_block, step, empty))
+def _attend(cta: CTA, consumer: Array | int, step: Callable[[Array, Softmax], Softmax]) -> None:
+    plgpu.barrier_wait(cta.scratch.loaded.at[consumer])
+    empty = _empty_softmax(cta.arrays.queries.shape[2])
+    _store(cta, consumer, lax.fori_loop(cta.item.first_block, cta.item.end_block, step, empty))
 
 
-def _fold(job: Job, folder: Array | int, block: Array, state: Softmax) -> Softmax:
-    scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
+def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Softmax:
+    scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
     if scratch.decoded is None:
-        queries, keys, values = scratch.queries.at[folder], scratch.keys.at[stage], scratch.values.at[stage]
-        _zero_unseen_values(job, folder, block, values)
+        queries, keys, values = scratch.queries.at[consumer], scratch.keys.at[stage], scratch.values.at[stage]
+        _zero_unseen_values(cta, consumer, block, values)
     else:
         # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
         zero = jnp.minimum(block, 0)
-        queries, (keys, values) = scratch.queries.at[folder + zero], (buffer.at[zero] for buffer in scratch.decoded)
-        _decode_block(job, folder, block, keys, values)
-    scores = _mask(job, folder, block, _matmul(queries, keys.transpose((1, 0))))
-    staging = None if scratch.weights is None else scratch.weights.at[folder]
-    return _update(state, scores, job.settings.scale, values, staging)
+        queries, (keys, values) = scratch.queries.at[consumer + zero], (buffer.at[zero] for buffer in scratch.decoded)
+        _decode_block(cta, consumer, block, keys, values)
+    scores = _mask(cta, consumer, block, _matmul(queries, keys.transpose((1, 0))))
+    staging = None if scratch.weights is None else scratch.weights.at[consumer]
+    return _update(state, scores, cta.settings.scale, values, staging)
 
 
 def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
-    folders, stages, cells, head_dim = settings.folders, settings.stages, settings.cells, arrays.queries.shape[2]
+    consumers = settings.consumers
+    stages = settings.stages
+    block_size = settings.block_size
+    head_dim = arrays.queries.shape[2]
     pool, scaled = arrays.pool, arrays.scales is not None
-    copies = (2 + scaled) * cells // _cells_per_copy(settings, pool)
+    copies = (2 + scaled) * block_size // _copy_size(settings, pool)
 
     def swizzled(*shape: int, dtype: DTypeLike = arrays.queries.dtype) -> Ref:
         itemsize = jnp.dtype(dtype).itemsize
         span = min(SWIZZLE_BYTES, shape[-1] * itemsize)
-        tiling, swizzle = plgpu.TilingTransform((FEW_LINES, span // itemsize)), plgpu.SwizzleTransform(span)  # type: ignore[abstract]
+        tiling, swizzle = plgpu.TilingTransform((FEW_Q_ROWS, span // itemsize)), plgpu.SwizzleTransform(span)  # type: ignore[abstract]
         return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
     return Scratch(
-        queries=swizzled(folders, LINES, head_dim),
-        keys=swizzled(stages, cells, head_dim, dtype=pool.dtype),
-        values=swizzled(stages, cells, head_dim, dtype=pool.dtype),
-        scales=plgpu.SMEM((stages, cells), jnp.int32) if scaled else None,
-        decoded=(swizzled(1, cells, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
-        log_sum_exp=plgpu.SMEM((folders, LINES), jnp.float32),
-        weights=swizzled(folders, LINES, cells) if settings.interpret else None,
-        loaded=plgpu.Barrier(num_barriers=folders),
+        queries=swizzled(consumers, Q_ROWS, head_dim),
+        keys=swizzled(stages, block_size, head_dim, dtype=pool.dtype),
+        values=swizzled(stages, block_size, head_dim, dtype=pool.dtype),
+        scales=plgpu.SMEM((stages, block_size), jnp.int32) if scaled else None,
+        decoded=(swizzled(1, block_size, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
+        log_sum_exp=plgpu.SMEM((consumers, Q_ROWS), jnp.float32),
+        weights=swizzled(consumers, Q_ROWS, block_size) if settings.interpret else None,
+        loaded=plgpu.Barrier(num_barriers=consumers),
         arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
-        freed=plgpu.Barrier(num_arrivals=folders, num_barriers=stages) if settings.wide else None,
-        met=plgpu.Barrier(num_arrivals=folders) if settings.wide else None,
+        freed=plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if settings.wide else None,
+        met=plgpu.Barrier(num_arrivals=consumers) if settings.wide else None,
     )
 
 
-def _cells_per_copy(settings: Settings, pool: Ref) -> int:
-    """The longest run that crosses the edge of neither a page nor a block."""
-    return math.gcd(pool.shape[2], settings.cells)
+def _copy_size(settings: Settings, pool: Ref) -> int:
+    """Returns the length of the longest run of KV positions that crosses the edge of neither a page nor a block."""
+    return math.gcd(pool.shape[2], settings.block_size)
 
 
-def _look_up(job: Job, block: Array) -> list[tuple[Array, Array]]:
-    """For each copy of a block: its page, and which run of that page it is."""
-    cells = _cells_per_copy(job.settings, job.arrays.pool)
-    per_block, per_page = job.settings.cells // cells, job.arrays.pool.shape[2] // cells
+def _find_pages(cta: CTA, block: Array) -> list[tuple[Array, Array]]:
+    """Returns, for each copy of a block, its page and which run of that page it is."""
+    size = _copy_size(cta.settings, cta.arrays.pool)
+    per_block, per_page = cta.settings.block_size // size, cta.arrays.pool.shape[2] // size
     # The barrier counts on a whole block, so runs past the end repeat the last one, which is in the page table.
-    last = lax.div(job.piece.end_cell - 1, cells)
+    last = lax.div(cta.item.kv_end - 1, size)
     runs = [jnp.minimum(block * per_block + i, last) for i in range(per_block)]
-    return [(job.arrays.page_table[job.piece.slot, lax.div(run, per_page)], lax.rem(run, per_page)) for run in runs]
+    return [(cta.arrays.page_table[cta.item.slot, lax.div(run, per_page)], lax.rem(run, per_page)) for run in runs]
 
 
-def _fetch(job: Job, block: Array, pages: list[tuple[Array, Array]]) -> None:
-    """Start copying a block's keys and values into its stage."""
-    scratch, pool, stage = job.scratch, job.arrays.pool, lax.rem(block, job.settings.stages)
-    cells, head_dim = _cells_per_copy(job.settings, pool), scratch.keys.shape[2]
+def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
+    """Starts copying a block's keys and values into its stage."""
+    scratch, pool, stage = cta.scratch, cta.arrays.pool, lax.rem(block, cta.settings.stages)
+    size, head_dim = _copy_size(cta.settings, pool), scratch.keys.shape[2]
     for i, (page, run) in enumerate(pages):
         for half, ring in enumerate((scratch.keys, scratch.values)):
             plgpu.copy_gmem_to_smem(
-                pool.at[page, job.kv_head, pl.ds(run * cells, cells), pl.ds(half * head_dim, head_dim)],
-                ring.at[stage, pl.ds(i * cells, cells)],
+                pool.at[page, cta.kv_head, pl.ds(run * size, size), pl.ds(half * head_dim, head_dim)],
+                ring.at[stage, pl.ds(i * size, size)],
                 scratch.arrived.at[stage],
             )
-        if job.arrays.scales is not None and scratch.scales is not None:
+        if cta.arrays.scales is not None and scratch.scales is not None:
             plgpu.copy_gmem_to_smem(
-                job.arrays.scales.at[page, job.kv_head, 0, pl.ds(run * cells, cells)],
-                scratch.scales.at[stage, pl.ds(i * cells, cells)],
+                cta.arrays.scales.at[page, cta.kv_head, 0, pl.ds(run * size, size)],
+                scratch.scales.at[stage, pl.ds(i * size, size)],
                 scratch.arrived.at[stage],
             )
 
 
-def _move_lines(job: Job, folder: Array | int, move: Callable[[int], None]) -> None:
+def _move_q_rows(cta: CTA, consumer: Array | int, move: Callable[[int], None]) -> None:
     """A copy's size is fixed when it is compiled, so there is one for a single token and one for a whole tile."""
-    few = max(job.settings.height, FEW_LINES)
-    short = job.piece.count * job.settings.height - folder * LINES <= few
-    lax.cond(short, lambda: move(few), lambda: move(LINES))
+    few = max(cta.settings.height, FEW_Q_ROWS)
+    short = cta.item.count * cta.settings.height - consumer * Q_ROWS <= few
+    lax.cond(short, lambda: move(few), lambda: move(Q_ROWS))
 
 
-def _load_queries(job: Job, folder: Array | int) -> None:
-    def load(lines: int) -> None:
-        first = (job.piece.line + folder * (LINES // FEW_LINES)) * FEW_LINES
+def _load_queries(cta: CTA, consumer: Array | int) -> None:
+    def load(q_rows: int) -> None:
+        first = (cta.item.q_row + consumer * (Q_ROWS // FEW_Q_ROWS)) * FEW_Q_ROWS
         plgpu.copy_gmem_to_smem(
-            job.arrays.queries.at[job.kv_head, pl.ds(first, lines)],
-            job.scratch.queries.at[folder, pl.ds(0, lines)],
-            job.scratch.loaded.at[folder],
+            cta.arrays.queries.at[cta.kv_head, pl.ds(first, q_rows)],
+            cta.scratch.queries.at[consumer, pl.ds(0, q_rows)],
+            cta.scratch.loaded.at[consumer],
         )
 
-    _move_lines(job, folder, load)
+    _move_q_rows(cta, consumer, load)
 
 
 def _for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -> None:
-    """Call `rewrite(cells, columns)` over `[cells, head_dim]`. The whole would not fit beside the softmax's state."""
+    """Calls `rewrite(positions, columns)` over a block. The whole would not fit beside the softmax's state."""
     columns = min(block.shape[1], PATCH_COLUMNS)
     across = block.shape[1] // columns
 
-    @pl.loop(0, block.shape[0] // LINES * across)
+    @pl.loop(0, block.shape[0] // Q_ROWS * across)
     def _(patch: Array) -> None:
-        rewrite(pl.ds(lax.div(patch, across) * LINES, LINES), pl.ds(lax.rem(patch, across) * columns, columns))
+        rewrite(pl.ds(lax.div(patch, across) * Q_ROWS, Q_ROWS), pl.ds(lax.rem(patch, across) * columns, columns))
 
 
-def _seen_only(job: Job, block: Array, cells: pl.Slice, values: Array) -> Array:
-    """Cells outside the tile's range may hold NaN, and a weight of 0 times NaN is NaN."""
-    cell, start = _iota(values.shape, 0), block * job.settings.cells + cells.start
-    return jnp.where((cell >= job.piece.first_cell - start) & (cell < job.piece.end_cell - start), values, 0)
+def _seen_only(cta: CTA, block: Array, positions: pl.Slice, values: Array) -> Array:
+    """Zeroes the values outside the tile's range. They may be NaN, and a weight of 0 times NaN is NaN."""
+    kv_position, start = _iota(values.shape, 0), block * cta.settings.block_size + positions.start
+    return jnp.where((kv_position >= cta.item.kv_start - start) & (kv_position < cta.item.kv_end - start), values, 0)
 
 
-def _zero_unseen_values(job: Job, folder: Array | int, block: Array, values: Ref) -> None:
-    cells = job.settings.cells
+def _zero_unseen_values(cta: CTA, consumer: Array | int, block: Array, values: Ref) -> None:
+    block_size = cta.settings.block_size
 
-    def zero_patch(cells: pl.Slice, columns: pl.Slice) -> None:
-        values[cells, columns] = _seen_only(job, block, cells, values[cells, columns])
+    def zero_patch(positions: pl.Slice, columns: pl.Slice) -> None:
+        values[positions, columns] = _seen_only(cta, block, positions, values[positions, columns])
 
     def zero() -> None:
         _for_each_patch(values, zero_patch)
         plgpu.commit_smem()  # orders these accesses before the matmul, and before the copy that refills the stage
 
-    @pl.when((job.piece.first_cell > block * cells) | (job.piece.end_cell < (block + 1) * cells))
+    @pl.when((cta.item.kv_start > block * block_size) | (cta.item.kv_end < (block + 1) * block_size))
     def _() -> None:
-        pl.when(folder == 0)(zero)
-        _meet(job)
+        pl.when(consumer == 0)(zero)
+        _meet(cta)
 
 
-def _decode_block(job: Job, folder: Array | int, block: Array, keys: Ref, values: Ref) -> None:
-    scratch, stage = job.scratch, lax.rem(block, job.settings.stages)
+def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: Ref, values: Ref) -> None:
+    scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
 
-    def decode(ring: Ref, scale_of: Callable[[Array], Array], cells: pl.Slice, columns: pl.Slice) -> Array:
-        lines = plgpu.load(ring.at[stage, cells, columns], layout=plgpu.Layout.WGMMA)
+    def decode(ring: Ref, scale_of: Callable[[Array], Array], positions: pl.Slice, columns: pl.Slice) -> Array:
+        vectors = plgpu.load(ring.at[stage, positions, columns], layout=plgpu.Layout.WGMMA)
         if scratch.scales is None:  # Hopper has no instruction from fp8 to bfloat16
-            return lines.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
+            return vectors.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
         # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
         exact = jnp.bfloat16 if keys.dtype == jnp.bfloat16 else jnp.float32
-        words = plgpu.load(scratch.scales.at[stage, cells], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-        return (lines.astype(exact) * _across(scale_of(words).astype(exact), lines)).astype(keys.dtype)
+        words = plgpu.load(scratch.scales.at[stage, positions], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        return (vectors.astype(exact) * _across(scale_of(words).astype(exact), vectors)).astype(keys.dtype)
 
-    def decode_keys(cells: pl.Slice, columns: pl.Slice) -> None:
-        keys[cells, columns] = decode(scratch.keys, key_scale, cells, columns)
+    def decode_keys(positions: pl.Slice, columns: pl.Slice) -> None:
+        keys[positions, columns] = decode(scratch.keys, key_scale, positions, columns)
 
-    def decode_values(cells: pl.Slice, columns: pl.Slice) -> None:
-        values[cells, columns] = _seen_only(job, block, cells, decode(scratch.values, value_scale, cells, columns))
+    def decode_values(positions: pl.Slice, columns: pl.Slice) -> None:
+        decoded = decode(scratch.values, value_scale, positions, columns)
+        values[positions, columns] = _seen_only(cta, block, positions, decoded)
 
-    _meet(job)  # the other folder may still be multiplying by the block before
-    pl.when(folder == 0)(lambda: _for_each_patch(keys, decode_keys))
-    pl.when(folder == job.settings.folders - 1)(lambda: _for_each_patch(values, decode_values))
+    _meet(cta)  # the other consumer may still be multiplying by the block before
+    pl.when(consumer == 0)(lambda: _for_each_patch(keys, decode_keys))
+    pl.when(consumer == cta.settings.consumers - 1)(lambda: _for_each_patch(values, decode_values))
     plgpu.commit_smem()
-    _meet(job)
+    _meet(cta)
 
 
-def _meet(job: Job) -> None:
-    """Wait for the other folder, if there is one."""
-    if job.scratch.met is not None:
-        plgpu.barrier_arrive(job.scratch.met)
-        plgpu.barrier_wait(job.scratch.met)
+def _meet(cta: CTA) -> None:
+    """Waits for the other consumer, if there is one."""
+    if cta.scratch.met is not None:
+        plgpu.barrier_arrive(cta.scratch.met)
+        plgpu.barrier_wait(cta.scratch.met)
 
 
-def _mask(job: Job, folder: Array | int, block: Array, scores: Array) -> Array:
-    """Hide the cells that a line's query does not see. Most blocks have none, and skip the work."""
-    settings = job.settings
-    ahead = block * settings.cells * settings.stride - job.piece.position  # of the first cell, from the first query
-    needed = ahead + (settings.cells - 1) * settings.stride > 0
+def _mask(cta: CTA, consumer: Array | int, block: Array, scores: Array) -> Array:
+    """Hides the keys that each query does not see. Most blocks have none, and skip the work."""
+    settings = cta.settings
+    ahead = block * settings.block_size * settings.stride - cta.item.position  # from the first query to the first key
+    needed = ahead + (settings.block_size - 1) * settings.stride > 0
     if settings.window is not None:
-        needed |= ahead + settings.window < job.piece.count
+        needed |= ahead + settings.window < cta.item.count
 
     def hide() -> Array:
-        line, cell = _iota(scores.shape, 0), _iota(scores.shape, 1)
-        # A cell is seen from the first line of the query at its own position. Comparing lines saves a division.
-        first_line = cell * (settings.stride * settings.height) + (ahead * settings.height - folder * LINES)
-        seen = line >= first_line
+        q_row, kv_position = _iota(scores.shape, 0), _iota(scores.shape, 1)
+        # A key is seen from the first query row at its own position. Comparing query rows saves a division.
+        first_q_row = kv_position * (settings.stride * settings.height) + (ahead * settings.height - consumer * Q_ROWS)
+        seen = q_row >= first_q_row
         if settings.window is not None:
-            seen &= line - settings.window * settings.height < first_line
+            seen &= q_row - settings.window * settings.height < first_q_row
         return jnp.where(seen, scores, -jnp.inf)
 
     return lax.cond(needed, hide, lambda: scores)
 
 
 def _empty_softmax(head_dim: int) -> Softmax:
-    """The peak starts finite, so a hidden cell always weighs exactly 0, and a block of them changes no bit."""
+    """The peak starts finite, so a hidden key always weighs exactly 0, and a block of them changes no bit."""
 
-    def per_line(value: float) -> Array:
-        return plgpu.layout_cast(jnp.full(LINES, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    def per_q_row(value: float) -> Array:
+        return plgpu.layout_cast(jnp.full(Q_ROWS, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
-    weighted = plgpu.layout_cast(jnp.zeros((LINES, head_dim), jnp.float32), plgpu.Layout.WGMMA)
-    return Softmax(per_line(2 * MASKED), per_line(0), weighted)
+    weighted = plgpu.layout_cast(jnp.zeros((Q_ROWS, head_dim), jnp.float32), plgpu.Layout.WGMMA)
+    return Softmax(per_q_row(2 * MASKED), per_q_row(0), weighted)
 
 
 def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: Ref | None) -> Softmax:
-    """Fold in a block. Scaling a score where the peak is taken from it makes the two one instruction."""
+    """Folds in a block. Scaling a score where the peak is taken from it makes the two one instruction."""
     factor = scale / math.log(2)
     peak = jnp.maximum(state.peak, scores.max(axis=1) * factor)
     decay = jnp.exp2(state.peak - peak)
@@ -401,7 +410,7 @@ def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: R
 
 
 def _add_product(weighted: Array, weights: Array, values: Ref, staging: Ref | None) -> Array:
-    """`weighted + weights @ values`. It sums in place, since two accumulators of 256 columns outgrow the registers."""
+    """Returns `weighted + weights @ values`, summed in place since two wide accumulators outgrow the registers."""
     if staging is None:
         return pl.run_state(lambda sums: plgpu.wgmma(sums, weights, values))(plgpu.ACC.init(weighted))
     # The interpreter takes neither an operand in registers nor an accumulator with a starting value.
@@ -410,20 +419,20 @@ def _add_product(weighted: Array, weights: Array, values: Ref, staging: Ref | No
     return weighted + _matmul(staging, values)
 
 
-def _store(job: Job, folder: Array | int, state: Softmax) -> None:
-    """A line that saw no cell gives zeros and `MASKED`."""
-    output, log_sum_exp = job.scratch.queries.at[folder], job.scratch.log_sum_exp.at[folder]
-    place = job.number, job.kv_head, folder
+def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
+    """Writes the results out. A query row that saw no key gives zeros and `MASKED`."""
+    output, log_sum_exp = cta.scratch.queries.at[consumer], cta.scratch.log_sum_exp.at[consumer]
+    location = cta.number, cta.kv_head, consumer
     total = jnp.maximum(state.total, 1e-30)
     output[...] = (state.weighted * _across(1 / total, state.weighted)).astype(output.dtype)
     log_sum_exp[...] = jnp.maximum(state.peak * math.log(2) + jnp.log(total), MASKED)
     plgpu.commit_smem()
 
-    def store(lines: int) -> None:
-        plgpu.copy_smem_to_gmem(output.at[pl.ds(0, lines)], job.arrays.output.at[*place, pl.ds(0, lines)])
+    def store(q_rows: int) -> None:
+        plgpu.copy_smem_to_gmem(output.at[pl.ds(0, q_rows)], cta.arrays.output.at[*location, pl.ds(0, q_rows)])
 
-    _move_lines(job, folder, store)
-    plgpu.copy_smem_to_gmem(log_sum_exp, job.arrays.log_sum_exp.at[place])
+    _move_q_rows(cta, consumer, store)
+    plgpu.copy_smem_to_gmem(log_sum_exp, cta.arrays.log_sum_exp.at[location])
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -432,12 +441,12 @@ def _matmul(left: Ref, right: Ref) -> Array:
         plgpu.wgmma(sums, left, right)
         return sums[...]  # reading the accumulator awaits the matmul
 
-    return pl.run_scoped(product, plgpu.ACC((LINES, right.shape[1]), jnp.float32))
+    return pl.run_scoped(product, plgpu.ACC((Q_ROWS, right.shape[1]), jnp.float32))
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
-def _across(per_line: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(per_line, like.shape, [0])
+def _across(per_q_row: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(per_q_row, like.shape, [0])

@@ -1,9 +1,9 @@
 """Puts the attention kernel's results in the batch's order, in one launch. Its thread blocks are of two kinds:
 
-    copiers   one for each token. If the token has a single piece it copies that, and if none it copies zeros
-    mergers   one for each 64 values of each token whose tile was cut. It weighs the pieces by their log-sum-exp
+    copiers   one for each token. If the token has a single work item it copies that, and if none it copies zeros
+    mergers   one for each 64 values of each token whose tile was cut. It weighs the items by their log-sum-exp
 
-Few tokens can have several pieces, so merging costs the same in a batch of any size.
+Few tokens can have several items, so merging costs the same in a batch of any size.
 """
 
 import functools
@@ -17,10 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.paged_attention.gpu_kernel import INTERPRETER
-from pallas_kernels.paged_attention.gpu_work import Places, Results, Split
-from pallas_kernels.paged_attention.layout import MASKED, expand
+from pallas_kernels.paged_attention.gpu_work import Locations, Results, Split
+from pallas_kernels.paged_attention.layout import MASKED
+from pallas_kernels.ragged import expand
 
-BATCH = 64  # pieces that a merger loads at once, as the lines of one matrix in registers
+BATCH = 64  # work items that a merger loads at once, as the rows of one matrix in registers
 COLUMNS = 64  # of that matrix; a whole head would spill out of the registers
 
 type Ref = Any
@@ -30,13 +31,13 @@ class Launched(NamedTuple):
     """One launch of the attention kernel. Each token is in one launch at most, and only the first launch cuts tiles."""
 
     results: Results
-    places: Places
+    locations: Locations
 
 
 class Arrays(NamedTuple):
     """The kernel's arguments, in global memory."""
 
-    sources: Ref  # [tokens, 4]: the number of a token's launch, then its `Places`
+    sources: Ref  # [tokens, 4]: the number of a token's launch, then its `Locations`
     cut_tokens: Ref  # [most cut tokens]: each one's index in the batch, or -1
     outputs: Sequence[Ref]  # of each launch, as in `Results`
     log_sum_exp: Ref  # of the first launch
@@ -44,7 +45,7 @@ class Arrays(NamedTuple):
 
 
 def room_for(split: Split | None) -> int:
-    """How many pieces the first launch's results must have room for, so that a merger's loads stay inside them."""
+    """Returns how many work items the first launch's results need room for, so that a merger's loads stay inside."""
     return BATCH if split else 0
 
 
@@ -52,13 +53,13 @@ def merge_outputs(launches: Sequence[Launched], group: int, split: Split | None,
     """Returns `[tokens, heads, head_dim]`."""
     first = launches[0].results
     _, kv_heads, _, head_dim = first.output.shape
-    number, places = _sources(launches)
+    number, locations = _sources(launches)
     tokens, most_cut = len(number), min(len(number), split.tokens) if split else 0
-    token, _, is_cut = expand((places.pieces > 1).astype(jnp.int32), jnp.arange(max(most_cut, 1)))
+    token, _, is_cut = expand((locations.items > 1).astype(jnp.int32), jnp.arange(max(most_cut, 1)))
     zeros = jnp.zeros((kv_heads, group, head_dim), first.output.dtype)
     outputs = [launch.results.output for launch in launches]
     arrays = Arrays(
-        jnp.stack([number, *places], axis=1), jnp.where(is_cut, token, -1), outputs, first.log_sum_exp, zeros
+        jnp.stack([number, *locations], axis=1), jnp.where(is_cut, token, -1), outputs, first.log_sum_exp, zeros
     )
     inputs, structure = jax.tree.flatten(arrays)
     mergers = most_cut * zeros.size // COLUMNS
@@ -82,54 +83,54 @@ def merge_outputs(launches: Sequence[Launched], group: int, split: Split | None,
 
 
 def merge_log_sum_exp(launches: Sequence[Launched], group: int, split: Split | None) -> Array:
-    """Returns `[tokens, heads]`. It is plain XLA, which leaves it out of a step that has no stripes to weigh."""
+    """Returns `[tokens, heads]`. It is plain XLA, which leaves it out of a step with no context parallelism."""
 
-    def read(launch: Launched, most_pieces: int) -> Array:
-        sums, (piece, pieces, line) = launch.results.log_sum_exp, launch.places
-        part, head = jnp.arange(most_pieces)[:, None, None], jnp.arange(sums.shape[1] * group)
-        found = sums.at[piece[:, None] + part, head // group, line[:, None] + head % group].get(mode="clip")
-        return jnp.where(part < pieces[:, None], found, MASKED)
+    def read(launch: Launched, most_items: int) -> Array:
+        sums, (item, items, q_row) = launch.results.log_sum_exp, launch.locations
+        part, head = jnp.arange(most_items)[:, None, None], jnp.arange(sums.shape[1] * group)
+        found = sums.at[item[:, None] + part, head // group, q_row[:, None] + head % group].get(mode="clip")
+        return jnp.where(part < items[:, None], found, MASKED)
 
     first, *others = launches
     parts = [read(first, split.shares if split else 1), *(read(launch, 1) for launch in others)]
     return jax.nn.logsumexp(jnp.concatenate(parts), axis=0)
 
 
-def _sources(launches: Sequence[Launched]) -> tuple[Array, Places]:
-    """Which launch has each token, and where."""
-    places = launches[0].places
-    number = jnp.zeros_like(places.piece)
+def _sources(launches: Sequence[Launched]) -> tuple[Array, Locations]:
+    """Returns which launch has each token, and where."""
+    locations = launches[0].locations
+    number = jnp.zeros_like(locations.item)
     for later, launch in enumerate(launches[1:], 1):
-        has_it = launch.places.pieces > 0
+        has_it = launch.locations.items > 0
         number = jnp.where(has_it, later, number)
-        places = jax.tree.map(functools.partial(jnp.where, has_it), launch.places, places)
-    return number, places
+        locations = jax.tree.map(functools.partial(jnp.where, has_it), launch.locations, locations)
+    return number, locations
 
 
-def _look_up(arrays: Arrays, token: Array) -> tuple[Array, Places]:
-    number, *places = (arrays.sources[token, field] for field in range(arrays.sources.shape[1]))
-    return number, Places(*places)
+def _locate(arrays: Arrays, token: Array) -> tuple[Array, Locations]:
+    number, *locations = (arrays.sources[token, field] for field in range(arrays.sources.shape[1]))
+    return number, Locations(*locations)
 
 
 def _copy(arrays: Arrays, merged: Ref, token: Array) -> None:
-    number, place = _look_up(arrays, token)
-    lines = pl.ds(place.line, merged.shape[2])
+    number, location = _locate(arrays, token)
+    q_rows = pl.ds(location.q_row, merged.shape[2])
 
     def through(buffer: Ref, arrived: Ref) -> None:
         def fetch(source: Ref) -> None:
             plgpu.copy_gmem_to_smem(source, buffer, arrived)
 
-        pl.when(place.pieces == 0)(functools.partial(fetch, arrays.zeros))
+        pl.when(location.items == 0)(functools.partial(fetch, arrays.zeros))
         for launch, output in enumerate(arrays.outputs):
-            pl.when((place.pieces == 1) & (number == launch))(
-                functools.partial(fetch, output.at[place.piece, :, lines])
+            pl.when((location.items == 1) & (number == launch))(
+                functools.partial(fetch, output.at[location.item, :, q_rows])
             )
         plgpu.barrier_wait(arrived)
         plgpu.copy_smem_to_gmem(buffer, merged.at[token])
         plgpu.wait_smem_to_gmem(0)
 
     scratch = plgpu.SMEM(arrays.zeros.shape, merged.dtype), plgpu.Barrier()
-    pl.when(place.pieces <= 1)(lambda: pl.run_scoped(through, *scratch))
+    pl.when(location.items <= 1)(lambda: pl.run_scoped(through, *scratch))
 
 
 def _merge(arrays: Arrays, merged: Ref, merger: Array) -> None:
@@ -140,23 +141,23 @@ def _merge(arrays: Arrays, merged: Ref, merger: Array) -> None:
 
     @pl.when(token >= 0)
     def _() -> None:
-        place = _look_up(arrays, token)[1]
-        values = _weigh_pieces(arrays, place, kv_head, place.line + head, columns)
+        location = _locate(arrays, token)[1]
+        values = _weigh_items(arrays, location, kv_head, location.q_row + head, columns)
         merged[token, kv_head, head, columns] = values.astype(merged.dtype)
 
 
-def _weigh_pieces(arrays: Arrays, place: Places, kv_head: Array, line: Array, columns: Any) -> Array:
-    """An online softmax over batches of pieces. Each of its three values is `[COLUMNS]`."""
-    output, end = arrays.outputs[0], place.piece + place.pieces
+def _weigh_items(arrays: Arrays, location: Locations, kv_head: Array, q_row: Array, columns: Any) -> Array:
+    """Runs an online softmax over batches of work items. Each of its three values is `[COLUMNS]`."""
+    output, end = arrays.outputs[0], location.item + location.items
     shape = BATCH, COLUMNS
 
     def fold(batch: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, total, weighted = state
-        first = place.piece + batch * BATCH
+        first = location.item + batch * BATCH
         start = jnp.minimum(first, output.shape[0] - BATCH)
-        at = pl.ds(start, BATCH), kv_head, line
-        piece = start + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
-        own = (piece >= first) & (piece < end)
+        at = pl.ds(start, BATCH), kv_head, q_row
+        item = start + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
+        own = (item >= first) & (item < end)
         # What is not the token's may hold NaN, so it is replaced, not weighted by 0.
         values = jnp.where(own, plgpu.load(output.at[*at, columns], layout=plgpu.Layout.WGMMA, optimized=False), 0)
         sums = plgpu.load(arrays.log_sum_exp.at[at], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
@@ -169,7 +170,7 @@ def _weigh_pieces(arrays: Arrays, place: Places, kv_head: Array, line: Array, co
     def filled(value: float) -> Array:
         return plgpu.layout_cast(jnp.full(shape[1], value, jnp.float32), plgpu.Layout.WGMMA.reduce(0))
 
-    batches = lax.div(place.pieces + BATCH - 1, BATCH)
+    batches = lax.div(location.items + BATCH - 1, BATCH)
     _, total, weighted = lax.fori_loop(0, batches, fold, (filled(MASKED), filled(0), filled(0)))
     merged: Array = weighted / total
     return merged

@@ -1,13 +1,13 @@
-"""What a pool's cells are made of. Every leaf of a pool has pages as axis 0 and KV heads as axis 1.
+"""How a pool stores its KV vectors, each a key beside its value. Every leaf has pages, then KV heads, as axes.
 
-    16 or 32 bits   lines    [pages, kv_heads, page_size, 2 * head_dim]   as the model made them
-    float8_e4m3fn   lines    the same shape, as uint8                     clamped to 448, and not scaled
-    int8            lines    the same shape                               K and V each fill -127 to 127
+    16 or 32 bits   vectors  [pages, kv_heads, page_size, 2 * head_dim]   as the model made them
+    float8_e4m3fn   vectors  the same shape, as uint8                     clamped to 448, and not scaled
+    int8            vectors  the same shape                               K and V each fill -127 to 127
                     scales   [pages, kv_heads, 1, page_size] int32        | V's bfloat16 | K's bfloat16 |
 
-A TPU pads an array's last two axes to whole tiles, and copies no less than a word. One word a cell, with the cells in
-the lanes of a line of their own, wastes nothing there and lies as the scores do. XLA's CPU backend widens a whole
-array of 8-bit floats to change one line of it, so the pool holds their bits.
+A TPU pads an array's last two axes to whole tiles, and copies no less than a word. One word for each KV position,
+with the positions in the lanes, wastes nothing there and lies as the scores do. XLA's CPU backend widens a whole
+array of 8-bit floats to change one vector of it, so the pool holds their bits.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ LEAST_SCALE = 1e-30  # a normal number, since accelerators flush the others to z
 
 
 class Scaled(NamedTuple):
-    """An int8 pool, or some of its cells."""
+    """An int8 pool, or some of its KV positions."""
 
     lines: Array
     scales: Array
@@ -33,51 +33,51 @@ type Pool = Array | Scaled
 
 
 def pool_shapes(pages: int, kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike) -> Any:
-    """A `Pool` with a `jax.ShapeDtypeStruct` for each array."""
+    """Returns a `Pool` with a `jax.ShapeDtypeStruct` for each array."""
     stored = jnp.uint8 if jnp.dtype(dtype) == FLOAT8 else dtype
-    lines = jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_dim), stored)
+    vectors = jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_dim), stored)
     scales = jax.ShapeDtypeStruct((pages, kv_heads, 1, page_size), jnp.int32)
-    return Scaled._make((lines, scales)) if lines.dtype == jnp.int8 else lines
+    return Scaled._make((vectors, scales)) if vectors.dtype == jnp.int8 else vectors
 
 
-def lines_of(pool: Pool) -> Array:
+def kv_vectors(pool: Pool) -> Array:
     return pool.lines if isinstance(pool, Scaled) else pool
 
 
 def kv_dtype_of(pool: Pool) -> jnp.dtype:
-    """The dtype that `pool_shapes` was given."""
-    stored = lines_of(pool).dtype
+    """Returns the dtype that `pool_shapes` was given."""
+    stored = kv_vectors(pool).dtype
     return FLOAT8 if stored == jnp.uint8 else stored
 
 
 def compute_dtype(queries: Array, pool: Pool) -> jnp.dtype:
-    """Of the matmuls' operands."""
+    """Returns the dtype of the matmuls' operands."""
     return queries.dtype if kv_dtype_of(pool).itemsize == 1 else kv_dtype_of(pool)
 
 
 def encode(keys: Array, values: Array, dtype: DTypeLike) -> Pool:
-    """Lines `[..., 2 * head_dim]`, with scales `[...]` for int8. What was not finite decodes to NaN from 8 bits."""
-    lines = jnp.concatenate([keys, values], axis=-1)
+    """Returns `[..., 2 * head_dim]`, with scales `[...]` for int8. What was not finite decodes to NaN from 8 bits."""
+    vectors = jnp.concatenate([keys, values], axis=-1)
     if jnp.dtype(dtype).itemsize > 1:
-        return lines.astype(dtype)
+        return vectors.astype(dtype)
     # XLA may skip the rounding to the model's dtype when it fuses, which would make the bits depend on the program.
-    lines = lax.optimization_barrier(lines).astype(jnp.float32)
+    vectors = lax.optimization_barrier(vectors).astype(jnp.float32)
     if jnp.dtype(dtype) == FLOAT8:
         most = float(jnp.finfo(FLOAT8).max)
-        clamped = jnp.where(jnp.isfinite(lines), jnp.clip(lines, -most, most), jnp.nan)
+        clamped = jnp.where(jnp.isfinite(vectors), jnp.clip(vectors, -most, most), jnp.nan)
         return lax.bitcast_convert_type(clamped.astype(FLOAT8), jnp.uint8)
-    halves = lines.reshape(*lines.shape[:-1], 2, -1)
+    halves = vectors.reshape(*vectors.shape[:-1], 2, -1)
     peak = jnp.where(jnp.isfinite(halves), jnp.abs(halves), jnp.inf).max(axis=-1)
     scale = jnp.where(peak < jnp.inf, jnp.maximum(peak / 127, LEAST_SCALE), jnp.nan).astype(jnp.bfloat16)
     bits = lax.bitcast_convert_type(scale, jnp.uint16).astype(jnp.int32)
     words = bits[..., 0] | (bits[..., 1] << 16)
     # Rounding a scale to bfloat16 takes the peak to 127.496 at most, so nothing needs clipping.
     steps = jnp.where(peak[..., None] < jnp.inf, jnp.round(halves / _by_half(words)), 0)
-    return Scaled(steps.astype(jnp.int8).reshape(lines.shape), words)
+    return Scaled(steps.astype(jnp.int8).reshape(vectors.shape), words)
 
 
 def key_scale(words: Array) -> Array:
-    """In float32, whose upper half is a bfloat16."""
+    """Returns the keys' scales in float32, whose upper half is a bfloat16."""
     return lax.bitcast_convert_type(words << 16, jnp.float32)
 
 

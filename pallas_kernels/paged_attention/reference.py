@@ -1,6 +1,6 @@
 """Ragged paged attention in plain XLA. It defines the op, and serves CPUs and GPUs other than Hopper.
 
-The work is a flat list of (tile of queries, block of cells) items, taken a few at a time and merged by an online
+The work is a flat list of (tile of queries, block of keys) items, taken a few at a time and merged by an online
 softmax. The list is never stored, and the loop stops at its real end, so the cost follows the contexts in the
 batch and not the width of the page table.
 
@@ -18,24 +18,25 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import cpu
-from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles, expand
+from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles
 from pallas_kernels.paged_attention.pool import (
     Pool,
     Scaled,
     compute_dtype,
     key_scale,
     kv_dtype_of,
-    lines_of,
+    kv_vectors,
     value_scale,
 )
+from pallas_kernels.ragged import Rows, expand
 
-type Weigh = Callable[[Array], Array]  # from `[items, kv_heads, queries, group, cells]` to `[..., head_dim]`
+type Weigh = Callable[[Array], Array]  # from `[items, kv_heads, queries, group, keys]` to `[..., head_dim]`
 
 
 class Sweep(NamedTuple):
-    queries: int  # a tile
-    cells: int  # a block
-    items: int  # a turn of the loop
+    queries: int  # in a tile
+    block_size: int  # KV positions in a block
+    items: int  # in a turn of the loop
     apart: bool = False  # whether they are all of different tiles
     in_place: bool = False  # whether its products are sums over the pool itself, with no copy of a block
 
@@ -49,7 +50,10 @@ class Softmax(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """Sizes that change the speed, and the result only by rounding."""
+    """Sizes that change the speed, and the result only by rounding.
+
+    The names are keys of saved tile files. A `_cells` size counts the KV positions in a block.
+    """
 
     decode_cells: int
     decode_items: int
@@ -58,7 +62,7 @@ class Tuning(NamedTuple):
     prompt_items: int
 
 
-KEYS, VALUES = 0, 1  # the halves of a line
+KEYS, VALUES = 0, 1  # the halves of a KV vector
 MOST_IN_PLACE = 4  # queries for each KV head. Each reads the pages for itself, so a larger group gains from a copy.
 
 CHOICES = {
@@ -71,7 +75,7 @@ CHOICES = {
 
 
 def _sweeps(tokens: int, group: int, pool: Pool, sizes: dict[str, int]) -> tuple[Sweep, Sweep, Sweep]:
-    """Sizes for decodes, for prompts and for both. A CPU pays for each item of a turn, an accelerator for each turn."""
+    """Sizes sweeps for decodes, prompts and both. A CPU pays for each item of a turn, an accelerator for each turn."""
     on_cpu = cpu.is_target()
     own = Tuning(64, min(max(tokens, 4), 16), 32, 64, 4) if on_cpu else Tuning(256, 128, 128, 256, 16)
     tuning = own._replace(**sizes)
@@ -84,7 +88,7 @@ def attend(
     queries: Array, pool: Pool, rows: Rows, view: View, scale: float, invariant: bool, **sizes: int
 ) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
-    grouped = queries.reshape(tokens, lines_of(pool).shape[1], -1, head_dim)
+    grouped = queries.reshape(tokens, kv_vectors(pool).shape[1], -1, head_dim)
     state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
     grouped = lax.optimization_barrier(grouped)  # or whatever made the queries is computed again at each turn
     decodes, prompts, both = _sweeps(tokens, grouped.shape[2], pool, sizes)
@@ -110,29 +114,31 @@ def _sweep(
     view: View,
     scale: float,
 ) -> Softmax:
-    """Fold in every cell of the `chosen` rows. Scores are `[items, kv_heads, queries, group, cells]`."""
+    """Folds in all the KV of the `chosen` rows. Scores are `[items, kv_heads, queries, group, keys]`."""
     tokens = len(queries)
-    _, kv_heads, page_size, _ = lines_of(pool).shape
+    _, kv_heads, page_size, _ = kv_vectors(pool).shape
     query = jnp.arange(sweep.queries)
-    block_size = -(-sweep.cells // page_size) * page_size
+    block_size = -(-sweep.block_size // page_size) * page_size
     tiles, _ = cut_tiles(rows, view, tokens, sweep.queries, chosen)
-    first_block = tiles.first_cell // block_size
-    blocks = -(-tiles.end_cell // block_size) - first_block
+    first_block = tiles.kv_start // block_size
+    blocks = -(-tiles.kv_end // block_size) - first_block
     turns, items_of = (_apart if sweep.apart else _in_order)(blocks, sweep.items)
 
     def turn(number: Array, state: Softmax) -> Softmax:
         tile, index, real = expand(blocks, items_of(number))
         own = Tiles(*(values[tile, None] for values in tiles))
         token = jnp.where(real[:, None] & (query < own.count), own.token + query, tokens)  # past the end is dropped
-        cell = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
+        kv_position = (first_block[tile] + index)[:, None] * block_size + jnp.arange(block_size)
         # Unneeded values are zeroed, not just masked, because 0 * NaN is NaN.
-        needed = (cell >= own.first_cell) & (cell < own.end_cell)
-        pages = rows.page_table[own.slot, cell[:, ::page_size] // page_size]
+        needed = (kv_position >= own.kv_start) & (kv_position < own.kv_end)
+        pages = rows.page_table[own.slot, kv_position[:, ::page_size] // page_size]
         heads = pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
         products = _in_place if sweep.in_place else _from_a_copy
         scores, weigh = products(queries[token].swapaxes(1, 2), pool, heads, needed)
         position = (own.position + query)[..., None]
-        seen = (cell[:, None] >= view.first_cell(position)) & (cell[:, None] < view.cells_before(position + 1))
+        seen = (kv_position[:, None] >= view.kv_start(position)) & (
+            kv_position[:, None] < view.kv_length_before(position + 1)
+        )
         leads = (index == 0) | (jnp.arange(sweep.items) == 0) | sweep.apart
         return _merge(state, token, leads, scores * scale, seen[:, None, :, None], weigh)
 
@@ -140,12 +146,12 @@ def _sweep(
 
 
 def _in_order(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
-    """How many turns the tiles' `blocks` take, and the items of a turn."""
+    """Returns how many turns the tiles' `blocks` take, and a function that gives the items of a turn."""
     return -(-blocks.sum() // items), lambda turn: turn * items + jnp.arange(items)
 
 
 def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
-    """Likewise, but the list is cut between tiles into runs of much the same length, and a turn takes one of each."""
+    """Is `_in_order` with the list cut between tiles into runs of much the same length. A turn takes one of each."""
     edges = jnp.append(0, jnp.cumsum(blocks))
     marks = jnp.arange(items + 1) * -(-edges[-1] // items)
     cuts = jnp.where(edges >= marks[:, None], edges, edges[-1]).min(axis=1)
@@ -153,7 +159,7 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
 
 
 def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
-    """Gather the items' blocks, and multiply by matmuls. Returns the scores, and what turns weights into values."""
+    """Gathers the items' blocks, and multiplies by matmuls. Returns the scores, and what turns weights into values."""
     dtype, shape = compute_dtype(queries, pool), (*heads.shape[:2], -1, queries.shape[-1])
     keys = _fetch(pool, heads, KEYS, dtype).reshape(shape)
     values = jnp.where(needed[:, None, :, None], _fetch(pool, heads, VALUES, dtype).reshape(shape), 0)
@@ -161,7 +167,7 @@ def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array) -> tup
 
 
 def _in_place(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
-    """Likewise for tiles of one query, by sums that `cpu.FUSED_SUMS` fuses with their gathers.
+    """Does what `_from_a_copy` does for tiles of one query, by sums that `cpu.FUSED_SUMS` fuses with their gathers.
 
     The terms are `[items, kv_heads, pages, group, page_size, head_dim]`. XLA fuses a gather only if each of its values
     is used once, so a page is named once for each query of the group.
@@ -181,29 +187,29 @@ def _in_place(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[
 
 
 def _fetch(pool: Pool, heads: Array, half: int, dtype: DTypeLike) -> Array:
-    """Gather the keys or the values of pages: `[*heads.shape, page_size, head_dim]`.
+    """Gathers the keys or the values of pages, as `[*heads.shape, page_size, head_dim]`.
 
     `heads` are indices into the pool's first two axes, taken as one. A slice after the gather would be one more copy.
     """
-    _, _, page_size, width = lines_of(pool).shape
+    _, _, page_size, width = kv_vectors(pool).shape
     starts = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, half * width // 2)], axis=-1))
     axes = lax.GatherDimensionNumbers((heads.ndim, heads.ndim + 1), collapsed_slice_dims=(0,), start_index_map=(0, 2))
-    by_head = lines_of(pool).reshape(-1, page_size, width)
-    cells = lax.gather(by_head, starts, axes, (1, page_size, width // 2), mode="clip").view(kv_dtype_of(pool))
+    by_head = kv_vectors(pool).reshape(-1, page_size, width)
+    vectors = lax.gather(by_head, starts, axes, (1, page_size, width // 2), mode="clip").view(kv_dtype_of(pool))
     if isinstance(pool, Scaled):
         words = pool.scales.reshape(-1, page_size)[heads]
-        cells *= (key_scale if half == KEYS else value_scale)(words)[..., None]
-    return cells.astype(dtype)
+        vectors *= (key_scale if half == KEYS else value_scale)(words)[..., None]
+    return vectors.astype(dtype)
 
 
 def _matmul(subscripts: str, left: Array, kv: Array) -> Array:
-    """Queries and group go through as one axis of lines, or XLA's CPU backend would transpose the block."""
-    lines = left.reshape(*left.shape[:2], -1, left.shape[-1]).astype(kv.dtype)
-    return jnp.einsum(subscripts, lines, kv, preferred_element_type=jnp.float32).reshape(*left.shape[:-1], -1)
+    """Queries and group go through as one axis, or XLA's CPU backend would transpose the block."""
+    q_rows = left.reshape(*left.shape[:2], -1, left.shape[-1]).astype(kv.dtype)
+    return jnp.einsum(subscripts, q_rows, kv, preferred_element_type=jnp.float32).reshape(*left.shape[:-1], -1)
 
 
 def _merge(state: Softmax, token: Array, leads: Array, scores: Array, seen: Array, weigh: Weigh) -> Softmax:
-    """Fold items into their `[items, queries]` tokens. Of the items of one tile, the one that `leads` rescales it."""
+    """Folds items into their `[items, queries]` tokens. Of the items of one tile, the one that `leads` rescales it."""
     scores = jnp.where(seen, scores, MASKED)
     peak = state.peak.at[token].max(scores.max(axis=-1).swapaxes(1, 2), mode="drop")
     decay = jnp.where(leads[:, None, None, None], jnp.exp(state.peak[token] - peak[token]), 1)

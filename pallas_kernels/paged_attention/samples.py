@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.paged_attention.layout import Rows, View
+from pallas_kernels.paged_attention.layout import View
 from pallas_kernels.paged_attention.pool import Pool, encode, pool_shapes
+from pallas_kernels.ragged import Rows
 
 
 class Sample(NamedTuple):
@@ -36,16 +37,16 @@ def sample_batch(
     padding: int = 3,
     kv_dtype: DTypeLike | None = None,
 ) -> Sample:
-    """A batch with a row for each (position, count), in shuffled slots and pages.
+    """Returns a batch with a row for each (position, count), in shuffled slots and pages.
 
-    Every cell that no query may see holds NaN, or for int8 has it as its scales, as a reused page might.
+    Every KV position that no query may see holds NaN, or for int8 has it as its scales, as a reused page might.
     """
     random = np.random.default_rng(0)
     position, count = np.array(spans, np.int32).T
     starts: Any = position  # `View` computes with NumPy's arrays too
     first, written, end = (
-        np.asarray(cells)
-        for cells in (view.first_cell(starts), view.cells_before(starts), view.cells_before(starts + count))
+        np.asarray(positions)
+        for positions in (view.kv_start(starts), view.kv_length_before(starts), view.kv_length_before(starts + count))
     )
     needs = -(-end // page_size)
     pool = np.full((needs.sum() + 1, kv_heads, page_size, 2 * head_dim), np.nan, np.float32)
@@ -54,9 +55,9 @@ def sample_batch(
     table = np.full((len(spans) + 1, needs.max() + 1), spare, np.int32)
     for row, slot in enumerate(slots):
         table[slot, : needs[row]] = [pages.pop() for _ in range(needs[row])]
-        cells = np.arange(first[row], written[row])
-        pool[table[slot, cells // page_size], :, cells % page_size] = random.normal(
-            size=(len(cells), *pool.shape[1::2])
+        positions = np.arange(first[row], written[row])
+        pool[table[slot, positions // page_size], :, positions % page_size] = random.normal(
+            size=(len(positions), *pool.shape[1::2])
         )
 
     def fresh(heads: int) -> Array:
@@ -67,11 +68,11 @@ def sample_batch(
     return Sample(fresh(heads), fresh(kv_heads), fresh(kv_heads), stored, rows, view)
 
 
-def _stored(lines: np.ndarray, dtype: DTypeLike) -> Pool:
+def _stored(vectors: np.ndarray, dtype: DTypeLike) -> Pool:
     if jnp.dtype(dtype).itemsize > 1:
-        return jnp.asarray(lines.astype(dtype))
-    pages, kv_heads, page_size, width = lines.shape
-    cells = jax.jit(encode, static_argnums=2)(*np.split(lines, 2, axis=-1), dtype)
+        return jnp.asarray(vectors.astype(dtype))
+    pages, kv_heads, page_size, width = vectors.shape
+    encoded = jax.jit(encode, static_argnums=2)(*np.split(vectors, 2, axis=-1), dtype)
     shapes = pool_shapes(pages, kv_heads, page_size, width // 2, dtype)
-    pool: Pool = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), cells, shapes)
+    pool: Pool = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), encoded, shapes)
     return pool

@@ -12,10 +12,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import tpu_write
-from pallas_kernels.paged_attention.layout import Rows, View
-from pallas_kernels.paged_attention.pool import Pool, compute_dtype, lines_of
+from pallas_kernels.paged_attention.layout import View
+from pallas_kernels.paged_attention.pool import Pool, compute_dtype, kv_vectors
 from pallas_kernels.paged_attention.tpu_kernel import launch, list_tiles
 from pallas_kernels.paged_attention.tpu_pipeline import CORES, LANES, Sweep
+from pallas_kernels.ragged import Rows
 
 PROMPT_BLOCK_BYTES = 8 << 20
 PROMPT_TILE_VALUES = 1 << 19  # of queries, over all heads
@@ -23,12 +24,15 @@ PROMPT_TILE_VALUES = 1 << 19  # of queries, over all heads
 
 @dataclass(frozen=True)
 class Tuning:
-    """Limits that change the speed, and the result only by rounding. These have not been timed on a TPU."""
+    """Limits that change the speed, and the result only by rounding. These have not been timed on a TPU.
+
+    The names are keys of saved tile files.
+    """
 
     decode_block_kib: int = 1024
-    prompt_cells: int = 512  # a block
-    prompt_queries: int = 128  # a tile
-    turn_lines: int = 512  # of scores
+    prompt_cells: int = 512  # KV positions in a block
+    prompt_queries: int = 128  # in a tile
+    turn_lines: int = 512  # query rows in a turn of the innermost loop
 
 
 CHOICES = {
@@ -40,34 +44,34 @@ CHOICES = {
 
 
 def size_sweeps(queries: Array, pool: Array, drafts: int, tuning: Tuning) -> list[Sweep]:
-    """Sizes for decodes, which wait on memory and want large blocks, and for prompts, which want large tiles.
+    """Returns sizes for decodes, which wait on memory and want large blocks, and for prompts, which want large tiles.
 
     A decode's tile holds a token and its drafts. A batch that fits in one has no sweep for prompts.
     """
     tokens, heads, head_dim = queries.shape
     _, kv_heads, page_size, width = pool.shape
 
-    def sweep(size: int, cells: int) -> Sweep:
-        pages = 1 << (min(max(cells // page_size, 1), LANES).bit_length() - 1)
+    def sweep(size: int, block_size: int) -> Sweep:
+        pages = 1 << (min(max(block_size // page_size, 1), LANES).bit_length() - 1)
         fitting = max(tuning.turn_lines // (size * heads // kv_heads), 1)
         return Sweep(size, pages, max(n for n in range(1, fitting + 1) if kv_heads % n == 0))
 
-    cell_bytes = kv_heads * width * pool.dtype.itemsize
+    position_bytes = kv_heads * width * pool.dtype.itemsize
     tile = min(PROMPT_TILE_VALUES // (heads * max(head_dim, LANES)), tuning.turn_lines * kv_heads // heads)
     tile = min(max(min(tile, tuning.prompt_queries) // 16 * 16, 16), tokens)
-    decodes = sweep(min(1 + drafts, tile), min(max((tuning.decode_block_kib << 10) // cell_bytes, LANES), 1024))
-    prompts = sweep(tile, min(PROMPT_BLOCK_BYTES // cell_bytes, tuning.prompt_cells))
+    decodes = sweep(min(1 + drafts, tile), min(max((tuning.decode_block_kib << 10) // position_bytes, LANES), 1024))
+    prompts = sweep(tile, min(PROMPT_BLOCK_BYTES // position_bytes, tuning.prompt_cells))
     return [decodes, prompts] if tokens > decodes.queries else [decodes]
 
 
 def unsupported(
     group: int, page_size: int, dtype: DTypeLike, *, interpret: bool, kv_dtype: DTypeLike | None = None
 ) -> str | None:
-    """Why the kernel cannot take this shape, or None. It takes any group size."""
+    """Returns why the kernel cannot take this shape, or None. It takes any group size."""
     dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(dtype if kv_dtype is None else kv_dtype)
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"needs bfloat16 or float32, not {dtype}"
-    # A page is copied into whole vector registers, of 8 lines of 32 bits, and its scales into whole lines of them.
+    # A page is copied into whole vector registers, of 8 sublanes of 32 bits, and its scales into whole sublanes.
     # The interpreter has no registers.
     multiple = 4 if interpret else LANES if kv_dtype == jnp.int8 else 32 // kv_dtype.itemsize
     if page_size % multiple:
@@ -94,10 +98,10 @@ def write_and_attend(
     interpret: bool,
     tuning: Tuning,
 ) -> tuple[Array, Array, Pool]:
-    """The results of `paged_attention`."""
+    """Returns the results of `paged_attention`."""
     tokens, heads, head_dim = queries.shape
-    lines = lines_of(pool)
-    kv_heads = lines.shape[1]
+    vectors = kv_vectors(pool)
+    kv_heads = vectors.shape[1]
     group = heads // kv_heads
     # Two 16-bit heads share a word. Merging a tile's queries with an odd group would split words, which is Mosaic's
     # slowest reshape. A lone head is left alone, since a second would double the matmuls.
@@ -106,13 +110,13 @@ def write_and_attend(
     queries = jnp.pad(queries.reshape(tokens, kv_heads, group, head_dim), ((0, 0), (0, 0), (0, spare), (0, 0)))
     queries = queries.reshape(tokens, -1, head_dim)
 
-    sweeps = size_sweeps(queries, lines, drafts, tuning)
+    sweeps = size_sweeps(queries, vectors, drafts, tuning)
     short = rows.count <= sweeps[0].queries
     decodes = _deal(short & (rows.count > 0))
     prompts = _deal(~short)
     tile_lists = [_list_by_core(rows, view, min(tokens, len(rows.count)), sweeps[0], decodes)]
     tile_lists += [_list_by_core(rows, view, tokens, sweep, prompts) for sweep in sweeps[1:]]
-    patches, used = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, lines))(decodes | prompts)
+    patches, used = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, vectors))(decodes | prompts)
     write = tpu_write.Write(tpu_write.lay_out(keys, values, pool), patches, used)
     output, log_sum_exp, pool = launch(
         queries, pool, rows, view, scale, sweeps, tile_lists, write, check_bounds=check_bounds, interpret=interpret
@@ -126,11 +130,11 @@ def write_and_attend(
 
 
 def _deal(chosen: Array) -> Array:
-    """`[cores, rows]`: the `chosen` rows, to each core in turn."""
+    """Deals the `chosen` rows to each core in turn, and returns `[cores, rows]`."""
     return chosen & ((jnp.cumsum(chosen) - 1) % CORES == jnp.arange(CORES)[:, None])
 
 
 def _list_by_core(rows: Rows, view: View, tokens: int, sweep: Sweep, dealt: Array) -> Array:
-    """`[fields of Tiles, tiles]`, in which every other tile is of one core's rows."""
+    """Returns `[fields of Tiles, tiles]`, in which every other tile is of one core's rows."""
     lists = jax.vmap(partial(list_tiles, rows, view, tokens, sweep.queries), out_axes=2)(dealt)
     return lists.reshape(len(lists), -1)

@@ -1,13 +1,13 @@
 """The Mosaic kernel of ragged paged attention, which `tpu.py` and `tpu_plain.py` both launch.
 
 A launch may first store the new keys and values (`tpu_write.py`). It then makes two sweeps: decodes in small tiles, and
-prompt chunks in large ones. A step folds one block of cells into one tile's softmax, a few KV heads at a time. The
+prompt chunks in large ones. A step folds one block of keys into one tile's softmax, a few KV heads at a time. The
 steps of a core form one pipeline, which does not drain between tiles:
 
                 HBM                                                        on chip
     step n + 2  page table [slots, pages]                             ->   SMEM [2, 1, 128]
-    step n + 1  pool       [pages, kv_heads, page_size, 2 * head_dim] ->   VMEM [2, kv_heads, cells, 2 * head_dim]
-    step n      scores [heads, queries * group, cells], folded into        VMEM [kv_heads, queries * group, width]
+    step n + 1  pool       [pages, kv_heads, page_size, 2 * head_dim] ->   VMEM [2, kv_heads, keys, 2 * head_dim]
+    step n      scores [heads, queries * group, keys], folded into         VMEM [kv_heads, queries * group, width]
 
     next tile   queries    [kv_heads, tokens, group, width]           ->   VMEM [2, kv_heads, queries, group, width]
     prior tile  output     [kv_heads, tokens, group, width]           <-   VMEM [kv_heads, queries, group, width]
@@ -15,9 +15,9 @@ steps of a core form one pipeline, which does not drain between tiles:
 
 Tokens lie on an untiled axis, so a copy may start at any token and move any number. Only real queries and needed pages
 move; the rest of a buffer is stale or uninitialised. `width` is the head size, but at least 128 lanes: a head of 64
-multiplies whole K-beside-V lines, with zeros in the query over V, and its answer is the upper half of the output.
+multiplies whole KV vectors, with zeros in the query over V, and its answer is the upper half of the output.
 
-A block of 8-bit lines is widened in registers, which is exact. The scales of int8 come with their pages, and multiply
+A block of 8-bit vectors is widened in registers, which is exact. The scales of int8 come with their pages, and multiply
 the scores and the weights, which are far fewer than the keys and values.
 """
 
@@ -32,24 +32,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.paged_attention import tpu_write
-from pallas_kernels.paged_attention.layout import MASKED, Rows, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles
 from pallas_kernels.paged_attention.pool import (
     Pool,
     Scaled,
     compute_dtype,
     key_scale,
     kv_dtype_of,
-    lines_of,
+    kv_vectors,
     pool_shapes,
     value_scale,
 )
 from pallas_kernels.paged_attention.tpu_pipeline import CORES, LANES, Operands, Pipeline, Ref, Step, Sweep, start, wait
+from pallas_kernels.ragged import Rows
 
 VMEM_BYTES = 60 << 20  # v5p and TPU7x have the least, 64 MiB
 
 
 def list_tiles(rows: Rows, view: View, tokens: int, size: int, chosen: Array) -> Array:
-    """`[fields of Tiles, tiles]`, always ending in an unused tile. Positions count from the view's offset."""
+    """Returns `[fields of Tiles, tiles]`, always ending in an unused tile. Positions count from the view's offset."""
     tiles, _ = cut_tiles(rows, view, tokens, size, chosen)
     return jnp.pad(jnp.stack(tiles._replace(position=tiles.position - view.offset)), ((0, 0), (0, 1)))
 
@@ -67,9 +68,9 @@ def launch(
     check_bounds: bool,
     interpret: bool,
 ) -> tuple[Array, Array, Pool]:
-    """The results of `paged_attention`, from a tile list for each sweep. Without a `write`, the pool is only read."""
+    """Returns the results of `paged_attention`, given each sweep's tiles. With no `write`, the pool is only read."""
     tokens, heads, head_dim = queries.shape
-    kv_heads = lines_of(pool).shape[1]
+    kv_heads = kv_vectors(pool).shape[1]
     group = heads // kv_heads
     grouped = queries.astype(compute_dtype(queries, pool)).reshape(tokens, kv_heads, group, head_dim)
     grouped = _fill_lanes(grouped.swapaxes(0, 1))
@@ -91,7 +92,7 @@ def launch(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel",), vmem_limit_bytes=VMEM_BYTES, disable_bounds_checks=not check_bounds
         ),
-        cost_estimate=_estimate_cost(queries, lines_of(pool), rows, view, sweeps[-1], bool(write)),
+        cost_estimate=_estimate_cost(queries, kv_vectors(pool), rows, view, sweeps[-1], bool(write)),
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="paged_attention",
     )(*arrays, list(tile_lists), write)
@@ -101,7 +102,7 @@ def launch(
 
 
 def _fill_lanes(array: Array) -> Array:
-    """Pad the last axis with zeros to a multiple of LANES."""
+    """Pads the last axis with zeros to a multiple of LANES."""
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % LANES)])
 
 
@@ -110,21 +111,21 @@ def _estimate_cost(queries: Array, pool: Array, rows: Rows, view: View, sweep: S
     tokens, heads, head_dim = queries.shape
     pages, kv_heads, page_size, width = pool.shape
     busy = min(len(rows.count), tokens)
-    cells = min(pl.cdiv(pages, busy), rows.page_table.shape[1]) * page_size
+    kv_length = min(pl.cdiv(pages, busy), rows.page_table.shape[1]) * page_size
     if view.window is not None:
-        cells = min(cells, pl.cdiv(view.window, view.stride))
+        kv_length = min(kv_length, pl.cdiv(view.window, view.stride))
     tiles = busy + (tokens - busy) // sweep.queries
-    moved = tiles * cells + (2 * tokens if writes else 0)
+    moved = tiles * kv_length + (2 * tokens if writes else 0)
     query_bytes = queries.size * queries.dtype.itemsize
     return pl.CostEstimate(
-        flops=4 * tokens * heads * cells * head_dim,
-        transcendentals=tokens * heads * cells,
+        flops=4 * tokens * heads * kv_length * head_dim,
+        transcendentals=tokens * heads * kv_length,
         bytes_accessed=moved * kv_heads * width * pool.dtype.itemsize + 2 * query_bytes,
     )
 
 
 class Softmax(NamedTuple):
-    """A tile's running softmax in VMEM, `[kv_heads, queries * group, width or 1]`. Lines never mix."""
+    """A tile's running softmax in VMEM, `[kv_heads, queries * group, width or 1]`. Query rows never mix."""
 
     queries: Ref  # past the tile's count these are garbage, and so are their results, which are not copied out
     peak: Ref
@@ -133,11 +134,11 @@ class Softmax(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some heads' cells in registers."""
+    """Some heads' keys and values in registers."""
 
-    keys: Array  # [heads, cells, width]
+    keys: Array  # [heads, keys, width]
     values: Array
-    key_scales: Array | None = None  # [heads, 1, cells]
+    key_scales: Array | None = None  # [heads, 1, keys]
     value_scales: Array | None = None
 
 
@@ -157,19 +158,19 @@ def _kernel(sweeps: Sequence[Sweep], view: View, scale: float, *refs: Ref) -> No
 
 
 def _sweep(pipeline: Pipeline, softmax: Softmax, core: Array, view: View, scale: float) -> None:
-    """Attend over one core's tiles. `now` is the step to compute, and `soon` the one after it."""
+    """Attends over one core's tiles. `now` is the step to compute, and `soon` the one after it."""
     for_heads = partial(_for_heads, softmax, pipeline.sweep.heads)
-    query_of_line = lax.broadcasted_iota(jnp.int32, (1, softmax.peak.shape[1], 1), 1) // pipeline.group
+    query_of_row = lax.broadcasted_iota(jnp.int32, (1, softmax.peak.shape[1], 1), 1) // pipeline.group
 
     def attend_block(_: Array, steps: tuple[Step, Step]) -> tuple[Step, Step]:
         now, soon = steps
         later = pipeline.after(soon)
-        block, cell = pipeline.fetch_block(now, soon, later), now.block * pipeline.cells
+        block, kv_position = pipeline.fetch_block(now, soon, later), now.block * pipeline.block_size
 
         @for_heads
         def _fold(heads: pl.Slice, own: Softmax) -> None:
-            own_block = _read(block, heads, now.tile, cell, own.queries)
-            scores = _scores(own.queries[...], own_block, now.tile.position + query_of_line, cell, view, scale)
+            own_block = _read(block, heads, now.tile, kv_position, own.queries)
+            scores = _scores(own.queries[...], own_block, now.tile.position + query_of_row, kv_position, view, scale)
             _update_softmax(own, scores, own_block)
 
         return soon, later
@@ -190,11 +191,11 @@ def _sweep(pipeline: Pipeline, softmax: Softmax, core: Array, view: View, scale:
 
 
 def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
-    """A sweep's buffers, a semaphore for each half of each, and its softmax."""
+    """Returns a sweep's buffers, a semaphore for each half of each, and its softmax."""
     kv_heads, _, group, width = hbm.queries.shape
-    _, _, page_size, kv_width = lines_of(hbm.pool).shape
+    _, _, page_size, kv_width = kv_vectors(hbm.pool).shape
     blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, kv_width // 2, kv_dtype_of(hbm.pool))
-    tile, lines = (kv_heads, sweep.queries, group, width), (kv_heads, sweep.queries * group)
+    tile, q_rows = (kv_heads, sweep.queries, group, width), (kv_heads, sweep.queries * group)
     buffers = Operands(
         queries=pltpu.VMEM((2, *tile), hbm.queries.dtype),
         pool=jax.tree.map(lambda leaf: pltpu.VMEM(leaf.shape, leaf.dtype), blocks),
@@ -203,13 +204,13 @@ def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
         log_sum_exp=pltpu.VMEM((sweep.queries, *hbm.log_sum_exp.shape[1:]), jnp.float32),
     )
     double, single = pltpu.SemaphoreType.DMA((2,)), pltpu.SemaphoreType.DMA(())
-    column, sums = pltpu.VMEM((*lines, 1), jnp.float32), pltpu.VMEM((*lines, width), jnp.float32)
-    softmax = Softmax(pltpu.VMEM((*lines, width), hbm.queries.dtype), column, column, sums)
+    column, sums = pltpu.VMEM((*q_rows, 1), jnp.float32), pltpu.VMEM((*q_rows, width), jnp.float32)
+    softmax = Softmax(pltpu.VMEM((*q_rows, width), hbm.queries.dtype), column, column, sums)
     return buffers, Operands(double, double, double, single, single), softmax
 
 
 def _for_heads(softmax: Softmax, size: int, stage: Callable[[pl.Slice, Softmax], None]) -> None:
-    """Run a stage on `size` KV heads at a time, with their part of the softmax."""
+    """Runs a stage on `size` KV heads at a time, with their part of the softmax."""
 
     @pl.loop(0, softmax.peak.shape[0] // size)
     def _(turn: Array) -> None:
@@ -217,22 +218,22 @@ def _for_heads(softmax: Softmax, size: int, stage: Callable[[pl.Slice, Softmax],
         stage(heads, Softmax(*(ref.at[heads] for ref in softmax)))
 
 
-def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, cell: Array, queries: Ref) -> Block:
-    """A block that starts at `cell`. Unneeded V is zeroed, or else its scale is, because 0 * NaN is NaN."""
-    lines, width = lines_of(buffer)[heads], queries.shape[-1]
-    if lines.dtype.itemsize == 1:  # every generation converts 8 bits to float32
-        lines = lines.view(kv_dtype_of(buffer)).astype(jnp.float32).astype(queries.dtype)
+def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, kv_position: Array, queries: Ref) -> Block:
+    """Reads the block that starts at `kv_position`. Unneeded V or its scale is zeroed, because 0 * NaN is NaN."""
+    vectors, width = kv_vectors(buffer)[heads], queries.shape[-1]
+    if vectors.dtype.itemsize == 1:  # every generation converts 8 bits to float32
+        vectors = vectors.view(kv_dtype_of(buffer)).astype(jnp.float32).astype(queries.dtype)
 
     def is_needed(shape: tuple[int, ...], axis: int) -> Array:
-        cells = cell + lax.broadcasted_iota(jnp.int32, shape, axis)
-        return (cells >= tile.first_cell) & (cells < tile.end_cell)
+        positions = kv_position + lax.broadcasted_iota(jnp.int32, shape, axis)
+        return (positions >= tile.kv_start) & (positions < tile.kv_end)
 
     if not isinstance(buffer, Scaled):
-        needed = is_needed((1, lines.shape[1], width), 1)
-        return Block(lines[..., :width], jnp.where(needed, lines[..., -width:], 0))
+        needed = is_needed((1, vectors.shape[1], width), 1)
+        return Block(vectors[..., :width], jnp.where(needed, vectors[..., -width:], 0))
     words = buffer.scales[heads]
     value_scales = jnp.where(is_needed((1, *words.shape[1:]), 2), value_scale(words), 0)
-    return Block(lines[..., :width], lines[..., -width:], key_scale(words), value_scales)
+    return Block(vectors[..., :width], vectors[..., -width:], key_scale(words), value_scales)
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
@@ -241,9 +242,9 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-def _scores(queries: Array, block: Block, position: Array, cell: Array, view: View, scale: float) -> Array:
-    """Masked scores `[heads, queries * group, cells]`, given each line's position and the first key's cell."""
-    key_position = (cell + lax.broadcasted_iota(jnp.int32, (1, 1, block.keys.shape[1]), 2)) * view.stride
+def _scores(queries: Array, block: Block, position: Array, kv_position: Array, view: View, scale: float) -> Array:
+    """Returns masked scores `[heads, queries * group, keys]`, given each query row's position and the first key's."""
+    key_position = (kv_position + lax.broadcasted_iota(jnp.int32, (1, 1, block.keys.shape[1]), 2)) * view.stride
     seen = key_position <= position
     if view.window is not None:
         seen &= key_position > position - view.window
@@ -271,7 +272,7 @@ def _update_softmax(softmax: Softmax, scores: Array, block: Block) -> None:
 
 
 def _store(buffers: Operands, heads: pl.Slice, softmax: Softmax) -> None:
-    """Buffer these heads' results. For a query that saw nothing, MASKED plus the logarithm rounds to MASKED."""
+    """Buffers these heads' results. For a query that saw nothing, MASKED plus the logarithm rounds to MASKED."""
     peak, total = softmax.peak[...], softmax.total[...]
     output = softmax.weighted[...] * jnp.where(peak == MASKED, 0.0, 1 / total)
     buffers.output[heads] = output.astype(buffers.output.dtype).reshape(-1, *buffers.output.shape[1:])

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.paged_attention.layout import Tiles
-from pallas_kernels.paged_attention.pool import Scaled, lines_of
+from pallas_kernels.paged_attention.pool import Scaled, kv_vectors
 
 type Ref = Any  # Pallas has no public type for a kernel's references, nor for a copy between two of them
 type Copy = Any
@@ -21,8 +21,8 @@ CORES = 2  # a v5p device has two; a device with one runs both shares in turn
 
 
 class Sweep(NamedTuple):
-    queries: int  # a tile
-    pages: int  # a block; divides LANES, so that one piece of the page table covers a block
+    queries: int  # in a tile
+    pages: int  # in a block; divides LANES, so that one segment of the page table covers a block
     heads: int  # KV heads a turn of the innermost loop, which Mosaic unrolls whole; divides their number
 
 
@@ -73,11 +73,11 @@ class Pipeline:
 
     @property
     def page_size(self) -> int:
-        return lines_of(self.hbm.pool).shape[2]
+        return kv_vectors(self.hbm.pool).shape[2]
 
     @property
-    def cells(self) -> int:
-        """In a block."""
+    def block_size(self) -> int:
+        """The number of KV positions in a block."""
         return self.sweep.pages * self.page_size
 
     def tile(self, number: Array) -> Tiles:
@@ -85,14 +85,14 @@ class Pipeline:
         return Tiles(*(self.tiles[field, jnp.minimum(number, length - 1)] for field in range(fields)))
 
     def blocks(self, tile: Tiles) -> tuple[Array, Array]:
-        """A tile's range of blocks. It is never empty, so that a tile which sees no cell still has a step."""
-        first = tile.first_cell // self.cells
-        return first, jnp.maximum(pl.cdiv(tile.end_cell, self.cells), first + 1)
+        """Returns a tile's range of blocks. It is never empty, so that a tile which sees no key still has a step."""
+        first = tile.kv_start // self.block_size
+        return first, jnp.maximum(pl.cdiv(tile.kv_end, self.block_size), first + 1)
 
     def pages(self, step: Step) -> tuple[Array, Array]:
-        """The range of the row's pages that a step needs. It may be empty."""
-        first = jnp.maximum(step.tile.first_cell // self.page_size, step.block * self.sweep.pages)
-        return first, jnp.minimum(pl.cdiv(step.tile.end_cell, self.page_size), (step.block + 1) * self.sweep.pages)
+        """Returns the range of the row's pages that a step needs. It may be empty."""
+        first = jnp.maximum(step.tile.kv_start // self.page_size, step.block * self.sweep.pages)
+        return first, jnp.minimum(pl.cdiv(step.tile.kv_end, self.page_size), (step.block + 1) * self.sweep.pages)
 
     def first_step(self, side: Array, number: Array) -> Step:
         tile = self.tile(number)
@@ -106,7 +106,7 @@ class Pipeline:
         )
 
     def fill(self, core: Array) -> tuple[Step, Step]:
-        """Start the copies that earlier steps would have started, and return the first two steps."""
+        """Starts the copies that earlier steps would have started, and returns the first two steps."""
         now = self.first_step(jnp.int32(0), core)
         soon = self.after(now)
         self.copy_queries(start, now.number, now.tile)
@@ -117,17 +117,17 @@ class Pipeline:
         return now, soon
 
     def fetch_queries(self, now: Step) -> Ref:
-        """Start on the next tile's queries, and return this tile's."""
+        """Starts on the next tile's queries, and returns this tile's."""
         self.copy_queries(start, now.number + CORES, self.tile(now.number + CORES))
         self.copy_queries(wait, now.number, now.tile)
         return self.buffers.queries.at[now.number // CORES % 2]
 
     def fetch_block(self, now: Step, soon: Step, later: Step) -> Ref:
-        """Move each stage of the pipeline on by a step, and return this step's block."""
+        """Moves each stage of the pipeline on by a step, and returns this step's block."""
         self.copy_table(wait, soon)
         self.copy_pages(start, soon)
         self.copy_pages(wait, now)
-        self.copy_table(start, later)  # over the piece that `now` has just finished with
+        self.copy_table(start, later)  # over the segment that `now` has just finished with
         return jax.tree.map(lambda buffer: buffer.at[now.side], self.buffers.pool)
 
     def copy_queries(self, act: Callable[[Copy], None], number: Array, tile: Tiles) -> None:
@@ -139,13 +139,13 @@ class Pipeline:
             act(pltpu.make_async_copy(source, target, self.semaphores.queries.at[side]))
 
     def copy_table(self, act: Callable[[Copy], None], step: Step) -> None:
-        """The aligned piece of the row's page table that holds the step's pages. A whole table may not fit SMEM."""
+        """Copies the aligned segment of the page table that holds the step's pages. A whole table may not fit SMEM."""
         first, end = self.pages(step)
 
         @pl.when(first < end)
         def _() -> None:
-            piece = pl.ds(pl.multiple_of(first // LANES * LANES, LANES), LANES)
-            source = self.hbm.page_table.at[pl.ds(step.tile.slot, 1), piece]
+            segment = pl.ds(pl.multiple_of(first // LANES * LANES, LANES), LANES)
+            source = self.hbm.page_table.at[pl.ds(step.tile.slot, 1), segment]
             target = self.buffers.page_table.at[step.side]
             act(pltpu.make_async_copy(source, target, self.semaphores.page_table.at[step.side]))
 
@@ -153,12 +153,12 @@ class Pipeline:
         @pl.loop(*self.pages(step))
         def _(page: Array) -> None:
             source, done = self.buffers.page_table[step.side, 0, page % LANES], self.semaphores.pool.at[step.side]
-            cells = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
+            positions = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
             pool, block = self.hbm.pool, self.buffers.pool
             if isinstance(pool, Scaled):
-                act(pltpu.make_async_copy(pool.scales.at[source], block.scales.at[step.side, :, :, cells], done))
+                act(pltpu.make_async_copy(pool.scales.at[source], block.scales.at[step.side, :, :, positions], done))
                 pool, block = pool.lines, block.lines
-            act(pltpu.make_async_copy(pool.at[source], block.at[step.side, :, cells], done))
+            act(pltpu.make_async_copy(pool.at[source], block.at[step.side, :, positions], done))
 
     def copy_results(self, act: Callable[[Copy], None], tile: Tiles) -> None:
         @pl.when(tile.count > 0)

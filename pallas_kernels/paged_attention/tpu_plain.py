@@ -12,16 +12,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import tpu
-from pallas_kernels.paged_attention.layout import Rows, View
-from pallas_kernels.paged_attention.pool import Pool, lines_of
+from pallas_kernels.paged_attention.layout import View
+from pallas_kernels.paged_attention.pool import Pool, kv_vectors
 from pallas_kernels.paged_attention.tpu_kernel import launch, list_tiles
+from pallas_kernels.ragged import Rows
 
 ACCEPTED_SIZES = tpu.Tuning(decode_block_kib=1024, prompt_cells=512, prompt_queries=128, turn_lines=512)
 CHOICES: dict[str, tuple[int, ...]] = {}
 
 
 def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool, kv_dtype: DTypeLike) -> str | None:
-    """Why this form cannot take this shape, or None."""
+    """Returns why this form cannot take this shape, or None."""
     if jnp.dtype(kv_dtype).itemsize == 1:
         return f"needs a pool of bfloat16 or float32, not {jnp.dtype(kv_dtype)}"
     if page_size.bit_count() != 1:
@@ -31,9 +32,9 @@ def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool
 
 @partial(jax.jit, static_argnames=("scale", "interpret"))  # so that a model's layers share one trace
 def attend(queries: Array, pool: Pool, rows: Rows, view: View, scale: float, *, interpret: bool) -> tuple[Array, Array]:
-    """The output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's keys and values."""
+    """Returns the output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's KV."""
     tokens = len(queries)
-    sweeps = tpu.size_sweeps(queries, lines_of(pool), 0, ACCEPTED_SIZES)
+    sweeps = tpu.size_sweeps(queries, kv_vectors(pool), 0, ACCEPTED_SIZES)
     tile_lists = [list_tiles(rows, view, min(tokens, len(rows.count)), 1, rows.count == 1)]
     tile_lists += [list_tiles(rows, view, tokens, sweep.queries, rows.count > 1) for sweep in sweeps[1:]]
     output, log_sum_exp, _ = launch(

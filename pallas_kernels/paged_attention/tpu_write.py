@@ -1,15 +1,15 @@
-"""The TPU kernel's first stage, which stores the batch's keys and values. XLA's scatter would move a line at a time.
+"""The TPU kernel's first stage, which stores the batch's keys and values. XLA's scatter moves a vector at a time.
 
-A copy cannot split a vector register, and one holds 16 cells of a page, or 32 of 8 bits. So the pool changes by patches
-of that many:
+A copy cannot split a vector register, and one holds 16 KV positions of a page, or 32 of 8 bits. So the pool changes
+by patches of that many:
 
-    a page    | . . . . . . . . | . . . . . n n n | n n n n n n n n | n n . . . . . . |    n: a new cell
+    a page    | . . . . . . . . | . . . . . n n n | n n n n n n n n | n n . . . . . . |    n: a new position
     patch                       |        0        |        1        |        2        |
 
-A batch of patches is fetched at once. Each goes back as soon as its new cells are in it.
+A batch of patches is fetched at once. Each goes back as soon as its new KV is in it.
 
-The scales of an int8 page are one line, which its patches share. They follow one another, so each takes the line over
-from the one before, and the last in the batch stores it.
+The scales of an int8 page are one sublane, which its patches share. They follow one another, so each takes the scales
+over from the one before, and the last in the batch stores them.
 """
 
 import math
@@ -22,20 +22,21 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.paged_attention.layout import Rows, View, expand
-from pallas_kernels.paged_attention.pool import Pool, Scaled, encode, kv_dtype_of, lines_of
+from pallas_kernels.paged_attention.layout import View
+from pallas_kernels.paged_attention.pool import Pool, Scaled, encode, kv_dtype_of, kv_vectors
 from pallas_kernels.paged_attention.tpu_pipeline import Copy, Ref
+from pallas_kernels.ragged import Rows, expand
 
 BATCH_BYTES = 1 << 20
-MOST_IN_A_BATCH = 32  # patches of lines and of scales together; each has two semaphores
+MOST_IN_A_BATCH = 32  # patches of vectors and of scales together; each has two semaphores
 
 
 class Patches(NamedTuple):
-    """`[patches]` a field."""
+    """The patches to store. Each field is `[patches]`."""
 
     page: Array
-    cell: Array  # of the page, where the patch starts
-    first: Array  # of the patch's new cells, counted from there
+    offset: Array  # in the page, where the patch starts
+    first: Array  # of the patch's new positions, counted from there
     count: Array  # type: ignore[assignment]
     token: Array  # index in the batch of the first one's token
 
@@ -49,7 +50,7 @@ class Write(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """The lines or the scales: where they are in HBM, and a batch's buffers with their semaphores."""
+    """The KV vectors or the scales: where they are in HBM, and a batch's buffers with their semaphores."""
 
     pool: Ref
     fresh: Ref
@@ -60,20 +61,20 @@ class Leaf(NamedTuple):
 
 
 def lay_out(keys: Array, values: Array, pool: Pool) -> Pool:
-    """`[kv_heads, tokens, 1, lanes]`. Tokens lie on an untiled axis, in 32 bits so that no two share a line.
+    """Returns `[kv_heads, tokens, 1, lanes]`. Tokens lie on an untiled axis, in 32 bits so that none share a sublane.
 
-    A token's scales fill their line, so that they are in the right lane wherever their cell is.
+    A token's scales fill their sublane, so that they are in the right lane at any KV position.
     """
-    cells = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1)[:, :, None], encode(keys, values, kv_dtype_of(pool)))
+    encoded = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1)[:, :, None], encode(keys, values, kv_dtype_of(pool)))
     if isinstance(pool, Scaled):
-        return Scaled(_widen(cells.lines), cells.scales[..., None].repeat(pool.scales.shape[3], axis=3))
-    return _widen(cells)
+        return Scaled(_widen(encoded.lines), encoded.scales[..., None].repeat(pool.scales.shape[3], axis=3))
+    return _widen(encoded)
 
 
-def list_patches(rows: Rows, view: View, tokens: int, lines: Array, chosen: Array) -> tuple[Array, Array]:
-    """`[fields of Patches, patches]` for the `chosen` rows of a pool of such `lines`, and how many of them are used."""
-    page_size, size = lines.shape[2], _patch_cells(lines)
-    begin, end = view.cells_before(rows.position), view.cells_before(rows.position + rows.count)
+def list_patches(rows: Rows, view: View, tokens: int, vectors: Array, chosen: Array) -> tuple[Array, Array]:
+    """Returns `[fields of Patches, patches]` for the `chosen` rows, and how many of them are used."""
+    page_size, size = vectors.shape[2], _patch_size(vectors)
+    begin, end = view.kv_length_before(rows.position), view.kv_length_before(rows.position + rows.count)
     per_row = jnp.where(chosen & (begin < end), -(-end // size) - begin // size, 0)
     row, index, _ = expand(per_row, jnp.arange(min(tokens, 2 * len(rows.count) + tokens // size)))
     start = (begin[row] // size + index) * size
@@ -84,12 +85,12 @@ def list_patches(rows: Rows, view: View, tokens: int, lines: Array, chosen: Arra
 
 
 def store(write: Write, core: Array, pool: Ref, stride: int) -> None:
-    """Store a core's patches, and wait until they are in HBM."""
-    lines = lines_of(pool)
+    """Stores a core's patches, and waits until they are in HBM."""
+    vectors = kv_vectors(pool)
     used = write.used[core]
     pairs = list(zip(jax.tree.leaves(pool), jax.tree.leaves(write.fresh), strict=True))
-    (_, kv_heads, _, width), size = lines.shape, _patch_cells(lines)
-    fitting = BATCH_BYTES // (kv_heads * size * stride * width * lines.dtype.itemsize)
+    (_, kv_heads, _, width), size = vectors.shape, _patch_size(vectors)
+    fitting = BATCH_BYTES // (kv_heads * size * stride * width * vectors.dtype.itemsize)
     batch = min(max(fitting, 1), MOST_IN_A_BATCH // len(pairs))
 
     def run(*scratch: tuple[Ref, ...]) -> None:
@@ -111,86 +112,86 @@ def store(write: Write, core: Array, pool: Ref, stride: int) -> None:
 
 @dataclass(frozen=True)
 class Batch:
-    """A run of a core's patches. Each has a `place` in the buffers."""
+    """A run of a core's patches. Each has an `entry` in the buffers."""
 
     patches: Ref  # `[cores, fields of Patches, patches]`
     core: Array
     first: Array
     size: Array
     stride: int
-    lines: Leaf
+    vectors: Leaf
     scales: Leaf | None = None
 
-    def fetch(self, place: Array) -> None:
-        patch = self._patch(place)
-        for leaf in filter(None, (self.lines, self.scales)):
-            for copy in self._fetches(leaf, place, patch):
+    def fetch(self, entry: Array) -> None:
+        patch = self._patch(entry)
+        for leaf in filter(None, (self.vectors, self.scales)):
+            for copy in self._fetches(leaf, entry, patch):
                 copy.start()
 
-    def change(self, place: Array) -> None:
-        patch, lines, scales = self._patch(place), self.lines, self.scales
-        for leaf in filter(None, (lines, scales)):
-            for copy in self._fetches(leaf, place, patch):
+    def change(self, entry: Array) -> None:
+        patch, vectors, scales = self._patch(entry), self.vectors, self.scales
+        for leaf in filter(None, (vectors, scales)):
+            for copy in self._fetches(leaf, entry, patch):
                 copy.wait()
-        changed = self._with_new_cells(_widen(lines.old[place]), 1, patch.first, lines.new.at[place], patch.count)
-        lines.old[place] = _narrow(changed, lines.old.dtype)
-        self._store(lines, place, patch).start()
+        changed = self._with_new_kv(_widen(vectors.old[entry]), 1, patch.first, vectors.new.at[entry], patch.count)
+        vectors.old[entry] = _narrow(changed, vectors.old.dtype)
+        self._store(vectors, entry, patch).start()
         if scales:
-            line = scales.old[place - self._shares_page(patch, place - 1).astype(jnp.int32)]
-            first = patch.cell + patch.first
-            scales.old[place] = self._with_new_cells(line, 2, first, scales.new.at[place], patch.count)
-            pl.when(~self._shares_page(patch, place + 1))(self._store(scales, place, patch).start)
+            shared = scales.old[entry - self._shares_page(patch, entry - 1).astype(jnp.int32)]
+            first = patch.offset + patch.first
+            scales.old[entry] = self._with_new_kv(shared, 2, first, scales.new.at[entry], patch.count)
+            pl.when(~self._shares_page(patch, entry + 1))(self._store(scales, entry, patch).start)
 
-    def finish(self, place: Array) -> None:
-        patch = self._patch(place)
-        self._store(self.lines, place, patch).wait()
+    def finish(self, entry: Array) -> None:
+        patch = self._patch(entry)
+        self._store(self.vectors, entry, patch).wait()
         if self.scales:
-            pl.when(~self._shares_page(patch, place + 1))(self._store(self.scales, place, patch).wait)
+            pl.when(~self._shares_page(patch, entry + 1))(self._store(self.scales, entry, patch).wait)
 
-    def _patch(self, place: Array) -> Patches:
-        return Patches(*(self.patches[self.core, field, self.first + place] for field in range(len(Patches._fields))))
+    def _patch(self, entry: Array) -> Patches:
+        return Patches(*(self.patches[self.core, field, self.first + entry] for field in range(len(Patches._fields))))
 
-    def _shares_page(self, patch: Patches, place: Array) -> Array:
-        """Whether the batch has a patch of the same page at this place."""
-        inside = jnp.clip(place, 0, self.size - 1)
-        return (inside == place) & (self._patch(inside).page == patch.page)
+    def _shares_page(self, patch: Patches, entry: Array) -> Array:
+        """Returns whether the batch has a patch of the same page at this entry."""
+        inside = jnp.clip(entry, 0, self.size - 1)
+        return (inside == entry) & (self._patch(inside).page == patch.page)
 
     def _in_pool(self, leaf: Leaf, patch: Patches) -> Ref:
         if leaf is self.scales:
             return leaf.pool.at[patch.page]
         size = leaf.old.shape[2]
-        return leaf.pool.at[patch.page, :, pl.ds(pl.multiple_of(patch.cell, size), size)]
+        return leaf.pool.at[patch.page, :, pl.ds(pl.multiple_of(patch.offset, size), size)]
 
-    def _fetches(self, leaf: Leaf, place: Array, patch: Patches) -> tuple[Copy, Copy]:
-        """Of the patch, and of its tokens."""
+    def _fetches(self, leaf: Leaf, entry: Array, patch: Patches) -> tuple[Copy, Copy]:
+        """Returns the copies that fetch the patch and its tokens."""
         span = (patch.count - 1) * self.stride + 1
-        tokens, target = leaf.fresh.at[:, pl.ds(patch.token, span)], leaf.new.at[place, :, pl.ds(0, span)]
+        tokens, target = leaf.fresh.at[:, pl.ds(patch.token, span)], leaf.new.at[entry, :, pl.ds(0, span)]
         return (
-            pltpu.make_async_copy(self._in_pool(leaf, patch), leaf.old.at[place], leaf.old_done.at[place]),
-            pltpu.make_async_copy(tokens, target, leaf.new_done.at[place]),
+            pltpu.make_async_copy(self._in_pool(leaf, patch), leaf.old.at[entry], leaf.old_done.at[entry]),
+            pltpu.make_async_copy(tokens, target, leaf.new_done.at[entry]),
         )
 
-    def _store(self, leaf: Leaf, place: Array, patch: Patches) -> Copy:
-        return pltpu.make_async_copy(leaf.old.at[place], self._in_pool(leaf, patch), leaf.old_done.at[place])
+    def _store(self, leaf: Leaf, entry: Array, patch: Patches) -> Copy:
+        return pltpu.make_async_copy(leaf.old.at[entry], self._in_pool(leaf, patch), leaf.old_done.at[entry])
 
-    def _with_new_cells(self, cells: Array, axis: int, first: Array, tokens: Ref, count: Array) -> Array:
-        cell = lax.broadcasted_iota(jnp.int32, cells.shape, axis)
+    def _with_new_kv(self, old: Array, axis: int, first: Array, tokens: Ref, count: Array) -> Array:
+        position = lax.broadcasted_iota(jnp.int32, old.shape, axis)
 
-        def put(index: Array, cells: Array) -> Array:
-            return jnp.where(cell == first + index, tokens[:, index * self.stride], cells)
+        def put(index: Array, old: Array) -> Array:
+            return jnp.where(position == first + index, tokens[:, index * self.stride], old)
 
-        changed: Array = lax.fori_loop(0, count, put, cells)
+        changed: Array = lax.fori_loop(0, count, put, old)
         return changed
 
 
-def _patch_cells(lines: Ref) -> int:
-    return math.gcd(lines.shape[2], 32 if lines.dtype.itemsize == 1 else 16)
+def _patch_size(vectors: Ref) -> int:
+    return math.gcd(vectors.shape[2], 32 if vectors.dtype.itemsize == 1 else 16)
 
 
-def _widen(lines: Array) -> Array:
-    """To 32 bits. Bytes go as signed integers, which every generation converts both ways, and which keep each bit."""
-    return lines.view(jnp.int8).astype(jnp.int32) if lines.dtype.itemsize == 1 else lines.astype(jnp.float32)
+def _widen(vectors: Array) -> Array:
+    """Widens to 32 bits. Bytes go as signed integers, which every generation converts both ways with no loss."""
+    return vectors.view(jnp.int8).astype(jnp.int32) if vectors.dtype.itemsize == 1 else vectors.astype(jnp.float32)
 
 
-def _narrow(lines: Array, dtype: jnp.dtype) -> Array:
-    return lines.astype(jnp.int8).view(dtype) if dtype.itemsize == 1 else lines.astype(dtype)
+def _narrow(vectors: Array, dtype: jnp.dtype) -> Array:
+    return vectors.astype(jnp.int8).view(dtype) if dtype.itemsize == 1 else vectors.astype(dtype)

@@ -19,7 +19,8 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.tune.cases import make_batch
 from jaxserve.tools.tune.timing import seconds_a_call
 from pallas_kernels.backends import Kernels
-from pallas_kernels.paged_attention import Rows, View, gpu, reference
+from pallas_kernels.paged_attention import View, gpu, reference
+from pallas_kernels.ragged import Rows
 from scripts.bench.gpu_cases import OURS, make_parser, record, sizes
 
 

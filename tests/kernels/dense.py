@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.paged_attention import MASKED
-from pallas_kernels.paged_attention.pool import Scaled, encode, kv_dtype_of, lines_of
+from pallas_kernels.paged_attention.pool import Scaled, encode, kv_dtype_of, kv_vectors
 
 jitted_encode = jax.jit(encode, static_argnums=2)
 
@@ -23,9 +23,9 @@ def dense(sample, scale=None):
     """The results of `paged_attention`."""
     queries, pool = np.asarray(sample.queries, np.float32), jax.tree.map(np.array, sample.pool)
     fresh = jax.tree.map(np.asarray, jitted_encode(sample.keys, sample.values, kv_dtype_of(pool)))
-    by_cell = [pool.lines, pool.scales[:, :, 0]] if isinstance(pool, Scaled) else [pool]
+    by_position = [pool.lines, pool.scales[:, :, 0]] if isinstance(pool, Scaled) else [pool]
     count, start, slots, table = map(np.asarray, sample.rows)
-    view, (_, kv_heads, page_size, _), (_, heads, head_dim) = sample.view, lines_of(pool).shape, queries.shape
+    view, (_, kv_heads, page_size, _), (_, heads, head_dim) = sample.view, kv_vectors(pool).shape, queries.shape
     output, log_sum_exp = np.zeros_like(queries), np.full(queries.shape[:2], MASKED, np.float32)
     tokens = [(slot, first + i) for slot, first, n in zip(slots, start, count, strict=True) for i in range(n)]
     for token, (slot, position) in enumerate(tokens):
@@ -33,10 +33,10 @@ def dense(sample, scale=None):
         cells = np.flatnonzero(held > position - (view.window or position + 1))
         where = table[slot, cells // page_size], slice(None), cells % page_size
         if position in held:
-            for stored, new in zip(by_cell, jax.tree.leaves(fresh), strict=True):
+            for stored, new in zip(by_position, jax.tree.leaves(fresh), strict=True):
                 stored[where[0][-1], :, where[2][-1]] = new[token]
         if len(cells):
-            kv = np.repeat(numbers(*(stored[where] for stored in by_cell)), heads // kv_heads, axis=1)
+            kv = np.repeat(numbers(*(stored[where] for stored in by_position)), heads // kv_heads, axis=1)
             scores = np.einsum("hd,chd->hc", queries[token], kv[..., :head_dim]) * (scale or head_dim**-0.5)
             log_sum_exp[token] = np.logaddexp.reduce(scores.astype(np.float64), axis=1)
             output[token] = np.einsum("hc,chd->hd", np.exp(scores - log_sum_exp[token, :, None]), kv[..., head_dim:])

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.gated_delta import gated_delta
-from pallas_kernels.paged_attention import Rows
+from pallas_kernels.ragged import Rows
 from tests.tpu import TOPOLOGIES, abstract_mesh, tpu_devices
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import SingleDeviceSharding
 
 from pallas_kernels.paged_attention import (
-    Rows,
     View,
     gpu,
     gpu_kernel,
@@ -24,8 +23,9 @@ from pallas_kernels.paged_attention import (
     pool_shapes,
     unsupported,
 )
-from pallas_kernels.paged_attention.layout import cut_tiles, write_cells
+from pallas_kernels.paged_attention.layout import cut_tiles, write_kv
 from pallas_kernels.paged_attention.samples import sample_batch
+from pallas_kernels.ragged import Rows
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
 from tests.marks import in_ci
@@ -79,7 +79,7 @@ def test_invariant_query_gets_the_same_bits_as_a_decode_and_in_any_chunk(monkeyp
 
 def check_invariant_bits():
     sample = sample_batch([(0, 330), (0, 200)], **SHAPE | {"page_size": 64, "dtype": jnp.bfloat16}, padding=0)
-    pool = jax.jit(write_cells)(sample.pool, sample.keys, sample.values, sample.rows, sample.view)
+    pool = jax.jit(write_kv)(sample.pool, sample.keys, sample.values, sample.rows, sample.view)
 
     @functools.partial(jax.jit, static_argnames="invariant")
     def run(queries, rows, invariant):
@@ -103,70 +103,70 @@ def check_invariant_bits():
 @jax.jit
 def cut(rows):
     """As for 128 tokens at Llama-3.1-8B's shape."""
-    tiles, place = cut_tiles(rows, View(), 128, 16, align=2)
-    return gpu_work.cut_pieces(tiles, place, 4, 16, 64, gpu_work.Split(33, 2, 16))[0]
+    tiles, location = cut_tiles(rows, View(), 128, 16, align=2)
+    return gpu_work.cut_work_items(tiles, location, 4, 16, 64, gpu_work.Split(33, 2, 16))[0]
 
 
-def blocks_of_pieces(contexts):
-    """(slot, first block, end block) for each piece of a batch of decodes."""
+def blocks_of_items(contexts):
+    """(slot, first block, end block) for each item of a batch of decodes."""
 
     def padded(values):
         return np.pad(np.array(values, np.int32), (0, 128 - len(contexts)))
 
     for_each = [1] * len(contexts), np.array(contexts) - 1, range(len(contexts))
-    pieces = cut(Rows(*map(padded, for_each), np.zeros((128, 1), np.int32)))
-    return [piece for piece in np.transpose([pieces.slot, pieces.first_block, pieces.end_block]).tolist() if piece[2]]
+    items = cut(Rows(*map(padded, for_each), np.zeros((128, 1), np.int32)))
+    return [item for item in np.transpose([items.slot, items.first_block, items.end_block]).tolist() if item[2]]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("contexts", "pieces", "longest"),
+    ("contexts", "items", "longest"),
     [
         pytest.param([32768], 33, 16, id="one long decode fills the chip"),
         pytest.param([1024] * 128, 128, 16, id="an even batch stays whole"),
         pytest.param([500] * 127 + [32768], 138, 47, id="a long tail is cut to a fair share"),
     ],
 )
-def test_pieces_cover_each_block_once_with_the_longest_row_first(contexts, pieces, longest):
-    found = blocks_of_pieces(contexts)
+def test_work_items_cover_each_block_once_with_the_longest_row_first(contexts, items, longest):
+    found = blocks_of_items(contexts)
     covered = sorted((slot, block) for slot, first, end in found for block in range(first, end))
     assert covered == [(slot, block) for slot, context in enumerate(contexts) for block in range(-(-context // 64))]
-    assert (len(found), max(end - first for _, first, end in found)) == (pieces, longest)
+    assert (len(found), max(end - first for _, first, end in found)) == (items, longest)
     assert contexts[found[0][0]] == max(contexts)
 
 
 @pytest.mark.parametrize(("size", "align"), [(16, 2), (64, 8), (8, 1)])
-def test_aligned_tiles_hold_every_token_once_and_see_no_cell_before_the_window(size, align):
+def test_aligned_tiles_hold_every_token_once_and_see_no_key_before_the_window(size, align):
     random, view = np.random.default_rng(0), View(window=20)
     cut_aligned = jax.jit(lambda rows: cut_tiles(rows, view, 256, size, align=align))
     for _ in range(200):
         count = random.choice([0, 1, 2, size - 1, size, size + 2], 4).astype(np.int32)
         count = np.where(np.cumsum(count) <= 256, count, 0)
         position = random.integers(0, 40, 4, np.int32)
-        tiles, place = jax.device_get(cut_aligned(Rows(count, position, np.arange(4), np.zeros((4, 1), np.int32))))
+        tiles, location = jax.device_get(cut_aligned(Rows(count, position, np.arange(4), np.zeros((4, 1), np.int32))))
         row, tokens = np.repeat(np.arange(4), count), np.arange(count.sum())
         own_position = position[row] + tokens - (np.cumsum(count) - count)[row]
-        tile, index = np.divmod(place[tokens], size)
-        assert (place[len(tokens) :] == -1).all() and (tiles.token % align == 0).all()
+        tile, index = np.divmod(location[tokens], size)
+        assert (location[len(tokens) :] == -1).all() and (tiles.token % align == 0).all()
         assert (tiles.token[tile] + index == tokens).all() and (index < tiles.count[tile]).all()
         assert (tiles.slot[tile] == row).all() and (tiles.position[tile] + index == own_position).all()
-        assert (tiles.first_cell[tile] >= position[row] - 19).all()
-        assert (tiles.first_cell[tile] <= np.maximum(own_position - 19, 0)).all()
+        assert (tiles.kv_start[tile] >= position[row] - 19).all()
+        assert (tiles.kv_start[tile] <= np.maximum(own_position - 19, 0)).all()
 
 
-def test_merge_weighs_more_pieces_than_one_load_holds_and_reads_nothing_unwritten():
-    """The tokens have 70 pieces, one, none, and the last three of the results."""
-    places = gpu_work.Places(*map(np.array, ([0, 70, 0, 77], [70, 1, 0, 3], [2, 0, 0, 6])))
+def test_merge_weighs_more_work_items_than_one_load_holds_and_reads_nothing_unwritten():
+    """The tokens have 70 items, one, none, and the last three of the results."""
+    locations = gpu_work.Locations(*map(np.array, ([0, 70, 0, 77], [70, 1, 0, 3], [2, 0, 0, 6])))
     random = np.random.default_rng(0)
     output, sums = np.full((80, 2, 8, 64), np.nan, np.float32), np.full((80, 2, 8), np.nan, np.float32)
     expected = np.zeros((4, 2, 2, 64))
     for token in 0, 1, 3:
-        first, pieces, line = (field[token] for field in places)
-        own = np.s_[first : first + pieces, :, line : line + 2]
+        first, items, q_row = (field[token] for field in locations)
+        own = np.s_[first : first + items, :, q_row : q_row + 2]
         output[own], sums[own] = random.normal(size=output[own].shape), random.normal(0, 3, sums[own].shape)
         expected[token] = (output[own] * jax.nn.softmax(sums[own], axis=0)[..., None]).sum(axis=0)
     merge = functools.partial(gpu_merge.merge_outputs, group=2, split=gpu_work.Split(73, 1, 3), interpret=ON_CPU)
-    merged = jax.jit(merge)([gpu_merge.Launched(gpu_work.Results(output, sums), places)])
+    merged = jax.jit(merge)([gpu_merge.Launched(gpu_work.Results(output, sums), locations)])
     np.testing.assert_allclose(merged, expected.reshape(4, 4, 64), atol=1e-5)
 
 

@@ -23,7 +23,7 @@ BLOCKS = (512, 128), (192, 64)  # inputs, and how many share a scale
 
 
 def expected(sample, scheme, swiglu=False, peaks=None):
-    """In float64, from lines that are rounded as the scheme says."""
+    """In float64, from rows that are rounded as the scheme says."""
     x, (weights, scales) = np.asarray(sample.x, np.float32)[: sample.offsets[-1]], sample.matrices
     if scheme in ("w8a8", "fp8"):
         steps = (np.abs(x).max(axis=1, keepdims=True) if peaks is None else peaks[: len(x)]) / LARGEST[weights.dtype]
@@ -49,7 +49,7 @@ def multiply(backend, sample, scheme="none", peaks=None, *, usual=4, swiglu=Fals
 
 
 def assert_close(found, wanted, dtype):
-    """Line by line, so that one wrong line cannot hide among many."""
+    """Line by row, so that one wrong row cannot hide among many."""
     errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     assert errors.max() < (1e-4 if dtype == jnp.float32 else 1e-2)
 
@@ -69,10 +69,10 @@ def no_races(capfd):
 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, SCHEMES)), 0, 2, 4, 5, 7, 8, 10))
 def test_ragged_groups_are_right_and_neither_padding_nor_an_idle_group_reaches_them(backend, scheme, monkeypatch):
-    """Small buffers make the GPU's ring go round, and a TPU take the inputs in two steps and the lines in two tiles."""
+    """Small buffers make the GPU's ring go round, and a TPU take the inputs in two steps and the rows in two tiles."""
     monkeypatch.setattr(gpu, "RING_BYTES", 60 << 10)
     monkeypatch.setattr(tpu, "MOST_INPUTS", 256)
-    monkeypatch.setattr(tpu, "USUAL_LINES", 32)
+    monkeypatch.setattr(tpu, "USUAL_ROWS", 32)
     sample = make(backend, RAGGED, scheme, inputs=512)
     assert_close(multiply(backend, sample, scheme), expected(sample, scheme), WIDEST)
 
@@ -88,7 +88,7 @@ def test_swiglu_pairs_each_output_with_its_gate_in_every_block(backend, scheme, 
 @pytest.mark.parametrize(
     ("backend", "inputs", "block"), [(backend, *sizes) for backend in BACKENDS for sizes in BLOCKS]
 )
-def test_each_block_of_inputs_has_its_own_scales_and_lines_are_not_rounded(backend, inputs, block, monkeypatch):
+def test_each_block_of_inputs_has_its_own_scales_and_rows_are_not_rounded(backend, inputs, block, monkeypatch):
     monkeypatch.setattr(tpu, "MOST_INPUTS", 256)
     sample = make(backend, (3, 0, 9), "fp8", inputs=inputs, block=block)
     sample = sample._replace(x=sample.x * (1 + np.arange(inputs) / inputs).astype(WIDEST))
@@ -96,7 +96,7 @@ def test_each_block_of_inputs_has_its_own_scales_and_lines_are_not_rounded(backe
 
 
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, ("w8a8", "fp8"))), 0))
-def test_lines_are_rounded_by_the_peaks_that_are_given(backend, scheme):
+def test_rows_are_rounded_by_the_peaks_that_are_given(backend, scheme):
     sample = make(backend, (3, 2), scheme)
     peaks = np.full((len(sample.x), 1), 37.3, np.float32)
     assert_close(multiply(backend, sample, scheme, peaks), expected(sample, scheme, peaks=peaks), WIDEST)
@@ -114,8 +114,8 @@ def test_a_batch_of_nothing_but_padding_runs(backend):
 
 
 @pytest.mark.parametrize(("backend", "dtype"), in_ci(list(product(BACKENDS, (WIDEST, jnp.bfloat16))), 0, 1))
-def test_an_invariant_line_has_the_same_bits_in_any_batch(backend, dtype):
-    """The GPU's interpreter multiplies with NumPy, whose sums depend on a line's place in its tile."""
+def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, dtype):
+    """The GPU's interpreter multiplies with NumPy, whose sums depend on a row's place in its tile."""
     sample, first = make(backend, (40, 80), inputs=256, dtype=dtype), 40 if backend == "gpu-interpret" else 77
     alone = sample._replace(x=sample.x[first : first + 8], offsets=jnp.array([0, 0, 8]))
     together = multiply(backend, sample, usual=55, invariant=True)
@@ -137,10 +137,10 @@ def test_a_backend_says_what_it_needs_and_does_not_fall_back(backend, inputs, dt
 
 
 @pytest.mark.parametrize(("tokens", "multiple"), [(1, 1), (1, 8), (5, 8), (700, 1), (700, 8)])
-def test_each_choice_gets_a_line_of_its_own_group_and_those_of_no_group_come_last(tokens, multiple):
+def test_each_choice_gets_a_row_of_its_own_group_and_those_of_no_group_come_last(tokens, multiple):
     chosen = np.random.default_rng(0).random((tokens, 8)).argsort(axis=1)[:, :3].clip(max=6).astype(np.int32)
-    token, line, offsets = map(np.asarray, jax.jit(routing.sort_choices, static_argnums=(1, 2))(chosen, 6, multiple))
+    token, row, offsets = map(np.asarray, jax.jit(routing.sort_choices, static_argnums=(1, 2))(chosen, 6, multiple))
     sizes = [round_up((chosen == group).sum(), multiple) for group in range(6)]
     np.testing.assert_array_equal(offsets, np.cumsum([0, *sizes]))
-    np.testing.assert_array_equal(np.searchsorted(offsets, line, side="right") - 1, chosen)
-    assert (token[line] == np.arange(tokens)[:, None]).all() and offsets[-1] <= len(token)
+    np.testing.assert_array_equal(np.searchsorted(offsets, row, side="right") - 1, chosen)
+    assert (token[row] == np.arange(tokens)[:, None]).all() and offsets[-1] <= len(token)

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels.cpu import FUSED_SUMS
-from pallas_kernels.paged_attention import Rows, View, paged_attention, unsupported
+from pallas_kernels.paged_attention import View, paged_attention, unsupported
 from pallas_kernels.paged_attention.reference import MOST_IN_PLACE
 from pallas_kernels.paged_attention.samples import Sample, sample_batch
+from pallas_kernels.ragged import Rows
 from tests.kernels.dense import assert_same, dense
 from tests.marks import AS_FOR_USERS
 

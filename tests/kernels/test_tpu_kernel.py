@@ -49,7 +49,7 @@ def faults(capsys):
     "changes",
     # Three patches share a page's scales, and a batch of patches ends among them.
     [{"kv_dtype": jnp.int8, "page_size": 24}, {"view": View(offset=2, stride=3, window=2)}],
-    ids=["causal_with_scales", "tiles_with_no_cells"],
+    ids=["causal_with_scales", "tiles_with_no_keys"],
 )
 def test_two_cores_neither_race_nor_leave_a_copy_unawaited(changes, capsys):
     sample = sample_batch(BUSY, **SHAPE | changes)
@@ -92,7 +92,7 @@ def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
         ([(530, 1), (505, 20), (3, 140)], {"page_size": 4, "heads": 1, "kv_heads": 1}),
         ([(800, 1), (370, 20), (3, 40)], {"page_size": 48, "heads": 21, "kv_heads": 3, "kv_dtype": FP8}),
     ],
-    ids=["table_in_two_pieces_and_write_in_two_batches", "fp8_pages_of_48_and_groups_of_7_in_three_turns"],
+    ids=["table_in_two_segments_and_write_in_two_batches", "fp8_pages_of_48_and_groups_of_7_in_three_turns"],
 )
 def test_kernel_is_dense_attention_across_its_own_boundaries(spans, changes, capsys):
     sample = sample_batch(spans, **SHAPE | changes)
@@ -102,7 +102,7 @@ def test_kernel_is_dense_attention_across_its_own_boundaries(spans, changes, cap
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_layers_with_heads_split_over_devices_read_the_last_cell_of_a_131072_token_table(capsys):
+def test_layers_with_heads_split_over_devices_read_the_last_position_of_a_131072_token_table(capsys):
     """The interpreter raises on a read out of bounds."""
     mesh, by_head = Mesh(jax.devices()[:2], ("heads",)), P(None, "heads")
     sample = sample_batch([(63, 1), (55, 9)], **SHAPE, kv_dtype=jnp.int8, view=View(window=40))

@@ -10,7 +10,8 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear
 from jaxserve.models.layers.rope import rotate, turns
 from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
-from pallas_kernels.paged_attention import Pool, Rows, View, pool_shapes
+from pallas_kernels.paged_attention import Pool, View, pool_shapes
+from pallas_kernels.ragged import Rows
 
 
 def describe_pool(model_context: ModelContext, pages: int, page_size: int) -> Pool:

@@ -17,8 +17,7 @@ from jaxserve.models.sharding import TENSOR, partition
 from pallas_kernels.add_norm import NormWeights, Update, add_norm, normalize
 from pallas_kernels.grouped_matmul.layout import rounds_lines
 from pallas_kernels.matmul import LARGEST, STORED, matmul, peaks_of
-from pallas_kernels.paged_attention import Rows
-from pallas_kernels.paged_attention.layout import expand
+from pallas_kernels.ragged import Rows, expand
 from pallas_kernels.split_k import choose_parts, split_k
 
 type Axis = dict[str, int]

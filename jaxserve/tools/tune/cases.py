@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxserve.models.context import ModelContext
-from pallas_kernels.paged_attention import Rows
+from pallas_kernels.ragged import Rows
 
 type Spans = list[tuple[int, int]]  # (position, count) a row
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 from jaxserve.tools.tune.cases import Batch
-from pallas_kernels.paged_attention import Rows
+from pallas_kernels.ragged import Rows
 
 
 def convert(batch: Batch) -> Batch:

@@ -1,0 +1,33 @@
+"""The ragged batch that every op takes: rows of different lengths, packed end to end."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Rows(NamedTuple):
+    """The rows of a batch. Their tokens are packed in row order, and a row may have none."""
+
+    count: Array  # type: ignore[assignment]  # [rows] new tokens
+    position: Array  # [rows] position of the first new token
+    slot: Array  # [rows] which row of the page table
+    page_table: Array  # [slots, pages]; entries that a row does not need may name any page of the pool
+
+    @property
+    def first(self) -> Array:
+        """The index in the batch at which each row's tokens begin, `[rows]`."""
+        return jnp.cumsum(self.count) - self.count
+
+
+def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:
+    """Locates `items` in groups of sizes `counts` laid end to end, as (group, index within it, whether it exists)."""
+    # A GPU's compiler would merge the `cumsum`s of a step into one kernel, which spills registers.
+    ends = jax.lax.platform_dependent(counts, default=jnp.cumsum, cuda=_sum_triangle)
+    group = jnp.minimum(jnp.searchsorted(ends, items, side="right", method="compare_all"), len(counts) - 1)
+    return group, items - (ends - counts)[group], items < ends[-1]
+
+
+def _sum_triangle(counts: Array) -> Array:
+    return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
