@@ -1,4 +1,4 @@
-"""When the ops take their CPU forms, and the compiler options that those forms are written for."""
+"""Says when the ops take their CPU forms, and holds the compiler options that those forms are written for."""
 
 import jax
 
@@ -14,6 +14,6 @@ The options change a result only by rounding.
 
 
 def is_target() -> bool:
-    """Whether the program that is being traced is for a CPU."""
+    """Returns whether the program that is being traced is for a CPU."""
     described = jax.sharding.get_abstract_mesh().abstract_device  # which may be a chip that this machine lacks
     return bool((described.platform if described else jax.default_backend()) == "cpu")

@@ -1,4 +1,4 @@
-"""`[tokens, inputs]` times a weight `[outputs, inputs]`, in the form that is fast on the device."""
+"""Multiplies `[tokens, inputs]` by a weight `[outputs, inputs]`, in the form that is fast on the device."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ LARGEST = {jnp.dtype(jnp.int8): 127.0, jnp.dtype(jnp.float8_e4m3fn): 448.0}
 
 
 class Method(NamedTuple):
+    """Selects the form of a matmul."""
+
     on_cpu: bool
     invariant: bool = False  # then a CPU has one form for any number of tokens, since each form sums in its own order
     scheme: str = "none"  # or a key of STORED
@@ -21,7 +23,7 @@ class Method(NamedTuple):
 def matmul(
     x: Array, weight: Array, scale: Array | None, dtype: DTypeLike | None, method: Method, peaks: Array | None = None
 ) -> Array:
-    """A quantized weight has a float32 `scale`, which is `[outputs]`, or `[blocks, outputs]` with `method.blocks`.
+    """Returns `[tokens, outputs]`. A float32 `scale` is `[outputs]`, or `[blocks, outputs]` with `method.blocks`.
 
     A scheme that rounds `x` maps each token's `peaks` to the largest 8-bit value. By default they are measured.
     """
@@ -63,8 +65,9 @@ def peaks_of(x: Array) -> Array:
 
 
 def quantize_tokens(x: Array, dtype: DTypeLike, peaks: Array) -> tuple[Array, Array]:
-    """Each token has its own scale, so that it does not depend on its neighbours. NaN goes on in that scale."""
-    wide, largest = x.astype(jnp.float32), LARGEST[jnp.dtype(dtype)]
+    """Returns 8-bit values and a scale for each token, which depends on no neighbour and carries any NaN on."""
+    wide = x.astype(jnp.float32)
+    largest = LARGEST[jnp.dtype(dtype)]
     steps = jnp.maximum(peaks, 1e-30) / largest
     wide = jnp.clip(wide / steps, -largest, largest)
     return (jnp.round(wide) if dtype == jnp.int8 else wide).astype(dtype), steps
@@ -85,7 +88,7 @@ def _product(x: Array, weight: Array, dtype: DTypeLike | None, method: Method) -
 
 
 def _weight_on_the_left(x: Array, weight: Array) -> Array:
-    """Up to twice as fast for few tokens. Without the barriers, XLA would fold this back into the usual form."""
+    """This form is up to twice as fast for few tokens. Without the barriers, XLA would fold it into the usual one."""
     return lax.optimization_barrier(weight @ lax.optimization_barrier(x.T)).T
 
 

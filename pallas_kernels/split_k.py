@@ -29,7 +29,7 @@ def choose_parts(tokens: int, outputs: int, inputs: int, method: Method) -> int:
 
 
 def split_k(x: Array, weight: Array, scale: Array | None, method: Method, parts: int) -> Array:
-    """`[tokens, inputs]` times `[outputs, inputs]`, as float32 `[parts, tokens, outputs]`."""
+    """Multiplies `[tokens, inputs]` by `[outputs, inputs]`, into float32 `[parts, tokens, outputs]`."""
 
     def multiply(x: Array, weight: Array) -> Array:
         return matmul(x, weight, scale, jnp.float32, method)

@@ -8,7 +8,8 @@ import msgspec
 
 from jaxserve.utils.errors import InvalidArgument, brief
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # These bear only on training, or on which tensors the adapter has. PEFT gains variants often, so any other key that
 # is set is refused.
 HARMLESS = {
@@ -24,7 +25,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     """The values that merging a LoRA needs, under PEFT's names."""
 
     base_model_name_or_path: str | None = None
-    revision: str | None = None  # of the base
+    revision: str | None = None  # the base model's
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] | None = None  # by a regular expression for the end of a module's name
     use_rslora: bool = False

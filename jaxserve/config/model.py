@@ -10,7 +10,7 @@ Positive = Annotated[float, Meta(gt=0)]
 Scheme = Literal["none", "int8", "w8a8", "fp8"]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
-LARGEST_BLOCK = 128  # of the inputs that share a scale; a larger stored block has its scale repeated
+LARGEST_BLOCK = 128  # the most inputs that share a scale; a larger stored block has its scale repeated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +41,14 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
+    """Describes the mixture of experts that stands for the MLP."""
+
     count: Size
-    active: Size  # for each token
+    active: Size  # how many each token goes to
     size: Size
     normalized: bool = True  # whether the active ones' weights are made to sum to 1
-    shared_size: int = 0  # of a gated MLP that every token takes besides
-    dense_layers: tuple[int, ...] = ()  # that have the plain MLP in their place
+    shared_size: int = 0  # the size of a gated MLP that every token takes besides
+    dense_layers: tuple[int, ...] = ()  # the layers that have a plain MLP instead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,21 +59,21 @@ class Delta:
     heads: Size
     key_dim: Size
     value_dim: Size
-    taps: Annotated[int, Meta(ge=2)]  # of its convolution
+    taps: Annotated[int, Meta(ge=2)]  # the length of its convolution
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of a token's queries, keys and values."""
+        """The widths of a token's queries, keys and values."""
         return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.heads * self.value_dim
 
 
 class LayerKind(NamedTuple):
-    """All that differs between one model's layers."""
+    """Holds all that may differ between one model's layers."""
 
     recurrent: bool
     window: int | None
     rope: Rope | None
-    sparse: bool
+    sparse: bool  # whether its MLP is a mixture of experts
     kv_heads: int
     head_dim: int
     unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
@@ -84,6 +86,8 @@ class LayerKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """Describes a model. Its `repr` identifies the model in a handoff, so it must stay the same between releases."""
+
     family: str
     vocab_size: Size  # rows of the stored embedding, which may be padded past the tokenizer's last id
     context: Size
@@ -112,8 +116,8 @@ class ModelSpec:
     window_rope: Rope | None = None  # where it is not `rope`
     experts: Experts | None = None
     delta: Delta | None = None
-    quantization: Scheme = "none"  # of the checkpoint
-    scaling: Scaling = Scaling()  # likewise
+    quantization: Scheme = "none"  # the checkpoint's own
+    scaling: Scaling = Scaling()  # where the checkpoint has scales
 
     @property
     def longest_sharing_prompt(self) -> int:

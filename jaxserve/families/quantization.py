@@ -9,6 +9,8 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 class Quantization(NamedTuple):
+    """Names the scheme that keeps a checkpoint's weights as they are stored."""
+
     scheme: Scheme
     scaling: Scaling = Scaling()
 
@@ -77,14 +79,15 @@ def _compressed_tensors(config: dict[str, Any]) -> Quantization:
         _refuse(f"compressed-tensors in the format {form}")
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         _refuse("compressed-tensors with a transform_config or a sparsity_config")
-    schemes = {_of_group(group) for group in (config.get("config_groups") or {}).values()}
+    schemes = {_read_group(group) for group in (config.get("config_groups") or {}).values()}
     if len(schemes) != 1:
         _refuse(f"compressed-tensors with {len(schemes)} schemes in its config_groups")
     return schemes.pop()
 
 
-def _of_group(group: dict[str, Any]) -> Quantization:
-    weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
+def _read_group(group: dict[str, Any]) -> Quantization:
+    weights = group.get("weights") or {}
+    inputs = group.get("input_activations") or {}
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
     if bits != 8 or kind not in ("int", "float") or strategy not in ("tensor", "channel", "block"):
         _refuse(f"compressed-tensors with {bits}-bit {kind} weights, scaled by {strategy}")

@@ -1,4 +1,4 @@
-"""Where a converted checkpoint goes. Readers find the old one or the new one there, and never a part of either."""
+"""Writes a converted checkpoint atomically. Readers find the old one or the new one, and never a part of either."""
 
 import logging
 import re
@@ -17,14 +17,15 @@ from jaxserve.utils.files import user_path
 
 logger = logging.getLogger(__name__)
 
-type Fill = Callable[[Path, str], Manifest]  # takes a local folder for the small files, and the weights' place
+type Fill = Callable[[Path, str], Manifest]  # takes a local folder for the small files, and the path for the weights
 
 
 class LocalFolder:
-    """A draft takes its place by a rename."""
+    """The checkpoint is written to a temporary folder, which is then renamed."""
 
     def __init__(self, name: str, overwrite: bool) -> None:
-        self._target, self._overwrite = user_path(name).resolve(), overwrite
+        self._target = user_path(name).resolve()
+        self._overwrite = overwrite
         self._check()
 
     def _check(self) -> None:
@@ -36,15 +37,16 @@ class LocalFolder:
         target = self._target
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
-            draft, old = Path(scratch, "new"), Path(scratch, "old")
-            draft.mkdir()
-            manifest = fill(draft, str(draft / WEIGHTS))
-            (draft / MANIFEST).write_bytes(manifest.encode())
+            new = Path(scratch, "new")
+            old = Path(scratch, "old")
+            new.mkdir()
+            manifest = fill(new, str(new / WEIGHTS))
+            (new / MANIFEST).write_bytes(manifest.encode())
             self._check()  # it may have been made meanwhile
             try:
                 if target.exists():
                     target.rename(old)
-                draft.rename(target)
+                new.rename(target)
             finally:
                 if old.exists() and not target.exists():
                     old.rename(target)
@@ -55,10 +57,12 @@ class BucketFolder:
     """A bucket cannot rename, so each conversion fills a subfolder of its own, and then the manifest names that."""
 
     def __init__(self, url: str, overwrite: bool) -> None:
-        self._url, self._before = url, storage.file_sizes(url)
+        self._url = url
+        self._before = storage.file_sizes(url)
         if not all(re.match(f"{CONTENT}/", name) for name in self._before):  # which failed conversions left
             _check_replaceable(url, MANIFEST in self._before, overwrite)
-        self._system, self._generation = storage.filesystem(url), 0  # the number that stands for no object
+        self._system = storage.filesystem(url)
+        self._generation = 0  # the number that stands for no object
         if MANIFEST in self._before:
             with storage.reaching(url, "read"):
                 self._generation = int(self._system.info(f"{url}/{MANIFEST}")["generation"])
@@ -67,14 +71,14 @@ class BucketFolder:
     def write(self, fill: Fill) -> Manifest:
         content = f"conversion-{uuid4().hex[:12]}"
         with storage.reaching(self._url, "write to"):
-            manifest = msgspec.structs.replace(self._draft(f"{self._url}/{content}", fill), content=content)
-            self._commit(manifest)  # one that seems to fail may have arrived, so the draft stays
+            manifest = msgspec.structs.replace(self._upload(f"{self._url}/{content}", fill), content=content)
+            self._commit(manifest)  # one that seems to fail may have arrived, so the files stay
         # A conversion that is still at work on one of these began before this manifest, so it cannot write its own.
         ours = (name for name in self._before if re.match(f"({CONTENT}|{WEIGHTS})/", name) or name in SMALL_FILES)
         self._remove(self._url, ours)
         return manifest
 
-    def _draft(self, folder: str, fill: Fill) -> Manifest:
+    def _upload(self, folder: str, fill: Fill) -> Manifest:
         try:
             with TemporaryDirectory() as small:
                 manifest = fill(Path(small), f"{folder}/{WEIGHTS}")
@@ -105,13 +109,13 @@ class BucketFolder:
 
 
 def open_destination(name: str, overwrite: bool) -> LocalFolder | BucketFolder:
-    """Refuses now what it can, since a conversion is long."""
+    """Refuses a destination that cannot be used before the conversion starts, since that takes long."""
     url = storage.bucket_url(name)
     return BucketFolder(url, overwrite) if url else LocalFolder(name, overwrite)
 
 
 def _check_replaceable(name: str, converted: bool, overwrite: bool) -> None:
-    """Even when asked, a conversion replaces only what one wrote."""
+    """Raises unless the folder may be replaced. Even with `--overwrite`, only a converted checkpoint may be."""
     if not converted:
         raise InvalidArgument(f"{name} exists and is no converted checkpoint; name a new folder")
     if not overwrite:

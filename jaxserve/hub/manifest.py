@@ -9,7 +9,8 @@ from jaxserve.config.model import Scaling, Scheme
 from jaxserve.utils.checksums import CHECKSUM, file_checksums, json_checksum
 from jaxserve.utils.errors import InvalidArgument
 
-MANIFEST, WEIGHTS = "jaxserve.json", "weights"
+MANIFEST = "jaxserve.json"
+WEIGHTS = "weights"
 CONTENT = "conversion-[0-9a-f]{12}"
 FORMAT = 2  # format 1 has no checksums
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -26,10 +27,10 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     quantization: Scheme
     tied_head: bool
-    files: dict[str, int]  # the size of each that is under `WEIGHTS`
+    files: dict[str, int]  # the size of each file that is under `WEIGHTS`
     content: Annotated[str, msgspec.Meta(pattern=f"^{CONTENT}$")] = ""  # the subfolder that has all else, if one does
-    checksums: dict[RelativeName, str] = {}  # of each file that is under `WEIGHTS`
-    small_checksums: dict[RelativeName, str] = {}  # of the configs and the tokenizer's files
+    checksums: dict[RelativeName, str] = {}  # for each file under `WEIGHTS`
+    small_checksums: dict[RelativeName, str] = {}  # for the configs and the tokenizer's files
     scaling: Scaling = Scaling()
 
     def encode(self) -> bytes:

@@ -1,17 +1,20 @@
 """Finds a model's files, in a local folder, in a bucket or on the Hugging Face Hub."""
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from platformdirs import user_cache_path
 
 from jaxserve.config.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, parse_adapter_config
 from jaxserve.core.messages import Adapter, Weights
+from jaxserve.families.base import check_tensor_names
 from jaxserve.families.quantization import MODELOPT_CONFIG
-from jaxserve.families.weight_names import check_tensor_names
 from jaxserve.hub import manifest
-from jaxserve.hub.bucket_files import copy_here
 from jaxserve.hub.manifest import MANIFEST, Manifest, check_intact, check_whole, parse_manifest
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.files import read_json_object, read_text, user_path
@@ -19,8 +22,10 @@ from jaxserve.utils.storage import bucket_url, file_sizes, read_whole
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER_FILES, SMALL_FILES = manifest.TOKENIZER_FILES, [*manifest.SMALL_FILES, INDEX, ADAPTER_CONFIG, MODELOPT_CONFIG]
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = manifest.TOKENIZER_FILES
+SMALL_FILES = [*manifest.SMALL_FILES, INDEX, ADAPTER_CONFIG, MODELOPT_CONFIG]
 MAXTEXT = (
     "{} is an Orbax checkpoint that `jaxserve convert` did not write. If it is MaxText's, whose weights are stacked "
     "and permuted, convert it with `python -m maxtext.checkpoint_conversion.to_huggingface model_name=NAME "
@@ -31,16 +36,17 @@ type Opener = Callable[[str, str | None], Repository]  # given a name and a revi
 
 
 class Repository:
-    """`folder` has every file but the weights, which are fetched only once the rest has been accepted."""
+    """A model's files. `folder` has all but the weights, which are fetched only once the rest has been accepted."""
 
     def __init__(
         self, name: str, revision: str | None, download_dir: str | None, open_base: Opener | None = None
     ) -> None:
         self._open_base = open_base or partial(Repository, download_dir=download_dir)
-        self.name, self._cache = name, user_path(download_dir) if download_dir else None
+        self.name = name
+        self._cache = user_path(download_dir) if download_dir else None
         self.manifest: Manifest | None = None
         self._remote = False  # whether it is on the Hub
-        self._listed: dict[str, int] = {}  # a bucket's files
+        self._listed: dict[str, int] = {}  # the size of each file, if it is in a bucket
         if url := bucket_url(name):
             self._open_bucket(url)
         else:
@@ -88,7 +94,7 @@ class Repository:
         return any(path for pattern in patterns for path in self.folder.glob(pattern))
 
     def _refuse_others_orbax(self) -> None:
-        """Its root, a step's folder or that one's `items` may be given. A config.json beside it does not help."""
+        """Refuses an Orbax checkpoint that `convert` did not write, given its root, a step or a step's `items`."""
         if self._has(MANIFEST, WEIGHTS, INDEX):
             return
         if self._has(f"{manifest.WEIGHTS}/stem/*", f"conversion-*/{manifest.WEIGHTS}/stem/*"):
@@ -189,3 +195,26 @@ class Repository:
                 f"{self.name} is not a folder here, and downloading {what} failed; check the name and the network "
                 f"({brief(error, 160)})"
             ) from None
+
+
+def copy_here(url: str, names: Iterable[str], download_dir: Path | None) -> Path:
+    """Returns a local folder with a bucket's config and tokenizer, which transformers reads from a folder only.
+
+    The files are fetched every time, and the folder is named after their content. So it is never stale, never changes
+    under a server that uses it, and is shared by all the steps of a training run.
+    """
+    contents = {name: read_whole(f"{url}/{name}") for name in sorted(names)}
+    digests = [(name, hashlib.sha256(content).hexdigest()) for name, content in contents.items()]
+    root = (download_dir or user_cache_path("jaxserve")) / "from-buckets"
+    folder = root / hashlib.sha256(repr(digests).encode()).hexdigest()[:24]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=root) as scratch:
+            for name, content in contents.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                Path(scratch, "file").write_bytes(content)
+                Path(scratch, "file").replace(folder / name)
+    except OSError as error:
+        raise InvalidArgument(f"cannot write to {root}: {error.strerror}; set --download-dir") from None
+    logger.info("The config and tokenizer of %s are in %s", url, folder)
+    return folder

@@ -1,4 +1,4 @@
-"""How a model runs here: its devices, its numbers and its kernels."""
+"""Says how a model runs here: on which devices, in which types and with which kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.config.cache_layout import Layout, lay_out
 from jaxserve.config.model import LayerKind, ModelSpec, Scaling, Scheme
+from jaxserve.models.quantization import QuantizationMethod, choose_method
 from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
 from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import Method
@@ -23,7 +24,7 @@ from pallas_kernels.paged_attention import paged_attention
 
 @dataclass(frozen=True)
 class ModelContext:
-    """All that a module needs in order to be built."""
+    """Holds all that a module needs in order to be built."""
 
     spec: ModelSpec
     mesh: Mesh
@@ -31,23 +32,22 @@ class ModelContext:
     kernels: Kernels
     invariant: bool = False  # whether a token must get the same bits in any batch
     quantization: Scheme = "none"
-    kv_dtype: DTypeLike | None = None  # where it is not `dtype`
-    drafts: int = 0  # the most in a row
-    borrowed_table: int | None = None  # of a draft model
+    kv_dtype: DTypeLike | None = None  # the pool's, where it is not `dtype`
+    drafts: int = 0  # the most draft tokens in a row
+    borrowed_table: int | None = None  # in a draft model, the target's page table that it reads through
     expert_parallel: bool = False  # whether a device has some of the experts, and not a slice of each
-    max_replicated_tokens: int = (
-        0
-    )
+    max_replicated_tokens: int = 0  # a larger step is divided among the context-parallel ranks
 
     @property
     def cp_size(self) -> int:
         return int(self.mesh.shape[CONTEXT])
 
     def token_axis(self, tokens: int) -> str:
+        """Returns the name in the sharding table of an axis of so many tokens."""
         return "chunk" if tokens > self.max_replicated_tokens and self.cp_size > 1 else "tokens"
 
     def spread(self, x: Array, axis: str = "hidden") -> Array:
-        """Pin `[tokens, axis]` to each stripe's share of the tokens, or XLA may have every stripe compute them all."""
+        """Gives each context-parallel rank a share of `[tokens, axis]`, or XLA may have every rank compute all."""
         if (tokens := self.token_axis(len(x))) == "tokens":
             return x
         pinned: Array = lax.with_sharding_constraint(x, placement(self.mesh, tokens, axis))
@@ -59,7 +59,7 @@ class ModelContext:
 
     @property
     def device(self) -> jax.Device:
-        """The first; the others are of its kind."""
+        """The first device. The others are of its kind."""
         return self.mesh.devices.flat[0]
 
     def with_kernels(self, **changes: Any) -> "ModelContext":
@@ -67,24 +67,30 @@ class ModelContext:
 
     @property
     def attend(self) -> Callable[..., tuple[Array, Array, Any]]:
-        settings: dict[str, Any] = {"invariant": self.invariant, "drafts": self.drafts}
-        return partial(paged_attention, backend=self.kernels.attention, sizes=self.kernels.attention_tiles, **settings)
+        """The attention op, with this model's backend and settings."""
+        return partial(
+            paged_attention,
+            backend=self.kernels.attention,
+            sizes=self.kernels.attention_tiles,
+            invariant=self.invariant,
+            drafts=self.drafts,
+        )
 
     @property
     def head_shape(self) -> dict[str, int]:
-        """What attention sees on each device."""
-        spec, split = self.spec, self.mesh.shape[TENSOR]
-        kv_heads = stored_kv_heads(spec, self.mesh)
-        return {"heads": spec.heads // split, "kv_heads": kv_heads // split, "head_dim": spec.head_dim}
+        """The sizes that attention sees on each device."""
+        devices = self.mesh.shape[TENSOR]
+        kv_heads = stored_kv_heads(self.spec.kv_heads, self.mesh)
+        return {"heads": self.spec.heads // devices, "kv_heads": kv_heads // devices, "head_dim": self.spec.head_dim}
 
     @contextmanager
     def numerics(self) -> Iterator[None]:
-        """Trace under this, whatever the host program has set. By default accelerators round float32 in matmuls."""
+        """Fixes the precision of what is traced inside it. By default accelerators round float32 in matmuls."""
         with jax.enable_x64(False), jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default"):
             yield
 
     def weight(self, dtype: DTypeLike | None = None, /, **axes: int) -> nnx.Param:
-        """Describe a weight by the names and sizes of its axes."""
+        """Describes a weight by the names and sizes of its axes."""
         return nnx.Param(self.describe(dtype, **axes))
 
     def describe(self, dtype: DTypeLike | None = None, /, **axes: int) -> jax.ShapeDtypeStruct:
@@ -93,13 +99,15 @@ class ModelContext:
 
     @property
     def scaling(self) -> Scaling:
-        """The checkpoint's, unless `--quantization` asks for another scheme than it has."""
+        """The checkpoint's scaling, unless `--quantization` asks for another scheme than it has."""
         return self.spec.scaling if self.quantization == self.spec.quantization else Scaling()
 
-    def quantizes(self, kind: LayerKind, module: str) -> bool:
-        """Whether a layer's matrix has 8 bits. `module` is its name in `weight_names.py`."""
-        return self.quantization != "none" and not (self.scaling.unquantized and module in kind.unquantized)
+    @property
+    def unquantized(self) -> QuantizationMethod:
+        return QuantizationMethod(Method(self.kernels.on_cpu, self.invariant))
 
-    def method(self, quantized: bool) -> Method:
-        scheme = self.quantization if quantized else "none"
-        return Method(self.kernels.on_cpu, self.invariant, scheme, blocks=quantized and self.scaling.block is not None)
+    def method(self, kind: LayerKind, module: str) -> QuantizationMethod:
+        """Returns the method of a layer's matrix that may be quantized. `module` is its path in the layer."""
+        if self.scaling.unquantized and module in kind.unquantized:
+            return self.unquantized
+        return choose_method(self.unquantized.form._replace(scheme=self.quantization), self.scaling)

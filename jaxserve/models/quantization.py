@@ -1,99 +1,165 @@
-"""Weights of 8 bits on the host: their scales, and the rounding to them and back."""
+"""The quantization methods. Each describes a matrix's arrays, makes them from a stored weight, and multiplies by them.
+
+A matrix is `[*experts, outputs, inputs]`, and each of its axes is given as a name and a size.
+"""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmul import LARGEST
+from jaxserve.config.model import Scaling
+from jaxserve.models.sharding import TENSOR
+from jaxserve.models.stored import Stored
+from pallas_kernels.grouped_matmul import Matrices, grouped_matmul
+from pallas_kernels.matmul import LARGEST, STORED, Method, matmul, peaks_of
+from pallas_kernels.split_k import choose_parts, split_k
 
-PIECE = 2**20  # values that a thread rounds at once
-SCALES = "scale", "input_scale"  # their names in `Stored`, in the decoder and in a converted checkpoint
-
-
-class Stored(NamedTuple):
-    """A tensor, which is `[..., outputs, inputs]` if it is quantized. Its scales are float32."""
-
-    values: np.ndarray
-    scale: np.ndarray | None = None  # [..., outputs], or [..., outputs, blocks] for equal blocks of the inputs
-    input_scale: np.ndarray | None = None  # [..., outputs]; what the activations were calibrated to, if they were
-
-    @property
-    def blocks(self) -> int:
-        """How many scales each output has."""
-        return 1 if self.scale is None else self.scale.size // math.prod(self.values.shape[:-1])
-
-    def widened(self) -> np.ndarray:
-        if self.scale is None:
-            return self.values
-        by_block = self.values.astype(np.float32).reshape(*self.values.shape[:-1], self.blocks, -1)
-        by_block *= self._scales_for(self.blocks)[..., None]
-        return by_block.reshape(self.values.shape)
-
-    def fits(self, dtype: DTypeLike, blocks: int | None) -> bool:
-        """Whether `to` would keep the values and scales as they are."""
-        return bool(self.values.dtype == dtype) and (blocks or 1) % self.blocks == 0
-
-    def to(self, dtype: DTypeLike, blocks: int | None = None) -> "Stored":
-        """Returns this in another type. With 8 bits, it has a scale for each output, or for each of its `blocks`."""
-        if np.dtype(dtype) not in LARGEST:
-            return Stored(self.widened().astype(dtype, copy=False))
-        kept = self if self.fits(dtype, blocks) else _quantize(self.widened(), np.dtype(dtype), blocks or 1)
-        return kept._replace(scale=kept._scales_for(blocks) if blocks else kept._scales_for(1)[..., 0])
-
-    def _scales_for(self, blocks: int) -> np.ndarray:
-        """Returns `[..., outputs, blocks]`, for a multiple of its own blocks."""
-        assert self.scale is not None
-        return self.scale.reshape(*self.values.shape[:-1], -1).repeat(blocks // self.blocks, axis=-1)
+type Axis = dict[str, int]
+type Describe = Callable[..., jax.ShapeDtypeStruct]  # `ModelContext.describe`
 
 
-def block_side(size: int, blocks: int) -> int:
-    """A published block's side is a power of two, and the last block may be cut short."""
-    return 1 << (-(-size // blocks) - 1).bit_length()
+class Arrays(NamedTuple):
+    """A matrix's arrays, or their descriptions. The fields' names are also those in a converted checkpoint."""
+
+    weight: Any
+    scale: Any = None  # [*experts, outputs], or [*experts, blocks, outputs]
+    input_scale: Any = None  # [*experts, 1]
 
 
-def with_scales(values: np.ndarray, scale: np.ndarray, input_scale: np.ndarray | None) -> Stored:
-    """`scale` is for the tensor, each output or each block. `input_scale` is for the tensor or each expert."""
+@dataclass(frozen=True)
+class QuantizationMethod:
+    """The method that does not quantize, and the base of those that do."""
 
-    def for_each_output(array: np.ndarray) -> np.ndarray:
-        array = array.astype(np.float32).reshape(*array.shape, *[1] * (values.ndim - array.ndim))
-        for axis, size in enumerate(values.shape[:-1]):
-            array = array.take(np.arange(size) // block_side(size, array.shape[axis]), axis)
-        return array
+    form: Method  # which selects the form of the kernels
 
-    scale, inputs = for_each_output(scale), values.shape[-1]
-    side = block_side(inputs, scale.shape[-1])
-    scale = scale[..., np.arange(0, inputs, math.gcd(side, inputs)) // side] if scale.shape[-1] > 1 else scale[..., 0]
-    return Stored(values, scale, None if input_scale is None else for_each_output(input_scale.ravel())[..., 0])
+    def describe(self, array: Describe, experts: Axis, outputs: Axis, inputs: Axis) -> Arrays:
+        return Arrays(array(**experts, **outputs, **inputs))
+
+    def block_size(self, inputs: int) -> int | None:
+        """Returns how many of a device's inputs share a scale, or None if all do."""
+        return None
+
+    def blocks(self, described: Arrays) -> int | None:
+        """Returns how many scales each output has, or None if the inputs are not cut into blocks."""
+        return None
+
+    def convert(self, stored: Stored, described: Arrays) -> Stored:
+        """Returns the weight as this method holds it, which is also how a converted checkpoint does."""
+        return stored.to(described.weight.dtype, self.blocks(described))
+
+    def device_arrays(self, converted: Stored) -> Arrays:
+        """Returns the values for the arrays that `describe` gave."""
+        return Arrays(converted.values)
+
+    def matmul(self, x: Array, arrays: Arrays, dtype: DTypeLike | None) -> Array:
+        """Takes `[tokens, inputs]` to `[tokens, outputs]`."""
+        return matmul(x, arrays.weight, arrays.scale, dtype, self.form, self._token_peaks(x, arrays))
+
+    def split_matmul(self, x: Array, arrays: Arrays) -> Array | None:
+        """Returns float32 `[parts, tokens, outputs]`, whose sum is the product, or None if one part is best."""
+        parts = choose_parts(len(x), len(arrays.weight), x.shape[1], self.form)
+        return split_k(x, arrays.weight, arrays.scale, self.form, parts) if parts > 1 else None
+
+    def grouped_matmul(self, x: Array, arrays: Arrays, offsets: Array, *, sliced: bool, **settings: Any) -> Array:
+        """Multiplies rows that are sorted by expert. If `sliced`, this device has only a share of the inputs."""
+        peaks = self._grouped_peaks(x, arrays, offsets, sliced)
+        return grouped_matmul(x, Matrices(arrays.weight, arrays.scale), offsets, peaks, method=self.form, **settings)
+
+    def _token_peaks(self, x: Array, arrays: Arrays) -> Array | None:
+        """Returns `[tokens, 1]` to round the activations by, or None to leave that to the kernel."""
+        return None
+
+    def _grouped_peaks(self, x: Array, arrays: Arrays, offsets: Array, sliced: bool) -> Array | None:
+        return None
 
 
-def concatenate(parts: Sequence[Stored]) -> Stored:
-    """Joins along the first axis. The parts are multiplied out unless all are quantized to one type."""
-    if len(parts) == 1:
-        return parts[0]
-    dtype = parts[0].values.dtype
-    if any(part.scale is None or part.values.dtype != dtype for part in parts):
-        return Stored(np.concatenate([part.widened() for part in parts]))
-    blocks = math.lcm(*(part.blocks for part in parts))
-    fields = zip(*(part.to(dtype, blocks if blocks > 1 else None) for part in parts), strict=True)
-    values, *scales = (None if any(one is None for one in field) else np.concatenate(field) for field in fields)
-    assert values is not None
-    return Stored(values, *scales)
+@dataclass(frozen=True)
+class ChannelScaled(QuantizationMethod):
+    """The weights have 8 bits, and a scale for each output."""
+
+    def describe(self, array: Describe, experts: Axis, outputs: Axis, inputs: Axis) -> Arrays:
+        weight = array(STORED[self.form.scheme], **experts, **outputs, **inputs)
+        return Arrays(weight, array(jnp.float32, **experts, **outputs))
+
+    def device_arrays(self, converted: Stored) -> Arrays:
+        return Arrays(converted.values, converted.scale)
 
 
-def _quantize(wide: np.ndarray, dtype: np.dtype, blocks: int) -> Stored:
-    lines, largest = wide.reshape(-1, wide.shape[-1] // blocks), LARGEST[dtype]
-    values, scale, step = np.empty(lines.shape, dtype), np.empty(len(lines), np.float32), PIECE // lines.shape[1] + 1
+@dataclass(frozen=True)
+class DynamicActivations(ChannelScaled):
+    """The activations are rounded to 8 bits too, each token by its own largest value."""
 
-    def piece(start: int) -> None:
-        some, part = slice(start, start + step), lines[start : start + step].astype(np.float32)
-        scale[some] = np.maximum(np.abs(part).max(axis=1), 1e-30) / largest
-        part = np.clip(part / scale[some, None], -largest, largest)
-        values[some] = np.rint(part) if dtype == np.int8 else part
+    def _grouped_peaks(self, x: Array, arrays: Arrays, offsets: Array, sliced: bool) -> Array | None:
+        # A device with a slice of each expert must round its activations as one with the whole would.
+        return lax.pmax(peaks_of(x), TENSOR) if sliced else None
 
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(piece, range(0, len(lines), step)))
-    return Stored(values.reshape(wide.shape), scale.reshape(*wide.shape[:-1], blocks))
+
+@dataclass(frozen=True)
+class StaticActivations(DynamicActivations):
+    """The activations are rounded by a calibrated `input_scale`. Where the weights came with none, it is 0."""
+
+    def describe(self, array: Describe, experts: Axis, outputs: Axis, inputs: Axis) -> Arrays:
+        described = super().describe(array, experts, outputs, inputs)
+        return described._replace(input_scale=array(jnp.float32, **experts, one=1))
+
+    def device_arrays(self, converted: Stored) -> Arrays:
+        values, scale, by_output = converted
+        if by_output is None:
+            by_output = np.zeros(values.shape[:-1], np.float32)
+        # A fused matrix's parts see the same inputs, and so were calibrated alike.
+        return Arrays(values, scale, by_output.max(axis=-1, keepdims=True))
+
+    def _token_peaks(self, x: Array, arrays: Arrays) -> Array:
+        return self._calibrated(arrays.input_scale, peaks_of(x))
+
+    def _grouped_peaks(self, x: Array, arrays: Arrays, offsets: Array, sliced: bool) -> Array | None:
+        measured = super()._grouped_peaks(x, arrays, offsets, sliced)
+        if arrays.input_scale is None:  # as in the samples with which a kernel is checked
+            return measured
+        expert = (jnp.arange(len(x))[:, None] >= offsets[1:-1]).sum(axis=1)
+        return self._calibrated(arrays.input_scale[expert], peaks_of(x) if measured is None else measured)
+
+    def _calibrated(self, input_scale: Array, measured: Array) -> Array:
+        return jnp.where(input_scale > 0, input_scale * LARGEST[jnp.dtype(STORED[self.form.scheme])], measured)
+
+
+@dataclass(frozen=True)
+class BlockScaled(QuantizationMethod):
+    """The weights have 8 bits, and each output has a scale for each `block` of inputs. Activations are not rounded."""
+
+    block: int
+
+    def describe(self, array: Describe, experts: Axis, outputs: Axis, inputs: Axis) -> Arrays:
+        weight = array(STORED[self.form.scheme], **experts, **outputs, **inputs)
+        side = self.block_size(weight.sharding.shard_shape(weight.shape)[-1])
+        blocks = {axis: size // side for axis, size in inputs.items()}
+        return Arrays(weight, array(jnp.float32, **experts, **blocks, **outputs))
+
+    def block_size(self, inputs: int) -> int:
+        # A block that two devices would share is cut into smaller ones with the same scale.
+        return math.gcd(self.block, inputs)
+
+    def blocks(self, described: Arrays) -> int:
+        return int(described.scale.shape[-2])
+
+    def device_arrays(self, converted: Stored) -> Arrays:
+        assert converted.scale is not None
+        return Arrays(converted.values, converted.scale.swapaxes(-1, -2))
+
+
+def choose_method(form: Method, scaling: Scaling) -> QuantizationMethod:
+    """Returns the method for the scheme that `form` names."""
+    if form.scheme == "none":
+        return QuantizationMethod(form)
+    if scaling.block:
+        return BlockScaled(form._replace(blocks=True), scaling.block)
+    if form.scheme == "int8":
+        return ChannelScaled(form)
+    return StaticActivations(form) if scaling.static_activations else DynamicActivations(form)

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxserve.config.model import ModelSpec
 from jaxserve.config.parallel import Split
 
 CONTEXT, TENSOR = "context", "tensor"
@@ -17,7 +16,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "mlp": TENSOR,
     "vocab": TENSOR,
     "whole_experts": TENSOR,
-    "striped_heads": (TENSOR, CONTEXT),  # a pool has each KV head once for each stripe
+    "pool_heads": (TENSOR, CONTEXT),  # a pool has each KV head once for each context-parallel rank
     "chunk": CONTEXT,  # the tokens of a step that is large enough to divide
     "hidden": None,
     "whole_mlp": None,
@@ -33,7 +32,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "parts": None,
     "one": None,
 }
-POOL_AXES = "pages", "striped_heads"  # the leading ones of each of a pool's arrays
+POOL_AXES = "pages", "pool_heads"  # the leading axes of each of a pool's arrays
 
 
 def partition(*axes: str) -> PartitionSpec:
@@ -41,22 +40,28 @@ def partition(*axes: str) -> PartitionSpec:
 
 
 def placement(mesh: Mesh, *axes: str) -> NamedSharding:
-    """With no axes, a whole copy on every device."""
+    """Returns the sharding of an array with these axes. With no axes, every device has a whole copy."""
     return NamedSharding(mesh, partition(*axes))
 
 
-def stored_kv_heads(spec: ModelSpec, mesh: Mesh) -> int:
-    """With more devices than KV heads, each head is repeated (0, 0, 1, 1), so that every device has its own."""
-    return max(spec.kv_heads, mesh.shape[TENSOR])
+def stored_kv_heads(kv_heads: int, mesh: Mesh) -> int:
+    """Counts KV heads with their repeats. With more devices than heads, each device has a copy: 0, 0, 1, 1."""
+    return max(kv_heads, mesh.shape[TENSOR])
+
+
+def interleave(sizes: Sequence[int], mesh: Mesh) -> np.ndarray:
+    """Returns an order for the rows of stacked parts of these sizes, in which each device's share lies together."""
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return np.concatenate([part.reshape(mesh.shape[TENSOR], -1) for part in parts], axis=1).ravel()
 
 
 def make_mesh(devices: Sequence[jax.Device], split: Split = Split()) -> Mesh:  # noqa: B008 - a tuple
-    """Tensor parallelism talks most, so it gets neighbouring devices."""
+    """Returns the mesh. Tensor parallelism communicates most, so it gets neighbouring devices."""
     return Mesh(np.array(devices[: split.devices]).reshape(split.context, split.tensor), (CONTEXT, TENSOR))
 
 
 def total_bytes(tree: Any) -> int:
-    """Of one whole copy, however it is spread over devices."""
+    """Returns the bytes of one whole copy, however it is spread over devices."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 

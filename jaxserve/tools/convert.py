@@ -18,11 +18,10 @@ from jaxserve.hub.manifest import FORMAT, Manifest
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader import orbax_store
-from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.load import check_weights, list_targets, open_source
 from jaxserve.models.loader.sources import Name
-from jaxserve.models.quantization import Stored
 from jaxserve.models.sharding import make_mesh
+from jaxserve.models.stored import Stored
 from jaxserve.processing.generation_config import GENERATION_CONFIG
 from jaxserve.processing.served_model import ServedModel, open_model
 from jaxserve.utils.checksums import folder_checksums
@@ -78,14 +77,14 @@ def _write_weights(model: ServedModel, options: Options, folder: str, small_chec
 
     def tensors() -> Generator[tuple[Name, Stored]]:
         for target in progress(targets, "Converting"):
-            stored = source.read(target.name, target.shape)
-            check_finite(target.name, stored, target.dtype)
-            as_it_is = options.dtype == "auto" and target.scale is None and (stored.scale is None or scheme != "none")
-            yield target.name, stored if as_it_is else stored.to(target.dtype, target.blocks)
+            stored = target.read(source)
+            as_it_is = options.dtype == "auto" and not target.quantized and (stored.scale is None or scheme != "none")
+            yield target.name, stored if as_it_is else target.convert(stored)
 
     with closing(tensors()) as stream:  # which ends the progress bar's line before any error is shown
         orbax_store.save(folder, stream)
-    sizes, checksums = dict(sorted(file_sizes(folder).items())), folder_checksums(folder)
+    sizes = dict(sorted(file_sizes(folder).items()))
+    checksums = folder_checksums(folder)
     return Manifest(
         FORMAT,
         scheme,

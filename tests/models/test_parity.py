@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.config.model import Rope
 from jaxserve.config.options import Options
-from jaxserve.models.layers.rope import rotate, turns
+from jaxserve.models.layers.rope import rotate, rotation
 from jaxserve.processing.served_model import open_model
 from scripts.bench.configs import TOY, write_config
 from tests import tiny
@@ -116,7 +116,7 @@ def test_dummy_weights_follow_the_seed_and_the_prompt(tmp_path):
 def test_rope_angles_are_float32_in_a_bfloat16_model(position):
     angles = position * 100000.0 ** (-np.arange(32) / 32)
     rotated = rotate(
-        jnp.ones((1, 1, 64), jnp.bfloat16), turns(jnp.array([position]), jnp.ones(1), Rope(theta=100000.0), 64)
+        jnp.ones((1, 1, 64), jnp.bfloat16), rotation(jnp.array([position]), jnp.ones(1), Rope(theta=100000.0), 64)
     )
     expected = np.concatenate([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])
     np.testing.assert_allclose(np.asarray(rotated, np.float32)[0, 0], expected, atol=2**-7)

@@ -12,8 +12,8 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import list_targets, load_weights
 from jaxserve.models.loader.sources import RandomWeights
-from jaxserve.models.quantization import Stored
 from jaxserve.models.sharding import make_mesh, total_bytes
+from jaxserve.models.stored import Stored
 from jaxserve.runtime.step.caches import one_page
 from jaxserve.tools.sim.model_size import size_from_config
 from pallas_kernels.backends import Kernels

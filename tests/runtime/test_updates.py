@@ -12,7 +12,7 @@ from jaxserve import LLM, AsyncClient, Error, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import join
 from jaxserve.engine_client.weight_update import resolve
 from jaxserve.models.loader.load import digest_of
-from jaxserve.models.quantization import Stored
+from jaxserve.models.stored import Stored
 from tests import tiny
 from tests.forked import ForkedServer
 

@@ -7,8 +7,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers
 
 from jaxserve import Chat, InvalidArgument
-from jaxserve.hub.bucket_files import copy_here
-from jaxserve.hub.repository import SMALL_FILES
+from jaxserve.hub.repository import SMALL_FILES, copy_here
 from jaxserve.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.chats import HELLO, TOOLS

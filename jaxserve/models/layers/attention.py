@@ -2,73 +2,87 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear
-from jaxserve.models.layers.rope import rotate, turns
+from jaxserve.models.layers.rope import rotate, rotation
 from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
 from pallas_kernels.paged_attention import Pool, View, pool_shapes
 from pallas_kernels.ragged import Rows
 
 
-def describe_pool(model_context: ModelContext, pages: int, page_size: int) -> Pool:
-    """Of `n` stripes, the i-th has positions i, i + n, i + 2n and so on, and so an equal part of every page."""
-    spec, mesh, cp_size = model_context.spec, model_context.mesh, model_context.cp_size
-    dtype = model_context.dtype if model_context.kv_dtype is None else model_context.kv_dtype
-    shapes = pool_shapes(pages, stored_kv_heads(spec, mesh) * cp_size, page_size // cp_size, spec.head_dim, dtype)
-    return jax.tree.map(lambda leaf: leaf.update(sharding=placement(mesh, *POOL_AXES)), shapes)
-
-
 class Attention(nnx.Module):
+    """In `qkv`, a KV head's queries, key and value lie together, so that one split of the matrix suits all three."""
+
+    QUANTIZABLE = "attention.qkv", "attention.out"
+
     def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
         spec = model_context.spec
-        self.model_context, self.window, self.rope = model_context, kind.window, kind.rope
-        self.kv_heads = stored_kv_heads(spec, model_context.mesh)
-        # A KV head's queries, key and value lie together, so that one split of the fused matrix suits all three.
-        fused = {"kv_heads": ((1 + spec.output_gate) * spec.heads + 2 * self.kv_heads) * spec.head_dim}
-        hidden = {"hidden": spec.hidden_size}
-        qkv, out = model_context.quantizes(kind, "attention.qkv"), model_context.quantizes(kind, "attention.out")
-        self.qkv = Linear(model_context, hidden, fused, bias=spec.qkv_bias, quantized=qkv)
-        self.query_norm = Norm(model_context, of_heads=True) if spec.head_norms else None
-        self.key_norm = Norm(model_context, of_heads=True) if spec.head_norms else None
-        self.out = OutputLinear(model_context, {"heads": spec.heads * spec.head_dim}, bias=spec.out_bias, quantized=out)
+        self.model_context = model_context
+        self.kind = kind
+        self.kv_heads = stored_kv_heads(kind.kv_heads, model_context.mesh)
+        self.query_heads = (1 + spec.output_gate) * spec.heads  # with their gates
+        fused = {"kv_heads": (self.query_heads + 2 * self.kv_heads) * kind.head_dim}
+        qkv, out = (model_context.method(kind, path) for path in self.QUANTIZABLE)
+        self.qkv = Linear(model_context, {"hidden": spec.hidden_size}, fused, qkv, bias=spec.qkv_bias)
+        self.query_norm = Norm(model_context, kind.head_dim) if spec.head_norms else None
+        self.key_norm = Norm(model_context, kind.head_dim) if spec.head_norms else None
+        self.out = OutputLinear(model_context, {"heads": spec.heads * kind.head_dim}, out, bias=spec.out_bias)
 
-    def __call__(self, x: Array, pool: Pool, tokens: AttentionMetadata) -> tuple[Array, Pool]:
-        """`x` is `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
+    @staticmethod
+    def describe_cache(model_context: ModelContext, kind: LayerKind, pages: int, page_size: int) -> Pool:
+        """Returns a pool's shapes. Of `n` context-parallel ranks, the i-th has positions i, i + n and so on."""
+        dtype = model_context.dtype if model_context.kv_dtype is None else model_context.kv_dtype
+        heads = stored_kv_heads(kind.kv_heads, model_context.mesh) * model_context.cp_size
+        shapes = pool_shapes(pages, heads, page_size // model_context.cp_size, kind.head_dim, dtype)
+        return jax.tree.map(lambda leaf: leaf.update(sharding=placement(model_context.mesh, *POOL_AXES)), shapes)
+
+    def row_orders(self) -> dict[str, np.ndarray]:
+        """Groups the rows by KV head. A checkpoint has all the queries, then the keys, then the values."""
+        queries = np.arange(self.query_heads).reshape(self.kv_heads, -1)
+        keys = self.query_heads + np.arange(self.kv_heads) * self.kind.kv_heads // self.kv_heads
+        heads = np.column_stack([queries, keys, keys + self.kind.kv_heads])
+        return {"qkv": (heads.reshape(-1, 1) * self.kind.head_dim + np.arange(self.kind.head_dim)).ravel()}
+
+    def __call__(self, x: Array, pool: Pool, metadata: AttentionMetadata) -> tuple[Array, Pool]:
+        """Takes `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's KV in it."""
         spec = self.model_context.spec
         fused = self.model_context.spread(self.qkv(x), "kv_heads")
         if self.model_context.kernels.float32_qkv:
             fused = fused.astype(jnp.float32)
-        fused = fused.reshape(len(x), self.kv_heads, -1, spec.head_dim)
-        with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, spec.head_dim)
+        fused = fused.reshape(len(x), self.kv_heads, -1, self.kind.head_dim)
+        with_gates = fused[:, :, :-2].reshape(len(x), spec.heads, -1, self.kind.head_dim)
         queries, keys, values = with_gates[:, :, 0], fused[:, :, -2], fused[:, :, -1]
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if self.rope:
-            by = turns(tokens.positions, tokens.prompt_sizes, self.rope, spec.head_dim)
+        if self.kind.rope:
+            cos_sin = rotation(metadata.positions, metadata.prompt_sizes, self.kind.rope, self.kind.head_dim)
             if self.model_context.kernels.stores_rope_angles:
-                by = lax.optimization_barrier(by)
-            queries, keys = rotate(queries, by), rotate(keys, by)
+                cos_sin = lax.optimization_barrier(cos_sin)
+            queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
 
-        by_head, by_page = partition("tokens", "heads"), partition(*POOL_AXES)
+        by_head = partition("tokens", "heads")
+        by_page = partition(*POOL_AXES)
         output, pool = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
             in_specs=(by_head, by_head, by_head, by_page, partition()),
             out_specs=(partition(self.model_context.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
-        )(queries.astype(x.dtype), keys.astype(x.dtype), values.astype(x.dtype), pool, tokens.rows)
+        )(queries.astype(x.dtype), keys.astype(x.dtype), values.astype(x.dtype), pool, metadata.rows)
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1].astype(x.dtype))
         return self.out.parts(output.reshape(len(x), -1)), pool
 
     def _on_one_device(self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
-        """Every query meets this stripe's keys. A stripe's output then counts by its share of the softmax."""
-        model_context, cp_size = self.model_context, self.model_context.cp_size
-        view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.window)
+        """Attends to this context-parallel rank's keys, and merges the ranks by their shares of the softmax."""
+        model_context = self.model_context
+        cp_size = model_context.cp_size
+        view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.kind.window)
         scale = model_context.spec.attention_scale
         output, log_sum_exp, pool = model_context.attend(queries, keys, values, pool, rows, view, scale=scale)
         if cp_size == 1:

@@ -11,15 +11,15 @@ from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
-from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, Values
-from jaxserve.models.sharding import TENSOR, partition
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, Weight
+from jaxserve.models.sharding import TENSOR, interleave, partition
 from pallas_kernels.add_norm.reference import inverse_rms
 from pallas_kernels.gated_delta import Drafts, fold_drafts, gated_delta
 from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
 
 
 class PendingState(NamedTuple):
-    """What a slot's last drafts would add to its state."""
+    """Holds what a slot's last drafts would add to its state."""
 
     inputs: Any  # [slots, taps - 1 + drafts, channels]: the convolution's tail, and then the drafts' inputs
     keys: Any  # [slots, drafts, ...], as are the rest
@@ -29,7 +29,7 @@ class PendingState(NamedTuple):
 
 
 class State(NamedTuple):
-    """As of each slot's cursor. A row at position 0 ignores it."""
+    """Holds each slot's recurrent state as of its cursor. A row at position 0 ignores it."""
 
     tail: Any  # [slots, taps - 1, channels]: the convolution's last inputs
     memory: Any  # [slots, heads, key_dim, value_dim], in float32
@@ -41,27 +41,8 @@ STATE_SPLIT = State(
 )
 
 
-def describe_state(model_context: ModelContext, slots: int) -> State:
-    delta = model_context.spec.delta
-    assert delta
-    by_draft = partial(model_context.describe, slots=slots, drafts=model_context.drafts)
-    pending_state = PendingState(
-        by_draft(drafts=delta.taps - 1 + model_context.drafts, heads=sum(delta.widths)),
-        by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
-        by_draft(heads=delta.heads, head_dim=delta.value_dim),
-        *[by_draft(jnp.float32, heads=delta.heads)] * 2,
-    )
-    return State(
-        model_context.describe(slots=slots, taps=delta.taps - 1, heads=sum(delta.widths)),
-        model_context.describe(
-            jnp.float32, slots=slots, heads=delta.heads, key_dim=delta.key_dim, head_dim=delta.value_dim
-        ),
-        pending_state if model_context.drafts else None,
-    )
-
-
 def accept_drafts(state: State, slot: Array, accepted: Array, model_context: ModelContext) -> State:
-    """Take each row's state through so many of the drafts that it has put aside."""
+    """Commits the first `accepted` of each row's pending drafts to its state."""
 
     def on_one_device(state: State, slot: Array, accepted: Array) -> State:
         inputs, keys, values, log_decay, beta = state.pending_state
@@ -78,32 +59,56 @@ def accept_drafts(state: State, slot: Array, accepted: Array, model_context: Mod
 
 
 class DeltaNet(nnx.Module):
-    """In each fused weight, a device's share of every part lies together."""
+    """The recurrent sublayer. In each fused weight, a device's share of every part lies together."""
+
+    QUANTIZABLE = "attention.inputs", "attention.output"
 
     def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
-        delta, hidden = model_context.spec.delta, {"hidden": model_context.spec.hidden_size}
+        delta = model_context.spec.delta
         assert delta
-        self.model_context, self.sizes = model_context, delta
-        channels, values = sum(delta.widths), delta.widths[2]
-        inputs, output = (
-            model_context.quantizes(kind, "attention.inputs"),
-            model_context.quantizes(kind, "attention.output"),
-        )
-        fused = {"heads": channels + values}  # queries, keys, values and output gates
-        self.inputs = Linear(model_context, hidden, fused, quantized=inputs)
-        self.rates = Linear(
-            model_context, hidden, {"heads": 2 * delta.heads}, quantized=False
-        )  # of writing, of forgetting
-        self.convolution = Values(model_context, heads=channels, one=1, taps=delta.taps)
-        self.log_rate = Values(model_context, jnp.float32, heads=delta.heads)
-        self.rate_offset = Values(model_context, jnp.float32, heads=delta.heads)
-        self.gain = Values(model_context, jnp.float32, head_dim=delta.value_dim)
-        self.output = OutputLinear(model_context, {"heads": values}, quantized=output)
+        self.model_context = model_context
+        self.sizes = delta
+        hidden = {"hidden": model_context.spec.hidden_size}
+        channels = sum(delta.widths)
+        values = delta.widths[2]
+        inputs, output = (model_context.method(kind, path) for path in self.QUANTIZABLE)
+        self.inputs = Linear(model_context, hidden, {"heads": channels + values}, inputs)  # Q, K, V and output gates
+        self.rates = Linear(model_context, hidden, {"heads": 2 * delta.heads})  # of writing and of forgetting
+        self.convolution = Weight(model_context, heads=channels, one=1, taps=delta.taps)
+        self.log_rate = Weight(model_context, jnp.float32, heads=delta.heads)
+        self.rate_offset = Weight(model_context, jnp.float32, heads=delta.heads)
+        self.gain = Weight(model_context, jnp.float32, head_dim=delta.value_dim)
+        self.output = OutputLinear(model_context, {"heads": values}, output)
 
-    def __call__(self, x: Array, state: State, tokens: AttentionMetadata) -> tuple[Array, State]:
-        """`x` is `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
-        by_head, whole = partition("tokens", "heads"), partition()
-        spread = partial(self.model_context.spread, axis="heads")  # but every stripe has the state, and runs the rule
+    @staticmethod
+    def describe_cache(model_context: ModelContext, kind: LayerKind, slots: int, page_size: int) -> State:
+        """Returns the shapes of the state of so many slots."""
+        delta = model_context.spec.delta
+        assert delta
+        by_slot = partial(model_context.describe, slots=slots)
+        by_draft = partial(by_slot, drafts=model_context.drafts)
+        pending_state = PendingState(
+            by_draft(drafts=delta.taps - 1 + model_context.drafts, heads=sum(delta.widths)),
+            by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
+            by_draft(heads=delta.heads, head_dim=delta.value_dim),
+            *[by_draft(jnp.float32, heads=delta.heads)] * 2,
+        )
+        return State(
+            by_slot(taps=delta.taps - 1, heads=sum(delta.widths)),
+            by_slot(jnp.float32, heads=delta.heads, key_dim=delta.key_dim, head_dim=delta.value_dim),
+            pending_state if model_context.drafts else None,
+        )
+
+    def row_orders(self) -> dict[str, np.ndarray]:
+        widths = self.sizes.widths
+        parts = {"inputs": (*widths, widths[2]), "convolution": widths, "rates": (self.sizes.heads,) * 2}
+        return {child: interleave(sizes, self.model_context.mesh) for child, sizes in parts.items()}
+
+    def __call__(self, x: Array, state: State, metadata: AttentionMetadata) -> tuple[Array, State]:
+        """Takes `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
+        by_head = partition("tokens", "heads")
+        whole = partition()
+        spread = partial(self.model_context.spread, axis="heads")  # but every rank has the state, and runs the rule
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
         output, state = jax.shard_map(
             self._on_one_device,
@@ -111,24 +116,26 @@ class DeltaNet(nnx.Module):
             in_specs=(by_head, by_head, partition("heads"), whole, STATE_SPLIT, whole),
             out_specs=(by_head, STATE_SPLIT),
             check_vma=False,
-        )(spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), weights, self.gain.weight[...], state, tokens)
+        )(spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), weights, self.gain.weight[...], state, metadata)
         return self.output.parts(spread(output)), state
 
     def _on_one_device(
-        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, tokens: AttentionMetadata
+        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, metadata: AttentionMetadata
     ) -> tuple[Array, State]:
-        sizes, (taps, log_rate, rate_offset) = self.sizes, weights
+        sizes = self.sizes
+        taps, log_rate, rate_offset = weights
         edges = np.cumsum(sizes.widths) // self.model_context.mesh.shape[TENSOR]
-        mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, tokens, self.model_context.drafts)
+        mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, metadata, self.model_context.drafts)
         queries, keys, values = jnp.split(jax.nn.silu(mixed), edges[:2], axis=-1)
         queries, keys = (_unit(part.reshape(len(part), -1, sizes.key_dim)) for part in (queries, keys))
-        queries, values = queries * sizes.key_dim**-0.5, values.reshape(len(values), -1, sizes.value_dim)
+        queries = queries * sizes.key_dim**-0.5
+        values = values.reshape(len(values), -1, sizes.value_dim)
         queries, keys, values = (part.astype(inputs.dtype) for part in (queries, keys, values))
 
         writing, forgetting = jnp.split(rates, 2, axis=-1)
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset)
-        log_decay, beta = (jnp.where(tokens.real[:, None], gate, 0) for gate in (log_decay, jax.nn.sigmoid(writing)))
-        output, state = self._apply_rule(RuleTokens(queries, keys, values, log_decay, beta), recent, state, tokens)
+        log_decay, beta = (jnp.where(metadata.real[:, None], gate, 0) for gate in (log_decay, jax.nn.sigmoid(writing)))
+        output, state = self._apply_rule(RuleTokens(queries, keys, values, log_decay, beta), recent, state, metadata)
 
         output = output.astype(jnp.float32)
         output = (output * inverse_rms(output, self.model_context.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
@@ -136,11 +143,12 @@ class DeltaNet(nnx.Module):
         return (output * gate).astype(inputs.dtype), state
 
     def _apply_rule(
-        self, batch: RuleTokens, recent: Array, state: State, tokens: AttentionMetadata
+        self, batch: RuleTokens, recent: Array, state: State, metadata: AttentionMetadata
     ) -> tuple[Array, State]:
-        """The state takes the certain tokens, and puts the drafts aside. `recent` is from `_convolve`."""
-        rows, most = tokens.rows, self.model_context.drafts
-        drafts = Drafts(tokens.advance, tokens.drafts, most) if most else None
+        """Commits the certain tokens to the state, and leaves the drafts pending. `recent` is from `_convolve`."""
+        rows = metadata.rows
+        most = self.model_context.drafts
+        drafts = Drafts(metadata.advance, metadata.drafts, most) if most else None
         rule = partial(
             gated_delta, backend=self.model_context.kernels.gated_delta, invariant=self.model_context.invariant
         )
@@ -148,16 +156,16 @@ class DeltaNet(nnx.Module):
         tail = _store(state.tail, rows.slot, rows.count > 0, recent[:, : state.tail.shape[1]])
         if not most:
             return output, State(tail, memory, None)
-        drafted = (rows.first + tokens.advance)[:, None] + jnp.arange(most)
+        drafted = (rows.first + metadata.advance)[:, None] + jnp.arange(most)
         new = PendingState(recent, *(array[drafted] for array in batch[1:]))
         pending_state = jax.tree.map(
-            lambda old, own: _store(old, rows.slot, tokens.drafts > 0, own), state.pending_state, new
+            lambda old, own: _store(old, rows.slot, metadata.drafts > 0, own), state.pending_state, new
         )
         return output, State(tail, memory, pending_state)
 
 
 def _store(by_slot: Array, slot: Array, chosen: Array, by_row: Array) -> Array:
-    """Write the `chosen` rows to their slots.
+    """Writes the `chosen` rows to their slots.
 
     Each other row names a different slot past the end, since a GPU needs atomic writes unless it is promised that.
     """
@@ -169,20 +177,22 @@ def _unit(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-def _convolve(x: Array, taps: Array, tails: Array, tokens: AttentionMetadata, drafts: int) -> tuple[Array, Array]:
-    """Convolve each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail.
+def _convolve(x: Array, taps: Array, tails: Array, metadata: AttentionMetadata, drafts: int) -> tuple[Array, Array]:
+    """Convolves each channel of `[tokens, channels]` with its own `taps`, looking back into the row's tail.
 
     Also returns `[rows, taps - 1 + drafts, channels]`: each row's new tail, and the inputs that follow it.
     """
-    rows, length = tokens.rows, tails.shape[1]
+    rows = metadata.rows
+    length = tails.shape[1]
     old = jnp.where((rows.position > 0)[:, None, None], tails[rows.slot], 0)
-    lines, first = jnp.concatenate([x, old.reshape(-1, x.shape[1])]), rows.first
+    inputs = jnp.concatenate([x, old.reshape(-1, x.shape[1])])
+    first = rows.first
 
     def at(row: Array, index: Array) -> Array:
-        """A row's input. A negative index is in its tail."""
-        return lines[jnp.where(index >= 0, first[row] + index, len(x) + (row + 1) * length + index)]
+        """Returns a row's input. A negative index is in its tail."""
+        return inputs[jnp.where(index >= 0, first[row] + index, len(x) + (row + 1) * length + index)]
 
-    row, index, _ = tokens.locate()
+    row, index, _ = metadata.locate()
     mixed = sum(at(row, index - length + tap).astype(jnp.float32) * taps[:, tap] for tap in range(length + 1))
-    recent = at(jnp.arange(len(first))[:, None], tokens.advance[:, None] + jnp.arange(-length, drafts))
+    recent = at(jnp.arange(len(first))[:, None], metadata.advance[:, None] + jnp.arange(-length, drafts))
     return jnp.asarray(mixed), recent

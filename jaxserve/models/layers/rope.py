@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxserve.config.model import Rope
 
-type Turns = tuple[Array, Array]  # cosines and sines, `[tokens, 1, pairs]`
+type Rotation = tuple[Array, Array]  # cosines and sines, `[tokens, 1, pairs]`
 
 
 def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
-    """Radians a position, for each pair of lanes that turns."""
+    """Returns radians a position, for each pair of lanes that turns."""
     lanes = int(head_dim * rope.partial_rotary_factor)
     base = rope.theta ** (-np.arange(0, lanes, 2) / lanes)
     match rope.kind:
@@ -23,7 +23,7 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
         case "llama3":  # fast waves stay, slow ones stretch, and those between blend
             turns = rope.original_max_position_embeddings * base / (2 * np.pi)
             kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-        case "yarn":  # likewise, but the blend is linear in the pair's number
+        case "yarn":  # as for llama3, but the blend is linear in the pair's number
             lengths = rope.original_max_position_embeddings / (2 * np.pi * np.array([rope.beta_fast, rope.beta_slow]))
             low, high = lanes / 2 * np.log(lengths) / np.log(rope.theta)
             low, high = (np.floor(low), np.ceil(high)) if rope.truncate else (low, high)
@@ -32,8 +32,8 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     return (base * (kept + (1 - kept) / rope.factor)).astype(np.float32)
 
 
-def turns(positions: Array, prompt_sizes: Array, rope: Rope, head_dim: int) -> Turns:
-    """`prompt_sizes` is the length of each token's prompt."""
+def rotation(positions: Array, prompt_sizes: Array, rope: Rope, head_dim: int) -> Rotation:
+    """Returns the rotation of each position. `prompt_sizes` is the length of each token's prompt."""
     angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, head_dim)
     if rope.kind == "dynamic":
         angles *= _slowing(jnp.maximum(prompt_sizes, positions + 1), rope, angles.shape[-1])
@@ -50,8 +50,8 @@ def _slowing(lengths: Array, rope: Rope, pairs: int) -> Array:
     return (1 + rope.factor * excess)[:, None, None] ** -np.linspace(0, 1, pairs, dtype=np.float32)
 
 
-def rotate(x: Array, by: Turns) -> Array:
-    """Rotate the leading lanes of `[tokens, heads, head_dim]`, pairing their first half with their second."""
-    cos, sin = by
+def rotate(x: Array, cos_sin: Rotation) -> Array:
+    """Rotates the leading lanes of `[tokens, heads, head_dim]`, pairing their first half with their second."""
+    cos, sin = cos_sin
     first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

@@ -9,19 +9,20 @@ import numpy as np
 
 from jaxserve.config.adapter import AdapterConfig
 from jaxserve.core.messages import Adapter
-from jaxserve.families.weight_names import NOT_TEXT, WRAPPING
+from jaxserve.families.base import NOT_TEXT, WRAPPING
 from jaxserve.models.loader.sources import Published
 from jaxserve.models.loader.tensors import FLOATS, Tensor, from_safetensors
 from jaxserve.utils.errors import InvalidArgument, brief
 
-type Parts = dict[str, Tensor]  # of one module's LoRA, by PEFT's name for each
+type Parts = dict[str, Tensor]  # the tensors of one module's LoRA, by PEFT's name for each
 
 LORA_PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 
 
 def with_adapter(base: Published, adapter: Adapter) -> Published:
     """Returns the merged checkpoint. Raises, with nothing read, unless all of the adapter's tensors fit the base."""
-    base, loras = copy(base), defaultdict[str, Parts](dict)
+    base = copy(base)
+    loras = defaultdict[str, Parts](dict)
     base.tensors = dict(base.tensors)
     for stored, tensor in from_safetensors([adapter.file]).items():
         name = stored.removeprefix("base_model.model.")

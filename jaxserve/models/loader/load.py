@@ -1,10 +1,12 @@
 """Fills a decoder with weights, a tensor at a time, each sent straight to the devices that hold it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -14,40 +16,58 @@ from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers.basic import Matrix, ReordersRows, values_of
 from jaxserve.models.loader.adapters import with_adapter
-from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.loader.tensors import from_safetensors
-from jaxserve.models.quantization import SCALES, Stored
-from jaxserve.models.sharding import TENSOR, stored_kv_heads
+from jaxserve.models.quantization import Arrays, QuantizationMethod
+from jaxserve.models.stored import Stored
 from jaxserve.utils.checksums import checksum
+from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.logs import progress
 from pallas_kernels.huge_pages import put
 
 
 class Target(NamedTuple):
-    """One of the decoder's tensors, and how it is made from a source's."""
+    """Says how one of the decoder's tensors is made from a source's."""
 
     name: Name
     shape: Shape  # in the source
-    order: np.ndarray | None  # of the source's outputs
-    param: nnx.Param
-    scale: nnx.Param | None
-    input_scale: nnx.Param | None
+    row_axis: int
+    row_order: np.ndarray | None  # the source's row for each of the decoder's, unless they are the same
+    method: QuantizationMethod
+    params: Arrays
 
     @property
-    def dtype(self) -> DTypeLike:
-        return np.dtype(self.param.get_value().dtype)
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.params.weight.get_value().dtype)
 
     @property
-    def blocks(self) -> int | None:
-        """How many scales each output has, if it has one for each block of inputs."""
-        scale: Shape = () if self.scale is None else self.scale.get_value().shape
-        return scale[-2] if len(scale) == len(self.shape) else None
+    def quantized(self) -> bool:
+        return self.params.scale is not None
+
+    def read(self, source: Source) -> Stored:
+        stored = source.read(self.name, self.shape)
+        check_finite(self.name, stored, self.dtype)
+        return stored
+
+    def convert(self, stored: Stored) -> Stored:
+        return self.method.convert(stored, values_of(self.params))
+
+    def would_round(self, stored: Stored) -> bool:
+        return not stored.fits(self.dtype, self.method.blocks(values_of(self.params)))
+
+    def fill(self, converted: Stored) -> None:
+        if self.row_order is not None:
+            converted = jax.tree.map(lambda part: part.take(self.row_order, self.row_axis), converted)
+        for param, values in zip(self.params, self.method.device_arrays(converted), strict=True):
+            if param is not None:
+                # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
+                param.set_value(put(values, param.get_value().sharding).block_until_ready())
 
 
 def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) -> tuple[Source, ModelSpec]:
-    """Also settles what only the tensors can tell: whether the head is tied, and which matrices have which scales."""
+    """Returns the source, and the spec with what only the tensors can tell: a tied head, and where scales are."""
     if weights.orbax:
         from jaxserve.models.loader.orbax_store import Converted  # Orbax takes seconds to import
 
@@ -65,9 +85,9 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
 
 
 def has_own_head(source: Published, spec: ModelSpec) -> bool:
-    """As in transformers, a stored head that differs from the embedding is used, whatever the config says."""
+    """Returns whether the stored head differs from the embedding. As in transformers, it is then used."""
     shape = spec.vocab_size, spec.hidden_size
-    head, embedding = (source.tensors.get(source.keys(name, shape)[0][0]) for name in (HEAD, EMBEDDING))
+    head, embedding = (source.tensors.get(source.keys(name)[0]) for name in (HEAD, EMBEDDING))
     if head is embedding:
         return False
     source.check(HEAD, shape)
@@ -76,16 +96,31 @@ def has_own_head(source: Published, spec: ModelSpec) -> bool:
 
 
 def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
-    """A layer's come together."""
-    params, targets = dict(nnx.to_flat_state(nnx.state(model))), []
-    for path, param in params.items():
-        if path[-1] in SCALES:
+    """Returns a target for each weight and bias, as its module describes it. A layer's targets come together."""
+    modules = dict(nnx.iter_modules(model))
+    orders = {
+        (*path, child): order
+        for path, module in modules.items()
+        if isinstance(module, ReordersRows)
+        for child, order in module.row_orders().items()
+    }
+    targets = []
+    for path, param in nnx.to_flat_state(nnx.state(model)):
+        module, kind = modules[path[:-1]], str(path[-1])
+        if kind not in ("weight", "bias"):  # scales are loaded with their weight
             continue
-        layer, module = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
-        name, shape = Name(".".join(map(str, module)), layer, str(path[-1])), list(param.get_value().shape)
-        shape[name.has_experts], order = _outputs(name, model_context, shape[name.has_experts])
-        scales = [params.get((*path[:-1], kind)) if name.kind == "weight" else None for kind in SCALES]
-        targets.append(Target(name, tuple(shape), order, param, *scales))
+        layer, inner_path = (path[1], path[2:-1]) if isinstance(path[1], int) else (None, path[1:-1])
+        name = Name(".".join(map(str, inner_path)), layer, kind)
+        shape = list(param.get_value().shape)
+        if isinstance(module, Matrix) and kind == "weight":
+            target = Target(name, tuple(shape), len(shape) - 2, None, module.method, module.params)
+        else:
+            target = Target(name, tuple(shape), 0, None, model_context.unquantized, Arrays(param))
+        order = orders.get(path[:-1])
+        if order is not None and not np.array_equal(order, np.arange(len(order))):
+            shape[target.row_axis] = int(order.max()) + 1  # the decoder may repeat rows
+            target = target._replace(shape=tuple(shape), row_order=order)
+        targets.append(target)
     return targets
 
 
@@ -98,60 +133,40 @@ def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
     """Each tensor replaces the one before it, so the devices never hold two models. Returns a digest of each."""
     digests = {}
     for target in progress(targets, "Loading weights"):
-        stored = source.read(target.name, target.shape)
-        check_finite(target.name, stored, target.dtype)
-        stored = stored.to(target.dtype, target.blocks)
-        digests[target.name] = digest_of(stored)
-        _fill(target, stored)
+        converted = target.convert(target.read(source))
+        digests[target.name] = digest_of(converted)
+        target.fill(converted)
     return digests
 
 
 def digest_of(stored: Stored) -> str:
-    """Covers every value and scale, since a fine-tune may differ from its base in a few rows."""
+    """Returns a checksum of every value and scale, since a fine-tune may differ from its base in a few rows."""
     parts = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in stored if part is not None]
     return "".join(checksum(cast(bytes, part)) for part in parts)
 
 
-def _fill(target: Target, stored: Stored) -> None:
-    if (order := target.order) is not None:
-        stored = jax.tree.map(lambda part: part.take(order, int(target.name.has_experts)), stored)
-    _put(target.param, stored.values)
-    if target.scale is not None:
-        assert stored.scale is not None
-        _put(target.scale, stored.scale.swapaxes(-1, -2) if target.blocks else stored.scale)
-    if target.input_scale is not None:  # a fused matrix's parts see the same inputs, and so were calibrated alike
-        by_output = np.zeros(stored.values.shape[:-1], np.float32) if stored.input_scale is None else stored.input_scale
-        _put(target.input_scale, by_output.max(axis=-1, keepdims=True))
+def check_finite(name: Name, stored: Stored, dtype: DTypeLike) -> None:
+    """Raises unless the tensor is finite both as it is stored and once it has been converted to `dtype`.
+
+    One NaN among the weights would spoil every request, and pass every health check.
+    """
+    largest = math.prod(_largest_magnitude(part) for part in jax.tree.leaves(stored))  # values times scales
+    wide = np.dtype(dtype if np.dtype(dtype).itemsize > 1 else np.float32)  # the scales of 8-bit values are float32
+    if largest <= float(jnp.finfo(wide).max):
+        return
+    fault = "NaN" if math.isnan(largest) else "an infinity" if math.isinf(largest) else f"a value too large for {wide}"
+    layer = "" if name.layer is None else f" of layer {name.layer}"
+    raise InvalidArgument(f"the weights are not finite: {name.module}.{name.kind}{layer} holds {fault}")
 
 
-def _put(param: nnx.Param, values: np.ndarray) -> None:
-    # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
-    param.set_value(put(values, param.get_value().sharding).block_until_ready())
+def _largest_magnitude(values: np.ndarray) -> float:
+    """Returns NaN if there is one. Compares bit patterns, which is far quicker than `isfinite` for narrow floats.
 
-
-def _outputs(name: Name, model_context: ModelContext, count: int) -> tuple[int, np.ndarray | None]:
-    """How many outputs the source has for a tensor with `count`, and the order in which the decoder wants them."""
-    spec, devices = model_context.spec, model_context.mesh.shape[TENSOR]
-    if name in (EMBEDDING, HEAD):  # what pads the vocabulary is never read
-        return spec.vocab_size, None if count == spec.vocab_size else np.arange(count) % spec.vocab_size
-    if name.module == "attention.qkv":
-        heads = _heads_by_group(spec, stored_kv_heads(spec, model_context.mesh))
-        order = (heads.reshape(-1, 1) * spec.head_dim + np.arange(spec.head_dim)).ravel()
-        return int(order.max()) + 1, order
-    parts: tuple[int, ...] = (count,)
-    if (
-        name.module in ("mlp.up", "mlp.shared.up", "mlp.experts_up") and spec.gated_mlp
-    ) or name.module == "attention.rates":
-        parts = count // 2, count // 2
-    elif spec.delta and name.module in ("attention.inputs", "attention.convolution"):
-        parts = *spec.delta.widths, count - sum(spec.delta.widths)
-    if devices == 1 or len(parts) == 1 or (name.has_experts and model_context.expert_parallel):
-        return count, None
-    shares = [part.reshape(devices, len(part) // devices) for part in np.split(np.arange(count), np.cumsum(parts)[:-1])]
-    return count, np.concatenate(shares, axis=1).ravel()
-
-
-def _heads_by_group(spec: ModelSpec, groups: int) -> np.ndarray:
-    """`[groups, its queries + its key + its value]`, as indices into the stored query, key and value heads."""
-    kv_head, heads = np.arange(groups) * spec.kv_heads // groups, (1 + spec.output_gate) * spec.heads
-    return np.column_stack([np.arange(heads).reshape(groups, -1), heads + kv_head, heads + spec.kv_heads + kv_head])
+    As signed integers the largest pattern is the positive value furthest from zero, and as unsigned ones the negative
+    value. In both orders infinity comes after every number, and NaN after that.
+    """
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return float(np.iinfo(values.dtype).max)
+    ends = [values.view(f"{kind}{values.itemsize}").max().view(values.dtype) for kind in "iu"]
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return float(np.abs(np.array(ends).astype(np.float64)).max())

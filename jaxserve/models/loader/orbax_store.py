@@ -1,4 +1,4 @@
-"""The weights of a converted checkpoint: an Orbax checkpoint for the stem and one for each layer.
+"""Saves and reads the weights of a converted checkpoint: an Orbax checkpoint for the stem and one for each layer.
 
 Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MODULE.weight", "MODULE.bias", or for
 a weight's scales "MODULE.scale" and "MODULE.input_scale". These names and shapes are the format, so a change to them
@@ -18,11 +18,12 @@ from etils import epath
 
 from jaxserve.hub.manifest import check_intact
 from jaxserve.models.loader.sources import Name, Shape
-from jaxserve.models.quantization import SCALES, Stored
+from jaxserve.models.stored import Stored
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.storage import BUCKET, filesystem, refusal
 
 LATE_WRITE_SECONDS = 2
+SCALES = Stored._fields[1:]
 
 # Each of Orbax's threads logs a long traceback for the error that a failed save then raises.
 logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in record.getMessage())
@@ -39,7 +40,7 @@ sys.unraisablehook = _drop_late_callbacks
 
 
 def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
-    """`folder` is absolute or in a bucket, and a layer's tensors come together."""
+    """Writes to `folder`, which is absolute or in a bucket. A layer's tensors come together."""
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         for layer, entries in groupby(tensors, lambda entry: entry[0].layer):
             tree = {}
@@ -57,14 +58,16 @@ def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
 
 
 class Converted:
-    """The host holds one layer at a time, and gives out none of it before its files' checksums have been compared."""
+    """Reads a converted checkpoint one layer at a time, each only after its files' checksums have been compared."""
 
     def __init__(self, folder: str, checksums: Mapping[str, str]) -> None:
         filesystem(folder)  # which sets up Orbax's clients too
-        self._folder, self._handler = folder, ocp.PyTreeCheckpointHandler()
+        self._folder = folder
+        self._handler = ocp.PyTreeCheckpointHandler()
         self._checksums = checksums
         self._checkpointer = ocp.Checkpointer(self._handler)
-        self._shapes, self._tensors = cache(self._list), lru_cache(1)(self._restore)
+        self._shapes = cache(self._list)
+        self._tensors = lru_cache(1)(self._restore)
 
     def check(self, name: Name, shape: Shape) -> None:
         if (found := self._shapes(name.layer).get(_key(name))) != shape:
@@ -73,7 +76,8 @@ class Converted:
             raise InvalidArgument(f"{_key(name)} in {where} has the shape {found}, but config.json implies {shape}")
 
     def read(self, name: Name, shape: Shape) -> Stored:
-        tensors, kinds = self._tensors(name.layer), SCALES if name.kind == "weight" else ()
+        tensors = self._tensors(name.layer)
+        kinds = SCALES if name.kind == "weight" else ()
         return Stored(tensors[_key(name)], *(tensors.get(_key(name._replace(kind=kind))) for kind in kinds))
 
     def _list(self, layer: int | None) -> dict[str, Shape]:

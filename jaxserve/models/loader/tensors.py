@@ -1,4 +1,4 @@
-"""Named tensors whose shapes are known before any is read."""
+"""Lists the tensors of safetensors files or of arrays, with their shapes, before any is read."""
 
 import json
 import math
@@ -36,7 +36,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def from_safetensors(shards: Iterable[str]) -> dict[str, Tensor]:
-    """Each tensor is read as a range of bytes, so the host never holds a shard, and a bucket needs no local copy.
+    """Lists the shards' tensors. Each is read as a range of bytes, so the host never holds or copies a shard.
 
     The safetensors library reads local files only, and gives NumPy no 8-bit floats.
     """
@@ -74,7 +74,9 @@ def _list(shard: str) -> dict[str, Tensor]:
     for name, entry in json.loads(fetch(8, body)).items():
         if name == "__metadata__":
             continue
-        (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+        start, end = entry["data_offsets"]
+        dtype = entry["dtype"]
+        shape = tuple(entry["shape"])
         length = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize if dtype in DTYPES else end - start
         if not 0 <= start <= start + length == end <= size - body:
             raise ValueError(f"it does not hold all of {name}")

@@ -1,15 +1,13 @@
-"""New weights for a model that is serving. All that can be refused is refused here, before any tensor is replaced."""
+"""Checks new weights for a model that is serving, so that a bad update is refused before any tensor is replaced."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
+from jaxserve.families.base import NOT_TEXT
 from jaxserve.families.registry import FAMILIES
-from jaxserve.families.weight_names import NOT_TEXT
 from jaxserve.models.context import ModelContext
-from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.load import Target, check_weights, has_own_head, open_source
 from jaxserve.models.loader.sources import HEAD, Published, Source
 from jaxserve.models.loader.tensors import from_arrays
@@ -37,21 +35,22 @@ def collect_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def accept_update(
     new: Weights | Mapping[str, Any], targets: Sequence[Target], model_context: ModelContext
 ) -> tuple[Sequence[Target], Source]:
-    """Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together.
+    """Returns the tensors that the update replaces, and their source.
 
+    Files must have every tensor. Arrays may be some of them, as long as those of one fused matrix come together.
     Every tensor is read here and again when it is loaded, since neither host nor device has room for a second model.
     """
     spec = model_context.spec
     source: Source
     if isinstance(new, Weights):
-        source, settled = open_source(new, spec, 0, model_context.dtype)
-        unties = spec.tied_head and not settled.tied_head
+        source, updated_spec = open_source(new, spec, 0, model_context.dtype)
+        unties = spec.tied_head and not updated_spec.tied_head
     else:
         source = Published(from_arrays(new), FAMILIES[spec.family].names)
         if spec.tied_head:
             source.tie_head()
         unties = spec.tied_head and has_own_head(source, spec)
-        targets = _named(source, targets, spec)
+        targets = _targets_in(source, targets, spec)
     if unties:
         raise InvalidArgument("lm_head differs from the embedding, and this model was loaded with the two tied")
     check_weights(targets, source)
@@ -59,11 +58,10 @@ def accept_update(
     is_quantized = isinstance(new, Weights) and bool(new.adapter) and model_context.quantization == spec.quantization
     rounded = []
     for target in progress(targets, "Checking weights"):
-        stored = source.read(target.name, target.shape)
-        check_finite(target.name, stored, target.dtype)
-        if target.scale is not None:
+        stored = target.read(source)
+        if target.quantized:
             is_quantized |= stored.values.dtype == target.dtype
-            if not stored.fits(target.dtype, target.blocks):
+            if target.would_round(stored):
                 rounded.append(target.name)
     if is_quantized and rounded:
         module, layer, _ = rounded[0]
@@ -74,9 +72,9 @@ def accept_update(
     return targets, source
 
 
-def _named(source: Published, targets: Sequence[Target], spec: ModelSpec) -> list[Target]:
-    keys = [set(chain(*source.keys(target.name, target.shape))) for target in targets]
-    known = set().union(*keys, source.keys(HEAD, ())[0])
+def _targets_in(source: Published, targets: Sequence[Target], spec: ModelSpec) -> list[Target]:
+    keys = [set(source.keys(target.name, target.shape[0])) for target in targets]
+    known = set().union(*keys, source.keys(HEAD))
     known |= {scale for key in known for scale in (source.scale_of(key), source.input_scale_of(key)) if scale}
     if unknown := [key for key in source.tensors if key not in known and not key.startswith(NOT_TEXT)]:
         raise InvalidArgument(f"this {spec.family} model has no tensor {unknown[0]}")

@@ -15,7 +15,7 @@ OPS = {
         gated_delta,
         ["jaxserve.models.layers.gated_delta.gated_delta", "jaxserve.runtime.startup.kernel_checks.gated_delta"],
     ),
-    "grouped_matmul": (grouped_matmul, ["jaxserve.models.layers.moe.grouped_matmul"]),
+    "grouped_matmul": (grouped_matmul, ["jaxserve.models.quantization.grouped_matmul"]),
     "add_norm": (
         add_norm,
         ["jaxserve.models.layers.basic.add_norm", "jaxserve.runtime.startup.kernel_checks.add_norm"],

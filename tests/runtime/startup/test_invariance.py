@@ -9,7 +9,7 @@ import pytest
 from jaxserve import LLM, Error, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.core.defaults import with_defaults
-from jaxserve.models.layers import basic
+from jaxserve.models import quantization
 from jaxserve.runtime.startup import invariance
 from tests import families, tiny
 from tests.marks import in_ci
@@ -38,9 +38,9 @@ def distinct_results(llm):
 
 def round_differently(monkeypatch, factor):
     """Stands for a compiler whose rounding depends on the number of tokens."""
-    real = basic.matmul
+    real = quantization.matmul
     monkeypatch.setenv("JAXSERVE_COMPILATION_CACHE_DIR", "off")  # which knows the source, and not this change to it
-    monkeypatch.setattr(basic, "matmul", lambda x, *rest, **named: real(x, *rest, **named) * factor(x))
+    monkeypatch.setattr(quantization, "matmul", lambda x, *rest, **named: real(x, *rest, **named) * factor(x))
 
 
 @pytest.mark.slow

@@ -1,0 +1,106 @@
+"""Holds a weight on the host, with its scales if it has 8 bits, and rounds it to 8 bits or widens it."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.matmul import LARGEST
+
+CHUNK_VALUES = 2**20  # how many values a thread rounds at once
+
+
+class Stored(NamedTuple):
+    """A tensor, which is `[..., outputs, inputs]` if it is quantized. Its scales are float32."""
+
+    values: np.ndarray
+    scale: np.ndarray | None = None  # [..., outputs], or [..., outputs, blocks] for equal blocks of the inputs
+    input_scale: np.ndarray | None = None  # [..., outputs]; what the activations were calibrated to, if they were
+
+    @property
+    def blocks(self) -> int:
+        """How many scales each output has."""
+        return 1 if self.scale is None else self.scale.size // math.prod(self.values.shape[:-1])
+
+    def widened(self) -> np.ndarray:
+        if self.scale is None:
+            return self.values
+        by_block = self.values.astype(np.float32).reshape(*self.values.shape[:-1], self.blocks, -1)
+        by_block *= self._scales_for(self.blocks)[..., None]
+        return by_block.reshape(self.values.shape)
+
+    def fits(self, dtype: DTypeLike, blocks: int | None) -> bool:
+        """Returns whether `to` would keep the values and scales as they are."""
+        return bool(self.values.dtype == dtype) and (blocks or 1) % self.blocks == 0
+
+    def to(self, dtype: DTypeLike, blocks: int | None = None) -> "Stored":
+        """Returns this in another type. With 8 bits, it has a scale for each output, or for each of its `blocks`."""
+        if np.dtype(dtype) not in LARGEST:
+            return Stored(self.widened().astype(dtype, copy=False))
+        kept = self if self.fits(dtype, blocks) else _quantize(self.widened(), np.dtype(dtype), blocks or 1)
+        return kept._replace(scale=kept._scales_for(blocks) if blocks else kept._scales_for(1)[..., 0])
+
+    def _scales_for(self, blocks: int) -> np.ndarray:
+        """Returns `[..., outputs, blocks]`, for a multiple of its own blocks."""
+        assert self.scale is not None
+        return self.scale.reshape(*self.values.shape[:-1], -1).repeat(blocks // self.blocks, axis=-1)
+
+
+def block_side(size: int, blocks: int) -> int:
+    """Returns the side of a published block, which is a power of two. The last block may be cut short."""
+    return 1 << (-(-size // blocks) - 1).bit_length()
+
+
+def with_scales(values: np.ndarray, scale: np.ndarray, input_scale: np.ndarray | None) -> Stored:
+    """Spreads published scales over the outputs.
+
+    `scale` is for the tensor, each output or each block. `input_scale` is for the tensor or each expert.
+    """
+
+    def for_each_output(array: np.ndarray) -> np.ndarray:
+        array = array.astype(np.float32).reshape(*array.shape, *[1] * (values.ndim - array.ndim))
+        for axis, size in enumerate(values.shape[:-1]):
+            array = array.take(np.arange(size) // block_side(size, array.shape[axis]), axis)
+        return array
+
+    scale = for_each_output(scale)
+    inputs = values.shape[-1]
+    side = block_side(inputs, scale.shape[-1])
+    scale = scale[..., np.arange(0, inputs, math.gcd(side, inputs)) // side] if scale.shape[-1] > 1 else scale[..., 0]
+    return Stored(values, scale, None if input_scale is None else for_each_output(input_scale.ravel())[..., 0])
+
+
+def concatenate(parts: Sequence[Stored]) -> Stored:
+    """Joins along the first axis. The parts are multiplied out unless all are quantized to one type."""
+    if len(parts) == 1:
+        return parts[0]
+    dtype = parts[0].values.dtype
+    if any(part.scale is None or part.values.dtype != dtype for part in parts):
+        return Stored(np.concatenate([part.widened() for part in parts]))
+    blocks = math.lcm(*(part.blocks for part in parts))
+    fields = zip(*(part.to(dtype, blocks if blocks > 1 else None) for part in parts), strict=True)
+    values, *scales = (None if any(one is None for one in field) else np.concatenate(field) for field in fields)
+    assert values is not None
+    return Stored(values, *scales)
+
+
+def _quantize(wide: np.ndarray, dtype: np.dtype, blocks: int) -> Stored:
+    rows = wide.reshape(-1, wide.shape[-1] // blocks)
+    largest = LARGEST[dtype]
+    values = np.empty(rows.shape, dtype)
+    scale = np.empty(len(rows), np.float32)
+    step = CHUNK_VALUES // rows.shape[1] + 1
+
+    def round_chunk(start: int) -> None:
+        some = slice(start, start + step)
+        part = rows[some].astype(np.float32)
+        scale[some] = np.maximum(np.abs(part).max(axis=1), 1e-30) / largest
+        part = np.clip(part / scale[some, None], -largest, largest)
+        values[some] = np.rint(part) if dtype == np.int8 else part
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(round_chunk, range(0, len(rows), step)))
+    return Stored(values.reshape(wide.shape), scale.reshape(*wide.shape[:-1], blocks))
