@@ -172,6 +172,7 @@ class _Stepper:
             raise Error(self._failure, "UNAVAILABLE") from error
 
     def _close_abandoned(self) -> None:
+        """Frees the requests whose readers have left. Raises if the engine has failed."""
         if self._failure:
             raise Error(self._failure, "UNAVAILABLE")
         while self.abandoned:

@@ -129,7 +129,7 @@ class Reserve(Struct, frozen=True, tag=True):
 class Reserved(Struct, frozen=True, tag=True):
     transfer: int
     first_page: int
-    pieces: int  # 0 if there will be no handoff
+    chunks: int  # 0 if there will be no handoff
     no_room: bool = False
     identity: dict[str, str] = {}  # which must be the same on both engines
 

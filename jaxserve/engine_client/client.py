@@ -100,7 +100,7 @@ class EngineClient:
                 reserved = await buffer.read(Reserved)
             check_reserved(reserved, identity)
             with self._open([request._replace(spec=replace(request.spec, transfer=buffer.id))], record):
-                yield buffer.read_chunks(reserved.pieces)
+                yield buffer.read_chunks(reserved.chunks)
 
     def abort(self, tenant: str, request_id: str) -> None:
         self._wake(self._output_processor.abort(tenant, request_id))

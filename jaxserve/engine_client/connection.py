@@ -65,8 +65,7 @@ class EngineProcess:
 
     async def _receive[T](self, kind: type[T]) -> T:
         try:
-            size = wire.body_size(await self._reader.readexactly(wire.HEADER.size))
-            message = wire.decode_for_front(await self._reader.readexactly(size))
+            message = wire.decode_for_front(await read_frame(self._reader))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise Error(_describe_exit(await asyncio.to_thread(self._process.wait))) from None
         if isinstance(message, Failed):
@@ -116,18 +115,28 @@ def _describe_exit(status: int) -> str:
     return f"the engine's process was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-@asynccontextmanager
-async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]:
-    """Runs Python with `arguments` and a socket's descriptor. The engine ends by itself if that socket closes."""
+def spawn_python(arguments: Sequence[str], **variables: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Runs Python with `arguments` and a socket's descriptor. Returns the process and the socket's other end."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", *arguments, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same modules as ours
+            env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same modules as ours
             process_group=0,  # Ctrl-C is for the front
         )
+    return process, ours
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(wire.body_size(await reader.readexactly(wire.HEADER.size)))
+
+
+@asynccontextmanager
+async def spawn_engine(arguments: Sequence[str]) -> AsyncIterator[EngineProcess]:
+    """Starts an engine's process, which ends by itself if its socket closes."""
+    process, ours = spawn_python(arguments)
     engine = EngineProcess(process, *await asyncio.open_unix_connection(sock=ours, limit=2**20))
     try:
         yield engine

@@ -28,8 +28,6 @@ from jaxserve.v1.handoff_pb2_grpc import HandoffServiceStub
 logger = logging.getLogger(__name__)
 
 OUTCOMES = "done", "unneeded", "no_room", "refused", "failed"
-
-
 REST_SECONDS = 5  # for which a server that has failed is not asked
 CHANNEL = (
     ("grpc.lb_policy_name", "round_robin"),  # over a name's addresses
@@ -83,7 +81,7 @@ class PrefillServers:
         while (now := time.monotonic()) < deadline and (untried := [one for one in untried if one.rests_until <= now]):
             untried.remove(server := affinity.choose(spec, {one: one.calls for one in untried}))
             try:
-                return "done" if await _fetch(server, request, deadline - now, buffer, wanted.pieces) else "failed"
+                return "done" if await _fetch(server, request, deadline - now, buffer, wanted.chunks) else "failed"
             except grpc.aio.AioRpcError as error:
                 outcome = "refused" if error.code() in REFUSALS else "failed"
                 _log(server, error)
@@ -175,7 +173,7 @@ class KVTransferClient:
             wanted = await asyncio.wait_for(buffer.read(Reserved), self._servers.seconds)
         except TimeoutError:
             return "no_room"
-        if wanted.pieces:
+        if wanted.chunks:
             return await self._servers.fill(buffer, spec, wanted, self._affinity, deadline)
         return "no_room" if wanted.no_room else "unneeded"
 
@@ -186,5 +184,5 @@ def check_reserved(reserved: Reserved, decode_identity: Mapping[str, str]) -> No
         if decode_identity.get(name) != value:
             found = f"the prefill server has {value}, and the decode server {brief(decode_identity.get(name), 40)}"
             raise Error(f"the servers differ in {name}: {found}", "FAILED_PRECONDITION")
-    if not reserved.pieces:
+    if not reserved.chunks:
         raise Error("the prompt's KV does not fit this prefill server's --swap-space", "RESOURCE_EXHAUSTED")

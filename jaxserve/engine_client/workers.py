@@ -28,6 +28,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from jaxserve.core import wire
+from jaxserve.engine_client.connection import read_frame, spawn_python
 from jaxserve.utils.errors import Error, brief
 
 NICENESS = 10  # a worker gives way to the front and the engine
@@ -68,7 +69,7 @@ class Workers[**P, T]:
                 socket.send_fds(control, [b"j"], [theirs.fileno()])
                 theirs.close()
                 writer.write(wire.frame(pickle.dumps(task)))
-                return await reader.readexactly(wire.body_size(await reader.readexactly(wire.HEADER.size)))
+                return await read_frame(reader)
             finally:
                 writer.transport.abort()
 
@@ -82,16 +83,7 @@ class Workers[**P, T]:
     async def _start_parent(self) -> socket.socket:
         self.close()
         loaded = await asyncio.to_thread(_Pickler.dumps, self._load)
-        control, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # The same modules as ours, and no thread that a fork would lose.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
-                process_group=0,  # Ctrl-C is for the front
-            )
+        process, control = spawn_python(["-m", __name__], TOKENIZERS_PARALLELISM="false")  # a fork would lose threads
         self._parent = process, control
         control.setblocking(False)
         loop = asyncio.get_running_loop()

@@ -86,10 +86,6 @@ class Metrics:
             self._drafts.inc(step.work.drafts)
             self._accepted.inc(step.accepted)
 
-    def totals(self, *counters: str) -> list[float]:
-        samples = {sample.name: sample.value for family in self.registry.collect() for sample in family.samples}
-        return [samples.get(f"jaxserve_{name}_total", 0) for name in counters]
-
     def collect(self) -> Iterator[Metric]:
         """Yields the series that are read from the engines' last figures."""
         if (engine := self.engine) is None:
@@ -137,25 +133,39 @@ class Metrics:
             yield family
 
 
+class CounterReader:
+    """Reads by how much some counters have risen since its last reading."""
+
+    def __init__(self, metrics: Metrics, *counters: str) -> None:
+        self._registry = metrics.registry
+        self._totals = dict.fromkeys((f"jaxserve_{name}_total" for name in counters), 0.0)
+        self.read_at = time.monotonic()
+
+    def read(self) -> tuple[float, list[float]]:
+        """Returns the seconds that have passed, and the rise of each counter."""
+        samples = {sample.name: sample.value for family in self._registry.collect() for sample in family.samples}
+        seconds = time.monotonic() - self.read_at
+        rises = [samples.get(name, 0) - total for name, total in self._totals.items()]
+        self._totals = {name: samples.get(name, 0) for name in self._totals}
+        self.read_at += seconds
+        return seconds, rises
+
+
 async def log_status(metrics: Metrics) -> NoReturn:
-    names = "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "preemptions"
-    before, then = [0.0] * len(names), time.monotonic()
+    counters = CounterReader(metrics, "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "preemptions")
     while True:
         await asyncio.sleep(STATUS_SECONDS)
-        totals = metrics.totals(*names)
-        prompt, cached, generated, preemptions = (total - old for total, old in zip(totals, before, strict=True))
-        now = time.monotonic()
+        seconds, (prompt, cached, generated, preemptions) = counters.read()
         engine = metrics.engine
         if engine and (generated or engine.busy):
             stats = engine.stats()
             fields = {
                 "running": stats.running,
                 "waiting": stats.waiting,
-                "prompt_tokens_per_s": round(prompt / (now - then), 1),
-                "generated_tokens_per_s": round(generated / (now - then), 1),
+                "prompt_tokens_per_s": round(prompt / seconds, 1),
+                "generated_tokens_per_s": round(generated / seconds, 1),
                 "pool_use": round(stats.pages_used / stats.pages_total, 3),
                 "prefix_hits": round(cached / max(prompt, 1), 3),
                 "preemptions": round(preemptions),
             }
             logger.info("Status", extra={"fields": fields})
-        before, then = totals, now

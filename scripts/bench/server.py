@@ -16,7 +16,7 @@ SERVE = sys.executable, "-m", "jaxserve", "serve"
 
 def _is_engine(child: psutil.Process) -> bool:
     try:
-        return not any(word.endswith(("grammar_trial.py", "front.workers")) for word in child.cmdline())
+        return not any(word.endswith(("grammar_worker.py", "engine_client.workers")) for word in child.cmdline())
     except psutil.NoSuchProcess:
         return False
 

@@ -37,10 +37,10 @@ def hand_over(prefill, decode, id, request, mishap=None):
     prompt, salt = request["prompt"], request.get("salt", "")
     spec = RequestSpec(0, prompt, 0, priority=request.get("priority", 0), salt=salt)
     decode.engine.handle(Reserve(id, spec))
-    if mishap != "impatience" and (wanted := (yield from transfer_messages(decode))).pieces:
+    if mishap != "impatience" and (wanted := (yield from transfer_messages(decode))).chunks:
         prefill.engine.handle(Reserve(id, spec, wanted.first_page))
-        if (offered := (yield from transfer_messages(prefill))).pieces:
-            assert isinstance(offered, Reserved) and offered.pieces == wanted.pieces
+        if (offered := (yield from transfer_messages(prefill))).chunks:
+            assert isinstance(offered, Reserved) and offered.chunks == wanted.chunks
             own = prefill.submit(prompt[:-1], 1, salt=salt, priority=spec.priority, transfer=id)
             yield
             while mishap != "cancel" and isinstance(piece := (yield from transfer_messages(prefill)), KVChunk):
@@ -98,7 +98,7 @@ def test_room_goes_to_the_best_rank_and_a_prompt_that_could_never_fit_is_told_at
     answers = []
     for id in 1, 3, 2:
         world.step()
-        answers.append([(one.transfer, one.pieces, one.no_room) for one in world.transfer_messages])
+        answers.append([(one.transfer, one.chunks, one.no_room) for one in world.transfer_messages])
         world.transfer_messages.clear()
         world.engine.handle(Release(id))
     assert answers == [[(4, 0, True), (1, 4, False)], [(3, 4, False)], [(2, 4, False)]]

@@ -71,7 +71,7 @@ def helpers_of(server):
     found = []
     for child in psutil.Process(server.process.pid).children():
         with suppress(psutil.NoSuchProcess):
-            found += [child] if "grammar_trial" in " ".join(child.cmdline()) else child.children()
+            found += [child] if "grammar_worker" in " ".join(child.cmdline()) else child.children()
     return found
 
 

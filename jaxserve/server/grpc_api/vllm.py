@@ -20,7 +20,7 @@ from jaxserve.processing.memory_budget import current_account
 from jaxserve.server.grpc_api import model_files, vllm_convert
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
 from jaxserve.server.grpc_api.service import Context, Service, rpc, write
-from jaxserve.server.metrics import Metrics
+from jaxserve.server.metrics import CounterReader
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
@@ -44,7 +44,10 @@ class VllmEngine(Service):
     def __init__(self, server_state: ServerState) -> None:
         super().__init__(server_state)
         self._began = time.monotonic()
-        self._rates = _Rates(server_state.metrics)
+        self._counters = CounterReader(
+            server_state.metrics, "generated_tokens", "prompt_tokens", "cached_prompt_tokens"
+        )
+        self._throughput = self._hit_rate = 0.0
         self._salts: dict[str, str] = {}  # by tenant. A flush changes one, which puts its cached pages out of reach
         self._unstarted: dict[OutputStream, int] = {}  # the prompt's length, for calls with no token yet; oldest first
         self._zip = b""
@@ -152,7 +155,10 @@ class VllmEngine(Service):
         engine = self.server_state.started_engine
         shapes = engine.ready.shapes
         stats = engine.stats()
-        (throughput, hit_rate) = self._rates.read()
+        if time.monotonic() - self._counters.read_at >= RATE_SECONDS:
+            seconds, (generated, prompt, cached) = self._counters.read()
+            self._throughput = generated / seconds
+            self._hit_rate = cached / prompt if prompt else self._hit_rate
         queued = sum(islice(reversed(self._unstarted.values()), stats.waiting))
         load = pb.SchedulerLoad(
             num_running_reqs=stats.running,
@@ -163,9 +169,9 @@ class VllmEngine(Service):
             max_total_num_tokens=stats.pages_total * shapes.page_size,
             token_usage=stats.pages_used / stats.pages_total,
             utilization=stats.pages_used / stats.pages_total,
-            gen_throughput=throughput,
-            cache_hit_rate=hit_rate,
-            num_waiting_uncached_tokens=min(round(queued * (1 - hit_rate)), limits.INT32),
+            gen_throughput=self._throughput,
+            cache_hit_rate=self._hit_rate,
+            num_waiting_uncached_tokens=min(round(queued * (1 - self._hit_rate)), limits.INT32),
         )
         return pb.GetLoadsResponse(
             timestamp=datetime.now(UTC).isoformat(), version=VERSION, dp_rank_count=1, loads=[load]
@@ -207,20 +213,3 @@ def _prompt(request: pb.GenerateRequest, params: SamplingParams, context: int) -
         case "text":
             return request.text, encoding
     raise InvalidArgument("the request has no prompt; set one of tokenized, text")
-
-
-class _Rates:
-    """Measures the server's tokens a second and its share of cached prompt tokens, from one reading to the next."""
-
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics, self._then, self._before = metrics, time.monotonic(), [0.0, 0.0, 0.0]
-        self._throughput = self._hit_rate = 0.0
-
-    def read(self) -> tuple[float, float]:
-        if (seconds := time.monotonic() - self._then) >= RATE_SECONDS:
-            totals = self._metrics.totals("generated_tokens", "prompt_tokens", "cached_prompt_tokens")
-            generated, prompt, cached = (total - old for total, old in zip(totals, self._before, strict=True))
-            self._throughput = generated / seconds
-            self._hit_rate = cached / prompt if prompt else self._hit_rate
-            self._then, self._before = self._then + seconds, totals
-        return self._throughput, self._hit_rate

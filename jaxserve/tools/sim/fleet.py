@@ -97,7 +97,7 @@ class Fleet:
             spec, decode, chunks = self._transfers[message.transfer]
             if isinstance(message, KVChunk):
                 chunks.append(message)
-            elif isinstance(message, Release) or not message.pieces:
+            elif isinstance(message, Release) or not message.chunks:
                 self.no_room += isinstance(message, Reserved) and message.no_room
                 self._deliver(node, message.transfer)
             elif node is decode:
