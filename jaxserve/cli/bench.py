@@ -20,7 +20,8 @@ from jaxserve.v1 import inference_pb2 as pb
 
 
 def run(arguments: Namespace) -> None:
-    settings, addresses = load_settings(arguments), arguments.server or [DEFAULT_ADDRESS]
+    settings = load_settings(arguments)
+    addresses = arguments.server or [DEFAULT_ADDRESS]
     with ExitStack() as stack:
         clients = [stack.enter_context(open_client(address, arguments)) for address in addresses]
         infos = [client.info() for client in clients]

@@ -56,7 +56,8 @@ def _section(parser: argparse.ArgumentParser, title: str, prefix: str, text: str
 
 
 def add_load(parser: argparse.ArgumentParser) -> None:
-    count, many = _number(int, 1, limits.LOAD_REQUESTS), {"nargs": "+", "action": "extend"}
+    count = _number(int, 1, limits.LOAD_REQUESTS)
+    many = {"nargs": "+", "action": "extend"}
     add = _section(parser, "requests", "load.", f"LENGTHS is {FORMS}")
     add("--num-prompts", "N", f"how many (default: {DEFAULT_REQUESTS}, or a whole file)", type=count)
     add("--input-len --random-input-len", "LENGTHS", "tokens in a prompt (default: 128)")

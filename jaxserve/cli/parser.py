@@ -109,7 +109,8 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
     for option in fields(Options):
         if option.metadata["group"] not in sections or option.name in left_out:
             continue
-        add, help = sections[option.metadata["group"]].add_argument, option.metadata["help"]
+        add = sections[option.metadata["group"]].add_argument
+        help = option.metadata["help"]
         dest = f"option.{option.name}"
         if option.type is bool:
             for const, text in (True, help), (False, f"do not {help}"):

@@ -41,7 +41,8 @@ def check_split(spec: ModelSpec, options: Options) -> None:
     """Refuses a split that would work on no machine."""
     if options.expert_parallel and not spec.experts:
         raise InvalidArgument(f"--enable-expert-parallel needs experts, and this {spec.family} model has none")
-    size, sizes = options.tensor_parallel_size or 1, tensor_sizes(spec, options.expert_parallel)
+    size = options.tensor_parallel_size or 1
+    sizes = tensor_sizes(spec, options.expert_parallel)
     if size not in sizes:
         raise InvalidArgument(
             f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and "

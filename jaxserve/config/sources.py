@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields, replace
 from difflib import get_close_matches
@@ -13,7 +14,7 @@ import msgspec
 
 from jaxserve.config.options import NEEDLESS_SWITCHES, SERVE_ONLY, Options, Words, flag
 from jaxserve.utils.errors import InvalidArgument, brief
-from jaxserve.utils.files import parse_number, plain_name
+from jaxserve.utils.files import parse_number, plain_name, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -57,9 +58,7 @@ def load_options(given: Mapping[str, Any], *, serving: bool = False, base: Optio
         raise InvalidArgument(f"{misplaced[0]} is an option of `jaxserve serve` only")
     stored = {}
     if config:
-        from jaxserve.config.config_file import read_config  # YAML is slow to import, and `--help` needs this module
-
-        stored = _parse(read_config(Path(config)), lambda name: f"{name} in {config}")
+        stored = _parse(_read_config(Path(config)), lambda name: f"{name} in {config}")
     return replace(base or Options(), **stored | _parse(variables, lambda name: f"JAXSERVE_{name.upper()}") | explicit)
 
 
@@ -127,3 +126,42 @@ def _number_kind(option: Field[Any]) -> type | None:
     described = msgspec.inspect.type_info(option.type)
     kinds = {msgspec.inspect.IntType: int, msgspec.inspect.FloatType: float}
     return kinds.get(type(getattr(described, "types", [described])[0]))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Returns the file's options by name. Sections, such as `[serve]`, only group them."""
+    import yaml  # it is slow to import, and `--help` needs this module
+
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise InvalidArgument(f"the config file {path} must end in .toml, .yaml or .yml")
+    try:
+        content = tomllib.loads(read_text(path)) if suffix == ".toml" else _read_yaml(read_text(path))
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
+        raise InvalidArgument(f"cannot parse {path}: {brief(error)}") from None
+    if not isinstance(content, dict):
+        raise InvalidArgument(f"{path} must hold options by name, such as `max-num-seqs: 8`")
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        for name, entry in value.items() if isinstance(value, dict) else [(key, value)]:
+            if flat.setdefault(name, entry) != entry:
+                raise InvalidArgument(f"{path} sets {name} twice; keep one")
+    return flat
+
+
+def _read_yaml(text: str) -> Any:
+    """Scalars stay text, so that YAML 1.1 does not turn `off` into False or a revision `0123` into 83."""
+    import yaml
+
+    def build(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            names = [str(key.value) for key, _ in node.value]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise yaml.YAMLError(f"{twice[0]} is set twice; keep one")
+            return {name: build(value) for name, (_, value) in zip(names, node.value, strict=True)}
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item) for item in node.value]
+        return None if node.tag.endswith(":null") else node.value
+
+    root = yaml.compose(text, yaml.SafeLoader)
+    return {} if root is None else build(root)

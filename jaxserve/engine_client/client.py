@@ -26,7 +26,7 @@ from jaxserve.processing.memory_budget import budget_bytes, current_account
 from jaxserve.processing.output_processor import OutputProcessor, RequestState, start_cost
 from jaxserve.processing.served_model import ServedModel
 from jaxserve.processing.stats import CallRecord, IterationStats
-from jaxserve.text.tokenizer import USUAL, Encoding
+from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, QueueFull
 
@@ -77,7 +77,7 @@ class EngineClient:
         *,
         priority: int = 0,
         cache_salt: str = "",
-        encoding: Encoding = USUAL,
+        encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
     ) -> AsyncIterator[OutputStream]:
         """Runs the prompts of one call, all or none, and gives their chunks. Leaving the block frees them.
@@ -105,7 +105,7 @@ class EngineClient:
     def abort(self, tenant: str, request_id: str) -> None:
         self._wake(self._output_processor.abort(tenant, request_id))
 
-    async def tokenize(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
+    async def tokenize(self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING) -> list[int]:
         """Returns the prompt's ids. A long prompt leaves the event loop, and counts as waiting meanwhile."""
         if is_short(prompt):
             return self._input_processor.encode(prompt, encoding)
@@ -160,7 +160,7 @@ class EngineClient:
         record: CallRecord,
         priority: int,
         cache_salt: str,
-        encoding: Encoding = USUAL,
+        encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
     ) -> list[ProcessedRequest]:
         """Processes each prompt and reserves its memory, and then waits for any update of the weights to end."""

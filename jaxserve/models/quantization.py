@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxserve.config.model import Scaling
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.stored import Stored
-from pallas_kernels.grouped_matmul import Matrices, grouped_matmul
+from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
 from pallas_kernels.matmul import LARGEST, STORED, Method, matmul, peaks_of
 from pallas_kernels.split_k import choose_parts, split_k
 
@@ -70,7 +70,9 @@ class QuantizationMethod:
     def grouped_matmul(self, x: Array, arrays: Arrays, offsets: Array, *, sliced: bool, **settings: Any) -> Array:
         """Multiplies rows that are sorted by expert. If `sliced`, this device has only a share of the inputs."""
         peaks = self._grouped_peaks(x, arrays, offsets, sliced)
-        return grouped_matmul(x, Matrices(arrays.weight, arrays.scale), offsets, peaks, method=self.form, **settings)
+        return grouped_matmul(
+            x, GroupedWeights(arrays.weight, arrays.scale), offsets, peaks, method=self.form, **settings
+        )
 
     def _token_peaks(self, x: Array, arrays: Arrays) -> Array | None:
         """Returns `[tokens, 1]` to round the activations by, or None to leave that to the kernel."""

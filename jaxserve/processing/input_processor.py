@@ -18,7 +18,7 @@ from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.grammar import describe_grammar
 from jaxserve.text.grammar_check import CheckResult, GrammarChecker
 from jaxserve.text.reply_parser import ReplyForm, reply_form
-from jaxserve.text.tokenizer import USUAL, Encoding
+from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
 
 PROMPT_END = 16  # tokens that show whether a template has opened a thought
@@ -77,7 +77,7 @@ class InputProcessor:
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
         self._context_source = f"max_model_len{by_pool}"
 
-    def encode(self, prompt: Prompt, encoding: Encoding = USUAL) -> list[int]:
+    def encode(self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING) -> list[int]:
         """Returns the prompt's token ids. It is slow for long text, and safe to call from any thread."""
         if not encoding.keep:
             return self._encode(self._check(prompt), encoding)
@@ -130,7 +130,7 @@ class InputProcessor:
         """Tokenizes the prompt, unless its `ids` are given, and raises if the request could never run."""
         if ids is None:
             prompt = self._check(prompt)
-            ids = self._encode(prompt, USUAL)
+            ids = self._encode(prompt, DEFAULT_ENCODING)
         if not ids:
             raise InvalidArgument("the prompt is empty")
         stop_ids = frozenset(params.stop_token_ids or ())

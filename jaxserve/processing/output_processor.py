@@ -16,9 +16,8 @@ from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import mib
 from jaxserve.processing.stats import CallRecord, IterationStats
-from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.detokenizer import Detokenizer, StopStrings
 from jaxserve.text.reply_parser import ReplyParser
-from jaxserve.text.stops import StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import Error, error_for
 

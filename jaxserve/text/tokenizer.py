@@ -32,7 +32,7 @@ class Encoding(NamedTuple):
         return slice(size) if self.keep_start else slice(-size, None)
 
 
-USUAL = Encoding()
+DEFAULT_ENCODING = Encoding()
 
 
 class TokenText(NamedTuple):
@@ -66,7 +66,7 @@ class Tokenizer:
         self.end_id: int | None = self._templates.eos_token_id
         # The first plain token, which stands before tokens that are decoded so that they keep their leading space.
         self.anchor = next((id for id in range(self.vocab_size) if self.decode([id], True).strip().isalpha()), None)
-        self.piece = cache(self._piece)
+        self.token_text = cache(self._token_text)
         self._restrictions = cache(self._find_restrictions)
         # `apply_chat_template` would take these for its own arguments, one of which is a template to run.
         self._reserved = {*inspect.signature(self._templates.apply_chat_template).parameters, "messages"}
@@ -96,7 +96,7 @@ class Tokenizer:
             (id for id, (a, b) in enumerate(zip(self.names(ids), other.names(ids), strict=True)) if a != b), None
         )
 
-    def encode(self, prompt: str | Chat, most: int, encoding: Encoding = USUAL) -> list[int] | None:
+    def encode(self, prompt: str | Chat, most: int, encoding: Encoding = DEFAULT_ENCODING) -> list[int] | None:
         """Returns the ids. For a long text of more than about `most` tokens it stops early, and returns None."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
         # Such a tokenizer's config asks that a control token which a message spells out stays text.
@@ -150,7 +150,7 @@ class Tokenizer:
         facts = {"tokenizer_class": type(self._templates).__name__, "vocab_size": self.vocab_size}
         return facts | special | {"chat_template": self._templates.chat_template}
 
-    def _piece(self, id: int) -> TokenText:
+    def _token_text(self, id: int) -> TokenText:
         anchor = [] if self.anchor is None else [self.anchor]
         start = len(self.decode(anchor, False))
         text = self.decode([*anchor, id], False)[start:]

@@ -56,7 +56,8 @@ def file_sizes(folder: str) -> dict[str, int]:
     """Returns the size of every file under a folder, by relative name."""
     with reaching(folder, "list"):
         system = filesystem(folder)
-        root, found = system._strip_protocol(folder).rstrip("/"), system.find(folder, detail=True)
+        root = system._strip_protocol(folder).rstrip("/")
+        found = system.find(folder, detail=True)
     if root in found:
         raise InvalidArgument(f"{folder} is a file, not a folder")
     # Google's console marks a folder with an empty object whose name ends in a slash.

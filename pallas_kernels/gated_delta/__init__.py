@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.gated_delta import reference
-from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, certain_runs, compact
+from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, certain_runs, compact
 from pallas_kernels.ragged import Rows
 
 __all__ = ["Drafts", "fold_drafts", "gated_delta", "unsupported"]
@@ -48,7 +48,7 @@ def gated_delta(
     Returns:
         The output `[tokens, heads, value_dim]`, with zeros for padding, and the state.
     """
-    batch = Tokens(queries, keys, values, log_decay, beta)
+    batch = DeltaInputs(queries, keys, values, log_decay, beta)
     results: tuple[Array, Array] = _choose("advance", backend, batch, invariant)(
         batch, state, certain_runs(rows, drafts), drafts, invariant
     )
@@ -72,7 +72,7 @@ def fold_drafts(
     The drafts' arrays are those of `gated_delta`, with `[slots, drafts]` in place of `[tokens]`.
     """
     most = beta.shape[1]
-    batch = Tokens(*(array.reshape(-1, *array.shape[2:]) for array in (keys, keys, values, log_decay, beta)))
+    batch = DeltaInputs(*(array.reshape(-1, *array.shape[2:]) for array in (keys, keys, values, log_decay, beta)))
     runs = compact(accepted > 0, Runs(slot, slot * most, accepted, position=jnp.ones_like(slot)))
     folded: Array = _choose("fold", backend, batch, invariant)(batch, state, runs, most, invariant)
     return folded
@@ -93,7 +93,7 @@ def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, in
     return None
 
 
-def _choose(name: str, backend: str, batch: Tokens, invariant: bool) -> Callable[..., Any]:
+def _choose(name: str, backend: str, batch: DeltaInputs, invariant: bool) -> Callable[..., Any]:
     """Returns the backend's function of this name, if it can take the batch."""
     if reason := unsupported(backend, batch.keys.shape[2], batch.values.shape[2], batch.values.dtype, invariant):
         raise ValueError(f"{backend} gated delta rule {reason}")

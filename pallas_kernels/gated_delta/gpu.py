@@ -23,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Ref
-from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, compact, fill_blocks, list_chunks, list_prompts
+from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, fill_blocks, list_chunks, list_prompts
 
 THREAD_BLOCKS = 4096  # the most in a grid: ten times as many as run at once, so that the last wave is a small part
 CHUNK_THREAD_BLOCKS = 264  # two for each multiprocessor; a step of decodes alone pays for launching these idle
@@ -38,7 +38,7 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
 
 @partial(jax.jit, static_argnames=("invariant", "interpret"))  # so that a model's layers share one trace
 def advance(
-    batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
+    batch: DeltaInputs, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
 ) -> tuple[Array, Array]:
     """Returns the results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
     tokens = len(batch.values)
@@ -59,12 +59,12 @@ def advance(
 
 
 @partial(jax.jit, static_argnames=("most", "invariant", "interpret"))
-def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
+def fold(batch: DeltaInputs, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
     """Returns the state after some runs. It uses the decodes' kernel, so an accepted draft rounds as a decode does."""
     return _recurrent(batch, state, runs, runs.count, interpret=interpret)[1]
 
 
-def _recurrent(batch: Tokens, state: Array, runs: Runs, kept: Array, *, interpret: bool) -> tuple[Array, Array]:
+def _recurrent(batch: DeltaInputs, state: Array, runs: Runs, kept: Array, *, interpret: bool) -> tuple[Array, Array]:
     """Takes each run's tokens one at a time, and stores its state after the first `kept` of them."""
     states, shape = jax.new_ref(state), (state.shape[1], DIM // HALF)
     launch = partial(
@@ -74,7 +74,7 @@ def _recurrent(batch: Tokens, state: Array, runs: Runs, kept: Array, *, interpre
     return output, jax.freeze(states)
 
 
-def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
+def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Takes the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     tokens, heads, _ = batch.values.shape
     queries, keys, values = (array.reshape(tokens, -1) for array in batch[:3])
@@ -115,7 +115,9 @@ def _launch(
     axes = ("head", "half")[: len(shape)]
 
     def body(used: Ref, runs: Runs, *references: Ref) -> None:
-        first, index, end = lax.axis_index("run"), [lax.axis_index(axis) for axis in axes], used[0]
+        first = lax.axis_index("run")
+        index = [lax.axis_index(axis) for axis in axes]
+        end = used[0]
 
         def take_runs(scratch: tuple[Ref, ...]) -> None:
             @pl.loop(first, end, step=stride)

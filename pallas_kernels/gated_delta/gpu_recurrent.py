@@ -28,7 +28,7 @@ from pallas_kernels.gated_delta.gpu_parts import (
     starting_state,
     swizzled,
 )
-from pallas_kernels.gated_delta.layout import Runs, Tokens
+from pallas_kernels.gated_delta.layout import DeltaInputs, Runs
 
 SHAPE = DIM, HALF
 # Room for all of a thread's partial sums, so that the warps exchange them in one round and not in four.
@@ -49,7 +49,7 @@ def kernel(
     run: Runs,
     head: Array,
     half: Array,
-    batch: Tokens,
+    batch: DeltaInputs,
     kept: Ref,
     states: Ref,
     output: Ref,
@@ -61,8 +61,8 @@ def kernel(
     end = run.token + run.count
     last_kept = run.token + kept[number] - 1
 
-    def fetch(token: Array) -> Tokens:
-        return Tokens(
+    def fetch(token: Array) -> DeltaInputs:
+        return DeltaInputs(
             load_along(0, batch.queries.at[token, key_head]),
             load_along(0, batch.keys.at[token, key_head]),
             load_along(1, batch.values.at[token, head, lanes]),
@@ -70,7 +70,7 @@ def kernel(
             batch.beta[token, head],
         )
 
-    def step(token: Array, carry: tuple[Array, Tokens]) -> tuple[Array, Tokens]:
+    def step(token: Array, carry: tuple[Array, DeltaInputs]) -> tuple[Array, DeltaInputs]:
         state, own = carry
         state = _update(state, own)
         following = fetch(jnp.minimum(token + 1, end - 1))  # it arrives while the query is answered
@@ -93,7 +93,7 @@ def kernel(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _update(state: Array, own: Tokens) -> Array:
+def _update(state: Array, own: DeltaInputs) -> Array:
     key = spread(0, own.keys.astype(jnp.float32), SHAPE)
     state = jnp.exp(own.log_decay) * state
     error = own.values.astype(jnp.float32) - (key * state).sum(axis=0)

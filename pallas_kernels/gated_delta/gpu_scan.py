@@ -74,7 +74,8 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     first_block, end_block = lax.div(row.token, CHUNK), lax.div(row.token + row.count - 1, CHUNK) + 1
-    own_state, lanes = states.at[row.slot, head, :, span(half, HALF)], span(head * (DIM // HALF) + half, HALF)
+    own_state = states.at[row.slot, head, :, span(half, HALF)]
+    lanes = span(head * (DIM // HALF) + half, HALF)
     sources = Stage(
         (blocks.queries, blocks.key_lanes(head)),
         (blocks.keys, blocks.key_lanes(head)),

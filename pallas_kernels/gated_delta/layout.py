@@ -21,7 +21,7 @@ from jax import Array
 from pallas_kernels.ragged import Rows, expand
 
 
-class Tokens(NamedTuple):
+class DeltaInputs(NamedTuple):
     """What `gated_delta` takes for each token."""
 
     queries: Array
@@ -95,10 +95,10 @@ def compact[Fields](chosen: Array, fields: Fields) -> Fields:
     return moved
 
 
-def fill_blocks(batch: Tokens, size: int) -> Tokens:
+def fill_blocks(batch: DeltaInputs, size: int) -> DeltaInputs:
     """Pads the batch to a multiple of `size` tokens."""
     padding = 0, -len(batch.values) % size
-    return Tokens(*(jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)) for array in batch))
+    return DeltaInputs(*(jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)) for array in batch))
 
 
 def _cut(rows: Runs, chosen: Array, size: int, lead: Array | int, capacity: int) -> Runs:

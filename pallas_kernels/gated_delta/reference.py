@@ -18,19 +18,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, compact, list_chunks, list_decodes, list_tokens
+from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, list_chunks, list_decodes, list_tokens
 from pallas_kernels.gated_delta.triangle import invert
 
 CHUNK = 32
 
-type Form = Callable[[Tokens, Array], tuple[Array, Array]]
+type Form = Callable[[DeltaInputs, Array], tuple[Array, Array]]
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @partial(jax.jit, static_argnames="invariant")  # so that a model's layers share one trace
-def advance(batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool) -> tuple[Array, Array]:
+def advance(
+    batch: DeltaInputs, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool
+) -> tuple[Array, Array]:
     """Returns the results of `gated_delta`, given each row's certain tokens."""
     tokens, results = len(batch.values), (jnp.zeros(batch.values.shape), state)
     if invariant:
@@ -43,13 +45,13 @@ def advance(batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, inva
 
 
 def preview(
-    batch: Tokens, output: Array, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool
+    batch: DeltaInputs, output: Array, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool
 ) -> tuple[Array, Array]:
     """Adds the drafts' outputs to `output`, reading on from `state`. Also returns the same state."""
     if drafts is None:
         return output, state
 
-    def read_only(own: Tokens, before: Array) -> tuple[Array, Array]:
+    def read_only(own: DeltaInputs, before: Array) -> tuple[Array, Array]:
         return (_stepwise if invariant else _chunked)(own, before)[0].astype(output.dtype), before
 
     runs = Runs(rows.slot, rows.token + rows.count, drafts.count, rows.position + rows.count)
@@ -57,23 +59,23 @@ def preview(
 
 
 @partial(jax.jit, static_argnames=("most", "invariant"))
-def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool) -> Array:
+def fold(batch: DeltaInputs, state: Array, runs: Runs, most: int, invariant: bool) -> Array:
     """Returns the state after a list of runs, each of at `most` so many tokens."""
     form = _stepwise if invariant else _chunked
     return _sweep(form, most, runs, batch, (jnp.zeros(batch.values.shape), state))[1]
 
 
-def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Array, Array]) -> tuple[Array, Array]:
+def _sweep(form: Form, size: int, runs: Runs, batch: DeltaInputs, results: tuple[Array, Array]) -> tuple[Array, Array]:
     tokens, index = len(batch.values), jnp.arange(size)
     group = batch.values.shape[1] // batch.keys.shape[1]
-    batch = Tokens(*(array.astype(jnp.float32) for array in batch))
+    batch = DeltaInputs(*(array.astype(jnp.float32) for array in batch))
 
     def turn(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         output, state = results
         run = Runs(*(values[number] for values in runs))
         # Past the end, a token reads as zeros, which change no state, and its output is dropped.
         token = jnp.where(index < run.count, run.token + index, tokens)
-        own = Tokens(*(array.at[token].get(mode="fill", fill_value=0).swapaxes(0, 1) for array in batch))
+        own = DeltaInputs(*(array.at[token].get(mode="fill", fill_value=0).swapaxes(0, 1) for array in batch))
         own = own._replace(queries=own.queries.repeat(group, axis=0), keys=own.keys.repeat(group, axis=0))
         new, after = form(own, jnp.where(run.position == 0, 0, state[run.slot]))
         output = output.at[token].set(new.swapaxes(0, 1), mode="drop")
@@ -82,7 +84,7 @@ def _sweep(form: Form, size: int, runs: Runs, batch: Tokens, results: tuple[Arra
     return lax.fori_loop(0, runs.used, turn, results)
 
 
-def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
+def _recurrent(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """Takes one token, `[heads, 1, ...]`. The key and the query read the state in one pass."""
     decay = jnp.exp(own.log_decay)[..., None]
     recalled, read = _read(own, decay, state)
@@ -91,24 +93,25 @@ def _recurrent(own: Tokens, state: Array) -> tuple[Array, Array]:
     return output, decay * state + own.keys.swapaxes(1, 2) * written
 
 
-def _stepwise(own: Tokens, state: Array) -> tuple[Array, Array]:
+def _stepwise(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """Takes several tokens, each rounded as if alone. The barriers keep XLA from fusing a token with its neighbours."""
 
-    def turn(state: Array, token: Tokens) -> tuple[Array, Array]:
+    def turn(state: Array, token: DeltaInputs) -> tuple[Array, Array]:
         output, state = lax.optimization_barrier(_recurrent(*lax.optimization_barrier((token, state))))
         return state, output[:, 0]
 
-    state, outputs = lax.scan(turn, state, Tokens(*(array.swapaxes(0, 1)[:, :, None] for array in own)))
+    state, outputs = lax.scan(turn, state, DeltaInputs(*(array.swapaxes(0, 1)[:, :, None] for array in own)))
     return outputs.swapaxes(0, 1), state
 
 
-def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
+def _chunked(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """Takes several tokens at once, as `[heads, tokens, ...]`."""
     matrix_row, column = jnp.indices(own.beta.shape[1:] * 2)
     lower = (matrix_row >= column).astype(jnp.float32)
     # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
     between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
-    decay, beta = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None], own.beta[..., None]
+    decay = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None]
+    beta = own.beta[..., None]
     recalled, read = _read(own, decay, state)
     overlap = beta * between * _einsum("hik,hjk->hij", own.keys, own.keys)
     inverse = invert(overlap, matrix_row, column, _matmul)
@@ -117,7 +120,7 @@ def _chunked(own: Tokens, state: Array) -> tuple[Array, Array]:
     return output, decay[:, -1:] * state + _matmul(own.keys.swapaxes(1, 2) * between[:, -1:], written)
 
 
-def _read(own: Tokens, decay: Array, state: Array) -> list[Array]:
+def _read(own: DeltaInputs, decay: Array, state: Array) -> list[Array]:
     """Returns what the keys, and what the queries, find in the decayed state."""
     both = _matmul(jnp.concatenate([own.keys, own.queries], axis=1), state)
     return [decay * half for half in jnp.split(both, 2, axis=1)]

@@ -24,7 +24,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.gated_delta import reference
-from pallas_kernels.gated_delta.layout import Drafts, Runs, Tokens, fill_blocks, list_chunks, list_decodes
+from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, fill_blocks, list_chunks, list_decodes
 from pallas_kernels.gated_delta.triangle import invert
 
 type Ref = Any  # Pallas has no public type for a kernel's references
@@ -61,12 +61,12 @@ def dtypes(*, interpret: bool) -> tuple[str, ...]:
 
 @partial(jax.jit, static_argnames=("invariant", "interpret"))  # so that a model's layers share one trace
 def advance(
-    batch: Tokens, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
+    batch: DeltaInputs, state: Array, rows: Runs, drafts: Drafts | None, invariant: bool, *, interpret: bool
 ) -> tuple[Array, Array]:
     """Returns the results of `gated_delta`. What a kernel gives for a token that is not its own is undefined."""
     tokens = len(batch.values)
     decodes = list_decodes(rows, tokens)
-    own = Tokens(*(array[decodes.token].astype(jnp.float32) for array in batch))
+    own = DeltaInputs(*(array[decodes.token].astype(jnp.float32) for array in batch))
     decoded, state = _recurrent(own, state, decodes, interpret=interpret)
     number, _, is_decode = decodes.locate(tokens)
     output = jnp.where(is_decode[:, None, None], decoded[number].astype(batch.values.dtype), 0)
@@ -77,12 +77,12 @@ def advance(
     return reference.preview(batch, output, state, rows, drafts, invariant)
 
 
-def fold(batch: Tokens, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
+def fold(batch: DeltaInputs, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
     folded: Array = reference.fold(batch, state, runs, most, invariant)
     return folded
 
 
-def _recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
+def _recurrent(own: DeltaInputs, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Takes one token for each run. Runs lie on an untiled axis, and a head's gates are spread over the lanes."""
     step, shape = _step(own, DECODE_HEADS), own.values.shape
     gates = [jnp.broadcast_to(gate[..., None], shape) for gate in (own.log_decay, own.beta)]
@@ -94,11 +94,11 @@ def _recurrent(own: Tokens, state: Array, runs: Runs, *, interpret: bool) -> tup
         for array, spec in zip([*own[:3], *gates], specs, strict=True)
     ]
     cost = _estimate_cost(own, len(runs.count), flops=7 * DIM * DIM, transcendentals=DIM)
-    output, state = _launch(_recurrent_kernel, step, runs, Tokens(*arrays), specs, state, cost, interpret)
+    output, state = _launch(_recurrent_kernel, step, runs, DeltaInputs(*arrays), specs, state, cost, interpret)
     return output.reshape(shape), state
 
 
-def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
+def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Takes the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     step, tokens = _step(batch, CHUNK_HEADS), len(batch.values)
 
@@ -108,16 +108,17 @@ def _chunked(batch: Tokens, state: Array, rows: Runs, *, interpret: bool) -> tup
     by_key_head = pl.BlockSpec((CHUNK, step.key_heads * DIM), lambda part, *run: (block(*run), _key(step, part)))
     by_head = pl.BlockSpec((CHUNK, step.heads * DIM), lambda part, *run: (block(*run), part))
     by_gate = pl.BlockSpec((None, step.heads, CHUNK), lambda part, *run: (part, 0, block(*run)))
-    arrays = Tokens(
+    arrays = DeltaInputs(
         *(array.reshape(tokens, -1) for array in batch[:3]),
         *(gate.T.reshape(-1, step.heads, tokens) for gate in batch[3:]),
     )
-    runs, specs = list_chunks(rows, tokens, CHUNK, aligned=True), [by_key_head, by_key_head, by_head, by_gate, by_gate]
+    runs = list_chunks(rows, tokens, CHUNK, aligned=True)
+    specs = [by_key_head, by_key_head, by_head, by_gate, by_gate]
     cost = _estimate_cost(batch, tokens // CHUNK, flops=20 * 2 * DIM**3, transcendentals=CHUNK * CHUNK)
     return _launch(_chunked_kernel, step, runs, arrays, specs, state, cost, interpret)
 
 
-def _step(batch: Tokens, most: int) -> Step:
+def _step(batch: DeltaInputs, most: int) -> Step:
     """Chooses the heads of a step: whole groups of them, or else an even part of one."""
     heads = batch.values.shape[1]
     group = heads // batch.keys.shape[1]
@@ -129,7 +130,7 @@ def _key(step: Step, part: Array) -> Array:
     return lax.div(part, step.shared_by)
 
 
-def _estimate_cost(batch: Tokens, runs: int, *, flops: int, transcendentals: int) -> pl.CostEstimate:
+def _estimate_cost(batch: DeltaInputs, runs: int, *, flops: int, transcendentals: int) -> pl.CostEstimate:
     """Prices a full batch from the counts for one head of one run, since rows are not known at compile time."""
     turns = runs * batch.values.shape[1]
     moved = sum(array.nbytes for array in (*batch, batch.values)) + turns * 2 * DIM * DIM * 4
@@ -137,10 +138,10 @@ def _estimate_cost(batch: Tokens, runs: int, *, flops: int, transcendentals: int
 
 
 def _launch(
-    body: Callable[[Step, Runs, Tokens, Ref, Ref], None],
+    body: Callable[[Step, Runs, DeltaInputs, Ref, Ref], None],
     step: Step,
     runs: Runs,
-    arrays: Tokens,
+    arrays: DeltaInputs,
     specs: list[pl.BlockSpec],
     state: Array,
     cost: pl.CostEstimate,
@@ -154,7 +155,7 @@ def _launch(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(state.shape[1] // step.heads, jnp.maximum(runs.used, 1)),
-            in_specs=[Tokens(*specs), state_spec],  # type: ignore[arg-type]
+            in_specs=[DeltaInputs(*specs), state_spec],  # type: ignore[arg-type]
             out_specs=[specs[2], state_spec],
         ),
         input_output_aliases={len(runs) + len(arrays): 1},
@@ -169,10 +170,10 @@ def _launch(
 
 
 def _kernel(
-    body: Callable[[Step, Runs, Tokens, Ref, Ref], None],
+    body: Callable[[Step, Runs, DeltaInputs, Ref, Ref], None],
     step: Step,
     runs: Runs,
-    own: Tokens,
+    own: DeltaInputs,
     stored: Ref,
     output: Ref,
     state: Ref,
@@ -194,7 +195,7 @@ def _kernel(
     pl.when(run.count > 0)(lambda: body(step, run, own, output, state))
 
 
-def _recurrent_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Ref) -> None:
+def _recurrent_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state: Ref) -> None:
     for key_head in range(step.key_heads):
         query, key = (_upright(ref[pl.ds(key_head, 1), :]) for ref in own[:2])
         for head in step.heads_of(key_head):
@@ -205,7 +206,7 @@ def _recurrent_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Re
             output[pl.ds(head, 1), :] = (query * after).sum(axis=0, keepdims=True)
 
 
-def _chunked_kernel(step: Step, run: Runs, own: Tokens, output: Ref, state: Ref) -> None:
+def _chunked_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state: Ref) -> None:
     matmul, first = partial(_matmul, output.dtype), lax.rem(run.token, CHUNK)
     inside, inside_lanes = ((token >= first) & (token < first + run.count) for token in (_iota(0), _iota(1, height=1)))
 

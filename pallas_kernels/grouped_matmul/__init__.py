@@ -7,17 +7,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul import reference
-from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Form, Matrices
+from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Form, GroupedWeights
 from pallas_kernels.matmul import Method
 
-__all__ = ["Matrices", "alignment", "grouped_matmul", "unsupported"]
+__all__ = ["GroupedWeights", "alignment", "grouped_matmul", "unsupported"]
 
 SMALLEST_BLOCK = 64  # of the inputs that share a scale, in a kernel
 
 
 def grouped_matmul(
     x: Array,
-    matrices: Matrices,
+    matrices: GroupedWeights,
     offsets: Array,
     peaks: Array | None = None,
     *,

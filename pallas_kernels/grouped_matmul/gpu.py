@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul.gpu_kernel import ALIGNMENT, BAND, MMA_M, SWIZZLE_BYTES, Settings, Tiles, launch
-from pallas_kernels.grouped_matmul.layout import Form, Matrices, pad_rows, quantize_rows, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, pad_rows, quantize_rows, round_up
 from pallas_kernels.grouped_matmul.routing import sums_before
 
 RING_BYTES = 110 << 10  # of the 113 KiB that each of two thread blocks can have
@@ -31,7 +31,7 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 
 
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
-def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
     rows, row_scales = quantize_rows(x, matrices.weights, peaks, form.method)
     settings = choose_settings(rows, matrices, form)
     length = max(round_up(len(x), ALIGNMENT), settings.tile)
@@ -41,13 +41,14 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
     return launch(settings, tiles, rows, row_scales, matrices, x.dtype)[: len(x)]
 
 
-def choose_settings(rows: Array, matrices: Matrices, form: Form) -> Settings:
+def choose_settings(rows: Array, matrices: GroupedWeights, form: Form) -> Settings:
     """A tile has room for a group well above the usual size, since a second tile would read the weights again."""
     roomy = max(round_up(form.usual + 4 * math.isqrt(form.usual), 2 * ALIGNMENT), ALIGNMENT)
     most = MOST_BLOCK_ROWS if form.method.blocks else MOST_ROWS[form.method.scheme]
     tile = INVARIANT_ROWS if form.method.invariant else min(roomy, most)
     weights, scales = matrices
-    inputs, bytes_an_input = rows.shape[1], 2 * MMA_M * weights.itemsize + tile * rows.itemsize
+    inputs = rows.shape[1]
+    bytes_an_input = 2 * MMA_M * weights.itemsize + tile * rows.itemsize
     blocks = scales.shape[1] if scales is not None and form.method.blocks else 1
     depth = math.gcd(inputs // blocks, SWIZZLE_BYTES // weights.itemsize)
     if FEWEST_STAGES * depth * bytes_an_input > RING_BYTES:

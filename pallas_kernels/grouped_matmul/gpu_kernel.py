@@ -24,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
-from pallas_kernels.grouped_matmul.layout import Matrices, gate
+from pallas_kernels.grouped_matmul.layout import GroupedWeights, gate
 
 MMA_M = 64  # the rows of weights in one wgmma; a thread block has twice as many
 BAND = 4  # tiles that take each block of weights together, so that those of one group find it in the L2 cache
@@ -87,7 +87,7 @@ class CTA(NamedTuple):
 
 
 def launch(
-    settings: Settings, tiles: Tiles, rows: Array, row_scales: Array | None, matrices: Matrices, dtype: DTypeLike
+    settings: Settings, tiles: Tiles, rows: Array, row_scales: Array | None, matrices: GroupedWeights, dtype: DTypeLike
 ) -> Array:
     """Returns `[rows, outputs]`. Tiles must come in whole bands, and there must be a tile's worth of rows."""
     outputs = matrices.weights.shape[1]

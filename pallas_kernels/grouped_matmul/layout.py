@@ -11,7 +11,7 @@ from pallas_kernels.matmul import Method, peaks_of, quantize_tokens
 GPU_ALIGNMENT = 8  # rows; Hopper copies swizzled memory in blocks of so many
 
 
-class Matrices(NamedTuple):
+class GroupedWeights(NamedTuple):
     """A matrix for each group. Inputs are the last axis, since Hopper multiplies 8-bit values in no other order."""
 
     weights: Array  # [groups, outputs, inputs]
@@ -29,12 +29,12 @@ class Form(NamedTuple):
 
 def quantize_rows(x: Array, weights: Array, peaks: Array | None, method: Method) -> tuple[Array, Array | None]:
     """Returns the rows as the scheme multiplies them and, if it rounds them to 8 bits, their scales `[rows, 1]`."""
-    if not rounds_lines(method):
+    if not quantizes_activations(method):
         return x, None
     return quantize_tokens(x, weights.dtype, peaks_of(x) if peaks is None else peaks)
 
 
-def rounds_lines(method: Method) -> bool:
+def quantizes_activations(method: Method) -> bool:
     """Returns whether the scheme quantizes activations as well as weights."""
     return method.scheme in ("w8a8", "fp8") and not method.blocks
 

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, round_up, rounds_lines
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, quantizes_activations, round_up
 from pallas_kernels.matmul import Method, matmul, multiplied_out
 from pallas_kernels.ragged import expand
 
 FEWEST_ROWS, MOST_ROWS, INVARIANT_ROWS = 8, 256, 16  # in a tile
 
 
-def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
     roomy = min(1 << form.usual.bit_length(), round_up(form.usual + 2 * math.isqrt(form.usual), 2 * FEWEST_ROWS))
     tile = INVARIANT_ROWS if form.method.invariant else min(max(roomy, FEWEST_ROWS), MOST_ROWS)
     tiles = -(-jnp.diff(offsets) // tile)
@@ -38,7 +38,7 @@ def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, 
 
 def _multiply_tile(rows: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:
     """On a CPU, the rows go on the right, or XLA would transpose the weight for the sake of a few rows."""
-    if not method.on_cpu or rounds_lines(method):
+    if not method.on_cpu or quantizes_activations(method):
         return matmul(rows, weight, scale, None, method, peaks)
     if scale is not None and method.blocks:
         weight, scale = multiplied_out(weight, scale), None

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.grouped_matmul.layout import Matrices, rounds_lines
+from pallas_kernels.grouped_matmul.layout import GroupedWeights, quantizes_activations
 from pallas_kernels.matmul import LARGEST, STORED, Method
 
 POOL = 2**20 + 7  # distinct random weights; a prime, so that no two rows of a matrix are alike
@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     """The positional arguments of `grouped_matmul`."""
 
     x: Array
-    matrices: Matrices
+    matrices: GroupedWeights
     offsets: Array
 
 
@@ -37,7 +37,7 @@ def sample_groups(
     random = np.random.default_rng(0)
     empty = np.equal(sizes, 0)
     x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
-    if rounds_lines(Method(on_cpu=False, scheme=scheme, blocks=bool(block))):
+    if quantizes_activations(Method(on_cpu=False, scheme=scheme, blocks=bool(block))):
         x = _exact_in_8_bits(x, STORED[scheme])
     x *= 2.0 ** random.integers(-1, 2, (len(x), 1))
     x[sum(sizes) :] = np.nan
@@ -51,11 +51,11 @@ def sample_groups(
             unit / 2, 2 * unit, (len(sizes), inputs // block, outputs) if block else shape[:2]
         ).astype(np.float32)
         scales[empty] = np.nan
-        matrices = Matrices(jnp.asarray(weights), jnp.asarray(scales))
+        matrices = GroupedWeights(jnp.asarray(weights), jnp.asarray(scales))
     else:
         weights = np.resize((pool * unit).astype(dtype), shape)
         weights[empty] = np.nan
-        matrices = Matrices(jnp.asarray(weights), None)
+        matrices = GroupedWeights(jnp.asarray(weights), None)
     return Sample(jnp.asarray(x.astype(dtype)), matrices, jnp.asarray(np.cumsum([0, *sizes], dtype=np.int32)))
 
 

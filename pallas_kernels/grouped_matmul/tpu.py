@@ -20,7 +20,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 from jax.typing import DTypeLike
 
-from pallas_kernels.grouped_matmul.layout import Form, Matrices, gate, pad_rows, quantize_rows, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
 
 type Ref = Any  # Pallas has no public type for a kernel's references
 
@@ -51,7 +51,7 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 
 
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
-def multiply(x: Array, matrices: Matrices, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
     weights, scales = matrices
     tiling = choose_tiling(len(x), weights, form)
     length = round_up(len(x), tiling.rows)
@@ -98,7 +98,9 @@ def _quantized_gmm(
     interpret: Any,
 ) -> Array:
     """Does what megablox's `gmm` does, with scales for the weights and, if they have 8 bits too, for the rows."""
-    (length, inputs), (groups, *_, outputs), (tile, depth, width) = rows.shape, scales.shape, tiling
+    length, inputs = rows.shape
+    groups, *_, outputs = scales.shape
+    tile, depth, width = tiling
     has_blocks = scales.ndim == 3
     scales = scales.reshape(groups, inputs // depth, -1, outputs) if has_blocks else scales[:, None]
     schedule, visits = make_group_metadata(
@@ -160,7 +162,8 @@ def _quantized_kernel(
     def _() -> None:
         sums[...] = jnp.zeros(sums.shape, jnp.float32)
 
-    contracted, side = (((1,), (int(inputs_last),)), ((), ())), rows.shape[1] // scales.shape[0]
+    contracted = (((1,), (int(inputs_last),)), ((), ()))
+    side = rows.shape[1] // scales.shape[0]
     for block in range(scales.shape[0]):
         inputs = slice(block * side, (block + 1) * side)
         operands = widened(rows[:, inputs]), widened(weights[:, inputs] if inputs_last else weights[inputs])

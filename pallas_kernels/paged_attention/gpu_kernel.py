@@ -145,7 +145,9 @@ def launch(
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
-    arrays, number, kv_head = Arrays(*references), lax.axis_index("item"), lax.axis_index("kv_head")
+    arrays = Arrays(*references)
+    number = lax.axis_index("item")
+    kv_head = lax.axis_index("kv_head")
 
     def run(scratch: Scratch) -> None:
         item = WorkItems(*(arrays.items[number, field] for field in range(len(WorkItems._fields))))
@@ -214,7 +216,8 @@ def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Soft
     else:
         # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
         zero = jnp.minimum(block, 0)
-        queries, (keys, values) = scratch.queries.at[consumer + zero], (buffer.at[zero] for buffer in scratch.decoded)
+        queries = scratch.queries.at[consumer + zero]
+        keys, values = (buffer.at[zero] for buffer in scratch.decoded)
         _decode_block(cta, consumer, block, keys, values)
     scores = _mask(cta, consumer, block, _matmul(queries, keys.transpose((1, 0))))
     staging = None if scratch.weights is None else scratch.weights.at[consumer]
@@ -267,7 +270,9 @@ def _find_pages(cta: CTA, block: Array) -> list[tuple[Array, Array]]:
 
 def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
     """Starts copying a block's keys and values into its stage."""
-    scratch, pool, stage = cta.scratch, cta.arrays.pool, lax.rem(block, cta.settings.stages)
+    scratch = cta.scratch
+    pool = cta.arrays.pool
+    stage = lax.rem(block, cta.settings.stages)
     size, head_dim = _copy_size(cta.settings, pool), scratch.keys.shape[2]
     for i, (page, run) in enumerate(pages):
         for half, ring in enumerate((scratch.keys, scratch.values)):
@@ -315,7 +320,8 @@ def _for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -
 
 def _seen_only(cta: CTA, block: Array, positions: pl.Slice, values: Array) -> Array:
     """Zeroes the values outside the tile's range. They may be NaN, and a weight of 0 times NaN is NaN."""
-    kv_position, start = _iota(values.shape, 0), block * cta.settings.block_size + positions.start
+    kv_position = _iota(values.shape, 0)
+    start = block * cta.settings.block_size + positions.start
     return jnp.where((kv_position >= cta.item.kv_start - start) & (kv_position < cta.item.kv_end - start), values, 0)
 
 

@@ -65,7 +65,9 @@ def merge_outputs(launches: Sequence[Launched], group: int, split: Split | None,
     mergers = most_cut * zeros.size // COLUMNS
 
     def kernel(*references: Ref) -> None:
-        arrays, merged, block = jax.tree.unflatten(structure, references[:-1]), references[-1], lax.axis_index("block")
+        arrays = jax.tree.unflatten(structure, references[:-1])
+        merged = references[-1]
+        block = lax.axis_index("block")
         pl.when(block < tokens)(lambda: _copy(arrays, merged, block))
         if mergers:
             pl.when(block >= tokens)(lambda: _merge(arrays, merged, block - tokens))
@@ -87,7 +89,8 @@ def merge_log_sum_exp(launches: Sequence[Launched], group: int, split: Split | N
 
     def read(launch: Launched, most_items: int) -> Array:
         sums, (item, items, q_row) = launch.results.log_sum_exp, launch.locations
-        part, head = jnp.arange(most_items)[:, None, None], jnp.arange(sums.shape[1] * group)
+        part = jnp.arange(most_items)[:, None, None]
+        head = jnp.arange(sums.shape[1] * group)
         found = sums.at[item[:, None] + part, head // group, q_row[:, None] + head % group].get(mode="clip")
         return jnp.where(part < items[:, None], found, MASKED)
 
@@ -135,7 +138,8 @@ def _copy(arrays: Arrays, merged: Ref, token: Array) -> None:
 
 def _merge(arrays: Arrays, merged: Ref, merger: Array) -> None:
     kv_heads, group, head_dim = merged.shape[1:]
-    rest, columns = lax.div(merger, head_dim // COLUMNS), pl.ds(lax.rem(merger, head_dim // COLUMNS) * COLUMNS, COLUMNS)
+    rest = lax.div(merger, head_dim // COLUMNS)
+    columns = pl.ds(lax.rem(merger, head_dim // COLUMNS) * COLUMNS, COLUMNS)
     rest, head = lax.div(rest, group), lax.rem(rest, group)
     token, kv_head = arrays.cut_tokens[lax.div(rest, kv_heads)], lax.rem(rest, kv_heads)
 
@@ -163,7 +167,8 @@ def _weigh_items(arrays: Arrays, location: Locations, kv_head: Array, q_row: Arr
         sums = plgpu.load(arrays.log_sum_exp.at[at], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
         sums = jnp.where(own, lax.broadcast_in_dim(sums, shape, [0]), -jnp.inf)
         peak = jnp.maximum(old_peak, sums.max(axis=0))
-        decay, weights = jnp.exp(old_peak - peak), jnp.exp(sums - lax.broadcast_in_dim(peak, shape, [1]))
+        decay = jnp.exp(old_peak - peak)
+        weights = jnp.exp(sums - lax.broadcast_in_dim(peak, shape, [1]))
         total = total * decay + weights.sum(axis=0)
         return peak, total, weighted * decay + (weights * values.astype(jnp.float32)).sum(axis=0)
 

@@ -160,7 +160,8 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
 
 def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
     """Gathers the items' blocks, and multiplies by matmuls. Returns the scores, and what turns weights into values."""
-    dtype, shape = compute_dtype(queries, pool), (*heads.shape[:2], -1, queries.shape[-1])
+    dtype = compute_dtype(queries, pool)
+    shape = (*heads.shape[:2], -1, queries.shape[-1])
     keys = _fetch(pool, heads, KEYS, dtype).reshape(shape)
     values = jnp.where(needed[:, None, :, None], _fetch(pool, heads, VALUES, dtype).reshape(shape), 0)
     return _matmul("ihld,ihcd->ihlc", queries, keys), partial(_matmul, "ihlc,ihcd->ihld", kv=values)

@@ -165,7 +165,8 @@ def _sweep(pipeline: Pipeline, softmax: Softmax, core: Array, view: View, scale:
     def attend_block(_: Array, steps: tuple[Step, Step]) -> tuple[Step, Step]:
         now, soon = steps
         later = pipeline.after(soon)
-        block, kv_position = pipeline.fetch_block(now, soon, later), now.block * pipeline.block_size
+        block = pipeline.fetch_block(now, soon, later)
+        kv_position = now.block * pipeline.block_size
 
         @for_heads
         def _fold(heads: pl.Slice, own: Softmax) -> None:
@@ -195,7 +196,8 @@ def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
     kv_heads, _, group, width = hbm.queries.shape
     _, _, page_size, kv_width = kv_vectors(hbm.pool).shape
     blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, kv_width // 2, kv_dtype_of(hbm.pool))
-    tile, q_rows = (kv_heads, sweep.queries, group, width), (kv_heads, sweep.queries * group)
+    tile = (kv_heads, sweep.queries, group, width)
+    q_rows = (kv_heads, sweep.queries * group)
     buffers = Operands(
         queries=pltpu.VMEM((2, *tile), hbm.queries.dtype),
         pool=jax.tree.map(lambda leaf: pltpu.VMEM(leaf.shape, leaf.dtype), blocks),
@@ -278,7 +280,8 @@ def _store(buffers: Operands, heads: pl.Slice, softmax: Softmax) -> None:
     buffers.output[heads] = output.astype(buffers.output.dtype).reshape(-1, *buffers.output.shape[1:])
     # Each KV head has one lane, where a column of its own would take all 128. Spare lanes stay uninitialised.
     by_lane = buffers.log_sum_exp[...].reshape(peak.shape[1], -1)
-    lane, log_sum_exp = lax.broadcasted_iota(jnp.int32, by_lane.shape, 1), peak + jnp.log(total)
+    lane = lax.broadcasted_iota(jnp.int32, by_lane.shape, 1)
+    log_sum_exp = peak + jnp.log(total)
     for head in range(len(log_sum_exp)):
         by_lane = jnp.where(lane == heads.start + head, log_sum_exp[head], by_lane)
     buffers.log_sum_exp[...] = by_lane.reshape(buffers.log_sum_exp.shape)

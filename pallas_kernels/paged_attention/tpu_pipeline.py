@@ -152,7 +152,8 @@ class Pipeline:
     def copy_pages(self, act: Callable[[Copy], None], step: Step) -> None:
         @pl.loop(*self.pages(step))
         def _(page: Array) -> None:
-            source, done = self.buffers.page_table[step.side, 0, page % LANES], self.semaphores.pool.at[step.side]
+            source = self.buffers.page_table[step.side, 0, page % LANES]
+            done = self.semaphores.pool.at[step.side]
             positions = pl.ds(pl.multiple_of(page % self.sweep.pages * self.page_size, self.page_size), self.page_size)
             pool, block = self.hbm.pool, self.buffers.pool
             if isinstance(pool, Scaled):

@@ -165,7 +165,8 @@ class Batch:
     def _fetches(self, leaf: Leaf, entry: Array, patch: Patches) -> tuple[Copy, Copy]:
         """Returns the copies that fetch the patch and its tokens."""
         span = (patch.count - 1) * self.stride + 1
-        tokens, target = leaf.fresh.at[:, pl.ds(patch.token, span)], leaf.new.at[entry, :, pl.ds(0, span)]
+        tokens = leaf.fresh.at[:, pl.ds(patch.token, span)]
+        target = leaf.new.at[entry, :, pl.ds(0, span)]
         return (
             pltpu.make_async_copy(self._in_pool(leaf, patch), leaf.old.at[entry], leaf.old_done.at[entry]),
             pltpu.make_async_copy(tokens, target, leaf.new_done.at[entry]),

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.grouped_matmul import Matrices, grouped_matmul
+from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
 from pallas_kernels.matmul import STORED, Method
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.marks import in_ci
@@ -40,7 +40,7 @@ def lower(backend, mesh, scheme, sizes, dtype=jnp.bfloat16, invariant=False):
     blocks = [inputs // math.gcd(inputs, 128)] if in_blocks else []
     method = Method(False, invariant, scheme, bool(blocks))
     scales = array(GROUPS, *blocks, outputs, dtype=jnp.float32) if scheme in STORED else None
-    matrices = Matrices(array(GROUPS, outputs, inputs, dtype=STORED.get(scheme, dtype)), scales)
+    matrices = GroupedWeights(array(GROUPS, outputs, inputs, dtype=STORED.get(scheme, dtype)), scales)
     arguments = array(max(usual * GROUPS, 8), inputs, dtype=dtype), matrices, array(GROUPS + 1, dtype=jnp.int32)
     op = partial(grouped_matmul, method=method, usual=usual, swiglu=swiglu, backend=backend)
     step = jax.jit(jax.shard_map(op, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False))

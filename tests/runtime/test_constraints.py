@@ -155,7 +155,7 @@ def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
-def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
+def test_requests_with_one_grammar_share_its_check_and_its_refusal():
     shared = grammar_check.GrammarChecker()
     with shared.join("[") as first, shared.join("[") as second, shared.join("{") as other:
         assert first is second is not other and isinstance(first.result(), InvalidArgument)
@@ -165,8 +165,8 @@ def test_requests_with_one_grammar_share_its_trial_and_its_refusal():
 
 def test_a_busy_machine_does_not_blame_the_grammar(monkeypatch):
     monkeypatch.setattr(grammar_check, "PATIENCE_SECONDS", 0.001)
-    with grammar_check.GrammarChecker().join(describe_grammar(SamplingParams(regex="a"), None)) as verdict:
-        assert verdict.result().code == "UNAVAILABLE"
+    with grammar_check.GrammarChecker().join(describe_grammar(SamplingParams(regex="a"), None)) as future:
+        assert future.result().code == "UNAVAILABLE"
 
 
 def test_the_engine_compiles_a_quick_grammar_beside_slow_ones_and_drops_those_whose_callers_left(monkeypatch):

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from jaxserve import Chat, InvalidArgument
-from jaxserve.text.tokenizer import USUAL, Encoding, Tokenizer
+from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding, Tokenizer
 from tests import chats, tiny
 from tests.chats import TOOLS
 from tests.strict_templates import STRICT
@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def prompt_of(tokenizer, messages, tools=(), encoding=USUAL):
+def prompt_of(tokenizer, messages, tools=(), encoding=DEFAULT_ENCODING):
     return tokenizer.decode(tokenizer.encode(Chat(messages, tools=tools), 10**9, encoding), False)
 
 

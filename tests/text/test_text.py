@@ -9,8 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.processing.served_model import open_model
-from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.stops import StopStrings
+from jaxserve.text.detokenizer import Detokenizer, StopStrings
 from tests import tiny
 from tests.scripted import script
 
@@ -79,7 +78,7 @@ def test_each_tokens_bytes_add_up_to_the_text(tmp_path):
         (tmp_path, fallback, " bigé world</s>"),
         (GPT2, [8582, 104, 254, 4210], "\U0001fae0\ufffd"),
     ):
-        pieces = list(map(open_model(Options(model=str(model), load_format="dummy")).tokenizer.piece, tokens))
+        pieces = list(map(open_model(Options(model=str(model), load_format="dummy")).tokenizer.token_text, tokens))
         assert b"".join(piece.data for piece in pieces).decode() == text
         assert [piece.special for piece in pieces] == [piece.text == "</s>" for piece in pieces]
 

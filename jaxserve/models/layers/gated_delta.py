@@ -15,7 +15,7 @@ from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear
 from jaxserve.models.sharding import TENSOR, interleave, partition
 from pallas_kernels.add_norm.reference import inverse_rms
 from pallas_kernels.gated_delta import Drafts, fold_drafts, gated_delta
-from pallas_kernels.gated_delta.layout import Tokens as RuleTokens
+from pallas_kernels.gated_delta.layout import DeltaInputs
 
 
 class PendingState(NamedTuple):
@@ -135,7 +135,7 @@ class DeltaNet(nnx.Module):
         writing, forgetting = jnp.split(rates, 2, axis=-1)
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset)
         log_decay, beta = (jnp.where(metadata.real[:, None], gate, 0) for gate in (log_decay, jax.nn.sigmoid(writing)))
-        output, state = self._apply_rule(RuleTokens(queries, keys, values, log_decay, beta), recent, state, metadata)
+        output, state = self._apply_rule(DeltaInputs(queries, keys, values, log_decay, beta), recent, state, metadata)
 
         output = output.astype(jnp.float32)
         output = (output * inverse_rms(output, self.model_context.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
@@ -143,7 +143,7 @@ class DeltaNet(nnx.Module):
         return (output * gate).astype(inputs.dtype), state
 
     def _apply_rule(
-        self, batch: RuleTokens, recent: Array, state: State, metadata: AttentionMetadata
+        self, batch: DeltaInputs, recent: Array, state: State, metadata: AttentionMetadata
     ) -> tuple[Array, State]:
         """Commits the certain tokens to the state, and leaves the drafts pending. `recent` is from `_convolve`."""
         rows = metadata.rows

@@ -132,7 +132,8 @@ class _Driver:
                 await asyncio.sleep(0)  # so that it goes out before the next is built
 
     def _request(self, index: int) -> pb.GenerateRequest:
-        item, ids = self._workload.items[index], self._workload.prompt(index, self._target.info.vocab_size)
+        item = self._workload.items[index]
+        ids = self._workload.prompt(index, self._target.info.vocab_size)
         request = pb.GenerateRequest(
             tokens={"ids": ids}, sampling=self._target.sampling, priority=item.priority, cache_salt=self._salt
         )

@@ -52,7 +52,8 @@ def _engine_figures(run: Run) -> dict[str, Any]:
     if not steps:
         return {}
     rows = sum(len(step.slots) - step.slots.count(IDLE) for step in steps)
-    drafts, accepted = sum(step.work.drafts for step in steps), sum(step.accepted for step in steps)
+    drafts = sum(step.work.drafts for step in steps)
+    accepted = sum(step.accepted for step in steps)
     decodes = sum(step.slots.count(DECODE) for step in steps)
     speculation = {
         "draft_tokens": drafts,

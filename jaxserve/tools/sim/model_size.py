@@ -71,10 +71,12 @@ def size_from_config(config: Mapping[str, Any], width: int) -> ModelSize:
         return int(value)
 
     hidden, layers, heads = number("hidden_size"), number("num_hidden_layers"), number("num_attention_heads")
-    head_dim, table = number("head_dim", default=hidden // heads), number("vocab_size") * hidden
+    head_dim = number("head_dim", default=hidden // heads)
+    table = number("vocab_size") * hidden
     one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if one_kv_head else number("num_key_value_heads", "num_kv_heads", default=heads)
-    kv_numbers, attention = 2 * kv_heads * head_dim, 2 * hidden * head_dim * (heads + kv_heads)
+    kv_numbers = 2 * kv_heads * head_dim
+    attention = 2 * hidden * head_dim * (heads + kv_heads)
     if latent := number("kv_lora_rank", default=0):  # keys and values are cached as one compressed vector
         rope, plain, value = number("qk_rope_head_dim"), number("qk_nope_head_dim"), number("v_head_dim")
         rank, query = number("q_lora_rank", default=0), heads * (plain + rope)

@@ -99,7 +99,7 @@ class Choices:
         return chunk.index // self._samples
 
     def _token_text(self, id: int) -> TokenText:
-        return self._tokenizer.piece(id) if self._tokenizer else TokenText("", b"", False)
+        return self._tokenizer.token_text(id) if self._tokenizer else TokenText("", b"", False)
 
     def _shows(self, id: int) -> bool:
         return not (self._token_text(id).special and self._params.skip_special_tokens)
