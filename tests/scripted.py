@@ -57,7 +57,7 @@ class ScriptedDevice:
         for row in plan.rows:
             self.cursors[row.slot] += row.count
 
-    def sample(self, plan, masks=None):
+    def sample(self, plan, activations, masks=None):
         cursors = [self.cursors[row.slot] for row in plan.rows]
         return lambda: list(map(self.result, plan.rows, cursors))
 

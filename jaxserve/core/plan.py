@@ -14,17 +14,17 @@ NO_PAGE = -1  # in a page table, behind the window
 
 
 class Bind(Struct, frozen=True):
-    """Put a request in a slot. Its cursor starts after the KV that came from the prefix cache or the host."""
+    """Puts a request in a slot. Its cursor starts after the KV that came from the prefix cache or the host."""
 
     slot: int
     spec: RequestSpec
     tokens: Sequence[int]  # the prompt, and the output so far
     cursor: int = 0
-    pages: Sequence[Sequence[int]] = ()  # that hold that KV, by table
+    pages: Sequence[Sequence[int]] = ()  # the pages that hold that KV, by table
 
 
 class Row(Struct, frozen=True, gc=False):
-    """Advance a slot by `count` tokens, and try `drafts` more. Prompt chunks and decodes differ only in those two."""
+    """Advances a slot by `count` tokens, and tries `drafts` more. Prompt chunks and decodes differ only in those."""
 
     slot: int
     spec: RequestSpec
@@ -32,10 +32,10 @@ class Row(Struct, frozen=True, gc=False):
     count: int
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
-    pages: Sequence[Sequence[int]]  # that the row is first to write to: for each, an index, and its page in every table
+    pages: Sequence[Sequence[int]]  # for each page that the row is first to write: its index, and its id in every table
     scored: range  # the row's tokens whose successor in the prompt needs a logprob
-    drafts: int = 0  # of those that the slot's last row made
-    lookahead: int = 0  # drafts to make for its next
+    drafts: int = 0  # how many it tries of those that the slot's last row proposed
+    lookahead: int = 0  # how many drafts to propose for the slot's next row
 
     @property
     def size(self) -> int:
@@ -43,15 +43,15 @@ class Row(Struct, frozen=True, gc=False):
 
 
 class Copy(Struct, frozen=True):
-    """Copy a page of the pool, or a slot's recurrent state, out to a place or back."""
+    """Copies a page of the pool, or a slot's recurrent state, out to a swap buffer or back."""
 
     page: int  # or slot
-    buffer: int  # in host memory; but the first `Shapes.state_snapshots` places for states are on the device
+    buffer: int  # in host memory, except that the first `Shapes.state_snapshots` for states are on the device
     out: bool
 
 
 class SwapBuffer(NamedTuple):
-    """Where a `Copy` of a page or of a state is kept."""
+    """Names the buffer where a `Copy` of a page or of a state is kept."""
 
     is_state: bool
     number: int
@@ -62,11 +62,11 @@ class Plan(Struct, frozen=True):
     rows: Sequence[Row] = ()
     copies: Sequence[Copy] = ()  # made in order, before the rows run
     work: Work = Work()
-    state_copies: Sequence[Copy] = ()  # likewise
+    state_copies: Sequence[Copy] = ()  # also made in order, before the rows run
 
 
 class Result(Struct, frozen=True, gc=False):
-    """One a row."""
+    """What the device made of one row."""
 
     cursor: int  # how many of the slot's tokens now have KV
     tokens: list[int]  # accepted drafts, and one more
@@ -77,30 +77,31 @@ class Result(Struct, frozen=True, gc=False):
 
 
 class HostKVStore(Protocol):
-    """The swap space, as handoffs use it."""
+    """The swap space, as KV transfers use it."""
 
     def identity(self) -> dict[str, str]:
-        """All that the bytes of `read` depend on, besides the tokens."""
+        """Returns all that the bytes of `read` depend on, besides the tokens."""
 
     def copy(self, plan: Plan) -> None:
-        """Make a plan's copies, and run no step."""
+        """Makes a plan's copies, and runs no step."""
 
     def read(self, buffer: SwapBuffer) -> bytes: ...
 
     def write(self, buffer: SwapBuffer, data: bytes) -> bool:
-        """False if the data has the wrong size."""
+        """Returns False if the data has the wrong size."""
 
 
 class Executor(HostKVStore, Protocol):
-    """Runs plans in order. Neither call waits for the device, but in a burst of copies past its staging space."""
+    """Runs plans in order. Neither call waits for the device, except in a burst of copies past its staging space."""
 
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: Plan) -> Any:
+        """Starts the plan's layers, and returns their activations, which only `sample` looks into."""
 
-    def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
-        """Finish the plan last given to `forward`. The returned function waits for its results.
+    def sample(self, plan: Plan, activations: Any, masks: Any = None) -> Callable[[], list[Result]]:
+        """Finishes the plan that was last given to `forward`. The returned function waits for its results.
 
-        If any row has a grammar, `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, a bit for each token.
-        A row has a line, and one more after each of its drafts.
+        If any row has a grammar, `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, with a bit set for each
+        token that is allowed. A row has one mask, and one more after each of its drafts.
         """
 
     @property
@@ -108,20 +109,20 @@ class Executor(HostKVStore, Protocol):
 
 
 class WeightManager(Protocol):
-    """Of the weights and the caches. It changes them only while no step runs."""
+    """Changes the weights and the caches, which it may do only while no step runs."""
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         """Raises `InvalidArgument` if the weights do not fit. The returned function loads them."""
 
     def sleep(self) -> None:
-        """Give up the memory of all KV and state, until `wake_up`."""
+        """Gives up the memory of all KV and state, until `wake_up`."""
 
     def wake_up(self) -> None: ...
 
 
 class Profiler(Protocol):
     def stage(self, name: str) -> AbstractContextManager[object]:
-        """Name a stretch of the host's time."""
+        """Names a stretch of the host's time."""
 
     def trace(self, on: bool) -> str:
-        """Start or stop tracing, unless that is already so. Returns why it failed, or nothing."""
+        """Starts or stops tracing, unless that is already so. Returns why it failed, or nothing."""

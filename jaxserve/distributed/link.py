@@ -20,7 +20,7 @@ from jaxserve.utils.errors import Error, brief
 logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 60
-HANDSHAKE_SECONDS = 10  # for which a stranger can hold the door
+HANDSHAKE_SECONDS = 10  # the longest that a stranger can keep a follower from being accepted
 LAST_WORDS_SECONDS = 1  # for the step thread to report a cause that it knows
 
 type Gather = Callable[[Any], list[Any]]  # every host gives a value, and gets them all
@@ -28,17 +28,19 @@ type Gather = Callable[[Any], list[Any]]  # every host gives a value, and gets t
 
 def accept_followers(hosts: Hosts, gather: Gather) -> Callable[[bytes], None]:
     """Returns the function that sends them all a frame. The port and the certificates go round through the devices."""
-    identity, followers = Identity(), list[ssl.SSLSocket]()
-    six = ":" in hosts.bind_host or (not hosts.bind_host and socket.has_dualstack_ipv6())
-    family = socket.AF_INET6 if six else socket.AF_INET
-    with socket.create_server((hosts.bind_host, 0), family=family, dualstack_ipv6=six and not hosts.bind_host) as door:
-        port = door.getsockname()[1]
+    identity = Identity()
+    followers: list[ssl.SSLSocket] = []
+    ipv6 = ":" in hosts.bind_host or (not hosts.bind_host and socket.has_dualstack_ipv6())
+    family = socket.AF_INET6 if ipv6 else socket.AF_INET
+    dual_stack = ipv6 and not hosts.bind_host
+    with socket.create_server((hosts.bind_host, 0), family=family, dualstack_ipv6=dual_stack) as listener:
+        port = listener.getsockname()[1]
         others = [certificate for theirs, certificate in gather([port, identity.certificate]) if theirs is None]
         context = identity.context(others, server=True)
-        door.settimeout(CONNECT_SECONDS)
+        listener.settimeout(CONNECT_SECONDS)
         while len(followers) < hosts.count - 1:
             try:
-                connection, _ = door.accept()
+                connection, _ = listener.accept()
             except TimeoutError:
                 raise Error(f"a follower did not reach port {port}; open all ports to it") from None
             with suppress(OSError):  # a stranger, whose connection is closed by then
@@ -80,7 +82,7 @@ def _shake_hands(context: ssl.SSLContext, connection: socket.socket, seconds: fl
 
 
 def _read(leader: ssl.SSLSocket, bodies: SimpleQueue[bytes]) -> None:
-    """Runs on a thread, since the step thread may wait in a collective for ever."""
+    """Queues the leader's frames. It runs on a thread, since the step thread may wait in a collective for ever."""
     with suppress(OSError, Error):
         for body in wire.read_frames(leader.makefile("rb")):
             bodies.put(body)
@@ -88,7 +90,7 @@ def _read(leader: ssl.SSLSocket, bodies: SimpleQueue[bytes]) -> None:
 
 
 def _watch(follower: ssl.SSLSocket) -> None:
-    """A follower sends nothing, so its socket turns readable only when it ends.
+    """Ends this process with the follower, which sends nothing, so that its socket turns readable only when it ends.
 
     This does not read from it, since OpenSSL lets one thread at a time use a connection, and the step thread writes.
     """

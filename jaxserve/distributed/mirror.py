@@ -17,11 +17,11 @@ _NO_SPEC = RequestSpec(0, [], 0)
 
 
 class Runner(Executor, WeightManager, Protocol):
-    pass
+    """All that a leader stands for."""
 
 
 class Forward(Struct, tag=True):
-    """A row's spec stays behind. It has the whole prompt, and the follower knows it from the slot's `Bind`."""
+    """Carries a plan without its rows' specs. Each has a whole prompt, which a follower knows from the `Bind`."""
 
     plan: Plan
 
@@ -59,9 +59,12 @@ class Leader:
     """Stands for the runner. Each call goes to the followers first, since it may wait for theirs."""
 
     def __init__(self, runner: Runner, send: Callable[[bytes], None]) -> None:
-        self._runner, self._send = runner, send
+        self._runner = runner
+        self._send = send
         self._encoder = msgpack.Encoder(enc_hook=lambda scored: (scored.start, scored.stop))
-        self.sleep, self.wake_up, self.identity = runner.sleep, runner.wake_up, runner.identity
+        self.sleep = runner.sleep
+        self.wake_up = runner.wake_up
+        self.identity = runner.identity
 
     def _order(self, order: Order) -> None:
         self._send(wire.frame(self._encoder.encode(order)))
@@ -70,13 +73,13 @@ class Leader:
     def compilations_after_warmup(self) -> int:
         return self._runner.compilations_after_warmup
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: Plan) -> Any:
         self._order(Forward(replace(plan, rows=[replace(row, spec=_NO_SPEC) for row in plan.rows])))
-        self._runner.forward(plan)
+        return self._runner.forward(plan)
 
-    def sample(self, plan: Plan, masks: Any = None) -> Callable[[], list[Result]]:
+    def sample(self, plan: Plan, activations: Any, masks: Any = None) -> Callable[[], list[Result]]:
         self._order(Sample(b"", ()) if masks is None else Sample(masks.tobytes(), masks.shape))
-        return self._runner.sample(plan, masks)
+        return self._runner.sample(plan, activations, masks)
 
     def copy(self, plan: Plan) -> None:
         self._order(Copy(plan))
@@ -103,18 +106,18 @@ class Leader:
 
 
 def follow(runner: Runner, bodies: Iterable[bytes]) -> None:
-    """Nothing here waits for a result. The leader does, and so a follower is never more than two steps ahead."""
+    """Repeats the leader's calls. Only the leader waits for results, which keeps a follower within two steps of it."""
     decoder = msgpack.Decoder(Order, dec_hook=lambda _, ends: range(*ends))
     specs: dict[int, RequestSpec] = {}  # by slot
-    plan = Plan()
     for body in bodies:
         match decoder.decode(body):
             case Forward(bare):
                 specs |= {bind.slot: bind.spec for bind in bare.binds}
                 rows: list[Row] = [replace(row, spec=specs[row.slot]) for row in bare.rows]
-                runner.forward(plan := replace(bare, rows=rows))
+                plan = replace(bare, rows=rows)
+                activations = runner.forward(plan)
             case Sample(masks, shape):
-                runner.sample(plan, np.frombuffer(masks, np.int32).reshape(shape) if shape else None)
+                runner.sample(plan, activations, np.frombuffer(masks, np.int32).reshape(shape) if shape else None)
             case Copy(copies):
                 runner.copy(copies)
             case Read(buffer):

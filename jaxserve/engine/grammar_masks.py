@@ -21,41 +21,45 @@ from jaxserve.utils.errors import brief
 
 COMPILERS, SLOW_COMPILERS, MASKERS = 8, 2, 4  # threads
 ROWS_A_THREAD = 16
-KEPT = 32  # compiled grammars
+KEPT_GRAMMARS = 32
 
 
 class _Compiled(NamedTuple):
     matcher: LLMatcher  # at the start, and only ever copied
-    rolls_back: bool  # which one with `max_tokens=` or `stop=` cannot
+    rolls_back: bool  # a grammar with `max_tokens=` or `stop=` cannot
 
 
 class _Follower:
+    """Keeps one request's position in its grammar."""
+
     def __init__(self, compiled: _Compiled, spec: RequestSpec) -> None:
-        self._compiled, self._spec = compiled, spec
+        self._compiled = compiled
+        self._spec = spec
         self.unseen: list[int] = []
         self.drafts: Sequence[int] = ()
         self._credit = limits.MASK_CREDIT_SECONDS
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        """Made once the request samples, since thousands may be waiting."""
+        """The matcher is copied only once the request samples, since thousands may be waiting."""
         matcher = self._compiled.matcher.deep_copy()
         matcher.consume_tokens(self._spec.output)
         return matcher
 
-    def fill(self, lines: np.ndarray) -> str:
-        """The next token's mask, and one after each draft while they are allowed. Returns what went wrong."""
-        matcher, began = self._matcher, time.thread_time()
+    def fill(self, masks: np.ndarray) -> str:
+        """Writes the next token's mask, and one after each draft while they are allowed. Returns what went wrong."""
+        matcher = self._matcher
+        began = time.thread_time()
         matcher.consume_tokens(self.unseen)
         self.unseen = []
         # A token that is not allowed would break the matcher, and an end token cannot be rolled back.
-        drafts = list(takewhile(lambda token: token not in self._spec.stop_ids, self.drafts[: len(lines) - 1]))
+        drafts = list(takewhile(lambda token: token not in self._spec.stop_ids, self.drafts[: len(masks) - 1]))
         if drafts and not self._compiled.rolls_back:
             matcher = matcher.deep_copy()
         taken = 0
         while True:
-            lines[taken] = np.frombuffer(matcher.compute_bitmask(), np.int32, lines.shape[1])
-            if taken == len(drafts) or not lines[taken, drafts[taken] // 32] >> drafts[taken] % 32 & 1:
+            masks[taken] = np.frombuffer(matcher.compute_bitmask(), np.int32, masks.shape[1])
+            if taken == len(drafts) or not masks[taken, drafts[taken] // 32] >> drafts[taken] % 32 & 1:
                 break
             matcher.consume_token(drafts[taken])
             taken += 1
@@ -89,7 +93,7 @@ class GrammarMasks:
             threads = self._slow_compilers if spec.sampling.slow_grammar else self._compilers
             future = threads.submit(_compile, self._tokenizer, text)
         self._kept[text] = future
-        if len(self._kept) > KEPT:
+        if len(self._kept) > KEPT_GRAMMARS:
             del self._kept[next(iter(self._kept))]
         self.compiling[spec.id] = spec, future
         self._waiters[future] += 1
@@ -130,25 +134,25 @@ class GrammarMasks:
             if event.ending:
                 self.forget(event.id)
 
-    def masks(self, rows: Sequence[Row], picks: int) -> np.ndarray | None:
-        """As `Executor.sample` takes them. Every earlier step must have been through `advance`."""
+    def masks(self, rows: Sequence[Row], count: int) -> np.ndarray | None:
+        """Returns the masks for `Executor.sample`. Every earlier step must have been through `advance`."""
         if not self._followers:
             return None
-        masks = np.zeros((picks, self._words), np.int32)
+        masks = np.zeros((count, self._words), np.int32)
         firsts = accumulate((1 + row.drafts for row in rows), initial=0)
-        jobs = [
+        wanted = [
             (row.spec.id, masks[first : first + 1 + row.drafts])
             for row, first in zip(rows, firsts, strict=False)
             if row.samples and row.spec.id in self._followers
         ]
 
         def fill(some: Sequence[tuple[int, np.ndarray]]) -> list[tuple[int, str]]:
-            return [(id, reason) for id, lines in some if (reason := self._followers[id].fill(lines))]
+            return [(id, reason) for id, own in some if (reason := self._followers[id].fill(own))]
 
-        each = self._maskers.map if len(jobs) > ROWS_A_THREAD else map
-        for id, reason in list(chain.from_iterable(each(fill, batched(jobs, ROWS_A_THREAD)))):
+        each = self._maskers.map if len(wanted) > ROWS_A_THREAD else map
+        for id, reason in list(chain.from_iterable(each(fill, batched(wanted, ROWS_A_THREAD)))):
             self._fail(id, reason)
-        return masks if jobs else None
+        return masks if wanted else None
 
     def _fail(self, id: int, reason: str) -> None:
         self.forget(id)

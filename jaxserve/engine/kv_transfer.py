@@ -1,4 +1,4 @@
-"""Carries the pieces of handoffs between the swap space and the front."""
+"""Carries the chunks of KV transfers between the swap space and the front."""
 
 from msgspec.structs import replace
 
@@ -6,14 +6,16 @@ from jaxserve.core.messages import KVChunk, Release, Reserve, TransferMessage
 from jaxserve.core.plan import HostKVStore
 from jaxserve.scheduler.scheduler import Scheduler
 
-REPORT_BYTES = 2**28  # of pieces, after which the rest wait for the next report
+REPORT_BYTES = 2**28  # of chunks, after which the rest wait for the next report
 
 
 class KVTransferWorker:
-    """A copy that is planned and not yet made may name a place that is now a parcel's, so all are made first."""
+    """Reads and writes transfers' swap buffers. It first makes all planned copies, which may name the same ones."""
 
     def __init__(self, scheduler: Scheduler, kv_store: HostKVStore) -> None:
-        self._scheduler, self._transfers, self._kv_store = scheduler, scheduler.transfers, kv_store
+        self._scheduler = scheduler
+        self._transfers = scheduler.transfers
+        self._kv_store = kv_store
 
     def handle(self, command: Reserve | KVChunk | Release) -> None:
         if isinstance(command, Reserve):
@@ -27,18 +29,19 @@ class KVTransferWorker:
 
     def collect(self) -> list[TransferMessage]:
         answers = self._transfers.answers(self._scheduler.least_urgent)
-        transfer_messages: list[TransferMessage] = [replace(one, identity=self._kv_store.identity()) for one in answers]
-        filled, size = self._transfers.filled, 0
+        messages: list[TransferMessage] = [replace(one, identity=self._kv_store.identity()) for one in answers]
+        filled = self._transfers.filled
+        size = 0
         while filled and size < REPORT_BYTES:
             id, left = filled[0]
             if left:
                 self._make_copies()
                 number = len(self._transfers.held[id].chunks) - len(left)
-                transfer_messages.append(piece := KVChunk(id, number, self._kv_store.read(left.pop(0))))
-                size += len(piece.data)
+                messages.append(chunk := KVChunk(id, number, self._kv_store.read(left.pop(0))))
+                size += len(chunk.data)
             else:
-                transfer_messages.append(Release(filled.popleft()[0]))
-        return transfer_messages
+                messages.append(Release(filled.popleft()[0]))
+        return messages
 
     def _make_copies(self) -> None:
         if (plan := self._scheduler.take_copies()).copies or plan.state_copies:

@@ -1,9 +1,10 @@
-"""The step loop."""
+"""The step loop: it plans a step, runs it on the executor, and commits its results."""
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -44,13 +45,15 @@ class Engine:
         grammars: GrammarMasks | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
-        self.ready, self._weight_manager, self._grammars = ready, weight_manager, grammars or GrammarMasks()
+        self.ready = ready
+        self._weight_manager = weight_manager
+        self._grammars = grammars or GrammarMasks()
         self.scheduler = scheduler or Scheduler(ready.shapes, options)
         self._transfer_worker = KVTransferWorker(self.scheduler, executor)
         self._clock = clock
         self._executor = executor
         self._overlap = options.async_scheduling
-        self._forwarded: Plan | None = None  # the step on the device, which has yet to sample
+        self._forwarded: tuple[Plan, Any] | None = None  # the step that has yet to sample, and its activations
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
         self._answers: list[str] = []
@@ -71,7 +74,7 @@ class Engine:
 
     @property
     def pause(self) -> float:
-        """Seconds until a step is worth taking, unless a command comes first. Infinite when there are no requests."""
+        """The seconds until a step is worth taking, unless a command comes first. It is infinite with no requests."""
         return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
     def handle(self, command: Command | ControlCall | Delivery) -> None:
@@ -102,7 +105,7 @@ class Engine:
         return ""
 
     def step(self) -> EngineOutputs:
-        """Start step N+1, then wait for step N. Without overlap, wait for N+1 itself.
+        """Starts step N+1, then waits for step N. Without overlap, it waits for N+1 itself.
 
         N+1 samples in the next call, once N's tokens are on their way and while its layers still run.
         """
@@ -113,28 +116,28 @@ class Engine:
             plan = self.scheduler.plan(self._clock())
         if plan.rows:
             with self.stage("dispatch layers"):
-                self._executor.forward(plan)
-            self._forwarded = plan
+                self._forwarded = plan, self._executor.forward(plan)
         if not self._overlap:
             sampled = self._sample()
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
-        transfer_messages = self._transfer_worker.collect()  # likewise, or it would wait for the next step
+        transfer_messages = self._transfer_worker.collect()  # before the commit too, or it would wait a step
         events, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         answers, self._answers = self._answers, []
         return EngineOutputs(failures + events, stats, step, answers, transfer_messages)
 
     def _sample(self) -> Sampled | None:
-        """The step before is committed by now, so the masks are exact."""
-        if (plan := self._forwarded) is None:
+        """Has the forwarded step sample. The step before it is committed by now, so the grammar masks are exact."""
+        if self._forwarded is None:
             return None
+        plan, activations = self._forwarded
         self._forwarded = None
         with self.stage("build masks"):
             masks = self._grammars.masks(plan.rows, self.ready.shapes.max_sampled_tokens)
         with self.stage("dispatch sampling"):
-            return plan, self._executor.sample(plan, masks)
+            return plan, self._executor.sample(plan, activations, masks)
 
     def _commit(self, plan: Plan, wait: Callable[[], list[Result]]) -> tuple[list[EngineOutput], Step]:
         with self.stage("wait for results"):

@@ -23,7 +23,7 @@ from jaxserve.utils.logs import show_logs
 logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
-PIECE_BYTES = 2**25  # of handoffs that are taken in between two steps, since streams wait meanwhile
+CHUNK_BYTES = 2**25  # of KV chunks that are taken in between two steps, since streams wait meanwhile
 SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -35,7 +35,7 @@ class Follower(NamedTuple):
 
 
 def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> NoReturn:
-    """Build the engine that the front asks for, and step it until the front goes away."""
+    """Builds the engine that the front asks for, and steps it until the front goes away."""
     if sys.platform == "linux":  # `_listen` needs Python to run, which a stopped or wedged process would not
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     link = socket.socket(fileno=descriptor)
@@ -75,7 +75,7 @@ def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoRet
             with suppress(Empty):
                 engine.handle(inbox.get(timeout=None if engine.idle else min(pause, HEARTBEAT)))
         with engine.stage("take requests"):
-            room = PIECE_BYTES
+            room = CHUNK_BYTES
             for _ in range(inbox.qsize()):
                 engine.handle(command := inbox.get())
                 if isinstance(command, KVChunk) and (room := room - len(command.data)) <= 0:
@@ -83,7 +83,7 @@ def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoRet
 
 
 def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:
-    """Queue the front's messages. When it is gone, so is the engine, even in the middle of a compile or a step."""
+    """Queues the front's messages. When it is gone the engine ends, even in the middle of a compile or a step."""
     try:
         for message in wire.read_for_engine(link.makefile("rb")):
             inbox.put(message)

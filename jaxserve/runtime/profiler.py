@@ -1,4 +1,4 @@
-"""Traces of the live engine, for `--profile-dir`."""
+"""Records traces of the live engine, for `--profile-dir`."""
 
 import logging
 import time

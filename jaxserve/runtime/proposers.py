@@ -1,4 +1,4 @@
-"""Makes the next step's drafts, once this one has sampled. They stand in each slot's tokens, after its newest."""
+"""Proposes the next step's drafts, once this one has sampled. They stand in each slot's tokens, after its newest."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -8,60 +8,67 @@ import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import bucket_for
-from jaxserve.runtime.compile.programs import Key
+from jaxserve.runtime.compile.programs import Program
 from jaxserve.runtime.device_model import DeviceModel
-from jaxserve.runtime.step.batch import Batch, pack_pass
+from jaxserve.runtime.step.batch import PackedBatch, pack_draft_pass
+from jaxserve.runtime.step.forward import Activations
 from jaxserve.runtime.step.slots import Slots
 
-type Drafted = Callable[[], list[list[int]]]  # waits for each row's drafts
+type WaitForDrafts = Callable[[], list[list[int]]]  # returns each row's drafts
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
-        """See a batch, before the target does."""
+        """Sees a batch before the target model does."""
 
-    def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]: ...
+    def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
+        """Writes each row's drafts into its slot. `target` is what the target model made of this plan."""
 
-    def warm_up(self, slots: Slots) -> Slots: ...
+    def warm_up(self, slots: Slots, target: Activations) -> Slots: ...
 
 
-class Ngrams:
-    def __init__(self, target: DeviceModel) -> None:
-        self._target = target
+class NgramProposer:
+    """Drafts from each request's own tokens."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
         return slots
 
-    def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:
-        slots, drafts = self._target.compiled[Key("look_up", plan.work.row_bucket)](slots, self._target.step)
+    def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
+        slots, drafts = self._program.compiled[plan.work.row_bucket](slots, target.batch)
         drafts.copy_to_host_async()
         return slots, lambda: [own[: row.lookahead] for row, own in zip(plan.rows, drafts.tolist(), strict=False)]
 
-    def warm_up(self, slots: Slots) -> Slots:
-        for rows in self._target.programs.shapes.row_buckets:
-            slots, _ = self._target.compiled[Key("look_up", rows)](slots, self._target.step)
+    def warm_up(self, slots: Slots, target: Activations) -> Slots:
+        for propose in self._program.compiled.values():
+            slots, _ = propose(slots, target.batch)
         return slots
 
 
-class DraftModel:
-    """Its pools have the target's page ids, so the prefix cache and the swap space serve it too.
+class DraftModelProposer:
+    """Drafts with a smaller model. Its pools have the target's page ids, so the prefix cache and swapping serve it too.
 
     It gets no KV for the steps that it sits out. That can only make its drafts worse.
     """
 
-    def __init__(self, device_model: DeviceModel) -> None:
-        self._device_model, self._shapes = device_model, device_model.programs.shapes
+    def __init__(self, model: DeviceModel) -> None:
+        self._model = model
+        self._program = model.programs.propose_token
 
     def follow(self, slots: Slots, packed: np.ndarray, tokens: int) -> Slots:
-        batch = Batch.of(packed := packed.copy())
-        batch.advance[:], batch.drafts[:] = 0, batch.size  # so no cursor moves, and no token is padding
-        return self._device_model.forward(slots, packed, tokens)
+        packed = packed.copy()
+        batch = PackedBatch.of(packed)
+        batch.advance[:] = 0  # so that no cursor moves
+        batch.drafts[:] = batch.size  # and yet no token is padding
+        return self._model.forward(slots, packed, tokens)[0]
 
-    def draft(self, slots: Slots, plan: Plan) -> tuple[Slots, Drafted]:
+    def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
         passes = []
         for offset in range(plan.work.lookahead):
             rows = [number for number, row in enumerate(plan.rows) if row.lookahead > offset]
-            slots, tokens = self._guess(slots, [plan.rows[number].slot for number in rows], offset, len(rows))
+            slots, tokens = self._run_pass(slots, [plan.rows[number].slot for number in rows], offset, len(rows))
             passes.append((rows, jax.copy_to_host_async(tokens)))
 
         def wait() -> list[list[int]]:
@@ -73,14 +80,16 @@ class DraftModel:
 
         return slots, wait
 
-    def warm_up(self, slots: Slots) -> Slots:
-        for rows in self._shapes.row_buckets:
-            slots, _ = self._guess(slots, [], 0, rows)
+    def warm_up(self, slots: Slots, target: Activations) -> Slots:
+        for rows in self._program.buckets:
+            slots, _ = self._run_pass(slots, [], 0, rows)
         return slots
 
-    def _guess(self, slots: Slots, chosen: list[int], offset: int, rows: int) -> tuple[Slots, jax.Array]:
-        device_model, shapes = self._device_model, self._shapes
-        slots = device_model.forward(slots, pack_pass(chosen, offset, shapes), bucket_for(rows, shapes.token_buckets))
-        guess = device_model.compiled[Key("guess", bucket_for(rows, shapes.row_buckets))]
-        slots, tokens = guess(device_model.stem, slots, device_model.hidden, device_model.step)
+    def _run_pass(self, slots: Slots, chosen: list[int], offset: int, rows: int) -> tuple[Slots, jax.Array]:
+        """Drafts one token for each chosen slot, `offset` positions after its first draft."""
+        shapes = self._model.programs.shapes
+        packed = pack_draft_pass(chosen, offset, shapes)
+        slots, activations = self._model.forward(slots, packed, bucket_for(rows, shapes.token_buckets))
+        propose = self._program.compiled[bucket_for(rows, shapes.row_buckets)]
+        slots, tokens = propose(self._model.stem, slots, *activations)
         return slots, tokens

@@ -1,4 +1,4 @@
-"""The `Executor` for real devices."""
+"""The `Executor` for real devices: it dispatches a plan's programs, and reads back a `Result` for each row."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -7,34 +7,36 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from jaxserve.core.messages import Weights
-from jaxserve.core.plan import Bind, Plan, Result, SwapBuffer
+from jaxserve.core.outputs import Logprob
+from jaxserve.core.plan import Bind, Plan, Result, Row, SwapBuffer
 from jaxserve.models.loader.load import list_targets, load_weights
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile import jax_cache
-from jaxserve.runtime.compile.programs import SCORE_TILE, Key
+from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
 from jaxserve.runtime.device_model import DeviceModel, zeros
 from jaxserve.runtime.devices.hosts import together
-from jaxserve.runtime.proposers import Drafter, DraftModel, Ngrams
-from jaxserve.runtime.results import read_results
+from jaxserve.runtime.proposers import DraftModelProposer, NgramProposer, Proposer
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
-from jaxserve.runtime.step.sampling import Choice
+from jaxserve.runtime.step.forward import Activations, Sampled
+from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
 
 
 class Runner:
     """Owns the device's state. Every program takes it donated and gives it back, so device work has one order."""
 
     def __init__(self, target: DeviceModel, draft: DeviceModel | None = None) -> None:
-        self.target, self._device_models = target, [target, draft] if draft else [target]
-        self._drafter: Drafter = DraftModel(draft) if draft else Ngrams(target)
-        programs, self._compiled = target.programs, target.compiled
-        self._shapes = programs.shapes
+        self.target = target
+        self._models = [target, draft] if draft else [target]
+        self._programs = programs = target.programs
+        self._proposer: Proposer = DraftModelProposer(draft) if draft else NgramProposer(programs.propose_ngrams)
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
-        self._ranks = [0] * self._shapes.slots  # of the first sampler that serves each slot's request
-        self._identity = kv_codec.identify(self._device_models)
+        self._ranks = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
+        self._identity = kv_codec.identify(self._models)
         self.wake_up()
         self._warm_up()
         self._compilations_at_warmup = jax_cache.compilations()
@@ -43,12 +45,8 @@ class Runner:
     def compilations_after_warmup(self) -> int:
         return jax_cache.compilations() - self._compilations_at_warmup
 
-    def stand_in(self, key: Key, other: Key) -> None:
-        """From now on run `other` where `key` is due. Any bucket's program can take a smaller one's step."""
-        self._compiled[key] = self._compiled[other]
-
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
-        model_context = self.target.programs.model_context
+        model_context = self._programs.model_context
         with together(model_context.mesh):
             targets, source = accept_update(new, list_targets(self.target.model, model_context), model_context)
 
@@ -56,88 +54,129 @@ class Runner:
             self.target.drop_weight_lists()
             self.target.digests |= load_weights(targets, source)
             self.target.list_weights()
-            self._identity = kv_codec.identify(self._device_models)
+            self._identity = kv_codec.identify(self._models)
 
         return load
 
     def identity(self) -> dict[str, str]:
         return self._identity
 
-    def read(self, place: SwapBuffer) -> bytes:
-        return kv_codec.read_piece(self._device_models, place)
+    def read(self, buffer: SwapBuffer) -> bytes:
+        return kv_codec.read_chunk(self._models, buffer)
 
-    def write(self, place: SwapBuffer, data: bytes) -> bool:
-        return kv_codec.write_piece(self._device_models, place, data)
+    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
+        return kv_codec.write_chunk(self._models, buffer, data)
 
     def sleep(self) -> None:
-        for device_model in self._device_models:
-            device_model.sleep()
+        for model in self._models:
+            model.sleep()
 
     def wake_up(self) -> None:
-        for device_model in self._device_models:
-            device_model.wake_up()
+        for model in self._models:
+            model.wake_up()
 
     def copy(self, plan: Plan) -> None:
-        for device_model in self._device_models:
-            device_model.copy(plan)
+        for model in self._models:
+            model.copy(plan)
 
-    def forward(self, plan: Plan, tokens: int = 0) -> None:
+    def forward(self, plan: Plan, tokens: int = 0) -> Activations:
+        """Dispatches the plan's copies, binds and layers. `tokens` names another bucket than the plan's own."""
         self.copy(plan)
         if plan.binds:
             self._bind(plan.binds)
-        packed, tokens = pack(plan, self._shapes), tokens or plan.work.token_bucket
+        packed = pack(plan, self._programs.shapes)
+        tokens = tokens or plan.work.token_bucket
         if plan.work.drafting:
-            self.slots = self._drafter.follow(self.slots, packed, tokens)
-        self.slots = self.target.forward(self.slots, packed, tokens)
+            self.slots = self._proposer.follow(self.slots, packed, tokens)
+        self.slots, activations = self.target.forward(self.slots, packed, tokens)
+        return activations
 
-    def sample(self, plan: Plan, masks: np.ndarray | None = None, key: Key | None = None) -> Callable[[], list[Result]]:
-        target = self.target
-        program = self._compiled[key or self._cheapest_sampler(plan)]
+    def sample(
+        self, plan: Plan, activations: Activations, masks: np.ndarray | None = None, sampler: Compiled | None = None
+    ) -> Callable[[], list[Result]]:
+        """Dispatches the rest of the step. Unless a `sampler` is given, the cheapest that serves every row runs."""
+        if sampler is None:
+            rank = max((self._ranks[row.slot] for row in plan.rows if row.samples), default=0)
+            sampler = self._programs.cheapest_sampler(plan.work.row_bucket, rank)
         allowed = self._no_masks if masks is None else masks
-        self.slots, sampled = program(target.stem, self.slots, target.hidden, target.step, allowed)
-        starts = accumulate((row.size for row in plan.rows), initial=0)
-        scored = [(start + index, row) for start, row in zip(starts, plan.rows, strict=False) for index in row.scored]
-        scores = [
-            self._score([token for token, _ in tile], max(row.spec.sampling.prompt_logprobs or 0 for _, row in tile))
-            for tile in batched(scored, SCORE_TILE)
-        ]
+        self.slots, sampled = sampler(self.target.stem, self.slots, *activations, allowed)
+        scores = self._score_prompts(plan.rows, activations)
         jax.copy_to_host_async((sampled, scores))
         if plan.work.drafts:
-            target.settle(self.slots)
-        drafted: Callable[[], Iterable[list[int]]] = partial(repeat, [])
+            self.target.commit_states(self.slots, activations.batch)
+        wait_for_drafts: Callable[[], Iterable[list[int]]] = partial(repeat, [])
         if plan.work.lookahead:
-            self.slots, drafted = self._drafter.draft(self.slots, plan)
-        return partial(read_results, plan.rows, sampled, scores, drafted)
+            self.slots, wait_for_drafts = self._proposer.propose(self.slots, plan, activations)
+        return partial(_read_results, plan.rows, sampled, scores, wait_for_drafts)
 
     def _bind(self, binds: Sequence[Bind]) -> None:
-        programs = self.target.programs
+        programs = self._programs
         for bind in binds:
             self._ranks[bind.slot] = programs.sampler_rank(bind.spec.sampling)
         for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
-            self.slots = self._compiled[Key("bind", form.lines)](self.slots, upload)
+            self.slots = programs.bind.compiled[form.segments](self.slots, upload)
 
-    def _cheapest_sampler(self, plan: Plan) -> Key:
-        rank = max((self._ranks[row.slot] for row in plan.rows if row.samples), default=0)
-        return self.target.programs.samplers[plan.work.row_bucket, rank]
+    def _score_prompts(self, rows: Sequence[Row], activations: Activations) -> list[Choice]:
+        """Dispatches the prompt logprobs that the rows ask for, a tile at a time."""
+        starts = accumulate((row.size for row in rows), initial=0)
+        scored = [(start + index, row) for start, row in zip(starts, rows, strict=False) for index in row.scored]
+        scores = []
+        for tile in batched(scored, SCORE_TILE):
+            alternatives = max(row.spec.sampling.prompt_logprobs or 0 for _, row in tile)
+            scores.append(self._score(activations, [token for token, _ in tile], alternatives))
+        return scores
 
-    def _score(self, tokens: list[int], alternatives: int) -> Choice:
-        tile, target = np.resize(np.array(tokens, np.int32), SCORE_TILE), self.target
-        program = self._compiled[Key("score")]
-        return program(target.stem, self.slots, target.hidden, target.step, tile, np.int32(alternatives))
+    def _score(self, activations: Activations, tokens: list[int], alternatives: int) -> Choice:
+        tile = np.resize(np.array(tokens, np.int32), SCORE_TILE)
+        score = self._programs.score.compiled[SCORE_TILE]
+        return score(self.target.stem, self.slots, *activations, tile, np.int32(alternatives))
 
     def _warm_up(self) -> None:
-        """Run an empty plan through every program, so that the first request pays for no loading or allocation."""
-        plan, programs = Plan(), self.target.programs
+        """Runs an empty plan through every program, so that the first request pays for no loading or allocation."""
+        programs = self._programs
+        plan = Plan()
         for form in programs.upload_forms:
-            self.slots = self._compiled[Key("bind", form.lines)](self.slots, empty_upload(form))
-        for device_model in self._device_models:
-            device_model.warm_up_copies()
-        for tokens in self._shapes.token_buckets:
-            self.slots = self._drafter.follow(self.slots, pack(plan, self._shapes), tokens)
-            self.forward(plan, tokens)
-        for key in programs.sampler_keys():
-            self.sample(plan, key=key)()
-        if self._shapes.drafts:
-            self.target.settle(self.slots)
-            self.slots = self._drafter.warm_up(self.slots)
-        jax.block_until_ready(self._score([0], 1))
+            self.slots = programs.bind.compiled[form.segments](self.slots, empty_upload(form))
+        for model in self._models:
+            for store in model.swap_stores:
+                store.warm_up(model.caches)
+        for tokens in programs.begin.buckets:
+            self.slots = self._proposer.follow(self.slots, pack(plan, programs.shapes), tokens)
+            activations = self.forward(plan, tokens)
+        for sampler, rows in in_every_bucket(programs.samplers.values()):
+            self.sample(plan, activations, sampler=sampler.compiled[rows])()
+        self.target.commit_states(self.slots, activations.batch)
+        self.slots = self._proposer.warm_up(self.slots, activations)
+        jax.block_until_ready(self._score(activations, [0], 1))
+
+
+def _read_results(
+    rows: Sequence[Row], sampled: Sampled, scores: list[Choice], wait_for_drafts: Callable[[], Iterable[list[int]]]
+) -> list[Result]:
+    """Waits for a step, and returns each row's result."""
+    sampled, scores = jax.tree.map(np.asarray, (sampled, scores))
+    scored = ((tile, index) for tile in scores for index in range(SCORE_TILE))
+    by_row = sampled.cursor.tolist(), sampled.accepted.tolist(), sampled.finite.tolist(), wait_for_drafts()
+    tokens = sampled.choice.token.tolist()
+    results = []
+    first = 0
+    for row, cursor, accepted, finite, drafts in zip(rows, *by_row, strict=False):
+        sampling = row.spec.sampling
+        end = first + row.samples + accepted
+        logprobs, prompt_logprobs = [], []
+        if sampling.logprobs is not None:
+            logprobs = [_logprob(sampled.choice, index, sampling.logprobs) for index in range(first, end)]
+        for _ in row.scored:
+            tile, index = next(scored)
+            finite = finite and bool(tile.finite[index])
+            prompt_logprobs.append(_logprob(tile, index, sampling.prompt_logprobs or 0))
+        results.append(Result(cursor, tokens[first:end], logprobs, prompt_logprobs, finite, drafts))
+        first += 1 + row.drafts
+    return results
+
+
+def _logprob(choice: Choice, index: int, alternatives: int) -> Logprob:
+    """Returns one token's logprob. Tokens that could not have been drawn are left out of its alternatives."""
+    pairs = zip(choice.top_tokens[index, :alternatives].tolist(), choice.top_logprobs[index].tolist(), strict=False)
+    top = [Logprob(token, value) for token, value in pairs if value > IMPOSSIBLE]
+    return Logprob(int(choice.token[index]), float(choice.logprob[index]), top)

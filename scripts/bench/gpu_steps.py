@@ -117,11 +117,11 @@ class Bench:
 
     def _run(self, plans: list[Plan]) -> None:
         """As in the engine, the host starts a step before it reads the last one's tokens."""
-        self.runner.forward(plans[0])
+        activations = self.runner.forward(plans[0])
         for plan, following in zip(plans, [*plans[1:], None], strict=True):
-            wait = self.runner.sample(plan)
+            wait = self.runner.sample(plan, activations)
             if following:
-                self.runner.forward(following)
+                activations = self.runner.forward(following)
             results = wait()
             if not all(result.finite for result in results):
                 raise RuntimeError("a step's logits are not finite")

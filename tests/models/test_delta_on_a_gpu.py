@@ -8,8 +8,6 @@ import pytest
 from jaxserve.config.sources import load_options
 from jaxserve.models.sharding import total_bytes
 from jaxserve.processing.served_model import open_model
-from jaxserve.runtime.compile.blocks import make_blocks
-from jaxserve.runtime.compile.programs import Key
 from jaxserve.tools.plan import hlo
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
@@ -28,8 +26,7 @@ def one_layer(folder, options):
     model = write_config(folder, PUBLISHED["qwen3_5"] | {"num_hidden_layers": 4})
     options = load_options({"model": str(model), "load_format": "dummy", **options})
     (programs,) = fit([open_model(options).start.spec], options, find_gpus("h100")).programs(devices)
-    programs.blocks = make_blocks(programs.model_context.spec, programs.model_context.layout, [(0,)])
-    return programs
+    return programs.with_blocks([(0,)])
 
 
 @pytest.mark.parametrize(("options", "tokens"), in_ci(CASES, 0), ids=str)
@@ -39,8 +36,8 @@ def test_layer_and_its_drafts_run_with_no_loop_and_update_the_state_in_place(tmp
     state = programs.caches[programs.blocks[0].caches[0]]
     large = [leaf for leaf in jax.tree.leaves(state) if leaf.size > 1 << 20]
     pool = re.compile("|".join(re.escape(str(list(leaf.shape)).replace(" ", "")) for leaf in large))
-    for key in [Key("layers", tokens), *[Key("settle")] * ("speculative" in options)]:
-        program = compile_without_spills(programs.lower(key))
+    for one in [programs.layers[0], *[programs.commit_states] * ("speculative" in options)]:
+        program = compile_without_spills(programs.lower(one, tokens))
         assert hlo.loops(program) == 0
         assert program.memory_analysis().alias_size_in_bytes >= total_bytes(state)
         writers = [launch for launch in hlo.launches(program) if pool.search(launch.result)]

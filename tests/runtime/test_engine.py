@@ -14,7 +14,7 @@ import pytest
 from jaxserve import LLM, Error, SamplingParams
 from jaxserve.core.outputs import collect
 from jaxserve.core.plan import Plan
-from jaxserve.runtime.compile.programs import Key
+from jaxserve.runtime.step.samplers import ARGMAX, SAMPLE
 from tests import tiny
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
@@ -128,7 +128,7 @@ def fill_pool(llm, value):
     )
 
 
-def test_nan_in_unused_cells_reaches_no_output(llm):
+def test_nan_in_unused_kv_positions_reaches_no_output(llm):
     fill_pool(llm, 0)
     expected = ask(llm, tiny.PROMPT[:13], GREEDY)
     fill_pool(llm, np.nan)
@@ -158,10 +158,20 @@ def test_padding_writes_touch_nothing(llm):
     runner = runner_of(llm)
     fill_every_slot_and_page(llm)
     before = jax.tree.map(np.array, (runner.slots, runner.target.caches))
-    runner.forward(Plan(), tokens=8)
-    for name in "sample", "argmax":
-        runner.sample(Plan(), key=Key(name, 4))()
+    activations = runner.forward(Plan(), tokens=8)
+    for sampler in SAMPLE, ARGMAX:
+        runner.sample(Plan(), activations, sampler=runner.target.programs.samplers[sampler].compiled[4])()
     jax.tree.map(np.testing.assert_array_equal, before, jax.tree.map(np.array, (runner.slots, runner.target.caches)))
+
+
+def test_forward_returns_hidden_states_that_a_later_step_leaves_alone(llm):
+    runner = runner_of(llm)
+    first = runner.forward(Plan(), tokens=1)
+    hidden = np.array(first.hidden)
+    assert hidden.shape == (tiny.OPTIONS["max_num_batched_tokens"], tiny.LLAMA["hidden_size"])
+    assert hidden[0].any() and not hidden[1:].any()
+    ask(llm, tiny.PROMPT, GREEDY)
+    np.testing.assert_array_equal(first.hidden, hidden)
 
 
 def test_pool_is_donated_and_stays_in_place(llm):

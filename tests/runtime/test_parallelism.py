@@ -13,7 +13,7 @@ from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split, choose_split
 from jaxserve.runtime import kv_codec
-from jaxserve.runtime.compile.programs import Key, Programs
+from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup import start
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device
 from pallas_kernels.paged_attention.pool import Scaled
@@ -49,7 +49,7 @@ def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(fa
 
 
 @pytest.mark.slow
-def test_stripes_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, monkeypatch):
+def test_context_parallel_ranks_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, monkeypatch):
     options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 8, "memory_fraction": 0.5}
     token_bytes, prompt = 2 * 2 * 2 * 16 * 4, tiny.PROMPT
     monkeypatch.setattr(start, "measure_memory", lambda _: FreeMemory(2**30, 2**30))
@@ -67,11 +67,12 @@ def compiled_layers(config, tokens, **options):
     spec = replace(tiny.spec_of(config), layers=1, layer_types=())
     model_context, options = start.choose_model_context(Options(dtype="float32", num_pages=64, **options), spec)
     shapes = start.size_engine(options, [model_context], [1], FreeMemory(2**40, None))
-    return Programs(model_context, shapes, 1, processed_logprobs=False).lower(Key("layers", tokens)).compile()
+    programs = Programs(model_context, shapes, 1, processed_logprobs=False)
+    return programs.lower(programs.layers[0], tokens).compile()
 
 
 @pytest.mark.slow
-def test_stripes_divide_a_chunks_arithmetic_and_repeat_a_decodes():
+def test_context_parallel_ranks_divide_a_chunks_arithmetic_and_repeat_a_decodes():
     def flops(tokens, cp_size):
         return compiled_layers(LLAMA_8B, tokens, context_parallel_size=cp_size).cost_analysis()["flops"]
 
@@ -102,7 +103,7 @@ def test_an_impossible_split_is_refused_with_those_that_work(config, options, me
         start.choose_model_context(Options(**options), tiny.spec_of(config))
 
 
-def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_take_the_rest():
+def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_context_parallelism_takes_the_rest():
     spec = tiny.spec_of(ODD_HEADS)
     assert choose_split(spec, Options(), 8) == Split(3, 1)
     assert choose_split(spec, Options(context_parallel_size=4), 8) == Split(1, 4)
@@ -112,12 +113,12 @@ def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_stripes_ta
     assert start.choose_model_context(Options(), spec, jax.devices()[:2])[0].cp_size == 2
 
 
-def test_a_striped_page_is_handed_over_in_order_of_position():
-    """Each line and each scale holds its head and position. 2 devices have 2 heads each, in 2 stripes of 3 cells."""
+def test_a_context_parallel_page_is_handed_over_in_order_of_position():
+    """Each vector and scale holds its head and position. 2 devices have 2 heads each, on 2 ranks of 3 positions."""
     model_context = SimpleNamespace(mesh=SimpleNamespace(shape={"tensor": 2}), cp_size=2)
     plain = 10 * np.arange(4)[:, None] + np.arange(6)
-    striped = np.array([plain[2 * device + head, stripe::2] for device, stripe, head in product(range(2), repeat=3)])
-    page = Scaled(striped[None, :, :, None].repeat(5, axis=-1), striped[None, :, None, :])
-    sent = kv_codec._turn(page, model_context, striping=False)
+    in_pool = np.array([plain[2 * device + head, rank::2] for device, rank, head in product(range(2), repeat=3)])
+    page = Scaled(in_pool[None, :, :, None].repeat(5, axis=-1), in_pool[None, :, None, :])
+    (sent,) = kv_codec._reorder([page], model_context, to_pool=False)
     assert sent.scales.ravel().tolist() == sent.lines[..., 4].ravel().tolist() == plain.ravel().tolist()
-    assert all(map(np.array_equal, kv_codec._turn(sent, model_context, striping=True), page))
+    assert all(map(np.array_equal, kv_codec._reorder([sent], model_context, to_pool=True)[0], page))

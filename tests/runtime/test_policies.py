@@ -64,12 +64,12 @@ def test_copies_keep_their_order_and_rest_in_host_memory(tiny_llama):
     device = LLM(tiny_llama, **tiny.OPTIONS | {"num_pages": 9}, preemption="swap")._stepper.engine._executor.target
     before = jax.tree.map(lambda pool: np.random.rand(*pool.shape).astype("f"), device.caches)
     pools = jax.tree.map(lambda values, pool: jax.device_put(values.copy(), pool.sharding), before, device.caches)
-    device.places[0]._staging = 8  # so that the ninth page has to wait for room
+    device.swap_stores[0]._staging = 8  # so that the ninth page has to wait for room
     reverse = [Copy(page, page, True) for page in range(9)] + [Copy(8 - page, page, False) for page in range(9)]
-    device.places[0].copy(pools, [*reverse, Copy(0, 3, True), Copy(1, 3, False)])
+    device.swap_stores[0].copy(pools, [*reverse, Copy(0, 3, True), Copy(1, 3, False)])
     for pool, values in zip(jax.tree.leaves(pools), jax.tree.leaves(before), strict=True):
         np.testing.assert_array_equal(pool, values[[8, 8, 6, 5, 4, 3, 2, 1, 0]])
-    assert {page.sharding.memory_kind for page in device.places[0]._places.values()} == {"pinned_host"}
+    assert {page.sharding.memory_kind for page in device.swap_stores[0]._buffers.values()} == {"pinned_host"}
 
 
 def test_swap_space_that_the_host_lacks_is_refused_at_start(tiny_llama):

@@ -151,10 +151,10 @@ def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, op
     )
     answers = {prompt[-1]: prompt + own["tokens"] for prompt, own in zip(families.PROMPTS, expected, strict=True)}
     runner = watched.engine._executor
-    real = runner._drafter.draft
+    real = runner._proposer.propose
 
-    def draft(slots, plan):
-        slots, _ = real(slots, plan)
+    def propose(slots, plan, target):
+        slots, _ = real(slots, plan, target)
         tokens, made = np.array(slots.tokens), []
         for row in plan.rows:
             places = range(first := int(np.array(slots.cursor)[row.slot]) + 1, first + row.lookahead)
@@ -162,7 +162,7 @@ def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, op
             tokens[row.slot, places] = made[-1]
         return slots._replace(tokens=tokens), lambda: made
 
-    monkeypatch.setattr(runner._drafter, "draft", draft)
+    monkeypatch.setattr(runner._proposer, "propose", propose)
     for _ in "cold", "from the cache":
         for output, own in zip(watched.ask(families.PROMPTS, GREEDY), expected, strict=True):
             assert output.token_ids == own["tokens"]

@@ -135,7 +135,7 @@ class Device:
         """As in a model, it depends on every token before it."""
         return slot.spec.salt, table, slot.tokens[: position + 1]
 
-    def sample(self, plan, masks=None):
+    def sample(self, plan, activations, masks=None):
         results = [self.read_row(row, self.slots[row.slot]) for row in plan.rows]
         return lambda: results
 

@@ -53,21 +53,21 @@ def write_entry(path: str, content: bytes) -> None:
         if path.startswith(BUCKET):
             write_whole(path, stored)
             return
-        with NamedTemporaryFile(dir=Path(path).parent, delete_on_close=False) as draft:  # only its owner may open it
-            draft.write(stored)
-            draft.close()
-            Path(draft.name).replace(path)
+        with NamedTemporaryFile(dir=Path(path).parent, delete_on_close=False) as file:  # only its owner may open it
+            file.write(stored)
+            file.close()
+            Path(file.name).replace(path)
     except (OSError, InvalidArgument) as error:
         logger.warning("The next start will be slower, since %s could not be saved: %s", path, brief(error))
 
 
 def _header(path: str, content: bytes) -> bytes:
-    """The file's name is in it, so that one program cannot be renamed to stand for another."""
+    """Returns a file's first line. The name is in it, so that one program cannot be renamed to stand for another."""
     return f"{os.path.basename(path)} crc32c={checksum(content)}".encode()
 
 
 def _read_private(path: str) -> bytes:
-    """The open file is checked, so it does no harm if others can replace a folder above it."""
+    """Checks the file once it is open, so that it does no harm if others can replace a folder above it."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         _check_private(os.fstat(file.fileno()))
         return file.read()
@@ -83,7 +83,7 @@ def _check_private(status: os.stat_result) -> None:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of the same name and no other member, and let it write to all they make."""
+    """Whether the group has the user's name and no other member. Many systems let it write to all the user makes."""
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
     except KeyError:

@@ -1,4 +1,4 @@
-"""Keeps compiled programs between starts, and counts compilations."""
+"""Points JAX's own cache of single programs at a checked folder or bucket, and counts compilations."""
 
 import logging
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache  # JAX has no public way to choose how its cache is stored
-from jax._src.compilation_cache_interface import CacheInterface
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from platformdirs import user_cache_path
 
+from jaxserve.runtime import jax_internals
 from jaxserve.runtime.compile.cache_folder import NotPrivate, make_private, read_entry, write_entry
-from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import user_path
 from jaxserve.utils.storage import bucket_url, check_writable
 
@@ -22,7 +22,7 @@ _compilations = 0
 
 
 def compilations() -> int:
-    """How many programs this process has compiled or read from the cache."""
+    """Returns how many programs this process has compiled or read from the cache."""
     return _compilations
 
 
@@ -34,36 +34,37 @@ def _count(event: str, duration_secs: float, **_: Any) -> None:
 jax.monitoring.register_event_duration_secs_listener(_count)
 
 
-class _CheckedCache(CacheInterface):
+class _CheckedCache:
     """Stores JAX's cache of single programs. JAX's own store trusts every file, and never replaces a damaged one."""
 
-    def __init__(self, place: str) -> None:
-        self._place, self._path = place, Path(place)  # JAX logs the second
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._path = Path(location)  # which JAX logs
 
     def get(self, key: str) -> bytes | None:
-        return read_entry(f"{self._place}/{key}-program")
+        return read_entry(f"{self._location}/{key}-program")
 
     def put(self, key: str, value: bytes) -> None:
-        write_entry(f"{self._place}/{key}-program", value)
+        write_entry(f"{self._location}/{key}-program", value)
 
 
 def use_cache(folder: str | None) -> None:
-    """`folder` is the option's value: a place, "off", or None for the default."""
-    place = None
+    """Opens the cache that `--compilation-cache-dir` names: a folder, a bucket, "off", or None for the default."""
+    location = None
     if folder != "off":
         try:
-            place = _open(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+            location = _open(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR"))
         except InvalidArgument as error:
             if folder:
                 raise InvalidArgument(f"--compilation-cache-dir: {error}") from None
             logger.warning("Every start will compile, so set --compilation-cache-dir: %s", error)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick compiles are not kept
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would read their files unchecked
-    _move_to(place)
+    _move_to(location)
 
 
 def _open(name: str | None) -> str | None:
-    """Raises if the place takes no files, where JAX would go on without a word. Returns None if it is unsafe."""
+    """Raises if the location takes no files, where JAX would go on without a word. Returns None if it is unsafe."""
     if name and (url := bucket_url(name)):
         check_writable(url)
         return url
@@ -79,16 +80,21 @@ def _open(name: str | None) -> str | None:
 
 @contextmanager
 def left_out() -> Iterator[None]:
-    """Compile afresh within this."""
-    place = jax.config.jax_compilation_cache_dir
+    """Turns the cache off for a while, so that everything is compiled afresh."""
+    location = jax.config.jax_compilation_cache_dir
     _move_to(None)
     try:
         yield
     finally:
-        _move_to(place)
+        _move_to(location)
 
 
-def _move_to(place: str | None) -> None:
-    jax.config.update("jax_compilation_cache_dir", place)
-    compilation_cache.reset_cache()
-    compilation_cache._cache = _CheckedCache(place) if place else None
+def _move_to(location: str | None) -> None:
+    jax.config.update("jax_compilation_cache_dir", location)
+    reset_cache()
+    try:
+        if location:
+            jax_internals.set_cache_store(_CheckedCache(location))
+    except jax_internals.CHANGED as error:
+        logger.warning("Every start will compile, since this JAX cannot have its cache checked: %s", brief(error))
+        _move_to(None)

@@ -32,8 +32,9 @@ SOURCES = [Path(__file__).parents[2], Path(pallas_kernels.__path__[0])]  # all o
 
 
 def kept[K](settings: object, mesh: Mesh, build: Callable[[], dict[K, Compiled]]) -> dict[K, Compiled]:
-    """What `build` gives, from the cache if it can be. It must depend on nothing but the `repr` of `settings`."""
-    folder, devices = jax.config.jax_compilation_cache_dir, list(mesh.devices.flat)
+    """Returns what `build` would, from the cache if it can. `build` must depend only on the `repr` of `settings`."""
+    folder = jax.config.jax_compilation_cache_dir
+    devices = list(mesh.devices.flat)
     path = folder and f"{folder}/programs-{_fingerprint(settings, devices)}"
     programs: dict[K, Compiled] | None = _load(path, devices) if path else None
     if all(gather(bool(programs), mesh)) and programs:  # GPU hosts compile together, or wait for one another

@@ -1,16 +1,19 @@
-"""Compiles the step for every bucket, from shapes alone. A compiled program refuses any other shape."""
+"""Lists the programs of a step, and compiles them from shapes alone. A compiled program refuses any other shape."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import batched
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled, CompilerOptions, Traced
+from jax.stages import Compiled, CompilerOptions, Lowered
 
+from jaxserve.config.cache_layout import CacheIndex
 from jaxserve.core.messages import Sampling
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import Shapes
@@ -18,23 +21,40 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import placement, shardings
 from jaxserve.runtime.compile import program_cache
-from jaxserve.runtime.compile.blocks import block_size, cut_blocks
-from jaxserve.runtime.devices.processor import compiler_options
 from jaxserve.runtime.step import binding, drafts, forward, sampling
 from jaxserve.runtime.step.batch import pack
-from jaxserve.runtime.step.caches import cache_kinds, describe_caches, export_items, import_items
-from jaxserve.runtime.step.layers import run_layers
-from jaxserve.runtime.step.samplers import SAMPLERS, choose_programs, least_rank
+from jaxserve.runtime.step.caches import CacheKind, cache_kinds, describe_caches, export_items, import_items
+from jaxserve.runtime.step.samplers import SAMPLERS, Sampler, choose_samplers, least_rank
 from jaxserve.runtime.step.slots import Slots, describe_slots
 from jaxserve.utils.logs import progress
+from pallas_kernels.cpu import FUSED_SUMS
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
+CPU_BLOCK = 3  # the most layers in one of a CPU's programs
 
 
-class Key(NamedTuple):
-    name: str
-    bucket: int = 0
-    variant: int = 0  # of a block of layers, or the kind of cache that is copied
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One function of the step, with all that it takes to compile it for each of its buckets."""
+
+    name: str  # tells it from the others in the compile cache
+    buckets: Sequence[int]  # empty if this engine never runs it
+    function: Callable[[int], Callable[..., Any]]  # returns the function for a bucket
+    arguments: Callable[[int], tuple[Any, ...]]  # returns the shapes of its arguments for a bucket
+    donated: tuple[int, ...] = ()  # positions among the arguments, where the weights count too
+    weights: Callable[[], Any] | None = None  # returns the modules that it takes before the other arguments
+    outputs: Callable[[int], Any] | None = None  # returns the outputs' shardings; by default they are replicated
+    compiled: dict[int, Compiled] = field(default_factory=dict)  # by bucket; `Programs.compile` fills it
+
+
+class Block(NamedTuple):
+    """A run of layers that one call computes."""
+
+    layers: tuple[int, ...]
+    caches: list[int]  # the model's caches that the layers use, each once
+    tables: list[int]  # the page tables that they use, each once
+    variant: int  # the index of its program in `Programs.layers`, which blocks that are alike share
+    indices: tuple[CacheIndex, ...]  # for each layer, its positions in `caches` and `tables`
 
 
 def may_branch(model_context: ModelContext) -> bool:
@@ -42,153 +62,255 @@ def may_branch(model_context: ModelContext) -> bool:
     return bool(model_context.device.platform != "gpu")
 
 
+def in_every_bucket(programs: Iterable[Program]) -> list[tuple[Program, int]]:
+    return [(program, bucket) for program in programs for bucket in program.buckets]
+
+
 class Programs:
     """The step's programs for one model and one set of shapes. It needs no weights, and no real devices."""
 
     def __init__(
-        self, model_context: ModelContext, shapes: Shapes, vocab_size: int, *, processed_logprobs: bool
+        self,
+        model_context: ModelContext,
+        shapes: Shapes,
+        vocab_size: int,
+        *,
+        processed_logprobs: bool,
+        runs: Iterable[tuple[int, ...]] | None = None,
     ) -> None:
-        self.model_context, self.shapes, self.vocab_size = model_context, shapes, vocab_size
+        self.model_context = model_context
+        self.shapes = shapes
+        self.vocab_size = vocab_size
         self._processed = processed_logprobs
-        self._everywhere = placement(model_context.mesh)
-        self._branches = may_branch(model_context)
+        self._replicated = placement(model_context.mesh)
+        self._branches = branches = may_branch(model_context)
+        self._is_target = is_target = model_context.borrowed_table is None
+        self._choices = choose_samplers(shapes.row_buckets, branches=branches, invariant=model_context.invariant)
+        self.blocks = _make_blocks(model_context, runs or _default_runs(model_context))
+
+        tokens = shapes.max_num_batched_tokens
         self.slots: Slots = self._describe(describe_slots(shapes, vocab_size))
+        self.masks = self._int32(shapes.max_sampled_tokens, -(-vocab_size // 32))
+        self.caches = describe_caches(model_context, shapes)
+        self.kinds = cache_kinds(model_context, shapes)
         self.upload_forms = binding.upload_forms(shapes)
-        self.masks = self._describe(np.int32(0), shapes.max_sampled_tokens, -(-vocab_size // 32))
-        self.caches, self.kinds = describe_caches(model_context, shapes), cache_kinds(model_context, shapes)
-        chosen = choose_programs(shapes.row_buckets, branches=self._branches, invariant=model_context.invariant)
-        self.samplers = {need: Key(*program) for need, program in chosen.items()}
-        self.blocks = cut_blocks(
-            model_context.spec, model_context.layout, block_size(model_context.spec, model_context.kernels.on_cpu)
+        self._activations = activations = forward.Activations(
+            hidden=self._describe(jax.ShapeDtypeStruct((tokens, model_context.spec.hidden_size), model_context.dtype)),
+            batch=forward.DeviceBatch._make(self._int32(tokens) for _ in forward.DeviceBatch._fields),
+        )
+        forms = {form.segments: form for form in self.upload_forms}
+        states = self.caches[self.kinds.states.caches]
+
+        self.bind = Program(
+            "bind",
+            buckets=list(forms) if is_target else [],
+            function=lambda size: partial(binding.bind, requests=forms[size].requests, branches=branches),
+            arguments=lambda size: (self.slots, self._describe(binding.empty_upload(forms[size]))),
+            donated=(0,),
+        )
+        self.begin = Program(
+            "begin",
+            buckets=shapes.token_buckets,
+            function=lambda tokens: partial(forward.begin, tokens=tokens, shapes=shapes),
+            weights=self._stem,
+            arguments=lambda _: (self.slots, self._describe(pack(Plan(), shapes))),
+            donated=(1,),
+        )
+        firsts = {block.variant: block for block in reversed(self.blocks)}
+        self.layers = [self._layers_program(firsts[variant]) for variant in sorted(firsts)]
+        self.samplers = {sampler: self._sampler_program(sampler) for sampler in SAMPLERS.values()}
+        self.score = Program(
+            "score",
+            buckets=[SCORE_TILE] if is_target else [],
+            function=lambda _: partial(forward.score, branches=branches),
+            weights=self._stem,
+            arguments=lambda tile: (self.slots, *activations, self._int32(tile), self._int32()),
+        )
+        self.commit_states = Program(
+            "commit states",
+            buckets=[tokens] if is_target and shapes.drafts and shapes.recurrent else [],
+            function=lambda _: partial(forward.commit_states, model_context=model_context),
+            arguments=lambda _: (states, self.slots.cursor, activations.batch),
+            donated=(0,),
+            outputs=lambda _: shardings(states),
+        )
+        self.propose_ngrams = Program(
+            "propose n-grams",
+            buckets=shapes.row_buckets if is_target and shapes.drafts and not shapes.draft_cost else [],
+            function=lambda rows: partial(drafts.propose_ngrams, rows=rows, count=shapes.drafts),
+            arguments=lambda _: (self.slots, activations.batch),
+            donated=(0,),
+        )
+        self.propose_token = Program(
+            "propose a token",
+            buckets=[] if is_target else shapes.row_buckets,
+            function=lambda rows: partial(drafts.propose_token, rows=rows, branches=branches),
+            weights=self._stem,
+            arguments=lambda _: (self.slots, *activations),
+            donated=(1,),
+        )
+        self.exports = [self._export_program(name, kind) for name, kind in self.kinds._asdict().items()]
+        self.imports = [self._import_program(name, kind) for name, kind in self.kinds._asdict().items()]
+
+    def _layers_program(self, block: Block) -> Program:
+        caches = [self.caches[cache] for cache in block.caches]
+        tables = [self.slots.page_tables[table] for table in block.tables]
+        return Program(
+            f"layers {block.variant}",
+            buckets=self.shapes.token_buckets,
+            function=lambda tokens: partial(forward.run_layers, indices=block.indices, tokens=tokens),
+            weights=lambda: [self._model.layers[layer] for layer in block.layers],
+            arguments=lambda _: (caches, *self._activations, tables),
+            donated=(1, 2),
+            outputs=lambda _: (shardings(caches), self._replicated),
         )
 
-    def compile(self) -> dict[Key, Compiled]:
-        if self.model_context.kernels.attention.endswith("-interpret"):  # its programs call back into this very process
-            return self.compile_afresh(list(self.keys()))
-        settings = self.model_context, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
-        return program_cache.kept(settings, self.model_context.mesh, lambda: self.compile_afresh(list(self.keys())))
+    def _sampler_program(self, sampler: Sampler) -> Program:
+        choose = partial(sampling.choose, sampler=sampler, branches=self._branches, processed=self._processed)
+        buckets = {bucket for chosen, bucket in self._choices.values() if chosen is sampler}
+        return Program(
+            sampler.name,
+            buckets=sorted(buckets) if self._is_target else [],
+            function=lambda size: partial(forward.sample, size=size, most_drafts=self.shapes.drafts, choose=choose),
+            weights=self._stem,
+            arguments=lambda _: (self.slots, *self._activations, self.masks),
+            donated=(1,),
+        )
 
-    def compile_afresh(self, keys: list[Key], options: CompilerOptions | None = None) -> dict[Key, Compiled]:
-        one_at_a_time = threading.Lock()
+    def _export_program(self, name: str, kind: CacheKind) -> Program:
+        return Program(
+            f"export {name}",
+            buckets=kind.copy_sizes,
+            function=lambda _: export_items,
+            arguments=lambda count: (self.caches[kind.caches], self._int32(count)),
+            outputs=lambda count: shardings([kind.item] * count),
+        )
 
-        def build(key: Key) -> Compiled:
-            with one_at_a_time:  # lowering is Python, so only the compiles gain from threads
-                lowered = self.lower(key)
-            return lowered.compile(options or compiler_options(self.model_context, key.name, key.bucket))
+    def _import_program(self, name: str, kind: CacheKind) -> Program:
+        return Program(
+            f"import {name}",
+            buckets=kind.copy_sizes,
+            function=lambda _: import_items,
+            arguments=lambda count: (self.caches[kind.caches], self._int32(count), [kind.item] * count),
+            donated=(0,),
+            outputs=lambda _: (shardings(self.caches[kind.caches]), self._replicated),
+        )
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
-            return dict(zip(keys, progress(workers.map(build, keys), "Compiling", len(keys)), strict=True))
+    @property
+    def all(self) -> list[Program]:
+        """Every program, with those that take longest to compile first."""
+        small = self.begin, self.bind, self.score, self.commit_states, self.propose_ngrams, self.propose_token
+        return [*self.layers, *self.samplers.values(), *small, *self.exports, *self.imports]
 
-    def keys(self) -> Iterator[Key]:
-        shapes = self.shapes
-        yield from (key for tokens in shapes.token_buckets for key in self.forward_keys(tokens))
-        if self.model_context.borrowed_table is None:
-            yield from self.sampler_keys()
-            if shapes.drafts and not shapes.draft_cost:
-                yield from (Key("look_up", rows) for rows in shapes.row_buckets)
-            yield from (Key("bind", form.lines) for form in self.upload_forms)
-            yield from (Key("score"), *([Key("settle")] if shapes.drafts and shapes.recurrent else []))
-        else:
-            yield from (Key("guess", rows) for rows in shapes.row_buckets)
-        for variant, kind in enumerate(self.kinds):
-            yield from (Key(name, size, variant) for name in ("export", "import") for size in kind.copy_sizes)
+    def with_blocks(self, runs: Iterable[tuple[int, ...]]) -> "Programs":
+        """Returns the programs for other runs of layers."""
+        return Programs(self.model_context, self.shapes, self.vocab_size, processed_logprobs=self._processed, runs=runs)
 
-    def forward_keys(self, tokens: int) -> list[Key]:
-        variants = sorted({block.variant for block in self.blocks})
-        return [*(Key("layers", tokens, variant) for variant in variants), Key("begin", tokens)]
-
-    def sampler_keys(self) -> list[Key]:
-        return sorted(set(self.samplers.values()))
+    def layer_by_layer(self) -> "Programs":
+        """Returns the programs for blocks of one layer, which compile far sooner than a whole model."""
+        return self.with_blocks(batched(range(self.model_context.spec.layers), 1))
 
     def sampler_rank(self, values: Sampling) -> int:
         return least_rank(values, self.vocab_size, processed_logprobs=self._processed)
 
-    def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
+    def cheapest_sampler(self, row_bucket: int, rank: int) -> Compiled:
+        sampler, bucket = self._choices[row_bucket, rank]
+        return self.samplers[sampler].compiled[bucket]
+
+    def compile(self) -> None:
+        """Fills every program's `compiled`, from the compile cache if it can."""
+        wanted = in_every_bucket(self.all)
+
+        def build() -> dict[tuple[str, int], Compiled]:
+            return {(program.name, bucket): one for (program, bucket), one in self.compile_afresh(wanted).items()}
+
+        if self.model_context.kernels.attention.endswith("-interpret"):  # its programs call back into this very process
+            compiled = build()
+        else:
+            settings = self.model_context, self.shapes, self.vocab_size, self._processed, self.blocks, self._branches
+            compiled = program_cache.kept(settings, self.model_context.mesh, build)
+        for program, bucket in wanted:
+            program.compiled[bucket] = compiled[program.name, bucket]
+
+    def compile_afresh(
+        self, wanted: Sequence[tuple[Program, int]], options: CompilerOptions | None = None
+    ) -> dict[tuple[Program, int], Compiled]:
+        one_at_a_time = threading.Lock()
+
+        def build(pair: tuple[Program, int]) -> Compiled:
+            with one_at_a_time:  # lowering is Python, so only the compiles gain from threads
+                lowered = self.lower(*pair)
+            return lowered.compile(options or self.compiler_options(*pair))
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
+            return dict(zip(wanted, progress(workers.map(build, wanted), "Compiling", len(wanted)), strict=True))
+
+    def compiler_options(self, program: Program, bucket: int) -> dict[str, str | bool]:
+        """Has a CPU fuse sums in the programs that can have attention, or a matmul of one token.
+
+        A batch-invariant model goes without, since LLVM may give a fused sum another order in each program.
+        """
+        may_fuse = self.model_context.kernels.on_cpu and not self.model_context.invariant
+        return dict(FUSED_SUMS) if may_fuse and (program in self.layers or bucket == 1) else {}
+
+    def lower(self, program: Program, bucket: int, platform: str | None = None) -> Lowered:
         with self.model_context.numerics(), jax.sharding.use_abstract_mesh(self.model_context.mesh.abstract_mesh):
-            return self._trace(key).lower(lowering_platforms=(platform,) if platform else None)
+            function = program.function(bucket)
+            arguments = program.arguments(bucket)
+            if program.weights:
+                weights, structure = jax.tree.flatten(program.weights())
+                function = _taking_flat_weights(function, structure)
+                arguments = weights, *arguments
+            outputs = program.outputs(bucket) if program.outputs else self._replicated
+            # The `partial` is a new function each time, so that JAX has no program for it in memory. See `kept`.
+            jitted = jax.jit(partial(function), donate_argnums=program.donated, out_shardings=outputs)
+            return jitted.trace(*arguments).lower(lowering_platforms=(platform,) if platform else None)
 
     @cached_property
     def _model(self) -> Decoder:
+        """The model's shapes, which a warm start never needs."""
         return Decoder(self.model_context)
 
-    def _trace(self, key: Key) -> Traced:
-        stem = self._model.stem
-        budget, number = self.shapes.max_num_batched_tokens, self._describe(np.int32(0))
-        hidden = self._describe(np.zeros(self.model_context.spec.hidden_size, self.model_context.dtype), budget)
-        rows = forward.DeviceBatch(*self._describe([number] * len(forward.DeviceBatch._fields), budget))
-        match key.name:
-            case "export" | "import":
-                kind = self.kinds[key.variant]
-                caches, contents = self.caches[kind.caches], [kind.item] * key.bucket
-                items = self._describe(number, key.bucket)
-                if key.name == "export":
-                    return self._jit(export_items, donate=(), outputs=shardings(contents)).trace(caches, items)
-                load = self._jit(import_items, donate=(0,), outputs=(shardings(caches), self._everywhere))
-                return load.trace(caches, items, contents)
-            case "bind":
-                form = next(form for form in self.upload_forms if form.lines >= key.bucket)
-                upload = self._describe(binding.empty_upload(form))
-                bind = partial(binding.bind, requests=form.requests, branches=self._branches)
-                return self._jit(bind, donate=(0,)).trace(self.slots, upload)
-            case "begin":
-                batch = self._describe(pack(Plan(), self.shapes))
-                begin = partial(forward.begin, tokens=key.bucket, shapes=self.shapes)
-                return self._trace_with(stem, begin, self.slots, batch)
-            case "layers":
-                block = next(block for block in self.blocks if block.variant == key.variant)
-                layers = [self._model.layers[layer] for layer in block.layers]
-                run_block = partial(run_layers, places=block.places, tokens=key.bucket)
-                caches = [self.caches[cache] for cache in block.caches]
-                arguments = caches, hidden, rows, [self.slots.page_tables[table] for table in block.tables]
-                outputs = shardings(caches), self._everywhere
-                return self._trace_with(layers, run_block, *arguments, donate=(1, 2), outputs=outputs)
-            case name if name in SAMPLERS:
-                choose = partial(
-                    sampling.choose, sampler=SAMPLERS[name], branches=self._branches, processed=self._processed
-                )
-                sample = partial(forward.sample, size=key.bucket, most_drafts=self.shapes.drafts, choose=choose)
-                return self._trace_with(stem, sample, self.slots, hidden, rows, self.masks)
-            case "settle":
-                states, settle = (
-                    self.caches[self.kinds.states.caches],
-                    partial(forward.settle, model_context=self.model_context),
-                )
-                return self._jit(settle, (0,), shardings(states)).trace(states, self.slots.cursor, rows)
-            case "look_up":
-                look_up = partial(drafts.look_up, rows=key.bucket, most=self.shapes.drafts)
-                return self._jit(look_up, donate=(0,)).trace(self.slots, rows)
-            case "guess":
-                guess = partial(drafts.guess, rows=key.bucket, branches=self._branches)
-                return self._trace_with(stem, guess, self.slots, hidden, rows)
-            case "score":
-                tile = self._describe(number, SCORE_TILE)
-                score = partial(forward.score, branches=self._branches)
-                return self._trace_with(stem, score, self.slots, hidden, rows, tile, number, donate=())
-        raise KeyError(key)
+    def _stem(self) -> Any:
+        return self._model.stem
 
-    def _trace_with(
-        self,
-        modules: Any,
-        function: Callable[..., Any],
-        *arguments: Any,
-        donate: tuple[int, ...] = (1,),
-        outputs: Any = None,
-    ) -> Traced:
-        """The program takes its weights as a flat list, since flattening modules at every call is slow."""
-        weights, structure = jax.tree.flatten(modules)
+    def _describe(self, tree: Any) -> Any:
+        """Returns shapes like those of `tree`, with a copy on every device."""
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._replicated), tree)
 
-        def program(weights: list[jax.Array], *arguments: Any) -> Any:
-            return function(jax.tree.unflatten(structure, weights), *arguments)
+    def _int32(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, np.int32, sharding=self._replicated)
 
-        program.__name__ = getattr(function, "func", function).__name__  # for profiles
-        return self._jit(program, donate, outputs).trace(weights, *arguments)
 
-    def _jit(self, function: Callable[..., Any], donate: tuple[int, ...], outputs: Any = None) -> Any:
-        """Of a new function each time, so that JAX has no program for it in memory. See `program_cache`."""
-        return jax.jit(partial(function), donate_argnums=donate, out_shardings=outputs or self._everywhere)
+def _taking_flat_weights(function: Callable[..., Any], structure: Any) -> Callable[..., Any]:
+    """Has `function` take its modules as a list of arrays, since flattening modules at every call is slow."""
 
-    def _describe(self, tree: Any, *leading: int) -> Any:
-        """Shapes like those of `tree`, behind some more axes, with a copy on every device."""
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype, sharding=self._everywhere), tree
-        )
+    def program(weights: list[jax.Array], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *arguments)
+
+    program.__name__ = getattr(function, "func", function).__name__  # for profiles
+    return program
+
+
+def _default_runs(model_context: ModelContext) -> Iterable[tuple[int, ...]]:
+    """Gives an accelerator all the layers in one program, and a CPU few: it compiles slowly and dispatches cheaply."""
+    spec = model_context.spec
+    most = spec.layers
+    if model_context.kernels.on_cpu:
+        most = CPU_BLOCK if len(set(spec.kinds)) == 1 else 1
+    return batched(range(spec.layers), max(size for size in range(1, most + 1) if spec.layers % size == 0))
+
+
+def _make_blocks(model_context: ModelContext, runs: Iterable[tuple[int, ...]]) -> list[Block]:
+    kinds = model_context.spec.kinds
+    model_indices = model_context.layout.indices
+    variants: dict[object, int] = {}
+    blocks = []
+    for layers in runs:
+        used = [model_indices[layer] for layer in layers]
+        caches = sorted({index.cache for index in used})
+        tables = sorted({index.table for index in used})
+        indices = tuple(CacheIndex(caches.index(cache), tables.index(table)) for cache, table in used)
+        variant = variants.setdefault((indices, *(kinds[layer] for layer in layers)), len(variants))
+        blocks.append(Block(layers, caches, tables, variant, indices))
+    return blocks

@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.clusters import GceTpuCluster, GkeTpuCluster  # JAX has no public way to ask before it joins
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from jaxserve.config.cluster import Hosts, given_hosts, listen
 from jaxserve.config.options import SERVE_ONLY, Options, flag
+from jaxserve.runtime import jax_internals
 from jaxserve.utils.errors import Error, InvalidArgument, brief, error_for
 
 logger = logging.getLogger(__name__)
@@ -25,25 +25,31 @@ MEETING_SECONDS = 3600  # another host may be downloading the model
 HEARTBEAT_SECONDS = 15  # of silence from a host, after which JAX ends every process
 GATHERED_BYTES = 2**14  # one size, so that one program serves
 # Options that may differ between hosts, since they only say where a file is.
-PLACES = "model", "download_dir", "tokenizer", "chat_template", "speculative", "tile_file", "compilation_cache_dir"
+PATH_OPTIONS = (
+    "model",
+    "download_dir",
+    "tokenizer",
+    "chat_template",
+    "speculative",
+    "tile_file",
+    "compilation_cache_dir",
+)
 
 
 def find_hosts(options: Options) -> Hosts | None:
-    """JAX looks for a slice only on a machine that has TPU chips."""
+    """Returns the hosts that the options name, or those of this TPU slice. Only a machine with TPUs looks for one."""
     alone = options.data_parallel_size > 1 or os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1"
     if options.num_hosts or alone or not _may_use_tpus():
         return given_hosts(options)
+    remedy = "give --coordinator, --num-hosts and --host-index, or --num-hosts 1"
     try:
-        for cluster in GkeTpuCluster, GceTpuCluster:
-            if cluster.is_env_present():
-                if len(cluster._get_worker_list_in_slice()) == 1:  # on GKE, without a word to the metadata server
-                    return None
-                coordinator = cluster.get_coordinator_address(MEETING_SECONDS, None)
-                return Hosts(coordinator, cluster.get_process_count(), cluster.get_process_id())
+        found = jax_internals.tpu_slice(MEETING_SECONDS)
+    except jax_internals.CHANGED as error:
+        logger.warning("This JAX cannot be asked for a TPU slice's hosts; on a slice, %s (%s)", remedy, brief(error))
+        return None
     except Exception as error:
-        remedy = "give --coordinator, --num-hosts and --host-index, or --num-hosts 1"
         raise Error(f"JAX cannot tell which hosts this TPU slice has; {remedy} ({brief(error)})") from error
-    return None
+    return Hosts(*found) if found else None
 
 
 def _may_use_tpus() -> bool:
@@ -69,11 +75,11 @@ def join(hosts: Hosts) -> None:
 
 
 def gather(value: Any, mesh: Mesh | None = None) -> list[Any]:
-    """Each host's value, through JSON. With a `mesh` that lies on one host, just this one's."""
+    """Returns each host's value, sent as JSON. With a `mesh` that lies on one host, it returns just this one's."""
     if mesh is not None and not mesh.is_multi_process:
         return [value]
-    line = np.frombuffer(json.dumps(value).encode().ljust(GATHERED_BYTES), np.uint8)
-    return [json.loads(theirs.tobytes()) for theirs in process_allgather(line)]
+    padded = np.frombuffer(json.dumps(value).encode().ljust(GATHERED_BYTES), np.uint8)
+    return [json.loads(theirs.tobytes()) for theirs in process_allgather(padded)]
 
 
 @contextmanager
@@ -89,7 +95,7 @@ def together(mesh: Mesh) -> Iterator[None]:
 
 
 def check_alike(facts: Mapping[str, object], mesh: Mesh | None = None) -> None:
-    """Hosts that ran different programs would hang, or give wrong numbers."""
+    """Raises if the hosts differ in a fact. With different programs they would hang, or give wrong numbers."""
     first, *others = gather({name: brief(value, 100) for name, value in facts.items()}, mesh)
     for theirs in others:
         for name, value in first.items():
@@ -99,4 +105,4 @@ def check_alike(facts: Mapping[str, object], mesh: Mesh | None = None) -> None:
 
 def shared_options(options: Options) -> dict[str, object]:
     own = [entry.name for entry in fields(options) if entry.metadata["group"] not in SERVE_ONLY]
-    return {flag(name): getattr(options, name) for name in (*own, "role") if name not in PLACES}
+    return {flag(name): getattr(options, name) for name in (*own, "role") if name not in PATH_OPTIONS}

@@ -5,9 +5,9 @@ from glob import glob
 from pathlib import Path
 
 import jax
-from jax._src.hardware_utils import _GOOGLE_PCI_VENDOR_ID, _TPU_PCI_DEVICE_IDS  # any public way takes the chips
 
 from jaxserve.config.parallel import divisors
+from jaxserve.runtime import jax_internals
 from jaxserve.utils.errors import InvalidArgument
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -29,7 +29,7 @@ def _count_tpu_chips() -> int:
     addresses = set()
     for function in PCI_DEVICES.glob("*"):
         vendor, device = ((function / name).read_text().strip() for name in ("vendor", "device"))
-        if vendor == _GOOGLE_PCI_VENDOR_ID and device in _TPU_PCI_DEVICE_IDS:
+        if jax_internals.is_tpu(vendor, device):
             addresses.add(function.name.rpartition(".")[0])
     return len(addresses)
 

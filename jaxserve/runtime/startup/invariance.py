@@ -9,14 +9,17 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import batched
+from typing import Any
 
 import numpy as np
 
 from jaxserve.core.messages import RequestSpec, Sampling
 from jaxserve.core.plan import Bind, Plan, Row
 from jaxserve.core.shapes import bucket_for
-from jaxserve.runtime.compile.programs import Key, Programs
+from jaxserve.runtime.compile.programs import Program, Programs
 from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.step.forward import Activations
+from jaxserve.runtime.step.samplers import SAMPLE
 from jaxserve.utils.errors import Error
 from jaxserve.utils.limits import ALTERNATIVES
 
@@ -30,28 +33,34 @@ ROWS = 24
 type Span = tuple[int, int]  # a row's start and count
 
 
-def keep_agreeing_programs(runner: Runner, programs: Programs) -> None:
-    shapes, spec = programs.shapes, programs.model_context.spec
-    wanted, length = (
-        -(-VALUES // (spec.layers * spec.hidden_size)),
-        min(shapes.max_num_batched_tokens, shapes.context - 1),
-    )
-    tokens, rows = shapes.token_buckets, [key.bucket for key in programs.sampler_keys()]
+def keep_agreeing_programs(runner: Runner) -> None:
+    """Replaces each bucket that rounds differently from the largest by the next larger one that does not."""
+    programs = runner.target.programs
+    shapes = programs.shapes
+    spec = programs.model_context.spec
+    wanted = -(-VALUES // (spec.layers * spec.hidden_size))
+    length = min(shapes.max_num_batched_tokens, shapes.context - 1)
+    tokens = shapes.token_buckets
     for seed in range(-(-wanted // length)):
         probe = _Probe(runner, programs, length, seed)
         tokens = [bucket for bucket in tokens if probe.layers_agree(bucket, wanted)]
         _require(shapes.max_num_batched_tokens in tokens)
-    for bucket in shapes.token_buckets:
-        for key in programs.forward_keys(bucket):
-            runner.stand_in(key, key._replace(bucket=bucket_for(bucket, tokens)))
+    for program in programs.begin, *programs.layers:
+        _keep_only(program, tokens)
 
+    rows = list(programs.samplers[SAMPLE].buckets)
     for seed in range(-(-ROWS // length)):
         probe = _Probe(runner, programs, length, seed)
         rows = [bucket for bucket in rows if probe.samples_agree(bucket)]
         _require(shapes.max_sampled_tokens in rows)
-    for key in programs.sampler_keys():
-        runner.stand_in(key, key._replace(bucket=bucket_for(key.bucket, rows)))
+    _keep_only(programs.samplers[SAMPLE], rows)
     logger.info("Batch-invariant, with steps of %s tokens and %s rows", tokens, rows)
+
+
+def _keep_only(program: Program, buckets: list[int]) -> None:
+    """Has `program` run in these buckets alone. A bucket's program can take any smaller bucket's step."""
+    for bucket in program.buckets:
+        program.compiled[bucket] = program.compiled[bucket_for(bucket, buckets)]
 
 
 def _require(agrees_with_itself: bool) -> None:
@@ -63,14 +72,17 @@ def _require(agrees_with_itself: bool) -> None:
 
 
 class _Probe:
-    """One random prompt, computed whole by the largest bucket and then again in pieces. All rows share its pages."""
+    """One random prompt, computed whole by the largest bucket and then again in chunks. All rows share its pages."""
 
     def __init__(self, runner: Runner, programs: Programs, length: int, seed: int) -> None:
-        self._runner, self._shapes, self._length = runner, programs.shapes, length
+        self._runner = runner
+        self._shapes = programs.shapes
+        self._sampler = programs.samplers[SAMPLE]
+        self._length = length
         prompt = np.random.default_rng(seed).integers(programs.vocab_size, size=length).tolist()
         self._spec = RequestSpec(0, prompt, length + 1, Sampling(temperature=0, logprobs=ALTERNATIVES))
-        self._forward([(0, length)])
-        self._whole = self._hidden()
+        _, activations = self._forward([(0, length)])
+        self._whole = np.array(activations.hidden)
 
     def layers_agree(self, bucket: int, wanted: int) -> bool:
         """Compares about `wanted` tokens, in steps of a decode and as many chunks as fit. Each row keeps its slot."""
@@ -78,11 +90,11 @@ class _Probe:
         # Late tokens have the longest sums, but a recurrent state must be built from the first.
         first = 0 if self._shapes.recurrent else max(self._length - max(wanted, bucket), 0)
         chunks = min((bucket - 1) // min(stride, self._length), self._shapes.rows - 1)
-        for turn, start in enumerate(range(first, min(first + wanted, self._length), stride)):
-            spans = [(first + turn, 1)] + [(start, min(stride, self._length - start))] * chunks
-            self._forward(spans, bucket)
+        for number, start in enumerate(range(first, min(first + wanted, self._length), stride)):
+            spans = [(first + number, 1)] + [(start, min(stride, self._length - start))] * chunks
+            _, activations = self._forward(spans, bucket)
             positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
-            if self._hidden()[: len(positions)].tobytes() != self._whole[positions].tobytes():
+            if np.array(activations.hidden)[: len(positions)].tobytes() != self._whole[positions].tobytes():
                 self._forward([(0, self._length)])  # since the pages now hold this bucket's KV
                 return False
         return True
@@ -95,26 +107,23 @@ class _Probe:
         return dict(self._logprobs(self._shapes.max_sampled_tokens, -1))
 
     def _logprobs(self, bucket: int, direction: int) -> Iterator[tuple[int, str]]:
-        """Of the prompt's last positions, in full steps of decodes. As text, in which NaN equals itself."""
+        """Yields the logprobs of the prompt's last positions, from full steps of decodes, as text: there NaN is NaN."""
         rows = min(bucket, self._shapes.rows)
         for some in batched(range(self._length)[-ROWS:][::direction], rows):
             positions = np.resize(some, rows).tolist()
-            plan = self._forward([(position, 1) for position in positions], bucket)
-            self._runner.target.hidden = np.resize(self._whole[positions], self._whole.shape)  # whatever the states
-            results = self._runner.sample(plan, key=Key("sample", bucket))()
+            plan, activations = self._forward([(position, 1) for position in positions], bucket)
+            hidden: Any = np.resize(self._whole[positions], self._whole.shape)  # whatever the recurrent states hold
+            sampler = self._sampler.compiled[bucket]
+            results = self._runner.sample(plan, activations._replace(hidden=hidden), sampler=sampler)()
             yield from zip(positions, (repr(result.logprobs) for result in results), strict=True)
 
-    def _forward(self, spans: Sequence[Span], tokens: int | None = None) -> Plan:
-        spec, each, tables = self._spec, self._shapes.pages_for(self._length), range(len(self._shapes.windows))
-        pages = [range(table * each, (table + 1) * each) for table in tables]
+    def _forward(self, spans: Sequence[Span], tokens: int | None = None) -> tuple[Plan, Activations]:
+        spec = self._spec
+        each = self._shapes.pages_for(self._length)
+        pages = [range(table * each, (table + 1) * each) for table in range(len(self._shapes.windows))]
         plan = Plan(
             [Bind(slot, spec, spec.prompt, start, pages) for slot, (start, _) in enumerate(spans)],
             [Row(slot, spec, start, count, 0, True, (), range(0)) for slot, (start, count) in enumerate(spans)],
         )
-        self._runner.forward(
-            plan, bucket_for(tokens or self._shapes.max_num_batched_tokens, self._shapes.token_buckets)
-        )
-        return plan
-
-    def _hidden(self) -> np.ndarray:
-        return np.array(self._runner.target.hidden)
+        bucket = bucket_for(tokens or self._shapes.max_num_batched_tokens, self._shapes.token_buckets)
+        return plan, self._runner.forward(plan, bucket)

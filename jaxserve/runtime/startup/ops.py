@@ -1,21 +1,54 @@
-"""The ops that have kernels, and the forms that each can take. `kernel_choice.py` chooses among them."""
+"""The table of ops that have kernels: each op's backends, the shapes that they take, and how they are checked.
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+`kernel_choice.py` chooses and checks the kernels of every op in the same way, from this table alone.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers import moe
-from jaxserve.runtime.startup import kernel_checks
+from jaxserve.models.sharding import TENSOR
 from pallas_kernels import add_norm, gated_delta, paged_attention
+from pallas_kernels.add_norm.samples import sample_tokens
+from pallas_kernels.gated_delta import samples as delta_samples
+from pallas_kernels.paged_attention.samples import sample_batch
+
+# (position, count) of the rows in a check: long and short decodes, a first chunk, a later one and a few drafts.
+CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1), (500, 3)
+# The most that a token's error may be, as a share of its output, since outputs shrink as contexts grow. Rounding to
+# bfloat16 gives about 0.003, and one KV position missing in a thousand about 0.03.
+TOLERANCE = 0.015
+
+
+def output_error(found: Any, expected: Any) -> float:
+    """Returns the worst token's error in any of the arrays, relative to its output."""
+    errors = []
+    for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        one, other = (np.asarray(output, np.float32).reshape(len(output), -1) for output in pair)
+        errors.append((np.linalg.norm(one - other, axis=1) / (np.linalg.norm(other, axis=1) + 1e-9)).max())
+    return float(np.max(errors))
+
+
+class Check(NamedTuple):
+    """A call, at the shape that each device will see, whose results a kernel and the XLA version must agree on."""
+
+    function: Callable[..., Any]  # takes the arguments and a `backend`
+    arguments: Sequence[Any]
+    error: Callable[[Any, Any], float] = output_error  # takes the kernel's results and the XLA version's
 
 
 class Op(NamedTuple):
     name: str  # in `Kernels`, the log, `GetInfo` and the metric
-    forms: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
+    backends: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
     used_by: Callable[[ModelSpec], bool]
-    why_unsupported: Callable[[ModelContext, str, int], str | None]  # given a backend and the page size
-    error: Callable[[ModelContext, int], float]  # against the XLA version, given the page size
+    why_unsupported: Callable[[ModelContext, str, int], str | None]  # takes a backend and the page size
+    checks: Callable[[ModelContext, int], Iterator[Check]]  # takes the page size
     required: bool = False  # whether a named `--attention` refuses a shape that this op's kernel cannot take
 
     def backend(self, model_context: ModelContext) -> str:
@@ -24,58 +57,116 @@ class Op(NamedTuple):
     def on(self, model_context: ModelContext, backend: str) -> ModelContext:
         return model_context.with_kernels(**{self.name: backend})
 
+    def error(self, model_context: ModelContext, page_size: int) -> float:
+        """Runs the checks on the chip, and returns the worst error. It lets a compiler's refusal through."""
+        backends = self.backend(model_context), "xla"
+        errors = [
+            check.error(*(jax.jit(partial(check.function, backend=one))(*check.arguments) for one in backends))
+            for check in self.checks(model_context, page_size)
+        ]
+        return float(np.max(errors))
+
 
 def _attention_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
     heads, kv_heads, head_dim = model_context.head_shape.values()
-    cells, dtype, kv_dtype = page_size // model_context.cp_size, model_context.dtype, model_context.kv_dtype
-    reason = paged_attention.unsupported(
-        backend, heads // kv_heads, head_dim, cells, dtype, model_context.invariant, kv_dtype=kv_dtype
-    )
-    if reason and cells < page_size:
-        return f"{reason} (each stripe has {cells} of a page's {page_size} tokens)"
+    positions = page_size // model_context.cp_size
+    shape = heads // kv_heads, head_dim, positions, model_context.dtype
+    reason = paged_attention.unsupported(backend, *shape, model_context.invariant, kv_dtype=model_context.kv_dtype)
+    if reason and positions < page_size:
+        return f"{reason} (each context-parallel rank has {positions} of a page's {page_size} tokens)"
     return reason
+
+
+def _attention_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
+    def attend(*arguments: Any, backend: str) -> Any:
+        if backend == "xla":
+            return model_context.with_kernels(attention="xla", attention_tiles=()).attend(*arguments)
+        return model_context.attend(*arguments, check_bounds=True)  # which the TPU kernel pays for only here
+
+    cp_size = model_context.cp_size
+    shape: dict[str, Any] = model_context.head_shape | {"page_size": page_size // cp_size}
+    view = paged_attention.View(cp_size - 1, cp_size)
+    sample = sample_batch(CHECK_ROWS, **shape, view=view, dtype=model_context.dtype, kv_dtype=model_context.kv_dtype)
+    yield Check(attend, sample, _attention_error)
+
+
+def _attention_error(found: Any, expected: Any) -> float:
+    """Compares the outputs and the log-sum-exps. The pools must be the same, bit for bit."""
+    for pair in zip(jax.tree.leaves(found[2]), jax.tree.leaves(expected[2]), strict=True):
+        one, other = (np.asarray(pool, np.float64) for pool in pair)
+        if not np.array_equal(one, other, equal_nan=True):
+            return np.inf
+    sums = np.abs(np.asarray(found[1]) - np.asarray(expected[1])).max()
+    return float(np.maximum(output_error(found[0], expected[0]), sums))
 
 
 def _delta_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
     sizes = model_context.spec.delta
     assert sizes
-    return gated_delta.unsupported(
-        backend, sizes.key_dim, sizes.value_dim, model_context.dtype, model_context.invariant
+    shape = sizes.key_dim, sizes.value_dim, model_context.dtype
+    return gated_delta.unsupported(backend, *shape, model_context.invariant)
+
+
+def _delta_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
+    sizes = model_context.spec.delta
+    assert sizes
+    split = model_context.mesh.shape[TENSOR]
+    sample = delta_samples.sample_batch(
+        CHECK_ROWS,
+        key_heads=sizes.key_heads // split,
+        heads=sizes.heads // split,
+        key_dim=sizes.key_dim,
+        value_dim=sizes.value_dim,
+        dtype=model_context.dtype,
+        drafts=min(model_context.drafts, 2),
     )
+    yield Check(partial(gated_delta.gated_delta, invariant=model_context.invariant), sample, _delta_error)
+    if model_context.drafts:
+        accepted = delta_samples.sample_accepted(sample, model_context.drafts)
+        yield Check(partial(gated_delta.fold_drafts, invariant=model_context.invariant), accepted)
 
 
-ONE_FORM = {"gpu": ("gpu",), "tpu": ("tpu",)}
+def _delta_error(found: Any, expected: Any) -> float:
+    """Compares the outputs and the states. A spare slot's state is NaN in both."""
+    states = [np.nan_to_num(np.asarray(results[1], np.float32)) for results in (found, expected)]
+    return output_error((found[0], states[0]), (expected[0], states[1]))
+
+
+def _grouped_matmul_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
+    yield Check(*moe.sample_experts(model_context))
+
+
+def _add_norm_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
+    spec = model_context.spec
+    form = {"bias": spec.norm == "layer", "update_norm": spec.after_norms, "offset": spec.norm == "rms_plus_one"}
+    yield Check(add_norm.add_norm, sample_tokens(5, spec.hidden_size, model_context.dtype, parts=2, **form))
+
+
+ONE_KERNEL = {"gpu": ("gpu",), "tpu": ("tpu",)}
 ATTENTION = Op(
     "attention",
     {"gpu": ("gpu",), "tpu": ("tpu", "tpu-plain"), "tpu-plain": ("tpu-plain",)},
     lambda spec: True,
     _attention_unsupported,
-    kernel_checks.attention_error,
+    _attention_checks,
     required=True,
 )
 OPS = (
     ATTENTION,
-    Op(
-        "gated_delta",
-        ONE_FORM,
-        lambda spec: spec.delta is not None,
-        _delta_unsupported,
-        kernel_checks.gated_delta_error,
-        required=True,
-    ),
+    Op("gated_delta", ONE_KERNEL, lambda spec: bool(spec.delta), _delta_unsupported, _delta_checks, required=True),
     Op(
         "grouped_matmul",
-        ONE_FORM,
+        ONE_KERNEL,
         lambda spec: any(kind.sparse for kind in spec.kinds),
         lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
-        kernel_checks.grouped_matmul_error,
+        _grouped_matmul_checks,
     ),
     Op(
         "add_norm",
         {"gpu": ("gpu",)},
         lambda spec: True,
         lambda model_context, backend, _: add_norm.unsupported(backend, model_context.spec.hidden_size),
-        kernel_checks.add_norm_error,
+        _add_norm_checks,
     ),
 )
 

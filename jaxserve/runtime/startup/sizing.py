@@ -30,11 +30,11 @@ class FreeMemory(NamedTuple):
 
     free: int
     total: int | None  # None on a CPU, whose memory belongs to other programs too
-    host: float = math.inf  # that the swap space could have
+    host: float = math.inf  # the most that the swap space could have
 
 
 def measure_memory(model_context: ModelContext) -> FreeMemory:
-    """The least of any host, so that they all choose the same shapes."""
+    """Returns the least that any host has, so that they all choose the same shapes."""
     stats = [device.memory_stats() for device in model_context.mesh.local_devices]
     host = free_host_memory()
     own = FreeMemory(host // len(stats), None)
@@ -69,13 +69,15 @@ def choose_shapes(
     memory: FreeMemory,
     draft: ModelContext | None = None,
 ) -> Shapes:
-    """`options` has been through `with_defaults`, and the weights include those of the `draft` model."""
+    """Sizes the pool. `options` has been through `with_defaults`, and the weights include the `draft` model's."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
-    budget, context = options.max_num_batched_tokens, wanted_context(options, model_context.spec)
+    context = wanted_context(options, model_context.spec)
     models = [model_context, draft] if draft else [model_context]
     page = [one_page(model, options.page_size) for model in models]
-    state, windows = one_state(model_context), model_context.layout.windows
-    page_bytes, host_page_bytes = bytes_per_device(page), total_bytes(page)
+    state = one_state(model_context)
+    windows = model_context.layout.windows
+    page_bytes = bytes_per_device(page)
+    host_page_bytes = total_bytes(page)
     _check_swap_space(options, host_page_bytes, memory.host)
     if state and options.num_pages is None:
         options = _fit_states(options, bytes_per_device(state), _share(options, memory, memory.free - weight_bytes))
@@ -84,10 +86,8 @@ def choose_shapes(
         return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
 
     wanted = shapes_with(options.num_pages or context * len(windows))
-    needed = (
-        weight_bytes + _workspace_bytes(wanted, model_context) + sum(_copied_bytes(wanted, model) for model in models)
-    )
-    needed += wanted.slots * bytes_per_device(state)
+    needed = weight_bytes + _workspace_bytes(wanted, model_context) + wanted.slots * bytes_per_device(state)
+    needed += sum(_copied_bytes(wanted, model) for model in models)
     spare = memory.free - needed
     if spare < page_bytes:
         remedies = _remedies(options, model_context, weight_bytes, needed, memory.free)
@@ -118,11 +118,9 @@ def choose_shapes(
     if shapes.context < context:
         message = "The context is cut from %d to %d tokens, which is what the KV pool holds"
         logger.warning(message, context, shapes.context)
-    if shapes.max_num_batched_tokens > budget:
-        logger.info(
-            "Without chunked prefill a step must hold any prompt, so its budget is %d tokens",
-            shapes.max_num_batched_tokens,
-        )
+    if shapes.max_num_batched_tokens > options.max_num_batched_tokens:
+        message = "Without chunked prefill a step must hold any prompt, so its budget is %d tokens"
+        logger.info(message, shapes.max_num_batched_tokens)
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
     return shapes
@@ -130,7 +128,8 @@ def choose_shapes(
 
 def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, needed: int, free: int) -> list[str]:
     """Returns the ways to make room that could save enough. `plan` sizes each one exactly."""
-    width, lacking = np.dtype(model_context.dtype).itemsize, needed - free
+    width = np.dtype(model_context.dtype).itemsize
+    lacking = needed - free
     unquantized = weight_bytes if model_context.quantization == "none" else 0
     step = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
     savings = {
@@ -142,14 +141,14 @@ def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, 
 
 
 def _share(options: Options, memory: FreeMemory, spare: int) -> float:
-    """How much of the `spare` bytes the caches may take."""
+    """Returns how much of the `spare` bytes the caches may take."""
     assert options.memory_fraction
     fraction = options.memory_fraction
     return max(spare * fraction if memory.total is None else spare - memory.total * (1 - fraction), 0)
 
 
 def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
-    """Each slot has a recurrent state and half a checkpoint. Together they get at most half of the caches' memory."""
+    """Cuts the slots until their recurrent states, with half a snapshot each, take at most half of `share`."""
     assert options.max_num_seqs
     slots = _round_down(max(int(share / 3 // state_bytes), 1), bits=2)
     if slots >= options.max_num_seqs:
@@ -160,14 +159,14 @@ def _fit_states(options: Options, state_bytes: int, share: float) -> Options:
 
 
 def _copied_bytes(shapes: Shapes, model_context: ModelContext) -> int:
-    """Of checkpoints, and of what is on its way to or from the host."""
+    """Returns the bytes of the state snapshots, and of what is on its way to or from the host."""
     kinds = zip(cache_kinds(model_context, shapes), (shapes.pages, shapes.slots), strict=True)
     counts = ((kind.device_capacity + min(kind.staging, kind.capacity, most), kind.item) for kind, most in kinds)
     return sum(count * bytes_per_device(item) for count, item in counts)
 
 
 def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
-    """It fills only as it is used, so a size that the host lacks would otherwise show as a crash under load."""
+    """Refuses a size that the host lacks. The space fills only as it is used, so that would crash under load."""
     if (wanted := swap_bytes(options)) > free:
         raise InvalidArgument(
             f"--swap-space is {_gib(wanted)}, and the host has {_gib(free)} free for each engine; lower it"
@@ -177,14 +176,15 @@ def _check_swap_space(options: Options, page_bytes: int, free: float) -> None:
 
 
 def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
-    """An estimate from above of what a device holds besides weights and pool: slots, activations and logits."""
-    spec, entries = model_context.spec, shapes.pages_for(shapes.context) * len(shapes.windows)
+    """Estimates from above what a device holds besides weights and pool: slots, activations and logits."""
+    spec = model_context.spec
+    entries = shapes.pages_for(shapes.context) * len(shapes.windows)
     slots = shapes.slots * (10 * spec.vocab_size + 4 * shapes.context + 4 * entries)
-    split, experts = model_context.mesh.shape[TENSOR], 0
+    split = model_context.mesh.shape[TENSOR]
+    experts = 0
     if spec.experts:
-        experts = spec.experts.active * (
-            spec.experts.size * split**model_context.expert_parallel + spec.hidden_size * split
-        )
+        one_expert = spec.experts.size * split**model_context.expert_parallel + spec.hidden_size * split
+        experts = spec.experts.active * one_expert
     widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
     activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size)
     logits = max(shapes.max_sampled_tokens, SCORE_TILE) * 4 * spec.vocab_size * 8
@@ -192,7 +192,7 @@ def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
 
 
 def _round_down(number: int, bits: int) -> int:
-    """Keep the leading `bits` binary digits."""
+    """Keeps the leading `bits` binary digits."""
     spare_bits = max(number.bit_length() - bits, 0)
     return number >> spare_bits << spare_bits
 

@@ -1,4 +1,4 @@
-"""From a `Start` message to a warm runner. Whatever can be refused is refused before the weights load."""
+"""Builds a warm runner from a `Start` message. Whatever can be refused is refused before the weights load."""
 
 import logging
 import math
@@ -27,14 +27,8 @@ from jaxserve.runtime.devices.hosts import check_alike, together
 from jaxserve.runtime.devices.processor import processor_flags
 from jaxserve.runtime.kv_codec import digest
 from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.startup import kernel_choice
 from jaxserve.runtime.startup.invariance import keep_agreeing_programs
-from jaxserve.runtime.startup.kernel_choice import (
-    OUT_OF_MEMORY,
-    check_kernels,
-    choose_kernels,
-    compile_with_fallback,
-    is_out_of_memory,
-)
 from jaxserve.runtime.startup.ops import kernels_of, ops_with_kernels
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.startup.tile_file import saved_sizes
@@ -48,21 +42,22 @@ logger = logging.getLogger(__name__)
 def choose_model_context(
     options: Options, spec: ModelSpec, devices: Sequence[jax.Device] | None = None
 ) -> tuple[ModelContext, Options]:
-    """How the model runs on this machine, and the options with this machine's defaults."""
-    chosen, devices = bool(devices), devices or _devices()
-    hosts, platform = len({device.process_index for device in devices}), devices[0].platform
+    """Returns how the model runs on this machine, and the options with this machine's defaults."""
+    chosen = bool(devices)
+    devices = devices or _devices()
+    hosts = len({device.process_index for device in devices})
+    platform = devices[0].platform
     if platform == "cpu" and hosts == 1 and not chosen:  # its devices are one processor, so none is used unasked
         options = replace(options, tensor_parallel_size=options.tensor_parallel_size or 1)
-    split = choose_split(
-        spec, options, len(devices), all_of_them=hosts > 1 or (chosen and not options.tensor_parallel_size)
-    )
+    all_of_them = hosts > 1 or (chosen and not options.tensor_parallel_size)
+    split = choose_split(spec, options, len(devices), all_of_them=all_of_them)
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
     options = defaults_here(options, platform)
     model_context = _on_mesh(options, spec, make_mesh(devices, split))
-    size, kind, dtype = model_context.mesh.size, devices[0].device_kind, model_context.dtype
-    logger.info("Running on %d x %s in %s, with %s attention", size, kind, dtype, model_context.kernels.attention)
+    message = "Running on %d x %s in %s, with %s attention"
+    logger.info(message, split.devices, devices[0].device_kind, model_context.dtype, model_context.kernels.attention)
     if {model_context.quantization, options.kv_cache_dtype} != {"none", "auto"}:
-        pool = jnp.dtype(model_context.kv_dtype or dtype)
+        pool = jnp.dtype(model_context.kv_dtype or model_context.dtype)
         logger.info("Quantization is %s, and the pool is in %s", model_context.quantization, pool)
     return model_context, options
 
@@ -82,11 +77,11 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
         # By default, this is at least a step with a decode in every slot.
         max_replicated_tokens=options.max_num_batched_tokens // 4,
     )
-    return choose_kernels(in_xla, options)
+    return kernel_choice.choose_kernels(in_xla, options)
 
 
 def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext) -> ModelContext:
-    """It reads through the target's widest page table, and so sees no further back than that."""
+    """Returns how a draft model runs. It reads through the target's widest page table, and sees no further back."""
     if (size := target.mesh.shape[TENSOR]) not in (sizes := tensor_sizes(spec, options.expert_parallel)):
         remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, sizes))}"
         raise InvalidArgument(f"the draft model cannot be split over the target's {size} devices; {remedy}")
@@ -98,14 +93,14 @@ def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext)
     return replace(model_context, borrowed_table=windows.index(widest))
 
 
-class _Opened:
-    """A model whose weights have been checked, and not yet read. Its spec is `settled` if an engine has run on it."""
+class _OpenedModel:
+    """A model whose weights have been checked, and not yet read. On a `restart` it keeps the first engine's spec."""
 
     def __init__(
-        self, model_context: ModelContext, weights: Weights, options: Options, *, settled: bool = False
+        self, model_context: ModelContext, weights: Weights, options: Options, *, restart: bool = False
     ) -> None:
         self._source, spec = open_source(weights, model_context.spec, options.seed or 0, model_context.dtype)
-        spec = model_context.spec if settled else spec  # these weights may be an update, and stored in another way
+        spec = model_context.spec if restart else spec  # these weights may be an update, and stored in another way
         tiles = saved_sizes(model_context, options)
         self.model_context = replace(model_context, spec=spec).with_kernels(attention_tiles=tiles)
         self.model = Decoder(self.model_context)
@@ -113,23 +108,22 @@ class _Opened:
         check_weights(self._targets, self._source)
 
     def load(self, shapes: Shapes, vocab_size: int, options: Options) -> DeviceModel:
-        """Every kernel of an op reads the same weights, so they are loaded once, whichever the compiler accepts."""
-        digests, processed = load_weights(self._targets, self._source), options.logprobs_mode != "raw_logprobs"
+        """Loads the weights and compiles. An op's kernels all read the same weights, so those are loaded only once."""
+        digests = load_weights(self._targets, self._source)
+        processed = options.logprobs_mode != "raw_logprobs"
         check_alike({"the weights": digest(digests)}, self.model_context.mesh)
         programs_for = partial(Programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
-        return compile_with_fallback(
-            self.model_context, options, programs_for, partial(DeviceModel, self.model, digests=digests)
-        )
+        build = partial(DeviceModel, self.model, digests=digests)
+        return kernel_choice.compile_with_fallback(self.model_context, options, programs_for, build)
 
 
 def size_engine(
     options: Options, model_contexts: Sequence[ModelContext], sizes: Sequence[int], memory: FreeMemory
 ) -> Shapes:
-    """For a model and perhaps its draft model, whose weights take `sizes` on each device."""
+    """Returns the shapes for a model and perhaps its draft model, whose weights take `sizes` on each device."""
     shapes = choose_shapes(options, model_contexts[0], sum(sizes), memory, *model_contexts[1:])
-    return replace(
-        shapes, ridge_tokens=RIDGE_TOKENS[model_contexts[0].device.platform], draft_cost=sum(sizes[1:]) / sizes[0]
-    )
+    ridge_tokens = RIDGE_TOKENS[model_contexts[0].device.platform]
+    return replace(shapes, ridge_tokens=ridge_tokens, draft_cost=sum(sizes[1:]) / sizes[0])
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
@@ -138,12 +132,12 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
         logger.warning(warning)
     with together(model_context.mesh):
         jax_cache.use_cache(options.compilation_cache_dir)
-        opened = [_Opened(model_context, start.weights, options, settled=start.again)]
+        opened = [_OpenedModel(model_context, start.weights, options, restart=start.again)]
         if start.draft:
-            opened.append(
-                _Opened(draft_model_context(options, start.draft.spec, model_context), start.draft.weights, options)
-            )
-    model_contexts, memory = [one.model_context for one in opened], measure_memory(model_context)
+            draft = draft_model_context(options, start.draft.spec, model_context)
+            opened.append(_OpenedModel(draft, start.draft.weights, options))
+    model_contexts = [one.model_context for one in opened]
+    memory = measure_memory(model_context)
     if not start.again:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
     for name in "spec", "dtype", "kernels":
@@ -151,16 +145,15 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     with together(model_context.mesh):
         shapes = size_engine(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)
     for one in opened:
-        one.model_context = check_kernels(one.model_context, options)
+        one.model_context = kernel_choice.check_kernels(one.model_context, options)
     try:
         device_models = [one.load(shapes, start.vocab_size, options) for one in opened]
         runner = Runner(*device_models)
         if options.batch_invariant:
-            keep_agreeing_programs(runner, runner.target.programs)
+            keep_agreeing_programs(runner)
     except jax.errors.JaxRuntimeError as error:
         remedy = "try --attention xla" if ops_with_kernels(model_context) else "this is a bug"
-        remedy = OUT_OF_MEMORY if is_out_of_memory(error) else remedy
-        raise Error(f"the device refused the model; {remedy} ({brief(error, 400)})") from error
+        raise kernel_choice.device_refusal(brief(error, 400), kernel_choice.is_out_of_memory(error), remedy) from error
     return runner, _ready(device_models, shapes, options)
 
 
@@ -192,7 +185,7 @@ def _devices() -> Sequence[jax.Device]:
 
 
 def defaults_here(options: Options, platform: str) -> Options:
-    """On a CPU with no instructions for bfloat16, it gains little or loses, and is not worth its rounding."""
+    """Fills in the defaults. A CPU takes bfloat16 only if it has instructions for it, and else gains nothing by it."""
     if options.dtype == "auto" and "avx512_bf16" in processor_flags():
         options = replace(options, dtype="bfloat16")
     return with_defaults(options, platform)

@@ -25,11 +25,12 @@ def tile_path(options: Options) -> Path | None:
 
 
 def saved_sizes(model_context: ModelContext, options: Options) -> Sizes:
-    """None with `--batch-invariant`, so that two servers on the same kind of chip round alike."""
+    """Returns the saved tile sizes. `--batch-invariant` takes none, so that servers on one kind of chip round alike."""
     path = tile_path(options)
     if path is None or model_context.invariant or not (options.tile_file or os.path.exists(path)):
         return ()
-    key, choices = _key(model_context, options), size_choices(model_context.kernels.attention)
+    key = _key(model_context, options)
+    choices = size_choices(model_context.kernels.attention)
     try:
         entry = _read_entries(path).get(key, {})
     except InvalidArgument as error:
@@ -48,7 +49,7 @@ def saved_sizes(model_context: ModelContext, options: Options) -> Sizes:
 
 
 def entries_to_keep(path: Path) -> dict[str, object]:
-    """Raises if the file could not be saved, or holds something else. Call it before the timings too."""
+    """Returns the file's entries. Raises if it could not be saved or holds something else, so call it before timing."""
     try:
         make_writable(path.parent)
     except OSError as error:
@@ -71,5 +72,5 @@ def _read_entries(path: Path) -> dict[str, object]:
 def _key(model_context: ModelContext, options: Options) -> str:
     heads = "{heads}/{kv_heads} heads of {head_dim}".format(**model_context.head_shape)
     kernel = f"{model_context.kernels.attention} attention in {jnp.dtype(model_context.dtype)}"
-    cells = (options.page_size or 0) // model_context.cp_size
-    return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {cells}"
+    positions = (options.page_size or 0) // model_context.cp_size
+    return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {positions}"

@@ -1,4 +1,4 @@
-"""The pure functions that make drafts. A wrong draft costs time, and changes no output."""
+"""The pure functions that propose drafts. A wrong draft costs time, and changes no output."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,34 +11,37 @@ from jaxserve.runtime.step.slots import Slots
 LONGEST_MATCH = 4  # tokens
 
 
-def look_up(slots: Slots, step: DeviceBatch, *, rows: int, most: int) -> tuple[Slots, Array]:
-    """Draft what followed the longest earlier match of each row's last tokens; of equal matches, the latest."""
-    slot = step.slot[:rows]
-    tokens, newest = slots.tokens[slot], slots.cursor[slot, None]
+def propose_ngrams(slots: Slots, batch: DeviceBatch, *, rows: int, count: int) -> tuple[Slots, Array]:
+    """Drafts what followed the longest earlier match of each row's last tokens; of equal matches, the latest."""
+    slot = batch.slot[:rows]
+    tokens = slots.tokens[slot]
+    newest = slots.cursor[slot, None]
     context = tokens.shape[1]
-    place = jnp.arange(context)
-    matching, length = place < newest, jnp.zeros_like(tokens)
+    position = jnp.arange(context)
+    matching = position < newest
+    length = jnp.zeros_like(tokens)
     for back in range(LONGEST_MATCH):
         wanted = jnp.take_along_axis(tokens, jnp.maximum(newest - back, 0), axis=1)
-        matching &= (jnp.roll(tokens, back, axis=1) == wanted) & (place >= back)
+        matching &= (jnp.roll(tokens, back, axis=1) == wanted) & (position >= back)
         length += matching
-    end = jnp.where(place < newest, length * context + place, 0).max(axis=1, keepdims=True) % context
+    end = jnp.where(position < newest, length * context + position, 0).max(axis=1, keepdims=True) % context
     # What follows a near match runs into the newest token, and then repeats.
-    index = jnp.arange(most)
+    index = jnp.arange(count)
     drafts = jnp.take_along_axis(tokens, end + 1 + index % jnp.maximum(newest - end, 1), axis=1, mode="clip")
-    where = jnp.where(step.samples[:rows, None] > 0, newest + 1 + index, context)
+    where = jnp.where(batch.samples[:rows, None] > 0, newest + 1 + index, context)
     return slots._replace(tokens=slots.tokens.at[slot[:, None], where].set(drafts, mode="drop")), drafts
 
 
-def guess(
-    stem: EmbeddingAndHead, slots: Slots, hidden: Array, step: DeviceBatch, *, rows: int, branches: bool
+def propose_token(
+    stem: EmbeddingAndHead, slots: Slots, hidden: Array, batch: DeviceBatch, *, rows: int, branches: bool
 ) -> tuple[Slots, Array]:
-    """A draft model's token after each row's one. It draws with the target's own noise, so the two often agree."""
-    slot, position = step.slot[:rows], step.start[:rows] + 1
+    """Samples a draft model's next token for each row, with the target's own noise, so that the two often agree."""
+    slot = batch.slot[:rows]
+    position = batch.start[:rows] + 1
     logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]
     settings = slots.settings_of(slot)
     scores = when(
-        ((settings.temperature > 0) & (step.size[:rows] > 0)).any(),
+        ((settings.temperature > 0) & (batch.size[:rows] > 0)).any(),
         lambda: logits + settings.temperature[:, None] * noise(settings, position, logits.shape[1]),
         lambda: logits,
         branches=branches,

@@ -4,54 +4,69 @@ The first two are compiled for each bucket of tokens, and `sample` for each buck
 has the largest bucket's shape, so that the numbers of programs add and do not multiply.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxserve.config.cache_layout import CacheIndex
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import EmbeddingAndHead
+from jaxserve.models.decoder import Cache, EmbeddingAndHead, Layer
+from jaxserve.models.layers.basic import AttentionMetadata
 from jaxserve.models.layers.gated_delta import State, accept_drafts
-from jaxserve.runtime.step.batch import Batch, pages_a_token
-from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, SamplingMetadata, describe
+from jaxserve.runtime.step.batch import PackedBatch, pages_per_token
+from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, SamplingMetadata, with_logprobs
 from jaxserve.runtime.step.selection import row_major
 from jaxserve.runtime.step.slots import Slots
+from pallas_kernels.add_norm import Update, add
+from pallas_kernels.paged_attention import Rows
 from pallas_kernels.paged_attention.layout import expand
 
 
 class DeviceBatch(NamedTuple):
-    """The batch as the device sees it, with positions read from its own cursors. Each field is `[budget]`."""
+    """The batch as the device sees it, with positions from its cursors. Each field is `[max_num_batched_tokens]`."""
 
-    slot: Array  # of a row
+    # One entry for each row.
+    slot: Array
     size: Array
     advance: Array  # how many of those tokens move the cursor
     drafts: Array  # and how many more may
     start: Array
     samples: Array
-    token_slot: Array  # of a token
+    # One entry for each token.
+    token_slot: Array
     token_position: Array
     token_prompt_size: Array
 
 
+class Activations(NamedTuple):
+    """What a model's forward pass makes, and what sampling, scoring and the proposers read."""
+
+    hidden: Array  # [max_num_batched_tokens, hidden], the last layer's output, before the final norm
+    batch: DeviceBatch
+
+
 class Sampled(NamedTuple):
-    cursor: Array  # of a row
-    accepted: Array  # of its drafts
-    finite: Array
-    choice: Choice  # of a pick: a row has one, and one more after each draft
+    cursor: Array  # [rows]
+    accepted: Array  # [rows] how many drafts were accepted
+    finite: Array  # [rows]
+    choice: Choice  # an entry for each row, and one more after each of its drafts
 
 
 def begin(
     stem: EmbeddingAndHead, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes
 ) -> tuple[Slots, DeviceBatch, Array]:
-    """Embed each row's next tokens into `[budget, hidden]`, and move the cursors past them."""
+    """Embeds each row's next tokens into `[max_num_batched_tokens, hidden]`, and moves the cursors past them."""
     budget = shapes.max_num_batched_tokens
-    batch, named = Batch.of(packed[:, :budget]), Batch.of(packed[:, : tokens * pages_a_token(shapes)])
+    batch = PackedBatch.of(packed[:, :budget])
+    named = PackedBatch.of(packed[:, : tokens * pages_per_token(shapes)])
     start = slots.cursor[batch.slot] + batch.offset
     row, index, real = expand(batch.size[: len(slots.cursor)], jnp.arange(tokens))
-    slot, position = jnp.where(real, batch.slot[row], 0), jnp.where(real, start[row] + index, 0)
+    slot = jnp.where(real, batch.slot[row], 0)
+    position = jnp.where(real, start[row] + index, 0)
     hidden = stem.embed(slots.tokens[slot, position], position)
     slots = slots._replace(
         cursor=slots.cursor.at[batch.slot].add(batch.advance, mode="drop"),
@@ -69,37 +84,69 @@ def begin(
     return slots, DeviceBatch(*by_row, *map(padded, by_token)), padded(hidden)
 
 
+def run_layers(
+    layers: Sequence[Layer],
+    caches: list[Cache],
+    hidden: Array,
+    batch: DeviceBatch,
+    tables: Sequence[Array],
+    *,
+    indices: Sequence[CacheIndex],
+    tokens: int,
+) -> tuple[list[Cache], Array]:
+    """Runs a block of layers over the first `tokens` of `hidden`. `indices` has each layer's cache and page table."""
+    model_context = layers[0].model_context
+    most = min(tokens, len(tables[0]))  # rows
+    caches = list(caches)
+    spare = -tokens % model_context.cp_size if model_context.token_axis(tokens) == "chunk" else 0  # for equal shares
+    x = jnp.pad(hidden[:tokens], ((0, spare), (0, 0)))
+    by_token = [jnp.pad(values[:tokens], (0, spare)) for values in (batch.token_position, batch.token_prompt_size)]
+    update = Update(jnp.zeros_like(x)[None])
+    for layer, (cache, table) in zip(layers, indices, strict=True):
+        rows = Rows(batch.size[:most], batch.start[:most], batch.slot[:most], tables[table])
+        metadata = AttentionMetadata(rows, batch.advance[:most], batch.drafts[:most], *by_token)
+        x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], metadata)
+    return caches, hidden.at[:tokens].set(model_context.spread(add(x, update))[:tokens])
+
+
+_run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use
+
+
 def sample(
     stem: EmbeddingAndHead,
     slots: Slots,
     hidden: Array,
-    step: DeviceBatch,
+    batch: DeviceBatch,
     masks: Array,
     *,
     size: int,
     most_drafts: int,
     choose: Callable[[Array, Slots, SamplingMetadata], Choice],
 ) -> tuple[Slots, Sampled]:
-    """Append a token to each slot whose row samples, and another for as long as the last was the next draft.
+    """Appends a token to each slot whose row samples, and another for as long as the last was the next draft.
 
     Each is drawn just as it would be in a step of its own, so drafts change no output. A row in the middle of its
     prompt gets logits too: they show whether the KV that it wrote is finite.
     """
-    rows, picks = jax.tree.map(lambda field: field[:size], step), jnp.arange(size)
+    rows = jax.tree.map(lambda field: field[:size], batch)
+    draws = jnp.arange(size)
     each = jnp.where(rows.size > 0, 1 + rows.drafts, 0)
-    row, index, real = expand(each, picks) if most_drafts else (picks, 0 * picks, each > 0)
-    slot, position = rows.slot[row], (rows.start + rows.advance)[row] + index
-    back, live = jnp.arange(1, most_drafts + 1), real & (rows.samples[row] > 0)
+    row, index, real = expand(each, draws) if most_drafts else (draws, 0 * draws, each > 0)
+    slot = rows.slot[row]
+    position = (rows.start + rows.advance)[row] + index
+    back = jnp.arange(1, most_drafts + 1)
+    live = real & (rows.samples[row] > 0)
     earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
     last = (jnp.cumsum(rows.size) - rows.size + jnp.maximum(rows.advance - 1, 0))[row] + index
     logits = stem.logits(hidden[last], slots.bias.shape[1])
     choice = choose(logits, slots, SamplingMetadata(slot, position, live, earlier, masks[:size]))
 
-    accepted, finite = jnp.zeros_like(picks), choice.finite
+    accepted = jnp.zeros_like(draws)
+    finite = choice.finite
     if most_drafts:
         ends = (choice.token != slots.tokens[slot, position]) | slots.is_stop[slot, choice.token] | ~finite
         ends_before = jnp.cumsum(ends) - ends
-        live &= ends_before == ends_before[picks - index]
+        live &= ends_before == ends_before[draws - index]
         accepted = accepted.at[row].add(live & (index > 0))
         finite = finite[jnp.cumsum(each) - each + accepted]
         slots = slots._replace(cursor=slots.cursor.at[rows.slot].add(accepted, mode="drop"))
@@ -111,9 +158,9 @@ def sample(
     return slots, Sampled(rows.start + rows.advance + accepted, accepted, finite, choice)
 
 
-def settle(states: list[State], cursor: Array, step: DeviceBatch, *, model_context: ModelContext) -> list[State]:
-    """Take every recurrent layer's state through the drafts that `sample` accepted."""
-    rows = jax.tree.map(lambda field: field[: len(cursor)], step)
+def commit_states(states: list[State], cursor: Array, batch: DeviceBatch, model_context: ModelContext) -> list[State]:
+    """Takes every recurrent layer's state through the drafts that `sample` accepted."""
+    rows = jax.tree.map(lambda field: field[: len(cursor)], batch)
     accepted = jnp.where(rows.drafts > 0, cursor[rows.slot] - rows.start - rows.advance, 0)
     return [accept_drafts(state, rows.slot, accepted, model_context) for state in states]
 
@@ -122,13 +169,13 @@ def score(
     stem: EmbeddingAndHead,
     slots: Slots,
     hidden: Array,
-    step: DeviceBatch,
+    batch: DeviceBatch,
     tile: Array,
     alternatives: Array,
     *,
     branches: bool,
 ) -> Choice:
-    """Logprobs of the tokens that follow those of the batch listed in `tile`."""
+    """Returns the logprob of the prompt token that follows each of the batch's tokens listed in `tile`."""
     logits = stem.logits(hidden[tile], slots.bias.shape[1])
-    following = slots.tokens[step.token_slot[tile], step.token_position[tile] + 1]
-    return describe(logits if branches else row_major(logits), following, alternatives, branches=branches)
+    following = slots.tokens[batch.token_slot[tile], batch.token_position[tile] + 1]
+    return with_logprobs(logits if branches else row_major(logits), following, alternatives, branches=branches)

@@ -44,29 +44,29 @@ SAMPLERS = {sampler.name: sampler for sampler in (ARGMAX, DRAW, ADJUST, SAMPLE)}
 
 
 def least_rank(sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> int:
-    """Returns the place in `SAMPLERS` of the first that serves a request."""
+    """Returns the index in `SAMPLERS` of the first that serves a request."""
     served = [one.serves(sampling, vocab_size, processed_logprobs=processed_logprobs) for one in SAMPLERS.values()]
     return served.index(True)
 
 
-def choose_programs(
+def choose_samplers(
     row_buckets: list[int], *, branches: bool, invariant: bool
-) -> dict[tuple[int, int], tuple[str, int]]:
+) -> dict[tuple[int, int], tuple[Sampler, int]]:
     """Maps a step's bucket of rows, and the highest rank that they need, to the sampler and bucket that it runs."""
     buckets = {ARGMAX: row_buckets, SAMPLE: row_buckets} if branches else _buckets_on_a_gpu(row_buckets)
     if invariant:  # where a row must not change its program with its neighbours
         buckets = {SAMPLE: buckets[ARGMAX]}
-    names = list(SAMPLERS)
-    programs = sorted((size, names.index(sampler.name)) for sampler, sizes in buckets.items() for size in sizes)
+    ranked = list(SAMPLERS.values())
+    programs = sorted((size, ranked.index(sampler)) for sampler, sizes in buckets.items() for size in sizes)
     return {
-        (rows, needed): next((names[rank], size) for size, rank in programs if size >= rows and rank >= needed)
+        (rows, needed): next((ranked[rank], size) for size, rank in programs if size >= rows and rank >= needed)
         for rows in row_buckets
-        for needed in range(len(names))
+        for needed in range(len(ranked))
     }
 
 
 def _buckets_on_a_gpu(row_buckets: list[int]) -> dict[Sampler, list[int]]:
-    """More samplers must not make the start slower, so each has few buckets. Padding costs a GPU little at first."""
+    """Gives each sampler few buckets, so that more samplers do not slow the start. A little padding is cheap."""
     most = row_buckets[-1]
     if most < MANY_ROWS:
         return {ARGMAX: [most], DRAW: [most], SAMPLE: [most]}

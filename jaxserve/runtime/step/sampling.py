@@ -37,7 +37,7 @@ type Change = Callable[[Array], Array]  # of scores
 
 
 class SamplingMetadata(NamedTuple):
-    """Where each row of logits stands."""
+    """Says which slot and position each row of logits is for."""
 
     slot: Array
     position: Array  # of the token to pick
@@ -55,24 +55,24 @@ class Choice(NamedTuple):
 
 
 def choose(
-    logits: Array, slots: Slots, picks: SamplingMetadata, *, sampler: Sampler, branches: bool, processed: bool
+    logits: Array, slots: Slots, metadata: SamplingMetadata, *, sampler: Sampler, branches: bool, processed: bool
 ) -> Choice:
-    """Pick a token for each row. The host has seen to it that `sampler` serves every live one."""
+    """Picks a token for each row. The host has seen to it that `sampler` serves every live one."""
     if sampler.draws and not branches:
         logits = row_major(logits)
-    settings = slots.settings_of(picks.slot)
-    random = picks.live & (settings.temperature > 0)
+    settings = slots.settings_of(metadata.slot)
+    random = metadata.live & (settings.temperature > 0)
     finite = jnp.isfinite(logits).all(axis=-1)
     scores = logits
     if sampler.extras:
         stage = partial(_stage, branches=branches)
-        scores = stage(picks.live & (settings.adjusted > 0), lambda x: _adjust(x, slots, settings, picks), scores)
-        scores = stage(picks.live & (settings.constrained > 0), lambda x: _keep_allowed(x, picks.allowed), scores)
+        scores = stage(metadata.live & (settings.adjusted > 0), lambda x: _adjust(x, slots, settings, metadata), scores)
+        scores = stage(metadata.live & (settings.constrained > 0), lambda x: _keep_allowed(x, metadata.allowed), scores)
         if not branches:  # copies of that arithmetic could round differently, and a cut-off would then miss its token
             scores = lax.optimization_barrier(scores)
 
     def perturb(scores: Array) -> Array:
-        return scores + jnp.where(random[:, None], noise(settings, picks.position, scores.shape[1]), 0)
+        return scores + jnp.where(random[:, None], noise(settings, metadata.position, scores.shape[1]), 0)
 
     def draw() -> tuple[Array, Array]:
         tempered = scores / jnp.where(random, settings.temperature, 1)[:, None]
@@ -87,13 +87,14 @@ def choose(
     if not sampler.extras:
         nothing = jnp.zeros((len(logits), 0))
         return Choice(token, nothing, nothing, nothing, finite)
-    wanted = jnp.where(picks.live, settings.logprobs, -1).max()
-    return describe(left if processed else logits, token, wanted, branches=branches)._replace(finite=finite)
+    wanted = jnp.where(metadata.live, settings.logprobs, -1).max()
+    return with_logprobs(left if processed else logits, token, wanted, branches=branches)._replace(finite=finite)
 
 
-def describe(logits: Array, token: Array, wanted: Array, *, branches: bool) -> Choice:
-    """Logprobs of `token` if `wanted` is 0 or more, and of the alternatives if it is above 0."""
-    rows, count = len(logits), min(limits.ALTERNATIVES, logits.shape[1])
+def with_logprobs(logits: Array, token: Array, wanted: Array, *, branches: bool) -> Choice:
+    """Adds the logprob of `token` if `wanted` is 0 or more, and the alternatives if it is above 0."""
+    rows = len(logits)
+    count = min(limits.ALTERNATIVES, logits.shape[1])
 
     def alternatives() -> tuple[Array, Array]:
         if branches:
@@ -111,13 +112,13 @@ def describe(logits: Array, token: Array, wanted: Array, *, branches: bool) -> C
 
 
 def when[T](needed: Array, work: Callable[[], T], shortcut: Callable[[], T], *, branches: bool) -> T:
-    """Do `work`, whose result serves in any case. With `branches`, take the `shortcut` unless the work is `needed`."""
+    """Does `work`, whose result serves in any case. With `branches`, it takes the `shortcut` unless `needed`."""
     result: T = lax.cond(needed, work, shortcut) if branches else work()
     return result
 
 
 def noise(settings: Settings, positions: Array, vocab_size: int) -> Array:
-    """Gumbel noise that depends on the seed and the position alone, so that scheduling cannot change a draw."""
+    """Returns Gumbel noise that depends on the seed and the position alone, so that scheduling cannot change a draw."""
 
     def one(key: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
@@ -127,19 +128,20 @@ def noise(settings: Settings, positions: Array, vocab_size: int) -> Array:
 
 
 def _stage(rows: Array, change: Change, scores: Array, *, branches: bool) -> Array:
-    """Apply `change` to the `rows` that use it."""
+    """Applies `change` to the `rows` that use it."""
     return when(rows.any(), lambda: jnp.where(rows[:, None], change(scores), scores), lambda: scores, branches=branches)
 
 
-def _adjust(logits: Array, slots: Slots, settings: Settings, picks: SamplingMetadata) -> Array:
-    """Repetition sees the prompt and the output; presence and frequency see the output only."""
-    slot, repetition = picks.slot, settings.repetition_penalty[:, None]
-    uses = slots.in_output[slot].at[jnp.arange(len(slot))[:, None], picks.drafts].add(1, mode="drop")
+def _adjust(logits: Array, slots: Slots, settings: Settings, metadata: SamplingMetadata) -> Array:
+    """Adds biases and penalties. Repetition sees the prompt and the output, and the other penalties the output only."""
+    slot = metadata.slot
+    repetition = settings.repetition_penalty[:, None]
+    uses = slots.in_output[slot].at[jnp.arange(len(slot))[:, None], metadata.drafts].add(1, mode="drop")
     logits += slots.bias[slot]
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
     logits = jnp.where(slots.in_prompt[slot] | (uses > 0), penalised, logits)
     logits -= settings.frequency_penalty[:, None] * uses + settings.presence_penalty[:, None] * (uses > 0)
-    return jnp.where(slots.is_stop[slot] & (picks.position < settings.stops_from)[:, None], TOO_EARLY, logits)
+    return jnp.where(slots.is_stop[slot] & (metadata.position < settings.stops_from)[:, None], TOO_EARLY, logits)
 
 
 def _keep_allowed(scores: Array, allowed: Array) -> Array:
@@ -155,7 +157,8 @@ def _draw_by_search(
     scores: Array, settings: Settings, random: Array, perturb: Change, *, branches: bool
 ) -> tuple[Array, Array]:
     """Returns the tokens, and the scores that every filter has left. A score that ties with the last one stays."""
-    stage, find_cut = partial(_stage, branches=branches), cut_by_loop if branches else cut_by_passes
+    stage = partial(_stage, branches=branches)
+    find_cut = cut_by_loop if branches else cut_by_passes
 
     def keep_best(scores: Array, weights: Array, enough: Array) -> Array:
         keys = ordered(scores)
@@ -188,11 +191,11 @@ def _draw_from_shortlist(scores: Array, settings: Settings, random: Array, pertu
 
     _, shortlist = largest(perturbed, count)
     listed = ordered(jnp.take_along_axis(scores, shortlist, axis=1, mode="clip"))
-    places = first_records(listed, RECORDS)
-    above = jnp.take_along_axis(listed, places, axis=1, mode="clip").T + 1
+    indices = first_records(listed, RECORDS)
+    above = jnp.take_along_axis(listed, indices, axis=1, mode="clip").T + 1
     bars = jnp.pad(above, ((1, 0), (0, 0)))  # every key reaches the first
     weight = weigh(ordered(scores), jnp.exp(scores - top[:, :1]), bars)
     passes = ~random | (settings.top_p >= 1) | (weight[1:] < settings.top_p * weight[0])
-    winner = jnp.where(passes.T, places, count).min(axis=1, keepdims=True)
+    winner = jnp.where(passes.T, indices, count).min(axis=1, keepdims=True)
     candidates = jnp.concatenate([shortlist, top_tokens[:, :1]], axis=1)
     return jnp.take_along_axis(candidates, winner, axis=1, mode="clip")[:, 0], scores

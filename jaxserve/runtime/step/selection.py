@@ -26,25 +26,25 @@ def ordered(values: Array) -> Array:
 
 def largest(values: Array, count: int) -> tuple[Array, Array]:
     """Returns what `lax.top_k` does, in one pass over the values. On a GPU, that function sorts whole rows."""
-    keys, places = _largest_keys(ordered(values), count)
-    return lax.bitcast_convert_type(jnp.where(keys >> 31 == 0, ~keys, keys ^ jnp.uint32(2**31)), jnp.float32), places
+    keys, indices = _largest_keys(ordered(values), count)
+    return lax.bitcast_convert_type(jnp.where(keys >> 31 == 0, ~keys, keys ^ jnp.uint32(2**31)), jnp.float32), indices
 
 
 def _largest_keys(keys: Array, count: int) -> tuple[Array, Array]:
     """The best `count` keys lie in the best `count` blocks, ranked by their maxima, which are found the same way."""
     rows, size = keys.shape
-    places = lax.broadcasted_iota(jnp.int32, keys.shape, 1)
+    indices = lax.broadcasted_iota(jnp.int32, keys.shape, 1)
     if size > max(SORTED, count * FAN_OUT):
         blocks = jnp.pad(keys, ((0, 0), (0, -size % FAN_OUT))).reshape(rows, -1, FAN_OUT)
         _, best = _largest_keys(blocks.max(axis=-1), count)
-        places = (best[:, :, None] * FAN_OUT + jnp.arange(FAN_OUT)).reshape(rows, -1)
-        keys = jnp.take_along_axis(keys, places, axis=1, mode="fill", fill_value=0, wrap_negative_indices=False)
-    inverted, places = lax.sort((~keys, places), num_keys=2, is_stable=False)
-    return ~inverted[:, :count], places[:, :count]
+        indices = (best[:, :, None] * FAN_OUT + jnp.arange(FAN_OUT)).reshape(rows, -1)
+        keys = jnp.take_along_axis(keys, indices, axis=1, mode="fill", fill_value=0, wrap_negative_indices=False)
+    inverted, indices = lax.sort((~keys, indices), num_keys=2, is_stable=False)
+    return ~inverted[:, :count], indices[:, :count]
 
 
 def first_records(keys: Array, count: int) -> Array:
-    """Returns the places of each row's first `count` keys that exceed all before them, and then the row's length.
+    """Returns the indices of each row's first `count` keys that exceed all before them, and then the row's length.
 
     It compares all pairs, so the rows must be short.
     """
@@ -66,10 +66,10 @@ def weigh(keys: Array, weights: Array, bars: Array) -> Array:
 def cut_by_loop(keys: Array, weights: Array, enough: Array) -> Array:
     """Returns the last of the fewest best keys whose weights add up to `enough`. It is found a bit at a time."""
 
-    def raise_cut(turn: Array, cut: Array) -> Array:
-        trial = cut | (jnp.uint32(2**31) >> turn.astype(jnp.uint32))
-        weight = jnp.where(keys >= trial[:, None], weights, 0).sum(axis=-1)
-        return jnp.where(_suffices(weight, enough), trial, cut)
+    def raise_cut(bit: Array, cut: Array) -> Array:
+        candidate = cut | (jnp.uint32(2**31) >> bit.astype(jnp.uint32))
+        weight = jnp.where(keys >= candidate[:, None], weights, 0).sum(axis=-1)
+        return jnp.where(_suffices(weight, enough), candidate, cut)
 
     cut: Array = lax.fori_loop(0, 32, raise_cut, jnp.zeros(len(keys), jnp.uint32))
     return cut

@@ -35,7 +35,7 @@ _TYPES = "IIfiffiiifffii"  # of the fields of `Settings`, in the letters that `s
 
 
 class Slots(NamedTuple):
-    """Each field has a leading `[slots]` axis."""
+    """The state of every slot. Each field has a leading `[slots]` axis."""
 
     tokens: Any  # [context]
     cursor: Any  # how many of them have KV

@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 
 
 def answer(specs: Sequence[ModelSpec], options: Options, target: Slice, *, compiling: bool) -> Answer:
-    """`specs` has the model's and perhaps a draft model's. Raises only for a mistake that no slice would mend."""
+    """Plans a model and perhaps a draft model, given their `specs`. Raises only for a mistake no slice would mend."""
     check_split(specs[0], options)
     wanted_context(options, specs[0])
     facts: dict[str, Any] = {"model": options.model, target.platform: target.name, "hosts": target.hosts}
@@ -35,7 +35,7 @@ def answer(specs: Sequence[ModelSpec], options: Options, target: Slice, *, compi
     try:
         fitted = fit(specs, options, target)
     except InvalidArgument as error:
-        reason = str(error).partition("; ")[0]  # what follows are the server's own guesses at a remedy
+        reason = str(error).partition("; ")[0]  # what follows are the server's own, unsized remedies
         advice, found = _advise(specs, options, target)
         return refusal(reason, advice, **found)
 
@@ -54,7 +54,8 @@ def answer(specs: Sequence[ModelSpec], options: Options, target: Slice, *, compi
 
 def _advise(specs: Sequence[ModelSpec], options: Options, target: Slice) -> tuple[str, dict[str, Any]]:
     """Returns the advice, and the facts in it."""
-    changes, sentences = remedies.working_changes(specs, options, target), []
+    changes = remedies.working_changes(specs, options, target)
+    sentences = []
     if changes:
         sentences.append(f"It would {', or '.join(map(remedies.spell, changes))}.")
     unit = "slice" if target.platform == "tpu" else "host"
@@ -69,7 +70,7 @@ def _advise(specs: Sequence[ModelSpec], options: Options, target: Slice) -> tupl
 
 
 def serve_command(options: Options, split: Split, target: Slice) -> str:
-    """Chips that the split leaves idle become replicas. Keys and addresses stay out of it."""
+    """Returns the command to run, with no keys or addresses. Chips that the split leaves idle become replicas."""
     if options.data_parallel_size == target.hosts == 1:
         sizes = range(1, target.devices // split.devices + 1)
         options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))

@@ -8,9 +8,9 @@ import jax
 from jax import stages
 
 from jaxserve.core.shapes import bucket_for
-from jaxserve.runtime.compile.blocks import cut_blocks, make_blocks
-from jaxserve.runtime.compile.programs import Key, Programs
+from jaxserve.runtime.compile.programs import Program, Programs
 from jaxserve.runtime.startup.ops import kernels_of
+from jaxserve.runtime.step.samplers import SAMPLE
 from jaxserve.tools.plan import hlo
 from jaxserve.tools.plan.devices import NO_GPU
 from jaxserve.tools.plan.fit import Fit
@@ -18,29 +18,25 @@ from jaxserve.utils.errors import Error, brief
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledStep:
     kernels: dict[str, str]  # the backend of each op
     temporary: int  # bytes on each device, of the program that needs most
-    collectives: dict[str, dict[str, int]]  # of a full step of decodes, and of prompt tokens
+    collectives: dict[str, dict[str, int]]  # in a full step of decodes, and in one of prompt tokens
     launches_per_layer: dict[str, int] | None = None  # on a GPU; a TPU runs a whole program as one launch
 
 
-def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> Compiled:
-    """One layer of each kind stands for all of that kind, since a whole model takes minutes."""
-    programs, shapes = fit.programs(devices)[0], fit.shapes
+def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> CompiledStep:
+    """Compiles one layer of each kind, which stands for all of that kind, since a whole model takes minutes."""
+    programs = fit.programs(devices)[0].layer_by_layer()
+    shapes = fit.shapes
     launches = launches_per_layer(programs) if devices[0].platform == "gpu" else None
-    programs.blocks = cut_blocks(programs.model_context.spec, programs.model_context.layout, 1)
-    ends = Key("sample", shapes.max_sampled_tokens)
-    steps = {
-        name: [Key("begin", tokens), *(Key("layers", tokens, block.variant) for block in programs.blocks), ends]
-        for name, tokens in (
-            ("decode", bucket_for(shapes.rows, shapes.token_buckets)),
-            ("prefill", shapes.max_num_batched_tokens),
-        )
-    }
-    compiled = _compile(programs, sorted({key for keys in steps.values() for key in keys}))
+    forward = [programs.begin, *(programs.layers[block.variant] for block in programs.blocks)]
+    sample = programs.samplers[SAMPLE], shapes.max_sampled_tokens
+    buckets = {"decode": bucket_for(shapes.rows, shapes.token_buckets), "prefill": shapes.max_num_batched_tokens}
+    steps = {name: [*((program, tokens) for program in forward), sample] for name, tokens in buckets.items()}
+    compiled = _compile(programs, list(dict.fromkeys(key for keys in steps.values() for key in keys)))
     found = {key: hlo.collectives(program) for key, program in compiled.items()}
-    return Compiled(
+    return CompiledStep(
         kernels_of(programs.model_context),
         max(program.memory_analysis().temp_size_in_bytes for program in compiled.values()),  # type: ignore[union-attr]
         {name: dict(sum((found[key] for key in keys), Counter())) for name, keys in steps.items()},
@@ -49,7 +45,7 @@ def compile_step(fit: Fit, devices: Sequence[jax.Device]) -> Compiled:
 
 
 def launches_per_layer(programs: Programs) -> dict[str, int]:
-    """For `decode`, the larger count of one decode and of a decode in every slot. For `prompt`, a full step's."""
+    """Counts a full step of prompt tokens, and the worse of one decode and of a decode in every slot."""
     shapes = programs.shapes
     decodes = [bucket_for(rows, shapes.token_buckets) for rows in (1, shapes.rows)]
     added = added_launches(programs, sorted({*decodes, shapes.max_num_batched_tokens}))
@@ -57,26 +53,24 @@ def launches_per_layer(programs: Programs) -> dict[str, int]:
 
 
 def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]:
-    """For each bucket, the launches of three layers less those of two, for the kind of layer that adds the most.
+    """Returns for each bucket the launches of three layers less those of two, for the kind of layer that adds most.
 
     What all layers share, such as the rope's angles and the plan of attention, is in both programs. With one layer
     alone, XLA would fuse that differently.
     """
-    model_context = programs.model_context
-    kinds = model_context.spec.kinds
+    kinds = programs.model_context.spec.kinds
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
-    runs = [(layer,) * count for layer in firsts for count in (2, 3)]
-    programs.blocks = make_blocks(model_context.spec, model_context.layout, runs)
-    compiled = _compile(programs, [Key("layers", size, block.variant) for size in buckets for block in programs.blocks])
+    programs = programs.with_blocks([(layer,) * count for layer in firsts for count in (2, 3)])
+    compiled = _compile(programs, [(program, bucket) for bucket in buckets for program in programs.layers])
 
     def added(bucket: int) -> int:
-        counts = [len(hlo.launches(compiled[Key("layers", bucket, block.variant)])) for block in programs.blocks]
+        counts = [len(hlo.launches(compiled[programs.layers[block.variant], bucket])) for block in programs.blocks]
         return max(three - two for two, three in zip(counts[::2], counts[1::2], strict=True))
 
     return {bucket: added(bucket) for bucket in buckets}
 
 
-def _compile(programs: Programs, keys: list[Key]) -> dict[Key, stages.Compiled]:
+def _compile(programs: Programs, keys: list[tuple[Program, int]]) -> dict[tuple[Program, int], stages.Compiled]:
     try:
         return programs.compile_afresh(keys, NO_GPU if programs.model_context.device.platform == "gpu" else None)
     except Exception as error:  # Pallas and XLA have no common base for theirs

@@ -12,8 +12,9 @@ from jaxserve.tools.sim.model_size import ModelSize
 
 
 def model_size(model: Decoder, model_context: ModelContext, page_size: int) -> ModelSize:
-    """The figures are of one whole copy of the model, however it is spread over devices."""
-    spec, layout = model_context.spec, model_context.layout
+    """Returns the figures of one whole copy of the model, however it is spread over devices."""
+    spec = model_context.spec
+    layout = model_context.layout
     dense: list[tuple[Any, Any]] = []  # each parameter's path and array
     experts: list[tuple[Any, Any]] = []
     for path, param in nnx.to_flat_state(nnx.state(model.layers)):

@@ -3,23 +3,22 @@
 from typing import Any
 
 from jaxserve.tools.bench.table import align
-from jaxserve.tools.plan.compiler import Compiled
+from jaxserve.tools.plan.compiler import CompiledStep
 from jaxserve.tools.plan.fit import USEFUL_CONTEXT, Fit
 from jaxserve.tools.plan.slices import Slice
 from jaxserve.tools.sim.chips import CHIPS
 from jaxserve.tools.sim.roofline import Roofline
 
 
-def figures(fit: Fit, target: Slice, compiled: Compiled | None) -> dict[str, Any]:
-    """Of one engine. Sizes are in bytes on each device."""
-    shapes, chip = fit.shapes, CHIPS[target.generation]
+def figures(fit: Fit, target: Slice, compiled: CompiledStep | None) -> dict[str, Any]:
+    """Returns the figures of one engine. Sizes are in bytes on each device."""
+    shapes = fit.shapes
+    chip = CHIPS[target.generation]
     length = fit.options.max_model_len or min(shapes.context, USEFUL_CONTEXT)
     batch = min(sequences := shapes.pages // shapes.most_pages(length), shapes.rows)
     seconds = Roofline(chip.for_engine(fit.options), fit.sizes[0], shapes.page_size, cp_size=fit.split.context).seconds
-    chunks = [
-        (start, min(shapes.max_num_batched_tokens, length - start))
-        for start in range(0, length, shapes.max_num_batched_tokens)
-    ]
+    budget = shapes.max_num_batched_tokens
+    chunks = [(start, min(budget, length - start)) for start in range(0, length, budget)]
     return {
         "tensor_parallel_size": fit.split.tensor,
         "context_parallel_size": fit.split.context,
@@ -45,7 +44,8 @@ def figures(fit: Fit, target: Slice, compiled: Compiled | None) -> dict[str, Any
 
 
 def table(found: dict[str, Any], target: Slice) -> str:
-    unit, length = "a chip" if target.devices == target.chips else "a device (two a chip)", found["sequence_length"]
+    unit = "a chip" if target.devices == target.chips else "a device (two a chip)"
+    length = found["sequence_length"]
     sizes = {"Memory": "device", "  weights": "weight", "  KV pool and slots": "cache", "  a step's own": "temporary"}
     rows = [
         [f"{title} {unit}, GiB" if name == "device" else title, f"{size / 2**30:.2f}"]

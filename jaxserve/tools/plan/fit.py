@@ -31,7 +31,7 @@ USEFUL_CONTEXT = 2048  # a pool that holds less does not count as a fit
 
 @dataclass(frozen=True)
 class Fit:
-    """Sizes are in bytes on each device."""
+    """An engine that fits its devices. Sizes are in bytes on each device."""
 
     specs: Sequence[ModelSpec]  # the model's, and perhaps a draft model's
     options: Options  # with every default
@@ -47,12 +47,12 @@ class Fit:
 
 
 def stay_off_accelerators() -> None:
-    """A command calls this first, so that it can run beside a server."""
+    """Keeps JAX on the CPU. A command calls this first, so that it can run beside a server."""
     jax.config.update("jax_platforms", "cpu")
 
 
 def fit(specs: Sequence[ModelSpec], options: Options, target: Slice) -> Fit:
-    """Raises `InvalidArgument` with the reason if it does not fit."""
+    """Sizes an engine for the target. Raises `InvalidArgument` with the reason if it does not fit."""
     replicas = options.data_parallel_size
     if target.chips % replicas or (replicas > 1 and target.hosts > 1):
         raise InvalidArgument(f"--data-parallel-size {replicas} must divide the chips of a slice with one host")
@@ -73,9 +73,8 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
     options = with_defaults(options, platform)
     with _quiet():
-        model_contexts = _model_contexts(
-            replace(options, attention="xla"), specs, jax.devices("cpu")[:1] * split.devices
-        )
+        stand_ins = jax.devices("cpu")[:1] * split.devices
+        model_contexts = _model_contexts(replace(options, attention="xla"), specs, stand_ins)
         models = list(map(Decoder, model_contexts))
         weights = list(map(bytes_per_device, models))
         shapes = size_engine(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))
@@ -88,7 +87,7 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The server's code would speak of each engine that is tried as if it ran."""
+    """Silences the server's code, which would speak of each engine that is tried as if it ran."""
     logger = logging.getLogger("jaxserve.runtime")
     before = logger.level
     logger.setLevel(logging.ERROR)
@@ -104,6 +103,5 @@ def _model_contexts(options: Options, specs: Sequence[ModelSpec], devices: Seque
 
 
 def _programs(model_contexts: Sequence[ModelContext], shapes: Shapes) -> list[Programs]:
-    return [
-        Programs(one, shapes, model_contexts[0].spec.vocab_size, processed_logprobs=False) for one in model_contexts
-    ]
+    vocab_size = model_contexts[0].spec.vocab_size
+    return [Programs(one, shapes, vocab_size, processed_logprobs=False) for one in model_contexts]

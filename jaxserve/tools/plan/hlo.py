@@ -20,7 +20,7 @@ class Launch(NamedTuple):
 
 
 def launches(program: Compiled) -> list[Launch]:
-    """The kernels and copies that a GPU runs for one call of the program, if it has no loop or condition."""
+    """Returns the kernels and copies that a GPU runs for one call of the program, if it has no loop or condition."""
     text = _text(program)
     entry = text[text.index("\nENTRY") :].splitlines()
     found = INSTRUCTION.findall("\n".join(line for line in entry if EMPTY_BUFFER not in line))
@@ -28,7 +28,7 @@ def launches(program: Compiled) -> list[Launch]:
 
 
 def loops(program: Compiled) -> int:
-    """How many loops and conditions the program has. On a GPU, each turn or branch makes the host wait for the chip."""
+    """Counts the program's loops and conditions. On a GPU, each turn or branch makes the host wait for the chip."""
     return sum(operation in ("while", "conditional") for _, _, operation in INSTRUCTION.findall(_text(program)))
 
 

@@ -81,7 +81,7 @@ def spell(change: Change) -> str:
 
 
 def smallest_fit(specs: Sequence[ModelSpec], options: Options, generation: str) -> tuple[Slice, Split] | None:
-    """Tries any split, and one replica. Where tensor parallelism cannot widen, stripes add to the pool."""
+    """Returns the smallest slice that fits one replica, in any split. Context parallelism can add to the pool."""
     for target in slices_of(generation):
         for cp_size in None, 2, 4, 8:
             if fitted := _try(specs, replace(replace(options, **ANY_SPLIT), context_parallel_size=cp_size), target):

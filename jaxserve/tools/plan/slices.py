@@ -31,13 +31,15 @@ class Slice(NamedTuple):
 
 
 def slices_of(generation: str) -> list[Slice]:
-    """Smallest first. The name of a v5p or a TPU7x counts cores, two to a chip, and a TPU7x's are devices."""
+    """Returns them smallest first. A v5p's or a TPU7x's name counts cores, two to a chip. A TPU7x's are devices."""
     if generation in GPUS:
         names = {count: f"{generation}x{count}" for count in range(1, GPUS_A_HOST + 1)} | {1: generation}
         return [Slice(name, generation, f"1x1x{count}", count, count, hosts=1) for count, name in names.items()]
-    flat, slices = generation in ("v5e", "v6e"), []
+    flat = generation in ("v5e", "v6e")
+    slices = []
     for chips, shape in (_FLAT if flat else _CUBIC).items():
-        name, devices = f"{generation}-{chips if flat else 2 * chips}", chips * (2 if generation == "tpu7x" else 1)
+        name = f"{generation}-{chips if flat else 2 * chips}"
+        devices = chips * (2 if generation == "tpu7x" else 1)
         hosts = 1 if flat and chips <= 8 else chips // 4
         slices.append(Slice(name, generation, f"{generation}:{shape}", chips, devices, hosts))
     return slices

@@ -35,7 +35,7 @@ class VirtualDevice:
         self._free_at = max(self._free_at, self.now) + self._cost.seconds(plan.work)
         self._cursors |= {bind.slot: bind.cursor for bind in plan.binds}
 
-    def sample(self, plan: Plan, masks: object = None) -> Callable[[], list[Result]]:
+    def sample(self, plan: Plan, activations: None, masks: object = None) -> Callable[[], list[Result]]:
         end, results = self._free_at, list(map(self._result, plan.rows))
 
         def wait() -> list[Result]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.models.context import ModelContext
-from jaxserve.runtime.startup.kernel_checks import TOLERANCE, output_error
+from jaxserve.runtime.startup.ops import TOLERANCE, output_error
 from jaxserve.tools.tune.cases import Batch
 from jaxserve.utils.errors import Error
 from pallas_kernels import cpu

@@ -11,8 +11,7 @@ from jaxserve.config.parallel import Split
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime.compile.programs import Key, Programs
-from jaxserve.runtime.devices.processor import compiler_options
+from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import bytes_per_device
 from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED
@@ -31,7 +30,7 @@ HEADS = {
     "no groups": (5, 1, 80, 16, Split()),
     "a KV head on each device": (2, 2, 64, 16, Split(2)),
     "a KV head on two devices": (1, 2, 64, 16, Split(2)),
-    "stripes of one KV head": (1, 2, 64, 32, Split(1, 2)),
+    "one KV head on two context-parallel ranks": (1, 2, 64, 32, Split(1, 2)),
     "pages of one token": (2, 2, 64, 1, Split()),
 }
 
@@ -51,12 +50,12 @@ def programs_for(heads, pool, **changes):
     return Programs(replace(model_context, **changes), shapes, spec.vocab_size, processed_logprobs=False)
 
 
-def assert_copies_no_pool(programs, key):
-    options = AS_FOR_USERS | compiler_options(programs.model_context, key.name, key.bucket)
-    memory = programs.lower(key).compile(options).memory_analysis()
+def assert_copies_no_pool(programs, program, bucket):
+    options = AS_FOR_USERS | programs.compiler_options(program, bucket)
+    memory = programs.lower(program, bucket).compile(options).memory_analysis()
     smallest = min(map(bytes_per_device, jax.tree.leaves(programs.caches)))
-    assert memory.temp_size_in_bytes < smallest / 2, key
-    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 2, key
+    assert memory.temp_size_in_bytes < smallest / 2, (program.name, bucket)
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 2, (program.name, bucket)
 
 
 STEPS = list(product(HEADS, POOLS, [1, 8, 64]))
@@ -70,16 +69,18 @@ STEPS_IN_CI = [
 
 @pytest.mark.parametrize(("heads", "pool", "tokens"), in_ci(STEPS, *map(STEPS.index, STEPS_IN_CI)))
 def test_a_step_writes_its_pool_in_place(heads, pool, tokens):
-    assert_copies_no_pool(programs_for(heads, pool), Key("layers", tokens))
+    programs = programs_for(heads, pool)
+    assert_copies_no_pool(programs, programs.layers[0], tokens)
 
 
 @pytest.mark.parametrize(("pool", "tokens"), in_ci(list(product(POOLS, [1, 8]))))
 def test_a_batch_invariant_step_writes_its_pool_in_place(pool, tokens):
-    assert_copies_no_pool(programs_for("one KV head", pool, invariant=True), Key("layers", tokens))
+    programs = programs_for("one KV head", pool, invariant=True)
+    assert_copies_no_pool(programs, programs.layers[0], tokens)
 
 
 @pytest.mark.parametrize(("heads", "pool"), in_ci(list(product(HEADS, POOLS)), 2))
 def test_pages_are_exported_and_imported_in_place(heads, pool):
     programs = programs_for(heads, pool)
-    for name, pages in product(["export", "import"], programs.kinds.pages.copy_sizes):
-        assert_copies_no_pool(programs, Key(name, pages))
+    for program, pages in product([programs.exports[0], programs.imports[0]], programs.kinds.pages.copy_sizes):
+        assert_copies_no_pool(programs, program, pages)

@@ -9,8 +9,6 @@ import pytest
 
 from jaxserve.config.options import Options
 from jaxserve.models.decoder import Decoder
-from jaxserve.runtime.compile.blocks import make_blocks
-from jaxserve.runtime.compile.programs import Key
 from jaxserve.runtime.startup.ops import kernels_of
 from jaxserve.runtime.startup.sizing import bytes_per_device
 from jaxserve.tools.plan import compiler, hlo
@@ -69,8 +67,9 @@ def assert_compiles_with_no_waste(programs, tokens):
     model_context, kinds = programs.model_context, programs.model_context.spec.kinds
     assert set(kernels_of(model_context).values()) == {"gpu"}
     layers = tuple(kinds.index(kind) for kind in dict.fromkeys(kinds))
-    (block,) = programs.blocks = make_blocks(model_context.spec, model_context.layout, [layers])
-    program = compile_without_spills(programs.lower(Key("layers", tokens)))
+    programs = programs.with_blocks([layers])
+    (block,) = programs.blocks
+    program = compile_without_spills(programs.lower(programs.layers[0], tokens))
     caches, memory = [programs.caches[cache] for cache in block.caches], program.memory_analysis()
 
     assert hlo.loops(program) == 0
@@ -101,7 +100,7 @@ def test_layers_compile_with_a_checkpoint_s_own_scales(family, published, gpus, 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("tokens", [DECODES, 1024])
-def test_stripes_whole_experts_and_drafts_compile_together(tokens):
+def test_context_parallelism_whole_experts_and_drafts_compile_together(tokens):
     options = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
     assert_compiles_with_no_waste(programs_for(MODELS["qwen3_5_moe"], 4, **options), tokens)
 

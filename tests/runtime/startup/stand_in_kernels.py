@@ -13,12 +13,12 @@ OPS = {
     "attention": (paged_attention, ["jaxserve.models.context.paged_attention"]),
     "gated_delta": (
         gated_delta,
-        ["jaxserve.models.layers.gated_delta.gated_delta", "jaxserve.runtime.startup.kernel_checks.gated_delta"],
+        ["jaxserve.models.layers.gated_delta.gated_delta", "pallas_kernels.gated_delta.gated_delta"],
     ),
     "grouped_matmul": (grouped_matmul, ["jaxserve.models.quantization.grouped_matmul"]),
     "add_norm": (
         add_norm,
-        ["jaxserve.models.layers.basic.add_norm", "jaxserve.runtime.startup.kernel_checks.add_norm"],
+        ["jaxserve.models.layers.basic.add_norm", "pallas_kernels.add_norm.add_norm"],
     ),
 }
 STEP_TOKENS = 8  # of the largest bucket in these tests; no check has so many

@@ -16,9 +16,9 @@ from jaxserve.config.options import Options
 from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.compile.programs import Programs
-from jaxserve.runtime.startup import kernel_checks
 from jaxserve.runtime.startup.kernel_choice import choose_kernels, fault_in_check, is_out_of_memory
 from jaxserve.runtime.startup.ops import ATTENTION, OPS, kernels_of
+from pallas_kernels import gated_delta
 from pallas_kernels.backends import Kernels
 from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
@@ -124,12 +124,12 @@ def test_the_check_passes_a_sound_kernel(name, backend, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["longest_row_a_cell_short", "nan", "write_is_lost"])
+@pytest.mark.parametrize("fault", ["longest_row_a_position_short", "nan", "write_is_lost"])
 def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
     def faulty(queries, keys, values, pool, rows, view, *, backend, **_):
         if backend != "xla" and fault == "nan":
             queries = queries.at[0, 0, 0].set(jnp.nan)
-        if backend != "xla" and fault == "longest_row_a_cell_short":
+        if backend != "xla" and fault == "longest_row_a_position_short":
             rows = rows._replace(position=rows.position.at[0].add(-1))
         *results, written = paged_attention(queries, keys, values, pool, rows, view, backend="xla")
         return *results, pool if backend != "xla" and fault == "write_is_lost" else written
@@ -150,9 +150,10 @@ def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
 @pytest.mark.parametrize("faults", [{}, {"gpu fold_drafts": "wrong"}])
 def test_the_check_covers_the_folding_of_accepted_drafts(faults, monkeypatch):
     stand_in("gpu", faults, monkeypatch)
-    monkeypatch.setattr(kernel_checks, "fold_drafts", faulty("fold_drafts", kernel_checks.fold_drafts, faults))
+    monkeypatch.setattr(gated_delta, "fold_drafts", faulty("fold_drafts", gated_delta.fold_drafts, faults))
     model_context = replace(model_context_of(EVERY_OP), drafts=3).with_kernels(gated_delta="gpu")
-    assert (kernel_checks.gated_delta_error(model_context, 64) > kernel_checks.TOLERANCE) == bool(faults)
+    (op,) = (op for op in OPS if op.name == "gated_delta")
+    assert ("differs from the XLA version" in (fault_in_check(op, model_context, 64) or "")) == bool(faults)
 
 
 def serve(folder, config=DENSE, **options):

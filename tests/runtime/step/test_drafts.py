@@ -1,3 +1,5 @@
+"""The n-gram proposer's program, on text as tokens."""
+
 import jax
 import numpy as np
 import pytest
@@ -5,22 +7,22 @@ import pytest
 from jaxserve.core.messages import RequestSpec
 from jaxserve.core.plan import Bind
 from jaxserve.core.shapes import Shapes
-from jaxserve.runtime.step.drafts import look_up
+from jaxserve.runtime.step.drafts import propose_ngrams
 from jaxserve.runtime.step.forward import DeviceBatch
 from tests.slots import bound
 
 SHAPES = Shapes(context=16, slots=1, max_num_batched_tokens=1, page_size=4, pages=4)
-program = jax.jit(look_up, static_argnames=("rows", "most"))
+program = jax.jit(propose_ngrams, static_argnames=("rows", "count"))
 
 
 def drafted(text, samples=True):
     """The slot's text after drafting."""
     tokens = list(text.encode())
     slots = bound([Bind(0, RequestSpec(0, tokens, 16), tokens, len(text) - 1)], SHAPES, 128)
-    step = DeviceBatch(*np.zeros((len(DeviceBatch._fields), 1), np.int32))._replace(
+    batch = DeviceBatch(*np.zeros((len(DeviceBatch._fields), 1), np.int32))._replace(
         samples=np.array([samples], np.int32)
     )
-    return bytes(program(slots, step, rows=1, most=3)[0].tokens[0].tolist()).rstrip(b"\0").decode()
+    return bytes(program(slots, batch, rows=1, count=3)[0].tokens[0].tolist()).rstrip(b"\0").decode()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from jaxserve.runtime.compile.programs import Key, Programs
+from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import bytes_per_device
+from jaxserve.runtime.step.samplers import SAMPLERS
 from jaxserve.tools.plan import hlo
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.marks import in_ci
@@ -33,7 +34,7 @@ def set_up(name):
 
 
 def largest_of_each(programs):
-    return {key.name: key for key in sorted(programs.keys()) if key.name != "layers"}.values()
+    return [(one, max(one.buckets)) for one in programs.all if one.buckets and one not in programs.layers]
 
 
 def passes(program, rows, vocab_size):
@@ -53,19 +54,19 @@ def passes(program, rows, vocab_size):
 @pytest.mark.parametrize("name", in_ci(SET_UPS, 1, 2))
 def test_no_program_is_lowered_with_a_loop_or_condition(name):
     programs = set_up(name)
-    for key in largest_of_each(programs):
-        assert not re.search("stablehlo.(case|if|while)", programs.lower(key).as_text()), key
+    for program, bucket in largest_of_each(programs):
+        assert not re.search("stablehlo.(case|if|while)", programs.lower(program, bucket).as_text()), program.name
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", SET_UPS)
 def test_the_compiler_adds_no_loop_or_condition_and_copies_no_slots(name):
     programs = set_up(name)
-    for key in largest_of_each(programs):
-        compiled = compile_without_spills(programs.lower(key))
-        assert hlo.loops(compiled) == 0, key
-        if key.name not in ("score", "import", "export"):
-            assert compiled.memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots), key
+    for program, bucket in largest_of_each(programs):
+        compiled = compile_without_spills(programs.lower(program, bucket))
+        assert hlo.loops(compiled) == 0, program.name
+        if program not in (programs.score, *programs.imports, *programs.exports):
+            assert compiled.memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots), program.name
 
 
 BUDGETS = [
@@ -81,7 +82,7 @@ BUDGETS = [
 def test_256_rows_are_sampled_in_few_launches_and_passes(where, name, most_launches, most_passes):
     """The passes include the one that writes the logits."""
     programs = set_up(where)
-    compiled = compile_without_spills(programs.lower(Key(name, 256)))
+    compiled = compile_without_spills(programs.lower(programs.samplers[SAMPLERS[name]], 256))
     assert hlo.loops(compiled) == 0
     assert len(hlo.launches(compiled)) <= most_launches
     assert 2 <= passes(compiled, 256, programs.vocab_size) <= most_passes
@@ -91,7 +92,7 @@ def test_256_rows_are_sampled_in_few_launches_and_passes(where, name, most_launc
 
 def test_binding_writes_the_slots_in_place():
     programs = set_up("plain")
-    compiled = compile_without_spills(programs.lower(Key("bind", programs.upload_forms[-1].lines)))
+    compiled = compile_without_spills(programs.lower(programs.bind, programs.bind.buckets[-1]))
     memory = compiled.memory_analysis()
     assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= 16
     assert memory.alias_size_in_bytes >= bytes_per_device(programs.slots) and memory.temp_size_in_bytes < 2**20

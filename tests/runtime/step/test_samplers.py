@@ -1,7 +1,8 @@
-"""A seed keeps its tokens, whichever program the host picks, and the host picks the cheapest that serves."""
+"""A seed keeps its tokens, whichever program the host metadata, and the host metadata the cheapest that serves."""
 
 import json
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from jaxserve import LLM, SamplingParams
 from jaxserve.core.messages import Sampling
 from jaxserve.core.shapes import Shapes
 from jaxserve.runtime.compile.jax_cache import compilations
-from jaxserve.runtime.step.samplers import ADJUST, SAMPLERS, choose_programs
+from jaxserve.runtime.step.samplers import ADJUST, ARGMAX, DRAW, SAMPLE, SAMPLERS, choose_samplers
 from jaxserve.runtime.step.sampling import SamplingMetadata, choose
 from jaxserve.runtime.step.selection import first_records, largest
 from tests import seeded, tiny
@@ -25,10 +26,10 @@ RELEASED = json.loads((Path(__file__).parents[2] / "data/seeded_tokens.json").re
 @pytest.mark.parametrize(("name", "branches"), [("sample", True), *((name, False) for name in SAMPLERS)])
 def test_every_sampler_gives_the_released_tokens_to_all_that_it_serves(name, branches):
     sampler, binds = SAMPLERS[name], seeded.binds()
-    logits, picks = seeded.rows()
+    logits, metadata = seeded.rows()
     program = jax.jit(choose, static_argnames=("sampler", "branches", "processed"))
     slots = bound(binds, seeded.SHAPES, seeded.VOCAB)
-    choice = program(logits, slots, SamplingMetadata(*picks), sampler=sampler, branches=branches, processed=False)
+    choice = program(logits, slots, SamplingMetadata(*metadata), sampler=sampler, branches=branches, processed=False)
     tokens = choice.token.reshape(len(binds), -1).tolist()
 
     order = list(SAMPLERS)
@@ -48,18 +49,18 @@ def test_processed_logprobs_under_top_p_need_its_cut_off():
 @pytest.mark.parametrize("slots", [1, 4, 100, 128, 256, 500])
 def test_every_step_has_a_sampler_that_holds_and_serves_it_and_an_invariant_one_is_always_the_same(slots, branches):
     buckets = Shapes(context=8, slots=slots, max_num_batched_tokens=2048, page_size=4, pages=4).row_buckets
-    chosen = choose_programs(buckets, branches=branches, invariant=False)
+    chosen = choose_samplers(buckets, branches=branches, invariant=False)
     for rows, rank in product(buckets, range(len(SAMPLERS))):
-        name, size = chosen[rows, rank]
-        assert name in list(SAMPLERS)[rank:] and size in buckets and size >= rows
-    assert all(chosen[rows, 0][0] == "argmax" for rows in buckets)
-    assert {name for name, _ in choose_programs(buckets, branches=branches, invariant=True).values()} == {"sample"}
+        sampler, size = chosen[rows, rank]
+        assert sampler.name in list(SAMPLERS)[rank:] and size in buckets and size >= rows
+    assert all(chosen[rows, 0][0] is ARGMAX for rows in buckets)
+    assert {one for one, _ in choose_samplers(buckets, branches=branches, invariant=True).values()} == {SAMPLE}
 
 
 def test_a_gpu_takes_the_cheapest_sampler_in_the_least_of_its_few_buckets():
-    chosen = choose_programs([1, 8, 16, 32, 64, 128, 256], branches=False, invariant=False)
-    assert [chosen[1, rank] for rank in range(4)] == [("argmax", 32), ("draw", 32), ("adjust", 32), ("sample", 32)]
-    assert [chosen[64, rank] for rank in range(4)] == [("argmax", 128), ("draw", 128), ("adjust", 256), ("sample", 256)]
+    chosen = choose_samplers([1, 8, 16, 32, 64, 128, 256], branches=False, invariant=False)
+    assert [chosen[1, rank] for rank in range(4)] == [(ARGMAX, 32), (DRAW, 32), (ADJUST, 32), (SAMPLE, 32)]
+    assert [chosen[64, rank] for rank in range(4)] == [(ARGMAX, 128), (DRAW, 128), (ADJUST, 256), (SAMPLE, 256)]
 
 
 @pytest.mark.parametrize(("size", "count"), [(20, 20), (1025, 64), (50257, 20), (128256, 64)])
@@ -80,21 +81,17 @@ def test_a_record_exceeds_all_before_it():
     assert jax.jit(first_records, static_argnums=1)(keys, 4).tolist() == [[0, 3, 5, 6], [0, 6, 6, 6], [0, 1, 2, 3]]
 
 
-class Recorded(dict):
-    """Compiled programs, which note the key and the uploads of each call."""
+def record_calls(llm):
+    """Returns a list that gets the name and the uploads of each call that binds, samples or scores."""
+    programs, calls = llm._stepper.engine._executor.target.programs, []
 
-    def __init__(self, compiled):
-        super().__init__(compiled)
-        self.calls = []
+    def call(name, compiled, *arguments):
+        calls.append((name, [leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array)]))
+        return compiled(*arguments)
 
-    def __getitem__(self, key):
-        def call(*arguments):
-            self.calls.append(
-                (key.name, [leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array)])
-            )
-            return self.get(key)(*arguments)
-
-        return call
+    for program in programs.bind, programs.score, *programs.samplers.values():
+        program.compiled.update({size: partial(call, program.name, one) for size, one in program.compiled.items()})
+    return calls
 
 
 @pytest.mark.slow
@@ -109,15 +106,14 @@ def test_an_engine_with_a_gpus_samplers_picks_one_by_the_batch_and_keeps_its_tok
     outputs = LLM(tiny_llama, **tiny.OPTIONS).generate([[5, 6]] * 3, list(requests.values()), progress=False)
     monkeypatch.setattr("jaxserve.runtime.compile.programs.may_branch", lambda _: False)
     llm = LLM(tiny_llama, **tiny.OPTIONS | options)
-    runner = llm._stepper.engine._executor
-    runner._compiled = recorded = Recorded(runner._compiled)
+    calls = record_calls(llm)
     before = compilations()
 
     for count in 3, 1, 2:
-        recorded.calls.clear()
+        calls.clear()
         found = llm.generate([[5, 6]] * count, list(requests.values())[:count], progress=False)
         assert [output.token_ids for output in found] == [output.token_ids for output in outputs[:count]]
-        (name, uploads), *samples = recorded.calls
+        (name, uploads), *samples = calls
         assert (name, len(uploads)) == ("bind", 1)
         assert samples[0] == (list(requests)[count - 1], [])
         assert {name for name, _ in samples} <= set(list(requests)[:count])
@@ -134,13 +130,12 @@ def test_a_gpus_samplers_keep_the_tokens_and_logprobs_of_a_large_batch(tiny_llam
     monkeypatch.setattr("jaxserve.runtime.compile.programs.may_branch", lambda _: False)
     wide = {"max_num_seqs": 128, "max_num_batched_tokens": 128, "num_pages": 128, "batch_invariant": invariant}
     llm = LLM(tiny_llama, **tiny.OPTIONS | wide)
-    runner = llm._stepper.engine._executor
-    runner._compiled = recorded = Recorded(runner._compiled)
+    calls = record_calls(llm)
 
     for output, other in zip(llm.generate(prompts, params, progress=False), expected, strict=True):
         assert output.token_ids == other.token_ids
         np.testing.assert_allclose(alternatives(output), alternatives(other), atol=1e-4)
-    assert ("adjust" in dict(recorded.calls)) != invariant
+    assert ("adjust" in dict(calls)) != invariant
 
 
 def alternatives(output):

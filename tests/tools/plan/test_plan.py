@@ -94,13 +94,13 @@ def test_collectives_and_a_steps_memory_come_from_the_compiled_programs(monkeypa
     decode, prefill = facts["collectives"].values()
     assert facts["fits"] and facts["temporary_bytes"] > 0 and "Collectives in a prefill step: " in text
     assert (decode["all-reduce"], prefill["reduce-scatter"]) == (3 * 5 + 1, 5) and "reduce-scatter" not in decode
-    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled({"attention": "tpu"}, 2**35, {}))
+    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.CompiledStep({"attention": "tpu"}, 2**35, {}))
     assert "the compiled step lacks" in planned(config, "v6e-4", compiling=True, **options).facts["reason"]
 
 
 def test_the_advice_for_a_compiled_step_that_overflows_works(monkeypatch):
     monkeypatch.setattr(devices, "described_devices", lambda _: None)
-    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.Compiled({"attention": "tpu"}, 2**33, {}))
+    monkeypatch.setattr(compiler, "compile_step", lambda *_: compiler.CompiledStep({"attention": "tpu"}, 2**33, {}))
     text, facts = planned(LLAMA_8B, "v6e-4", compiling=True)
     (change,) = facts["remedies"]
     assert text.endswith(f"It would with --num-pages {change['num_pages']}.")
