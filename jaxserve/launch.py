@@ -41,8 +41,8 @@ def _engine(start: Start, grammars: GrammarMasks, runner: mirror.Runner, ready: 
 
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
-    """The link comes before the weights, so that a host which fails to start ends the others at once."""
-    from jaxserve.runtime.devices.hosts import check_alike, gather, join, shared_options
+    """Links the hosts before any weights load, so that a host which fails to start ends the others at once."""
+    from jaxserve.runtime.devices import check_alike, gather, join, shared_options
     from jaxserve.runtime.startup.start import start_runner
 
     join(hosts)
@@ -61,11 +61,11 @@ def main() -> NoReturn:
     import jax
 
     import jaxserve.runtime.startup.start  # noqa: F401
-    from jaxserve.runtime.devices.hosts import find_hosts
-    from jaxserve.runtime.devices.replicas import confine
+    from jaxserve.runtime.devices import confine, find_hosts
 
     def build(start: Start) -> Engine | Follower:
-        options, hosts = start.options, find_hosts(start.options)
+        options = start.options
+        hosts = find_hosts(options)
         claim_gpu_memory()
         if options.data_parallel_size > 1:
             confine(start.replica, options.data_parallel_size)

@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile import program_cache
 from jaxserve.tools.plan import devices
 from jaxserve.tools.plan.slices import find_gpus
 
@@ -44,7 +44,7 @@ def as_for_users():
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     try:
-        with jax_cache.left_out():
+        with program_cache.left_out():
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)

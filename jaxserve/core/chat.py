@@ -44,7 +44,8 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        messages, tools = at_most("messages", self.messages, limits.INT32), at_most("tools", self.tools, limits.TOOLS)
+        messages = at_most("messages", self.messages, limits.INT32)
+        tools = at_most("tools", self.tools, limits.TOOLS)
         if not messages:
             raise InvalidArgument("the chat has no messages, so the prompt is empty")
         check_json("tools", tools, limits.GRAMMAR_BYTES)
@@ -78,7 +79,7 @@ class Chat:
 
     @cached_property
     def tool_name(self) -> str:
-        """That of the one tool to call, or nothing."""
+        """The name of the one tool that must be called, or an empty string."""
         if self.tool_choice in ("auto", "none", "required"):
             return ""
         if isinstance(self.tool_choice, str):
@@ -93,7 +94,7 @@ class Chat:
 
     @property
     def forced(self) -> list[Tool]:
-        """The tools of which the answer must be calls."""
+        """The tools that the answer must consist of calls to."""
         return [] if self.tool_choice == "auto" else self.callable
 
     @property
@@ -107,12 +108,12 @@ class Chat:
 
     @cached_property
     def size(self) -> int:
-        """About its characters."""
+        """Roughly how many characters the chat has."""
         return sum(len(str(value)) for entry in (*self.messages, *self.tools) for value in entry.values())
 
 
 def _check_message(message: Any, where: str) -> dict[str, Any]:
-    """Each call's arguments become text, which is parsed only once the whole prompt is known not to be too long."""
+    """Returns the checked message. A call's arguments become text, which is parsed only once the prompt has fitted."""
     if not isinstance(message, Mapping):
         raise InvalidArgument(f"{where} must be an object with a role and a content")
     for key in REFUSED_KEYS:
@@ -173,7 +174,8 @@ def _check_call(call: Any, where: str) -> dict[str, Any]:
         text = json.dumps({"input": check_text(f"the input in {where}", custom.get("input"))}, ensure_ascii=False)
         call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": text}}
     function = _function(call, where)
-    name, given = f"the arguments in {where}", function.get("arguments") or "{}"
+    name = f"the arguments in {where}"
+    given = function.get("arguments") or "{}"
     arguments = check_text(name, given) if isinstance(given, str) else check_json(name, given, limits.GRAMMAR_BYTES)
     id = check_text(f"the id in {where}", call.get("id") or "")
     return {"id": id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

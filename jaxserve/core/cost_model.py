@@ -20,14 +20,14 @@ class StepModel:
     """A time for each bucket of tokens, since a step is padded to one, plus a slope for each of the other sizes."""
 
     def __init__(self, steps: Sequence[tuple[Work, float]]) -> None:
-        """Fit `(work, seconds)` by least squares, with no negative term."""
+        """Fits `(work, seconds)` by least squares, with no negative term."""
         from scipy.optimize import nnls  # slow to import
 
-        buckets, place = np.unique([work.token_bucket for work, _ in steps], return_inverse=True)
+        buckets, bucket_index = np.unique([work.token_bucket for work, _ in steps], return_inverse=True)
         loads = np.array([_loads(work) for work, _ in steps], float)
         seconds = np.maximum([seconds for _, seconds in steps], _SHORTEST)
         # Errors count relative to the step's time, so that a pause of the machine weighs little.
-        terms = np.hstack([np.eye(len(buckets))[place], loads]) / seconds[:, None]
+        terms = np.hstack([np.eye(len(buckets))[bucket_index], loads]) / seconds[:, None]
         scale = np.maximum(terms.max(axis=0), 1e-9)
         penalty = _SLOPE_PENALTY * np.eye(len(scale))[len(buckets) :]
         wanted = np.concatenate([np.ones(len(steps)), np.zeros(len(penalty))])
@@ -41,7 +41,7 @@ class StepModel:
         return max(self._bucket_seconds(work.token_bucket) + loads, _SHORTEST)
 
     def _bucket_seconds(self, bucket: int) -> float:
-        """A bucket that was never measured lies on the line through its neighbours."""
+        """Returns a bucket's time. One that was never measured is interpolated from its neighbours."""
         buckets, times = [0, *self.buckets], [0, *self._times]
         slope = max((times[-1] - times[-2]) / (buckets[-1] - buckets[-2]), 0)
         return float(np.interp(bucket, self.buckets, self._times) + slope * max(bucket - buckets[-1], 0))

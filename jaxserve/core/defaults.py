@@ -1,4 +1,4 @@
-"""What the options that were left unset come to, for the server and the simulator alike."""
+"""Fills in the options that were left unset, for the server and the simulator alike."""
 
 from bisect import bisect_right
 from dataclasses import fields, replace
@@ -39,7 +39,7 @@ def with_defaults(options: Options, platform: str) -> Options:
 
 
 def batch_delay_ms(options: Options) -> float:
-    """A static batch would sooner be full, and a dynamic one sooner be on time."""
+    """Returns how long a batch may wait to fill. A static one would sooner be full, and a dynamic one be on time."""
     if options.max_batch_delay_ms is not None:
         return options.max_batch_delay_ms
     return 1000 if options.batching == "static" else 10
@@ -65,9 +65,10 @@ def make_shapes(
     windows: tuple[int | None, ...] = (None,),
     state_bytes: int = 0,
 ) -> Shapes:
-    """`options` has been through `with_defaults`. The context is cut to what the pool holds."""
+    """Returns the shapes, with the context cut to what the pool holds. `options` has been through `with_defaults`."""
     assert options.max_num_seqs and options.max_num_batched_tokens and options.page_size
-    slots, swap = options.max_num_seqs, swap_bytes(options)
+    slots = options.max_num_seqs
+    swap = swap_bytes(options)
     host_states = min(swap // 2 // state_bytes, 4 * slots) if state_bytes else 0
     shapes = Shapes(
         context=context,
@@ -93,7 +94,7 @@ def make_shapes(
 
 
 def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, str]:
-    """All that decides what the scheduler does, spelt so that `load_options` reads it back."""
+    """Returns all that decides what the scheduler does, spelt so that `load_options` reads it back."""
     values = {entry.name: getattr(options, entry.name) for entry in fields(options) if entry.metadata["group"] == STEPS}
     values |= {
         "dtype": dtype,
@@ -111,13 +112,15 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
 
 
 def idle_options(options: Options) -> list[str]:
-    """A warning for each option that was set, and that another leaves with nothing to do."""
-    atomic, batching = options.batching != "continuous", f"--batching {options.batching}"
-    paced, swaps = options.target_tpot_ms is not None, _uses_swap_space(options)
+    """Returns a warning for each option that was set, and that another leaves with nothing to do."""
+    whole_batches = options.batching != "continuous"
+    batching = f"--batching {options.batching}"
+    paced = options.target_tpot_ms is not None
+    swaps = _uses_swap_space(options)
     counted = options.num_speculative_tokens != Options.num_speculative_tokens
     cases = [
-        ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not atomic, batching),
-        ("--target-tpot-ms", paced and atomic, batching),
+        ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not whole_batches, batching),
+        ("--target-tpot-ms", paced and whole_batches, batching),
         ("--target-tpot-ms", paced and not options.chunked_prefill, "--no-chunked-prefill"),
         ("--swap-space", options.swap_space != Options.swap_space and not swaps, "--preemption recompute"),
         ("--num-speculative-tokens", counted and not options.speculative, "no --speculative"),

@@ -21,7 +21,7 @@ class Adapter(Struct, frozen=True):
 
 
 class Weights(Struct, frozen=True):
-    """Where they are. With no shards and no folder, they are random."""
+    """Says where a model's weights are. With no shards and no folder, they are random."""
 
     shards: list[str] = []  # safetensors files
     adapter: Adapter | None = None  # for the shards
@@ -29,7 +29,7 @@ class Weights(Struct, frozen=True):
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
 
 
-class Draft(Struct, frozen=True):
+class DraftModel(Struct, frozen=True):
     spec: ModelSpec
     weights: Weights
 
@@ -41,11 +41,11 @@ class Start(Struct, frozen=True, tag=True):
     spec: ModelSpec
     vocab_size: int  # ids below this exist in both the model and the tokenizer
     weights: Weights
-    draft: Draft | None = None
+    draft: DraftModel | None = None
     vocabulary: str = ""  # the tokenizer as JSON, for grammars
     end_ids: tuple[int, ...] = ()
     replica: int = 0
-    again: bool = False  # whether another engine of this server has started before
+    restart: bool = False  # whether another engine of this server has started before
 
 
 class Sampling(Struct, frozen=True):
@@ -64,7 +64,7 @@ class Sampling(Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str = ""  # in llguidance's form
-    slow_grammar: bool = False  # whether its trial took long
+    slow_grammar: bool = False  # whether its check took long
 
     @property
     def greedy(self) -> bool:
@@ -87,18 +87,18 @@ class RequestSpec(Struct, frozen=True, tag=True):
     priority: int = 0
     salt: str = ""
     output: list[int] = []  # what an earlier engine made of it
-    transfer: int = 0  # that it fills, or starts from. An engine ignores one that it does not have
+    transfer: int = 0  # the KV transfer that it fills or starts from; an engine ignores one that it lacks
     tenant: str = ""  # a digest of the caller's key and client certificate
     turn: int = 0  # rises with arrival, but is later for a large request, so that small ones pass it
 
     @property
     def cache_scope(self) -> str:
-        """Requests share cached pages only within one scope. A tenant's length is fixed, so no salt can imitate one."""
+        """The scope within which requests share cached pages. A tenant has a fixed length, so no salt imitates one."""
         return sha256((self.tenant + self.salt).encode()).hexdigest() if self.tenant else self.salt
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """Lower runs first."""
+        """The order in which requests run, lowest first."""
         return self.priority, self.turn, self.id
 
 
@@ -107,23 +107,23 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Trace(Struct, frozen=True, tag=True):
-    """Start or stop the profiler. The next report answers."""
+    """Starts or stops the profiler. The next `EngineOutputs` has the reply."""
 
     on: bool
 
 
 class Update(Struct, frozen=True, tag=True):
-    """Load other weights. The front sends it when it has no request in the engine, and the next report answers."""
+    """Loads other weights, while the engine has no requests. The next `EngineOutputs` has the reply."""
 
     weights: Weights
 
 
 class Reserve(Struct, frozen=True, tag=True):
-    """Set aside swap space for the handoff of a prompt. `Reserved` answers, once there is room."""
+    """Sets aside swap space for the handoff of a prompt. `Reserved` answers, once there is room."""
 
     transfer: int  # above 0, and rises with arrival
     spec: RequestSpec
-    first_page: int | None = None  # that the other engine lacks; None if this is the engine that receives
+    first_page: int | None = None  # the first that the other engine lacks; None if this is the engine that receives
 
 
 class Reserved(Struct, frozen=True, tag=True):
@@ -143,7 +143,7 @@ class KVChunk(Struct, frozen=True, tag=True):
 
 
 class Release(Struct, frozen=True, tag=True):
-    """To the engine: free the parcel. From it: no more pieces will come."""
+    """Tells the engine to free a transfer's buffers, or tells the front that no more chunks will come."""
 
     transfer: int
 
@@ -153,7 +153,7 @@ type TransferMessage = Reserved | KVChunk | Release
 
 
 class Ready(Struct, frozen=True, tag=True):
-    """Every step is compiled."""
+    """Tells the front that every program is compiled, and how the engine came out."""
 
     shapes: Shapes
     platform: str
@@ -170,7 +170,7 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Failed(Struct, frozen=True, tag=True):
-    """The engine's last words."""
+    """Tells the front why the engine is about to exit."""
 
     code: str
     message: str
@@ -180,7 +180,7 @@ type Ending = Literal["stop", "length", "non_finite", "bad_grammar"]
 
 
 class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
-    """What one step did for one request. A cancelled request gets no last event, since the front ended it."""
+    """What one step did for one request. A cancelled request gets no last output, since the front ended it."""
 
     id: int
     tokens: list[int]
@@ -206,15 +206,17 @@ class Stats(Struct, frozen=True):
 
 
 class EngineOutputs(Struct, frozen=True, tag=True):
-    """One a step."""
+    """All that the engine tells the front after one step."""
 
-    events: list[EngineOutput]
+    outputs: list[EngineOutput]
     stats: Stats
     step: Step | None = None  # the one that ended, if any did
-    answers: list[str] = []  # for each `Trace` and `Update` since the last report, why it failed, or nothing
+    control_replies: list[str] = []  # for each `ControlCall` since the last step, why it failed, or an empty string
     transfer_messages: list[TransferMessage] = []
     identity: dict[str, str] | None = None  # as in `Ready`, when an update has changed it
 
 
 type Command = RequestSpec | Cancel
 type ControlCall = Trace | Update
+type ToEngine = Start | Command | ControlCall | Delivery
+type ToFront = Ready | Failed | EngineOutputs

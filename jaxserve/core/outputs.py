@@ -62,7 +62,7 @@ class Output(Chunk):
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
-    """Consecutive chunks of one sample as one."""
+    """Joins consecutive chunks of one sample into one."""
     if len(chunks) == 1:
         return chunks[0]
     return replace(

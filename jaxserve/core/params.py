@@ -123,19 +123,19 @@ def tokens_to_keep(truncate: int | None, params: SamplingParams, context: int) -
 
 
 def one_of(choices: Sequence[str]) -> str:
-    """vLLM's `choice`, as a grammar."""
+    """Returns vLLM's `choice` as a grammar."""
     if not 0 < len(choices) <= limits.CHOICES:
         raise InvalidArgument(f"choice must have 1 to {limits.CHOICES} entries, not {len(choices)}")
     return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
 
 
 def prompt_size(prompt: Any) -> int:
-    """Characters, or token ids."""
+    """Returns how many characters or token ids the prompt has."""
     return prompt.size if isinstance(prompt, Chat) else len(prompt)
 
 
 def check_prompt(prompt: Any) -> CheckedPrompt:
-    """Tell text, token ids and chat messages apart."""
+    """Tells text, token ids and chat messages apart."""
     if isinstance(prompt, Chat):
         return prompt
     if isinstance(prompt, str):

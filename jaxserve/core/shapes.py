@@ -15,15 +15,15 @@ class Shapes:
     max_num_batched_tokens: int  # tokens in a step
     page_size: int
     pages: int
-    host_pages: int = 0  # that fit the swap space
+    host_pages: int = 0  # pages that fit the swap space
     swaps: bool = True  # whether victims and cached pages may use that, or only handoffs
     windows: tuple[int | None, ...] = (None,)  # a request has a page table for each; None sees the whole context
     recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
     state_snapshots: int = 0  # such states that the prefix cache can keep
-    host_states: int = 0  # and that fit the swap space
+    host_states: int = 0  # such states that fit the swap space
     drafts: int = 0  # the most that a row tries
     ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
-    draft_cost: float = 0  # of a draft model's step, as a share of the target's
+    draft_cost: float = 0  # the time of a draft model's step, as a share of the target's
 
     @property
     def rows(self) -> int:
@@ -36,18 +36,19 @@ class Shapes:
         return min(self.slots * (1 + self.drafts), max(self.slots, 256), self.max_num_batched_tokens)
 
     def with_drafts(self, tokens: int, limit: int) -> int:
-        """The positions to hold pages for: a row that ends at `tokens` may try drafts, and make as many again."""
+        """Returns the positions to hold pages for. A row that ends at `tokens` may try drafts, and propose as many."""
         return min(tokens + 2 * self.drafts, limit - 1)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def spans(self, cursor: int, reach: int) -> list[range]:
-        """The pages that each table holds, for a request that is confirmed up to `cursor` and goes on to `reach`.
+        """Returns the pages that each table holds, for a request confirmed up to `cursor` that goes on to `reach`.
 
         A window has those that the cursor's page can see, and room for a step in flight and the one after it.
         """
-        page, end = cursor // self.page_size, self.pages_for(reach)
+        page = cursor // self.page_size
+        end = self.pages_for(reach)
         ahead = self.pages_for(2 * self.max_num_batched_tokens + self.drafts + self.page_size - 1)
         behind = (None if window is None else self.pages_for(window - 1) for window in self.windows)
         return [
@@ -56,7 +57,7 @@ class Shapes:
         ]
 
     def most_pages(self, tokens: int) -> int:
-        """That a request of this length ever holds."""
+        """Returns the most pages that a request of this length ever holds."""
         return sum(map(len, self.spans(0, tokens)))
 
     @cached_property
@@ -70,9 +71,11 @@ class Shapes:
     def work(
         self, decodes: Sequence[int], chunks: Sequence[tuple[int, int]] = (), copied: Copied = (0, 0), drafts: int = 0
     ) -> Work:
-        """Of a step with a row of one token at each of `decodes`, and a longer row for each `(start, tokens)`."""
-        rows, read = len(decodes) + len(chunks), sum(decodes) + len(decodes)
-        tokens, prompt_context, pairs = len(decodes), 0, read
+        """Returns the work of a step with one token at each of `decodes`, and a row for each `(start, tokens)`."""
+        rows = len(decodes) + len(chunks)
+        tokens = len(decodes)
+        pairs = read = sum(decodes) + len(decodes)
+        prompt_context = 0
         for start, count in chunks:
             tokens += count
             prompt_context += start + count
@@ -92,7 +95,7 @@ class Shapes:
 
 
 def _buckets(limit: int) -> list[int]:
-    """1, then doubling from 8. Past 256 padding costs real compute, so there is a size between each pair."""
+    """Returns 1, then powers of two from 8. Past 256 padding costs real compute, so a size lies between each pair."""
     sizes = [1, *(2**power for power in range(3, 31)), *(3 * 2**power for power in range(7, 30))]
     return [*sorted(size for size in sizes if size < limit), limit]
 

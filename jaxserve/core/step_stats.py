@@ -15,15 +15,15 @@ class Work(Struct, frozen=True, kw_only=True):
 
     tokens: int = 0  # padding included
     token_bucket: int = 0
-    rows: int = 0  # likewise
+    rows: int = 0  # padding rows included
     row_bucket: int = 0  # of the rows and the drafts, each of which gets logits
     context: int = 0  # tokens of KV that the rows read
     prompt_context: int = 0  # those of them that rows of several tokens read, which they do once for each tile
-    pairs: int = 0  # of a query and a key that it sees
+    pairs: int = 0  # pairs of a query and a key that it sees
     pages_out: int = 0  # copied to host memory
     pages_in: int = 0
-    drafts: int = 0  # those of the tokens that are guesses
-    drafting: bool = False  # whether the drafter follows this step
+    drafts: int = 0  # how many of the tokens are drafts
+    drafting: bool = False  # whether the proposer follows this step
     lookahead: int = 0  # the most drafts that it then makes for a row
 
 
@@ -36,7 +36,7 @@ class Step(Struct, frozen=True, kw_only=True):
     victims: Sequence[int]  # the slots whose requests were preempted for this step
     waiting: int
     pages_used: int
-    accepted: int = 0  # of the drafts
+    accepted: int = 0  # how many drafts were accepted
 
     @property
     def mixed(self) -> bool:

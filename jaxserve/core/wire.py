@@ -11,25 +11,13 @@ from typing import Any, BinaryIO
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from jaxserve.core.messages import (
-    Command,
-    ControlCall,
-    Delivery,
-    EngineOutputs,
-    Failed,
-    Ready,
-    RequestSpec,
-    Reserve,
-    Start,
-)
+from jaxserve.core.messages import RequestSpec, Reserve, ToEngine, ToFront
 from jaxserve.utils.errors import Error, brief
-
-type ToEngine = Start | Command | ControlCall | Delivery
-type ToFront = Ready | Failed | EngineOutputs
 
 HEADER = struct.Struct("<I")
 LONGEST = 2**30  # bytes; a longer frame is taken for garbage, and not waited for
-_FOR_ENGINE, _FOR_FRONT = msgpack.Decoder(ToEngine), msgpack.Decoder(ToFront)
+_FOR_ENGINE = msgpack.Decoder(ToEngine)
+_FOR_FRONT = msgpack.Decoder(ToFront)
 _BLANK = RequestSpec(0, [], 0)
 
 
@@ -96,7 +84,7 @@ def read_for_engine(stream: BinaryIO) -> Iterator[ToEngine]:
 
 
 def read_frames(stream: BinaryIO) -> Iterator[bytes]:
-    """Until the stream ends, which it may do within a frame if the writer is killed."""
+    """Yields bodies until the stream ends, which it may do within a frame if the writer is killed."""
     while len(header := stream.read(HEADER.size)) == HEADER.size:
         if len(body := stream.read(size := body_size(header))) == size:
             yield body

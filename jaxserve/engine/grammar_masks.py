@@ -123,16 +123,16 @@ class GrammarMasks:
             future.cancel()
         return spec, future
 
-    def advance(self, rows: Sequence[Row], results: Sequence[Result], events: Sequence[EngineOutput]) -> None:
+    def advance(self, rows: Sequence[Row], results: Sequence[Result], outputs: Sequence[EngineOutput]) -> None:
         if not self._followers:
             return
         for row, result in zip(rows, results, strict=True):
             if follower := self._followers.get(row.spec.id):
                 follower.unseen += result.tokens
                 follower.drafts = result.drafts
-        for event in events:
-            if event.ending:
-                self.forget(event.id)
+        for output in outputs:
+            if output.ending:
+                self.forget(output.id)
 
     def masks(self, rows: Sequence[Row], count: int) -> np.ndarray | None:
         """Returns the masks for `Executor.sample`. Every earlier step must have been through `advance`."""

@@ -56,7 +56,7 @@ class Engine:
         self._forwarded: tuple[Plan, Any] | None = None  # the step that has yet to sample, and its activations
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
-        self._answers: list[str] = []
+        self._control_replies: list[str] = []
 
     @property
     def weight_manager(self) -> WeightManager:
@@ -87,9 +87,10 @@ class Engine:
                 self.scheduler.finish(id)
                 self._grammars.forget(id)
             case Trace(on):
-                self._answers.append(self._profiler.trace(on) if self._profiler else "this engine has no profiler")
+                failure = self._profiler.trace(on) if self._profiler else "this engine has no profiler"
+                self._control_replies.append(failure)
             case Update():
-                self._answers.append(self._update(command))
+                self._control_replies.append(self._update(command))
             case _:
                 self._transfer_worker.handle(command)
 
@@ -123,10 +124,10 @@ class Engine:
         for failure in failures:  # before the commit, since their rows had no masks
             self.scheduler.finish(failure.id)
         transfer_messages = self._transfer_worker.collect()  # before the commit too, or it would wait a step
-        events, step = self._commit(*sampled) if sampled else ([], None)
+        outputs, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
-        answers, self._answers = self._answers, []
-        return EngineOutputs(failures + events, stats, step, answers, transfer_messages)
+        control_replies, self._control_replies = self._control_replies, []
+        return EngineOutputs(failures + outputs, stats, step, control_replies, transfer_messages)
 
     def _sample(self) -> Sampled | None:
         """Has the forwarded step sample. The step before it is committed by now, so the grammar masks are exact."""
@@ -143,6 +144,6 @@ class Engine:
         with self.stage("wait for results"):
             results = wait()
         with self.stage("commit"):
-            events, step = self.scheduler.commit(results, self._clock())
-            self._grammars.advance(plan.rows, results, events)
-            return events, step
+            outputs, step = self.scheduler.commit(results, self._clock())
+            self._grammars.advance(plan.rows, results, outputs)
+            return outputs, step

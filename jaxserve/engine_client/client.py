@@ -240,7 +240,7 @@ class EngineClient:
         """Passes one step's outputs on to their streams, and returns what was measured of them."""
         if outputs.identity is not None:
             self.ready = replace(self.ready, identity=outputs.identity)
-        self._kv_transfer.receive(outputs.events)
+        self._kv_transfer.receive(outputs.outputs)
         updated, iteration = self._output_processor.deliver(
             self._router.receive(self._router.replicas[replica], outputs)
         )

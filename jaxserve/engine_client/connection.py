@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from jaxserve.config.cluster import HOST_LOST
 from jaxserve.core import wire
-from jaxserve.core.messages import ControlCall, EngineOutputs, Failed, Ready, Start
+from jaxserve.core.messages import ControlCall, EngineOutputs, Failed, Ready, Start, ToEngine
 from jaxserve.utils.errors import Error, error_for
 
 
@@ -30,7 +30,7 @@ class EngineProcess:
         self._unanswered = False  # the engine sends outputs after every command
         self._prompts = wire.SharedPrompts()
 
-    def send(self, message: wire.ToEngine) -> None:
+    def send(self, message: ToEngine) -> None:
         if not self._writer.is_closing():  # otherwise `read_outputs` is about to say why
             self._writer.write(wire.encode(self._prompts.shorten(message)))
         self._unanswered = True

@@ -97,7 +97,7 @@ class Router:
         replica.stats = outputs.stats
         in_quarantine = not replica.journal.accepting
         outputs = replica.journal.receive(outputs)
-        replica.control_calls.receive(outputs.answers)
+        replica.control_calls.receive(outputs.control_replies)
         replica.transfer_buffers.receive(outputs.transfer_messages)
         if in_quarantine:
             self._move_stranded()

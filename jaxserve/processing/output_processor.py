@@ -208,7 +208,7 @@ class OutputProcessor:
         updated = []
         iteration = IterationStats()
         now = time.monotonic()
-        for output in outputs.events:
+        for output in outputs.outputs:
             if state := self._by_id.get(output.id):  # otherwise it is a late output of a cancelled request
                 self._advance(state, output, iteration, now)
                 updated.append(state)

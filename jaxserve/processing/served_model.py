@@ -10,7 +10,7 @@ from typing import Any
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import check_split
-from jaxserve.core.messages import Draft, Start, Weights
+from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
 from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
 from jaxserve.families.registry import check_model_type, describe_model
@@ -73,7 +73,7 @@ def _weights(repository: Repository, options: Options) -> Weights:
     return Weights() if options.load_format == "dummy" else repository.weights()
 
 
-def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> Draft:
+def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> DraftModel:
     try:
         repository = Repository(name, None, options.download_dir)
         spec = _describe(read_config(repository), repository)
@@ -87,7 +87,7 @@ def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_
         raise InvalidArgument(f"{mismatch}: its token {id} is {own.names([id])[0]!r}, not {tokenizer.names([id])[0]!r}")
     if spec.delta:
         raise InvalidArgument(f"the draft model {name} has recurrent layers; use one without, or --speculative ngram")
-    return Draft(spec, _weights(repository, options))
+    return DraftModel(spec, _weights(repository, options))
 
 
 def read_spec(name: str, options: Options) -> ModelSpec:

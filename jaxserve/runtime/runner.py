@@ -15,10 +15,10 @@ from jaxserve.core.plan import Bind, Plan, Result, Row, SwapBuffer
 from jaxserve.models.loader.load import list_targets, load_weights
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
-from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
 from jaxserve.runtime.device_model import DeviceModel, zeros
-from jaxserve.runtime.devices.hosts import together
+from jaxserve.runtime.devices import together
 from jaxserve.runtime.proposers import DraftModelProposer, NgramProposer, Proposer
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
@@ -39,11 +39,11 @@ class Runner:
         self._identity = kv_codec.identify(self._models)
         self.wake_up()
         self._warm_up()
-        self._compilations_at_warmup = jax_cache.compilations()
+        self._compilations_at_warmup = program_cache.compilations()
 
     @property
     def compilations_after_warmup(self) -> int:
-        return jax_cache.compilations() - self._compilations_at_warmup
+        return program_cache.compilations() - self._compilations_at_warmup
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         model_context = self._programs.model_context

@@ -78,7 +78,7 @@ class Metrics:
             self._prompt_tokens.inc(iteration.prompt_tokens)
             self._cached_tokens.inc(iteration.cached_tokens)
         if (step := outputs.step) and self.engine:
-            self._generated.inc(sum(len(output.tokens) for output in outputs.events))
+            self._generated.inc(sum(len(output.tokens) for output in outputs.outputs))
             self._step_time.observe(step.seconds)
             self._fill.observe(step.work.rows / self.engine.ready.shapes.slots)
             self._computed.inc(step.work.token_bucket)

@@ -83,7 +83,7 @@ class Supervisor:
         first_start = engine.model.start
         spec = engine.ready.spec or first_start.spec
         start = msgspec.structs.replace(
-            first_start, options=options, spec=spec, weights=weights, replica=self._replica, again=True
+            first_start, options=options, spec=spec, weights=weights, replica=self._replica, restart=True
         )
         await _start_alike(process, start, engine.ready, self._patience)
 

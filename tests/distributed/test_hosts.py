@@ -11,7 +11,7 @@ from jaxserve import Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.cluster import Hosts, check_cluster
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import collect
-from jaxserve.runtime.devices import hosts as group
+from jaxserve.runtime import devices
 from tests import tiny
 from tests.distributed.groups import begin_hosts, hosts
 from tests.server.helpers import health, http
@@ -109,15 +109,15 @@ def test_a_slice_needs_no_flags(monkeypatch):
     """GKE describes a slice in variables, so nothing is looked up."""
     monkeypatch.setattr("jax._src.clusters.cloud_tpu_cluster.running_in_cloud_tpu_vm", True)
     monkeypatch.setattr("jax._src.clusters.cloud_tpu_cluster.get_metadata", lambda key: pytest.fail(key))
-    monkeypatch.setattr(group, "_may_use_tpus", lambda: True)
+    monkeypatch.setattr(devices, "_may_use_tpus", lambda: True)
     variables = {"TPU_WORKER_HOSTNAMES": "localhost,b,c,d", "TPU_WORKER_ID": "2", "MEGASCALE_COORDINATOR_ADDRESS": ""}
     for name, value in (variables | {"MEGASCALE_NUM_SLICES": "", "MEGASCALE_SLICE_ID": ""}).items():
         monkeypatch.setenv(name, value)
-    assert group.find_hosts(Options()) == Hosts("localhost:8482", 4, 2)
-    assert group.find_hosts(Options(num_hosts=1)) is None
+    assert devices.find_hosts(Options()) == Hosts("localhost:8482", 4, 2)
+    assert devices.find_hosts(Options(num_hosts=1)) is None
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
     monkeypatch.delenv("MEGASCALE_NUM_SLICES")
-    assert group.find_hosts(Options()) is None
+    assert devices.find_hosts(Options()) is None
 
 
 def test_hosts_that_meet_on_loopback_listen_only_there():

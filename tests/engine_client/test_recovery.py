@@ -69,13 +69,13 @@ def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
             if not fatal and outside_kills and generator.random() < 0.05:  # two can condemn nobody
                 outside_kills -= 1
                 raise Died
-            for event in journal.receive(engine.step()).events:
-                if event.id == CANARY.id:
+            for output in journal.receive(engine.step()).outputs:
+                if output.id == CANARY.id:
                     continue
-                assert endings.get(event.id) in (None, "cancelled")
-                outputs[event.id] += event.tokens
-                if event.ending:
-                    endings.setdefault(event.id, "whole")
+                assert endings.get(output.id) in (None, "cancelled")
+                outputs[output.id] += output.tokens
+                if output.ending:
+                    endings.setdefault(output.id, "whole")
         except Died:
             engine = None
             if culprit := journal.detach():

@@ -15,7 +15,7 @@ from jaxserve.core.outputs import collect
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
 from jaxserve.engine_client.router import Router
-from jaxserve.runtime.devices import replicas
+from jaxserve.runtime import devices
 from tests import tiny
 from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, health, metric, scripted_server
@@ -47,11 +47,11 @@ def test_a_shared_header_draws_no_load_and_what_a_pool_has_lost_is_forgotten():
 
 
 def test_each_replica_gets_its_own_chips():
-    first, second = (replicas.tpu_variables(list("01234567"), replica, 4) for replica in (0, 3))
+    first, second = (devices.tpu_variables(list("01234567"), replica, 4) for replica in (0, 3))
     assert [one["TPU_VISIBLE_CHIPS"] for one in (first, second)] == ["0,1", "6,7"]
     assert first["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,2,1" and first["TPU_PROCESS_PORT"] != second["TPU_PROCESS_PORT"]
     with pytest.raises(InvalidArgument, match="3 cannot share 4 GPUs; use one of 1, 2, 4"):
-        replicas.share(list("0123"), 0, 3, "GPUs")
+        devices.share(list("0123"), 0, 3, "GPUs")
 
 
 @pytest.mark.parametrize(("device", "functions"), [("0x006f", 1), ("0x0076", 2)], ids=["v6e", "tpu7x"])
@@ -65,12 +65,12 @@ def test_a_host_s_four_chips_are_shared_whole_however_many_pci_functions_each_ha
         for name, value in zip(("vendor", "device"), ids, strict=True):
             (tmp_path / address / name).write_text(f"{value}\n")
     variables = {}
-    monkeypatch.setattr(replicas, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(replicas, "os", SimpleNamespace(environ=variables))
-    monkeypatch.setattr(replicas, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms="tpu,cpu")))
+    monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "os", SimpleNamespace(environ=variables))
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms="tpu,cpu")))
     with pytest.raises(InvalidArgument, match="8 cannot share 4 TPU chips; use one of 1, 2, 4"):
-        replicas.confine(0, 8)
-    replicas.confine(1, 2)
+        devices.confine(0, 8)
+    devices.confine(1, 2)
     assert (variables["TPU_VISIBLE_CHIPS"], variables["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == ("2,3", "1,2,1")
 
 

@@ -18,7 +18,7 @@ from jaxserve.config.options import Options
 from jaxserve.models.loader import orbax_store
 from jaxserve.models.loader.tensors import from_safetensors
 from jaxserve.processing.served_model import open_model
-from jaxserve.runtime.compile import jax_cache, program_cache
+from jaxserve.runtime.compile import program_cache
 from jaxserve.tools.convert import convert
 from scripts.bench.server import Server
 from tests import tiny
@@ -235,19 +235,19 @@ def test_programs_come_back_from_a_bucket():
         built.append(True)
         return {"double": jax.jit(lambda x: 2 * x).lower(x).compile()}
 
-    jax_cache.use_cache("gs://models/cache")
+    program_cache.use_cache("gs://models/cache")
     try:
         for _ in range(2):
             assert program_cache.kept("usual", Mesh([x.device], "all"), build)["double"](x).tolist() == [2, 2]
     finally:
-        jax_cache.use_cache("off")
+        program_cache.use_cache("off")
     assert len(built) == 1
 
 
 def test_a_bucket_that_only_reads_is_named_before_any_work(bucket, monkeypatch, caplog):
     bucket.refuse = lambda method, name: method != "GET" and 403
-    assert re.search("--compilation-cache-dir.*storage-rw", refusal(jax_cache.use_cache, "gs://models/cache"))
+    assert re.search("--compilation-cache-dir.*storage-rw", refusal(program_cache.use_cache, "gs://models/cache"))
     assert "storage-rw" in refusal(convert, Options(model="/absent"), OUT, overwrite=False)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "gs://models/cache")
-    jax_cache.use_cache(None)
+    program_cache.use_cache(None)
     assert "storage-rw" in caplog.text and not jax.config.jax_compilation_cache_dir

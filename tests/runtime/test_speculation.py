@@ -8,7 +8,7 @@ import pytest
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import collect
-from jaxserve.runtime.compile.jax_cache import compilations
+from jaxserve.runtime.compile.program_cache import compilations
 from jaxserve.scheduler import drafts
 from tests import families, tiny
 from tests.marks import in_ci

@@ -238,7 +238,7 @@ class World:
     def step(self, count=1):
         for _ in range(count):
             self.transfer_messages += (report := self.engine.step()).transfer_messages
-            for event in report.events:
+            for event in report.outputs:
                 self.check_event(event, self.specs[event.id])
             self.check_resources()
             self.now += 0.001

@@ -14,7 +14,7 @@ import jax
 from jaxserve.config.options import Options
 from jaxserve.models.context import ModelContext
 from jaxserve.runtime.compile.programs import Programs, in_every_bucket
-from jaxserve.runtime.devices.hosts import gather
+from jaxserve.runtime.devices import gather
 from jaxserve.runtime.startup.ops import ATTENTION, OPS, TOLERANCE, Op, ops_with_kernels
 from jaxserve.runtime.startup.tile_file import saved_sizes
 from jaxserve.utils.errors import Error, InvalidArgument, brief

@@ -18,7 +18,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.compile.programs import SCORE_TILE
-from jaxserve.runtime.devices.hosts import gather
+from jaxserve.runtime.devices import gather
 from jaxserve.runtime.step.caches import cache_kinds, one_page, one_state
 from jaxserve.utils.errors import InvalidArgument
 

@@ -20,11 +20,10 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
-from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.device_model import DeviceModel
-from jaxserve.runtime.devices.hosts import check_alike, together
-from jaxserve.runtime.devices.processor import processor_flags
+from jaxserve.runtime.devices import check_alike, processor_flags, together
 from jaxserve.runtime.kv_codec import digest
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.startup import kernel_choice
@@ -131,14 +130,14 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     for warning in idle_options(options):
         logger.warning(warning)
     with together(model_context.mesh):
-        jax_cache.use_cache(options.compilation_cache_dir)
-        opened = [_OpenedModel(model_context, start.weights, options, restart=start.again)]
+        program_cache.use_cache(options.compilation_cache_dir)
+        opened = [_OpenedModel(model_context, start.weights, options, restart=start.restart)]
         if start.draft:
             draft = draft_model_context(options, start.draft.spec, model_context)
             opened.append(_OpenedModel(draft, start.draft.weights, options))
     model_contexts = [one.model_context for one in opened]
     memory = measure_memory(model_context)
-    if not start.again:  # the first engine looks for the swap space of all
+    if not start.restart:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
     for name in "spec", "dtype", "kernels":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in model_contexts])}, model_context.mesh)

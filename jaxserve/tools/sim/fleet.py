@@ -92,7 +92,7 @@ class Fleet:
 
     def step(self, node: Node) -> EngineOutputs:
         outputs = node.step()
-        node.load -= len([output for output in outputs.events if output.ending])
+        node.load -= len([output for output in outputs.outputs if output.ending])
         for message in outputs.transfer_messages:
             spec, decode, chunks = self._transfers[message.transfer]
             if isinstance(message, KVChunk):

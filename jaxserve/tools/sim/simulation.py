@@ -48,7 +48,7 @@ def simulate(subject: Modelled, workload: Workload, rate: float) -> Run:
             continue
         outputs, now = fleet.step(node), node.device.now
         steps += [outputs.step] if outputs.step and node is fleet.nodes[0] else []
-        for output in outputs.events if node in fleet.decodes else ():
+        for output in outputs.outputs if node in fleet.decodes else ():
             (timing := timings[output.id]).chunks.append(now)
             timing.output_tokens += len(output.tokens)
             if output.ending:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxserve.models.context import ModelContext
 from pallas_kernels.ragged import Rows
 
-type Spans = list[tuple[int, int]]  # (position, count) a row
+type Spans = list[tuple[int, int]]  # (position, count) of each row
 
 
 class Batch(NamedTuple):
@@ -36,10 +36,12 @@ def cases(on_cpu: bool) -> dict[str, Spans]:
 
 
 def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots: int) -> Batch:
-    """Random values in shuffled pages. As in the engine, the rows are padded and the page table has its full size."""
+    """Returns random values in shuffled pages. As in the engine, rows are padded and the page table is full size."""
     heads, kv_heads, head_dim = model_context.head_shape.values()
     position, count = np.array(spans, np.int32).T
-    needs, tokens, slots = -(-(position + count) // page_size), int(count.sum()), max(slots, len(spans))
+    needs = -(-(position + count) // page_size)
+    tokens = int(count.sum())
+    slots = max(slots, len(spans))
     table = np.zeros((slots, max(model_context.spec.context // page_size, int(needs.max()))), np.int32)
     for slot, pages in enumerate(np.split(np.random.default_rng(0).permutation(needs.sum()), np.cumsum(needs)[:-1])):
         table[slot, : len(pages)] = pages
@@ -54,8 +56,8 @@ def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots:
 
 
 def least_work(spans: Spans, model_context: ModelContext) -> tuple[int, int]:
-    """Bytes of KV, each moved once, and operations on the pairs of a query and a key that it sees."""
+    """Returns the bytes of KV, each moved once, and the operations on each query and the keys that it sees."""
     heads, kv_heads, head_dim = model_context.head_shape.values()
-    cells = sum(position + count for position, count in spans)
+    kv_tokens = sum(position + count for position, count in spans)
     pairs = sum(count * position + count * (count + 1) // 2 for position, count in spans)
-    return cells * kv_heads * 2 * head_dim * jnp.dtype(model_context.dtype).itemsize, 4 * pairs * heads * head_dim
+    return kv_tokens * kv_heads * 2 * head_dim * jnp.dtype(model_context.dtype).itemsize, 4 * pairs * heads * head_dim

@@ -12,11 +12,11 @@ logger = logging.getLogger(__name__)
 GAIN = 1.05  # over all cases; less may be noise
 LOSS = 1.1  # the most that any case may be slower than with the kernel's own sizes
 
-type Timer = Callable[[Sizes], list[float]]  # seconds for each case
+type Timer = Callable[[Sizes], list[float]]  # returns the seconds of each case
 
 
 def search(time: Timer, own: list[float], choices: Mapping[str, Sequence[int]]) -> tuple[Sizes, list[float]]:
-    """The best sizes and their times, given the times of the kernel's `own`. A gain has to show twice."""
+    """Returns the best sizes and their times, given the times of the kernel's `own`. A gain has to show twice."""
     best: Sizes = ()
     least = own
 

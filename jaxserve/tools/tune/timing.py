@@ -21,14 +21,14 @@ type Attend = Callable[..., tuple[Any, ...]]  # a batch to its output, anything,
 
 
 class Limits(NamedTuple):
-    """Each a second."""
+    """The most that the device can do in a second."""
 
     bytes: float
     operations: float
 
 
 def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8) -> float:
-    """Raises if the output is wrong. One program makes all the `calls`, so that its dispatch counts for little.
+    """Times a call, and raises if its output is wrong. One program makes all `calls`, so that dispatch counts little.
 
     As with a step's layers, each call needs the last, and the pool is donated.
     """
@@ -49,11 +49,11 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
 
 
 def measure_limits(model_context: ModelContext) -> Limits:
-    """The speed of reading a matrix that outgrows any cache, and of multiplying two."""
-    lines, side = (
-        (2**18, 1024) if model_context.kernels.on_cpu else (2**21, 8192)
-    )  # a call must dwarf the gap before the next
-    large, square = jnp.ones((lines, 512)), jnp.full((side, side), 1 / side, model_context.dtype)
+    """Measures the speed of reading a matrix that outgrows any cache, and of multiplying two."""
+    # A call must dwarf the gap before the next.
+    rows, side = (2**18, 1024) if model_context.kernels.on_cpu else (2**21, 8192)
+    large = jnp.ones((rows, 512))
+    square = jnp.full((side, side), 1 / side, model_context.dtype)
     read = jax.jit(lambda vector, matrix: (matrix @ vector)[: len(vector)] + (matrix @ vector).min())
     multiply = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32).astype(x.dtype))
     reading = _least_seconds(lambda vector: read(vector, large), jnp.zeros(large.shape[1]))
@@ -61,8 +61,9 @@ def measure_limits(model_context: ModelContext) -> Limits:
 
 
 def _least_seconds(step: Callable[[Array], Array], state: Array) -> float:
-    """Of the best round. The first is a single call, which compiles if need be, and the others grow to their length."""
-    least, count = float("inf"), 1
+    """Returns a call's time in the best round. The first round is one call, which may compile, and the others grow."""
+    least = float("inf")
+    count = 1
     for _ in range(1 + ROUNDS):
         began = time.perf_counter()
         for _ in range(count):

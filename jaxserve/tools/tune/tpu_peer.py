@@ -11,7 +11,7 @@ from pallas_kernels.ragged import Rows
 
 
 def convert(batch: Batch) -> Batch:
-    """Its pool is `[pages, page_size, 2 * kv_heads, head_dim]`, and its whole page table must fit scalar memory."""
+    """Turns the pool into `[pages, page_size, 2 * kv_heads, head_dim]`, and cuts the page table to fit SMEM."""
     pages, kv_heads, page_size, width = batch.pool.shape
     rows = batch.rows
     widest = -(-int((rows.position + rows.count).max()) // page_size)
@@ -27,7 +27,9 @@ def attend(
     rows: Rows,
     kernel: Callable[..., Array] = ragged_paged_attention,
 ) -> tuple[Array, None, Array]:
-    """The batch has been through `convert`, and its empty rows come last."""
-    starts, used = jnp.append(0, jnp.cumsum(rows.count)), (rows.count > 0).sum()[None]
-    lengths, scale = rows.position + rows.count, queries.shape[2] ** -0.5
+    """Runs the kernel on a batch that has been through `convert`, and whose empty rows come last."""
+    starts = jnp.append(0, jnp.cumsum(rows.count))
+    used = (rows.count > 0).sum()[None]
+    lengths = rows.position + rows.count
+    scale = queries.shape[2] ** -0.5
     return kernel(queries, pool, lengths, rows.page_table, starts, used, sm_scale=scale), None, pool

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxserve import LLM, SamplingParams
-from jaxserve.runtime.compile import cache_folder, jax_cache, program_cache
+from jaxserve.runtime.compile import cache_folder, program_cache
 from jaxserve.runtime.compile.programs import Programs
 from tests import tiny
 
@@ -24,7 +24,7 @@ def builds(tmp_path, monkeypatch):
     """A function that says whether it had to build."""
     (tmp_path / "source").mkdir()
     monkeypatch.setattr(program_cache, "SOURCES", [tmp_path / "source"])
-    jax_cache.use_cache(str(tmp_path))
+    program_cache.use_cache(str(tmp_path))
 
     def fetch(settings="usual", device=0):
         built, x = [], jax.device_put(jnp.ones(2), jax.devices()[device])
@@ -37,7 +37,7 @@ def builds(tmp_path, monkeypatch):
         return bool(built)
 
     yield fetch
-    jax_cache.use_cache("off")
+    program_cache.use_cache("off")
 
 
 def test_any_change_builds_again(builds, tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_folder_that_others_can_write_to_is_not_read(builds, tmp_path, monkeyp
     tmp_path.chmod(mode)
     monkeypatch.setattr("grp.getgrgid", lambda gid: {}[gid])  # a group that nothing is known of
     monkeypatch.setattr(pickle, "loads", lambda _: pytest.fail("unpickled"))
-    jax_cache.use_cache(str(tmp_path))
+    program_cache.use_cache(str(tmp_path))
     assert builds() and compiles_alone()
     assert f"{tmp_path} is not used" in caplog.text and reason in caplog.text
 
@@ -115,7 +115,7 @@ def test_a_new_cache_on_a_volume_that_is_open_to_all_gives_a_warm_start_under_an
     before = os.umask(0)
     try:
         for cold in True, False:
-            jax_cache.use_cache(str(tmp_path / "jaxserve/compiled"))
+            program_cache.use_cache(str(tmp_path / "jaxserve/compiled"))
             assert [builds(), compiles_alone()] == [cold, cold]
     finally:
         os.umask(before)

@@ -11,7 +11,7 @@ from jaxserve.core.defaults import with_defaults
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime.compile import jax_cache
+from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.startup import start
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
 from pallas_kernels.backends import Kernels
@@ -63,20 +63,20 @@ def test_what_cannot_fit_is_refused_before_loading(gib, options, reason):
 
 
 def test_compile_cache_is_on_by_default_and_an_unwritable_one_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax_cache, "user_cache_path", tmp_path.joinpath)
-    jax_cache.use_cache(None)
+    monkeypatch.setattr(program_cache, "user_cache_path", tmp_path.joinpath)
+    program_cache.use_cache(None)
     assert jax.config.jax_compilation_cache_dir == str(tmp_path.resolve() / "jaxserve/compiled")
-    jax_cache.use_cache("off")
+    program_cache.use_cache("off")
     assert jax.config.jax_compilation_cache_dir is None
     (tmp_path / "file").touch()
     with pytest.raises(InvalidArgument, match="--compilation-cache-dir: cannot write to"):
-        jax_cache.use_cache(str(tmp_path / "file/below"))
+        program_cache.use_cache(str(tmp_path / "file/below"))
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [("avx2 avx512f", "float32"), ("avx512_bf16 amx_tile", "bfloat16")])
 def test_auto_dtype_follows_the_processor_and_a_given_one_stays(tmp_path, monkeypatch, flags, dtype):
     (info := tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
-    monkeypatch.setattr("jaxserve.runtime.devices.processor.CPU_INFO", info)
+    monkeypatch.setattr("jaxserve.runtime.devices.CPU_INFO", info)
     assert start.defaults_here(Options(), "cpu").dtype == dtype
     assert start.defaults_here(Options(), "tpu").dtype == "bfloat16"
     assert start.defaults_here(Options(dtype="float32"), "cpu").dtype == "float32"

@@ -13,7 +13,7 @@ import pytest
 from jaxserve import LLM, SamplingParams
 from jaxserve.core.messages import Sampling
 from jaxserve.core.shapes import Shapes
-from jaxserve.runtime.compile.jax_cache import compilations
+from jaxserve.runtime.compile.program_cache import compilations
 from jaxserve.runtime.step.samplers import ADJUST, ARGMAX, DRAW, SAMPLE, SAMPLERS, choose_samplers
 from jaxserve.runtime.step.sampling import SamplingMetadata, choose
 from jaxserve.runtime.step.selection import first_records, largest

@@ -1,12 +1,15 @@
-"""Joins the hosts of a slice into one JAX, and lets them agree."""
+"""Finds an engine's devices: the hosts of its slice, a replica's share of the chips, and what its processor can do."""
 
 import json
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from glob import glob
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +19,7 @@ from jax.sharding import Mesh
 
 from jaxserve.config.cluster import Hosts, given_hosts, listen
 from jaxserve.config.options import SERVE_ONLY, Options, flag
+from jaxserve.config.parallel import divisors
 from jaxserve.runtime import jax_internals
 from jaxserve.utils.errors import Error, InvalidArgument, brief, error_for
 
@@ -34,6 +38,10 @@ PATH_OPTIONS = (
     "tile_file",
     "compilation_cache_dir",
 )
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the shapes in which libtpu lends a process some of a host's chips
+TPU_PORT = 8500  # of the first replica's libtpu
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def find_hosts(options: Options) -> Hosts | None:
@@ -57,6 +65,7 @@ def _may_use_tpus() -> bool:
 
 
 def join(hosts: Hosts) -> None:
+    """Joins the hosts into one JAX."""
     port = int(hosts.coordinator.rpartition(":")[2])
     if hosts.index == 0:
         listen(hosts.bind_host, port, "--coordinator").close()  # JAX would crash, or share it with another server
@@ -106,3 +115,57 @@ def check_alike(facts: Mapping[str, object], mesh: Mesh | None = None) -> None:
 def shared_options(options: Options) -> dict[str, object]:
     own = [entry.name for entry in fields(options) if entry.metadata["group"] not in SERVE_ONLY]
     return {flag(name): getattr(options, name) for name in (*own, "role") if name not in PATH_OPTIONS}
+
+
+def confine(replica: int, replicas: int) -> None:
+    """Gives one engine of `--data-parallel-size` its own accelerators, before JAX takes them all."""
+    if jax.config.jax_platforms == "cpu":
+        return
+    if chips := _count_tpu_chips():
+        os.environ.update(tpu_variables(_named("TPU_VISIBLE_CHIPS", chips), replica, replicas))
+    elif gpus := _named("CUDA_VISIBLE_DEVICES", len(glob("/dev/nvidia[0-9]*"))):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share(gpus, replica, replicas, "GPUs"))
+
+
+def _count_tpu_chips() -> int:
+    """Counts whole chips by PCI base address. A TPU7x chip is two functions, such as 0000:00:04.0 and .1."""
+    addresses = set()
+    for function in PCI_DEVICES.glob("*"):
+        vendor, device = ((function / name).read_text().strip() for name in ("vendor", "device"))
+        if jax_internals.is_tpu(vendor, device):
+            addresses.add(function.name.rpartition(".")[0])
+    return len(addresses)
+
+
+def _named(variable: str, count: int) -> list[str]:
+    listed = os.environ.get(variable)
+    return list(map(str, range(count))) if listed is None else listed.replace(",", " ").split()
+
+
+def share(names: list[str], replica: int, replicas: int, kind: str) -> list[str]:
+    if len(names) % replicas:
+        sizes = ", ".join(map(str, divisors(len(names))))
+        raise InvalidArgument(f"--data-parallel-size {replicas} cannot share {len(names)} {kind}; use one of {sizes}")
+    each = len(names) // replicas
+    return names[replica * each : (replica + 1) * each]
+
+
+def tpu_variables(chips: list[str], replica: int, replicas: int) -> dict[str, str]:
+    own = share(chips, replica, replicas, "TPU chips")
+    if len(own) not in TPU_BOUNDS:
+        raise InvalidArgument(f"a replica can have 1, 2 or 4 TPU chips, not {len(own)}; change --data-parallel-size")
+    return {
+        "TPU_VISIBLE_CHIPS": ",".join(own),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": TPU_BOUNDS[len(own)],
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_PORT": str(TPU_PORT + replica),
+        "TPU_PROCESS_ADDRESSES": f"localhost:{TPU_PORT + replica}",
+        "CLOUD_TPU_TASK_ID": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+
+
+def processor_flags() -> list[str]:
+    """Returns the processor's instruction sets, as Linux names them. The list is empty on other systems."""
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", CPU_INFO.read_text() if CPU_INFO.exists() else "", re.MULTILINE)
+    return found[1].split() if found else []

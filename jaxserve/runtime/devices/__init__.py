@@ -1,1 +1,0 @@
-"""Finds the devices of this engine, on one host or several."""
