@@ -24,9 +24,11 @@ from tests import tiny
 from tests.programs import program
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 # These wait for ever, time a chip, or name a server that the reader has set up. Other tests start servers like theirs.
 ONLY_PARSED = "jaxserve serve", "jaxserve bench kernels", "HOST:"
+# The tests' environment lacks these frameworks, so their examples are only compiled.
+FRAMEWORKS = "langchain_openai", "litellm"
 SMALL = {"LOAD_FORMAT": "dummy", "MAX_NUM_SEQS": "8", "MAX_NUM_BATCHED_TOKENS": "8", "MAX_MODEL_LEN": "512"}
 
 
@@ -70,6 +72,16 @@ def test_every_command_has_flags_and_files_that_exist(monkeypatch):
     assert named and [path for path in paths if not path.exists()] == []
 
 
+def test_every_python_example_compiles():
+    assert [compile(block, "<docs>", "exec") for block in blocks("python")]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[ROOT / "README.md"]
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES if page.name != "README.md"]
+    assert paths and [path for path in paths if f"({path})" not in readme] == []
+
+
 def write_stand_in(folder):
     """One layer with the default model's width, heads and context, and a tokenizer that has learnt the docs' words."""
     sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
@@ -106,6 +118,7 @@ def test_the_examples_run(tmp_path):
         return line.startswith(("jaxserve", "grpcurl", "curl", "echo")) and not any(map(line.count, ONLY_PARSED))
 
     scripts = ["\n" + "\n".join(lines) for block in blocks("sh") if (lines := list(filter(runnable, commands(block))))]
+    scripts += [block for block in blocks("python") if not any(map(block.count, FRAMEWORKS))]
     with Server(model, "--profile-dir", tmp_path / "traces", env=small) as server, ThreadPoolExecutor(2) as threads:
-        outcomes = list(threads.map(run, range(99), scripts + blocks("python")))
+        outcomes = list(threads.map(run, range(99), scripts))
     assert len(outcomes) > 12 and not any(outcomes), "\n\n".join(filter(None, outcomes))

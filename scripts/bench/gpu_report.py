@@ -36,7 +36,7 @@ TARGETS = [
     Target(cases.EXPERT_STEPS[2], MULTIPLYING, None),
     Target(cases.HYBRID_STEP, READING, 0.7),
     Target(cases.SAMPLING, (cases.SAMPLING, GREEDY), allowance=0.5),
-    Target(cases.SATURATED_FP8, {"H100": 15300, "H200": 17800}),
+    Target(cases.SATURATED_FP8, {"H100": 15300, "H200": 17800}),  # TensorRT-LLM publishes 15,220 and 17,744
     Target(cases.TRAFFIC_FP8, READING, None),
 ]
 

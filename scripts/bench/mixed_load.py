@@ -2,7 +2,7 @@
 
 The mixed load is 32 requests at once, with prompts of 32 to 256 random tokens and outputs of 16 to 128. One stream is
 32 tokens in and 128 out. Exits 1 if the default server misses a target against transformers' best dtype, or against
-llama.cpp with weights of the same size.
+llama.cpp with weights of the same size. With --also=--batch-invariant, that flag's cost has a target too.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from scripts.bench.server import Server
 
 TARGETS = {"Mixed load": 1.8, "One stream": 1.3}  # against transformers
 LLAMA_TARGET = 0.9  # for one stream
+INVARIANT_TARGET = 0.7  # the share of the default server's rate that --batch-invariant keeps on the mixed load
 
 
 def loads() -> list[Work]:
@@ -85,6 +86,10 @@ def main() -> int:
                 print(f"  {name:36}", *(f"{value:7.1f}" for value in values))
             best = {name: max(values) for name, values in rates.items()}
             missed |= misses(best, "jaxserve", "transformers", target)
+            if title == "Mixed load" and "--batch-invariant" in arguments.also:
+                kept = best["jaxserve --batch-invariant"] / best["jaxserve"]
+                print(f"--batch-invariant keeps {kept:.0%} of the rate, for a target of {INVARIANT_TARGET:.0%}")
+                missed |= kept < INVARIANT_TARGET
             for name, file in product(weight_bytes, arguments.gguf if title == "One stream" else []):
                 if math.isclose(weight_bytes[name], file.stat().st_size, rel_tol=0.05):
                     short = misses(best, name, f"llama.cpp, {file.name}", LLAMA_TARGET)
