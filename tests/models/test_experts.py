@@ -1,4 +1,4 @@
-"""A mixture layer on every backend of the grouped matmul, and what the real GPU compiler makes of it."""
+"""An MoE layer on every backend of the grouped matmul, and what the real GPU compiler makes of it."""
 
 import math
 import re
@@ -113,5 +113,5 @@ def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(t
     assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= most
     assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped_matmul', compiled.as_text())) == 2
     down = weights["experts_down"]["weight"].get_value()
-    cells = math.prod(down.sharding.shard_shape(down.shape))
-    assert compiled.memory_analysis().temp_size_in_bytes < cells * down.dtype.itemsize
+    values = math.prod(down.sharding.shard_shape(down.shape))
+    assert compiled.memory_analysis().temp_size_in_bytes < values * down.dtype.itemsize

@@ -37,7 +37,7 @@ def interrupt(client, expected, salt):
 
 
 IN_SCALE_TESTS = "qwen2", "qwen3_5", "qwen3_5_moe"  # which hold them against transformers in CI
-OTHERS = [place for place, family in enumerate(families.CONFIGS) if family not in IN_SCALE_TESTS]
+OTHERS = [index for index, family in enumerate(families.CONFIGS) if family not in IN_SCALE_TESTS]
 
 
 @pytest.mark.parametrize("family", in_ci(families.CONFIGS, *OTHERS))
