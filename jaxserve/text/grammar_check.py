@@ -52,8 +52,8 @@ class _Check:
     def __init__(self, key: bytes, request: str) -> None:
         self.key = key
         self.request = request  # emptied when the check ends, since a lane's queue may hold it for longer
-        self.result: Future[CheckResult] = Future()
-        self.result.set_running_or_notify_cancel()  # so that no caller can cancel it for the others
+        self.future: Future[CheckResult] = Future()
+        self.future.set_running_or_notify_cancel()  # so that no caller can cancel it for the others
         self.callers = 0
         self.process: subprocess.Popen[bytes] | None = None
 
