@@ -86,7 +86,7 @@ def build_engine(start, devices=None):
         Ready(replace(shapes, ridge_tokens=12), "cpu", "xla", 1, "float32", 10**6, 512),
         ScriptedDevice(options.seed),
     )
-    return Engine(device, ready, options, keeper=device, grammars=GrammarMasks(start))
+    return Engine(device, ready, options, weight_manager=device, grammars=GrammarMasks(start))
 
 
 if __name__ == "__main__":
