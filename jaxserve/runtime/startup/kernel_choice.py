@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 AUTOMATIC = {"cpu": "xla", "gpu": "gpu", "tpu": "tpu"}  # what `--attention auto` tries first on each platform
 INTERPRET = "-interpret"
+ON_CHIP_MEMORY = re.compile("[vs]mem|sflag|shared memory", re.IGNORECASE)
 OUT_OF_MEMORY = "lower --memory-fraction, and see that no other program is on the device"
 
 
@@ -95,10 +96,12 @@ def device_refusal(cause: str, out_of_memory: bool, remedy: str) -> Error:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether the device's main memory is short. A kernel that outgrows the memory on the chip has been refused."""
-    return "RESOURCE_EXHAUSTED" in str(error) and not re.search(
-        "[vs]mem|sflag|shared memory", str(error), re.IGNORECASE
-    )
+    """Whether the device's main memory is short, as opposed to a kernel outgrowing the memory on the chip.
+
+    XLA gives both the same status, so only its message can tell them apart.
+    """
+    exhausted = getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"  # a `JaxRuntimeError` has a status
+    return exhausted and not ON_CHIP_MEMORY.search(str(error))
 
 
 def _culprits(

@@ -71,6 +71,7 @@ def choose_shapes(
 ) -> Shapes:
     """Sizes the pool. `options` has been through `with_defaults`, and the weights include the `draft` model's."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
+    budget = options.max_num_batched_tokens
     context = wanted_context(options, model_context.spec)
     models = [model_context, draft] if draft else [model_context]
     page = [one_page(model, options.page_size) for model in models]
@@ -118,7 +119,7 @@ def choose_shapes(
     if shapes.context < context:
         message = "The context is cut from %d to %d tokens, which is what the KV pool holds"
         logger.warning(message, context, shapes.context)
-    if shapes.max_num_batched_tokens > options.max_num_batched_tokens:
+    if shapes.max_num_batched_tokens > budget:
         message = "Without chunked prefill a step must hold any prompt, so its budget is %d tokens"
         logger.info(message, shapes.max_num_batched_tokens)
     if shapes.host_pages:

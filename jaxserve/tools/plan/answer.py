@@ -92,12 +92,10 @@ def serve_command(options: Options, split: Split, target: Slice) -> str:
 def figures(fitted: Fit, target: Slice, compiled: compiler.CompiledStep | None) -> dict[str, Any]:
     """Returns the figures of one engine. Sizes are in bytes on each device."""
     shapes = fitted.shapes
-    chip = CHIPS[target.generation]
+    chip = CHIPS[target.generation].for_engine(fitted.options)
     length = fitted.options.max_model_len or min(shapes.context, USEFUL_CONTEXT)
     batch = min(sequences := shapes.pages // shapes.most_pages(length), shapes.rows)
-    seconds = Roofline(
-        chip.for_engine(fitted.options), fitted.sizes[0], shapes.page_size, cp_size=fitted.split.context
-    ).seconds
+    seconds = Roofline(chip, fitted.sizes[0], shapes.page_size, cp_size=fitted.split.context).seconds
     budget = shapes.max_num_batched_tokens
     chunks = [(start, min(budget, length - start)) for start in range(0, length, budget)]
     return {

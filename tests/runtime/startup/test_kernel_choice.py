@@ -214,12 +214,19 @@ def test_a_named_kernel_that_fails_stops_the_start_and_names_the_way_out(fault, 
 
 def test_a_lack_of_memory_is_blamed_on_no_kernel(tmp_path, monkeypatch):
     def run_out(_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm")
+        jnp.zeros((2**25, 2**25)).block_until_ready()  # 4 PiB, which is refused at once
 
     monkeypatch.setattr(Programs, "compile", run_out)
     with pytest.raises(Error, match="lower --memory-fraction"):
         serve(tmp_path, attention="tpu-interpret")
-    assert not is_out_of_memory(RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem"))
+
+
+def test_a_lack_of_memory_is_told_by_its_status_and_a_kernel_s_own_memory_does_not_count():
+    exhausted, internal = 8, 13  # XLA's status codes
+    assert is_out_of_memory(jax.errors.JaxRuntimeError("Ran out of memory in memory space hbm", exhausted))
+    assert not is_out_of_memory(jax.errors.JaxRuntimeError("Ran out of memory in memory space vmem", exhausted))
+    assert not is_out_of_memory(jax.errors.JaxRuntimeError("Expected no RESOURCE_EXHAUSTED", internal))
+    assert not is_out_of_memory(RuntimeError("RESOURCE_EXHAUSTED"))
 
 
 ON_EACH_HOST = """
