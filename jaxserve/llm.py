@@ -17,7 +17,6 @@ from jaxserve.core.outputs import Chunk, collect
 from jaxserve.engine.loop import Engine
 from jaxserve.generator import GenerationRequest, Pending, TextGenerator
 from jaxserve.launch import build_engine
-from jaxserve.models.loader.update import collect_pairs
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor, RequestState
 from jaxserve.processing.served_model import ServedModel, find_update, open_model
@@ -46,6 +45,8 @@ class LLM(TextGenerator):
         Arrays come in a mapping, or as pairs of a name and an array. Open requests finish first, on the old weights,
         and the prefix cache is cleared. Weights that do not fit raise `InvalidArgument`, and change nothing.
         """
+        from jaxserve.models.loader.update import collect_pairs  # not at the top, since it imports JAX
+
         stepper = self._open_stepper()
         new: Weights | Mapping[str, Any]
         if isinstance(weights, str | PathLike):

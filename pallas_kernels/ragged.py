@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,11 +22,7 @@ class Rows(NamedTuple):
 
 def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:
     """Locates `items` in groups of sizes `counts` laid end to end, as (group, index within it, whether it exists)."""
-    # A GPU's compiler would merge the `cumsum`s of a step into one kernel, which spills registers.
-    ends = jax.lax.platform_dependent(counts, default=jnp.cumsum, cuda=_sum_triangle)
+    # This is a `cumsum`. A GPU's compiler would merge the real ones of a step into a kernel that spills registers.
+    ends = jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
     group = jnp.minimum(jnp.searchsorted(ends, items, side="right", method="compare_all"), len(counts) - 1)
     return group, items - (ends - counts)[group], items < ends[-1]
-
-
-def _sum_triangle(counts: Array) -> Array:
-    return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
