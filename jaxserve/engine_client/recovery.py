@@ -134,7 +134,7 @@ class RequestJournal:
     def receive(self, outputs: EngineOutputs) -> EngineOutputs:
         """Records the outputs, and returns them without the endings that only quarantine has caused."""
         self._leaving = []
-        return replace(outputs, events=list(map(self._receive, outputs.outputs)))
+        return replace(outputs, outputs=list(map(self._receive, outputs.outputs)))
 
     def _receive(self, output: EngineOutput) -> EngineOutput:
         entry = self._quarantined[0] if self._quarantined else self._live.get(output.id)
