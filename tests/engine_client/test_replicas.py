@@ -132,7 +132,7 @@ def test_a_replica_that_fails_an_update_which_another_made_is_started_again():
         asked = asyncio.create_task(router.control(Update(Weights())))
         await asyncio.sleep(0)
         for replica, answer in zip(router.replicas, answers, strict=True):
-            router.receive(replica, EngineOutputs([], Stats(), answers=[answer]))
+            router.receive(replica, EngineOutputs([], Stats(), control_replies=[answer]))
         return await asked, killed
 
     assert [asyncio.run(update(first, "unreadable")) for first in ("", "unreadable")] == [("", [1]), ("unreadable", [])]
