@@ -69,7 +69,8 @@ def test_copies_keep_their_order_and_rest_in_host_memory(tiny_llama):
     device.swap_stores[0].copy(pools, [*reverse, Copy(0, 3, True), Copy(1, 3, False)])
     for pool, values in zip(jax.tree.leaves(pools), jax.tree.leaves(before), strict=True):
         np.testing.assert_array_equal(pool, values[[8, 8, 6, 5, 4, 3, 2, 1, 0]])
-    assert {page.sharding.memory_kind for page in device.swap_stores[0]._buffers.values()} == {"pinned_host"}
+    copies = jax.tree.leaves(list(device.swap_stores[0]._buffers.values()))
+    assert {array.sharding.memory_kind for array in copies} == {"pinned_host"}
 
 
 def test_swap_space_that_the_host_lacks_is_refused_at_start(tiny_llama):
