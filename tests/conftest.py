@@ -1,5 +1,6 @@
 """Sets up JAX and the environment for every test, and holds the fixtures that all folders share."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -22,7 +23,12 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Tiny models spend their time on compiling. The servers of real models compile as they do for users.
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
-    os.environ["XLA_FLAGS"] = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    os.environ["XLA_FLAGS"] = " ".join(
+        [
+            "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+            "--xla_cpu_parallel_codegen_split_count=1",  # the other cores are busy, so splitting only adds work
+        ]
+    )
 
 ROOT = Path(__file__).parent.parent
 for name in [name for name in os.environ if name.startswith("JAXSERVE_")]:
@@ -31,6 +37,7 @@ os.environ["JAXSERVE_COMPILATION_CACHE_DIR"] = str(ROOT / ".jax_cache")  # many 
 os.environ["JAXSERVE_TILE_FILE"] = "off"
 # A shell's background job ignores Ctrl-C, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(10_000)  # tracing makes so many objects that collecting every 700 slows it
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -18,7 +18,7 @@ from tests.deploy.world import HUGE_PAGES
 from tests.programs import program
 from tests.server.helpers import free_ports
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 
 FEW_SHAPES = tiny.OPTIONS | {"max_num_seqs": 1, "max_num_batched_tokens": 1}  # the VM's compile cache starts empty
 KEY = """k3y'"$(id)`\\#%n"""

@@ -41,6 +41,7 @@ def options(world):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_slice_from_create_to_delete(world, run):
     program("curl")
     run(f"{CREATE} --http-port {free_ports(1)[0]}")

@@ -63,6 +63,7 @@ def restart_each_under_load(fleet):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("fleet", [2], indirect=True)
 def test_a_rolling_restart_fails_no_request(fleet):
     assert restart_each_under_load(fleet) == {(call, "whole") for call in ("grpc_stream", "http_stream", "tokenize")}

@@ -114,6 +114,7 @@ def test_backend_follows_the_definition(backend, case):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("backend", KERNELS)
 def test_bfloat16_holds_up_with_one_key_when_each_step_takes_the_least_work(backend, monkeypatch):
     """A GPU's thread block then takes several runs in turn, and a TPU's steps share a key head."""

@@ -28,7 +28,7 @@ from pallas_kernels.paged_attention.samples import sample_batch
 from pallas_kernels.ragged import Rows
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 
 FP8 = jnp.float8_e4m3fn
 SHAPE = {"heads": 2, "kv_heads": 1, "head_dim": 64, "page_size": 32, "dtype": jnp.float32}
@@ -70,6 +70,7 @@ def test_warpgroups_that_share_blocks_have_no_race_and_give_dense_attention(capf
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_invariant_query_gets_the_same_bits_as_a_decode_and_in_any_chunk(monkeypatch):
     """In a process of its own, since the quicker compiler of `conftest.py` rounds the interpreter's sums by shape."""
     monkeypatch.delenv("XLA_FLAGS", raising=False)
@@ -191,7 +192,9 @@ def test_race_check_catches_a_missing_fence(fenced):
 
 @interpreted
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "page_size", "kv_dtype"), [(7, 8, None), (33, 24, jnp.int8), (64, 128, FP8)])
+@pytest.mark.parametrize(
+    ("group", "page_size", "kv_dtype"), in_turn([(7, 8, None), (33, 24, jnp.int8), (64, 128, FP8)], 1)
+)
 def test_odd_groups_and_pages_give_dense_attention_and_stay_inside_the_page_table(group, page_size, kv_dtype):
     """Unless pages are whole blocks, the last block ends past the table. The interpreter raises on a read there."""
     spans = [(126, 64 // group + 2), (70, 1)]  # more than a tile, over the edge of a block

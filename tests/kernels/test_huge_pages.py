@@ -12,6 +12,7 @@ import pytest
 from jaxserve.config.parallel import Split
 from jaxserve.models.sharding import make_mesh, placement
 from pallas_kernels.huge_pages import LEAST_BYTES, REGION_BYTES, put
+from tests.marks import in_turn
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
@@ -24,7 +25,7 @@ def asks_for_huge_pages(address):
     return any(int(start, 16) <= address < int(end, 16) and "hg" in flags.split() for start, end, flags in mappings)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("dtype", in_turn([jnp.float32, jnp.bfloat16, jnp.int8], 1))
 @pytest.mark.parametrize("devices", [1, 2])
 def test_weights_that_share_a_region_keep_their_values_and_are_not_copied_out_of_it(dtype, devices):
     sharding = placement(make_mesh(jax.devices(), Split(devices)), "mlp", "hidden")

@@ -196,6 +196,7 @@ def test_one_nan_key_or_value_survives_8_bits_and_spoils_its_own_row_alone(backe
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_strided_parts_merge_into_the_whole_by_log_sum_exp(backend):
     program = "stride_and_scale_with_heads_of_256"

@@ -18,7 +18,7 @@ from pallas_kernels.paged_attention.layout import Tiles
 from pallas_kernels.paged_attention.samples import sample_batch
 from tests.kernels.dense import assert_same, dense
 from tests.kernels.mosaic import ACCEPTED, TPU7X, V5E, V5P, V6E, lower_for, read_kernel
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 from tests.tpu import abstract_mesh, tpu_devices
 
 FP8 = jnp.float8_e4m3fn
@@ -86,6 +86,7 @@ def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     ("spans", "changes"),
     [
@@ -204,7 +205,7 @@ COMPILES = ACCEPTED | {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", COMPILES)
+@pytest.mark.parametrize("case", in_turn(COMPILES, 0))
 def test_kernel_lowers_to_one_mosaic_call_that_writes_the_pool_itself(case):
     topology, options = COMPILES[case]
     lowered, pool = lower_for(abstract_mesh(topology), **options)

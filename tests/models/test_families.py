@@ -11,7 +11,7 @@ from jaxserve.core.outputs import join
 from tests import families, tiny
 from tests.families import PROMPTS
 from tests.forked import ForkedServer
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def test_served_in_chunks_on_two_devices_with_a_prefix_hit_and_a_preemption(fami
         assert stats.compilations_after_warmup == 0
 
 
-@pytest.mark.parametrize(("family", "batching"), [("gemma3", "continuous"), ("qwen3_5_moe", "static")])
+@pytest.mark.parametrize(("family", "batching"), in_turn([("gemma3", "continuous"), ("qwen3_5_moe", "static")], 0))
 def test_rows_of_one_step_leave_each_other_alone(family, batching):
     options = OPTIONS | {"max_num_seqs": 3, "max_num_batched_tokens": 8, "num_pages": 256, "batching": batching}
     with LLM(families.FOLDER / family, **options) as llm:

@@ -17,7 +17,7 @@ from tests.programs import program
 from tests.scripted import script
 from tests.server.helpers import eventually, scripted_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 
 ROOT = Path(__file__).parents[2]
 KEY = "a-s3cret-key"

@@ -18,6 +18,7 @@ from jaxserve.utils import limits
 from scripts.bench.schemas import varied_schemas
 from tests import chats, tiny
 from tests.chats import HELLO, TEMPLATES, TOOLS, WEATHER
+from tests.marks import in_turn
 from tests.server.helpers import eventually
 
 PARAMS = SamplingParams(seed=1, max_tokens=110)
@@ -124,10 +125,7 @@ def test_others_run_while_a_grammar_compiles(llm, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(one, marks=[pytest.mark.thorough] * (one not in ("qwen", "mistral_list"))) for one in TEMPLATES],
-)
+@pytest.mark.parametrize("family", in_turn(TEMPLATES, list(TEMPLATES).index("qwen")))
 def test_forced_calls_match_their_schemas_in_every_format(tmp_path, family):
     options = tiny.OPTIONS | {"max_num_seqs": 1, "num_pages": 128, "chat_template": TEMPLATES[family]}
     llm, bias = LLM(chats.write_model(tmp_path), **options), {chats.marked_tokenizer().token_to_id("</think>"): 3}

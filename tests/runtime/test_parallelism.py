@@ -49,6 +49,7 @@ def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(fa
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_context_parallel_ranks_serve_a_context_that_one_devices_pool_cannot_hold(tiny_llama, monkeypatch):
     options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 8, "memory_fraction": 0.5}
     token_bytes, prompt = 2 * 2 * 2 * 16 * 4, tiny.PROMPT
@@ -72,6 +73,7 @@ def compiled_layers(config, tokens, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_context_parallel_ranks_divide_a_chunks_arithmetic_and_repeat_a_decodes():
     def flops(tokens, cp_size):
         return compiled_layers(LLAMA_8B, tokens, context_parallel_size=cp_size).cost_analysis()["flops"]

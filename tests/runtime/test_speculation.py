@@ -140,7 +140,7 @@ def test_a_step_mixes_a_prompt_chunk_with_drafts(drafted, eager):
             ("gemma3", {"num_pages": 96}),
             ("mistral3", {"batching": "static", "async_scheduling": False, "num_pages": 96}),
         ],
-        0,
+        rotating=range(3),
     ),
 )
 def test_recurrent_state_and_windows_follow_the_accepted_drafts_alone(family, options, eager, monkeypatch, tiny_llama):

@@ -147,6 +147,7 @@ def test_engine_ends_with_a_killed_front_even_in_mid_step(tiny_llama, stopped):
         eventually(lambda: gone(engine))
 
 
+@pytest.mark.rotating
 def test_short_chaos():
     found = run_chaos(requests=400, kills=1, seed=0)
     assert found.faults == [] and found.survivors and found.preemptions

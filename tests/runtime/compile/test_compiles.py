@@ -23,7 +23,7 @@ from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import STORED
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 from tests.tpu import KINDS, TOPOLOGIES, tpu_devices
 
 pytestmark = pytest.mark.slow
@@ -129,7 +129,7 @@ def test_a_published_size_of_each_family_compiles_for_a_tpu_slice(family):
     assert bytes_per_device([programs.slots, programs.caches]) + memory.temp_size_in_bytes < spare
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("family", in_turn(PUBLISHED, list(PUBLISHED).index("qwen3_5_moe")))
 def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_for_it(family, monkeypatch):
     """This needs no TPU compiler, and proves less."""
     devices = jax.devices()[::-1]  # a mesh that no other test has, since JAX remembers what kind of device one has
@@ -147,7 +147,7 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
 SCALED = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("platform", in_turn(["tpu", "cuda"], 0))
 def test_context_parallelism_whole_experts_and_drafts_lower_for_an_accelerator(platform, monkeypatch):
     devices, chip = jax.devices()[1:] + jax.devices()[:1], {"tpu": ("tpu", "v5p"), "cuda": ("gpu", "h100")}[platform]
     programs, _ = programs_for(devices, *chip, 2, PUBLISHED["qwen3_5_moe"], **SCALED)
@@ -177,7 +177,7 @@ def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
         assert len(re.findall(rf"dot_general.*\(tensor<\S+x{operand}>, tensor<\S+x{operand}>\)", text)) == 4
 
 
-@pytest.mark.parametrize("split", in_ci([1, 2], 1))
+@pytest.mark.parametrize("split", in_ci([1, 2], rotating=[1]))
 def test_whole_step_lowers_for_cuda(split):
     programs, _ = programs_for(jax.devices(), "gpu", "h100", split)
     programs = programs.with_blocks([tuple(range(32))])  # as on a GPU

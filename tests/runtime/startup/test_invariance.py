@@ -12,7 +12,7 @@ from jaxserve.core.defaults import with_defaults
 from jaxserve.models import quantization
 from jaxserve.runtime.startup import invariance
 from tests import families, tiny
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 from tests.runtime.test_engine import ask, preempted
 
 CONFIG = tiny.LLAMA | {"hidden_size": 256, "num_attention_heads": 4}
@@ -54,6 +54,7 @@ def test_bits_survive_neighbours_other_chunks_a_prefix_hit_and_a_preemption(mode
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_recurrent_layers_keep_their_bits_too_even_through_drafts():
     options = OPTIONS | {"speculative": "ngram", "num_speculative_tokens": 3}
     with LLM(families.FOLDER / "qwen3_5", **options, batch_invariant=True) as llm:
@@ -67,12 +68,14 @@ def test_recurrent_layers_keep_their_bits_too_even_through_drafts():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_the_same_check_finds_drift_without_the_flag(model):
     with LLM(model, **OPTIONS) as llm:
         assert len(distinct_results(llm)) > 1
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_bucket_that_rounds_differently_is_not_used(tmp_path, monkeypatch, caplog):
     round_differently(monkeypatch, lambda x: 1 + 2**-22 * (len(x) in (1, 8)))
     folder = tiny.write_model(tmp_path, CONFIG | {"intermediate_size": 40})  # a shape of which JAX has kept no trace
@@ -82,7 +85,7 @@ def test_bucket_that_rounds_differently_is_not_used(tmp_path, monkeypatch, caplo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("values", [invariance.VALUES, 1024])  # a large model needs fewer tokens than a step holds
+@pytest.mark.parametrize("values", in_turn([invariance.VALUES, 1024], 1))  # a large model needs few tokens
 def test_device_on_which_a_token_s_place_matters_is_refused(tmp_path, monkeypatch, values):
     monkeypatch.setattr(invariance, "VALUES", values)
     round_differently(monkeypatch, lambda x: 1 + 2**-22 * (jnp.arange(len(x))[:, None] == len(x) - 1))

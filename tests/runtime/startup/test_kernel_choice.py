@@ -24,7 +24,7 @@ from pallas_kernels.paged_attention import paged_attention
 from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
 from tests import tiny
 from tests.distributed.groups import begin, wait_for
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 from tests.runtime.startup.stand_in_kernels import STEP_TOKENS, faulty, stand_in, try_kernels_of
 from tests.server.helpers import free_ports, http
 
@@ -165,6 +165,7 @@ def serve(folder, config=DENSE, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_real_kernels_that_the_compiler_refuses_give_way_to_xla_with_the_same_tokens(tmp_path, monkeypatch, caplog):
     expected = serve(tmp_path)
     try_kernels_of("tpu", monkeypatch)  # which a CPU cannot compile
@@ -194,7 +195,7 @@ def test_real_kernels_that_the_compiler_refuses_give_way_to_xla_with_the_same_to
             ),
         ],
         0,
-        1,
+        rotating=[1, 2],
     ),
 )
 def test_only_the_kernel_at_fault_gives_way(platform, config, faults, changed, tmp_path, monkeypatch, caplog):
@@ -205,7 +206,7 @@ def test_only_the_kernel_at_fault_gives_way(platform, config, faults, changed, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", in_ci(["refused_in_step", "wrong", "refused"], 0, 1))
+@pytest.mark.parametrize("fault", in_turn(["refused_in_step", "wrong", "refused"], 1))
 def test_a_named_kernel_that_fails_stops_the_start_and_names_the_way_out(fault, tmp_path, monkeypatch):
     stand_in("tpu", {"tpu attention": fault}, monkeypatch)
     with pytest.raises(Error, match=r"the tpu attention kernel .*; start with --attention auto or --attention xla"):
@@ -239,7 +240,7 @@ if "jaxserve.launch" in sys.orig_argv:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", in_ci(["refused_in_step", "wrong"], 0))
+@pytest.mark.parametrize("fault", in_ci(["refused_in_step", "wrong"], rotating=[0]))
 def test_a_fault_on_one_host_moves_all_and_shows_in_the_info_and_the_metrics(fault, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ON_EACH_HOST)
     path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.v1 import inference_pb2 as pb
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating(one_in=2)]
 
 # The scripted engine would take a salt for a script.
 KINDS = protocol.Generate, protocol.Completion, protocol.ChatCompletion, protocol.Tokenize, protocol.Detokenize

@@ -50,6 +50,7 @@ def test_a_run_counts_every_token_and_records_every_step(tmp_path, server, capsy
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_run_and_the_metrics_count_the_drafts_that_spared_a_step(tmp_path, tiny_llama):
     with ForkedServer(
         tiny_llama, *tiny.flags(tiny.OPTIONS), "--speculative", "ngram", "--no-async-scheduling"
