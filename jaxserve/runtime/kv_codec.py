@@ -90,7 +90,7 @@ def _reorder(page: Item, model_context: ModelContext, *, to_pool: bool) -> Item:
 
     def reorder_pool(pool: Any) -> Any:
         if isinstance(pool, Scaled):
-            return Scaled(reorder(pool.lines, pool.lines.shape[-1]), reorder(pool.scales, 1))
+            return Scaled(reorder(pool.vectors, pool.vectors.shape[-1]), reorder(pool.scales, 1))
         return reorder(pool, pool.shape[-1])
 
     return list(map(reorder_pool, page))

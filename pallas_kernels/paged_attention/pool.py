@@ -25,7 +25,7 @@ LEAST_SCALE = 1e-30  # a normal number, since accelerators flush the others to z
 class Scaled(NamedTuple):
     """An int8 pool, or some of its KV positions."""
 
-    lines: Array
+    vectors: Array
     scales: Array
 
 
@@ -41,7 +41,7 @@ def pool_shapes(pages: int, kv_heads: int, page_size: int, head_dim: int, dtype:
 
 
 def kv_vectors(pool: Pool) -> Array:
-    return pool.lines if isinstance(pool, Scaled) else pool
+    return pool.vectors if isinstance(pool, Scaled) else pool
 
 
 def kv_dtype_of(pool: Pool) -> jnp.dtype:

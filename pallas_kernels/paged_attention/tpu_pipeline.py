@@ -158,7 +158,7 @@ class Pipeline:
             pool, block = self.hbm.pool, self.buffers.pool
             if isinstance(pool, Scaled):
                 act(pltpu.make_async_copy(pool.scales.at[source], block.scales.at[step.side, :, :, positions], done))
-                pool, block = pool.lines, block.lines
+                pool, block = pool.vectors, block.vectors
             act(pltpu.make_async_copy(pool.at[source], block.at[step.side, :, positions], done))
 
     def copy_results(self, act: Callable[[Copy], None], tile: Tiles) -> None:

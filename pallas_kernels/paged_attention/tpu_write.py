@@ -67,7 +67,7 @@ def lay_out(keys: Array, values: Array, pool: Pool) -> Pool:
     """
     encoded = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1)[:, :, None], encode(keys, values, kv_dtype_of(pool)))
     if isinstance(pool, Scaled):
-        return Scaled(_widen(encoded.lines), encoded.scales[..., None].repeat(pool.scales.shape[3], axis=3))
+        return Scaled(_widen(encoded.vectors), encoded.scales[..., None].repeat(pool.scales.shape[3], axis=3))
     return _widen(encoded)
 
 

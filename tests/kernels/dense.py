@@ -10,32 +10,32 @@ from pallas_kernels.paged_attention.pool import Scaled, encode, kv_dtype_of, kv_
 jitted_encode = jax.jit(encode, static_argnums=2)
 
 
-def numbers(lines, words=None):
-    """What stored lines stand for, in float32, as the format is documented."""
-    lines = np.asarray(lines)
+def numbers(vectors, words=None):
+    """What stored vectors stand for, in float32, as the format is documented."""
+    vectors = np.asarray(vectors)
     if words is None:
-        return (lines.view(jnp.float8_e4m3fn) if lines.dtype == np.uint8 else lines).astype(np.float32)
+        return (vectors.view(jnp.float8_e4m3fn) if vectors.dtype == np.uint8 else vectors).astype(np.float32)
     scales = np.asarray(words)[..., None].view(jnp.bfloat16).astype(np.float32)
-    return lines * scales.repeat(lines.shape[-1] // 2, axis=-1)
+    return vectors * scales.repeat(vectors.shape[-1] // 2, axis=-1)
 
 
 def dense(sample, scale=None):
     """The results of `paged_attention`."""
     queries, pool = np.asarray(sample.queries, np.float32), jax.tree.map(np.array, sample.pool)
     fresh = jax.tree.map(np.asarray, jitted_encode(sample.keys, sample.values, kv_dtype_of(pool)))
-    by_position = [pool.lines, pool.scales[:, :, 0]] if isinstance(pool, Scaled) else [pool]
+    by_position = [pool.vectors, pool.scales[:, :, 0]] if isinstance(pool, Scaled) else [pool]
     count, start, slots, table = map(np.asarray, sample.rows)
     view, (_, kv_heads, page_size, _), (_, heads, head_dim) = sample.view, kv_vectors(pool).shape, queries.shape
     output, log_sum_exp = np.zeros_like(queries), np.full(queries.shape[:2], MASKED, np.float32)
     tokens = [(slot, first + i) for slot, first, n in zip(slots, start, count, strict=True) for i in range(n)]
     for token, (slot, position) in enumerate(tokens):
         held = np.arange(view.offset, position + 1, view.stride)
-        cells = np.flatnonzero(held > position - (view.window or position + 1))
-        where = table[slot, cells // page_size], slice(None), cells % page_size
+        positions = np.flatnonzero(held > position - (view.window or position + 1))
+        where = table[slot, positions // page_size], slice(None), positions % page_size
         if position in held:
             for stored, new in zip(by_position, jax.tree.leaves(fresh), strict=True):
                 stored[where[0][-1], :, where[2][-1]] = new[token]
-        if len(cells):
+        if len(positions):
             kv = np.repeat(numbers(*(stored[where] for stored in by_position)), heads // kv_heads, axis=1)
             scores = np.einsum("hd,chd->hc", queries[token], kv[..., :head_dim]) * (scale or head_dim**-0.5)
             log_sum_exp[token] = np.logaddexp.reduce(scores.astype(np.float64), axis=1)

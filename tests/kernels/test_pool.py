@@ -19,8 +19,8 @@ def bytes_of(pool):
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pool))
 
 
-def round_trip(lines, kv_dtype):
-    return numbers(*jax.tree.leaves(jitted_encode(*np.split(np.float32(lines), 2, axis=-1), kv_dtype)))
+def round_trip(vectors, kv_dtype):
+    return numbers(*jax.tree.leaves(jitted_encode(*np.split(np.float32(vectors), 2, axis=-1), kv_dtype)))
 
 
 def test_pool_of_16_bits_is_one_array():
@@ -42,8 +42,8 @@ def test_int8_errs_by_half_a_step_of_each_key_s_and_each_value_s_own_peak():
 
 
 def test_fp8_rounds_to_the_nearest_and_clamps_what_would_overflow():
-    lines = [[0.3, -17.5, 0.002, 448, 465, -1e30]]
-    np.testing.assert_array_equal(round_trip(lines, FP8), [[0.3125, -18, 2**-9, 448, 448, -448]])
+    vectors = [[0.3, -17.5, 0.002, 448, 465, -1e30]]
+    np.testing.assert_array_equal(round_trip(vectors, FP8), [[0.3125, -18, 2**-9, 448, 448, -448]])
 
 
 @each_form

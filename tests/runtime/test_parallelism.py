@@ -122,5 +122,5 @@ def test_a_context_parallel_page_is_handed_over_in_order_of_position():
     in_pool = np.array([plain[2 * device + head, rank::2] for device, rank, head in product(range(2), repeat=3)])
     page = Scaled(in_pool[None, :, :, None].repeat(5, axis=-1), in_pool[None, :, None, :])
     (sent,) = kv_codec._reorder([page], model_context, to_pool=False)
-    assert sent.scales.ravel().tolist() == sent.lines[..., 4].ravel().tolist() == plain.ravel().tolist()
+    assert sent.scales.ravel().tolist() == sent.vectors[..., 4].ravel().tolist() == plain.ravel().tolist()
     assert all(map(np.array_equal, kv_codec._reorder([sent], model_context, to_pool=True)[0], page))

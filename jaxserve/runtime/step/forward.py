@@ -22,8 +22,7 @@ from jaxserve.runtime.step.sampling import NO_TOKEN, Choice, SamplingMetadata, w
 from jaxserve.runtime.step.selection import row_major
 from jaxserve.runtime.step.slots import Slots
 from pallas_kernels.add_norm import Update, add
-from pallas_kernels.paged_attention import Rows
-from pallas_kernels.paged_attention.layout import expand
+from pallas_kernels.ragged import Rows, expand
 
 
 class DeviceBatch(NamedTuple):
