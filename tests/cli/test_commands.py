@@ -77,6 +77,7 @@ def test_escape_sequences_do_not_reach_a_terminal(monkeypatch, capsys):
     assert capsys.readouterr().out == "a\\x1b[2J\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "reason"),
     [

@@ -13,6 +13,8 @@ from scripts.bench.configs import LLAMA_70B
 from tests.deploy.hub import TOKEN
 from tests.server.helpers import free_ports
 
+pytestmark = pytest.mark.slow
+
 CREATE = "create demo --tpu v6e-4 --model acme/open"
 KEEP = 'rm -rf "$DESTDIR/opt/jaxserve/current"; cp -a . "$DESTDIR/opt/jaxserve/current"'
 
@@ -124,7 +126,6 @@ def test_a_dry_run_shows_the_commands_but_no_secret_and_starts_no_gcloud(world, 
     assert world.calls() == []
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 @pytest.mark.parametrize(("tpu", "kind"), [("v6e-4", "instances"), ("v5e-4", "queued-resources")])
 def test_a_preempted_vm_is_made_again_round_its_disk(world, run, tpu, kind):
@@ -146,7 +147,6 @@ def test_a_preempted_vm_is_made_again_round_its_disk(world, run, tpu, kind):
     assert world.changes() == ["disks create", f"{kind} create", *again]
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_decode_server_is_sent_its_handoff_key_and_its_prefill_servers_authority(world, run):
     (world.folder / "ca.pem").write_text("authority")
@@ -160,7 +160,6 @@ def test_a_decode_server_is_sent_its_handoff_key_and_its_prefill_servers_authori
     assert sent(world).keys() == {"model"}
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_deploy_keeps_what_it_does_not_name(world, run, monkeypatch):
     for name, text in ("c.pem", "certificate"), ("k.pem", "key"), ("serve.toml", "max-num-seqs = 8\nrevision = '07'"):
@@ -182,7 +181,6 @@ def test_a_deploy_keeps_what_it_does_not_name(world, run, monkeypatch):
     assert sent(world) == {"model": "acme/open"} and not (world.home / "current/settings/tls_key").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_stopped_vm_is_started_and_delete_asks_first(world, run):
     run(CREATE)
@@ -201,7 +199,6 @@ def test_a_stopped_vm_is_started_and_delete_asks_first(world, run):
     assert world.changes()[2:] == ["instances start", "instances delete", "disks delete"]
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_bucket_gets_both_a_role_and_a_scope(world, run):
     run(f"{CREATE} --bucket gs://results/")
@@ -220,7 +217,6 @@ def test_a_refusal_leaves_no_disk_and_names_the_other_way_to_rent(world, run, fl
     assert world.changes() == ["disks create", f"{kind} create", "disks delete"]
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_queued_v6e_is_found_by_every_later_command_without_the_flag(world, run):
     run(f"{CREATE} --queued --http-port {free_ports(1)[0]}")

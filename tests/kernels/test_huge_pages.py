@@ -25,6 +25,7 @@ def asks_for_huge_pages(address):
     return any(int(start, 16) <= address < int(end, 16) and "hg" in flags.split() for start, end, flags in mappings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", in_turn([jnp.float32, jnp.bfloat16, jnp.int8], 1))
 @pytest.mark.parametrize("devices", [1, 2])
 def test_weights_that_share_a_region_keep_their_values_and_are_not_copied_out_of_it(dtype, devices):
@@ -36,6 +37,7 @@ def test_weights_that_share_a_region_keep_their_values_and_are_not_copied_out_of
         assert all(asks_for_huge_pages(shard.data.unsafe_buffer_pointer()) for shard in placed.addressable_shards)
 
 
+@pytest.mark.slow
 def test_a_region_is_unmapped_with_its_last_weight():
     sharding = placement(make_mesh(jax.devices(), Split()))
     weights = [put(np.ones(REGION_BYTES // 4, np.int8), sharding).block_until_ready() for _ in range(9)]

@@ -148,6 +148,7 @@ def test_invariant_xla_version_is_dense_attention(program, batch):
     assert_same(run("xla", only_padding, invariant=True), dense(only_padding))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "kv_dtype"), [(1, None), (5, jnp.int8), (100, jnp.float8_e4m3fn)])
 def test_xla_version_takes_any_page_and_head_size(page_size, kv_dtype):
     changes = {"page_size": page_size, "head_dim": 24, "dtype": jnp.float32, "kv_dtype": kv_dtype}

@@ -74,6 +74,7 @@ def test_each_real_token_gets_its_own_experts_and_padding_gets_zeros(backend, to
     np.testing.assert_allclose(layer(weights, x, real), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "scheme"), in_ci([("gpu-interpret", "fp8"), ("tpu-interpret", "none")], 1))
 def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(backend, scheme):
     op, arguments = sample_experts(model_context_of(SMALL, jax.devices()[:1], jnp.float32, quantization=scheme))

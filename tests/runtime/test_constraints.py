@@ -79,6 +79,7 @@ def nested(depth):
 CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(30000)) + 'r30000: "b"'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "cause"),
     [

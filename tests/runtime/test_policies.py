@@ -45,12 +45,13 @@ def test_padding_changes_no_answer(tiny_llama, plain, monkeypatch):
     assert sum(row.padding for row in rows) == prompts + ended
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param({"prefix_caching": False, "swap_space": 3 * 8192 / 2**30}, marks=pytest.mark.slow),  # 3 pages
-        pytest.param({"tensor_parallel_size": 4}, marks=[pytest.mark.slow, pytest.mark.rotating]),
+        {"prefix_caching": False, "swap_space": 3 * 8192 / 2**30},  # 3 pages
+        pytest.param({"tensor_parallel_size": 4}, marks=pytest.mark.rotating),
     ],
 )
 def test_swapping_changes_no_answer(tiny_llama, plain, options):

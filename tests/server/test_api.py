@@ -182,6 +182,7 @@ def test_request_id_is_taken_while_live_and_abort_ends_every_index(client):
     assert next(client.stream("b", request_id="one")).token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "deadline", "abort", "stop string", "disconnect"])
 def test_request_is_freed_within_two_steps(server, client, how):
     """Steps are long here, so that the news takes no time beside them."""

@@ -49,6 +49,7 @@ def test_without_the_option_the_routes_name_it(tiny_llama):
     assert reply.status_code == 400 and "--profile-dir" in reply.text
 
 
+@pytest.mark.slow
 def test_forgotten_trace_ends_by_itself(tmp_path, monkeypatch):
     live = profiler.JaxProfiler(str(tmp_path))
     assert live.trace(True) == ""

@@ -147,6 +147,7 @@ def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
     assert "differs from the XLA version" in fault_in_check(op, op.on(model_context_of(EVERY_OP), "gpu"), 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [{}, {"gpu fold_drafts": "wrong"}])
 def test_the_check_covers_the_folding_of_accepted_drafts(faults, monkeypatch):
     stand_in("gpu", faults, monkeypatch)

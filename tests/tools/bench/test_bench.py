@@ -106,6 +106,7 @@ def test_a_batch_that_never_fills_runs_after_its_delay_and_is_no_stall(static):
         assert len(client.generate("a", SamplingParams(max_tokens=3), progress=False)[0].token_ids) == 3
 
 
+@pytest.mark.slow
 def test_a_measured_run_calibrates_the_simulator_and_lends_it_the_servers_options(tmp_path, server):
     load = "--num-prompts 16 --input-len 20 --output-len uniform:20:60"
     (measured,) = bench(tmp_path, server, load)

@@ -73,6 +73,7 @@ def test_a_layer_of_llama_8b_takes_11_launches_to_decode_on_an_h100_and_12_for_a
     assert facts["collectives"] == {"decode": {}, "prefill": {}} and 0 < facts["temporary_bytes"] < 2**31
 
 
+@pytest.mark.slow
 def test_llama_70b_needs_four_h100s_or_two_h200s():
     def on(name):
         return answer([tiny.spec_of(LLAMA_70B)], Options(model="m"), find_gpus(name), compiling=False)
@@ -107,6 +108,7 @@ def test_the_advice_for_a_compiled_step_that_overflows_works(monkeypatch):
     assert planned(LLAMA_8B, "v6e-4", compiling=True, **change).facts["fits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "name", "options", "advice"),
     [
@@ -175,6 +177,7 @@ def test_without_the_tpu_compiler_it_says_what_to_install(monkeypatch):
         planned(tiny.LLAMA, "v6e-1", compiling=True)
 
 
+@pytest.mark.slow
 def test_a_context_that_the_pool_cannot_hold_is_no_fit():
     assert planned(LLAMA_8B, "v6e-1").facts["max_model_len"] < 131072
     assert planned(LLAMA_8B, "v6e-1", max_model_len=131072).facts["smallest_slice"] == "v6e-4"
