@@ -13,6 +13,8 @@ class Detokenizer:
     """Decodes only the tokens whose text is not yet sent, so a token costs the same however long the output is.
 
     Decoders drop the first token's leading space, so the tokenizer's anchor goes first and is cut off again.
+    `tokenizers.DecodeStream` cannot replace this class: it holds a run of invalid bytes back for ever, and raises
+    when a stray byte follows a character that was made of byte tokens.
     """
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:

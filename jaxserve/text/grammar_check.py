@@ -78,13 +78,13 @@ class GrammarChecker:
             self._forget_old()
             check = None
             if key in self._remembered:
-                result = self._remembered[key][-1]
+                future = self._remembered[key][-1]
             else:
                 check = self._live.get(key) or self._begin(key, request)
                 check.callers += 1
-                result = check.future
+                future = check.future
         try:
-            yield result
+            yield future
         finally:
             if check:
                 self._leave(check)

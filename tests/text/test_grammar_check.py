@@ -25,7 +25,7 @@ def described(regex):
 def running_checks(parent):
     def is_check(child):
         try:
-            return any("grammar_check" in word for word in child.cmdline())
+            return any("grammar_worker" in word for word in child.cmdline())
         except psutil.NoSuchProcess:
             return False
 
