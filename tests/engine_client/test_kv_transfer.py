@@ -36,7 +36,7 @@ def ask(client, first, **settings):
     assert output.token_ids == [usual_token(0), usual_token(1)]
 
 
-def test_kv_and_recurrent_state_from_a_server_with_stripes_give_transformers_tokens():
+def test_kv_and_recurrent_state_from_a_context_parallel_server_give_transformers_tokens():
     options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 7, "page_size": 4, "num_pages": 96}
     common = families.FOLDER / "qwen3_5", *tiny.flags(options), "--swap-space", 0.01
     params = SamplingParams(max_tokens=families.OUTPUT, temperature=0, ignore_eos=True, logprobs=0)
