@@ -172,7 +172,7 @@ def test_context_parallelism_and_whole_experts_compile_for_a_slice_of_four_hosts
 def test_quantized_step_lowers_for_cuda_with_8_bit_matmuls(monkeypatch):
     for scheme, operand in ("w8a8", "i8"), ("fp8", "f8E4M3FN"):
         programs, _ = programs_for(jax.devices(), "gpu", "h100", quantization=scheme)
-        monkeypatch.setattr(ModelContext, "on_cpu", False)
+        monkeypatch.setattr(Kernels, "on_cpu", False)
         text = programs.lower(programs.layers[0], 8, "cuda").as_text()
         assert len(re.findall(rf"dot_general.*\(tensor<\S+x{operand}>, tensor<\S+x{operand}>\)", text)) == 4
 
