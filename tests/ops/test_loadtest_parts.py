@@ -12,6 +12,8 @@ import pytest
 from google.protobuf import json_format
 from prometheus_client import generate_latest
 
+from jaxserve.core.messages import EngineOutputs, Stats
+from jaxserve.processing.stats import IterationStats
 from jaxserve.server.metrics import Metrics
 from jaxserve.v1 import inference_pb2 as pb
 from scripts.ghz.__main__ import main
@@ -87,14 +89,11 @@ def test_own_config_may_have_any_go_duration(tmp_path):
 
 def test_figures_count_only_what_happened_between_two_scrapes():
     metrics = Metrics()
-    metrics.first_token.observe(50)
-    metrics.prompt_tokens.inc(1000)
+    no_step = EngineOutputs([], Stats())
+    metrics.observe(no_step, IterationStats(first_token_seconds=[50], prompt_tokens=1000))
     before = scrape(metrics)
-    for seconds in 0.11, 0.12, 0.13, 0.24:
-        metrics.first_token.observe(seconds)
-        metrics.requests.labels("grpc", "OK").inc()
-    metrics.prompt_tokens.inc(200)
-    metrics.cached_tokens.inc(50)
+    metrics.observe(no_step, IterationStats([0.11, 0.12, 0.13, 0.24], prompt_tokens=200, cached_tokens=50))
+    metrics.requests.labels("grpc", "OK").inc(4)
     expected = {"calls_per_s": 2, "prompt_tokens_per_s": 100, "output_tokens_per_s": 0, "cached_percent": 25}
     expected |= {"ttft_mean_ms": 150, "ttft_p50_ms": 100 + 50 * 2 / 3, "ttft_p99_ms": 296}
     expected |= dict.fromkeys(["itl_mean_ms", "itl_p50_ms", "itl_p99_ms"])
