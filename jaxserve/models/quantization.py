@@ -18,8 +18,7 @@ from jaxserve.config.model import Scaling
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.stored import Stored
 from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
-from pallas_kernels.matmul import LARGEST, STORED, Method, matmul, peaks_of
-from pallas_kernels.split_k import choose_parts, split_k
+from pallas_kernels.matmul import LARGEST, STORED, Method, choose_parts, matmul, peaks_of, split_k
 
 type Axis = dict[str, int]
 type Describe = Callable[..., jax.ShapeDtypeStruct]  # `ModelContext.describe`

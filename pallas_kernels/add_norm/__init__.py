@@ -21,14 +21,12 @@ def add_norm(residual: Array, update: Update, norm: NormWeights, *, backend: str
     if backend == "xla":
         total = add(residual, update)
         return total, normalize(total, norm)
-    total, normed = _kernel().add_norm(residual, update, norm, interpret=backend == "gpu-interpret")
-    return total, normed
+    return _kernel().add_norm(residual, update, norm, interpret=backend == "gpu-interpret")
 
 
 def unsupported(backend: str, hidden: int) -> str | None:
     """Returns why the backend cannot take this size, such as "needs a hidden size that ...", or None."""
-    reason: str | None = None if backend == "xla" else _kernel().unsupported(hidden)
-    return reason
+    return None if backend == "xla" else _kernel().unsupported(hidden)
 
 
 def _kernel() -> ModuleType:

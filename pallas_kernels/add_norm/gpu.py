@@ -8,21 +8,19 @@ A token's bits depend on nothing but its own inputs, so the kernel is batch-inva
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import Ref
 from pallas_kernels.add_norm.reference import NormWeights, Update
+from pallas_kernels.hopper import INTERPRETER
 
 THREADS = 128
 WIDEST_LOAD = 4  # values that a thread loads at once: 16 bytes of float32
 MOST_HIDDEN = 8192  # a wider token would spill out of the registers
-INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
-
-type Ref = Any
 
 
 def unsupported(hidden: int) -> str | None:
@@ -40,7 +38,7 @@ def add_norm(residual: Array, update: Update, norm: NormWeights, *, interpret: b
         _kernel(*jax.tree.unflatten(structure, references[:-2]), *references[-2:])
 
     result = jax.ShapeDtypeStruct(residual.shape, residual.dtype)
-    total, normed = plgpu.kernel(
+    return plgpu.kernel(
         kernel,
         out_type=(result, result),
         grid=(len(residual),),
@@ -48,7 +46,6 @@ def add_norm(residual: Array, update: Update, norm: NormWeights, *, interpret: b
         kernel_name="add_norm",
         interpret=INTERPRETER if interpret else None,
     )(*inputs)
-    return total, normed
 
 
 def _kernel(residual: Ref, update: Update, norm: NormWeights, total: Ref, normed: Ref) -> None:

@@ -49,10 +49,7 @@ def gated_delta(
         The output `[tokens, heads, value_dim]`, with zeros for padding, and the state.
     """
     batch = DeltaInputs(queries, keys, values, log_decay, beta)
-    results: tuple[Array, Array] = _choose("advance", backend, batch, invariant)(
-        batch, state, certain_runs(rows, drafts), drafts, invariant
-    )
-    return results
+    return _choose("advance", backend, batch, invariant)(batch, state, certain_runs(rows, drafts), drafts, invariant)
 
 
 def fold_drafts(
@@ -74,8 +71,7 @@ def fold_drafts(
     most = beta.shape[1]
     batch = DeltaInputs(*(array.reshape(-1, *array.shape[2:]) for array in (keys, keys, values, log_decay, beta)))
     runs = compact(accepted > 0, Runs(slot, slot * most, accepted, position=jnp.ones_like(slot)))
-    folded: Array = _choose("fold", backend, batch, invariant)(batch, state, runs, most, invariant)
-    return folded
+    return _choose("fold", backend, batch, invariant)(batch, state, runs, most, invariant)
 
 
 def unsupported(backend: str, key_dim: int, value_dim: int, dtype: DTypeLike, invariant: bool = False) -> str | None:
@@ -98,7 +94,7 @@ def _choose(name: str, backend: str, batch: DeltaInputs, invariant: bool) -> Cal
     if reason := unsupported(backend, batch.keys.shape[2], batch.values.shape[2], batch.values.dtype, invariant):
         raise ValueError(f"{backend} gated delta rule {reason}")
     if backend == "xla":
-        return partial(getattr(reference, name))
+        return getattr(reference, name)
     kernels, interpret = _kernels(backend)
     return partial(getattr(kernels, name), interpret=interpret)
 

@@ -21,15 +21,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Ref
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, fill_blocks, list_chunks, list_prompts
+from pallas_kernels.hopper import INTERPRETER
 
 THREAD_BLOCKS = 4096  # the most in a grid: ten times as many as run at once, so that the last wave is a small part
 CHUNK_THREAD_BLOCKS = 264  # two for each multiprocessor; a step of decodes alone pays for launching these idle
 LEAST_LOG_DECAY = -30.0  # leaves 1e-13 of a state, and keeps running sums small enough to subtract in float32
 CAN_BE_INVARIANT = True
-INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
 
 
 def dtypes(*, interpret: bool) -> tuple[str, ...]:

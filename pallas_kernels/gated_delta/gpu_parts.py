@@ -1,20 +1,19 @@
 """What the GPU kernels share: their sizes, their operands, and small stages. A thread block is one warpgroup."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-type Ref = Any  # Pallas has no public type that covers a sliced or swizzled reference
+from pallas_kernels import Ref
+from pallas_kernels.hopper import load_along
 
 DIM = 128
 HALF = 64  # of a state's columns, which never mix; that is 64 registers a thread
 CHUNK = 64  # the height of a wgmma
-SWIZZLE_BYTES = 128
 
 
 class Blocks(NamedTuple):
@@ -32,21 +31,6 @@ class Blocks(NamedTuple):
 
 def span(index: Array, size: int) -> pl.Slice:
     return pl.Slice(index * size, size)
-
-
-def swizzled(dtype: DTypeLike, *shape: int) -> Ref:
-    unit = 8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
-    tiling, swizzle = plgpu.TilingTransform(unit), plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
-
-
-def iota(axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, (CHUNK, CHUNK), axis, layout=plgpu.Layout.WGMMA)
-
-
-def load_along(axis: int, vector: Ref) -> Array:
-    """Loads a vector from global memory, to the threads that hold its entries of a matrix's `axis`."""
-    return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
 def spread(axis: int, vector: Array, shape: tuple[int, int] = (CHUNK, CHUNK)) -> Array:
@@ -68,14 +52,6 @@ def publish(buffer: Ref, matrix: Array) -> Ref:
     buffer[...] = matrix.astype(buffer.dtype)
     plgpu.commit_smem()
     return buffer
-
-
-def matmul(left: Ref, right: Ref) -> Array:
-    def product(sums: Ref) -> Array:
-        plgpu.wgmma(sums, left, right)
-        return sums[...]  # reading the accumulator awaits the matmul
-
-    return pl.run_scoped(product, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
 
 
 def send_tokens(buffer: Ref, target: Ref, lanes: pl.Slice, token: Array, count: Array) -> None:

@@ -17,18 +17,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gated_delta.gpu_parts import (
-    DIM,
-    HALF,
-    Ref,
-    load_along,
-    publish,
-    span,
-    spread,
-    starting_state,
-    swizzled,
-)
+from pallas_kernels import Ref
+from pallas_kernels.gated_delta.gpu_parts import DIM, HALF, publish, span, spread, starting_state
 from pallas_kernels.gated_delta.layout import DeltaInputs, Runs
+from pallas_kernels.hopper import load_along, swizzled
 
 SHAPE = DIM, HALF
 # Room for all of a thread's partial sums, so that the warps exchange them in one round and not in four.

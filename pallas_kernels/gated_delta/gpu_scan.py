@@ -17,9 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Ref, matmul, publish, span
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, publish, span
 from pallas_kernels.gated_delta.layout import Runs
+from pallas_kernels.hopper import iota, matmul, swizzled
 
 STAGES = 2
 
@@ -54,9 +56,9 @@ class Scratch(NamedTuple):
 
 def scratch(dtype: DTypeLike) -> Scratch:
     return Scratch(
-        Stage(*(parts.swizzled(dtype, STAGES, CHUNK, width) for width in (DIM, DIM, HALF, CHUNK, CHUNK))),
-        parts.swizzled(dtype, DIM, HALF),
-        parts.swizzled(dtype, CHUNK, HALF),
+        Stage(*(swizzled(dtype, STAGES, CHUNK, width) for width in (DIM, DIM, HALF, CHUNK, CHUNK))),
+        swizzled(dtype, DIM, HALF),
+        swizzled(dtype, CHUNK, HALF),
         plgpu.SMEM((CHUNK, HALF), dtype),
         plgpu.Barrier(num_arrivals=len(Stage._fields), num_barriers=STAGES),
     )
@@ -137,5 +139,5 @@ def _advance(
 
 
 def _only(bounds: tuple[Array, Array], matrix: Array) -> Array:
-    matrix_row = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 0, layout=plgpu.Layout.WGMMA)
+    matrix_row = iota(matrix.shape, 0)
     return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)

@@ -17,10 +17,12 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks, Ref
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.gated_delta.triangle import invert
+from pallas_kernels.gated_delta.reference import invert
+from pallas_kernels.hopper import iota, matmul, swizzled
 
 
 class Scratch(NamedTuple):
@@ -37,15 +39,15 @@ class Scratch(NamedTuple):
 
 def scratch(dtype: DTypeLike) -> Scratch:
     # No factor is much above 1, so float16 has the range, and three more bits than bfloat16.
-    factor = parts.swizzled(jnp.float16 if dtype == jnp.bfloat16 else dtype, CHUNK, CHUNK)
-    block, result = parts.swizzled(dtype, CHUNK, DIM), plgpu.SMEM((CHUNK, CHUNK), dtype)
+    factor = swizzled(jnp.float16 if dtype == jnp.bfloat16 else dtype, CHUNK, CHUNK)
+    block, result = swizzled(dtype, CHUNK, DIM), plgpu.SMEM((CHUNK, CHUNK), dtype)
     return Scratch(block, block, factor, factor, result, result, plgpu.Barrier(num_arrivals=2))
 
 
 def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, scratch: Scratch) -> None:
     def product(left: Array, right: Array) -> Array:
         scratch.left[...] = left.astype(scratch.left.dtype)
-        return parts.matmul(scratch.left, parts.publish(scratch.right, right))
+        return matmul(scratch.left, parts.publish(scratch.right, right))
 
     def send(buffer: Ref, side: int, matrix: Array) -> None:
         parts.publish(buffer, jnp.where(own, matrix, 0.0))
@@ -57,13 +59,13 @@ def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, s
     for source, buffer in (blocks.queries, scratch.queries), (blocks.keys, scratch.keys):
         plgpu.copy_gmem_to_smem(source.at[tokens, blocks.key_lanes(head)], buffer, scratch.arrived)
     by_column = parts.load_gate(1, blocks.sums, head, tokens)
-    matrix_row, column, first = parts.iota(0), parts.iota(1), lax.rem(run.token, CHUNK)
+    matrix_row, column, first = iota((CHUNK, CHUNK), 0), iota((CHUNK, CHUNK), 1), lax.rem(run.token, CHUNK)
     # Other rows may hold NaN, so what they reach is replaced, never multiplied by zero.
     own = (column >= first) & (column <= matrix_row) & (matrix_row < first + run.count)
     between, turned = jnp.exp(by_row - by_column), scratch.keys.transpose((1, 0))
 
     plgpu.barrier_wait(scratch.arrived)
-    send(scratch.scores, 1, between * parts.matmul(scratch.queries, turned))
-    overlap = jnp.where(own, beta * between * parts.matmul(scratch.keys, turned), 0.0)
+    send(scratch.scores, 1, between * matmul(scratch.queries, turned))
+    overlap = jnp.where(own, beta * between * matmul(scratch.keys, turned), 0.0)
     send(scratch.inverse, 0, invert(overlap, matrix_row, column, product))
     plgpu.wait_smem_to_gmem(0)

@@ -91,8 +91,7 @@ def list_tokens(rows: Runs, tokens: int) -> Runs:
 def compact[Fields](chosen: Array, fields: Fields) -> Fields:
     """Moves the `chosen` entries of each `[rows]` array to its front, and zeroes the rest."""
     row, _, used = expand(chosen.astype(jnp.int32), jnp.arange(len(chosen)))
-    moved: Fields = jax.tree.map(lambda values: jnp.where(used, values[row], 0).astype(jnp.int32), fields)
-    return moved
+    return jax.tree.map(lambda values: jnp.where(used, values[row], 0).astype(jnp.int32), fields)
 
 
 def fill_blocks(batch: DeltaInputs, size: int) -> DeltaInputs:

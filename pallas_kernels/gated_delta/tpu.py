@@ -14,7 +14,7 @@ XLA version, since a TPU runs its loops without the host.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import Ref
 from pallas_kernels.gated_delta import reference
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, fill_blocks, list_chunks, list_decodes
-from pallas_kernels.gated_delta.triangle import invert
-
-type Ref = Any  # Pallas has no public type for a kernel's references
 
 CHUNK = DIM = 128  # the stages count on every matrix being this square
 DECODE_HEADS, CHUNK_HEADS = 16, 4  # the most in a step; their buffers take about 4 and 3 MiB of VMEM
@@ -78,8 +76,7 @@ def advance(
 
 
 def fold(batch: DeltaInputs, state: Array, runs: Runs, most: int, invariant: bool, *, interpret: bool) -> Array:
-    folded: Array = reference.fold(batch, state, runs, most, invariant)
-    return folded
+    return reference.fold(batch, state, runs, most, invariant)
 
 
 def _recurrent(own: DeltaInputs, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
@@ -220,7 +217,7 @@ def _chunked_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state:
         for head in step.heads_of(key_head):
             log_decay, beta = (jnp.where(inside_lanes, ref[pl.ds(head, 1), :], 0.0) for ref in own[3:])
             decays, beta, before = _decays(log_decay), _upright(beta), state[head]
-            inverse = invert(beta * decays.between * overlap, _iota(0), _iota(1), matmul)
+            inverse = reference.invert(beta * decays.between * overlap, _iota(0), _iota(1), matmul)
             written = matmul(inverse, beta * (read(own.values, head) - decays.so_far * matmul(keys, before)))
             # For every token, the decays up to it and after it multiply to the whole chunk's.
             state[head] = decays.so_far * decays.to_end * before + matmul(turned, decays.to_end * written)

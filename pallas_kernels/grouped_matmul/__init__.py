@@ -46,8 +46,7 @@ def grouped_matmul(
     if reason := unsupported(backend, inputs, outputs, x.dtype, block):
         raise ValueError(f"{backend} grouped matmul {reason}")
     form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"))
-    product: Array = _implementation(backend).multiply(x, matrices, offsets, peaks, form)
-    return product
+    return _implementation(backend).multiply(x, matrices, offsets, peaks, form)
 
 
 def alignment(backend: str) -> int:
@@ -64,8 +63,7 @@ def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike, block
         return None
     if block and block % SMALLEST_BLOCK:
         return f"needs scales for blocks of a multiple of {SMALLEST_BLOCK} inputs, not {block}"
-    reason: str | None = _implementation(backend).unsupported(inputs, outputs, dtype, backend.endswith("-interpret"))
-    return reason
+    return _implementation(backend).unsupported(inputs, outputs, dtype, backend.endswith("-interpret"))
 
 
 def _implementation(backend: str) -> ModuleType:

@@ -1,23 +1,95 @@
-"""The grouped matmul for Hopper GPUs. This file cuts the groups into tiles, and `gpu_kernel.py` multiplies them."""
+"""The grouped matmul for Hopper. A thread block (CTA) multiplies a tile of a group's rows by 128 rows of its weights.
+
+The weights are wgmma's left operand, so a tile can be as narrow as 8 rows while the weights stream at full width:
+
+                          inputs, a stage at a time        tile
+    64 rows of weights    [     |     |     |     ]     [  sums  ]    with `swiglu`, of the gate
+    64 rows of weights    [     |     |     |     ]     [  sums  ]    with `swiglu`, of what it gates
+    a tile of rows of x   [     |     |     |     ]
+
+Stages pass through a ring in shared memory, and the sums then leave, transposed, through the same memory. A thread
+block is one warpgroup, and two share a multiprocessor, so that the matmuls of one hide the other's start and end.
+A tile may cover rows of other groups. Rows never mix, and only the group's own are stored.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.grouped_matmul.gpu_kernel import ALIGNMENT, BAND, MMA_M, SWIZZLE_BYTES, Settings, Tiles, launch
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, pad_rows, quantize_rows, round_up
+from pallas_kernels import Ref
+from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
 from pallas_kernels.grouped_matmul.routing import sums_before
+from pallas_kernels.hopper import INTERPRETER, SWIZZLE_BYTES, load_along, swizzled
 
+MMA_M = 64  # the rows of weights in one wgmma; a thread block has twice as many
+BAND = 4  # tiles that take each block of weights together, so that those of one group find it in the L2 cache
 RING_BYTES = 110 << 10  # of the 113 KiB that each of two thread blocks can have
 FEWEST_STAGES = 3  # one that is being multiplied, one that is awaited, and one in flight
 # The most rows in a tile, which the registers limit. int8 widens its weights there, and fp8 keeps two sets of sums.
 MOST_ROWS = {"none": 160, "int8": 160, "w8a8": 160, "fp8": 80}
 MOST_BLOCK_ROWS = 64  # block scales need both
 INVARIANT_ROWS = 64
+
+
+class Settings(NamedTuple):
+    """What the kernel is specialised for, besides its shapes."""
+
+    tile: int  # rows
+    depth: int  # inputs a stage
+    stages: int
+    swiglu: bool
+    interpret: bool
+
+
+class Tiles(NamedTuple):
+    """The work to do, as int32 `[tiles]`."""
+
+    group: Array
+    first: Array  # row
+    rows: Array  # how many are the group's; 0 if the tile is unused
+
+
+class Arrays(NamedTuple):
+    """The kernel's arguments, in global memory."""
+
+    tiles: Tiles
+    rows: Ref  # [rows, inputs]
+    row_scales: Ref | None  # [rows], if the rows have 8 bits
+    weights: Ref  # [groups, outputs, inputs]
+    scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
+    output: Ref  # [rows, outputs]
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.scales is not None and len(self.scales.shape) == 3
+
+
+class Ring(NamedTuple):
+    """A thread block's shared memory while it multiplies."""
+
+    weights: Ref  # [stages, 2 * MMA_M, depth]
+    rows: Ref  # [stages, tile, depth]
+    arrived: Ref  # [stages] barriers: all three copies of a stage have landed
+    widened: Ref | None  # [2 * MMA_M, depth], in the interpreter only
+
+
+class CTA(NamedTuple):
+    """All that a thread block works with."""
+
+    settings: Settings
+    arrays: Arrays
+    group: Array
+    column: Array  # which part of the outputs
+    start: Array  # the first row that is read, in blocks of `ALIGNMENT`
 
 
 def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) -> str | None:
@@ -38,7 +110,7 @@ def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | 
     rows = pad_rows(rows, length)
     row_scales = None if row_scales is None else pad_rows(row_scales, length).ravel()
     tiles = _cut_tiles(offsets, settings.tile, length)
-    return launch(settings, tiles, rows, row_scales, matrices, x.dtype)[: len(x)]
+    return _launch(settings, tiles, rows, row_scales, matrices, x.dtype)[: len(x)]
 
 
 def choose_settings(rows: Array, matrices: GroupedWeights, form: Form) -> Settings:
@@ -67,3 +139,172 @@ def _cut_tiles(offsets: Array, size: int, length: int) -> Tiles:
     owns = (starts <= first) & (first < ends)
     fields = [jnp.where(owns, field, 0) for field in (jnp.arange(len(starts)), first, jnp.minimum(ends - first, size))]
     return Tiles(*lax.reduce(fields, [0, 0, 0], lambda a, b: list(map(lax.add, a, b)), [1]))  # one launch for all three
+
+
+def _launch(
+    settings: Settings, tiles: Tiles, rows: Array, row_scales: Array | None, matrices: GroupedWeights, dtype: DTypeLike
+) -> Array:
+    """Returns `[rows, outputs]`. Tiles must come in whole bands, and there must be a tile's worth of rows."""
+    outputs = matrices.weights.shape[1]
+    return plgpu.kernel(
+        partial(_kernel, settings),
+        out_type=jax.ShapeDtypeStruct((len(rows), outputs // 2 if settings.swiglu else outputs), dtype),
+        grid=(len(tiles.group) * outputs // (2 * MMA_M),),
+        grid_names=("block",),
+        kernel_name="grouped_matmul_swiglu" if settings.swiglu else "grouped_matmul",
+        # No sum crosses warps, so the memory kept for that can go to the stages.
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        interpret=INTERPRETER if settings.interpret else None,
+    )(tiles, rows, row_scales, *matrices)
+
+
+def _kernel(settings: Settings, *references: Ref) -> None:
+    arrays, block = Arrays(*references), lax.axis_index("block")
+    columns = arrays.weights.shape[1] // (2 * MMA_M)
+    tile = lax.div(block, BAND * columns) * BAND + lax.rem(block, BAND)
+    column = lax.rem(lax.div(block, BAND), columns)
+    group = arrays.tiles.group[tile]
+    first, blocks = lax.div(arrays.tiles.first[tile], ALIGNMENT), lax.div(arrays.tiles.rows[tile], ALIGNMENT)
+
+    @pl.when(blocks > 0)
+    def _() -> None:
+        start = jnp.minimum(first, (arrays.rows.shape[0] - settings.tile) // ALIGNMENT)  # so that reads stay in bounds
+        cta = CTA(settings, arrays, group, column, start)
+        results = _finish(cta, pl.run_scoped(partial(_multiply, cta), _ring(cta)))
+        staging = swizzled(arrays.output.dtype, settings.tile, len(results) * MMA_M)
+        pl.run_scoped(partial(_store, cta, results, first, blocks), staging)
+
+
+def _ring(cta: CTA) -> Ring:
+    tile, depth, stages, _, interpret = cta.settings
+    weights, rows = cta.arrays.weights, cta.arrays.rows
+    return Ring(
+        weights=swizzled(weights.dtype, stages, 2 * MMA_M, depth),
+        rows=swizzled(rows.dtype, stages, tile, depth),
+        arrived=plgpu.Barrier(num_arrivals=3, num_barriers=stages),
+        widened=swizzled(rows.dtype, 2 * MMA_M, depth) if interpret and weights.dtype != rows.dtype else None,
+    )
+
+
+def _weights_of(cta: CTA, half: int) -> Any:
+    """Returns the rows of the group's matrix that make one half of the sums."""
+    if cta.settings.swiglu:
+        return pl.ds(cta.column * MMA_M + half * (cta.arrays.weights.shape[1] // 2), MMA_M)
+    return pl.ds((2 * cta.column + half) * MMA_M, MMA_M)
+
+
+def _fetch(cta: CTA, ring: Ring, step: Array) -> None:
+    """Starts copying a step's weights and rows into its stage."""
+    tile, depth, stages, *_ = cta.settings
+    stage, inputs = lax.rem(step, stages), pl.ds(step * depth, depth)
+    for half in range(2):
+        weights = cta.arrays.weights.at[cta.group, _weights_of(cta, half), inputs]
+        plgpu.copy_gmem_to_smem(weights, ring.weights.at[stage, pl.ds(half * MMA_M, MMA_M)], ring.arrived.at[stage])
+    rows = cta.arrays.rows.at[pl.ds(cta.start * ALIGNMENT, tile), inputs]
+    plgpu.copy_gmem_to_smem(rows, ring.rows.at[stage], ring.arrived.at[stage])
+
+
+def _multiply(cta: CTA, ring: Ring) -> list[Array]:
+    """Returns the sums over all inputs, as two `[MMA_M, tile]`. Every copy and matmul has then been awaited."""
+    tile, depth, stages, *_ = cta.settings
+    steps, dtype = cta.arrays.rows.shape[1] // depth, ring.rows.dtype
+    accumulator = plgpu.ACC((2 * MMA_M, tile), jnp.int32 if dtype == jnp.int8 else jnp.float32)
+
+    def issue(sums: Ref, step: Array) -> None:
+        stage = lax.rem(step, stages)
+        plgpu.barrier_wait(ring.arrived.at[stage])
+        plgpu.wgmma(sums, _left_operand(ring, stage), ring.rows.at[stage].transpose((1, 0)))
+
+    def refill(done: Array) -> None:
+        """The matmul of step `done` has been awaited, so its stage is free."""
+        pl.when((done >= 0) & (done + stages < steps))(lambda: _fetch(cta, ring, done + stages))
+
+    def summed(work: Callable[[Ref], None]) -> Array:
+        def run(sums: Ref) -> Array:
+            work(sums)
+            return sums[...]  # reading the accumulator awaits the matmuls
+
+        return pl.run_scoped(run, accumulator)
+
+    def add_in_place(sums: Ref, step: Array) -> None:
+        in_flight = int(ring.weights.dtype == dtype)  # widened weights are in registers, which the next step overwrites
+        issue(sums, step)
+        plgpu.wgmma_wait(in_flight)
+        refill(step - in_flight)
+
+    def add_apart(step: Array, total: Array) -> Array:
+        """Tensor cores keep about 14 bits of a sum of fp8 products, so each step's is added in float32."""
+        part = summed(lambda sums: issue(sums, step))
+        refill(step)
+        return total + part
+
+    def add_scaled(step: Array, halves: list[Array]) -> list[Array]:
+        """A step's inputs lie within one block, so its sums take that block's scales."""
+        scales: Ref = cta.arrays.scales
+        block = lax.div(step, steps // scales.shape[1])
+        by_output = [_spread(cta, scales.at[cta.group, block, _weights_of(cta, half)], axis=0) for half in range(2)]
+        part = summed(lambda sums: issue(sums, step))
+        refill(step)
+        return [halves[0] + part[:MMA_M] * by_output[0], halves[1] + part[MMA_M:] * by_output[1]]
+
+    def zeros(height: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((height, tile), jnp.float32), plgpu.Layout.WGMMA)
+
+    pl.loop(0, stages)(partial(_fetch, cta, ring))
+    if cta.arrays.has_blocks:
+        return lax.fori_loop(0, steps, add_scaled, [zeros(MMA_M), zeros(MMA_M)])
+    if dtype == jnp.float8_e4m3fn:
+        total = lax.fori_loop(0, steps, add_apart, zeros(2 * MMA_M))
+    else:
+        total = summed(lambda sums: pl.loop(0, steps)(partial(add_in_place, sums)))
+    return [total[:MMA_M], total[MMA_M:]]
+
+
+def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
+    """Returns a stage's weights, which are widened in registers if the activations have more bits."""
+    if ring.weights.dtype == ring.rows.dtype:
+        return ring.weights.at[stage]
+    narrow = plgpu.load(ring.weights.at[stage], layout=plgpu.Layout.WGMMA_UPCAST_2X)
+    narrow = plgpu.layout_cast(narrow, plgpu.Layout.WGMMA)
+    if narrow.dtype == jnp.float8_e4m3fn and ring.rows.dtype == jnp.bfloat16:  # Hopper has no direct conversion
+        narrow = narrow.astype(jnp.float32)
+    wide = narrow.astype(ring.rows.dtype)
+    if ring.widened is not None:  # the interpreter takes no operand in registers
+        ring.widened[...] = wide
+    plgpu.commit_smem()  # orders the read before the copy that refills the stage
+    return wide if ring.widened is None else ring.widened
+
+
+def _finish(cta: CTA, sums: list[Array]) -> list[Array]:
+    """Scales the sums and applies the gate. Returns one or two blocks of outputs, each `[MMA_M, tile]`."""
+    row_scales, scales = cta.arrays.row_scales, cta.arrays.scales
+    halves = [half.astype(jnp.float32) for half in sums]
+    if row_scales is not None:
+        by_row = _spread(cta, row_scales.at[pl.ds(cta.start * ALIGNMENT, cta.settings.tile)], axis=1)
+        halves = [half * by_row for half in halves]
+    if scales is not None and not cta.arrays.has_blocks:
+        halves = [
+            half * _spread(cta, scales.at[cta.group, _weights_of(cta, i)], axis=0) for i, half in enumerate(halves)
+        ]
+    return [half.astype(cta.arrays.output.dtype) for half in ([gate(*halves)] if cta.settings.swiglu else halves)]
+
+
+def _spread(cta: CTA, vector: Ref, axis: int) -> Array:
+    """Loads a vector from global memory as the given axis of `[MMA_M, tile]`."""
+    return lax.broadcast_in_dim(load_along(axis, vector), (MMA_M, cta.settings.tile), [axis])
+
+
+def _store(cta: CTA, results: list[Array], first: Array, blocks: Array, staging: Ref) -> None:
+    """A copy's size is fixed when it is compiled, so the group's rows leave a block at a time."""
+    for i, result in enumerate(results):
+        transposed = staging.at[:, pl.ds(i * MMA_M, MMA_M)].transpose((1, 0))
+        transposed[...] = plgpu.layout_cast(result, plgpu.Layout.WGMMA_TRANSPOSED)
+    plgpu.commit_smem()
+    width = staging.shape[1]
+
+    @pl.loop(first, first + blocks)
+    def _(block: Array) -> None:
+        output = cta.arrays.output.at[pl.ds(block * ALIGNMENT, ALIGNMENT), pl.ds(cta.column * width, width)]
+        plgpu.copy_smem_to_gmem(staging.at[pl.ds((block - cta.start) * ALIGNMENT, ALIGNMENT)], output)
+
+    plgpu.wait_smem_to_gmem(0)

@@ -63,5 +63,4 @@ def _exact_in_8_bits(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Returns rows like `x` that lose nothing when quantized. Two correct programs may round a tie differently."""
     largest = LARGEST[jnp.dtype(dtype)]
     scaled = np.round(x / np.abs(x).max(axis=1, keepdims=True) * largest)
-    exact: np.ndarray = scaled.astype(dtype).astype(np.float32) / 2 ** round(math.log2(largest / 4))
-    return exact
+    return scaled.astype(dtype).astype(np.float32) / 2 ** round(math.log2(largest / 4))

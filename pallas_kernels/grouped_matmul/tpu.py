@@ -20,9 +20,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 from jax.typing import DTypeLike
 
+from pallas_kernels import Ref
 from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
-
-type Ref = Any  # Pallas has no public type for a kernel's references
 
 LANES = 128
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 32, 128, 256  # in a tile; 8-bit values are stored 32 rows together
@@ -128,7 +127,7 @@ def _quantized_gmm(
         spec(group=None, **({"inputs": None} if has_blocks else {}), one=scales.shape[-2], outputs=width),
     ]
     moved = (rows.nbytes * outputs // width) + min(groups, length) * inputs * outputs
-    product: Array = pl.pallas_call(
+    return pl.pallas_call(
         partial(_quantized_kernel, inputs_last, has_blocks),
         out_shape=jax.ShapeDtypeStruct((length, outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -145,7 +144,6 @@ def _quantized_gmm(
         name="grouped_matmul",
         interpret=interpret,
     )(*schedule, rows, row_scales, weights, scales)
-    return product
 
 
 def _quantized_kernel(

@@ -56,28 +56,23 @@ def paged_attention(
     if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype):
         raise ValueError(f"{backend} attention {reason}")
     scale = head_dim**-0.5 if scale is None else scale
-    if backend == "xla":
+    if backend.removesuffix("-interpret") != "tpu":  # whose kernel writes the KV itself
         pool = write_kv(pool, keys, values, rows, view)
+    if backend == "xla":
         return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
     kernel, interpret = _kernel(backend)
     if backend.startswith("tpu-plain"):
-        pool = write_kv(pool, keys, values, rows, view)
-        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
-        return output, log_sum_exp, pool
+        return *kernel.attend(queries, pool, rows, view, scale, interpret=interpret), pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
-    if backend.startswith("tpu"):
-        settings |= {"drafts": drafts, "check_bounds": check_bounds}
-        output, log_sum_exp, pool = kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
-    else:
-        pool = write_kv(pool, keys, values, rows, view)
-        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
-    return output, log_sum_exp, pool
+    if backend.startswith("gpu"):
+        return *kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings), pool
+    settings |= {"drafts": drafts, "check_bounds": check_bounds}
+    return kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
 
 
 def size_choices(backend: str) -> dict[str, tuple[int, ...]]:
     """Returns the values that are worth timing, for each of a backend's tile sizes."""
-    choices: dict[str, tuple[int, ...]] = (reference if backend == "xla" else _kernel(backend)[0]).CHOICES
-    return choices
+    return (reference if backend == "xla" else _kernel(backend)[0]).CHOICES
 
 
 def unsupported(
@@ -106,8 +101,7 @@ def unsupported(
     if head_dim not in (64, 128, 256):
         return f"needs a head size of 64, 128 or 256, not {head_dim}"
     kernel, interpret = _kernel(backend)
-    reason: str | None = kernel.unsupported(group, page_size, dtype, interpret=interpret, kv_dtype=kv_dtype)
-    return reason
+    return kernel.unsupported(group, page_size, dtype, interpret=interpret, kv_dtype=kv_dtype)
 
 
 def _kernel(backend: str) -> tuple[ModuleType, bool]:

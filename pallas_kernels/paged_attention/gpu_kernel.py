@@ -31,19 +31,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
+from pallas_kernels import Ref
+from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, swizzled
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Results, WorkItems
 from pallas_kernels.paged_attention.layout import MASKED
 from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, kv_vectors, value_scale
 
 Q_ROWS = 64  # query rows for each warpgroup, which is the height of a wgmma
-SWIZZLE_BYTES = 128
-PATCH_COLUMNS = 128  # the fewest that 8-bit KV vectors can be cut into, under that swizzle
+PATCH_COLUMNS = 128  # the fewest that 8-bit KV vectors can be cut into, in swizzled memory
 FOLD_REGISTERS, FETCH_REGISTERS = 232, 40  # a thread; a wide block's three warpgroups have 512 between them
-INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
-
-type Ref = Any  # Pallas has no public type that covers a sliced or swizzled reference
 
 
 class Settings(NamedTuple):
@@ -219,7 +216,7 @@ def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Soft
         queries = scratch.queries.at[consumer + zero]
         keys, values = (buffer.at[zero] for buffer in scratch.decoded)
         _decode_block(cta, consumer, block, keys, values)
-    scores = _mask(cta, consumer, block, _matmul(queries, keys.transpose((1, 0))))
+    scores = _mask(cta, consumer, block, matmul(queries, keys.transpose((1, 0))))
     staging = None if scratch.weights is None else scratch.weights.at[consumer]
     return _update(state, scores, cta.settings.scale, values, staging)
 
@@ -228,24 +225,18 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     consumers = settings.consumers
     stages = settings.stages
     block_size = settings.block_size
-    head_dim = arrays.queries.shape[2]
+    head_dim, dtype = arrays.queries.shape[2], arrays.queries.dtype
     pool, scaled = arrays.pool, arrays.scales is not None
     copies = (2 + scaled) * block_size // _copy_size(settings, pool)
 
-    def swizzled(*shape: int, dtype: DTypeLike = arrays.queries.dtype) -> Ref:
-        itemsize = jnp.dtype(dtype).itemsize
-        span = min(SWIZZLE_BYTES, shape[-1] * itemsize)
-        tiling, swizzle = plgpu.TilingTransform((FEW_Q_ROWS, span // itemsize)), plgpu.SwizzleTransform(span)  # type: ignore[abstract]
-        return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
-
     return Scratch(
-        queries=swizzled(consumers, Q_ROWS, head_dim),
-        keys=swizzled(stages, block_size, head_dim, dtype=pool.dtype),
-        values=swizzled(stages, block_size, head_dim, dtype=pool.dtype),
+        queries=swizzled(dtype, consumers, Q_ROWS, head_dim),
+        keys=swizzled(pool.dtype, stages, block_size, head_dim),
+        values=swizzled(pool.dtype, stages, block_size, head_dim),
         scales=plgpu.SMEM((stages, block_size), jnp.int32) if scaled else None,
-        decoded=(swizzled(1, block_size, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
+        decoded=(swizzled(dtype, 1, block_size, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
         log_sum_exp=plgpu.SMEM((consumers, Q_ROWS), jnp.float32),
-        weights=swizzled(consumers, Q_ROWS, block_size) if settings.interpret else None,
+        weights=swizzled(dtype, consumers, Q_ROWS, block_size) if settings.interpret else None,
         loaded=plgpu.Barrier(num_barriers=consumers),
         arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         freed=plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if settings.wide else None,
@@ -320,7 +311,7 @@ def _for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -
 
 def _seen_only(cta: CTA, block: Array, positions: pl.Slice, values: Array) -> Array:
     """Zeroes the values outside the tile's range. They may be NaN, and a weight of 0 times NaN is NaN."""
-    kv_position = _iota(values.shape, 0)
+    kv_position = iota(values.shape, 0)
     start = block * cta.settings.block_size + positions.start
     return jnp.where((kv_position >= cta.item.kv_start - start) & (kv_position < cta.item.kv_end - start), values, 0)
 
@@ -350,7 +341,7 @@ def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: Ref, valu
             return vectors.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
         # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
         exact = jnp.bfloat16 if keys.dtype == jnp.bfloat16 else jnp.float32
-        words = plgpu.load(scratch.scales.at[stage, positions], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        words = load_along(0, scratch.scales.at[stage, positions])
         return (vectors.astype(exact) * _across(scale_of(words).astype(exact), vectors)).astype(keys.dtype)
 
     def decode_keys(positions: pl.Slice, columns: pl.Slice) -> None:
@@ -383,7 +374,7 @@ def _mask(cta: CTA, consumer: Array | int, block: Array, scores: Array) -> Array
         needed |= ahead + settings.window < cta.item.count
 
     def hide() -> Array:
-        q_row, kv_position = _iota(scores.shape, 0), _iota(scores.shape, 1)
+        q_row, kv_position = iota(scores.shape, 0), iota(scores.shape, 1)
         # A key is seen from the first query row at its own position. Comparing query rows saves a division.
         first_q_row = kv_position * (settings.stride * settings.height) + (ahead * settings.height - consumer * Q_ROWS)
         seen = q_row >= first_q_row
@@ -422,7 +413,7 @@ def _add_product(weighted: Array, weights: Array, values: Ref, staging: Ref | No
     # The interpreter takes neither an operand in registers nor an accumulator with a starting value.
     staging[...] = weights
     plgpu.commit_smem()
-    return weighted + _matmul(staging, values)
+    return weighted + matmul(staging, values)
 
 
 def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
@@ -440,18 +431,6 @@ def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
     _move_q_rows(cta, consumer, store)
     plgpu.copy_smem_to_gmem(log_sum_exp, cta.arrays.log_sum_exp.at[location])
     plgpu.wait_smem_to_gmem(0)
-
-
-def _matmul(left: Ref, right: Ref) -> Array:
-    def product(sums: Ref) -> Array:
-        plgpu.wgmma(sums, left, right)
-        return sums[...]  # reading the accumulator awaits the matmul
-
-    return pl.run_scoped(product, plgpu.ACC((Q_ROWS, right.shape[1]), jnp.float32))
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
 def _across(per_q_row: Array, like: Array) -> Array:

@@ -16,15 +16,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged_attention.gpu_kernel import INTERPRETER
+from pallas_kernels import Ref
+from pallas_kernels.hopper import INTERPRETER, iota, load_along
 from pallas_kernels.paged_attention.gpu_work import Locations, Results, Split
 from pallas_kernels.paged_attention.layout import MASKED
 from pallas_kernels.ragged import expand
 
 BATCH = 64  # work items that a merger loads at once, as the rows of one matrix in registers
 COLUMNS = 64  # of that matrix; a whole head would spill out of the registers
-
-type Ref = Any
 
 
 class Launched(NamedTuple):
@@ -160,11 +159,11 @@ def _weigh_items(arrays: Arrays, location: Locations, kv_head: Array, q_row: Arr
         first = location.item + batch * BATCH
         start = jnp.minimum(first, output.shape[0] - BATCH)
         at = pl.ds(start, BATCH), kv_head, q_row
-        item = start + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=plgpu.Layout.WGMMA)
+        item = start + iota(shape, 0)
         own = (item >= first) & (item < end)
         # What is not the token's may hold NaN, so it is replaced, not weighted by 0.
         values = jnp.where(own, plgpu.load(output.at[*at, columns], layout=plgpu.Layout.WGMMA, optimized=False), 0)
-        sums = plgpu.load(arrays.log_sum_exp.at[at], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        sums = load_along(0, arrays.log_sum_exp.at[at])
         sums = jnp.where(own, lax.broadcast_in_dim(sums, shape, [0]), -jnp.inf)
         peak = jnp.maximum(old_peak, sums.max(axis=0))
         decay = jnp.exp(old_peak - peak)
@@ -177,5 +176,4 @@ def _weigh_items(arrays: Arrays, location: Locations, kv_head: Array, q_row: Arr
 
     batches = lax.div(location.items + BATCH - 1, BATCH)
     _, total, weighted = lax.fori_loop(0, batches, fold, (filled(MASKED), filled(0), filled(0)))
-    merged: Array = weighted / total
-    return merged
+    return weighted / total

@@ -109,5 +109,4 @@ def write_kv(pool: Pool, keys: Array, values: Array, rows: Rows, view: View) -> 
         return old.at[page, *within].set(new.reshape(-1, *vector), mode="drop", unique_indices=True)
 
     encoded = encode(keys, values, kv_dtype_of(pool))
-    written: Pool = jax.tree.map(store_on_a_cpu if cpu.is_target() else store, pool, encoded)
-    return written
+    return jax.tree.map(store_on_a_cpu if cpu.is_target() else store, pool, encoded)

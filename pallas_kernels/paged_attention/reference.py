@@ -151,7 +151,7 @@ def _in_order(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array
 
 
 def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
-    """Is `_in_order` with the list cut between tiles into runs of much the same length. A turn takes one of each."""
+    """Does what `_in_order` does, but cuts the list between tiles into even runs. A turn takes one item of each."""
     edges = jnp.append(0, jnp.cumsum(blocks))
     marks = jnp.arange(items + 1) * -(-edges[-1] // items)
     cuts = jnp.where(edges >= marks[:, None], edges, edges[-1]).min(axis=1)

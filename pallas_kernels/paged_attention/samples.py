@@ -74,5 +74,4 @@ def _stored(vectors: np.ndarray, dtype: DTypeLike) -> Pool:
     pages, kv_heads, page_size, width = vectors.shape
     encoded = jax.jit(encode, static_argnums=2)(*np.split(vectors, 2, axis=-1), dtype)
     shapes = pool_shapes(pages, kv_heads, page_size, width // 2, dtype)
-    pool: Pool = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), encoded, shapes)
-    return pool
+    return jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), encoded, shapes)

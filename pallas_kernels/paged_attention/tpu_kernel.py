@@ -31,6 +31,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels import Ref
 from pallas_kernels.paged_attention import tpu_write
 from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles
 from pallas_kernels.paged_attention.pool import (
@@ -43,7 +44,7 @@ from pallas_kernels.paged_attention.pool import (
     pool_shapes,
     value_scale,
 )
-from pallas_kernels.paged_attention.tpu_pipeline import CORES, LANES, Operands, Pipeline, Ref, Step, Sweep, start, wait
+from pallas_kernels.paged_attention.tpu_pipeline import CORES, LANES, Operands, Pipeline, Step, Sweep, start, wait
 from pallas_kernels.ragged import Rows
 
 VMEM_BYTES = 60 << 20  # v5p and TPU7x have the least, 64 MiB

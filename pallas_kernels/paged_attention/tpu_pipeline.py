@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +11,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels import Ref
 from pallas_kernels.paged_attention.layout import Tiles
 from pallas_kernels.paged_attention.pool import Scaled, kv_vectors
 
-type Ref = Any  # Pallas has no public type for a kernel's references, nor for a copy between two of them
-type Copy = Any
+type Copy = Any  # Pallas has no public type for a copy between two references
 
 LANES = 128
 CORES = 2  # a v5p device has two; a device with one runs both shares in turn
+start, wait = methodcaller("start"), methodcaller("wait")  # what can be done with a `Copy`
 
 
 class Sweep(NamedTuple):
@@ -43,14 +45,6 @@ class Step(NamedTuple):
     number: Array  # of the tile
     tile: Tiles
     block: Array
-
-
-def start(copy: Copy) -> None:
-    copy.start()
-
-
-def wait(copy: Copy) -> None:
-    copy.wait()
 
 
 @dataclass(frozen=True)

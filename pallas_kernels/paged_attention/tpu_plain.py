@@ -37,7 +37,4 @@ def attend(queries: Array, pool: Pool, rows: Rows, view: View, scale: float, *, 
     sweeps = tpu.size_sweeps(queries, kv_vectors(pool), 0, ACCEPTED_SIZES)
     tile_lists = [list_tiles(rows, view, min(tokens, len(rows.count)), 1, rows.count == 1)]
     tile_lists += [list_tiles(rows, view, tokens, sweep.queries, rows.count > 1) for sweep in sweeps[1:]]
-    output, log_sum_exp, _ = launch(
-        queries, pool, rows, view, scale, sweeps, tile_lists, check_bounds=True, interpret=interpret
-    )
-    return output, log_sum_exp
+    return launch(queries, pool, rows, view, scale, sweeps, tile_lists, check_bounds=True, interpret=interpret)[:2]

@@ -22,9 +22,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels import Ref
 from pallas_kernels.paged_attention.layout import View
 from pallas_kernels.paged_attention.pool import Pool, Scaled, encode, kv_dtype_of, kv_vectors
-from pallas_kernels.paged_attention.tpu_pipeline import Copy, Ref
+from pallas_kernels.paged_attention.tpu_pipeline import Copy
 from pallas_kernels.ragged import Rows, expand
 
 BATCH_BYTES = 1 << 20
@@ -181,8 +182,7 @@ class Batch:
         def put(index: Array, old: Array) -> Array:
             return jnp.where(position == first + index, tokens[:, index * self.stride], old)
 
-        changed: Array = lax.fori_loop(0, count, put, old)
-        return changed
+        return lax.fori_loop(0, count, put, old)
 
 
 def _patch_size(vectors: Ref) -> int:

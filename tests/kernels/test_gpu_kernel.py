@@ -13,10 +13,10 @@ from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import SingleDeviceSharding
 
+from pallas_kernels import hopper
 from pallas_kernels.paged_attention import (
     View,
     gpu,
-    gpu_kernel,
     gpu_merge,
     gpu_work,
     paged_attention,
@@ -185,7 +185,7 @@ def test_race_check_catches_a_missing_fence(fenced):
         body,
         out_type=jax.ShapeDtypeStruct((128,), jnp.float32),
         scratch_types=[plgpu.SMEM((128,), jnp.float32)],
-        interpret=gpu_kernel.INTERPRETER,
+        interpret=hopper.INTERPRETER,
     )
     assert races(jax.jit(kernel)) == (not fenced)
 
