@@ -8,10 +8,9 @@ from pathlib import Path
 
 from jaxserve.cli.parser import given
 from jaxserve.cli.terminal import show
-from jaxserve.tools.bench.results import Results
+from jaxserve.tools.bench.results import Results, sweep
 from jaxserve.tools.bench.run import Run, Subject
 from jaxserve.tools.bench.settings import LoadSettings
-from jaxserve.tools.bench.sweep import sweep
 from jaxserve.tools.bench.workload import Workload
 from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.utils.files import user_path

@@ -8,20 +8,30 @@ from typing import Any
 
 from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST, TIME_UNITS
 from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
-from jaxserve.tools.sim.policies import POLICIES, USUAL
 from jaxserve.utils import limits
-from jaxserve.utils.errors import brief
-from jaxserve.utils.files import parse_number
+from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.files import parse_in_range, plain_name
+
+RESERVED = "reserved"  # no option of the engine: one page as long as the context, which is how it is modelled
+POLICIES: dict[str, dict[str, str]] = {
+    "static": {"batching": "static"},
+    "dynamic": {"batching": "dynamic"},
+    RESERVED: {"batching": "continuous"},
+    "continuous": {"batching": "continuous"},
+    "unchunked": {"chunked_prefill": "false"},
+    "chunked": {"chunked_prefill": "true"},
+    "recompute": {"preemption": "recompute"},
+    "swap": {"preemption": "swap"},
+}
+USUAL = ["static", "dynamic", RESERVED, "continuous"]
 
 
 def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
-            if not low <= (number := parse_number(text, kind)) <= high:
-                raise ValueError(f"it must be from {low} to {high}")
+            return parse_in_range(kind, low, high, text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(f"cannot be {brief(text, 40)!r}: {error}") from None
-        return number
 
     return parse
 
@@ -116,3 +126,16 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     add("--draft-acceptance", "SHARE", chance, type=_number(float, 0, 1), default=0.7)
     add("--calibrate", "FILE", "take step times, sizes and options from a file of `jaxserve bench --json`")
     add_load(parser)
+
+
+def parse_policy(spelling: str) -> tuple[dict[str, str], bool]:
+    """Returns the options that `swap,max-num-seqs=32` sets, and whether it reserves memory at full length."""
+    values: dict[str, str] = {}
+    names = []
+    for part in spelling.split(","):
+        name, equals, value = part.partition("=")
+        names.append(name := plain_name(name))
+        if not equals and name not in POLICIES:
+            raise InvalidArgument(f"--compare has no {brief(part, 40)!r}; use {', '.join(POLICIES)} or OPTION=VALUE")
+        values |= {name: value} if equals else POLICIES[name]
+    return values, RESERVED in names

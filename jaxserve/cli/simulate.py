@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from jaxserve.cli.experiment import conduct, load_settings
+from jaxserve.cli.load_flags import USUAL, parse_policy
 from jaxserve.cli.parser import given_model_options
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options, flag
@@ -26,7 +27,6 @@ from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
 from jaxserve.tools.sim.fleet import Modelled
 from jaxserve.tools.sim.machine import as_measured, as_served, on_chip
 from jaxserve.tools.sim.model_size import ModelSize, number_bytes, size_from_config, size_from_figures
-from jaxserve.tools.sim.policies import USUAL, parse_policy
 from jaxserve.tools.sim.simulation import simulate
 from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.files import read_json_object, user_path

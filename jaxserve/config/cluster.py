@@ -24,7 +24,7 @@ class Hosts(NamedTuple):
 
     @property
     def bind_host(self) -> str:
-        """Loopback if the hosts meet there, or else every interface, since a host may not know its own name."""
+        """This is loopback if the hosts meet there, or else every interface, since a host may not know its name."""
         with suppress(ValueError):
             return self.leader if ip_address(self.leader).is_loopback else ""
         return "127.0.0.1" if self.leader == "localhost" else ""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.request import Acceptance, Demand, Lease
 
-PRIOR_ACCEPTANCE = 0.9  # is assumed until something is known; any lower, and a costly draft model is never tried
+PRIOR_ACCEPTANCE = 0.9  # assumed until something is known; any lower, and a costly draft model is never tried
 OWN_DECAY, SHARED_DECAY = 0.75, 0.98  # the share of the evidence that outlasts a step
 LEAST_GAIN = 0.2  # the expected tokens from a draft that is worth trying
 # In tokens: the cost of a row of logits, and what a draft costs even where it only fills buckets.

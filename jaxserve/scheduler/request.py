@@ -113,6 +113,8 @@ class Lease:
 
 
 class Extent(Protocol):
+    """A lease or a KV transfer, each of which knows how many tokens it has KV for."""
+
     computed: int
 
 

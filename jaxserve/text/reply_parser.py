@@ -38,7 +38,7 @@ class ReplyParser:
         self._constrained = constrained
         self._tools = {tool.name: tool for tool in form.chat.callable}
         self._scanner = Scanner()
-        self._call_reader = form.tool_format.calls.reader(self._scanner, self._tools, self._announce)
+        self._call_reader = form.tool_format.calls.parser(self._scanner, self._markers, self._tools, self._announce)
         self._text: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[ToolCall] = []
@@ -96,7 +96,8 @@ class ReplyParser:
         # A grammar makes the thought close, at the first closer.
         has_grammar = self._form.chat.checked or self._constrained
         opener = self._markers.opener if self._tools and not has_grammar else ""
-        sketches = self._form.tool_format.calls.reader(scanner, self._tools, lambda name: discard, closer)
+        parser = self._form.tool_format.calls.parser
+        sketches = parser(scanner, self._markers, self._tools, lambda name: discard, closer)
         held_from = None
         last_call_end = 0
         sink: Sink = self._thoughts.append

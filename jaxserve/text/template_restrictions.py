@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 type JsonObject = dict[str, Any]
-type Render = Callable[
-    [list[JsonObject], list[JsonObject] | None, JsonObject], str
-]  # takes `messages`, `tools` and other variables
+# It takes `messages`, `tools` and the template's other variables.
+type Render = Callable[[list[JsonObject], list[JsonObject] | None, JsonObject], str]
 
 ROLES = frozenset({"system", "user", "assistant", "tool"})
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # the values of `reasoning_effort`

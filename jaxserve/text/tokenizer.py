@@ -14,7 +14,7 @@ from jaxserve.text.tool_formats import find_tool_format
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import read_json_object
 
-SLICE_CHARACTERS = 2**17  # characters; tokenizing takes a few hundred bytes for each
+SLICE_CHARACTERS = 2**17  # tokenizing takes a few hundred bytes for each
 
 
 class Encoding(NamedTuple):

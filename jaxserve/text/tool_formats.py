@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
-from jaxserve.core.chat import Tool
-from jaxserve.text.scanner import Scanner
-from jaxserve.text.tool_parsers.call_reader import CALL_ID, Announce, CallReader, Markers, MistralReader, PythonicReader
+from jaxserve.text.tool_parsers.call_reader import CALL_ID, CallReader, Markers, MistralReader, PythonicReader
 
 type Words = tuple[str, ...]
 
@@ -33,11 +31,6 @@ class CallFormat(NamedTuple):
     parser: type[CallReader] = CallReader
     arguments_key: str = "arguments"
     history: HistoryRules = HistoryRules()
-
-    def reader(
-        self, scanner: Scanner, tools: Mapping[str, Tool], announce: Announce, outer_end: str = ""
-    ) -> CallReader:
-        return self.parser(scanner, self.markers, tools, announce, outer_end)
 
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """Returns the text of calls, each given as a name and the JSON of its arguments."""

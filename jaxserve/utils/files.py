@@ -61,6 +61,12 @@ def parse_number(text: str, kind: type) -> Any:
     raise ValueError("expected a whole number" if kind is int else "expected a number")
 
 
+def parse_in_range(kind: type, low: float, high: float, value: object) -> Any:
+    if not low <= (number := parse_number(str(value), kind)) <= high:
+        raise ValueError(f"it must be from {low} to {high}")
+    return number
+
+
 def plain_name(name: object) -> str:
     """Returns a key or column name in one spelling, so that `Max-Tokens ` becomes `max_tokens`."""
     return "_".join(str(name).lower().replace("-", " ").split())

@@ -125,10 +125,10 @@ def _http_status(error: BaseException) -> int | None:
     if isinstance(error, DefaultCredentialsError | RefreshError):
         return HTTPStatus.UNAUTHORIZED
     # Only text tells the rest: TensorStore raises a bare ValueError, and gcsfs a bare OSError for a 403.
+    if re.search("Anonymous caller|Invalid Credentials|UNAUTHENTICATED", str(error)):  # the first may come with a 403
+        return HTTPStatus.UNAUTHORIZED
     if found := re.search(r"http_response_code='(\d+)'", str(error)):
         return int(found[1])
-    if "UNAUTHENTICATED" in str(error):
-        return HTTPStatus.UNAUTHORIZED
     if re.search("Forbidden: |PERMISSION_DENIED", str(error)):
         return HTTPStatus.FORBIDDEN
     return _http_status(error.__cause__) if error.__cause__ else None

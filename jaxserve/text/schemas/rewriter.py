@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urldefrag, urljoin
 
-from jaxserve.text.schemas.references import References, Schema
-from jaxserve.text.schemas.strings import key_pattern, narrowed_numbers, take_patterns
+from jaxserve.text.schemas.strings import Schema, key_pattern, narrowed_numbers, take_patterns
 
 MOST_UNIQUE_VALUES = 5  # every order of them is spelt out
 _BRANCHES = "allOf", "anyOf", "oneOf"
@@ -19,6 +19,45 @@ _ABOUT_KEYS = "properties", "patternProperties", "additionalProperties", "requir
 # Annotations go too, since beside a `$ref` they keep llguidance from following a cycle.
 _NOT_COPIED = {"$defs", "definitions", "$id", "$anchor", "$schema", "x-guidance"}
 _NOT_COPIED |= {"default", "examples", "deprecated", "discriminator"}
+
+
+class _References:
+    """Finds the part of a schema that a `$ref` points to."""
+
+    def __init__(self, root: Schema) -> None:
+        self._named: dict[str, Schema] = {"": root}  # by `$id`, or by that and `$anchor`
+        self._bases: dict[int, str] = {}  # the `$id` in force, by the identity of each schema that has a `$ref`
+        self._index(root, "")
+
+    def target(self, schema: Schema) -> Any:
+        """Follows the schema's `$ref`."""
+        reference = str(schema["$ref"])
+        base = self._bases.get(id(schema), "")
+        address, fragment = urldefrag(reference)
+        address = urljoin(base, address) if address else base
+        try:
+            if fragment and not fragment.startswith("/"):
+                return self._named[f"{address}#{fragment}"]
+            found: Any = self._named[address]
+            for step in unquote(fragment).split("/")[1:]:
+                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+            return found
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f'the "$ref" {reference} points to nothing in the schema') from None
+
+    def _index(self, value: Any, base: str) -> None:
+        if isinstance(value, dict):
+            if isinstance(own := value.get("$id"), str):
+                address, anchor = urldefrag(own)  # an anchor stood here before draft 2019-09
+                base = urljoin(base, address) if address else base
+                self._named.setdefault(f"{base}#{anchor}" if anchor else base, value)
+            if isinstance(name := value.get("$anchor"), str):
+                self._named.setdefault(f"{base}#{name}", value)
+            if "$ref" in value:
+                self._bases[id(value)] = base
+            value = list(value.values())
+        for inner in value if isinstance(value, list) else ():
+            self._index(inner, base)
 
 
 class _Context(NamedTuple):
@@ -41,7 +80,7 @@ def enforceable(schema: Schema) -> Schema:
 
 class _Rewriter:
     def __init__(self, root: Schema) -> None:
-        self._references = References(root)
+        self._references = _References(root)
         self._numbers: dict[tuple[int, _Context], int] = {}
         self._targets: list[tuple[Any, _Context]] = []
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxserve.text.schemas.formats import format_regex
-from jaxserve.text.schemas.references import Schema
+
+type Schema = dict[str, Any]
 
 # The lookaheads in zod's patterns say nothing that the format does not.
 _IMPLIED = {"email": [r"(?!\.)(?!.*\.\.)"], "duration": [r"(?!.*W)(?=\d|T\d)", r"(?=\d)"]}

@@ -1,1 +1,1 @@
-"""Sends a workload to a running server."""
+"""Makes workloads, sends them to a running server, and reports on measured or modelled runs."""

@@ -1,19 +1,24 @@
-"""Reads requests from ShareGPT JSON, JSON Lines or a CSV trace."""
+"""Reads requests from ShareGPT JSON, JSON Lines or a CSV trace. A timestamp's unit is never guessed if in doubt."""
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dateutil.parser import parse as parse_date
+
 from jaxserve.core.params import Prompt, check_prompt
-from jaxserve.tools.bench.timestamps import read_timestamp
+from jaxserve.tools.bench.settings import TIME_UNITS
 from jaxserve.tools.records import Records, located, readers
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument, brief
-from jaxserve.utils.files import open_lines, parse_number, plain_name, user_path
+from jaxserve.utils.files import open_lines, parse_in_range, parse_number, plain_name, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +39,12 @@ _NAMES = {
     "priority": ["priority"],
 }
 _MEANING = {name: meaning for meaning, names in _NAMES.items() for name in names}
+
+_YEAR_2000, _YEAR_2100 = 946_684_800, 4_102_444_800  # in Unix seconds
+_SERIAL_1990, _SERIAL_2060 = 32_874, 58_441  # in a spreadsheet's days
+_ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+(0[6-9]|[1-9]\d)")  # how a spreadsheet shows a long number, and saves it
+_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")  # a thousands separator, or a decimal comma
+_REMEDY = "expected seconds, or a date and time such as 2023-11-16 18:15:46.68"
 
 
 class DatasetRecord(NamedTuple):
@@ -92,7 +103,13 @@ def _values(pairs: list[tuple[str, Any]], timestamp_unit: str | None) -> dict[st
     """Returns the known values of a row, by their meanings."""
     if any(key == "hash_ids" for key, _ in pairs):  # the mark of Mooncake's traces, which count milliseconds
         timestamp_unit = timestamp_unit or "ms"
-    converters = _CONVERT | {"timestamp": partial(read_timestamp, unit=timestamp_unit)}
+    converters: dict[str, Callable[[Any], Any]] = {
+        "conversations": _first_exchange,
+        "input_len": partial(parse_in_range, int, 0, limits.LOAD_TOKENS),
+        "output_len": partial(parse_in_range, int, 0, limits.LOAD_TOKENS),
+        "priority": partial(parse_in_range, int, -limits.INT32, limits.INT32),
+        "timestamp": partial(_timestamp, unit=timestamp_unit),
+    }
     values: dict[str, Any] = {}
     for key, value in pairs:
         if (meaning := _meaning(key)) is None:
@@ -121,12 +138,6 @@ def _record(values: dict[str, Any], seconds: float | None) -> DatasetRecord:
     return DatasetRecord(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
 
 
-def _whole(value: Any, low: int, high: int) -> int:
-    if not low <= (number := int(parse_number(str(value), int))) <= high:
-        raise ValueError(f"it must be from {low} to {high}")
-    return number
-
-
 def _first_exchange(turns: Any) -> tuple[str | int, str | int]:
     """Returns a conversation's first question, and its answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
@@ -139,9 +150,51 @@ def _first_exchange(turns: Any) -> tuple[str | int, str | int]:
     return 0, 0
 
 
-_CONVERT: dict[str, Callable[[Any], Any]] = {
-    "conversations": _first_exchange,
-    "input_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
-    "output_len": partial(_whole, low=0, high=limits.LOAD_TOKENS),
-    "priority": partial(_whole, low=-limits.INT32, high=limits.INT32),
-}
+def _timestamp(value: Any, unit: str | None) -> tuple[float, bool]:
+    """Returns seconds, and whether the value was a date. A number is in `unit`, if that is known."""
+    text = str(value).strip()
+    if _ROUNDED.fullmatch(text):
+        raise ValueError("a spreadsheet has rounded it; give the column a format with all digits, and save it again")
+    if _GROUPED.fullmatch(text):
+        raise ValueError("it is ambiguous, so write it with a decimal point or without separators")
+    number = math.nan
+    with suppress(ValueError):
+        number = parse_number(text, float)
+    if math.isfinite(number):
+        return number * TIME_UNITS[unit or _unit_by_size(number)], False
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = _written_date(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
+
+
+def check_not_serials(name: str, times: Sequence[float]) -> None:
+    """A spreadsheet saves a date as a count of days, which looks just like the seconds of an afternoon."""
+    if _SERIAL_1990 <= min(times) < max(times) < _SERIAL_2060:
+        raise InvalidArgument(
+            f"{name}: timestamps from {min(times):.12g} to {max(times):.12g} may be a spreadsheet's date serials, "
+            "which count days, or they may be seconds; add --timestamp-unit days or --timestamp-unit s"
+        )
+
+
+def _unit_by_size(number: float) -> str:
+    """A number too large for seconds is Unix time, in the one unit that puts it in this century."""
+    if number < _YEAR_2100:
+        return "s"
+    for unit in "ms", "us", "ns":
+        if _YEAR_2000 <= number * TIME_UNITS[unit] < _YEAR_2100:
+            return unit
+    raise ValueError(f"it is too large for seconds; {_REMEDY}, or add --timestamp-unit")
+
+
+def _written_date(text: str) -> datetime:
+    try:
+        readings = {parse_date(text, dayfirst=first) for first in (False, not text[:4].isdigit())}
+    except (ValueError, OverflowError):
+        raise ValueError(_REMEDY) from None
+    if len(readings) > 1:
+        raise ValueError(f"the day and the month are ambiguous; {_REMEDY}")
+    if str((moment := readings.pop()).year) not in text:  # a spreadsheet may have kept only minutes and seconds
+        raise ValueError(_REMEDY)
+    return moment

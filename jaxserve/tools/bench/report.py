@@ -7,9 +7,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from jaxserve.tools.bench import charts
-from jaxserve.tools.bench.results import Results
+from jaxserve.tools.bench.results import Results, highest_rate
 from jaxserve.tools.bench.run import Run
-from jaxserve.tools.bench.sweep import highest_rate
 from jaxserve.tools.bench.table import table_rows
 
 

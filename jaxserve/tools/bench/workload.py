@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.core.params import Prompt
-from jaxserve.tools.bench.dataset import DatasetRecord, read_dataset
+from jaxserve.tools.bench.dataset import DatasetRecord, check_not_serials, read_dataset
 from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, FORMS, LoadSettings
-from jaxserve.tools.bench.timestamps import check_not_serials
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import parse_number
