@@ -12,6 +12,7 @@ from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import parse_in_range, plain_name
 
+# The names that `--compare` takes.
 RESERVED = "reserved"  # no option of the engine: one page as long as the context, which is how it is modelled
 POLICIES: dict[str, dict[str, str]] = {
     "static": {"batching": "static"},

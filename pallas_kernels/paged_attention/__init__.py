@@ -62,10 +62,12 @@ def paged_attention(
         return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
     kernel, interpret = _kernel(backend)
     if backend.startswith("tpu-plain"):
-        return *kernel.attend(queries, pool, rows, view, scale, interpret=interpret), pool
+        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
+        return output, log_sum_exp, pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
     if backend.startswith("gpu"):
-        return *kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings), pool
+        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
+        return output, log_sum_exp, pool
     settings |= {"drafts": drafts, "check_bounds": check_bounds}
     return kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
 

@@ -1,4 +1,4 @@
-"""Reads requests from ShareGPT JSON, JSON Lines or a CSV trace. A timestamp's unit is never guessed if in doubt."""
+"""Reads requests from ShareGPT JSON, JSON Lines or a CSV trace. A timestamp of doubtful unit is refused."""
 
 import json
 import logging

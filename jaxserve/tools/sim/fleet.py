@@ -43,7 +43,7 @@ def _zeros(count: int) -> list[int]:
 
 
 class VirtualDevice:
-    """Every token is 0, and a draft is right with the chance `acceptance`."""
+    """An `Executor` that only moves a clock. Every token is 0, and a draft is right with the chance `acceptance`."""
 
     compilations_after_warmup = 0
 
