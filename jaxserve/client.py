@@ -19,11 +19,11 @@ from jaxserve.generator import (
     TextGenerator,
     make_request,
     make_requests,
-    with_prompt_index,
+    naming_prompt,
 )
 from jaxserve.rpc import convert
 from jaxserve.rpc.connection import Connection
-from jaxserve.utils.errors import Error, QueueFull, brief, error_for
+from jaxserve.utils.errors import QueueFull, brief, error_for
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -47,7 +47,6 @@ class _BaseClient:
         tls_key: str | None = None,
     ) -> None:
         self._connection = Connection(address, api_key, tls, tls_ca, tls_cert, tls_key)
-        self._address = address
         self._settings = {"timeout": timeout, "metadata": self._connection.metadata}
         self._channel = self._connection.open(self._grpc)
         self._stub = InferenceServiceStub(self._channel)
@@ -80,14 +79,14 @@ class Client(_BaseClient, TextGenerator):
         self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
     def _call(self, method: Any, request: Any) -> Any:
-        with _own_errors(self._address):
+        with _own_errors(self._connection.address):
             return method(request, **self._settings)
 
     @contextmanager
     def _open(self, request: GenerationRequest, stub: InferenceServiceStub | None = None) -> Iterator[Iterator[Chunk]]:
         call = (stub or self._stub).Generate(_generate_request(request), **self._settings)
         try:
-            with _own_errors(self._address):
+            with _own_errors(self._connection.address):
                 yield map(convert.chunk_from_proto, call)
         finally:
             call.cancel()
@@ -157,11 +156,9 @@ class AsyncClient(_BaseClient):
             return await answer(request, retries - 1)
 
         async def take_turn(index: int) -> Output:
-            try:
+            with naming_prompt(index, len(requests)):
                 async with room:
                     return await answer(requests[index], _retries(requests))
-            except Error as error:
-                raise with_prompt_index(error, index, len(requests)) from None
 
         tasks = [asyncio.create_task(take_turn(index)) for index in range(len(requests))]
         try:
@@ -190,13 +187,13 @@ class AsyncClient(_BaseClient):
         await self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
     async def _call(self, method: Any, request: Any) -> Any:
-        with _own_errors(self._address):
+        with _own_errors(self._connection.address):
             return await method(request, **self._settings)
 
     async def _stream(self, request: GenerationRequest) -> AsyncGenerator[Chunk]:
         call = self._stub.Generate(_generate_request(request), **self._settings)
         try:
-            with _own_errors(self._address):
+            with _own_errors(self._connection.address):
                 async for message in call:
                     yield convert.chunk_from_proto(message)
         finally:
@@ -216,7 +213,7 @@ def _retries(requests: Sequence[GenerationRequest]) -> int:
 def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         **convert.prompt_to_proto(request.prompt),
-        sampling=convert.sampling_to_proto(request.params),
+        sampling=pb.SamplingParams(**vars(request.params)),
         request_id=request.request_id,
         priority=request.priority,
         cache_salt=request.cache_salt,
@@ -225,6 +222,7 @@ def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
 
 @contextmanager
 def _own_errors(address: str) -> Iterator[None]:
+    """Raises a gRPC status as a `jaxserve.Error`."""
     try:
         yield
     except grpc.RpcError as error:

@@ -1,8 +1,8 @@
-"""`stream` and `generate`, which `LLM` and `Client` share. They differ only in how requests are started."""
+"""Implements `stream` and `generate` for `LLM` and `Client`, which differ only in how they start requests."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from jaxserve.utils.logs import progress as with_progress
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Pending = Callable[[], Output] | Error  # what waits for an answer, or why it was refused
+type Pending = Callable[[], Output]  # waits for the answer to a request that has started
 
 
 class GenerationRequest(NamedTuple):
@@ -45,8 +45,13 @@ def make_requests(prompts: Prompts, params: Params, priority: int, cache_salt: s
     return [make_request(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
 
 
-def with_prompt_index(error: Error, index: int, total: int) -> Error:
-    return error_for(error.code, f"prompts[{index}]: {error}") if total > 1 else error
+@contextmanager
+def naming_prompt(index: int, total: int) -> Iterator[None]:
+    """Has an error in the block say which of several prompts it is about."""
+    try:
+        yield
+    except Error as error:
+        raise (error_for(error.code, f"prompts[{index}]: {error}") if total > 1 else error) from None
 
 
 class TextGenerator(ABC):
@@ -91,20 +96,9 @@ class TextGenerator(ABC):
     ) -> list[Output]:
         """Answers prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
         requests = make_requests(prompts, sampling_params, priority, cache_salt)
-        with closing(self._answer_all(requests)) as outputs:
-            return list(with_progress(outputs, "Generating", len(requests)) if progress else outputs)
-
-    def _answer_all(self, requests: Sequence[GenerationRequest]) -> Generator[Output]:
-        """Yields the outputs in order. The first error is raised, and the other requests are cancelled."""
-        with self._start_all(requests) as started:
-            waits = []
-            for index, pending in enumerate(started):
-                if isinstance(pending, Error):
-                    raise with_prompt_index(pending, index, len(requests))
-                waits.append(pending)
-            for index, wait in enumerate(waits):
-                try:
-                    output = wait()
-                except Error as error:
-                    raise with_prompt_index(error, index, len(requests)) from None
-                yield output
+        outputs = []
+        with self._start_all(requests) as started:  # the first error leaves the block, which cancels the others
+            for index, wait in enumerate(with_progress(started, "Generating") if progress else started):
+                with naming_prompt(index, len(requests)):
+                    outputs.append(wait())
+        return outputs

@@ -1,4 +1,4 @@
-"""`LLM`, which runs the engine in the caller's own process."""
+"""Defines `LLM`, which runs the engine in the caller's own process."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, collect
 from jaxserve.engine.loop import Engine
-from jaxserve.generator import GenerationRequest, Pending, TextGenerator
+from jaxserve.generator import GenerationRequest, Pending, TextGenerator, naming_prompt
 from jaxserve.launch import build_engine
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor, RequestState
@@ -86,14 +86,11 @@ class LLM(TextGenerator):
     @contextmanager
     def _start_all(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
         with ExitStack() as streams:
-
-            def start(request: GenerationRequest) -> Pending:
-                try:
-                    return partial(collect, streams.enter_context(self._open(request)))
-                except Error as error:
-                    return error
-
-            yield list(map(start, requests))
+            started: list[Pending] = []
+            for index, request in enumerate(requests):
+                with naming_prompt(index, len(requests)):
+                    started.append(partial(collect, streams.enter_context(self._open(request))))
+            yield started
 
 
 class _Stepper:

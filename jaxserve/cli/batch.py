@@ -13,7 +13,7 @@ from jaxserve.cli.parser import given, given_sampling
 from jaxserve.cli.terminal import checked_options, open_client
 from jaxserve.config.sources import load_options
 from jaxserve.tools.batch import backends
-from jaxserve.tools.batch.outputs import Output, OutputFile, StandardOutput
+from jaxserve.tools.batch.outputs import OutputFile, ResultWriter, StandardOutput
 from jaxserve.tools.batch.rows import Flags, Row, plain_row, read_rows
 from jaxserve.tools.batch.runner import BatchRunner
 from jaxserve.tools.batch.survey import Rows, survey
@@ -29,7 +29,7 @@ def run_batch(arguments: Namespace) -> None:
     rows = _rows(arguments, flags)
     digests = survey(arguments.input or "the command line", rows, flags)
     with_backend = _choose_backend(arguments)
-    output: Output
+    output: ResultWriter
     if arguments.output is None:
         output = StandardOutput(len(digests))
     else:

@@ -1,4 +1,4 @@
-"""The one way in to the engines. To the protocols they are a single engine, which outlives any of their processes."""
+"""Presents the engines to the protocols as a single engine, which outlives any of their processes."""
 
 import asyncio
 import logging
@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from jaxserve.core.messages import EngineOutputs, Ready, Reserved, Stats, Trace, Weights
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
 from jaxserve.engine_client.connection import EngineProcess
-from jaxserve.engine_client.fingerprints import ModelFingerprint
-from jaxserve.engine_client.kv_transfer import KVTransferClient, PrefillServers, check_reserved
+from jaxserve.engine_client.kv_transfer import KVTransferClient, PrefillServer, check_reserved
 from jaxserve.engine_client.lanes import Lanes
 from jaxserve.engine_client.recovery import CANARY, content_key
 from jaxserve.engine_client.router import Router
@@ -34,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1.0
 BARRED_SECONDS = 3600
-KILLER = (
+KILLS_ENGINES = (
     "the engine died three times at one place in this request, the last time running it alone; do not send it again"
 )
 ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0, repetition_penalty=1)  # which a prefill throws away
@@ -43,18 +42,16 @@ type ReserveReply = Callable[[ProcessedRequest], Awaitable[None]]
 
 
 class EngineClient:
-    def __init__(self, model: ServedModel, ready: Ready, prefill_servers: PrefillServers) -> None:
+    def __init__(self, model: ServedModel, ready: Ready, prefill_servers: Sequence[PrefillServer]) -> None:
         start = model.start
         self.model = model
         self.ready = ready
         self.replicas = start.options.data_parallel_size
         self.slots = self.replicas * ready.shapes.slots
         self._router = Router(self.replicas, ready.shapes)
-        self._kv_transfer = KVTransferClient(
-            self._router, prefill_servers, ready.shapes, start.spec.longest_sharing_prompt
-        )
+        self._kv_transfer = KVTransferClient(self._router, prefill_servers, start, ready.shapes)
+        self.handoff_outcomes: Mapping[str, int] = self._kv_transfer.outcomes
         self._weight_updater = WeightUpdater(model, self._router, lambda: self.busy)
-        self._fingerprint = ModelFingerprint(model)
         self._lanes = Lanes()
         self._input_processor = InputProcessor(model, ready.shapes)
         self._long_prompts = LongPromptEncoder(self._input_processor, model, ready.shapes, self._lanes)
@@ -139,7 +136,7 @@ class EngineClient:
 
     @property
     def fingerprint(self) -> str:
-        return self._fingerprint.of(self.ready.identity)
+        return self.model.fingerprint(self.ready.identity)
 
     @property
     def busy(self) -> bool:
@@ -148,10 +145,6 @@ class EngineClient:
     @property
     def replicas_up(self) -> int:
         return sum(replica.up for replica in self._router.replicas)
-
-    @property
-    def handoff_outcomes(self) -> Mapping[str, int]:
-        return self._kv_transfer.outcomes
 
     async def _prepare(
         self,
@@ -177,7 +170,7 @@ class EngineClient:
                     request = request.with_grammar(await asyncio.wrap_future(result))
             current_account().reserve(sizes.of_request(request))
             if self._barred and self._barred.get(content_key(request.spec), 0) > time.monotonic():
-                raise Error(KILLER)
+                raise Error(KILLS_ENGINES)
             if reserve_reply:
                 await reserve_reply(request)
             requests.append(request)
@@ -259,7 +252,7 @@ class EngineClient:
         now = time.monotonic()
         self._barred = {key: until for key, until in self._barred.items() if until > now}
         self._barred[culprit.key] = now + BARRED_SECONDS
-        self._wake(failed := self._output_processor.fail(Error(KILLER), culprit.ids))
+        self._wake(failed := self._output_processor.fail(Error(KILLS_ENGINES), culprit.ids))
         if culprit.key != content_key(CANARY):
             request_ids = list({state.record.request_id for state in failed})
             logger.error("A request keeps killing the engine", extra={"fields": {"request_ids": request_ids}})
@@ -270,8 +263,7 @@ class EngineClient:
         self._closed = reason
         self._long_prompts.close()
         for replica in self._router.replicas:
-            replica.control_calls.detach()
-            replica.transfer_buffers.detach()
+            replica.abandon_waits()
         self._wake(self._output_processor.fail(Error(reason, "UNAVAILABLE")))
         for watch in self._watches:
             watch.fail(Error(reason, "UNAVAILABLE"))

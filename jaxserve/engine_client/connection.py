@@ -6,14 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from jaxserve.config.cluster import HOST_LOST
 from jaxserve.core import wire
-from jaxserve.core.messages import ControlCall, EngineOutputs, Failed, Ready, Start, ToEngine
+from jaxserve.core.messages import EngineOutputs, Failed, Ready, Start, ToEngine
 from jaxserve.utils.errors import Error, error_for
 
 
@@ -73,37 +72,6 @@ class EngineProcess:
         if not isinstance(message, kind):
             raise Error(f"the engine sent {type(message).__name__} in place of {kind.__name__}")
         return message
-
-
-class ControlCalls:
-    """Asks one engine to switch its profiler or its weights, and waits for its answers."""
-
-    def __init__(self) -> None:
-        self._send: Callable[[ControlCall], None] | None = None
-        self._unanswered: deque[asyncio.Future[str | None]] = deque()
-
-    @property
-    def pending(self) -> bool:
-        return bool(self._unanswered)
-
-    def send(self, message: ControlCall) -> Awaitable[str | None]:
-        """Gives why the engine refused, "" if it did not, or None if it was lost first."""
-        assert self._send
-        self._unanswered.append(answer := asyncio.Future[str | None]())
-        self._send(message)
-        return asyncio.shield(answer)
-
-    def attach(self, send: Callable[[ControlCall], None]) -> None:
-        self._send = send
-
-    def receive(self, answers: Iterable[str]) -> None:
-        for answer in answers if self._send else ():
-            self._unanswered.popleft().set_result(answer)
-
-    def detach(self) -> None:
-        self._send = None
-        while self._unanswered:
-            self._unanswered.popleft().set_result(None)
 
 
 def _describe_exit(status: int) -> str:

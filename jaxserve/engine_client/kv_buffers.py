@@ -1,4 +1,4 @@
-"""The front's handles on the buffers in one engine's swap space, through which a handoff's KV leaves or arrives."""
+"""Reserves, reads and writes the buffers in an engine's swap space through which a handoff's KV leaves or arrives."""
 
 import asyncio
 import itertools

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ import grpc
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import Cancel, Command, EngineOutput, RequestSpec, Reserved
+from jaxserve.core.messages import Cancel, Command, EngineOutput, RequestSpec, Reserved, Start
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
 from jaxserve.engine_client.kv_buffers import TransferBuffer
@@ -44,52 +44,17 @@ class PrefillServer:
     stub: HandoffServiceStub
     calls: int = 0
     rests_until: float = 0
-    quiet_until: float = 0  # in the log
+    quiet_until: float = 0  # before which no more of its failures are logged
 
 
-class PrefillServers:
-    def __init__(self, options: Options) -> None:
-        self.seconds = options.handoff_seconds
-        self._servers = list[PrefillServer]()
-        # Over TLS, this server shows its own certificate if it has one.
-        own = (options.tls_cert, options.tls_key) if options.prefill_tls_ca else ()
-        for address in dict.fromkeys(options.prefill_server):
-            connection = Connection(address, options.handoff_key[0], False, options.prefill_tls_ca, *own)
-            self._servers.append(PrefillServer(connection, HandoffServiceStub(connection.open(grpc.aio, CHANNEL))))
-
-    def __bool__(self) -> bool:
-        return bool(self._servers)
-
-    async def fill(
-        self,
-        buffer: TransferBuffer,
-        spec: RequestSpec,
-        wanted: Reserved,
-        affinity: Affinity[PrefillServer],
-        deadline: float,
-    ) -> str:
-        """Asks one server after another for the KV, until the time is up, and returns one of `OUTCOMES`."""
-        request = pb.PrefillRequest(
-            token_ids=spec.prompt,
-            cache_salt=spec.cache_scope,
-            priority=spec.priority,
-            first_page=wanted.first_page,
-            identity=wanted.identity,
-        )
-        untried = list(self._servers)
-        outcome = "failed"
-        while (now := time.monotonic()) < deadline and (untried := [one for one in untried if one.rests_until <= now]):
-            untried.remove(server := affinity.choose(spec, {one: one.calls for one in untried}))
-            try:
-                return "done" if await _fetch(server, request, deadline - now, buffer, wanted.chunks) else "failed"
-            except grpc.aio.AioRpcError as error:
-                outcome = "refused" if error.code() in REFUSALS else "failed"
-                _log(server, error)
-                if error.code() in FAULTS:
-                    server.rests_until = time.monotonic() + REST_SECONDS
-                elif error.code() != Code.RESOURCE_EXHAUSTED:  # the prompt may be the cause, so no other server gets it
-                    break
-        return outcome
+def connect_prefill_servers(options: Options) -> list[PrefillServer]:
+    # Over TLS, this server shows its own certificate if it has one.
+    own = (options.tls_cert, options.tls_key) if options.prefill_tls_ca else ()
+    servers = []
+    for address in dict.fromkeys(options.prefill_server):
+        connection = Connection(address, options.handoff_key[0], False, options.prefill_tls_ca, *own)
+        servers.append(PrefillServer(connection, HandoffServiceStub(connection.open(grpc.aio, CHANNEL))))
+    return servers
 
 
 async def _fetch(
@@ -119,14 +84,15 @@ def _log(server: PrefillServer, error: grpc.aio.AioRpcError) -> None:
 
 
 class KVTransferClient:
-    def __init__(self, router: Router, servers: PrefillServers, shapes: Shapes, longest: int) -> None:
-        """A prefill server gets all of a prompt but its last token, which gives the same KV up to `longest` tokens."""
+    def __init__(self, router: Router, servers: Sequence[PrefillServer], start: Start, shapes: Shapes) -> None:
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._router = router
         self._servers = servers
         self._affinity = Affinity[PrefillServer](shapes)
         self._shortest = shapes.ridge_tokens
-        self._longest = longest
+        # A prefill server gets all of a prompt but its last token, which gives the same KV only up to this length.
+        self._longest = start.spec.longest_sharing_prompt
+        self._seconds = start.options.handoff_seconds
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request, until its first output
 
     @property
@@ -168,14 +134,35 @@ class KVTransferClient:
             await asyncio.Future()  # the engine takes the buffer only once a grammar has compiled
 
     async def _fill(self, buffer: TransferBuffer, spec: RequestSpec) -> str:
-        deadline = time.monotonic() + self._servers.seconds
+        """Asks one server after another for the KV, until the time is up, and returns one of `OUTCOMES`."""
+        deadline = time.monotonic() + self._seconds
         try:
-            wanted = await asyncio.wait_for(buffer.read(Reserved), self._servers.seconds)
+            wanted = await asyncio.wait_for(buffer.read(Reserved), self._seconds)
         except TimeoutError:
             return "no_room"
-        if wanted.chunks:
-            return await self._servers.fill(buffer, spec, wanted, self._affinity, deadline)
-        return "no_room" if wanted.no_room else "unneeded"
+        if not wanted.chunks:
+            return "no_room" if wanted.no_room else "unneeded"
+        request = pb.PrefillRequest(
+            token_ids=spec.prompt,
+            cache_salt=spec.cache_scope,
+            priority=spec.priority,
+            first_page=wanted.first_page,
+            identity=wanted.identity,
+        )
+        untried = list(self._servers)
+        outcome = "failed"
+        while (now := time.monotonic()) < deadline and (untried := [one for one in untried if one.rests_until <= now]):
+            untried.remove(server := self._affinity.choose(spec, {one: one.calls for one in untried}))
+            try:
+                return "done" if await _fetch(server, request, deadline - now, buffer, wanted.chunks) else "failed"
+            except grpc.aio.AioRpcError as error:
+                outcome = "refused" if error.code() in REFUSALS else "failed"
+                _log(server, error)
+                if error.code() in FAULTS:
+                    server.rests_until = time.monotonic() + REST_SECONDS
+                elif error.code() != Code.RESOURCE_EXHAUSTED:  # the prompt may be the cause, so no other server gets it
+                    break
+        return outcome
 
 
 def check_reserved(reserved: Reserved, decode_identity: Mapping[str, str]) -> None:

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 
 from jaxserve.processing.memory_budget import current_account
 
@@ -19,11 +18,9 @@ class Lanes:
         self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
         self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(AT_ONCE))
 
-    @asynccontextmanager
-    async def turn(self, size: int) -> AsyncIterator[None]:
-        """Waits for earlier tasks of about this size."""
-        async with self._turns[_lane(size)]:
-            yield
+    def turn(self, size: int) -> asyncio.Semaphore:
+        """Returns what a task holds while it runs, which makes it wait for earlier tasks of about its size."""
+        return self._turns[_lane(size)]
 
     async def in_thread[T](self, size: int, work: Callable[[], T]) -> T:
         """Runs the work, and counts its size in the call's account. A thread cannot be stopped, so it must be brief."""

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Awaitable, Iterable
 
 from msgspec.structs import astuple, replace
 
 from jaxserve.core.messages import Cancel, Command, ControlCall, EngineOutputs, RequestSpec, Stats, Update
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.affinity import Affinity
-from jaxserve.engine_client.connection import ControlCalls, EngineProcess
+from jaxserve.engine_client.connection import EngineProcess
 from jaxserve.engine_client.kv_buffers import TransferBuffers
 from jaxserve.engine_client.recovery import Culprit, RequestJournal
 from jaxserve.utils.errors import Error
@@ -20,13 +21,13 @@ _TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup
 
 
 class Replica:
-    """What the front keeps for one engine. It outlives the engine's processes."""
+    """Holds the front's state for one engine, which outlives the engine's processes."""
 
     def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
         self.index = index
         self.process: EngineProcess | None = None
         self.journal = RequestJournal(shapes.slots, shapes.drafts, deaths)
-        self.control_calls = ControlCalls()
+        self.unanswered: deque[asyncio.Future[str | None]] = deque()  # control calls, oldest first
         self.transfer_buffers = TransferBuffers()
         self.stats = Stats(pages_total=shapes.pages)
         self.earlier = Stats()  # has the totals of the engines that were lost
@@ -37,7 +38,20 @@ class Replica:
 
     @property
     def has_work(self) -> bool:
-        return self.journal.busy or self.control_calls.pending
+        return self.journal.busy or bool(self.unanswered)
+
+    def control(self, message: ControlCall) -> Awaitable[str | None]:
+        """Gives why the engine refused, "" if it did not, or None if it was lost first."""
+        assert self.process
+        self.unanswered.append(answer := asyncio.Future[str | None]())
+        self.process.send(message)
+        return asyncio.shield(answer)
+
+    def abandon_waits(self) -> None:
+        """Tells the control calls and the handoffs that the engine will not answer."""
+        self.transfer_buffers.detach()
+        while self.unanswered:
+            self.unanswered.popleft().set_result(None)
 
 
 class Router:
@@ -60,7 +74,7 @@ class Router:
     async def control(self, message: ControlCall) -> str:
         """Returns why the engines refused, or "". Any that fails an update which another has made is started again."""
         self.check_all_up()
-        answers = await asyncio.gather(*[replica.control_calls.send(message) for replica in self.replicas])
+        answers = await asyncio.gather(*[replica.control(message) for replica in self.replicas])
         if isinstance(message, Update) and "" in answers:
             for replica, answer in zip(self.replicas, answers, strict=True):
                 if answer and replica.process:
@@ -88,8 +102,8 @@ class Router:
 
     def attach(self, replica: Replica, process: EngineProcess) -> None:
         replica.process = process
-        for part in replica.journal, replica.control_calls, replica.transfer_buffers:
-            part.attach(process.send)
+        replica.journal.attach(process.send)
+        replica.transfer_buffers.attach(process.send)
         self._move_stranded()
 
     def receive(self, replica: Replica, outputs: EngineOutputs) -> EngineOutputs:
@@ -97,7 +111,9 @@ class Router:
         replica.stats = outputs.stats
         in_quarantine = not replica.journal.accepting
         outputs = replica.journal.receive(outputs)
-        replica.control_calls.receive(outputs.control_replies)
+        for answer in outputs.control_replies:
+            if replica.unanswered:  # or the server is stopping, and has abandoned it
+                replica.unanswered.popleft().set_result(answer)
         replica.transfer_buffers.receive(outputs.transfer_messages)
         if in_quarantine:
             self._move_stranded()
@@ -108,8 +124,7 @@ class Router:
         replica.earlier = _sum([replica.earlier, totals])
         replica.stats = Stats(pages_total=replica.stats.pages_total)
         replica.process = None
-        replica.control_calls.detach()
-        replica.transfer_buffers.detach()
+        replica.abandon_waits()
         self._affinity.forget(replica)
         culprit = replica.journal.detach()
         self._move_stranded()

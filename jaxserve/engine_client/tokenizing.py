@@ -16,12 +16,12 @@ from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils.errors import Error
 
 SHORT = 2048  # characters or ids; about a millisecond's work
-LONG = 2**17  # characters; about a tenth of a second's, which is let run to its end if its caller leaves
-MESSAGE = 128  # characters that take as long as a template does for a message
+LONG = 2**17  # characters; about a tenth of a second's work, which runs to its end even if its caller leaves
+MESSAGE = 128  # a template takes as long for one message as the tokenizer does for so many characters
 
 
 def is_short(prompt: Prompt) -> bool:
-    return _work(prompt) <= SHORT
+    return _cost(prompt) <= SHORT
 
 
 class LongPromptEncoder:
@@ -32,21 +32,21 @@ class LongPromptEncoder:
         self._workers = Workers(partial(_load_encoder, model, shapes))
 
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
-        work = _work(prompt)
+        cost = _cost(prompt)
         encode = partial(self._input_processor.encode, prompt, encoding)
         if not isinstance(prompt, str | Chat):
-            return await self._lanes.in_thread(sizes.TOKEN * work, encode)
-        if work <= LONG:
-            return await self._lanes.in_thread(sizes.TOKENIZED_CHARACTER * work, encode)
+            return await self._lanes.in_thread(sizes.TOKEN * cost, encode)
+        if cost <= LONG:
+            return await self._lanes.in_thread(sizes.TOKENIZED_CHARACTER * cost, encode)
         self._input_processor.refuse_hopeless(prompt, encoding)
-        async with self._worker_lanes.turn(sizes.TOKENIZED_CHARACTER * work):
+        async with self._worker_lanes.turn(sizes.TOKENIZED_CHARACTER * cost):
             return await self._workers.run(prompt, encoding)
 
     def close(self) -> None:
         self._workers.close()
 
 
-def _work(prompt: Prompt) -> int:
+def _cost(prompt: Prompt) -> int:
     return prompt_size(prompt) + (MESSAGE * len(prompt.messages) if isinstance(prompt, Chat) else 0)
 
 

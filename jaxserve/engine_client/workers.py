@@ -45,7 +45,7 @@ class Workers[**P, T]:
 
     async def run(self, *arguments: P.args, **keywords: P.kwargs) -> T:
         try:
-            result = pickle.loads(await self._ask((arguments, keywords)))
+            result = pickle.loads(await self._run_in_worker((arguments, keywords)))
         except (OSError, asyncio.IncompleteReadError) as error:
             cause = brief(error) if isinstance(error, OSError) else "it was killed, perhaps for want of memory"
             raise Error(f"the process that tokenizes long prompts failed: {cause}", "UNAVAILABLE") from None
@@ -62,7 +62,7 @@ class Workers[**P, T]:
             process.kill()
             process.wait()
 
-    async def _ask(self, task: object) -> bytes:
+    async def _run_in_worker(self, task: object) -> bytes:
         control = await self._control()
         ours, theirs = socket.socketpair()
         with theirs:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sized
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -58,13 +57,6 @@ class ProcessedRequest(NamedTuple):
     @property
     def samples(self) -> int:
         return self.params.n or 1
-
-    def spec_for(self, index: int, id: int) -> RequestSpec:
-        sampling = self.spec.sampling
-        if index:
-            digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=8).digest()
-            sampling = replace(sampling, seed=int.from_bytes(digest), prompt_logprobs=None)
-        return replace(self.spec, id=id, sampling=sampling)
 
 
 class InputProcessor:

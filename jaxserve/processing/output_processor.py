@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from hashlib import blake2b
 
 from msgspec.structs import replace
 
@@ -127,7 +128,11 @@ class RequestState:
         return None
 
     def spec_for(self, index: int, id: int) -> RequestSpec:
-        return replace(self.request.spec_for(index, id), turn=self.turns[index])
+        sampling = self.request.spec.sampling
+        if index:
+            digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=8).digest()
+            sampling = replace(sampling, seed=int.from_bytes(digest), prompt_logprobs=None)
+        return replace(self.request.spec, id=id, sampling=sampling, turn=self.turns[index])
 
 
 def start_cost(request: ProcessedRequest, samples: int) -> int:

@@ -1,14 +1,17 @@
 """Reads what the front needs of a model, and refuses an unusable one before its weights are fetched."""
 
+import json
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 from jaxserve.config.model import ModelSpec
-from jaxserve.config.options import Options
+from jaxserve.config.options import MODEL, Options
 from jaxserve.config.parallel import check_split
 from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
@@ -24,6 +27,12 @@ logger = logging.getLogger(__name__)
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
 
+# The parts of an engine's identity that enter a fingerprint. The rest, such as its page size, change only rounding.
+FINGERPRINTED = "config", "weights", "--dtype", "--quantization", "--kv-cache-dtype"
+# These options only name things, or say where to find what a fingerprint counts by its content.
+NAMING_OPTIONS = {"revision", "download_dir", "served_model_name", "tokenizer", "chat_template", "generation_config"}
+NAMING_OPTIONS |= {"load_format", "quantization", "seed"}
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -31,7 +40,7 @@ class ServedModel:
     tokenizer: Tokenizer | None
     defaults: SamplingParams
     start: Start
-    base: Repository  # that has its config, and its weights but for an adapter
+    base: Repository  # the model's own, or that of the base model if it is an adapter
 
     @property
     def folder(self) -> Path:
@@ -40,6 +49,21 @@ class ServedModel:
     @property
     def end_ids(self) -> frozenset[int]:
         return frozenset(self.start.end_ids)
+
+    def fingerprint(self, identity: dict[str, str]) -> str:
+        """Returns a short name for all that decides the server's answers while its engines have this identity."""
+        return _digest([self._front_digest, *map(identity.get, FINGERPRINTED)])
+
+    @cached_property
+    def _front_digest(self) -> str:
+        names = [field.name for field in fields(Options) if field.metadata["group"] == MODEL] + ["max_model_len"]
+        chosen = {name: getattr(self.start.options, name) for name in names if name not in NAMING_OPTIONS}
+        tokenizer = self.tokenizer and self.tokenizer.describe()
+        return _digest([chosen, self.start.vocabulary, tokenizer, vars(self.defaults), self.start.end_ids])
+
+
+def _digest(content: object) -> str:
+    return blake2b(json.dumps(content, sort_keys=True, default=str).encode(), digest_size=8).hexdigest()
 
 
 def open_model(options: Options) -> ServedModel:

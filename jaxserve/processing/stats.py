@@ -1,4 +1,4 @@
-"""What is measured of calls and their tokens. The output processor writes it, and the metrics and the log read it."""
+"""Records the times and token counts of calls. The output processor writes them, for the metrics and the log."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""How a client reaches a server: its address, its key and TLS."""
+"""Opens a client's channels to a server, with its key and TLS."""
 
 import os
 from collections.abc import Iterable

@@ -53,10 +53,6 @@ def prompt_from_proto(request: Any, most: int) -> Prompt:
     raise InvalidArgument(f"the request has no prompt; set one of {', '.join(names)}")
 
 
-def sampling_to_proto(params: SamplingParams) -> pb.SamplingParams:
-    return pb.SamplingParams(**vars(params))
-
-
 def sampling_from_proto(message: pb.SamplingParams) -> SamplingParams:
     """Reads only the fields that are present, so that 0 stays apart from unset."""
     return SamplingParams(**{field.name: value for field, value in message.ListFields()})

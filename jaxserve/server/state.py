@@ -1,4 +1,4 @@
-"""What all protocols share: the keys, the memory budget, the metrics, and whether the server takes work."""
+"""Holds what all protocols share: the keys, the memory budget, the metrics, and whether the server takes work."""
 
 import asyncio
 

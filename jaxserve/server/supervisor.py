@@ -13,10 +13,9 @@ from typing import NoReturn
 import msgspec
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import Ready, Start
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.engine_client.connection import EngineProcess, spawn_engine
-from jaxserve.engine_client.kv_transfer import PrefillServers
+from jaxserve.engine_client.kv_transfer import connect_prefill_servers
 from jaxserve.processing.served_model import open_model
 from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 ENGINE = "-m", "jaxserve.launch"
 GROUP_LOST = "the server has lost one of its hosts, and is stopping so that all can start again"
+FILES_CHANGED = "the model's files have changed, so a new engine would finish the open streams with other weights"
 STEADY_SECONDS = 60  # an engine that served for this long was not part of a loop
 SLOWER_START = 5  # a restart counts as hung after this many times the first start, plus --watchdog-seconds
 
@@ -33,7 +33,7 @@ SLOWER_START = 5  # a restart counts as hung after this many times the first sta
 async def supervise(options: Options, server_state: ServerState, addresses: str) -> None:
     """Runs every replica. Raises if an engine cannot start, or if too many in a row are lost."""
     began = time.monotonic()
-    prefill_servers = PrefillServers(options)
+    prefill_servers = connect_prefill_servers(options)
     async with AsyncExitStack() as stack:
         processes = [await stack.enter_async_context(spawn_engine(ENGINE)) for _ in range(options.data_parallel_size)]
         model = await _in_daemon_thread(lambda: open_model(replace(options, api_key=(), handoff_key=())))
@@ -85,7 +85,18 @@ class Supervisor:
         start = msgspec.structs.replace(
             first_start, options=options, spec=spec, weights=weights, replica=self._replica, restart=True
         )
-        await _start_alike(process, start, engine.ready, self._patience)
+        before = engine.ready
+        try:
+            ready = await asyncio.wait_for(process.start(start), self._patience)
+        except TimeoutError:
+            raise Error(f"the engine did not start in {self._patience:.0f} s") from None
+        if any(ready.identity.get(part) != before.identity.get(part) for part in ("weights", "draft model")):
+            raise Error(FILES_CHANGED)
+        if ready != before:  # JAX falls back to the CPU when an accelerator has gone
+            now, then = (f"{one.devices} x {one.platform}" for one in (ready, before))
+            if now == then and ready.kernels != before.kernels:
+                now, then = (f"the kernels {one.kernels}" for one in (ready, before))
+            raise Error(f"the new engine, on {now}, differs from the first, on {then}")
 
     async def run(self, process: EngineProcess, began: float) -> NoReturn:
         cause = await self._serve(process, began)
@@ -130,9 +141,8 @@ class Supervisor:
             await first(self._listen(process), watchdog)
         except Error as error:
             cause = str(error)
-        if time.monotonic() - process.silent_seconds - serving_from >= STEADY_SECONDS:
-            self._losses = 0
-        if engine.detach(replica):
+        was_steady = time.monotonic() - process.silent_seconds - serving_from >= STEADY_SECONDS
+        if engine.detach(replica) or was_steady:
             self._losses = 0
         if not engine.replicas_up:
             await server_state.refuse("the server lost its engine and is starting another")
@@ -143,20 +153,6 @@ class Supervisor:
             outputs = await process.read_outputs()
             self._server_state.metrics.observe(outputs, self._engine.deliver(self._replica, outputs))
             await asyncio.sleep(0)  # outputs that are already here are read without letting others run
-
-
-async def _start_alike(process: EngineProcess, start: Start, before: Ready, patience: float) -> None:
-    try:
-        ready = await asyncio.wait_for(process.start(start), patience)
-    except TimeoutError:
-        raise Error(f"the engine did not start in {patience:.0f} s") from None
-    if any(ready.identity.get(part) != before.identity.get(part) for part in ("weights", "draft model")):
-        raise Error("the model's files have changed, so a new engine would finish the open streams with other weights")
-    if ready != before:  # JAX falls back to the CPU when an accelerator has gone
-        now, then = (f"{one.devices} x {one.platform}" for one in (ready, before))
-        if now == then and ready.kernels != before.kernels:
-            now, then = (f"the kernels {one.kernels}" for one in (ready, before))
-        raise Error(f"the new engine, on {now}, differs from the first, on {then}")
 
 
 async def _in_daemon_thread[T](function: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
-"""Serves `jaxserve.v1.InferenceService`, jaxserve's own API."""
+"""Serves jaxserve's own API: `InferenceService`, and the `HandoffService` that only a prefill server has."""
 
+import asyncio
 from functools import partial
 
 from msgspec import to_builtins
@@ -10,7 +11,9 @@ from jaxserve.processing import sizes
 from jaxserve.rpc import convert
 from jaxserve.server.grpc_api.service import Context, Service, rpc, write
 from jaxserve.server.http_api.openai import in_memory
+from jaxserve.utils.errors import Error
 from jaxserve.utils.version import VERSION
+from jaxserve.v1 import handoff_pb2
 from jaxserve.v1 import inference_pb2 as pb
 
 
@@ -88,3 +91,23 @@ class InferenceService(Service):
             await context.send_initial_metadata(())
             while True:
                 await write(context, pb.WatchStepsResponse(steps=to_builtins(await watch.read())))
+
+
+class HandoffService(Service):
+    @rpc
+    async def Prefill(self, request: handoff_pb2.PrefillRequest, context: Context) -> None:
+        # The decode server has put its caller's tenant into the salt.
+        with self.server_state.tracker.track("handoff", tenant="") as record:
+            engine = self.server_state.engine
+            seconds = engine.model.start.options.handoff_seconds
+            if len(request.token_ids) > (most := engine.ready.shapes.context):
+                message = f"the prompt is longer than this prefill server's context of {most} tokens"
+                raise Error(message, "RESOURCE_EXHAUSTED")
+            ids = list(request.token_ids)
+            kv = engine.prefill(ids, record, request.priority, request.cache_salt, request.first_page, request.identity)
+            try:
+                async with asyncio.timeout(seconds), kv as chunks:
+                    async for data in chunks:
+                        await write(context, handoff_pb2.PrefillResponse(piece=data))
+            except TimeoutError:
+                raise Error(f"the handoff outlasted --handoff-seconds {seconds:g}", "DEADLINE_EXCEEDED") from None

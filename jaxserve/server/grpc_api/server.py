@@ -11,8 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc, vllm_pb2, vllm_pb2_grpc
-from jaxserve.server.grpc_api.handoff import HandoffService
-from jaxserve.server.grpc_api.inference import InferenceService
+from jaxserve.server.grpc_api.inference import HandoffService, InferenceService
 from jaxserve.server.grpc_api.jetstream import Orchestrator
 from jaxserve.server.grpc_api.service import Context, api_key
 from jaxserve.server.grpc_api.vllm import VllmEngine

@@ -1,4 +1,4 @@
-"""What every gRPC service shares: the caller's tenant, its memory account, and our errors as statuses."""
+"""Gives every gRPC service the caller's tenant, a memory account, and our errors as statuses."""
 
 import logging
 import ssl

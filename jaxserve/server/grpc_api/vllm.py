@@ -102,17 +102,16 @@ class VllmEngine(Service):
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         try:
-            return pb.HealthCheckResponse(
-                healthy=True, message=f"serving {self.server_state.healthy_engine.model.name}"
-            )
+            name = self.server_state.healthy_engine.model.name
         except Error as error:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
+        return pb.HealthCheckResponse(healthy=True, message=f"serving {name}")
 
     @rpc
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         engine = self.server_state.started_engine
         model = engine.model
-        options = engine.model.start.options
+        options = model.start.options
         length = engine.ready.shapes.context
         config = await asyncio.to_thread(read_json_object, model.folder / "config.json")
         defaults = {name: value for name in DEFAULTED if (value := getattr(model.defaults, name)) is not None}

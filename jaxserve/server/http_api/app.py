@@ -32,8 +32,8 @@ async def _switch_tracing(on: bool, server_state: ServerState, connection: HttpC
 # The routes that need the key, under the connection of the protocol that they belong to.
 ROUTES: dict[type[HttpConnection], Sequence[tuple[str, str, Handler]]] = {
     OpenAIConnection: (
-        ("POST", generate.TEXT_URL, generate.complete_text),
-        ("POST", generate.CHAT_URL, generate.complete_chat),
+        ("POST", generate.TEXT_URL, partial(generate.complete, generate.TEXT_URL)),
+        ("POST", generate.CHAT_URL, partial(generate.complete, generate.CHAT_URL)),
         ("GET", "/v1/models", lookups.list_models),
         ("GET", "/v1/models/{name:path}", lookups.get_model),
         ("POST", "/tokenize", lookups.tokenize),

@@ -1,4 +1,4 @@
-"""What every HTTP protocol shares: reading a JSON body, writing to a slow client, and noticing that it has left."""
+"""Reads a JSON body, writes to a slow client, and notices that it has left, for every HTTP protocol."""
 
 import asyncio
 import logging

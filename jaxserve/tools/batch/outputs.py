@@ -15,7 +15,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from jaxserve.tools.batch.results import Json, is_failure
 from jaxserve.utils.checksums import CHECKSUM, json_checksum
@@ -27,20 +27,7 @@ logger = logging.getLogger(__name__)
 ABSENT = -1
 LINE_START = b'{"index": '
 
-
-class Output(Protocol):
-    def resume(self, model: str) -> int:
-        """Takes the model's fingerprint, and returns how many rows have their results already."""
-
-    def has(self, index: int) -> bool: ...
-
-    def add(self, index: int, line: bytes) -> None: ...
-
-    def finish(self) -> None:
-        """Completes the output, once every row has been added."""
-
-    def close(self) -> None:
-        """Keeps what has been added, however the run ended."""
+type ResultWriter = StandardOutput | OutputFile
 
 
 def make_line(index: int, result: Json, model: str, digest: int) -> bytes:
@@ -108,6 +95,7 @@ class StandardOutput:
         pass
 
     def close(self) -> None:
+        """Prints what has been added, however the run ended."""
         try:
             with _writing("the results"):
                 for index in self._early.indices(self._next):
@@ -117,7 +105,7 @@ class StandardOutput:
 
     def _print(self, index: int) -> None:
         self._next = index + 1
-        self._waiting = self._waiting - 1
+        self._waiting -= 1
         sys.stdout.write(self._early.get(index).decode())
         sys.stdout.flush()
 
@@ -143,6 +131,7 @@ class OutputFile:
             raise
 
     def resume(self, model: str) -> int:
+        """Takes the model's fingerprint, and returns how many rows have their results already."""
         damaged, stale = self._find_results(model)
         if damaged:
             logger.warning("Dropping lines of %s that are cut short or damaged: %d", self._name, damaged)
@@ -160,6 +149,7 @@ class OutputFile:
             self._lines.file.flush()
 
     def finish(self) -> None:
+        """Completes the output, once every row has been added."""
         self._rewrite()
 
     def close(self) -> None:

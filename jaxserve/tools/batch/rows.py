@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxserve.core.params import check_prompt
-from jaxserve.server.http_api.openai.generate import CHAT_URL, READERS, TEXT_URL
+from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, check_url
 from jaxserve.tools.batch.columns import CONSTRAINT_KEYS, SETTINGS, read_json_cell, read_setting
 from jaxserve.tools.records import located, readers, text_lines
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -71,14 +71,12 @@ def _batch_row(location: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row
             f"this one has {brief(unknown, 80)}"
         )
     custom_id = line.get("custom_id")
-    url = line.get("url")
     body = line.get("body")
     if not isinstance(custom_id, str | int) or custom_id == "":
         raise InvalidArgument("custom_id must be a string that names the request")
     if str(line.get("method", "POST")).upper() != "POST":
         raise InvalidArgument("method must be POST")
-    if not isinstance(url, str) or url not in READERS:
-        raise InvalidArgument(f"url must be {' or '.join(READERS)}, not {brief(url, 60)!r}")
+    url = check_url(line.get("url"))
     if not isinstance(body, dict):
         raise InvalidArgument("body must be a JSON object")
     defaults = _defaults(body, flags)

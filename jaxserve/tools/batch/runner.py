@@ -10,7 +10,7 @@ from itertools import islice, zip_longest
 
 from jaxserve.server.http_api.openai.in_memory import Reply
 from jaxserve.tools.batch.backends import Backend
-from jaxserve.tools.batch.outputs import Output, make_line
+from jaxserve.tools.batch.outputs import ResultWriter, make_line
 from jaxserve.tools.batch.results import Json, make_result
 from jaxserve.tools.batch.rows import Row
 from jaxserve.tools.batch.survey import Rows
@@ -27,7 +27,7 @@ ROW_ERRORS = {"INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "RESOURCE_EXHAU
 
 
 class BatchRunner:
-    def __init__(self, rows: Rows, digests: Sequence[int], output: Output, show_progress: bool) -> None:
+    def __init__(self, rows: Rows, digests: Sequence[int], output: ResultWriter, show_progress: bool) -> None:
         """`digests` are those that the rows had when they were checked."""
         self._rows = rows
         self._digests = digests

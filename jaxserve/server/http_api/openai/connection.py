@@ -1,4 +1,4 @@
-"""How OpenAI's API uses HTTP: its key's header, its limits on a body, its events and its errors."""
+"""Defines how OpenAI's API uses HTTP: its key's header, its limits on a body, its events and its errors."""
 
 from typing import Any
 

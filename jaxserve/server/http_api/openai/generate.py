@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
-from jaxserve.utils.errors import Error, InvalidArgument
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
@@ -38,9 +38,6 @@ class _ParsedBody(NamedTuple):
     params: SamplingParams
     choices: Choices
     prompt_only: bool = False  # for a max_tokens of 0; the engine makes one token, which is dropped
-
-
-type _Reader = Callable[[dict[str, Any], protocol.Generate, Tokenizer | None], _ParsedBody]
 
 
 def _read_completion(given: dict[str, Any], request: protocol.Generate, tokenizer: Tokenizer | None) -> _ParsedBody:
@@ -69,13 +66,17 @@ def _read_chat(given: dict[str, Any], request: protocol.Generate, tokenizer: Tok
     return _ParsedBody([chat], encoding, params, ChatChoices(request, params, tokenizer, echo, bool(body.functions)))
 
 
-READERS: dict[str, _Reader] = {TEXT_URL: _read_completion, CHAT_URL: _read_chat}
+READERS = {TEXT_URL: _read_completion, CHAT_URL: _read_chat}
 
 
-def _parse(
-    given: dict[str, Any], request: protocol.Generate, read: _Reader, tokenizer: Tokenizer | None
-) -> _ParsedBody:
-    parsed = read(given, request, tokenizer)
+def check_url(url: object) -> str:
+    if not isinstance(url, str) or url not in READERS:
+        raise InvalidArgument(f"url must be {' or '.join(READERS)}, not {brief(url, 60)!r}")
+    return url
+
+
+def _parse(url: str, given: dict[str, Any], request: protocol.Generate, tokenizer: Tokenizer | None) -> _ParsedBody:
+    parsed = READERS[url](given, request, tokenizer)
     protocol.refuse_rest(given)
     if (count := len(parsed.prompts) * (parsed.params.n or 1)) > limits.HTTP_CHOICES:
         raise InvalidArgument(f"the prompts times n make {count} choices; the limit is {limits.HTTP_CHOICES}")
@@ -84,18 +85,10 @@ def _parse(
 
 def check_body(url: str, given: dict[str, Any]) -> None:
     """Raises what the route would, as far as that needs no model. It uses up `given`."""
-    _parse(given, protocol.take(given, protocol.Generate), READERS[url], None)
+    _parse(url, given, protocol.take(given, protocol.Generate), None)
 
 
-def complete_text(server_state: ServerState, connection: OpenAIConnection) -> Awaitable[None]:
-    return _complete(server_state, connection, _read_completion)
-
-
-def complete_chat(server_state: ServerState, connection: OpenAIConnection) -> Awaitable[None]:
-    return _complete(server_state, connection, _read_chat)
-
-
-async def _complete(server_state: ServerState, connection: OpenAIConnection, read: _Reader) -> None:
+async def complete(url: str, server_state: ServerState, connection: OpenAIConnection) -> None:
     tenant = connection.tenant(server_state.keys)
     with server_state.tracker.track(connection.protocol, tenant, connection.request_id) as record:
         connection.request_id = record.request_id
@@ -103,8 +96,8 @@ async def _complete(server_state: ServerState, connection: OpenAIConnection, rea
         body = protocol.take(given, protocol.Generate)
         connection.request_id = record.request_id = body.request_id or record.request_id
         engine = server_state.engine
-        check_model(body, engine.model)
-        parsed = _parse(given, body, read, engine.model.tokenizer)
+        check_model(body.model, engine.model)
+        parsed = _parse(url, given, body, engine.model.tokenizer)
         writer = _ReplyWriter(connection, engine, body, parsed)
         keep = tokens_to_keep(body.truncate_prompt_tokens, parsed.params, engine.ready.shapes.context)
         async with engine.generate(

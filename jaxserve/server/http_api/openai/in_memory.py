@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 from starlette.types import Message, Receive, Send
 
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
-from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, complete_chat, complete_text
+from jaxserve.server.http_api.openai.generate import check_url, complete
 from jaxserve.server.security import Keys
 from jaxserve.server.state import ServerState
-from jaxserve.utils.errors import InvalidArgument, brief
-
-HANDLERS = {TEXT_URL: complete_text, CHAT_URL: complete_chat}
 
 
 class Reply(NamedTuple):
@@ -35,8 +32,6 @@ class _InMemory(OpenAIConnection):
 
 async def post(server_state: ServerState, tenant: str, url: str, body: bytes) -> Reply:
     """Returns the route's reply, or raises its `Error`. The caller has checked any key, and opened an account."""
-    if url not in HANDLERS:
-        raise InvalidArgument(f"url must be {' or '.join(HANDLERS)}, not {brief(url, 60)!r}")
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": body})
     parts: list[bytes] = []
@@ -44,5 +39,5 @@ async def post(server_state: ServerState, tenant: str, url: str, body: bytes) ->
     async def send(message: Message) -> None:
         parts.append(message.get("body", b""))
 
-    await HANDLERS[url](server_state, _InMemory(tenant, incoming.get, send))
+    await complete(check_url(url), server_state, _InMemory(tenant, incoming.get, send))
     return Reply(b"".join(parts), server_state.started_engine.fingerprint)

@@ -19,9 +19,9 @@ from jaxserve.utils.errors import Error, InvalidArgument, brief
 STARTED = int(time.time())
 
 
-def check_model(body: protocol.Body, model: ServedModel) -> None:
-    if body.model not in ("", model.name):
-        message = f"this server has the model {model.name!r}, not {brief(body.model, 80)!r}"
+def check_model(asked: str, model: ServedModel) -> None:
+    if asked not in ("", model.name):
+        message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
         raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
 
 
@@ -30,7 +30,7 @@ async def list_models(server_state: ServerState, connection: OpenAIConnection) -
 
 
 async def get_model(server_state: ServerState, connection: OpenAIConnection) -> None:
-    check_model(protocol.Body(model=connection.request.path_params["name"]), server_state.engine.model)
+    check_model(connection.request.path_params["name"], server_state.engine.model)
     await connection.reply(_card(server_state))
 
 
@@ -43,7 +43,7 @@ def _card(server_state: ServerState) -> dict[str, Any]:
 async def tokenize(server_state: ServerState, connection: OpenAIConnection) -> None:
     body = protocol.parse(await connection.read(), protocol.Tokenize)
     engine = server_state.engine
-    tokenizer = _tokenizer(engine.model, body)
+    tokenizer = _tokenizer(engine.model, body.model)
     if (body.prompt is None) != bool(body.messages):
         raise InvalidArgument("give either prompt or messages")
     encoding = body.encoding()._replace(room=limits.TOKENIZED)
@@ -51,13 +51,12 @@ async def tokenize(server_state: ServerState, connection: OpenAIConnection) -> N
     current_account().reserve(size := sizes.NAMED_TOKEN * len(ids))
     names = await engine.run_in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
     context = engine.ready.shapes.context
-    reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
-    await connection.reply(reply)
+    await connection.reply({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
 
 
 async def detokenize(server_state: ServerState, connection: OpenAIConnection) -> None:
     body = protocol.parse(await connection.read(), protocol.Detokenize)
-    tokenizer = _tokenizer(server_state.engine.model, body)
+    tokenizer = _tokenizer(server_state.engine.model, body.model)
     if len(body.tokens) > (most := max(server_state.engine.ready.shapes.context, limits.TOKENIZED)):
         raise InvalidArgument(f"tokens has {len(body.tokens)} entries; the limit is {most}")
     for extreme in min(body.tokens, default=0), max(body.tokens, default=0):
@@ -69,11 +68,11 @@ async def detokenize(server_state: ServerState, connection: OpenAIConnection) ->
 
 
 async def tokenizer_info(server_state: ServerState, connection: OpenAIConnection) -> None:
-    await connection.reply(_tokenizer(server_state.engine.model, protocol.Body()).describe())
+    await connection.reply(_tokenizer(server_state.engine.model).describe())
 
 
-def _tokenizer(model: ServedModel, body: protocol.Body) -> Tokenizer:
-    check_model(body, model)
+def _tokenizer(model: ServedModel, asked: str = "") -> Tokenizer:
+    check_model(asked, model)
     if model.tokenizer is None:
         raise InvalidArgument("this model has no tokenizer; start the server with --tokenizer")
     return model.tokenizer

@@ -27,7 +27,7 @@ class Choices:
         self, request: Generate, params: SamplingParams, tokenizer: Tokenizer | None, echoed: Sequence[Prompt] = ()
     ) -> None:
         self.prompt_ids: list[list[int]] = []  # once the prompts are tokenized
-        self.outer: dict[str, Any] = {}  # what `render` has left for the object round the choices
+        self.outer: dict[str, Any] = {}  # what `render` has left for the object that holds the choices
         self._request = request
         self._params = params
         self._tokenizer = tokenizer
@@ -35,7 +35,7 @@ class Choices:
         self._samples = params.n or 1
         self._begun: set[int] = set()
         self._calling: set[int] = set()
-        self._scores: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
+        self._prompt_logprobs: dict[int, list[Logprob]] = {}  # of each prompt; only its sample 0 brings them
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by index
 
     def events(self, chunk: Chunk) -> list[Chunk]:
@@ -62,7 +62,7 @@ class Choices:
         prompt = self._prompt_of(chunk)
         if first := chunk.index not in self._begun:
             self._begun.add(chunk.index)
-            self._scores.setdefault(prompt, chunk.prompt_logprobs)
+            self._prompt_logprobs.setdefault(prompt, chunk.prompt_logprobs)
         text = chunk.text
         stop: str | int | None = chunk.matched_stop
         if chunk.finish_reason == FinishReason.STOP:
@@ -80,17 +80,18 @@ class Choices:
         elif not self._request.stream:
             choice["token_ids"] = None
         if first:
-            self._tell_of_prompt(choice, prompt)
+            self._add_prompt_fields(choice, prompt)
             if self._begun.issuperset(range(prompt * self._samples, (prompt + 1) * self._samples)):
-                del self._scores[prompt]
+                del self._prompt_logprobs[prompt]
         return choice
 
-    def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
+    def _add_prompt_fields(self, fields: dict[str, Any], prompt: int) -> None:
         """Adds the prompt's ids and logprobs. Unasked they are null, as in vLLM, or the SDK raises on reading them."""
         fields["prompt_token_ids"] = self.prompt_ids[prompt] if self._request.return_token_ids else None
         fields["prompt_logprobs"] = None
         if (count := self._params.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(self._ranked(self._scores[prompt], count)))
+            ranked = self._ranked(self._prompt_logprobs[prompt], count)
+            fields["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(ranked))
 
     def _content(self, chunk: Chunk, text: str, first: bool) -> dict[str, Any]:
         raise NotImplementedError
@@ -161,10 +162,10 @@ class ChatChoices(Choices):
             content["logprobs"] = {"content": entries, "refusal": None}
         return content
 
-    def _tell_of_prompt(self, fields: dict[str, Any], prompt: int) -> None:
-        """A chat has one prompt, so vLLM tells of it once, beside the choices."""
+    def _add_prompt_fields(self, fields: dict[str, Any], prompt: int) -> None:
+        """A chat has one prompt, so vLLM gives its fields once, beside the choices."""
         if len(self._begun) == 1:
-            super()._tell_of_prompt(self.outer, prompt)
+            super()._add_prompt_fields(self.outer, prompt)
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         entry: dict[str, Any] = {"index": call.index} if self._request.stream else {}
@@ -197,7 +198,7 @@ class TextChoices(Choices):
         offsets = []
         if first and self._echoed:
             echo = self._echo(prompt := self._prompt_of(chunk))
-            entries = self._scores[prompt]
+            entries = self._prompt_logprobs[prompt]
             offsets = [min(offset, len(echo)) for offset in self._advance(chunk.index, entries, echo)]
             self._offsets[chunk.index] = len(echo)
         if self._params.logprobs is not None:
