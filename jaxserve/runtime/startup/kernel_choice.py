@@ -29,15 +29,15 @@ OUT_OF_MEMORY = "lower --memory-fraction, and see that no other program is on th
 
 def choose_kernels(model_context: ModelContext, options: Options) -> ModelContext:
     """Gives each op the first of its backends that takes the model's shape. It touches no device."""
-    family = _family(model_context, options)
-    if family != "xla" and (reason := _why_not_on_this_device(family, model_context)):
+    attention = _resolve_attention(model_context, options)
+    if attention != "xla" and (reason := _why_not_on_this_device(attention, model_context)):
         if options.attention != "auto":
-            raise InvalidArgument(f"--attention {family} {reason}; use --attention xla")
-        logger.warning("Using the slower XLA versions, because each %s kernel %s", family, reason)
+            raise InvalidArgument(f"--attention {attention} {reason}; use --attention xla")
+        logger.warning("Using the slower XLA versions, because each %s kernel %s", attention, reason)
         return model_context
     for op in OPS:
         if op.used_by(model_context.spec):
-            model_context = _first_supported(op, _backends(op, family), model_context, options)
+            model_context = _first_supported(op, _backends(op, attention), model_context, options)
     return model_context
 
 
@@ -98,9 +98,10 @@ def device_refusal(cause: str, out_of_memory: bool, remedy: str) -> Error:
 def is_out_of_memory(error: Exception) -> bool:
     """Whether the device's main memory is short, as opposed to a kernel outgrowing the memory on the chip.
 
-    XLA gives both the same status, so only its message can tell them apart.
+    XLA gives both the same status, so only its message can tell them apart. An error that wraps XLA's has another
+    status or none, and quotes that one.
     """
-    exhausted = getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"  # a `JaxRuntimeError` has a status
+    exhausted = "RESOURCE_EXHAUSTED:" in f"{getattr(error, 'error_code_string', '')}: {error}"
     return exhausted and not ON_CHIP_MEMORY.search(str(error))
 
 
@@ -136,7 +137,7 @@ def _give_way(op: Op, fault: str, model_context: ModelContext, options: Options)
     backend = op.backend(model_context)
     if options.attention != "auto":
         raise Error(f"the {backend} {op.name} kernel {fault}; start with --attention auto or --attention xla")
-    backends = _backends(op, _family(model_context, options))
+    backends = _backends(op, _resolve_attention(model_context, options))
     later = backends[backends.index(backend) + 1 :]
     model_context = _first_supported(op, later, model_context, options, f"{backend} kernel {fault}")
     return model_context.with_kernels(attention_tiles=saved_sizes(model_context, options))
@@ -161,23 +162,23 @@ def _first_supported(
     return op.on(model_context, chosen)
 
 
-def _family(model_context: ModelContext, options: Options) -> str:
+def _resolve_attention(model_context: ModelContext, options: Options) -> str:
     return AUTOMATIC[model_context.device.platform] if options.attention == "auto" else options.attention
 
 
-def _backends(op: Op, family: str) -> list[str]:
-    compiled = family.removesuffix(INTERPRET)
-    return [backend + family.removeprefix(compiled) for backend in op.backends.get(compiled, ())]
+def _backends(op: Op, attention: str) -> list[str]:
+    compiled = attention.removesuffix(INTERPRET)
+    return [backend + attention.removeprefix(compiled) for backend in op.backends.get(compiled, ())]
 
 
-def _why_not_on_this_device(family: str, model_context: ModelContext) -> str | None:
+def _why_not_on_this_device(attention: str, model_context: ModelContext) -> str | None:
     device = model_context.device
-    platform = "cpu" if family.endswith(INTERPRET) else family.partition("-")[0]
+    platform = "cpu" if attention.endswith(INTERPRET) else attention.partition("-")[0]
     if device.platform != platform:
         return f"runs on a {platform.upper()}, and JAX is using a {device.platform.upper()}"
-    if family == "gpu" and getattr(device, "compute_capability", None) != "9.0":
+    if attention == "gpu" and getattr(device, "compute_capability", None) != "9.0":
         return f"needs a Hopper GPU, and this is {device.device_kind}"
-    if family == "gpu-interpret" and model_context.mesh.size > 1:
+    if attention == "gpu-interpret" and model_context.mesh.size > 1:
         return "runs on one device only"  # the interpreter's devices do not wait for one another
     return None
 

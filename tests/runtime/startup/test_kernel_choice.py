@@ -229,6 +229,8 @@ def test_a_lack_of_memory_is_told_by_its_status_and_a_kernel_s_own_memory_does_n
     assert not is_out_of_memory(jax.errors.JaxRuntimeError("Ran out of memory in memory space vmem", exhausted))
     assert not is_out_of_memory(jax.errors.JaxRuntimeError("Expected no RESOURCE_EXHAUSTED", internal))
     assert not is_out_of_memory(RuntimeError("RESOURCE_EXHAUSTED"))
+    assert is_out_of_memory(ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB"))
+    assert is_out_of_memory(jax.errors.JaxRuntimeError("Autotuning failed: RESOURCE_EXHAUSTED: no room", internal))
 
 
 ON_EACH_HOST = """
