@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from jaxserve.runtime.compile import program_cache
-from jaxserve.tools.plan import devices
+from jaxserve.tools.plan import devices, hlo
 from jaxserve.tools.plan.slices import find_gpus
 
 SPILLS = re.compile(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores")
@@ -23,6 +23,11 @@ def gpu_devices(count=1):
     if not devices.has_compiler("gpu"):
         pytest.skip("the GPU compiler is not installed; the full scripts/test installs it on x86 Linux")
     return devices.described_devices(find_gpus(f"h100x{count}"))
+
+
+def count_loops(program):
+    """Counts the program's loops and conditions. On a GPU, each turn or branch makes the host wait for the chip."""
+    return sum(operation in ("while", "conditional") for _, _, operation in hlo.INSTRUCTION.findall(program.as_text()))
 
 
 def compile_without_spills(lowered):

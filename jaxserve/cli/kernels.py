@@ -13,9 +13,8 @@ from jaxserve.runtime.startup import tile_file
 from jaxserve.runtime.startup.start import choose_model_context
 from jaxserve.tools.bench.table import align
 from jaxserve.tools.sim.chips import one_device
-from jaxserve.tools.tune.bench import Bench
 from jaxserve.tools.tune.search import search
-from jaxserve.tools.tune.timing import Limits, measure_limits
+from jaxserve.tools.tune.timing import Bench, Limits, measure_limits
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from pallas_kernels.paged_attention import size_choices
 

@@ -76,23 +76,8 @@ class Result(Struct, frozen=True, gc=False):
     drafts: Sequence[int] = ()  # for the next row
 
 
-class HostKVStore(Protocol):
-    """The swap space, as KV transfers use it."""
-
-    def identity(self) -> dict[str, str]:
-        """Returns all that the bytes of `read` depend on, besides the tokens."""
-
-    def copy(self, plan: Plan) -> None:
-        """Makes a plan's copies, and runs no step."""
-
-    def read(self, buffer: SwapBuffer) -> bytes: ...
-
-    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
-        """Returns False if the data has the wrong size."""
-
-
-class Executor(HostKVStore, Protocol):
-    """Runs plans in order. Neither call waits for the device, except in a burst of copies past its staging space."""
+class Executor(Protocol):
+    """Runs plans in order. Dispatch waits for the device only in a burst of copies past its staging space."""
 
     def forward(self, plan: Plan) -> Any:
         """Starts the plan's layers, and returns their activations, which only `sample` looks into."""
@@ -103,6 +88,17 @@ class Executor(HostKVStore, Protocol):
         If any row has a grammar, `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, with a bit set for each
         token that is allowed. A row has one mask, and one more after each of its drafts.
         """
+
+    def copy(self, plan: Plan) -> None:
+        """Makes a plan's copies, and runs no step."""
+
+    def read(self, buffer: SwapBuffer) -> bytes: ...
+
+    def write(self, buffer: SwapBuffer, data: bytes) -> bool:
+        """Returns False if the data has the wrong size."""
+
+    def identity(self) -> dict[str, str]:
+        """Returns all that the bytes of `read` depend on, besides the tokens."""
 
     @property
     def compilations_after_warmup(self) -> int: ...

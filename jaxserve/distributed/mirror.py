@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from jaxserve.core import wire
 from jaxserve.core.messages import RequestSpec, Weights
-from jaxserve.core.plan import Executor, Plan, Result, Row, SwapBuffer, WeightManager
+from jaxserve.core.plan import Executor, Plan, Result, SwapBuffer, WeightManager
 from jaxserve.utils.errors import Error
 
 _NO_SPEC = RequestSpec(0, [], 0)
 
 
 class Runner(Executor, WeightManager, Protocol):
-    """All that a leader stands for."""
+    """The calls on a runner that a leader has its followers repeat."""
 
 
 class Forward(Struct, tag=True):
@@ -56,7 +56,7 @@ type Order = Forward | Sample | Copy | Read | Write | Prepare | Load
 
 
 class Leader:
-    """Stands for the runner. Each call goes to the followers first, since it may wait for theirs."""
+    """Stands in for the runner. Each call goes to the followers first, since it may wait for theirs."""
 
     def __init__(self, runner: Runner, send: Callable[[bytes], None]) -> None:
         self._runner = runner
@@ -113,8 +113,7 @@ def follow(runner: Runner, bodies: Iterable[bytes]) -> None:
         match decoder.decode(body):
             case Forward(bare):
                 specs |= {bind.slot: bind.spec for bind in bare.binds}
-                rows: list[Row] = [replace(row, spec=specs[row.slot]) for row in bare.rows]
-                plan = replace(bare, rows=rows)
+                plan = replace(bare, rows=[replace(row, spec=specs[row.slot]) for row in bare.rows])
                 activations = runner.forward(plan)
             case Sample(masks, shape):
                 runner.sample(plan, activations, np.frombuffer(masks, np.int32).reshape(shape) if shape else None)

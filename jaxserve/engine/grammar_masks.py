@@ -29,7 +29,7 @@ class _Compiled(NamedTuple):
     rolls_back: bool  # a grammar with `max_tokens=` or `stop=` cannot
 
 
-class _Follower:
+class _GrammarState:
     """Keeps one request's position in its grammar."""
 
     def __init__(self, compiled: _Compiled, spec: RequestSpec) -> None:
@@ -76,7 +76,7 @@ class GrammarMasks:
         """Without `start` there is no vocabulary, and every grammar fails."""
         self.failures: list[EngineOutput] = []  # for the engine to take, and to end their requests
         self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
-        self._followers: dict[int, _Follower] = {}
+        self._states: dict[int, _GrammarState] = {}
         self._words = -(-start.vocab_size // 32) if start else 0
         self._compilers = ThreadPoolExecutor(COMPILERS)
         self._slow_compilers = ThreadPoolExecutor(SLOW_COMPILERS)  # so that a quick grammar waits for no slow one
@@ -105,12 +105,12 @@ class GrammarMasks:
             if error := future.exception():
                 self._fail(id, str(error))
             else:
-                self._followers[id] = _Follower(future.result(), spec)
+                self._states[id] = _GrammarState(future.result(), spec)
                 ready.append(spec)
         return ready
 
     def forget(self, id: int) -> None:
-        self._followers.pop(id, None)
+        self._states.pop(id, None)
         if id in self.compiling:
             self._stop_waiting(id)
 
@@ -124,30 +124,30 @@ class GrammarMasks:
         return spec, future
 
     def advance(self, rows: Sequence[Row], results: Sequence[Result], outputs: Sequence[EngineOutput]) -> None:
-        if not self._followers:
+        if not self._states:
             return
         for row, result in zip(rows, results, strict=True):
-            if follower := self._followers.get(row.spec.id):
-                follower.unseen += result.tokens
-                follower.drafts = result.drafts
+            if state := self._states.get(row.spec.id):
+                state.unseen += result.tokens
+                state.drafts = result.drafts
         for output in outputs:
             if output.ending:
                 self.forget(output.id)
 
     def masks(self, rows: Sequence[Row], count: int) -> np.ndarray | None:
         """Returns the masks for `Executor.sample`. Every earlier step must have been through `advance`."""
-        if not self._followers:
+        if not self._states:
             return None
         masks = np.zeros((count, self._words), np.int32)
         firsts = accumulate((1 + row.drafts for row in rows), initial=0)
         wanted = [
             (row.spec.id, masks[first : first + 1 + row.drafts])
             for row, first in zip(rows, firsts, strict=False)
-            if row.samples and row.spec.id in self._followers
+            if row.samples and row.spec.id in self._states
         ]
 
         def fill(some: Sequence[tuple[int, np.ndarray]]) -> list[tuple[int, str]]:
-            return [(id, reason) for id, own in some if (reason := self._followers[id].fill(own))]
+            return [(id, reason) for id, own in some if (reason := self._states[id].fill(own))]
 
         each = self._maskers.map if len(wanted) > ROWS_A_THREAD else map
         for id, reason in list(chain.from_iterable(each(fill, batched(wanted, ROWS_A_THREAD)))):

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from jaxserve.core.messages import KVChunk, Release, Reserve, TransferMessage
-from jaxserve.core.plan import HostKVStore
+from jaxserve.core.plan import Executor
 from jaxserve.scheduler.scheduler import Scheduler
 
 REPORT_BYTES = 2**28  # of chunks, after which the rest wait for the next report
@@ -12,10 +12,10 @@ REPORT_BYTES = 2**28  # of chunks, after which the rest wait for the next report
 class KVTransferWorker:
     """Reads and writes transfers' swap buffers. It first makes all planned copies, which may name the same ones."""
 
-    def __init__(self, scheduler: Scheduler, kv_store: HostKVStore) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self._scheduler = scheduler
         self._transfers = scheduler.transfers
-        self._kv_store = kv_store
+        self._executor = executor
 
     def handle(self, command: Reserve | KVChunk | Release) -> None:
         if isinstance(command, Reserve):
@@ -24,12 +24,12 @@ class KVTransferWorker:
             self._transfers.release(command.transfer)
         elif (transfer := self._transfers.held.get(command.transfer)) and command.number < len(transfer.chunks):
             self._make_copies()
-            if self._kv_store.write(transfer.chunks[command.number], command.data):
+            if self._executor.write(transfer.chunks[command.number], command.data):
                 transfer.arrived.add(command.number)
 
     def collect(self) -> list[TransferMessage]:
         answers = self._transfers.answers(self._scheduler.least_urgent)
-        messages: list[TransferMessage] = [replace(one, identity=self._kv_store.identity()) for one in answers]
+        messages: list[TransferMessage] = [replace(one, identity=self._executor.identity()) for one in answers]
         filled = self._transfers.filled
         size = 0
         while filled and size < REPORT_BYTES:
@@ -37,7 +37,7 @@ class KVTransferWorker:
             if left:
                 self._make_copies()
                 number = len(self._transfers.held[id].chunks) - len(left)
-                messages.append(chunk := KVChunk(id, number, self._kv_store.read(left.pop(0))))
+                messages.append(chunk := KVChunk(id, number, self._executor.read(left.pop(0))))
                 size += len(chunk.data)
             else:
                 messages.append(Release(filled.popleft()[0]))
@@ -45,4 +45,4 @@ class KVTransferWorker:
 
     def _make_copies(self) -> None:
         if (plan := self._scheduler.take_copies()).copies or plan.state_copies:
-            self._kv_store.copy(plan)
+            self._executor.copy(plan)

@@ -28,7 +28,7 @@ SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Follower(NamedTuple):
-    """What a host has in place of an engine, if another leads."""
+    """Stands in for the engine on a host that follows another."""
 
     ready: Ready
     follow: Callable[[], None]

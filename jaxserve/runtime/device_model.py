@@ -1,6 +1,6 @@
 """One model on the device: its weights, its caches and the programs that run its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.models.decoder import Cache, Decoder
-from jaxserve.models.loader.sources import Name
+from jaxserve.models.loader.load import Target, load_weights
+from jaxserve.models.loader.sources import Name, Source
 from jaxserve.models.sharding import shardings
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.step.forward import Activations, DeviceBatch
@@ -24,21 +25,22 @@ class DeviceModel:
         self.model = model
         self.programs = programs
         self.digests = digests
-        self.list_weights()
+        self._list_weights()
         programs.compile()
         self.caches: list[Cache] = []
         self._empty_caches = zeros(programs.caches)
         self.swap_stores = list(map(SwapStore, programs.kinds, programs.exports, programs.imports))
 
-    def list_weights(self) -> None:
+    def _list_weights(self) -> None:
         """Flattens the weights into the lists that the programs take."""
         self.stem = jax.tree.leaves(self.model.stem)
         layers = self.model.layers
         self._blocks = [(one, jax.tree.leaves([layers[layer] for layer in one.layers])) for one in self.programs.blocks]
 
-    def drop_weight_lists(self) -> None:
-        """Forgets the lists, which would keep every old tensor alive during an update."""
-        self.stem, self._blocks = [], []
+    def update(self, targets: Sequence[Target], source: Source) -> None:
+        self.stem, self._blocks = [], []  # or they would keep every old tensor alive meanwhile
+        self.digests |= load_weights(targets, source)
+        self._list_weights()
 
     def sleep(self) -> None:
         for array in jax.tree.leaves(jax.block_until_ready(self.caches)):

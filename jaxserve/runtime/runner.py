@@ -12,7 +12,7 @@ from jax.stages import Compiled
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Bind, Plan, Result, Row, SwapBuffer
-from jaxserve.models.loader.load import list_targets, load_weights
+from jaxserve.models.loader.load import list_targets
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile import program_cache
@@ -51,9 +51,7 @@ class Runner:
             targets, source = accept_update(new, list_targets(self.target.model, model_context), model_context)
 
         def load() -> None:
-            self.target.drop_weight_lists()
-            self.target.digests |= load_weights(targets, source)
-            self.target.list_weights()
+            self.target.update(targets, source)
             self._identity = kv_codec.identify(self._models)
 
         return load

@@ -12,7 +12,7 @@ from jaxserve.tools.plan import hlo
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench.configs import PUBLISHED, write_config
-from tests.gpu import compile_without_spills, gpu_devices
+from tests.gpu import compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def test_layer_and_its_drafts_run_with_no_loop_and_update_the_state_in_place(tmp
     pool = re.compile("|".join(re.escape(str(list(leaf.shape)).replace(" ", "")) for leaf in large))
     for one in [programs.layers[0], *[programs.commit_states] * ("speculative" in options)]:
         program = compile_without_spills(programs.lower(one, tokens))
-        assert hlo.loops(program) == 0
+        assert count_loops(program) == 0
         assert program.memory_analysis().alias_size_in_bytes >= total_bytes(state)
         writers = [launch for launch in hlo.launches(program) if pool.search(launch.result)]
         assert {launch.operation for launch in writers} == {"custom-call", "fusion"}

@@ -18,7 +18,7 @@ from jaxserve.tools.plan import hlo
 from pallas_kernels.backends import Kernels
 from scripts.bench.configs import PUBLISHED
 from tests import tiny
-from tests.gpu import compile_without_spills, gpu_devices
+from tests.gpu import compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreters run on a CPU")
@@ -111,7 +111,7 @@ def test_on_gpus_a_mixture_is_few_launches_with_no_loop_and_no_copy_of_weights(t
     layer, weights = as_function(model_context)
     x, real = model_context.describe(tokens=tokens, hidden=2048), model_context.describe(jnp.bool, tokens=tokens)
     compiled = compile_without_spills(layer.lower(weights, x, real))
-    assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= most
+    assert count_loops(compiled) == 0 and len(hlo.launches(compiled)) <= most
     assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped_matmul', compiled.as_text())) == 2
     down = weights["experts_down"]["weight"].get_value()
     values = math.prod(down.sharding.shard_shape(down.shape))

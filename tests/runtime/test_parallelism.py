@@ -15,7 +15,7 @@ from jaxserve.config.parallel import Split, choose_split
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup import start
-from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device
+from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention.pool import Scaled
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import families, tiny
@@ -67,7 +67,7 @@ def test_context_parallel_ranks_serve_a_context_that_one_devices_pool_cannot_hol
 def compiled_layers(config, tokens, **options):
     spec = replace(tiny.spec_of(config), layers=1, layer_types=())
     model_context, options = start.choose_model_context(Options(dtype="float32", num_pages=64, **options), spec)
-    shapes = start.size_engine(options, [model_context], [1], FreeMemory(2**40, None))
+    shapes = choose_shapes(options, [model_context], [1], FreeMemory(2**40, None))
     programs = Programs(model_context, shapes, 1, processed_logprobs=False)
     return programs.lower(programs.layers[0], tokens).compile()
 

@@ -3,7 +3,7 @@
 `kernel_choice.py` chooses and checks the kernels of every op in the same way, from this table alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Op(NamedTuple):
     backends: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
     used_by: Callable[[ModelSpec], bool]
     why_unsupported: Callable[[ModelContext, str, int], str | None]  # takes a backend and the page size
-    checks: Callable[[ModelContext, int], Iterator[Check]]  # takes the page size
+    checks: Callable[[ModelContext, int], Iterable[Check]]  # takes the page size
     required: bool = False  # whether a named `--attention` refuses a shape that this op's kernel cannot take
 
     def backend(self, model_context: ModelContext) -> str:
@@ -132,10 +132,6 @@ def _delta_error(found: Any, expected: Any) -> float:
     return output_error((found[0], states[0]), (expected[0], states[1]))
 
 
-def _grouped_matmul_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
-    yield Check(*moe.sample_experts(model_context))
-
-
 def _add_norm_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
     spec = model_context.spec
     form = {"bias": spec.norm == "layer", "update_norm": spec.after_norms, "offset": spec.norm == "rms_plus_one"}
@@ -159,7 +155,7 @@ OPS = (
         ONE_KERNEL,
         lambda spec: any(kind.sparse for kind in spec.kinds),
         lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
-        _grouped_matmul_checks,
+        lambda model_context, _: [Check(*moe.sample_experts(model_context))],
     ),
     Op(
         "add_norm",

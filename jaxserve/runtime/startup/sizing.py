@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import psutil
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
-from jaxserve.core.defaults import make_shapes, swap_bytes
+from jaxserve.core.defaults import RIDGE_TOKENS, make_shapes, swap_bytes
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, total_bytes
@@ -63,17 +64,14 @@ def wanted_context(options: Options, spec: ModelSpec) -> int:
 
 
 def choose_shapes(
-    options: Options,
-    model_context: ModelContext,
-    weight_bytes: int,
-    memory: FreeMemory,
-    draft: ModelContext | None = None,
+    options: Options, models: Sequence[ModelContext], weights: Sequence[int], memory: FreeMemory
 ) -> Shapes:
-    """Sizes the pool. `options` has been through `with_defaults`, and the weights include the `draft` model's."""
+    """Sizes the pool for a model and perhaps its draft model, whose `weights` take so many bytes on each device."""
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
+    model_context = models[0]
+    weight_bytes = sum(weights)
     budget = options.max_num_batched_tokens
     context = wanted_context(options, model_context.spec)
-    models = [model_context, draft] if draft else [model_context]
     page = [one_page(model, options.page_size) for model in models]
     state = one_state(model_context)
     windows = model_context.layout.windows
@@ -124,7 +122,8 @@ def choose_shapes(
         logger.info(message, shapes.max_num_batched_tokens)
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
-    return shapes
+    ridge_tokens = RIDGE_TOKENS[model_context.device.platform]
+    return replace(shapes, ridge_tokens=ridge_tokens, draft_cost=sum(weights[1:]) / weights[0])
 
 
 def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, needed: int, free: int) -> list[str]:

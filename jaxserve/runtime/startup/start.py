@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxserve.config.model import LayerType, ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.config.parallel import choose_split, tensor_sizes
-from jaxserve.core.defaults import RIDGE_TOKENS, idle_options, most_drafts, with_defaults
+from jaxserve.core.defaults import idle_options, most_drafts, with_defaults
 from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
@@ -29,7 +29,7 @@ from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.startup import kernel_choice
 from jaxserve.runtime.startup.invariance import keep_agreeing_programs
 from jaxserve.runtime.startup.ops import kernels_of, ops_with_kernels
-from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes, measure_memory
+from jaxserve.runtime.startup.sizing import bytes_per_device, choose_shapes, measure_memory
 from jaxserve.runtime.startup.tile_file import saved_sizes
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from pallas_kernels.backends import Kernels
@@ -116,15 +116,6 @@ class _OpenedModel:
         return kernel_choice.compile_with_fallback(self.model_context, options, programs_for, build)
 
 
-def size_engine(
-    options: Options, model_contexts: Sequence[ModelContext], sizes: Sequence[int], memory: FreeMemory
-) -> Shapes:
-    """Returns the shapes for a model and perhaps its draft model, whose weights take `sizes` on each device."""
-    shapes = choose_shapes(options, model_contexts[0], sum(sizes), memory, *model_contexts[1:])
-    ridge_tokens = RIDGE_TOKENS[model_contexts[0].device.platform]
-    return replace(shapes, ridge_tokens=ridge_tokens, draft_cost=sum(sizes[1:]) / sizes[0])
-
-
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
     model_context, options = choose_model_context(start.options, start.spec, devices)
     for warning in idle_options(options):
@@ -142,7 +133,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     for name in "spec", "dtype", "kernels":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in model_contexts])}, model_context.mesh)
     with together(model_context.mesh):
-        shapes = size_engine(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)
+        shapes = choose_shapes(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)
     for one in opened:
         one.model_context = kernel_choice.check_kernels(one.model_context, options)
     try:

@@ -58,18 +58,16 @@ def described_devices(target: Slice) -> Sequence[jax.Device]:
             "which needs x86 Linux; or use --no-compile for an estimate from shapes alone"
         )
     try:
-        described = _describe_gpus(target) if target.platform == "gpu" else _describe_tpus(target)
+        described = _describe(target)
     except Exception as error:
         raise Error(f"{compiler} cannot describe {target.name}: {brief(error)}") from error
     return list(described.devices)[: target.devices]
 
 
-def _describe_tpus(target: Slice) -> topologies.TopologyDescription:
-    os.environ.update(NO_TPU)
-    return topologies.get_topology_desc(target.topology, "tpu")
-
-
-def _describe_gpus(target: Slice) -> topologies.TopologyDescription:
+def _describe(target: Slice) -> topologies.TopologyDescription:
+    if target.platform == "tpu":
+        os.environ.update(NO_TPU)
+        return topologies.get_topology_desc(target.topology, "tpu")
     bandwidth = round(CHIPS[target.generation].bandwidth_tb * 1e12)
     config = HOPPER.format(name=GPUS[target.generation], memory=target.device_bytes, bandwidth=bandwidth)
     return topologies.get_topology_desc("", "cuda", target_config=config, topology=target.topology)

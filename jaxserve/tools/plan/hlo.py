@@ -21,20 +21,11 @@ class Launch(NamedTuple):
 
 def launches(program: Compiled) -> list[Launch]:
     """Returns the kernels and copies that a GPU runs for one call of the program, if it has no loop or condition."""
-    text = _text(program)
+    text = program.as_text() or ""
     entry = text[text.index("\nENTRY") :].splitlines()
     found = INSTRUCTION.findall("\n".join(line for line in entry if EMPTY_BUFFER not in line))
     return [Launch(name, operation, result) for name, result, operation in found if not NO_LAUNCH.fullmatch(operation)]
 
 
-def loops(program: Compiled) -> int:
-    """Counts the program's loops and conditions. On a GPU, each turn or branch makes the host wait for the chip."""
-    return sum(operation in ("while", "conditional") for _, _, operation in INSTRUCTION.findall(_text(program)))
-
-
 def collectives(program: Compiled) -> Counter[str]:
-    return Counter(COLLECTIVE.findall(_text(program)))
-
-
-def _text(program: Compiled) -> str:
-    return program.as_text() or ""
+    return Counter(COLLECTIVE.findall(program.as_text() or ""))

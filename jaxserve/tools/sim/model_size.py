@@ -1,6 +1,6 @@
 """What a model costs to hold and to run, and estimates of that for a model that jaxserve cannot serve.
 
-For a model that it can serve, `families` reads the config and `tools/plan/costs.py` counts the real decoder.
+For a model that it can serve, `families` reads the config and `tools/plan/fit.py` counts the real decoder.
 """
 
 import logging

@@ -45,7 +45,7 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     scheme = "none" if options.quantization == "auto" else options.quantization
     model_context = replace(model_context, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(model_context))
-    shapes = choose_shapes(options, model_context, weights, FreeMemory(size, size))
+    shapes = choose_shapes(options, [model_context], [weights], FreeMemory(size, size))
     return Programs(model_context, shapes, spec.vocab_size, processed_logprobs=False), size - weights
 
 

@@ -16,7 +16,7 @@ from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import tiny
-from tests.gpu import as_for_users, compile_without_spills, gpu_devices
+from tests.gpu import as_for_users, compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
 
 pytestmark = pytest.mark.slow
@@ -72,7 +72,7 @@ def assert_compiles_with_no_waste(programs, tokens):
     program = compile_without_spills(programs.lower(programs.layers[0], tokens))
     caches, memory = [programs.caches[cache] for cache in block.caches], program.memory_analysis()
 
-    assert hlo.loops(program) == 0
+    assert count_loops(program) == 0
     assert memory.alias_size_in_bytes >= bytes_per_device(caches)
     # A copy of a pool would need room, so this finds one under any name.
     assert memory.temp_size_in_bytes < max(map(bytes_per_device, jax.tree.leaves(caches)))

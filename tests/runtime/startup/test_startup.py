@@ -29,7 +29,7 @@ def model_context(config, attention="xla", dtype=jnp.bfloat16, split=1):
 
 def shapes_for(platform, memory, config=LLAMA_8B, split=1, **options):
     plan = model_context(config, split=split)
-    return choose_shapes(with_defaults(Options(**options), platform), plan, bytes_per_device(Decoder(plan)), memory)
+    return choose_shapes(with_defaults(Options(**options), platform), [plan], [bytes_per_device(Decoder(plan))], memory)
 
 
 def test_accelerator_pool_takes_most_of_what_the_weights_leave():

@@ -9,7 +9,7 @@ from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import bytes_per_device
 from jaxserve.runtime.step.samplers import SAMPLERS
 from jaxserve.tools.plan import hlo
-from tests.gpu import compile_without_spills, gpu_devices
+from tests.gpu import compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
 from tests.runtime.compile.test_compiles import programs_for
 
@@ -64,7 +64,7 @@ def test_the_compiler_adds_no_loop_or_condition_and_copies_no_slots(name):
     programs = set_up(name)
     for program, bucket in largest_of_each(programs):
         compiled = compile_without_spills(programs.lower(program, bucket))
-        assert hlo.loops(compiled) == 0, program.name
+        assert count_loops(compiled) == 0, program.name
         if program not in (programs.score, *programs.imports, *programs.exports):
             assert compiled.memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots), program.name
 
@@ -83,7 +83,7 @@ def test_256_rows_are_sampled_in_few_launches_and_passes(where, name, most_launc
     """The passes include the one that writes the logits."""
     programs = set_up(where)
     compiled = compile_without_spills(programs.lower(programs.samplers[SAMPLERS[name]], 256))
-    assert hlo.loops(compiled) == 0
+    assert count_loops(compiled) == 0
     assert len(hlo.launches(compiled)) <= most_launches
     assert 2 <= passes(compiled, 256, programs.vocab_size) <= most_passes
     sorted_lengths = re.findall(r"= \(?\w+\[256,(\d+)\].* sort\(", compiled.as_text())
@@ -94,5 +94,5 @@ def test_binding_writes_the_slots_in_place():
     programs = set_up("plain")
     compiled = compile_without_spills(programs.lower(programs.bind, programs.bind.buckets[-1]))
     memory = compiled.memory_analysis()
-    assert hlo.loops(compiled) == 0 and len(hlo.launches(compiled)) <= 16
+    assert count_loops(compiled) == 0 and len(hlo.launches(compiled)) <= 16
     assert memory.alias_size_in_bytes >= bytes_per_device(programs.slots) and memory.temp_size_in_bytes < 2**20

@@ -89,7 +89,7 @@ def test_a_named_tile_file_must_exist(tmp_path):
 def bench(tiny_llama, tmp_path, monkeypatch):
     """The command, on small cases and with one size to try."""
     monkeypatch.setattr("jaxserve.cli.show_logs", lambda: None)
-    monkeypatch.setattr("jaxserve.tools.tune.bench.cases", lambda on_cpu: {"mixed": [(40, 1), (3, 9)]})
+    monkeypatch.setattr("jaxserve.tools.tune.timing.cases", lambda on_cpu: {"mixed": [(40, 1), (3, 9)]})
     monkeypatch.setattr("jaxserve.cli.kernels.measure_limits", lambda model_context: timing.Limits(1e9, 1e12))
     monkeypatch.setattr(reference, "CHOICES", {"decode_cells": (32,)})
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
