@@ -16,12 +16,12 @@ class Shapes:
     page_size: int
     pages: int
     host_pages: int = 0  # pages that fit the swap space
-    swaps: bool = True  # whether victims and cached pages may use that, or only handoffs
+    swaps: bool = True  # whether preempted requests and cached pages may use the swap space, or only handoffs
     windows: tuple[int | None, ...] = (None,)  # a request has a page table for each; None sees the whole context
     recurrent: bool = False  # whether a slot also has a state, which stands for all the tokens before its cursor
     state_snapshots: int = 0  # such states that the prefix cache can keep
     host_states: int = 0  # such states that fit the swap space
-    drafts: int = 0  # the most that a row tries
+    drafts: int = 0  # the most draft tokens that a row tries
     ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
     draft_cost: float = 0  # the time of a draft model's step, as a share of the target's
 

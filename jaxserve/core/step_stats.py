@@ -40,5 +40,5 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def mixed(self) -> bool:
-        """Whether streams waited while it computed prompts."""
+        """Whether the step had both decodes and prompt tokens, so that streams waited for the prompts."""
         return DECODE in self.slots and (PROMPT in self.slots or PREEMPTED in self.slots)

@@ -72,8 +72,9 @@ class _GrammarState:
 
 
 class GrammarMasks:
+    """Compiles grammars and makes each step's masks. Without `start` there is no vocabulary, so every grammar fails."""
+
     def __init__(self, start: Start | None = None) -> None:
-        """Without `start` there is no vocabulary, and every grammar fails."""
         self.failures: list[EngineOutput] = []  # for the engine to take, and to end their requests
         self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
         self._states: dict[int, _GrammarState] = {}

@@ -34,6 +34,8 @@ type Sampled = tuple[Plan, Callable[[], list[Result]]]
 
 
 class Engine:
+    """Takes commands through `handle`, and advances every request through `step`."""
+
     def __init__(
         self,
         executor: Executor,

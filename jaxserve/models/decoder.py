@@ -36,7 +36,7 @@ class EmbeddingAndHead(nnx.Module):
         self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
 
     def row_orders(self) -> dict[str, np.ndarray]:
-        """Repeats the first rows as padding, which is never read."""
+        """Pads the vocabulary by repeating its first rows. The padding is never read."""
         order = np.arange(self.padded_vocab_size) % self.model_context.spec.vocab_size
         return {"tokens": order, "head": order}
 

@@ -35,7 +35,7 @@ class Runner:
         self._programs = programs = target.programs
         self._proposer: Proposer = DraftModelProposer(draft) if draft else NgramProposer(programs.propose_ngrams)
         self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
-        self._ranks = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
+        self._tiers = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
         self._identity = kv_codec.identify(self._models)
         self.wake_up()
         self._warm_up()
@@ -94,8 +94,8 @@ class Runner:
     ) -> Callable[[], list[Result]]:
         """Dispatches the rest of the step. Unless a `sampler` is given, the cheapest that serves every row runs."""
         if sampler is None:
-            rank = max((self._ranks[row.slot] for row in plan.rows if row.samples), default=0)
-            sampler = self._programs.cheapest_sampler(plan.work.row_bucket, rank)
+            tier = max((self._tiers[row.slot] for row in plan.rows if row.samples), default=0)
+            sampler = self._programs.cheapest_sampler(plan.work.row_bucket, tier)
         allowed = self._no_masks if masks is None else masks
         self.slots, sampled = sampler(self.target.stem, self.slots, *activations, allowed)
         scores = self._score_prompts(plan.rows, activations)
@@ -110,7 +110,7 @@ class Runner:
     def _bind(self, binds: Sequence[Bind]) -> None:
         programs = self._programs
         for bind in binds:
-            self._ranks[bind.slot] = programs.sampler_rank(bind.spec.sampling)
+            self._tiers[bind.slot] = programs.sampler_tier(bind.spec.sampling)
         for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
             self.slots = programs.bind.compiled[form.segments](self.slots, upload)
 

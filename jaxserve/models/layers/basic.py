@@ -112,7 +112,7 @@ class Linear(Matrix):
 
 
 class OutputLinear(Linear):
-    """A sublayer's last matmul. Where `add_norm` is a kernel, it is split to fill the chip, and that sums the parts."""
+    """A sublayer's last matmul. Where the `add_norm` kernel can sum its parts, it is split to fill the chip."""
 
     def __init__(
         self, model_context: ModelContext, inputs: Axis, method: QuantizationMethod, *, bias: bool = False

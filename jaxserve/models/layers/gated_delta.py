@@ -108,7 +108,7 @@ class DeltaNet(nnx.Module):
         """Takes `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
         by_head = partition("tokens", "heads")
         whole = partition()
-        spread = partial(self.model_context.spread, axis="heads")  # but every rank has the state, and runs the rule
+        spread = partial(self.model_context.spread, axis="heads")  # the rule itself runs whole on every rank
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
         output, state = jax.shard_map(
             self._on_one_device,

@@ -24,7 +24,7 @@ from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.step import binding, drafts, forward, sampling
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.caches import CacheKind, cache_kinds, describe_caches, export_items, import_items
-from jaxserve.runtime.step.samplers import SAMPLERS, Sampler, choose_samplers, least_rank
+from jaxserve.runtime.step.samplers import SAMPLERS, Sampler, choose_samplers, least_tier
 from jaxserve.runtime.step.slots import Slots, describe_slots
 from jaxserve.utils.logs import progress
 from pallas_kernels.cpu import FUSED_SUMS
@@ -210,11 +210,11 @@ class Programs:
         """Returns the programs for blocks of one layer, which compile far sooner than a whole model."""
         return self.with_blocks(batched(range(self.model_context.spec.layers), 1))
 
-    def sampler_rank(self, values: Sampling) -> int:
-        return least_rank(values, self.vocab_size, processed_logprobs=self._processed)
+    def sampler_tier(self, values: Sampling) -> int:
+        return least_tier(values, self.vocab_size, processed_logprobs=self._processed)
 
-    def cheapest_sampler(self, row_bucket: int, rank: int) -> Compiled:
-        sampler, bucket = self._choices[row_bucket, rank]
+    def cheapest_sampler(self, row_bucket: int, tier: int) -> Compiled:
+        sampler, bucket = self._choices[row_bucket, tier]
         return self.samplers[sampler].compiled[bucket]
 
     def compile(self) -> None:

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class FreeMemory(NamedTuple):
-    """Bytes on each device, before the weights load."""
+    """Counts the bytes on each device, before the weights load."""
 
     free: int
     total: int | None  # None on a CPU, whose memory belongs to other programs too

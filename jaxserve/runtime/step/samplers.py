@@ -43,8 +43,8 @@ SAMPLE = Sampler("sample", draws=True, extras=True, searches=True)
 SAMPLERS = {sampler.name: sampler for sampler in (ARGMAX, DRAW, ADJUST, SAMPLE)}
 
 
-def least_rank(sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> int:
-    """Returns the index in `SAMPLERS` of the first that serves a request."""
+def least_tier(sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> int:
+    """Returns a request's tier: the index in `SAMPLERS` of the first that serves it."""
     served = [one.serves(sampling, vocab_size, processed_logprobs=processed_logprobs) for one in SAMPLERS.values()]
     return served.index(True)
 
@@ -52,16 +52,16 @@ def least_rank(sampling: Sampling, vocab_size: int, *, processed_logprobs: bool)
 def choose_samplers(
     row_buckets: list[int], *, branches: bool, invariant: bool
 ) -> dict[tuple[int, int], tuple[Sampler, int]]:
-    """Maps a step's bucket of rows, and the highest rank that they need, to the sampler and bucket that it runs."""
+    """Maps a step's bucket of rows, and the highest tier that they need, to the sampler and bucket that it runs."""
     buckets = {ARGMAX: row_buckets, SAMPLE: row_buckets} if branches else _buckets_on_a_gpu(row_buckets)
     if invariant:  # where a row must not change its program with its neighbours
         buckets = {SAMPLE: buckets[ARGMAX]}
-    ranked = list(SAMPLERS.values())
-    programs = sorted((size, ranked.index(sampler)) for sampler, sizes in buckets.items() for size in sizes)
+    samplers = list(SAMPLERS.values())
+    programs = sorted((size, samplers.index(sampler)) for sampler, sizes in buckets.items() for size in sizes)
     return {
-        (rows, needed): next((ranked[rank], size) for size, rank in programs if size >= rows and rank >= needed)
+        (rows, needed): next((samplers[tier], size) for size, tier in programs if size >= rows and tier >= needed)
         for rows in row_buckets
-        for needed in range(len(ranked))
+        for needed in range(len(samplers))
     }
 
 

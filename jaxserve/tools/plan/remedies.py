@@ -20,7 +20,7 @@ ANY_SPLIT: Change = {"tensor_parallel_size": None, "context_parallel_size": None
 
 
 def working_changes(specs: Sequence[ModelSpec], options: Options, target: Slice) -> list[Change]:
-    """Returns each single change of options that makes the model fit, or else one set of them with none to spare."""
+    """Returns each single change of options that makes the model fit, or else one minimal set of them."""
 
     def works(changes: Sequence[Change]) -> bool:
         return _try(specs, replace(options, **_merged(changes)), target) is not None

@@ -50,17 +50,17 @@ def test_processed_logprobs_under_top_p_need_its_cut_off():
 def test_every_step_has_a_sampler_that_holds_and_serves_it_and_an_invariant_one_is_always_the_same(slots, branches):
     buckets = Shapes(context=8, slots=slots, max_num_batched_tokens=2048, page_size=4, pages=4).row_buckets
     chosen = choose_samplers(buckets, branches=branches, invariant=False)
-    for rows, rank in product(buckets, range(len(SAMPLERS))):
-        sampler, size = chosen[rows, rank]
-        assert sampler.name in list(SAMPLERS)[rank:] and size in buckets and size >= rows
+    for rows, tier in product(buckets, range(len(SAMPLERS))):
+        sampler, size = chosen[rows, tier]
+        assert sampler.name in list(SAMPLERS)[tier:] and size in buckets and size >= rows
     assert all(chosen[rows, 0][0] is ARGMAX for rows in buckets)
     assert {one for one, _ in choose_samplers(buckets, branches=branches, invariant=True).values()} == {SAMPLE}
 
 
 def test_a_gpu_takes_the_cheapest_sampler_in_the_least_of_its_few_buckets():
     chosen = choose_samplers([1, 8, 16, 32, 64, 128, 256], branches=False, invariant=False)
-    assert [chosen[1, rank] for rank in range(4)] == [(ARGMAX, 32), (DRAW, 32), (ADJUST, 32), (SAMPLE, 32)]
-    assert [chosen[64, rank] for rank in range(4)] == [(ARGMAX, 128), (DRAW, 128), (ADJUST, 256), (SAMPLE, 256)]
+    assert [chosen[1, tier] for tier in range(4)] == [(ARGMAX, 32), (DRAW, 32), (ADJUST, 32), (SAMPLE, 32)]
+    assert [chosen[64, tier] for tier in range(4)] == [(ARGMAX, 128), (DRAW, 128), (ADJUST, 256), (SAMPLE, 256)]
 
 
 @pytest.mark.parametrize(("size", "count"), [(20, 20), (1025, 64), (50257, 20), (128256, 64)])
