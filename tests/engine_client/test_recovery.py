@@ -37,6 +37,7 @@ class FragileDevice(Device):
         super().write_row(row, slot)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(300))
 def test_each_sample_gets_its_own_tokens_once_and_only_a_killer_is_blamed(seed):
     generator, journal, fatal = random.Random(seed), RequestJournal(SHAPES.slots), {}

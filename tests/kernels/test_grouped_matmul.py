@@ -67,6 +67,7 @@ def no_races(capfd):
     assert "RACE DETECTED" not in capfd.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS, SCHEMES)), 0, 2, 4, 5, 7, 8, 10))
 def test_ragged_groups_are_right_and_neither_padding_nor_an_idle_group_reaches_them(backend, scheme, monkeypatch):
     """Small buffers make the GPU's ring go round, and a TPU take the inputs in two steps and the rows in two tiles."""

@@ -122,9 +122,8 @@ def cases_of(*programs):
     return [case for case in CASES if case[0] in programs]
 
 
-@pytest.mark.parametrize(
-    ("program", "batch"), [CASES[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("program", "batch"), CASES)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_backend_is_dense_attention_and_stores_the_same_pool(backend, program, batch):
     assert_same(result(backend, program, batch), defined(program, batch))

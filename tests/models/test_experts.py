@@ -48,6 +48,7 @@ def by_numpy(weights, x, active):
     return np.einsum("te,tei,ehi->th", shares / shares.sum(1, keepdims=True), gate / (1 + np.exp(-gate)) * gated, down)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "tokens", "devices"),
     in_ci(

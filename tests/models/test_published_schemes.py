@@ -24,6 +24,8 @@ from tests import adapters, families, quantized, tiny
 from tests.marks import in_ci
 from tests.quantized import LAYOUTS, modelopt
 
+pytestmark = pytest.mark.slow
+
 SKIPPED = r"layers\.0\.mlp\.down|layers\.1\.self_attn\.k"  # a whole matrix, and one part of a fused one
 MOE = json.loads((families.FOLDER / "qwen3_moe/config.json").read_text())
 
@@ -82,7 +84,6 @@ def test_a_converted_copy_holds_the_same(tmp_path, layout):
     ]
 
 
-@pytest.mark.slow
 def test_block_scales_give_the_logprobs_of_the_weights_that_they_stand_for(tmp_path):
     folder, wide = write(tmp_path / "quantized", "fp8_by_block")
     expected = scores(LLM(tiny.write_model(tmp_path / "wide", weights=wide), **tiny.OPTIONS))

@@ -113,6 +113,7 @@ def test_the_simulator_s_bytes_are_those_of_the_real_model():
     assert modelled.kv_bytes == pytest.approx(total_bytes(one_page(real, 1)), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
 def test_experts_round_their_activations_alike_however_they_are_split(scheme):
     def output(split, **more):

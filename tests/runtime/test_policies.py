@@ -37,6 +37,7 @@ def stats_after_the_same_answers(llm, plain):
     return stats
 
 
+@pytest.mark.slow
 def test_padding_changes_no_answer(tiny_llama, plain, monkeypatch):
     llm, rows = LLM(tiny_llama, **tiny.OPTIONS, batching="static", max_batch_delay_ms=20), []
     monkeypatch.setattr(runner, "pack", lambda plan, shapes: rows.extend(plan.rows) or pack(plan, shapes))

@@ -65,6 +65,7 @@ def run(prefill, decode, handoffs, generator):
         world.drain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 40)) for seed in range(200)])
 def test_outputs_stay_the_same_and_all_room_comes_back_whatever_befalls_a_handoff(seed):
     generator = random.Random(seed)

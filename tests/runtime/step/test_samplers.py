@@ -23,6 +23,7 @@ from tests.slots import bound
 RELEASED = json.loads((Path(__file__).parents[2] / "data/seeded_tokens.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "branches"), [("sample", True), *((name, False) for name in SAMPLERS)])
 def test_every_sampler_gives_the_released_tokens_to_all_that_it_serves(name, branches):
     sampler, binds = SAMPLERS[name], seeded.binds()

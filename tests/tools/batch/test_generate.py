@@ -15,6 +15,8 @@ from tests.chats import CALLS, HELLO, TEMPLATES, TOOLS, WRITTEN
 from tests.scripted import script
 from tests.server.helpers import eventually, http, scripted_server
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = "--served-model-name", "tiny", "--chat-template", TEMPLATES["qwen"]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -135,7 +137,6 @@ def test_other_flags_or_another_template_make_results_stale(server, folder, scri
     assert results(tmp_path) == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_loses_no_finished_row_and_the_same_command_resumes(server, tmp_path, capsys, number, status):
     """The first row takes a step for each of 2,000 tokens, and its steps are slow until `pace` is emptied."""

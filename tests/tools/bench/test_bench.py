@@ -21,6 +21,8 @@ from tests.forked import ForkedServer
 from tests.server.helpers import eventually, metric, scripted_server
 from tests.tools.sim.helpers import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tiny_llama):
@@ -49,7 +51,6 @@ def test_a_run_counts_every_token_and_records_every_step(tmp_path, server, capsy
     assert "Measured: " in capsys.readouterr().out
 
 
-@pytest.mark.slow
 @pytest.mark.rotating
 def test_a_run_and_the_metrics_count_the_drafts_that_spared_a_step(tmp_path, tiny_llama):
     with ForkedServer(
@@ -82,7 +83,6 @@ def test_the_server_tokenizes_a_files_text_and_what_is_too_long_is_passed_over(t
     assert (run["total_input_tokens"], run["total_output_tokens"]) == (5, 9)
 
 
-@pytest.mark.slow
 def test_servers_compare_side_by_side_and_refusals_are_counted_apart(tmp_path, server, static, capsys):
     flags = f"{static.address} --num-prompts 4 --input-len cycle:2,8 --output-len cycle:3,9"
     continuous, padded = bench(tmp_path, server, flags)
@@ -100,13 +100,11 @@ def test_a_run_in_which_everything_fails_exits_1_and_keeps_its_file(tmp_path, st
     assert json.loads((tmp_path / "a.json").read_text())["runs"][0]["failures"] == {"DEADLINE_EXCEEDED": 1}
 
 
-@pytest.mark.slow
 def test_a_batch_that_never_fills_runs_after_its_delay_and_is_no_stall(static):
     with Client(static.address) as client:
         assert len(client.generate("a", SamplingParams(max_tokens=3), progress=False)[0].token_ids) == 3
 
 
-@pytest.mark.slow
 def test_a_measured_run_calibrates_the_simulator_and_lends_it_the_servers_options(tmp_path, server):
     load = "--num-prompts 16 --input-len 20 --output-len uniform:20:60"
     (measured,) = bench(tmp_path, server, load)
@@ -121,7 +119,6 @@ def test_a_measured_run_calibrates_the_simulator_and_lends_it_the_servers_option
     assert single["median_tpot_ms"] == pytest.approx(5, rel=0.01)
 
 
-@pytest.mark.slow
 def test_a_watch_ends_with_the_server(tiny_llama):
     with scripted_server(tiny_llama) as server, grpc.insecure_channel(server.address) as channel:
         watch = InferenceServiceStub(channel).WatchSteps(pb.WatchStepsRequest(), timeout=30)
@@ -150,7 +147,6 @@ def test_a_watcher_that_falls_behind_gets_its_steps_and_then_an_error():
     assert len(read) == limits.UNREAD_STEPS and counted[0] > 10**6 and counted[-1] == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "status"), [("server", 1), ("client", 130)])
 def test_a_lost_server_or_a_signal_ends_the_sweep_with_what_was_measured_and_no_verdict(
     tmp_path, tiny_llama, victim, status

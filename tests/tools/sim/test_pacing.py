@@ -75,6 +75,7 @@ def test_a_pause_in_a_buckets_first_steps_does_not_rule_it_out_for_long():
     assert np.median([step.work.tokens for step in steps[250:]]) >= 512
 
 
+@pytest.mark.slow
 def test_long_hits_on_the_host_arrive_over_several_steps(tmp_path):
     load = "--num-prompts 150 --request-rate 15 --prefix-len 3000 --num-prefixes 20 --input-len 500 --output-len 60"
     engine = "--chip h100 --weights-gb 16 --kv-mib 0.125 --num-pages 600 --preemption swap --swap-space 32"

@@ -208,6 +208,7 @@ def test_a_draft_model_costs_its_own_steps(tmp_path):
     assert 1.2 * plain < by_model < for_free / 1.2
 
 
+@pytest.mark.slow
 def test_a_split_steadies_streams_and_shows_which_side_is_short(tmp_path):
     load = "--num-prompts 40 --input-len 2000 --output-len 100 --request-rate 16 --swap-space 32 --kv-mib 0.125"
     whole, few, even = simulate(tmp_path, f"{load} --split 0:4 1:3 2:2 --handoff-gb 50")
