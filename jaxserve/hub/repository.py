@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-TOKENIZER_FILES = manifest.TOKENIZER_FILES
 SMALL_FILES = [*manifest.SMALL_FILES, INDEX, ADAPTER_CONFIG, MODELOPT_CONFIG]
 MAXTEXT = (
     "{} is an Orbax checkpoint that `jaxserve convert` did not write. If it is MaxText's, whose weights are stacked "

@@ -55,11 +55,11 @@ class QuantizationMethod:
 
     def device_arrays(self, converted: Stored) -> Arrays:
         """Returns the values for the arrays that `describe` gave."""
-        return Arrays(converted.values)
+        return Arrays(converted.values, converted.scale)
 
     def matmul(self, x: Array, arrays: Arrays, dtype: DTypeLike | None) -> Array:
         """Takes `[tokens, inputs]` to `[tokens, outputs]`."""
-        return matmul(x, arrays.weight, arrays.scale, dtype, self.form, self._token_peaks(x, arrays))
+        return matmul(x, arrays.weight, arrays.scale, dtype, self.form, None)
 
     def split_matmul(self, x: Array, arrays: Arrays) -> Array | None:
         """Returns float32 `[parts, tokens, outputs]`, whose sum is the product, or None if one part is best."""
@@ -73,15 +73,11 @@ class QuantizationMethod:
             x, GroupedWeights(arrays.weight, arrays.scale), offsets, peaks, method=self.form, **settings
         )
 
-    def _token_peaks(self, x: Array, arrays: Arrays) -> Array | None:
-        """Returns `[tokens, 1]` to round the activations by, or None to leave that to the kernel."""
-        return None
-
     def _grouped_peaks(self, x: Array, arrays: Arrays, offsets: Array, sliced: bool) -> Array | None:
+        """Returns `[rows, 1]` to round the activations by, or None to leave that to the kernel."""
         return None
 
 
-@dataclass(frozen=True)
 class ChannelScaled(QuantizationMethod):
     """The weights have 8 bits, and a scale for each output."""
 
@@ -89,11 +85,7 @@ class ChannelScaled(QuantizationMethod):
         weight = array(STORED[self.form.scheme], **experts, **outputs, **inputs)
         return Arrays(weight, array(jnp.float32, **experts, **outputs))
 
-    def device_arrays(self, converted: Stored) -> Arrays:
-        return Arrays(converted.values, converted.scale)
 
-
-@dataclass(frozen=True)
 class DynamicActivations(ChannelScaled):
     """The activations are rounded to 8 bits too, each token by its own largest value."""
 
@@ -102,7 +94,6 @@ class DynamicActivations(ChannelScaled):
         return lax.pmax(peaks_of(x), TENSOR) if sliced else None
 
 
-@dataclass(frozen=True)
 class StaticActivations(DynamicActivations):
     """The activations are rounded by a calibrated `input_scale`. Where the weights came with none, it is 0."""
 
@@ -117,8 +108,9 @@ class StaticActivations(DynamicActivations):
         # A fused matrix's parts see the same inputs, and so were calibrated alike.
         return Arrays(values, scale, by_output.max(axis=-1, keepdims=True))
 
-    def _token_peaks(self, x: Array, arrays: Arrays) -> Array:
-        return self._calibrated(arrays.input_scale, peaks_of(x))
+    def matmul(self, x: Array, arrays: Arrays, dtype: DTypeLike | None) -> Array:
+        peaks = self._calibrated(arrays.input_scale, peaks_of(x))
+        return matmul(x, arrays.weight, arrays.scale, dtype, self.form, peaks)
 
     def _grouped_peaks(self, x: Array, arrays: Arrays, offsets: Array, sliced: bool) -> Array | None:
         measured = super()._grouped_peaks(x, arrays, offsets, sliced)

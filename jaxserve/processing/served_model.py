@@ -17,7 +17,8 @@ from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
 from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
 from jaxserve.families.registry import check_model_type, describe_model
-from jaxserve.hub.repository import TOKENIZER_FILES, Repository
+from jaxserve.hub.manifest import TOKENIZER_FILES
+from jaxserve.hub.repository import Repository
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import InvalidArgument, brief
