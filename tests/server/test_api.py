@@ -260,13 +260,13 @@ def test_reader_that_never_catches_up_is_cut_off_after_a_bounded_backlog(server,
 
 @pytest.mark.slow
 def test_batch_keeps_going_past_a_long_answer(client):
-    lengths = ([3000] + [1] * 299) * 2
+    lengths = ([1500] + [1] * 299) * 2
     before = client.stats().steps
     outputs = client.generate(
-        [[5]] * 600, [SamplingParams(max_tokens=length) for length in lengths], cache_salt=script(delay=0.0015)
+        [[5]] * 600, [SamplingParams(max_tokens=length) for length in lengths], cache_salt=script(delay=0.006)
     )
     assert [len(output.token_ids) for output in outputs] == lengths
-    assert client.stats().steps - before < 6000  # the two long ones ran side by side
+    assert client.stats().steps - before < 3000  # the two long ones ran side by side
 
 
 def test_failed_batch_cancels_its_other_calls(client):
