@@ -45,7 +45,7 @@ def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(fa
                 np.testing.assert_allclose(found, expected["logprobs"], atol=2e-3, rtol=0)
         scheduler = llm._stepper.engine.scheduler
         assert any(output.usage.cached_tokens for output in outputs) and scheduler.stats().pages_swapped_in
-        assert scheduler._drafts._overall.tried
+        assert scheduler._drafts._overall.proposed
 
 
 @pytest.mark.slow
