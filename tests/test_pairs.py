@@ -58,8 +58,10 @@ def engines_of(case):
 
 
 @cache
-def plain_tokens(folder, quantization, tokenizer):
+def plain_tokens(folder, quantization, invariant, tokenizer):
     plain = {"max_num_seqs": 1, "num_pages": 64, "prefix_caching": False, "async_scheduling": False}
+    # Invariant programs sum in another order, and rounding activations to 8 bits magnifies the difference.
+    plain["batch_invariant"] = invariant and quantization in ("w8a8", "fp8")
     with LLM(folder, tokenizer=tokenizer, **SIZES | plain | QUANTIZED[quantization]) as llm:
         return {key: [output.token_ids for output in llm.generate(PROMPTS, own)] for key, own in PARAMS.items()}
 
@@ -77,7 +79,7 @@ def test_a_case_gives_the_plain_tokens(case, tiny_llama):
     with ExitStack() as stack:
         started = [begin("--role", "prefill", *groups.KEY)] if case["role"] == "split" else []
         started.append(begin(*groups.prefill_flags(started[0][0])) if started else begin())
-        expected = plain_tokens(folder_of(case), case["quantization"], tiny_llama)[case["grammar"]]
+        expected = plain_tokens(folder_of(case), case["quantization"], case["invariance"], tiny_llama)[case["grammar"]]
         for group in started:
             groups.wait_for(*group)
         with Client((server := started[-1][0]).address) as client:
