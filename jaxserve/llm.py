@@ -20,7 +20,6 @@ from jaxserve.front.intake import Intake, Job
 from jaxserve.front.model import Model, find_update, open_model
 from jaxserve.generator import Ask, Pending, TextGenerator
 from jaxserve.launch import build_engine
-from jaxserve.runtime.updates import collect_pairs
 
 
 class LLM(TextGenerator):
@@ -44,6 +43,8 @@ class LLM(TextGenerator):
         Arrays come in a mapping, or as pairs of a name and an array. Open requests finish first, on the old weights,
         and the prefix cache is cleared. Weights that do not fit raise `InvalidArgument`, and change nothing.
         """
+        from jaxserve.runtime.updates import collect_pairs  # not at the top, since it imports JAX
+
         stepper = self._open_stepper()
         new: Weights | Mapping[str, Any]
         if isinstance(weights, str | PathLike):

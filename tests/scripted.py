@@ -84,7 +84,7 @@ def build_engine(start, devices=None):
     options, pages = with_defaults(start.options, "cpu"), start.options.num_pages or 4096
     shapes = make_shapes(options, options.max_model_len or start.spec.context, pages, PIECE_BYTES)
     ready, device = (
-        Ready(replace(shapes, knee=12), "cpu", "xla", 1, "float32", 10**6, 512),
+        Ready(replace(shapes, knee=12), "cpu", "xla", 1, "float32", 10**6, 512, kernels={"attention": "xla"}),
         ScriptedDevice(options.seed),
     )
     return Engine(device, ready, options, keeper=device, grammars=Grammars(start))

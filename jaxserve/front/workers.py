@@ -11,6 +11,7 @@ front, however it dies.
 """
 
 import asyncio
+import ctypes
 import gc
 import inspect
 import io
@@ -31,6 +32,7 @@ from jaxserve.core import wire
 from jaxserve.core.errors import Error, brief
 
 NICENESS = 10  # a worker gives way to the front and the engine
+SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Workers[**P, T]:
@@ -115,6 +117,8 @@ class _Pickler(pickle.Pickler):
 
 
 def _fork_workers(control: socket.socket) -> None:
+    if sys.platform == "linux":  # the socket is not watched while the function loads, which takes seconds
+        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     control.setblocking(True)
     with control.makefile("rb") as stream:  # it cannot read ahead, since the front waits for our answer
         if (loaded := next(wire.read_frames(stream), None)) is None:

@@ -69,14 +69,10 @@ class Tiles(NamedTuple):
 
 def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:
     """Locate `items` in groups of sizes `counts` laid end to end: (group, index within it, whether it exists)."""
-    # A GPU's compiler would merge the `cumsum`s of a step into one kernel, which spills registers.
-    ends = jax.lax.platform_dependent(counts, default=jnp.cumsum, cuda=_sum_triangle)
+    # This is a `cumsum`. A GPU's compiler would merge the real ones of a step into a kernel that spills registers.
+    ends = jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
     group = jnp.minimum(jnp.searchsorted(ends, items, side="right", method="compare_all"), len(counts) - 1)
     return group, items - (ends - counts)[group], items < ends[-1]
-
-
-def _sum_triangle(counts: Array) -> Array:
-    return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
 
 
 def most_tiles(rows: int, tokens: int, size: int, align: int = 1) -> int:

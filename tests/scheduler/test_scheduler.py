@@ -28,7 +28,7 @@ def test_queue_is_ordered_by_priority_then_arrival():
 
 
 def test_a_step_binds_a_bounded_number_of_cached_pages(monkeypatch):
-    monkeypatch.setattr(policy, "ADMITTED_PAGES", 8)
+    monkeypatch.setattr(policy, "ADMITTED_PAGES", 4)  # beyond the four that the token budget fills
     world = World(slots=8)
     world.submit(prompt(17), 1)
     world.drain()

@@ -60,6 +60,7 @@ def test_health_info_and_reflection(server, client):
     assert health(server) == health(server, "jaxserve.v1.InferenceService") == ("SERVING", 200)
     info = {"model": "tiny", "max_model_len": CONTEXT, "vocab_size": tiny.VOCAB, "platform": "cpu", "attention": "xla"}
     info |= {"devices": 1, "version": jaxserve.__version__, "weight_bytes": 10**6, "kv_bytes_per_token": 512}
+    info |= {"kernels": {"attention": "xla"}}
     got = client.info()
     assert got.fingerprint and got == pb.GetInfoResponse(**info, options=got.options, fingerprint=got.fingerprint)
     assert (got.options["max_model_len"], got.options["batching"]) == (str(CONTEXT), "continuous")

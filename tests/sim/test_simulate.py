@@ -130,9 +130,9 @@ def test_it_says_what_could_mislead_and_only_then(tmp_path, capsys, flags, said,
 
 
 def test_columns_that_it_does_not_know_are_named(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("input_len,Response tokens\n5,7\n5,7")
+    (tmp_path / "a.csv").write_text("input_len,Answer size\n5,7\n5,7")
     simulate(tmp_path, f"--dataset {tmp_path / 'a.csv'}")
-    assert capsys.readouterr().err.count("ignoring ['Response tokens']") == 1
+    assert capsys.readouterr().err.count("ignoring ['Answer size']") == 1
 
 
 def test_a_fit_recovers_the_terms_and_shrugs_off_a_pause():
