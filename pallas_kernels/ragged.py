@@ -17,12 +17,16 @@ class Rows(NamedTuple):
     @property
     def first(self) -> Array:
         """The index in the batch at which each row's tokens begin, `[rows]`."""
-        return jnp.cumsum(self.count) - self.count
+        return running_sums(self.count) - self.count
+
+
+def running_sums(counts: Array) -> Array:
+    """Returns a `cumsum`. A GPU's compiler would merge a step's real ones into a kernel that spills registers."""
+    return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
 
 
 def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:
     """Locates `items` in groups of sizes `counts` laid end to end, as (group, index within it, whether it exists)."""
-    # This is a `cumsum`. A GPU's compiler would merge the real ones of a step into a kernel that spills registers.
-    ends = jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
+    ends = running_sums(counts)
     group = jnp.minimum(jnp.searchsorted(ends, items, side="right", method="compare_all"), len(counts) - 1)
     return group, items - (ends - counts)[group], items < ends[-1]

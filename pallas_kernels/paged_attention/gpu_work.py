@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.paged_attention.layout import Tiles
-from pallas_kernels.ragged import expand
+from pallas_kernels.ragged import expand, running_sums
 
 FEW_Q_ROWS = 8  # the unit of swizzled shared memory, which a copy cannot split
 
@@ -90,7 +90,7 @@ def cut_work_items(
         wanted = jnp.minimum(blocks * split.shares // jnp.maximum(blocks.sum(), 1), blocks // split.least_blocks)
         own_tokens = (location // size == order[:, None]).sum(axis=1)
         able = (wanted > 1) & (own_tokens <= split.tokens)
-        parts = jnp.where(able & (jnp.cumsum(own_tokens * able) <= split.tokens), wanted, parts)
+        parts = jnp.where(able & (running_sums(own_tokens * able) <= split.tokens), wanted, parts)
         capacity += split.shares - 1
 
     tile, part, used = expand(parts, jnp.arange(capacity))
@@ -101,4 +101,6 @@ def cut_work_items(
 
     tile, index = jnp.divmod(jnp.maximum(location, 0), size)
     tile = jnp.argsort(order)[tile]
-    return items, Locations((jnp.cumsum(parts) - parts)[tile], jnp.where(location >= 0, parts[tile], 0), index * height)
+    return items, Locations(
+        (running_sums(parts) - parts)[tile], jnp.where(location >= 0, parts[tile], 0), index * height
+    )

@@ -16,7 +16,7 @@ from jax import Array
 
 from pallas_kernels import cpu
 from pallas_kernels.paged_attention.pool import Pool, encode, kv_dtype_of, kv_vectors
-from pallas_kernels.ragged import Rows, expand
+from pallas_kernels.ragged import Rows, expand, running_sums
 
 MASKED = -1e30
 """The score of a hidden key, and the log-sum-exp of a query that sees none. Finite, since inf - inf is NaN."""
@@ -79,7 +79,7 @@ def cut_tiles(
     fields = rows.slot[row], token, count, position, kv_start, view.kv_length_before(position + count)
 
     row, index, real = expand(rows.count, jnp.arange(tokens))
-    location = jnp.where(real & (per_row[row] > 0), ((jnp.cumsum(per_row) - per_row) * size + lead)[row] + index, -1)
+    location = jnp.where(real & (per_row[row] > 0), ((running_sums(per_row) - per_row) * size + lead)[row] + index, -1)
     return Tiles(*(jnp.where(used, values, 0) for values in fields)), location
 
 

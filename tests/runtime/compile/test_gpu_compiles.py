@@ -22,7 +22,8 @@ from tests.marks import in_ci
 pytestmark = pytest.mark.slow
 
 MODELS = PUBLISHED | {"llama": LLAMA_8B, "gpt2": {"model_type": "gpt2"}}
-MODELS["mixtral"] = MODELS["mixtral"] | {"num_hidden_layers": 16}  # so that it fits one GPU
+for large in "mixtral", "qwen3_5_moe":
+    MODELS[large] = MODELS[large] | {"num_hidden_layers": 16}  # so that it fits one GPU
 SCHEMES = {  # each with a pool that suits it, so that every kind of pool is compiled too
     "none": {},
     "int8": {"quantization": "int8"},
