@@ -1,11 +1,8 @@
 """The engine's side of the socket to the front."""
 
-import ctypes
 import logging
 import os
-import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,12 +16,12 @@ from jaxserve.core.messages import Failed, KVChunk, Ready, Start
 from jaxserve.engine.loop import Engine
 from jaxserve.utils.errors import Error, brief
 from jaxserve.utils.logs import show_logs
+from jaxserve.utils.processes import die_with_parent
 
 logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
 CHUNK_BYTES = 2**25  # of KV chunks that are taken in between two steps, since streams wait meanwhile
-SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Follower(NamedTuple):
@@ -36,8 +33,7 @@ class Follower(NamedTuple):
 
 def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> NoReturn:
     """Builds the engine that the front asks for, and steps it until the front goes away."""
-    if sys.platform == "linux":  # `_listen` needs Python to run, which a stopped or wedged process would not
-        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()  # `_listen` needs Python to run, which a stopped or wedged process would not
     link = socket.socket(fileno=descriptor)
     link.setblocking(True)
     inbox: SimpleQueue[Any] = SimpleQueue()

@@ -11,7 +11,6 @@ front, however it dies.
 """
 
 import asyncio
-import ctypes
 import gc
 import inspect
 import io
@@ -31,9 +30,9 @@ from typing import Any, NoReturn
 from jaxserve.core import wire
 from jaxserve.engine_client.connection import read_frame, spawn_python
 from jaxserve.utils.errors import Error, brief
+from jaxserve.utils.processes import die_with_parent
 
 NICENESS = 10  # a worker gives way to the front and the engine
-SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Workers[**P, T]:
@@ -109,8 +108,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _fork_workers(control: socket.socket) -> None:
-    if sys.platform == "linux":  # the socket is not watched while the function loads, which takes seconds
-        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()  # the socket is not watched while the function loads, which takes seconds
     control.setblocking(True)
     with control.makefile("rb") as stream:  # it cannot read ahead, since the front waits for our answer
         if (loaded := next(wire.read_frames(stream), None)) is None:
