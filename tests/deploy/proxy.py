@@ -13,9 +13,10 @@ from jaxserve import Client, SamplingParams
 from jaxserve.core.outputs import collect
 from jaxserve.utils.errors import Error
 from scripts.deploy.bundle import ROOT
+from tests.ports import free_ports
 from tests.programs import program
 from tests.scripted import script, usual_token
-from tests.server.helpers import free_ports, http
+from tests.server.helpers import http
 
 MACHINES = {"10.0.0.1": "127.0.0.2", "10.0.0.2": "127.0.0.3"}
 TOKENS, PACE = 12, script(delay=0.002)

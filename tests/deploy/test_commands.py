@@ -11,7 +11,7 @@ import yaml
 from jaxserve.config.sources import load_options
 from scripts.bench.configs import LLAMA_70B
 from tests.deploy.hub import TOKEN
-from tests.server.helpers import free_ports
+from tests.ports import free_ports
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import tiny
 from tests.deploy.hub import TOKEN
 from tests.deploy.world import HUGE_PAGES
+from tests.ports import free_ports
 from tests.programs import program
-from tests.server.helpers import free_ports
 
 pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.world import HUGE_PAGES
+from tests.ports import free_ports
 from tests.programs import program
-from tests.server.helpers import free_ports
 
 CREATE = "create demo --tpu v5p-16 --model acme/open"  # which has two hosts
 UV = f"""#!/bin/sh

@@ -15,9 +15,10 @@ from jaxserve.server.main import serve
 from jaxserve.utils.errors import InvalidArgument
 from scripts.deploy.bundle import ROOT
 from tests.deploy.proxy import MACHINES, grpc_stream, http_stream, load, outcome, traefik
+from tests.ports import free_ports
 from tests.programs import program
 from tests.scripted import script
-from tests.server.helpers import eventually, free_ports, http, scripted_server
+from tests.server.helpers import eventually, http, scripted_server
 
 
 @pytest.fixture

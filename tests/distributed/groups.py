@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 
 from tests.forked import ForkedServer
-from tests.server.helpers import free_ports
+from tests.ports import free_ports
 
 KEY = "--handoff-key", "between-servers"
 

@@ -1,7 +1,6 @@
 import json
 import socket
 import time
-from contextlib import ExitStack
 
 import grpc
 import httpx2
@@ -15,11 +14,6 @@ from tests.forked import ForkedServer
 
 def scripted_server(model, *arguments):
     return ForkedServer(model, "--load-format", "dummy", *arguments, engine=scripted.__file__)
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def eventually(condition, seconds=30):

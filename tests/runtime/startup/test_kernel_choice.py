@@ -25,8 +25,9 @@ from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
 from tests import tiny
 from tests.distributed.groups import begin, wait_for
 from tests.marks import in_ci, in_turn
+from tests.ports import free_ports
 from tests.runtime.startup.stand_in_kernels import STEP_TOKENS, faulty, stand_in, try_kernels_of
-from tests.server.helpers import free_ports, http
+from tests.server.helpers import http
 
 DEVICES = {
     "cpu": SimpleNamespace(platform="cpu"),
