@@ -40,14 +40,39 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Routing:
+    """Says how a token's experts are chosen and weighed, from the router's logits."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    choice_bias: bool = False  # whether a stored bias is added to the scores for the choice, but not for the weights
+    groups: Size = 1  # equal runs of experts
+    active_groups: Size = 1  # a token's experts all come from its best groups
+    group_leaders: Literal[1, 2] = 1  # a group's score is the sum of its best so many
+    normalized: bool = True  # whether the chosen experts' weights are made to sum to 1
+    scale: Positive = 1.0  # what the weights are then multiplied by
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedGate:
+    """The activation `(up + 1) * gate * sigmoid(gain * gate)`, after `up` is clamped and `gate` is capped."""
+
+    gain: float
+    limit: Positive
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experts:
     """Describes the mixture of experts that stands for the MLP."""
 
     count: Size
     active: Size  # how many each token goes to
     size: Size
-    normalized: bool = True  # whether the active ones' weights are made to sum to 1
-    shared_size: int = 0  # the size of a gated MLP that every token takes besides
+    routing: Routing = Routing()
+    bias: bool = False  # on the router's logits and on both matrices of each expert
+    interleaved: bool = False  # whether a checkpoint alternates the rows of the gate with those that it gates
+    clamped_gate: ClampedGate | None = None  # in place of the model's activation
+    shared_size: Annotated[int, Meta(ge=0)] = 0  # the size of an MLP that every token takes besides
+    shared_gate: bool = False  # whether each token weighs that MLP by a sigmoid
     dense_layers: tuple[int, ...] = ()  # the layers that have a plain MLP instead
 
 

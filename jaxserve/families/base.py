@@ -29,6 +29,7 @@ class WeightNames(NamedTuple):
     layer: Mapping[str, str]
     layers: str = "layers"  # what stands before a layer's number
     input_first: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
+    input_first_modules: tuple[str, ...] = ()  # the layer's modules that are stored so, if not all are
 
     def with_layer(self, layer: Mapping[str, str]) -> "WeightNames":
         return self._replace(layer={**self.layer, **layer})

@@ -37,7 +37,7 @@ def _qwen3_moe(config: Any) -> Fields:
     dense = [
         layer for layer in range(config.num_hidden_layers) if layer in config.mlp_only_layers or (layer + 1) % step
     ]
-    experts = read_experts(config, config.moe_intermediate_size) | {"normalized": config.norm_topk_prob}
+    experts = read_experts(config, config.moe_intermediate_size) | {"routing": {"normalized": config.norm_topk_prob}}
     return read_windowed(config) | {"head_norms": True, "experts": experts | {"dense_layers": dense}}
 
 
@@ -55,7 +55,7 @@ def _qwen3_5(config: Any) -> Fields:
 
 
 def _qwen3_5_moe(config: Any) -> Fields:
-    shared = {"shared_size": config.shared_expert_intermediate_size}
+    shared = {"shared_size": config.shared_expert_intermediate_size, "shared_gate": True}
     return _qwen3_5(config) | {"experts": read_experts(config, config.moe_intermediate_size) | shared}
 
 

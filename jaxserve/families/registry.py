@@ -5,13 +5,20 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.config.model import ModelSpec
-from jaxserve.families import gemma, gpt2, llama, mistral, qwen
+from jaxserve.config.model import Experts, ModelSpec
+from jaxserve.families import gemma, glm, gpt2, llama, mistral, qwen
 from jaxserve.families.base import require
 from jaxserve.families.quantization import published_quantization
 from jaxserve.utils.errors import InvalidArgument, brief
 
-FAMILIES = llama.FAMILIES | mistral.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gpt2.FAMILIES
+FAMILIES = {
+    **gemma.FAMILIES,
+    **glm.FAMILIES,
+    **gpt2.FAMILIES,
+    **llama.FAMILIES,
+    **mistral.FAMILIES,
+    **qwen.FAMILIES,
+}
 MODEL_TYPES = {*FAMILIES, *(family.wrapper for family in FAMILIES.values() if family.wrapper)}
 QUANTIZATION_KEYS = "quantization_config", "compression_config"  # early compressed-tensors wrote the second
 
@@ -67,6 +74,18 @@ def _check_any_family(config: Any) -> None:
             raise InvalidArgument(f"config.json has {brief(name, 80)} in its architectures, which writes no text")
 
 
+def _routing_faults(experts: Experts) -> dict[str, bool]:
+    routing = experts.routing
+    size, rest = divmod(experts.count, routing.groups)
+    return {
+        "a num_experts_per_tok above the number of experts": experts.active > experts.count,
+        f"{experts.count} experts, which an n_group of {routing.groups} does not divide": rest > 0,
+        "a topk_group above n_group": routing.active_groups > routing.groups,
+        "a num_experts_per_tok above the experts in topk_group groups": experts.active > routing.active_groups * size,
+        f"an n_group that leaves a group fewer than {routing.group_leaders} experts": size < routing.group_leaders,
+    }
+
+
 def _check(spec: ModelSpec) -> None:
     types = spec.layer_types
     faults = {
@@ -78,7 +97,7 @@ def _check(spec: ModelSpec) -> None:
         "linear_num_value_heads that linear_num_key_heads does not divide": (
             spec.delta and spec.delta.heads % spec.delta.key_heads
         ),
-        "a num_experts_per_tok above the number of experts": spec.experts and spec.experts.active > spec.experts.count,
+        **(_routing_faults(spec.experts) if spec.experts else {}),
     }
     if fault := next((text for text, found in faults.items() if found), None):
         raise InvalidArgument(f"config.json has {fault}")

@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.grouped_matmul import reference
-from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Form, GroupedWeights
+from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Clamp, Form, GroupedWeights
 from pallas_kernels.matmul import Method
 
-__all__ = ["GroupedWeights", "alignment", "grouped_matmul", "unsupported"]
+__all__ = ["Clamp", "GroupedWeights", "alignment", "grouped_matmul", "unsupported"]
 
 SMALLEST_BLOCK = 64  # of the inputs that share a scale, in a kernel
 
@@ -23,7 +23,9 @@ def grouped_matmul(
     *,
     method: Method,
     usual: int,
+    bias: Array | None = None,
     swiglu: bool = False,
+    clamp: Clamp | None = None,
     backend: str,
 ) -> Array:
     """Multiplies each run of rows by its group's matrix, as `matmul` would. Empty groups cost nothing.
@@ -35,7 +37,9 @@ def grouped_matmul(
         peaks: float32 `[rows, 1]`, the magnitudes by which rows are rounded, if not their own largest.
         method: the quantization scheme, and whether a row must get the same bits in any batch.
         usual: about how many rows a group has. It sizes the tiles.
+        bias: float32 `[groups, outputs]`, which is added to the products.
         swiglu: return `silu(first half of the outputs) * second half`.
+        clamp: with `swiglu`, clamp both halves first, and add 1 to the second.
         backend: `xla`, `tpu`, `gpu`, `tpu-interpret` or `gpu-interpret`. None falls back to another.
 
     Returns:
@@ -45,8 +49,8 @@ def grouped_matmul(
     block = inputs // matrices.scales.shape[1] if matrices.scales is not None and method.blocks else None
     if reason := unsupported(backend, inputs, outputs, x.dtype, block):
         raise ValueError(f"{backend} grouped matmul {reason}")
-    form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"))
-    return _implementation(backend).multiply(x, matrices, offsets, peaks, form)
+    form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"), clamp=clamp)
+    return _implementation(backend).multiply(x, matrices, offsets, peaks, bias, form)
 
 
 def alignment(backend: str) -> int:

@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
+from pallas_kernels.grouped_matmul.layout import Clamp, Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
 from pallas_kernels.grouped_matmul.routing import sums_before
 from pallas_kernels.hopper import INTERPRETER, SWIZZLE_BYTES, load_along, swizzled
 
@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     stages: int
     swiglu: bool
     interpret: bool
+    clamp: Clamp | None = None
 
 
 class Tiles(NamedTuple):
@@ -66,6 +67,7 @@ class Arrays(NamedTuple):
     row_scales: Ref | None  # [rows], if the rows have 8 bits
     weights: Ref  # [groups, outputs, inputs]
     scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
+    bias: Ref | None  # [groups, outputs]
     output: Ref  # [rows, outputs]
 
     @property
@@ -103,14 +105,16 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 
 
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
-def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(
+    x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, bias: Array | None, form: Form
+) -> Array:
     rows, row_scales = quantize_rows(x, matrices.weights, peaks, form.method)
     settings = choose_settings(rows, matrices, form)
     length = max(round_up(len(x), ALIGNMENT), settings.tile)
     rows = pad_rows(rows, length)
     row_scales = None if row_scales is None else pad_rows(row_scales, length).ravel()
     tiles = _cut_tiles(offsets, settings.tile, length)
-    return _launch(settings, tiles, rows, row_scales, matrices, x.dtype)[: len(x)]
+    return _launch(settings, tiles, rows, row_scales, matrices, bias, x.dtype)[: len(x)]
 
 
 def choose_settings(rows: Array, matrices: GroupedWeights, form: Form) -> Settings:
@@ -126,7 +130,7 @@ def choose_settings(rows: Array, matrices: GroupedWeights, form: Form) -> Settin
     if FEWEST_STAGES * depth * bytes_an_input > RING_BYTES:
         depth //= 2
     stages = min(RING_BYTES // (depth * bytes_an_input), inputs // depth)
-    return Settings(tile, depth, stages, form.swiglu, form.interpret)
+    return Settings(tile, depth, stages, form.swiglu, form.interpret, form.clamp)
 
 
 def _cut_tiles(offsets: Array, size: int, length: int) -> Tiles:
@@ -142,7 +146,13 @@ def _cut_tiles(offsets: Array, size: int, length: int) -> Tiles:
 
 
 def _launch(
-    settings: Settings, tiles: Tiles, rows: Array, row_scales: Array | None, matrices: GroupedWeights, dtype: DTypeLike
+    settings: Settings,
+    tiles: Tiles,
+    rows: Array,
+    row_scales: Array | None,
+    matrices: GroupedWeights,
+    bias: Array | None,
+    dtype: DTypeLike,
 ) -> Array:
     """Returns `[rows, outputs]`. Tiles must come in whole bands, and there must be a tile's worth of rows."""
     outputs = matrices.weights.shape[1]
@@ -155,7 +165,7 @@ def _launch(
         # No sum crosses warps, so the memory kept for that can go to the stages.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
-    )(tiles, rows, row_scales, *matrices)
+    )(tiles, rows, row_scales, *matrices, bias)
 
 
 def _kernel(settings: Settings, *references: Ref) -> None:
@@ -176,7 +186,7 @@ def _kernel(settings: Settings, *references: Ref) -> None:
 
 
 def _ring(cta: CTA) -> Ring:
-    tile, depth, stages, _, interpret = cta.settings
+    tile, depth, stages, _, interpret, _ = cta.settings
     weights, rows = cta.arrays.weights, cta.arrays.rows
     return Ring(
         weights=swizzled(weights.dtype, stages, 2 * MMA_M, depth),
@@ -276,7 +286,7 @@ def _left_operand(ring: Ring, stage: Array) -> Ref | Array:
 
 
 def _finish(cta: CTA, sums: list[Array]) -> list[Array]:
-    """Scales the sums and applies the gate. Returns one or two blocks of outputs, each `[MMA_M, tile]`."""
+    """Scales the sums, adds the bias and applies the gate. Returns one or two blocks of `[MMA_M, tile]`."""
     row_scales, scales = cta.arrays.row_scales, cta.arrays.scales
     halves = [half.astype(jnp.float32) for half in sums]
     if row_scales is not None:
@@ -286,7 +296,11 @@ def _finish(cta: CTA, sums: list[Array]) -> list[Array]:
         halves = [
             half * _spread(cta, scales.at[cta.group, _weights_of(cta, i)], axis=0) for i, half in enumerate(halves)
         ]
-    return [half.astype(cta.arrays.output.dtype) for half in ([gate(*halves)] if cta.settings.swiglu else halves)]
+    if (bias := cta.arrays.bias) is not None:
+        halves = [half + _spread(cta, bias.at[cta.group, _weights_of(cta, i)], axis=0) for i, half in enumerate(halves)]
+    if cta.settings.swiglu:
+        halves = [gate(halves[0], halves[1], cta.settings.clamp)]
+    return [half.astype(cta.arrays.output.dtype) for half in halves]
 
 
 def _spread(cta: CTA, vector: Ref, axis: int) -> Array:

@@ -18,6 +18,13 @@ class GroupedWeights(NamedTuple):
     scales: Array | None  # float32 [groups, outputs] or [groups, blocks, outputs], if the weights are quantized
 
 
+class Clamp(NamedTuple):
+    """Turns SwiGLU into gpt-oss's form, which `gate` defines."""
+
+    gain: float
+    limit: float
+
+
 class Form(NamedTuple):
     """What a backend is specialised for, besides its shapes. `grouped_matmul` describes the fields."""
 
@@ -25,6 +32,7 @@ class Form(NamedTuple):
     usual: int
     swiglu: bool
     interpret: bool
+    clamp: Clamp | None = None
 
 
 def quantize_rows(x: Array, weights: Array, peaks: Array | None, method: Method) -> tuple[Array, Array | None]:
@@ -47,6 +55,24 @@ def round_up(number: int, multiple: int) -> int:
     return (number + multiple - 1) // multiple * multiple
 
 
-def gate(first: Array, second: Array) -> Array:
+def gate(first: Array, second: Array, clamp: Clamp | None) -> Array:
     """Returns SwiGLU, computed in float32."""
-    return (jax.nn.silu(first.astype(jnp.float32)) * second.astype(jnp.float32)).astype(first.dtype)
+    gates = first.astype(jnp.float32)
+    gated = second.astype(jnp.float32)
+    if clamp is None:
+        return (jax.nn.silu(gates) * gated).astype(first.dtype)
+    gates = jnp.minimum(gates, clamp.limit)
+    gated = jnp.maximum(jnp.minimum(gated, clamp.limit), -clamp.limit)
+    return (gates * jax.nn.sigmoid(clamp.gain * gates) * (gated + 1)).astype(first.dtype)
+
+
+def finish_rows(products: Array, bias: Array | None, offsets: Array, form: Form) -> Array:
+    """Adds each row's bias and applies the gate, for a backend that leaves both to XLA."""
+    y = products
+    if bias is not None:
+        group = (jnp.arange(len(y))[:, None] >= offsets[1:-1]).sum(axis=1)
+        y = y + jnp.take(bias, group, axis=0, mode="clip")
+    if form.swiglu:
+        first, second = jnp.split(y, 2, axis=1)
+        y = gate(first, second, form.clamp)
+    return y.astype(products.dtype)

@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, quantizes_activations, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, quantizes_activations, round_up
 from pallas_kernels.matmul import Method, matmul, multiplied_out
 from pallas_kernels.ragged import expand
 
 FEWEST_ROWS, MOST_ROWS, INVARIANT_ROWS = 8, 256, 16  # in a tile
 
 
-def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(
+    x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, bias: Array | None, form: Form
+) -> Array:
     roomy = min(1 << form.usual.bit_length(), round_up(form.usual + 2 * math.isqrt(form.usual), 2 * FEWEST_ROWS))
     tile = INVARIANT_ROWS if form.method.invariant else min(max(roomy, FEWEST_ROWS), MOST_ROWS)
     tiles = -(-jnp.diff(offsets) // tile)
@@ -33,7 +35,7 @@ def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | 
 
     blank = jnp.zeros((len(x) + tile, matrices.weights.shape[1]), x.dtype)
     y: Array = lax.fori_loop(0, tiles.sum(), turn, blank)[: len(x)]
-    return gate(*jnp.split(y, 2, axis=1)) if form.swiglu else y
+    return finish_rows(y, bias, offsets, form)
 
 
 def _multiply_tile(rows: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:

@@ -21,7 +21,7 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadat
 from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, pad_rows, quantize_rows, round_up
 
 LANES = 128
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 32, 128, 256  # in a tile; 8-bit values are stored 32 rows together
@@ -50,7 +50,9 @@ def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) ->
 
 
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
-def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, form: Form) -> Array:
+def multiply(
+    x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, bias: Array | None, form: Form
+) -> Array:
     weights, scales = matrices
     tiling = choose_tiling(len(x), weights, form)
     length = round_up(len(x), tiling.rows)
@@ -67,8 +69,7 @@ def multiply(x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | 
             y = gmm(rows, weights, sizes, x.dtype, tiling, transpose_rhs=inputs_last, interpret=interpret)
         else:
             y = _quantized_gmm(rows, row_scales, weights, scales, sizes, x.dtype, tiling, inputs_last, interpret)
-    product: Array = y[: len(x)]
-    return gate(*jnp.split(product, 2, axis=1)) if form.swiglu else product
+    return finish_rows(y[: len(x)], bias, offsets, form)
 
 
 def choose_tiling(rows: int, weights: Array, form: Form) -> Tiling:

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import Linear, Matrix, Mlp, activate
+from jaxserve.models.layers.router import Router
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
-from pallas_kernels.grouped_matmul import alignment, unsupported
+from pallas_kernels.grouped_matmul import Clamp, alignment, unsupported
 from pallas_kernels.grouped_matmul.routing import sort_choices
 from pallas_kernels.grouped_matmul.samples import Sample, sample_groups
 
@@ -31,6 +32,10 @@ class GroupedLinear(Matrix):
     ) -> None:
         super().__init__(model_context, method, experts, outputs, inputs)
         self.split = tuple(None if array is None else array.sharding.spec for array in self.arrays)
+        assert model_context.spec.experts
+        # It is float32 like the scales, so that a kernel loads both alike.
+        self.bias = model_context.weight(jnp.float32, **experts, **outputs) if model_context.spec.experts.bias else None
+        self.bias_split = partition(*experts, *outputs)
 
 
 class MoE(nnx.Module):
@@ -47,43 +52,60 @@ class MoE(nnx.Module):
         self.model_context = model_context
         self.sizes = experts
         hidden = {"hidden": model_context.spec.hidden_size}
-        self.router = Linear(model_context, hidden, {"experts": experts.count})
+        self.router = Router(model_context, experts)
         across, within = ("whole_experts", "whole_mlp") if model_context.expert_parallel else ("experts", "mlp")
         up, down = (model_context.method(kind, path) for path in EXPERTS)
         self.experts_up = GroupedLinear(model_context, {across: experts.count}, hidden, {within: 2 * experts.size}, up)
         self.experts_down = GroupedLinear(model_context, {across: experts.count}, {within: experts.size}, hidden, down)
         self.shared = Mlp(model_context, kind, experts.shared_size, SHARED_EXPERT) if experts.shared_size else None
-        self.shared_gate = Linear(model_context, hidden, {"one": 1}) if experts.shared_size else None
+        gated = experts.shared_size and experts.shared_gate
+        self.shared_gate = Linear(model_context, hidden, {"one": 1}) if gated else None
 
     def row_orders(self) -> dict[str, np.ndarray]:
-        if self.model_context.expert_parallel:
-            return {}
-        return {"experts_up": interleave([self.sizes.size] * 2, self.model_context.mesh)}
+        size = self.sizes.size
+        rows = np.arange(2 * size)
+        if self.sizes.interleaved:
+            rows = rows.reshape(size, 2).T.ravel()
+        if not self.model_context.expert_parallel:
+            rows = rows[interleave([size, size], self.model_context.mesh)]
+        return {"experts_up": rows}
 
     def __call__(self, x: Array, real: Array) -> Array:
         """Takes `[tokens, hidden]`. A token that is not `real` goes to no expert, so no weights are read for it."""
-        weights, chosen = self._route(x)
+        weights, chosen = self.router.choose(x)
         up, down = self.experts_up, self.experts_down
         by_token = partition(self.model_context.token_axis(len(x)))
+        biases = [None if matrix.bias is None else matrix.bias[...] for matrix in (up, down)]
         y = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
-            in_specs=(by_token, by_token, by_token, Arrays(*up.split), Arrays(*down.split)),
+            in_specs=(
+                by_token,
+                by_token,
+                by_token,
+                Arrays(*up.split),
+                Arrays(*down.split),
+                up.bias_split,
+                down.bias_split,
+            ),
             out_specs=by_token,
             check_vma=False,
-        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays)
-        if self.shared is not None and self.shared_gate is not None:
-            y += (self.shared(x) * jax.nn.sigmoid(self.shared_gate(x, jnp.float32))).astype(x.dtype)
-        return y
+        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays, *biases)
+        if self.shared is None:
+            return y
+        share = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
+        return y + (self.shared(x) * share).astype(x.dtype)
 
-    def _route(self, x: Array) -> tuple[Array, Array]:
-        """Returns the weights and the numbers of each token's experts, both `[tokens, active]`."""
-        logits = self.router(x, jnp.float32)
-        normalized = self.sizes.normalized
-        weights, chosen = lax.top_k(logits if normalized else jax.nn.softmax(logits), self.sizes.active)
-        return jax.nn.softmax(weights) if normalized else weights, chosen
-
-    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: Arrays, down: Arrays) -> Array:
+    def _on_one_device(
+        self,
+        x: Array,
+        chosen: Array,
+        weights: Array,
+        up: Arrays,
+        down: Arrays,
+        up_bias: Array | None,
+        down_bias: Array | None,
+    ) -> Array:
         model_context = self.model_context
         backend = model_context.kernels.grouped_matmul
         local_experts = len(up.weight)
@@ -92,9 +114,13 @@ class MoE(nnx.Module):
             chosen = jnp.where((chosen >= 0) & (chosen < local_experts), chosen, local_experts)
         token, row, offsets = sort_choices(chosen, local_experts, alignment(backend))
         multiply = partial(_multiply, model_context, backend, chosen.size // self.sizes.count)
-        y = multiply(self.experts_up.method, x.take(token, axis=0, mode="clip"), up, offsets, gated=True)
+        y = multiply(self.experts_up.method, x.take(token, axis=0, mode="clip"), up, offsets, gated=True, bias=up_bias)
         y = multiply(self.experts_down.method, y, down, offsets, sliced=not model_context.expert_parallel)
-        by_token = y.take(row, axis=0, mode="clip") * weights[..., None]
+        by_token = y.take(row, axis=0, mode="clip")
+        if down_bias is not None:  # of the devices that have slices of an expert, only the first adds it
+            adds = model_context.expert_parallel or lax.axis_index(TENSOR) == 0
+            by_token += jnp.where(adds, down_bias.take(chosen, axis=0, mode="clip"), 0)
+        by_token *= weights[..., None]
         return lax.psum(jnp.where((chosen < local_experts)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
 
 
@@ -109,12 +135,18 @@ def _multiply(
     *,
     gated: bool = False,
     sliced: bool = False,
+    bias: Array | None = None,
 ) -> Array:
-    """Runs the grouped matmul, followed if `gated` by the model's activation. The op itself can apply only SiLU."""
-    activation = model_context.spec.activation
-    swiglu = gated and activation == "silu"
-    y = method.grouped_matmul(x, arrays, offsets, sliced=sliced, usual=usual, swiglu=swiglu, backend=backend)
-    return activate(y, activation, gated=True) if gated and not swiglu else y
+    """Runs the grouped matmul, followed if `gated` by the experts' activation. The op itself has only SwiGLU."""
+    spec = model_context.spec
+    assert spec.experts
+    clamped = spec.experts.clamped_gate if gated else None
+    clamp = None if clamped is None else Clamp(clamped.gain, clamped.limit)
+    swiglu = gated and (clamp is not None or spec.activation == "silu")
+    y = method.grouped_matmul(
+        x, arrays, offsets, sliced=sliced, usual=usual, bias=bias, swiglu=swiglu, clamp=clamp, backend=backend
+    )
+    return activate(y, spec.activation, gated=True) if gated and not swiglu else y
 
 
 def why_unsupported(model_context: ModelContext, backend: str) -> str | None:
@@ -133,11 +165,14 @@ def sample_experts(model_context: ModelContext) -> tuple[Callable[..., Array], l
     """
     matrices = _local_matrices(model_context)
     up_method, down_method = (method for _, _, method in matrices)
+    assert model_context.spec.experts
+    shape = len(SAMPLE_SIZES), matrices[0][1]
+    bias = np.random.default_rng(0).standard_normal(shape, np.float32) if model_context.spec.experts.bias else None
 
     def op(up: Sample, down: Sample, *, backend: str) -> Array:
         few, _, many = SAMPLE_SIZES  # so that one has the tiles of decodes, and the other those of a prompt
         multiply = partial(_multiply, model_context, backend)
-        first = multiply(few, up_method, up.x, Arrays(*up.matrices), up.offsets, gated=True)
+        first = multiply(few, up_method, up.x, Arrays(*up.matrices), up.offsets, gated=True, bias=bias)
         second = multiply(many, down_method, down.x, Arrays(*down.matrices), down.offsets)
         return jnp.concatenate([first, second], axis=1)[: sum(SAMPLE_SIZES)]
 

@@ -115,7 +115,8 @@ def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
         if isinstance(module, Matrix) and kind == "weight":
             target = Target(name, tuple(shape), len(shape) - 2, None, module.method, module.params)
         else:
-            target = Target(name, tuple(shape), 0, None, model_context.unquantized, Arrays(param))
+            row_axis = len(shape) - 1 if kind == "bias" else 0  # experts have a bias each
+            target = Target(name, tuple(shape), row_axis, None, model_context.unquantized, Arrays(param))
         order = orders.get(path[:-1])
         if order is not None and not np.array_equal(order, np.arange(len(order))):
             shape[target.row_axis] = int(order.max()) + 1  # the decoder may repeat rows

@@ -70,7 +70,8 @@ class Published:
 
         def key(stored: str, expert: int) -> str:
             bare = prefix + stored.replace("*", str(expert))
-            return bare if name.kind == "weight" and bare in self.tensors else f"{bare}.{name.kind}"
+            parameter = bare if name.kind == "weight" else f"{bare}_{name.kind}"  # where no module holds it
+            return parameter if parameter in self.tensors else f"{bare}.{name.kind}"
 
         forms = []
         for form in table[name.module].split(" | "):
@@ -82,7 +83,9 @@ class Published:
         groups, by_expert = self._find(name, shape[0])
         wanted = shape[1:] if by_expert else shape
         for keys in groups:
-            shapes = [self.checked(key).shape[:: -1 if self._transposed(name) else 1] for key in keys]
+            shapes = [self.checked(key).shape for key in keys]
+            if self._transposed(name):
+                shapes = [one[:-2] + one[-2:][::-1] for one in shapes]
             if any(one[1:] != wanted[1:] for one in shapes) or sum(sum(one[:1]) for one in shapes) != wanted[0]:
                 found = " and ".join(map(str, shapes))
                 raise InvalidArgument(f"{', '.join(keys)}: the weights have {found}, but config.json implies {wanted}")
@@ -92,7 +95,7 @@ class Published:
         with ThreadPoolExecutor(READERS) as threads:
             parts = list(threads.map(self.read_tensor, chain(*groups)))
         if self._transposed(name):
-            parts = [Stored(part.widened().T) for part in parts]
+            parts = [Stored(part.widened().swapaxes(-1, -min(2, len(shape)))) for part in parts]
         if by_expert:
             parts = [jax.tree.map(lambda x: x[None], concatenate(own)) for own in batched(parts, len(groups[0]))]
         return concatenate(parts)
@@ -164,7 +167,8 @@ class Published:
         return with_scales(values, scale.reshape(_blocks(scale.shape)), input_scale)
 
     def _transposed(self, name: Name) -> bool:
-        return self.names.input_first and name.layer is not None
+        input_first = self.names.input_first or name.module in self.names.input_first_modules
+        return input_first and name.layer is not None and name.kind == "weight"
 
 
 def _blocks(scale: Shape) -> Shape:
