@@ -34,6 +34,10 @@ def paged_attention(
 ) -> tuple[Array, Array, Pool]:
     """Stores the batch's keys and values in the pool, then attends causally over each row's KV.
 
+    In latent attention there is one KV head, and its value is a part of its key. `values` are then the latents, of
+    width `rank`, and `keys` only the rest. A query is `head_dim + rank` wide, and meets a key and a value side by
+    side. The output is `rank` wide.
+
     Args:
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
         keys, values: `[tokens, kv_heads, head_dim]`.
@@ -50,21 +54,24 @@ def paged_attention(
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
         and the pool. Padding, and a query that sees no key, give zeros and `MASKED`.
     """
-    _, heads, head_dim = queries.shape
+    _, heads, width = queries.shape
+    head_dim = keys.shape[-1]
+    rank = width - head_dim
     _, kv_heads, page_size, _ = kv_vectors(pool).shape
     dtype, kv_dtype = compute_dtype(queries, pool), kv_dtype_of(pool)
-    if reason := unsupported(backend, heads // kv_heads, head_dim, page_size, dtype, invariant, kv_dtype=kv_dtype):
+    shape = heads // kv_heads, head_dim, page_size, dtype
+    if reason := unsupported(backend, *shape, invariant, kv_dtype=kv_dtype, rank=rank):
         raise ValueError(f"{backend} attention {reason}")
-    scale = head_dim**-0.5 if scale is None else scale
+    scale = width**-0.5 if scale is None else scale
     if backend.removesuffix("-interpret") != "tpu":  # whose kernel writes the KV itself
         pool = write_kv(pool, keys, values, rows, view)
     if backend == "xla":
-        return *reference.attend(queries, pool, rows, view, scale, invariant, **dict(sizes)), pool
-    kernel, interpret = _kernel(backend)
+        return *reference.attend(queries, pool, rows, view, scale, invariant, rank, **dict(sizes)), pool
+    kernel, interpret = _kernel(backend, rank)
     if backend.startswith("tpu-plain"):
-        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, interpret=interpret)
+        output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, rank=rank, interpret=interpret)
         return output, log_sum_exp, pool
-    settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))}
+    settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))} | ({"rank": rank} if rank else {})
     if backend.startswith("gpu"):
         output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
         return output, log_sum_exp, pool
@@ -72,9 +79,9 @@ def paged_attention(
     return kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
 
 
-def size_choices(backend: str) -> dict[str, tuple[int, ...]]:
+def size_choices(backend: str, rank: int = 0) -> dict[str, tuple[int, ...]]:
     """Returns the values that are worth timing, for each of a backend's tile sizes."""
-    return (reference if backend == "xla" else _kernel(backend)[0]).CHOICES
+    return (reference if backend == "xla" else _kernel(backend, rank)[0]).CHOICES
 
 
 def unsupported(
@@ -86,10 +93,11 @@ def unsupported(
     invariant: bool = False,
     *,
     kv_dtype: DTypeLike | None = None,
+    rank: int = 0,
 ) -> str | None:
     """Returns why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None.
 
-    `dtype` is the model's, and the pool's too unless there is a `kv_dtype`.
+    `dtype` is the model's, and the pool's too unless there is a `kv_dtype`. `rank` is the width of a latent, if any.
     """
     kv_dtype = jnp.dtype(dtype if kv_dtype is None else kv_dtype)
     if kv_dtype.itemsize > 1:
@@ -100,13 +108,16 @@ def unsupported(
         return None
     if invariant and backend.startswith("tpu"):
         return "is not batch-invariant"
-    if head_dim not in (64, 128, 256):
+    if not rank and head_dim not in (64, 128, 256):
         return f"needs a head size of 64, 128 or 256, not {head_dim}"
-    kernel, interpret = _kernel(backend)
+    kernel, interpret = _kernel(backend, rank)
+    if rank and (reason := kernel.latent_unsupported(head_dim, rank, interpret=interpret)):
+        return str(reason)
     return kernel.unsupported(group, page_size, dtype, interpret=interpret, kv_dtype=kv_dtype)
 
 
-def _kernel(backend: str) -> tuple[ModuleType, bool]:
+def _kernel(backend: str, rank: int = 0) -> tuple[ModuleType, bool]:
     """Returns the kernel's module, imported on first use since Pallas is slow to load, and whether to interpret it."""
     form = backend.removesuffix("-interpret")
-    return import_module(f"{__name__}.{form.replace('-', '_')}"), form != backend
+    module = "gpu_latent" if rank and form == "gpu" else form.replace("-", "_")
+    return import_module(f"{__name__}.{module}"), form != backend

@@ -85,11 +85,12 @@ def _sweeps(tokens: int, group: int, pool: Pool, sizes: dict[str, int]) -> tuple
 
 
 def attend(
-    queries: Array, pool: Pool, rows: Rows, view: View, scale: float, invariant: bool, **sizes: int
+    queries: Array, pool: Pool, rows: Rows, view: View, scale: float, invariant: bool, rank: int = 0, **sizes: int
 ) -> tuple[Array, Array]:
     tokens, heads, head_dim = queries.shape
     grouped = queries.reshape(tokens, kv_vectors(pool).shape[1], -1, head_dim)
-    state = Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros(grouped.shape[:3]), jnp.zeros(grouped.shape))
+    shape = grouped.shape[:3]
+    state = Softmax(jnp.full(shape, MASKED), jnp.zeros(shape), jnp.zeros((*shape, rank or head_dim)))
     grouped = lax.optimization_barrier(grouped)  # or whatever made the queries is computed again at each turn
     decodes, prompts, both = _sweeps(tokens, grouped.shape[2], pool, sizes)
     if invariant:
@@ -101,7 +102,7 @@ def attend(
             state = _sweep(prompts, rows.count > 1, state, grouped, pool, rows, view, scale)
     total = jnp.maximum(state.total, 1.0)  # 0 for a query that saw nothing, otherwise at least 1
     output = (state.weighted / total[..., None]).astype(queries.dtype)
-    return output.reshape(queries.shape), (state.peak + jnp.log(total)).reshape(tokens, heads)
+    return output.reshape(tokens, heads, -1), (state.peak + jnp.log(total)).reshape(tokens, heads)
 
 
 def _sweep(
@@ -133,7 +134,9 @@ def _sweep(
         needed = (kv_position >= own.kv_start) & (kv_position < own.kv_end)
         pages = rows.page_table[own.slot, kv_position[:, ::page_size] // page_size]
         heads = pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
-        products = _in_place if sweep.in_place else _from_a_copy
+        value_dim = state.weighted.shape[-1]
+        in_place = sweep.in_place and value_dim == queries.shape[-1]
+        products = _in_place if in_place else partial(_from_a_copy, value_dim=value_dim)
         scores, weigh = products(queries[token].swapaxes(1, 2), pool, heads, needed)
         position = (own.position + query)[..., None]
         seen = (kv_position[:, None] >= view.kv_start(position)) & (
@@ -158,13 +161,17 @@ def _apart(blocks: Array, items: int) -> tuple[Array, Callable[[Array], Array]]:
     return jnp.diff(cuts).max(), lambda turn: jnp.where(cuts[:-1] + turn < cuts[1:], cuts[:-1] + turn, edges[-1])
 
 
-def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
+def _from_a_copy(queries: Array, pool: Pool, heads: Array, needed: Array, value_dim: int) -> tuple[Array, Weigh]:
     """Gathers the items' blocks, and multiplies by matmuls. Returns the scores, and what turns weights into values."""
     dtype = compute_dtype(queries, pool)
-    shape = (*heads.shape[:2], -1, queries.shape[-1])
-    keys = _fetch(pool, heads, KEYS, dtype).reshape(shape)
-    values = jnp.where(needed[:, None, :, None], _fetch(pool, heads, VALUES, dtype).reshape(shape), 0)
-    return _matmul("ihld,ihcd->ihlc", queries, keys), partial(_matmul, "ihlc,ihcd->ihld", kv=values)
+    key_dim = kv_vectors(pool).shape[-1] - value_dim
+    keys = _fetch(pool, heads, KEYS, dtype, key_dim).reshape(*heads.shape[:2], -1, key_dim)
+    values = _fetch(pool, heads, VALUES, dtype, value_dim).reshape(*heads.shape[:2], -1, value_dim)
+    values = jnp.where(needed[:, None, :, None], values, 0)
+    scores = _matmul("ihld,ihcd->ihlc", queries[..., :key_dim], keys)
+    if queries.shape[-1] > key_dim:  # the value is a latent, and so a part of the key too
+        scores += _matmul("ihld,ihcd->ihlc", queries[..., key_dim:], values)
+    return scores, partial(_matmul, "ihlc,ihcd->ihld", kv=values)
 
 
 def _in_place(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[Array, Weigh]:
@@ -176,27 +183,28 @@ def _in_place(queries: Array, pool: Pool, heads: Array, needed: Array) -> tuple[
     (items, kv_heads, pages), group = heads.shape, queries.shape[3]
     heads = jnp.repeat(heads[..., None], group, axis=-1)
     queries, needed = lax.optimization_barrier((queries.astype(jnp.float32), needed))
+    fetch = partial(_fetch, pool, heads, dtype=jnp.float32, size=queries.shape[-1])
 
     def weigh(weights: Array) -> Array:
         weights = lax.optimization_barrier(weights.reshape(items, kv_heads, group, pages, -1).swapaxes(2, 3))
-        values = jnp.where(needed.reshape(items, 1, pages, 1, -1, 1), _fetch(pool, heads, VALUES, jnp.float32), 0)
+        values = jnp.where(needed.reshape(items, 1, pages, 1, -1, 1), fetch(VALUES), 0)
         by_page = lax.optimization_barrier((weights[..., None] * values).sum(axis=-2))
         return by_page.sum(axis=2, keepdims=True)
 
-    scores = lax.optimization_barrier((queries[..., None, :] * _fetch(pool, heads, KEYS, jnp.float32)).sum(axis=-1))
+    scores = lax.optimization_barrier((queries[..., None, :] * fetch(KEYS)).sum(axis=-1))
     return scores.swapaxes(2, 3).reshape(items, kv_heads, 1, group, -1), weigh
 
 
-def _fetch(pool: Pool, heads: Array, half: int, dtype: DTypeLike) -> Array:
-    """Gathers the keys or the values of pages, as `[*heads.shape, page_size, head_dim]`.
+def _fetch(pool: Pool, heads: Array, half: int, dtype: DTypeLike, size: int) -> Array:
+    """Gathers the keys or the values of pages, as `[*heads.shape, page_size, size]`.
 
     `heads` are indices into the pool's first two axes, taken as one. A slice after the gather would be one more copy.
     """
     _, _, page_size, width = kv_vectors(pool).shape
-    starts = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, half * width // 2)], axis=-1))
+    starts = lax.optimization_barrier(jnp.stack([heads, jnp.full_like(heads, half * (width - size))], axis=-1))
     axes = lax.GatherDimensionNumbers((heads.ndim, heads.ndim + 1), collapsed_slice_dims=(0,), start_index_map=(0, 2))
     by_head = kv_vectors(pool).reshape(-1, page_size, width)
-    vectors = lax.gather(by_head, starts, axes, (1, page_size, width // 2), mode="clip").view(kv_dtype_of(pool))
+    vectors = lax.gather(by_head, starts, axes, (1, page_size, size), mode="clip").view(kv_dtype_of(pool))
     if isinstance(pool, Scaled):
         words = pool.scales.reshape(-1, page_size)[heads]
         vectors *= (key_scale if half == KEYS else value_scale)(words)[..., None]

@@ -3,6 +3,7 @@
 Each core has every other row, whole, so it needs nothing that the other wrote.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,7 +59,9 @@ def size_sweeps(queries: Array, pool: Array, drafts: int, tuning: Tuning) -> lis
 
     position_bytes = kv_heads * width * pool.dtype.itemsize
     tile = min(PROMPT_TILE_VALUES // (heads * max(head_dim, LANES)), tuning.turn_lines * kv_heads // heads)
-    tile = min(max(min(tile, tuning.prompt_queries) // 16 * 16, 16), tokens)
+    # A tile fills whole registers of 16 query rows. With latent attention's tall groups, few tokens do.
+    unit = 16 // math.gcd(heads, 16) if head_dim == width else 16
+    tile = min(max(min(tile, tuning.prompt_queries) // unit * unit, unit), tokens)
     decodes = sweep(min(1 + drafts, tile), min(max((tuning.decode_block_kib << 10) // position_bytes, LANES), 1024))
     prompts = sweep(tile, min(PROMPT_BLOCK_BYTES // position_bytes, tuning.prompt_cells))
     return [decodes, prompts] if tokens > decodes.queries else [decodes]
@@ -82,8 +85,15 @@ def unsupported(
     return None
 
 
+def latent_unsupported(head_dim: int, rank: int, *, interpret: bool) -> str | None:
+    """Returns why the kernel cannot take keys and latents of these widths, or None."""
+    if (head_dim % LANES or rank % LANES) and not interpret:
+        return f"needs a rope key and a latent that are multiples of {LANES}, not {head_dim} and {rank}"
+    return None
+
+
 # Jitted so that a model's layers share one trace.
-@partial(jax.jit, static_argnames=("scale", "drafts", "check_bounds", "interpret", "tuning"))
+@partial(jax.jit, static_argnames=("scale", "rank", "drafts", "check_bounds", "interpret", "tuning"))
 def write_and_attend(
     queries: Array,
     keys: Array,
@@ -93,6 +103,7 @@ def write_and_attend(
     view: View,
     scale: float,
     *,
+    rank: int = 0,
     drafts: int,
     check_bounds: bool,
     interpret: bool,
@@ -118,9 +129,8 @@ def write_and_attend(
     tile_lists += [_list_by_core(rows, view, tokens, sweep, prompts) for sweep in sweeps[1:]]
     patches, used = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, vectors))(decodes | prompts)
     write = tpu_write.Write(tpu_write.lay_out(keys, values, pool), patches, used)
-    output, log_sum_exp, pool = launch(
-        queries, pool, rows, view, scale, sweeps, tile_lists, write, check_bounds=check_bounds, interpret=interpret
-    )
+    run = partial(launch, rank=rank, check_bounds=check_bounds, interpret=interpret)
+    output, log_sum_exp, pool = run(queries, pool, rows, view, scale, sweeps, tile_lists, write)
 
     def real_heads(result: Array) -> Array:
         rest = result.shape[2:]

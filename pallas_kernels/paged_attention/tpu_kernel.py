@@ -15,7 +15,8 @@ steps of a core form one pipeline, which does not drain between tiles:
 
 Tokens lie on an untiled axis, so a copy may start at any token and move any number. Only real queries and needed pages
 move; the rest of a buffer is stale or uninitialised. `width` is the head size, but at least 128 lanes: a head of 64
-multiplies whole KV vectors, with zeros in the query over V, and its answer is the upper half of the output.
+multiplies whole KV vectors, with zeros in the query over V, and its answer is the upper half of the output. A query of
+latent attention is as wide as a KV vector, and its output as wide as the value.
 
 A block of 8-bit vectors is widened in registers, which is exact. The scales of int8 come with their pages, and multiply
 the scores and the weights, which are far fewer than the keys and values.
@@ -66,6 +67,7 @@ def launch(
     tile_lists: Sequence[Array],
     write: tpu_write.Write | None = None,
     *,
+    rank: int,
     check_bounds: bool,
     interpret: bool,
 ) -> tuple[Array, Array, Pool]:
@@ -74,9 +76,10 @@ def launch(
     kv_heads = kv_vectors(pool).shape[1]
     group = heads // kv_heads
     grouped = queries.astype(compute_dtype(queries, pool)).reshape(tokens, kv_heads, group, head_dim)
-    grouped = _fill_lanes(grouped.swapaxes(0, 1))
+    grouped = grouped.swapaxes(0, 1) if rank else _fill_lanes(grouped.swapaxes(0, 1))
     # The kernel writes over these in place, so padding keeps its zeros and MASKED.
-    blank = jnp.zeros(grouped.shape, queries.dtype), _fill_lanes(jnp.full((tokens, group, kv_heads), MASKED, "float32"))
+    zeros = jnp.zeros((*grouped.shape[:3], rank or grouped.shape[3]), queries.dtype)
+    blank = zeros, _fill_lanes(jnp.full((tokens, group, kv_heads), MASKED, "float32"))
     results = (*blank, pool) if write else blank
     arrays = *blank, grouped, pool, _fill_lanes(rows.page_table)
     aliases = {0: 0, 1: 1} | {3 + leaf: 2 + leaf for leaf in range(len(jax.tree.leaves(results[2:])))}
@@ -97,7 +100,7 @@ def launch(
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="paged_attention",
     )(*arrays, list(tile_lists), write)
-    output = output[..., -head_dim:].swapaxes(0, 1).reshape(queries.shape)
+    output = output[..., -head_dim:].swapaxes(0, 1).reshape(tokens, heads, -1)
     log_sum_exp = log_sum_exp[..., :kv_heads].swapaxes(1, 2).reshape(tokens, heads)
     return output, log_sum_exp, written[0] if write else pool
 
@@ -171,7 +174,7 @@ def _sweep(pipeline: Pipeline, softmax: Softmax, core: Array, view: View, scale:
 
         @for_heads
         def _fold(heads: pl.Slice, own: Softmax) -> None:
-            own_block = _read(block, heads, now.tile, kv_position, own.queries)
+            own_block = _read(block, heads, now.tile, kv_position, own)
             scores = _scores(own.queries[...], own_block, now.tile.position + query_of_row, kv_position, view, scale)
             _update_softmax(own, scores, own_block)
 
@@ -196,18 +199,21 @@ def _scratch(sweep: Sweep, hbm: Operands) -> tuple[Operands, Operands, Softmax]:
     """Returns a sweep's buffers, a semaphore for each half of each, and its softmax."""
     kv_heads, _, group, width = hbm.queries.shape
     _, _, page_size, kv_width = kv_vectors(hbm.pool).shape
-    blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, kv_width // 2, kv_dtype_of(hbm.pool))
+    output_width = hbm.output.shape[3]
+    rank = output_width if output_width < width else 0
+    key_width = kv_width - rank if rank else kv_width // 2
+    blocks = pool_shapes(2, kv_heads, sweep.pages * page_size, key_width, kv_dtype_of(hbm.pool), rank)
     tile = (kv_heads, sweep.queries, group, width)
     q_rows = (kv_heads, sweep.queries * group)
     buffers = Operands(
         queries=pltpu.VMEM((2, *tile), hbm.queries.dtype),
         pool=jax.tree.map(lambda leaf: pltpu.VMEM(leaf.shape, leaf.dtype), blocks),
         page_table=pltpu.SMEM((2, 1, LANES), jnp.int32),
-        output=pltpu.VMEM(tile, hbm.output.dtype),
+        output=pltpu.VMEM((*tile[:3], output_width), hbm.output.dtype),
         log_sum_exp=pltpu.VMEM((sweep.queries, *hbm.log_sum_exp.shape[1:]), jnp.float32),
     )
     double, single = pltpu.SemaphoreType.DMA((2,)), pltpu.SemaphoreType.DMA(())
-    column, sums = pltpu.VMEM((*q_rows, 1), jnp.float32), pltpu.VMEM((*q_rows, width), jnp.float32)
+    column, sums = pltpu.VMEM((*q_rows, 1), jnp.float32), pltpu.VMEM((*q_rows, output_width), jnp.float32)
     softmax = Softmax(pltpu.VMEM((*q_rows, width), hbm.queries.dtype), column, column, sums)
     return buffers, Operands(double, double, double, single, single), softmax
 
@@ -221,9 +227,10 @@ def _for_heads(softmax: Softmax, size: int, stage: Callable[[pl.Slice, Softmax],
         stage(heads, Softmax(*(ref.at[heads] for ref in softmax)))
 
 
-def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, kv_position: Array, queries: Ref) -> Block:
+def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, kv_position: Array, softmax: Softmax) -> Block:
     """Reads the block that starts at `kv_position`. Unneeded V or its scale is zeroed, because 0 * NaN is NaN."""
-    vectors, width = kv_vectors(buffer)[heads], queries.shape[-1]
+    vectors, queries, width = kv_vectors(buffer)[heads], softmax.queries, softmax.weighted.shape[-1]
+    key_width = queries.shape[-1] - width or width  # a latent query has the value's lanes too
     if vectors.dtype.itemsize == 1:  # every generation converts 8 bits to float32
         vectors = vectors.view(kv_dtype_of(buffer)).astype(jnp.float32).astype(queries.dtype)
 
@@ -233,10 +240,10 @@ def _read(buffer: Ref, heads: pl.Slice, tile: Tiles, kv_position: Array, queries
 
     if not isinstance(buffer, Scaled):
         needed = is_needed((1, vectors.shape[1], width), 1)
-        return Block(vectors[..., :width], jnp.where(needed, vectors[..., -width:], 0))
+        return Block(vectors[..., :key_width], jnp.where(needed, vectors[..., -width:], 0))
     words = buffer.scales[heads]
     value_scales = jnp.where(is_needed((1, *words.shape[1:]), 2), value_scale(words), 0)
-    return Block(vectors[..., :width], vectors[..., -width:], key_scale(words), value_scales)
+    return Block(vectors[..., :key_width], vectors[..., -width:], key_scale(words), value_scales)
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
@@ -251,8 +258,16 @@ def _scores(queries: Array, block: Block, position: Array, kv_position: Array, v
     seen = key_position <= position
     if view.window is not None:
         seen &= key_position > position - view.window
-    factor = scale if block.key_scales is None else block.key_scales * scale
-    return jnp.where(seen, _matmul("hqd,hcd->hqc", queries, block.keys) * factor, MASKED)
+
+    def product(queries: Array, keys: Array, scales: Array | None) -> Array:
+        factor = scale if scales is None else scales * scale
+        return _matmul("hqd,hcd->hqc", queries, keys) * factor
+
+    key_width = block.keys.shape[-1]
+    scores = product(queries[..., :key_width], block.keys, block.key_scales)
+    if queries.shape[-1] > key_width:
+        scores += product(queries[..., key_width:], block.values, block.value_scales)
+    return jnp.where(seen, scores, MASKED)
 
 
 def _begin_softmax(softmax: Softmax, queries: Array) -> None:

@@ -19,6 +19,7 @@ from pallas_kernels.ragged import Rows
 
 ACCEPTED_SIZES = tpu.Tuning(decode_block_kib=1024, prompt_cells=512, prompt_queries=128, turn_lines=512)
 CHOICES: dict[str, tuple[int, ...]] = {}
+latent_unsupported = tpu.latent_unsupported
 
 
 def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool, kv_dtype: DTypeLike) -> str | None:
@@ -30,11 +31,14 @@ def unsupported(group: int, page_size: int, dtype: DTypeLike, *, interpret: bool
     return tpu.unsupported(group, page_size, dtype, interpret=interpret)
 
 
-@partial(jax.jit, static_argnames=("scale", "interpret"))  # so that a model's layers share one trace
-def attend(queries: Array, pool: Pool, rows: Rows, view: View, scale: float, *, interpret: bool) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnames=("scale", "rank", "interpret"))  # so that a model's layers share one trace
+def attend(
+    queries: Array, pool: Pool, rows: Rows, view: View, scale: float, *, rank: int = 0, interpret: bool
+) -> tuple[Array, Array]:
     """Returns the output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's KV."""
     tokens = len(queries)
     sweeps = tpu.size_sweeps(queries, kv_vectors(pool), 0, ACCEPTED_SIZES)
     tile_lists = [list_tiles(rows, view, min(tokens, len(rows.count)), 1, rows.count == 1)]
     tile_lists += [list_tiles(rows, view, tokens, sweep.queries, rows.count > 1) for sweep in sweeps[1:]]
-    return launch(queries, pool, rows, view, scale, sweeps, tile_lists, check_bounds=True, interpret=interpret)[:2]
+    run = partial(launch, rank=rank, check_bounds=True, interpret=interpret)
+    return run(queries, pool, rows, view, scale, sweeps, tile_lists)[:2]
