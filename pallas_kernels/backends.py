@@ -31,6 +31,10 @@ class Kernels:
         """Whether rope's cosines and sines need a barrier, without which a CPU computes them again for each head."""
         return self.on_cpu
 
+    def rope_key_lanes(self, size: int) -> int:
+        """Returns the width of latent attention's rope key in a pool. A TPU's arrays have whole tiles of 128 lanes."""
+        return size + -size % 128 if self.platform == "tpu" else size
+
     @property
     def fused_add_norm(self) -> bool:
         """Whether `add_norm` is one kernel, which also sums the parts of a split matmul at no cost."""

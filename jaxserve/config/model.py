@@ -92,6 +92,17 @@ class Delta:
         return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.heads * self.value_dim
 
 
+@dataclass(frozen=True, kw_only=True)
+class Latent:
+    """Latent attention. The model then has one KV head, and its `head_dim` is the size of the shared rope key."""
+
+    rank: Size  # the size of a token's latent
+    query_rank: Size | None  # of the low rank that queries pass through, if they do
+    key_dim: Size  # of the part of a head's key that comes from the latent
+    value_dim: Size
+    interleaved: bool = False  # whether rope pairs neighbouring lanes, and not the two halves
+
+
 class LayerKind(NamedTuple):
     """Holds all that may differ between one model's layers."""
 
@@ -102,6 +113,12 @@ class LayerKind(NamedTuple):
     kv_heads: int
     head_dim: int
     unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
+    latent: Latent | None = None
+
+    @property
+    def rank(self) -> int:
+        """The size of the latent that this layer caches, or 0 if it caches keys and values."""
+        return self.latent.rank if self.latent else 0
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -124,7 +141,7 @@ class ModelSpec:
     head_dim: Size
     norm_epsilon: float
     activation: Literal["silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"]
-    rope: Rope | None  # None means learned positions
+    rope: Rope | None  # None means learned positions, or with `latent` none at all
     tied_head: bool
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # the second stores its weights less 1
     gated_mlp: bool = True
@@ -141,6 +158,7 @@ class ModelSpec:
     window_rope: Rope | None = None  # where it is not `rope`
     experts: Experts | None = None
     delta: Delta | None = None
+    latent: Latent | None = None  # in every layer that is not recurrent
     quantization: Scheme = "none"  # the checkpoint's own
     scaling: Scaling = Scaling()  # where the checkpoint has scales
 
@@ -161,6 +179,7 @@ class ModelSpec:
                 kv_heads=self.kv_heads,
                 head_dim=self.head_dim,
                 unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
+                latent=None if name == "linear_attention" else self.latent,
             )
             for layer, name in enumerate(self.layer_types or ("full_attention",) * self.layers)
         ]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.config.model import Experts, ModelSpec
-from jaxserve.families import gemma, glm, gpt2, llama, mistral, qwen
+from jaxserve.families import gemma, glm, gpt2, latent, llama, mistral, qwen
 from jaxserve.families.base import require
 from jaxserve.families.quantization import published_quantization
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -15,11 +15,12 @@ FAMILIES = {
     **gemma.FAMILIES,
     **glm.FAMILIES,
     **gpt2.FAMILIES,
+    **latent.FAMILIES,
     **llama.FAMILIES,
     **mistral.FAMILIES,
     **qwen.FAMILIES,
 }
-MODEL_TYPES = {*FAMILIES, *(family.wrapper for family in FAMILIES.values() if family.wrapper)}
+MODEL_TYPES = {*FAMILIES, *latent.READ_AS, *(family.wrapper for family in FAMILIES.values() if family.wrapper)}
 QUANTIZATION_KEYS = "quantization_config", "compression_config"  # early compressed-tensors wrote the second
 
 
@@ -27,6 +28,12 @@ def check_model_type(model_type: object) -> None:
     if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
         known = sorted({name.removesuffix("_text") for name in MODEL_TYPES})
         raise InvalidArgument(f"model_type {model_type!r} is not supported; use one of {', '.join(known)}")
+
+
+def for_transformers(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config.json under a `model_type` that transformers has, so that no code of the model's is needed."""
+    model_type = latent.READ_AS.get(str(stored.get("model_type")))
+    return stored | {"model_type": model_type} if model_type else stored
 
 
 def describe_model(whole: Any) -> ModelSpec:

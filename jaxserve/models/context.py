@@ -76,6 +76,16 @@ class ModelContext:
             drafts=self.drafts,
         )
 
+    def merge_ranks(self, output: Array, log_sum_exp: Array) -> Array:
+        """Inside a `shard_map`, merges the context-parallel ranks' attention by their shares of the softmax."""
+        if self.cp_size == 1:
+            return output
+        shares = jax.nn.softmax(lax.all_gather(log_sum_exp, CONTEXT), axis=0)
+        part = output * shares[lax.axis_index(CONTEXT), ..., None]
+        divided = self.token_axis(len(part)) == "chunk"
+        merged: Array = lax.psum_scatter(part, CONTEXT, tiled=True) if divided else lax.psum(part, CONTEXT)
+        return merged.astype(output.dtype)
+
     @property
     def head_shape(self) -> dict[str, int]:
         """The sizes that attention sees on each device."""

@@ -14,6 +14,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.attention import Attention
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Mlp, Norm
 from jaxserve.models.layers.gated_delta import DeltaNet
+from jaxserve.models.layers.latent_attention import LatentAttention
 from jaxserve.models.layers.moe import MoE
 from jaxserve.models.sharding import TENSOR, placement
 from pallas_kernels.add_norm import Update
@@ -31,7 +32,7 @@ class EmbeddingAndHead(nnx.Module):
         self.padded_vocab_size = math.ceil(spec.vocab_size / devices) * devices
         table = partial(Linear, model_context, {"hidden": spec.hidden_size})
         self.tokens = table({"vocab": self.padded_vocab_size})
-        self.positions = None if spec.rope else table({"positions": spec.context})
+        self.positions = None if spec.rope or spec.latent else table({"positions": spec.context})
         self.norm = Norm(model_context)
         self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
 
@@ -87,8 +88,8 @@ def quantizable_modules(kind: LayerKind) -> tuple[str, ...]:
     return *_attention_class(kind).QUANTIZABLE, *(MoE.QUANTIZABLE if kind.sparse else Mlp.QUANTIZABLE)
 
 
-def _attention_class(kind: LayerKind) -> type[Attention] | type[DeltaNet]:
-    return DeltaNet if kind.recurrent else Attention
+def _attention_class(kind: LayerKind) -> type[Attention] | type[LatentAttention] | type[DeltaNet]:
+    return DeltaNet if kind.recurrent else LatentAttention if kind.latent else Attention
 
 
 def _update(parts: Array, norm: Norm | None) -> Update:

@@ -21,6 +21,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "hidden": None,
     "whole_mlp": None,
     "head_dim": None,
+    "rank": None,
     "tokens": None,
     "positions": None,
     "pages": None,

@@ -16,7 +16,7 @@ from jaxserve.config.parallel import check_split
 from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
 from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
-from jaxserve.families.registry import check_model_type, describe_model
+from jaxserve.families.registry import check_model_type, describe_model, for_transformers
 from jaxserve.hub.manifest import TOKENIZER_FILES
 from jaxserve.hub.repository import Repository
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
@@ -169,7 +169,7 @@ def _complete(stored: dict[str, Any], name: str) -> Any:
     from transformers import AutoConfig
 
     try:  # transformers knows each family's defaults, and every spelling of rope's values
-        return AutoConfig.for_model(**stored)
+        return AutoConfig.for_model(**for_transformers(stored))
     except Exception as error:
         raise InvalidArgument(f"cannot use the config.json of {name}: {brief(error)}") from None
 

@@ -111,6 +111,14 @@ class Linear(Matrix):
         return y if self.bias is None else y + self.bias[...]
 
 
+class SomeRows(Linear):
+    """Holds the rows that its parent's `row_orders` names, of a matrix that checkpoints store with `stored_rows`."""
+
+    def __init__(self, model_context: ModelContext, inputs: Axis, outputs: Axis, stored_rows: int) -> None:
+        super().__init__(model_context, inputs, outputs)
+        self.stored_rows = stored_rows
+
+
 class OutputLinear(Linear):
     """A sublayer's last matmul. Where the `add_norm` kernel can sum its parts, it is split to fill the chip."""
 

@@ -16,7 +16,7 @@ from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers.basic import Matrix, ReordersRows, values_of
+from jaxserve.models.layers.basic import Matrix, ReordersRows, SomeRows, values_of
 from jaxserve.models.loader.adapters import with_adapter
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.loader.tensors import from_safetensors
@@ -118,9 +118,10 @@ def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
             row_axis = len(shape) - 1 if kind == "bias" else 0  # experts have a bias each
             target = Target(name, tuple(shape), row_axis, None, model_context.unquantized, Arrays(param))
         order = orders.get(path[:-1])
-        if order is not None and not np.array_equal(order, np.arange(len(order))):
-            shape[target.row_axis] = int(order.max()) + 1  # the decoder may repeat rows
-            target = target._replace(shape=tuple(shape), row_order=order)
+        if order is not None:  # the decoder may repeat rows, or leave some out
+            shape[target.row_axis] = module.stored_rows if isinstance(module, SomeRows) else int(order.max()) + 1
+            if not np.array_equal(order, np.arange(shape[target.row_axis])):
+                target = target._replace(shape=tuple(shape), row_order=order)
         targets.append(target)
     return targets
 

@@ -1,0 +1,132 @@
+"""Multi-head latent attention (MLA), over a pool that holds each token's latent and rope key.
+
+A head's key is `key_up @ latent` beside the rope key, which all heads share, and its value is `value_up @ latent`.
+Neither is ever computed. `key_up` is folded into the query and `value_up` is applied to the result, so that the op
+sees one KV head, whose value is the latent.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxserve.config.model import LayerKind
+from jaxserve.models.context import ModelContext
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, SomeRows, Weight
+from jaxserve.models.layers.rope import rotate, rotation
+from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement
+from pallas_kernels.add_norm import NormWeights, normalize
+from pallas_kernels.paged_attention import Pool, View, pool_shapes
+from pallas_kernels.ragged import Rows
+
+EPSILON = 1e-6  # of both low ranks' norms, in transformers, whatever the config says of the other norms
+
+
+class LatentAttention(nnx.Module):
+    """The heads are split over the devices. Each device computes every latent, and keeps its own copy.
+
+    `key_up` and `value_up` are never quantized, since folding sums over the axis along which scales differ.
+    """
+
+    QUANTIZABLE = "attention.query_down", "attention.query_up", "attention.kv_down", "attention.out"
+
+    def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
+        spec = model_context.spec
+        assert kind.latent
+        self.model_context = model_context
+        self.kind = kind
+        self.sizes = sizes = kind.latent
+        query_down, query_up, kv_down, out = (model_context.method(kind, path) for path in self.QUANTIZABLE)
+        hidden = {"hidden": spec.hidden_size}
+        low_rank = {"rank": sizes.query_rank} if sizes.query_rank else None
+        queries = {"heads": spec.heads * (sizes.key_dim + kind.head_dim)}
+        self.query_down = Linear(model_context, hidden, low_rank, query_down, bias=spec.qkv_bias) if low_rank else None
+        self.low_rank_norm = Weight(model_context, **low_rank) if low_rank else None
+        self.query_up = Linear(model_context, low_rank or hidden, queries, query_up)
+        self.kv_down = Linear(model_context, hidden, {"rank": sizes.rank + kind.head_dim}, kv_down, bias=spec.qkv_bias)
+        self.latent_norm = Weight(model_context, rank=sizes.rank)
+        latent = {"rank": sizes.rank}
+        stored_rows = spec.heads * (sizes.key_dim + sizes.value_dim)
+        self.key_up = SomeRows(model_context, latent, {"heads": spec.heads * sizes.key_dim}, stored_rows)
+        self.value_up = SomeRows(model_context, latent, {"heads": spec.heads * sizes.value_dim}, stored_rows)
+        self.out = OutputLinear(model_context, {"heads": spec.heads * sizes.value_dim}, out, bias=spec.out_bias)
+
+    @staticmethod
+    def describe_cache(model_context: ModelContext, kind: LayerKind, pages: int, page_size: int) -> Pool:
+        """Returns a pool's shapes. Of `n` context-parallel ranks, the i-th has positions i, i + n and so on."""
+        assert kind.latent
+        dtype = model_context.dtype if model_context.kv_dtype is None else model_context.kv_dtype
+        key_dim = model_context.kernels.rope_key_lanes(kind.head_dim)
+        positions = page_size // model_context.cp_size
+        shapes = pool_shapes(pages, model_context.mesh.size, positions, key_dim, dtype, kind.latent.rank)
+        return jax.tree.map(lambda leaf: leaf.update(sharding=placement(model_context.mesh, *POOL_AXES)), shapes)
+
+    def row_orders(self) -> dict[str, np.ndarray]:
+        """Parts each head's key from its value. Where rope pairs neighbours, it moves them to the two halves."""
+        sizes = self.sizes
+        heads = self.model_context.spec.heads
+        rope = np.arange(self.kind.head_dim)
+        if sizes.interleaved:
+            rope = rope.reshape(-1, 2).T.ravel()
+        query = np.append(np.arange(sizes.key_dim), sizes.key_dim + rope)
+        kv_up = np.arange(heads * (sizes.key_dim + sizes.value_dim)).reshape(heads, -1)
+        return {
+            "query_up": (np.arange(heads)[:, None] * len(query) + query).ravel(),
+            "kv_down": np.append(np.arange(sizes.rank), sizes.rank + rope),
+            "key_up": kv_up[:, : sizes.key_dim].ravel(),
+            "value_up": kv_up[:, sizes.key_dim :].ravel(),
+        }
+
+    def __call__(self, x: Array, pool: Pool, metadata: AttentionMetadata) -> tuple[Array, Pool]:
+        """Takes `[tokens, hidden]`. Returns the output, in parts, and the pool with this batch's latents in it."""
+        model_context = self.model_context
+        low_rank = x
+        if self.query_down is not None and self.low_rank_norm is not None:
+            low_rank = _normalize(self.query_down(x), self.low_rank_norm)
+        queries = model_context.spread(self.query_up(low_rank), "heads").reshape(len(x), model_context.spec.heads, -1)
+        queries, rope_queries = jnp.split(queries, [self.sizes.key_dim], axis=-1)
+        latents, rope_keys = jnp.split(model_context.spread(self.kv_down(x))[:, None], [self.sizes.rank], axis=-1)
+        rope_queries, rope_keys = self._rotate(rope_queries, rope_keys, metadata)
+        queries = jnp.concatenate([rope_queries, self._by_head("thd,hdr->thr", queries, self.key_up)], axis=-1)
+
+        by_page = partition(*POOL_AXES)
+        output, pool = jax.shard_map(
+            self._on_one_device,
+            mesh=model_context.mesh,
+            in_specs=(partition("tokens", "heads"), partition(), partition(), by_page, partition()),
+            out_specs=(partition(model_context.token_axis(len(x)), "heads"), by_page),
+            check_vma=False,
+        )(queries, rope_keys, _normalize(latents, self.latent_norm), pool, metadata.rows)
+        return self.out.parts(self._by_head("thr,hdr->thd", output, self.value_up).reshape(len(x), -1)), pool
+
+    def _rotate(self, queries: Array, keys: Array, metadata: AttentionMetadata) -> tuple[Array, Array]:
+        """Returns the rope's part of the queries and keys, `[tokens, heads, lanes]`, as wide as the pool has it."""
+        kernels = self.model_context.kernels
+        head_dim = self.kind.head_dim
+        if self.kind.rope:
+            cos_sin = rotation(metadata.positions, metadata.prompt_sizes, self.kind.rope, head_dim)
+            if kernels.stores_rope_angles:
+                cos_sin = lax.optimization_barrier(cos_sin)
+            queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
+        padding = (0, 0), (0, 0), (0, kernels.rope_key_lanes(head_dim) - head_dim)
+        return jnp.pad(queries, padding), jnp.pad(keys, padding)
+
+    def _by_head(self, subscripts: str, x: Array, up: SomeRows) -> Array:
+        """Multiplies each head of `[tokens, heads, width]` by its own `[head size, rank]` part of a matrix."""
+        weight = up.weight[...].reshape(x.shape[1], -1, self.sizes.rank)
+        if self.model_context.kernels.on_cpu:  # which has no batched matmul from 16 bits to float32
+            return jnp.einsum(subscripts, x.astype(jnp.float32), weight.astype(jnp.float32)).astype(x.dtype)
+        return jnp.einsum(subscripts, x, weight)
+
+    def _on_one_device(self, queries: Array, keys: Array, latents: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
+        model_context = self.model_context
+        cp_size = model_context.cp_size
+        view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size)
+        scale = model_context.spec.attention_scale or (self.sizes.key_dim + self.kind.head_dim) ** -0.5
+        output, log_sum_exp, pool = model_context.attend(queries, keys, latents, pool, rows, view, scale=scale)
+        return model_context.merge_ranks(output, log_sum_exp), pool
+
+
+def _normalize(x: Array, norm: Weight) -> Array:
+    return normalize(x, NormWeights(norm.weight[...], None, EPSILON))
