@@ -13,6 +13,7 @@ class Kernels:
     attention: str = "xla"
     gated_delta: str = "xla"
     grouped_matmul: str = "xla"
+    four_bit_matmul: str = "xla"
     add_norm: str = "xla"
     attention_tiles: Sizes = ()  # the tile sizes that differ from the kernel's own
 
@@ -20,6 +21,13 @@ class Kernels:
     def on_cpu(self) -> bool:
         """Whether the ops that are written in XLA take their CPU forms."""
         return self.platform == "cpu"
+
+    @property
+    def tiles_four_bit_weights(self) -> bool:
+        """Whether 4-bit weights lie in the order that Hopper reads. It must outlast a change of backend."""
+        return (
+            self.platform == "gpu" or self.four_bit_matmul == "gpu-interpret" or self.grouped_matmul == "gpu-interpret"
+        )
 
     @property
     def float32_qkv(self) -> bool:

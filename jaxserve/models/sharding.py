@@ -31,6 +31,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "drafts": None,
     "key_dim": None,
     "parts": None,
+    "tile": None,
     "one": None,
 }
 POOL_AXES = "pages", "pool_heads"  # the leading axes of each of a pool's arrays

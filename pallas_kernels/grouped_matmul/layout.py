@@ -1,6 +1,6 @@
 """What every backend takes, and the small steps that they share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ GPU_ALIGNMENT = 8  # rows; Hopper copies swizzled memory in blocks of so many
 class GroupedWeights(NamedTuple):
     """A matrix for each group. Inputs are the last axis, since Hopper multiplies 8-bit values in no other order."""
 
-    weights: Array  # [groups, outputs, inputs]
-    scales: Array | None  # float32 [groups, outputs] or [groups, blocks, outputs], if the weights are quantized
+    weights: Any  # [groups, outputs, inputs], as an array or as `Packed`
+    scales: Array | None = None  # float32 [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
 
 
 class Clamp(NamedTuple):

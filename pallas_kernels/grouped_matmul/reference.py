@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.four_bit import Packed, four_bit_matmul
 from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, quantizes_activations, round_up
 from pallas_kernels.matmul import Method, matmul, multiplied_out
 from pallas_kernels.ragged import expand
@@ -38,8 +39,12 @@ def multiply(
     return finish_rows(y, bias, offsets, form)
 
 
-def _multiply_tile(rows: Array, weight: Array, scale: Array | None, peaks: Array | None, method: Method) -> Array:
+def _multiply_tile(
+    rows: Array, weight: Array | Packed, scale: Array | None, peaks: Array | None, method: Method
+) -> Array:
     """On a CPU, the rows go on the right, or XLA would transpose the weight for the sake of a few rows."""
+    if isinstance(weight, Packed):
+        return four_bit_matmul(rows, weight, rows.dtype, method=method, backend="xla")[0]
     if not method.on_cpu or quantizes_activations(method):
         return matmul(rows, weight, scale, None, method, peaks)
     if scale is not None and method.blocks:
