@@ -37,7 +37,9 @@ def gated_delta(
     Args:
         queries, keys: `[tokens, key_heads, key_dim]`, normalised, and the queries scaled.
         values: `[tokens, heads, value_dim]`. Consecutive heads share a key head.
-        log_decay, beta: float32 `[tokens, heads]`. The first is at most 0.
+        log_decay: float32 `[tokens, heads]`, at most 0. As `[tokens, heads, key_dim]`, it gives each of a key's
+            channels, which is a row of `S`, a decay of its own.
+        beta: float32 `[tokens, heads]`.
         state: float32 `[slots, heads, key_dim, value_dim]`. A row has `rows.slot` to itself, and at position 0
             starts from zeros, whatever that holds. A row with no tokens touches no slot.
         drafts: tokens that get their outputs and leave no mark on the state, since that cannot be wound back.

@@ -14,6 +14,7 @@ A grid does not grow with the most runs that a batch could have. Each thread blo
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks
+from pallas_kernels.gated_delta.gpu_parts import CHANNEL_PIECES, CHUNK, DIM, HALF, Blocks, Solved, factor_dtype
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, fill_blocks, list_chunks, list_prompts
 from pallas_kernels.hopper import INTERPRETER
 
@@ -79,14 +80,21 @@ def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -
     """Takes the rows of several tokens, in a batch of whole blocks. The output is `[tokens, heads * 128]`."""
     tokens, heads, _ = batch.values.shape
     queries, keys, values = (array.reshape(tokens, -1) for array in batch[:3])
-    blocks = Blocks(queries, keys, values, _running_sums(batch.log_decay, rows).T, batch.beta.T)
     dtype, states = batch.values.dtype, jax.new_ref(state)
+    blocks = Blocks(queries, keys, values, batch.beta.T)
+    if batch.by_channel:
+        # A span's terms have one sign, so rounding them changes its decay by less than bfloat16's rounding does.
+        log_decay = jnp.maximum(batch.log_decay, LEAST_LOG_DECAY).astype(factor_dtype(dtype))
+        blocks = blocks._replace(log_decay=log_decay.reshape(tokens, -1))
+        results = Solved(jax.ShapeDtypeStruct((tokens, heads * CHANNEL_PIECES * CHUNK), dtype), batch.log_decay)
+    else:
+        blocks = blocks._replace(sums=_running_sums(batch.log_decay, rows).T)
+        results = Solved(values)  # a token's two solved vectors are together as long as its values
     chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
     solve = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
     scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
-    # A token's two solved vectors are together as long as its values.
-    solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype), blocks.values, blocks)
-    output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype), blocks.values, blocks, solved, states)
+    solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype, batch.by_channel), results, blocks)
+    output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype, batch.by_channel), values, blocks, solved, states)
     return output, jax.freeze(states)
 
 
@@ -103,37 +111,41 @@ def _launch(
     name: str,
     kernel: Callable[..., None],
     scratch: tuple[Ref, ...],
-    like: Array,
+    like: Any,
     *arguments: object,
     runs: Runs,
     shape: tuple[int, ...],
     most: int,
     params: plgpu.CompilerParams | None = None,
     interpret: bool,
-) -> Array:
+) -> Any:
     """Calls `kernel(run's number, run, *index in shape, *arguments, output, scratch)`, with an output `like` this."""
     stride = min(max(most // math.prod(shape), 1), len(runs.count))
     axes = ("head", "half")[: len(shape)]
+    outputs, structure = jax.tree.flatten(like)
 
     def body(used: Ref, runs: Runs, *references: Ref) -> None:
         first = lax.axis_index("run")
         index = [lax.axis_index(axis) for axis in axes]
         end = used[0]
+        inputs = references[: -len(outputs)]
+        output = jax.tree.unflatten(structure, references[-len(outputs) :])
 
         def take_runs(scratch: tuple[Ref, ...]) -> None:
             @pl.loop(first, end, step=stride)
             def _(number: Array) -> None:
-                kernel(number, Runs(*(values[number] for values in runs)), *index, *references, scratch)
+                kernel(number, Runs(*(values[number] for values in runs)), *index, *inputs, output, scratch)
 
         # Allocating under the condition makes an idle thread block cheap in the interpreter too.
         pl.when(first < end)(lambda: pl.run_scoped(take_runs, scratch))
 
-    return plgpu.kernel(
+    results = plgpu.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct(like.shape, like.dtype),
+        out_type=tuple(jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs),
         grid=(stride, *shape),
         grid_names=("run", *axes),
         compiler_params=params,
         kernel_name=f"gated_delta_{name}",
         interpret=INTERPRETER if interpret else None,
     )(runs.used[None], runs, *arguments)
+    return jax.tree.unflatten(structure, results)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import load_along
+from pallas_kernels.hopper import iota, load_along
 
 DIM = 128
 HALF = 64  # of a state's columns, which never mix; that is 64 registers a thread
@@ -22,14 +23,38 @@ class Blocks(NamedTuple):
     queries: Ref  # [tokens, key_heads * DIM]
     keys: Ref
     values: Ref  # [tokens, heads * DIM]
-    sums: Ref  # [heads, tokens] of the log decay, from the start of a token's chunk to after the token
     beta: Ref  # [heads, tokens]
+    sums: Ref = None  # [heads, tokens] of the log decay, from the start of a token's chunk to after the token
+    log_decay: Ref = None  # [tokens, heads * DIM], in place of the sums where each channel has its own
 
     def key_lanes(self, head: Array) -> pl.Slice:
         return span(lax.div(head, self.values.shape[1] // self.keys.shape[1]), DIM)
 
 
-def span(index: Array, size: int) -> pl.Slice:
+class Solved(NamedTuple):
+    """What the scan needs of each chunk, in global memory."""
+
+    # [tokens, heads * n * CHUNK]: a token's matrix rows of the inverse and the scores. With a decay for each channel,
+    # three vectors follow: its query and its key as decayed from the chunk's start, and its key as decayed to the end.
+    vectors: Ref
+    totals: Ref = None  # then also float32 [tokens, heads, DIM]: a chunk's whole log decay, at its first token
+
+
+CHANNEL_PIECES = 8  # of `CHUNK` lanes each, in a head's vectors in `Solved`; without channels there are 2
+
+
+def only(bounds: tuple[Array, Array], matrix: Array) -> Array:
+    """Zeroes the matrix rows outside the bounds, which belong to other rows of the batch and may hold NaN."""
+    matrix_row = iota(matrix.shape, 0)
+    return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)
+
+
+def factor_dtype(dtype: DTypeLike) -> DTypeLike:
+    """No factor of the solve is large, so float16 has the range, and three more bits than bfloat16."""
+    return jnp.float16 if dtype == jnp.bfloat16 else dtype
+
+
+def span(index: Array | int, size: int) -> pl.Slice:
     return pl.Slice(index * size, size)
 
 

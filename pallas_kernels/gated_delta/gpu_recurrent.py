@@ -58,7 +58,7 @@ def kernel(
             load_along(0, batch.queries.at[token, key_head]),
             load_along(0, batch.keys.at[token, key_head]),
             load_along(1, batch.values.at[token, head, lanes]),
-            batch.log_decay[token, head],
+            load_along(0, batch.log_decay.at[token, head]) if batch.by_channel else batch.log_decay[token, head],
             batch.beta[token, head],
         )
 
@@ -87,6 +87,7 @@ def kernel(
 
 def _update(state: Array, own: DeltaInputs) -> Array:
     key = spread(0, own.keys.astype(jnp.float32), SHAPE)
-    state = jnp.exp(own.log_decay) * state
+    decay = jnp.exp(own.log_decay)
+    state = (spread(0, decay, SHAPE) if own.by_channel else decay) * state
     error = own.values.astype(jnp.float32) - (key * state).sum(axis=0)
     return state + key * spread(1, own.beta * error, SHAPE)

@@ -7,6 +7,8 @@
     chunk n - 1   its output                                        ->   global memory
 
 A block's other tokens belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
+
+With a decay for each channel, `gpu_solve.py` gives `d * Q`, `d * K`, `D[-1] * K` and `d[-1]` ready-made.
 """
 
 from typing import NamedTuple
@@ -19,9 +21,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, publish, span
+from pallas_kernels.gated_delta.gpu_parts import CHANNEL_PIECES, CHUNK, DIM, HALF, Blocks, Solved, only, publish, span
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.hopper import iota, matmul, swizzled
+from pallas_kernels.hopper import load_along, matmul, swizzled
 
 STAGES = 2
 
@@ -34,18 +36,24 @@ class Stage(NamedTuple):
     values: Ref
     inverse: Ref
     scores: Ref
+    ending_keys: Ref = None  # with a decay for each channel, the keys as decayed to the chunk's end
+
+    @property
+    def writing_keys(self) -> Ref:
+        return self.keys if self.ending_keys is None else self.ending_keys
 
 
 class Gates(NamedTuple):
-    """A chunk's gates. The first two are spread along each token's matrix row."""
+    """A chunk's gates. The first three are spread along each token's matrix row."""
 
-    sums: Array  # of the log decay so far
     beta: Array
-    total: Array  # the last of the sums
+    so_far: Array | float  # the decay from the chunk's start, unless the queries and keys have had it
+    to_end: Array | float
+    whole: Array  # the chunk's decay: one number, or spread along each matrix row of the state
 
 
 class Scratch(NamedTuple):
-    """144 KiB of shared memory."""
+    """144 KiB of shared memory, or 176 with a decay for each channel."""
 
     stages: Stage  # [STAGES, CHUNK, ...] each
     state: Ref  # rounded, as a matmul's factor
@@ -54,13 +62,14 @@ class Scratch(NamedTuple):
     arrived: Ref  # [STAGES] barriers
 
 
-def scratch(dtype: DTypeLike) -> Scratch:
+def scratch(dtype: DTypeLike, by_channel: bool) -> Scratch:
+    widths = [DIM, DIM, HALF, CHUNK, CHUNK] + [DIM] * by_channel
     return Scratch(
-        Stage(*(swizzled(dtype, STAGES, CHUNK, width) for width in (DIM, DIM, HALF, CHUNK, CHUNK))),
+        Stage(*(swizzled(dtype, STAGES, CHUNK, width) for width in widths)),
         swizzled(dtype, DIM, HALF),
         swizzled(dtype, CHUNK, HALF),
         plgpu.SMEM((CHUNK, HALF), dtype),
-        plgpu.Barrier(num_arrivals=len(Stage._fields), num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=len(widths), num_barriers=STAGES),
     )
 
 
@@ -70,7 +79,7 @@ def kernel(
     head: Array,
     half: Array,
     blocks: Blocks,
-    solved: Ref,
+    solved: Solved,
     states: Ref,
     output: Ref,
     scratch: Scratch,
@@ -78,19 +87,19 @@ def kernel(
     first_block, end_block = lax.div(row.token, CHUNK), lax.div(row.token + row.count - 1, CHUNK) + 1
     own_state = states.at[row.slot, head, :, span(half, HALF)]
     lanes = span(head * (DIM // HALF) + half, HALF)
-    sources = Stage(
-        (blocks.queries, blocks.key_lanes(head)),
-        (blocks.keys, blocks.key_lanes(head)),
-        (blocks.values, lanes),
-        (solved, span(2 * head, CHUNK)),
-        (solved, span(2 * head + 1, CHUNK)),
-    )
+    sources = _sources(blocks, solved, head, lanes)
 
     def step(block: Array, state: Array) -> Array:
         pl.when(block + 1 < end_block)(lambda: _fetch(sources, block + 1, scratch))
         token, end = jnp.maximum(row.token, block * CHUNK), jnp.minimum(row.token + row.count, (block + 1) * CHUNK)
-        sums, beta = (parts.load_gate(0, gate, head, span(block, CHUNK)) for gate in (blocks.sums, blocks.beta))
-        gates = Gates(sums, beta, blocks.sums[head, end - 1])
+        beta = parts.load_gate(0, blocks.beta, head, span(block, CHUNK))
+        if solved.totals is None:
+            sums = parts.load_gate(0, blocks.sums, head, span(block, CHUNK))
+            total = blocks.sums[head, end - 1]
+            gates = Gates(beta, jnp.exp(sums), jnp.exp(total - sums), jnp.exp(total))
+        else:
+            whole = jnp.exp(load_along(0, solved.totals.at[token, head]))
+            gates = Gates(beta, 1.0, 1.0, parts.spread(0, whole, (DIM, HALF)))
         bounds = token - block * CHUNK, end - block * CHUNK
         result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -103,21 +112,36 @@ def kernel(
     plgpu.wait_smem_to_gmem(0)
 
 
+def _sources(blocks: Blocks, solved: Solved, head: Array, lanes: pl.Slice) -> Stage:
+    """Returns the array and the lanes that each part of a stage comes from."""
+
+    def piece(index: int, width: int) -> tuple[Ref, pl.Slice]:
+        pieces = 2 if solved.totals is None else CHANNEL_PIECES
+        return solved.vectors, span(head * (pieces * CHUNK // width) + index * CHUNK // width, width)
+
+    values_and_matrices = (blocks.values, lanes), piece(0, CHUNK), piece(1, CHUNK)
+    if solved.totals is not None:
+        return Stage(piece(2, DIM), piece(4, DIM), *values_and_matrices, piece(6, DIM))
+    return Stage((blocks.queries, blocks.key_lanes(head)), (blocks.keys, blocks.key_lanes(head)), *values_and_matrices)
+
+
 def _fetch(sources: Stage, block: Array, scratch: Scratch) -> None:
     """The stage is free, since publishing a chunk's output is a fence after all that the chunk read."""
     side = lax.rem(block, STAGES)
-    for (array, lanes), ring in zip(sources, scratch.stages, strict=True):
-        plgpu.copy_gmem_to_smem(array.at[span(block, CHUNK), lanes], ring.at[side], scratch.arrived.at[side])
+    for source, ring in zip(sources, scratch.stages, strict=True):
+        if source is not None:
+            array, lanes = source
+            plgpu.copy_gmem_to_smem(array.at[span(block, CHUNK), lanes], ring.at[side], scratch.arrived.at[side])
 
 
 def _await(block: Array, bounds: tuple[Array, Array], scratch: Scratch) -> Stage:
     side = lax.rem(block, STAGES)
     plgpu.barrier_wait(scratch.arrived.at[side])
-    stage = Stage(*(ring.at[side] for ring in scratch.stages))
+    stage = Stage(*(None if ring is None else ring.at[side] for ring in scratch.stages))
 
     @pl.when(bounds[1] - bounds[0] < CHUNK)
     def _() -> None:
-        publish(stage.keys, _only(bounds, stage.keys[...]))
+        publish(stage.writing_keys, only(bounds, stage.writing_keys[...]))
 
     return stage
 
@@ -128,16 +152,11 @@ def _advance(
     """Returns a chunk's output and the state after it."""
 
     def times(left: Ref, right: Array) -> Array:
-        return matmul(left, publish(scratch.factor, _only(bounds, right)))
+        return matmul(left, publish(scratch.factor, only(bounds, right)))
 
-    so_far, to_end = jnp.exp(gates.sums), jnp.exp(gates.total - gates.sums)
+    beta, so_far, to_end, whole = gates
     rounded = publish(scratch.state, state)
     error = stage.values[...].astype(jnp.float32) - so_far * matmul(stage.keys, rounded)
-    written = times(stage.inverse, gates.beta * error)
-    state = jnp.exp(gates.total) * state + times(stage.keys.transpose((1, 0)), to_end * written)
+    written = times(stage.inverse, beta * error)
+    state = whole * state + times(stage.writing_keys.transpose((1, 0)), to_end * written)
     return so_far * matmul(stage.queries, rounded) + times(stage.scores, written), state
-
-
-def _only(bounds: tuple[Array, Array], matrix: Array) -> Array:
-    matrix_row = iota(matrix.shape, 0)
-    return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)

@@ -30,6 +30,11 @@ class DeltaInputs(NamedTuple):
     log_decay: Array
     beta: Array
 
+    @property
+    def by_channel(self) -> bool:
+        """Whether each of a key's channels has a decay of its own."""
+        return len(self.log_decay.shape) > len(self.beta.shape)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ In a chunk, let `U` hold what each token writes, `beta * (value - key @ S)`. Wit
     (I + beta * tril(K K' * D, -1)) U = beta * (V - d * K S)
     output = d * Q S + tril(Q K' * D) U
     new S  = d[-1] * S + (D[-1] * K)' U
+
+With a decay for each channel, `D` and `d` move inside the sums over channels. `channels.py` says how.
 """
 
 from collections.abc import Callable
@@ -18,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gated_delta import channels
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, list_chunks, list_decodes, list_tokens
 
 CHUNK = 32
@@ -85,11 +88,11 @@ def _sweep(form: Form, size: int, runs: Runs, batch: DeltaInputs, results: tuple
 
 def _recurrent(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """Takes one token, `[heads, 1, ...]`. The key and the query read the state in one pass."""
-    decay = jnp.exp(own.log_decay)[..., None]
+    decay = jnp.exp(own.log_decay if own.by_channel else own.log_decay[..., None])
     recalled, read = _read(own, decay, state)
     written = own.beta[..., None] * (own.values - recalled)
     output = read + (own.queries * own.keys).sum(axis=-1, keepdims=True) * written
-    return output, decay * state + own.keys.swapaxes(1, 2) * written
+    return output, decay.swapaxes(1, 2) * state + own.keys.swapaxes(1, 2) * written
 
 
 def _stepwise(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
@@ -106,21 +109,27 @@ def _stepwise(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
 def _chunked(own: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """Takes several tokens at once, as `[heads, tokens, ...]`."""
     matrix_row, column = jnp.indices(own.beta.shape[1:] * 2)
-    lower = (matrix_row >= column).astype(jnp.float32)
-    # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
-    between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
-    decay = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None]
+    if own.by_channel:
+        scores, overlap = channels.decayed_products(*own[:2], own.log_decay, matrix_row, column, _matmul, _matmul)
+        so_far, to_end = channels.decays_to_the_ends(own.log_decay, matrix_row, column, _matmul)
+    else:
+        lower = (matrix_row >= column).astype(jnp.float32)
+        # Each span is summed by itself. A difference of running sums would lose small decays that follow a large one.
+        between = jnp.exp(_einsum("it,htj->hij", lower, jnp.tril(own.log_decay[..., None] * lower, -1))) * lower
+        scores, overlap = (between * _einsum("hik,hjk->hij", left, own.keys) for left in (own.queries, own.keys))
+        so_far = jnp.exp(jnp.cumsum(own.log_decay, axis=1))[..., None]
+        to_end = between[:, -1, :, None]
     beta = own.beta[..., None]
-    recalled, read = _read(own, decay, state)
-    overlap = beta * between * _einsum("hik,hjk->hij", own.keys, own.keys)
-    inverse = invert(overlap, matrix_row, column, _matmul)
-    written = _matmul(inverse, beta * (own.values - recalled))
-    output = read + _matmul(between * _einsum("hik,hjk->hij", own.queries, own.keys), written)
-    return output, decay[:, -1:] * state + _matmul(own.keys.swapaxes(1, 2) * between[:, -1:], written)
+    recalled, read = _read(own, so_far, state)
+    written = _matmul(invert(beta * overlap, matrix_row, column, _matmul), beta * (own.values - recalled))
+    after = so_far[:, -1, :, None] * state + _matmul((own.keys * to_end).swapaxes(1, 2), written)
+    return read + _matmul(scores, written), after
 
 
 def _read(own: DeltaInputs, decay: Array, state: Array) -> list[Array]:
     """Returns what the keys, and what the queries, find in the decayed state."""
+    if own.by_channel:
+        return jnp.split(_matmul(jnp.concatenate([decay * own.keys, decay * own.queries], axis=1), state), 2, axis=1)
     both = _matmul(jnp.concatenate([own.keys, own.queries], axis=1), state)
     return [decay * half for half in jnp.split(both, 2, axis=1)]
 

@@ -35,6 +35,7 @@ def sample_batch(
     dtype: DTypeLike,
     padding: int = 3,
     drafts: int = 0,
+    by_channel: bool = False,
 ) -> Sample:
     """Returns a batch with a row for each (position, count), in shuffled slots, with one slot to spare.
 
@@ -61,7 +62,14 @@ def sample_batch(
         padded(queries, dtype),
         padded(keys, dtype),
         padded(random.normal(size=(tokens, heads, value_dim)), dtype),
-        padded(-np.exp(random.uniform(-9, -2, (tokens, heads))), np.float32),
+        padded(
+            -np.exp(
+                random.uniform(-9, 0, (tokens, heads, key_dim))
+                if by_channel
+                else random.uniform(-9, -2, (tokens, heads))
+            ),
+            np.float32,
+        ),
         padded(random.uniform(size=(tokens, heads)), np.float32),
         jnp.asarray(state),
         Rows(*map(jnp.asarray, (count, position, slots, np.zeros((slot_count, 1), np.int32)))),

@@ -24,7 +24,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
-from pallas_kernels.gated_delta import reference
+from pallas_kernels.gated_delta import channels, reference
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, fill_blocks, list_chunks, list_decodes
 
 CHUNK = DIM = 128  # the stages count on every matrix being this square
@@ -39,6 +39,7 @@ class Step(NamedTuple):
     heads: int
     key_heads: int
     shared_by: int  # steps that have the same key heads
+    by_channel: bool  # whether the log decay is laid out as the values are, and not as beta is
 
     def heads_of(self, key_head: int) -> range:
         group = self.heads // self.key_heads
@@ -82,7 +83,7 @@ def fold(batch: DeltaInputs, state: Array, runs: Runs, most: int, invariant: boo
 def _recurrent(own: DeltaInputs, state: Array, runs: Runs, *, interpret: bool) -> tuple[Array, Array]:
     """Takes one token for each run. Runs lie on an untiled axis, and a head's gates are spread over the lanes."""
     step, shape = _step(own, DECODE_HEADS), own.values.shape
-    gates = [jnp.broadcast_to(gate[..., None], shape) for gate in (own.log_decay, own.beta)]
+    gates = [jnp.broadcast_to(gate.reshape(*shape[:2], -1), shape) for gate in (own.log_decay, own.beta)]
     by_key_head = pl.BlockSpec((None, None, step.key_heads, DIM), lambda part, run, _: (run, _key(step, part), 0, 0))
     by_head = pl.BlockSpec((None, None, step.heads, DIM), lambda part, run, _: (run, part, 0, 0))
     specs = [by_key_head] * 2 + [by_head] * 3
@@ -106,13 +107,15 @@ def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -
     by_head = pl.BlockSpec((CHUNK, step.heads * DIM), lambda part, *run: (block(*run), part))
     by_gate = pl.BlockSpec((None, step.heads, CHUNK), lambda part, *run: (part, 0, block(*run)))
     arrays = DeltaInputs(
-        *(array.reshape(tokens, -1) for array in batch[:3]),
-        *(gate.T.reshape(-1, step.heads, tokens) for gate in batch[3:]),
+        *(array.reshape(tokens, -1) if array.ndim == 3 else array.T.reshape(-1, step.heads, tokens) for array in batch)
     )
     runs = list_chunks(rows, tokens, CHUNK, aligned=True)
-    specs = [by_key_head, by_key_head, by_head, by_gate, by_gate]
-    cost = _estimate_cost(batch, tokens // CHUNK, flops=20 * 2 * DIM**3, transcendentals=CHUNK * CHUNK)
-    return _launch(_chunked_kernel, step, runs, arrays, specs, state, cost, interpret)
+    specs = [by_key_head, by_key_head, by_head, by_head if step.by_channel else by_gate, by_gate]
+    matmuls, decays = (40, 9) if step.by_channel else (20, 1)
+    cost = _estimate_cost(batch, tokens // CHUNK, flops=matmuls * 2 * DIM**3, transcendentals=decays * CHUNK * CHUNK)
+    return _launch(
+        _channels_kernel if step.by_channel else _chunked_kernel, step, runs, arrays, specs, state, cost, interpret
+    )
 
 
 def _step(batch: DeltaInputs, most: int) -> Step:
@@ -120,7 +123,7 @@ def _step(batch: DeltaInputs, most: int) -> Step:
     heads = batch.values.shape[1]
     group = heads // batch.keys.shape[1]
     size = max(n for n in range(1, most + 1) if heads % n == 0 and (n % group == 0 or group % n == 0))
-    return Step(size, max(size // group, 1), max(group // size, 1))
+    return Step(size, max(size // group, 1), max(group // size, 1), batch.by_channel)
 
 
 def _key(step: Step, part: Array) -> Array:
@@ -197,19 +200,17 @@ def _recurrent_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, stat
         query, key = (_upright(ref[pl.ds(key_head, 1), :]) for ref in own[:2])
         for head in step.heads_of(key_head):
             value, log_decay, beta = (ref[pl.ds(head, 1), :] for ref in own[2:])
-            decayed = state[head] * jnp.exp(log_decay)
+            decay = jnp.exp(log_decay)
+            decayed = state[head] * (_upright(decay) if step.by_channel else decay)
             after = decayed + key * (beta * (value - (key * decayed).sum(axis=0, keepdims=True)))
             state[head] = after
             output[pl.ds(head, 1), :] = (query * after).sum(axis=0, keepdims=True)
 
 
 def _chunked_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state: Ref) -> None:
-    matmul, first = partial(_matmul, output.dtype), lax.rem(run.token, CHUNK)
-    inside, inside_lanes = ((token >= first) & (token < first + run.count) for token in (_iota(0), _iota(1, height=1)))
-
-    def read(ref: Ref, head: int) -> Array:
-        return jnp.where(inside, ref[:, pl.ds(head * DIM, DIM)].astype(jnp.float32), 0.0)
-
+    matmul = partial(_matmul, output.dtype)
+    inside, inside_lanes = _inside(run)
+    read = partial(_read, inside)
     for key_head in range(step.key_heads):
         queries, keys = read(own.queries, key_head), read(own.keys, key_head)
         turned = keys.T
@@ -224,6 +225,37 @@ def _chunked_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state:
             _store(
                 output, head, inside, decays.so_far * matmul(queries, before) + matmul(decays.between * scores, written)
             )
+
+
+def _channels_kernel(step: Step, run: Runs, own: DeltaInputs, output: Ref, state: Ref) -> None:
+    """Takes a chunk that has a decay for each channel. The queries and keys are decayed before every product."""
+    matmul = partial(_matmul, output.dtype)
+    exact = partial(_matmul, jnp.float32)
+    inside, inside_lanes = _inside(run)
+    read = partial(_read, inside)
+    for key_head in range(step.key_heads):
+        queries, keys = read(own.queries, key_head), read(own.keys, key_head)
+        for head in step.heads_of(key_head):
+            log_decay = read(own.log_decay, head)
+            beta = _upright(jnp.where(inside_lanes, own.beta[pl.ds(head, 1), :], 0.0))
+            before = state[head]
+            scores, overlap = channels.decayed_products(queries, keys, log_decay, _iota(0), _iota(1), exact, matmul)
+            so_far, to_end = channels.decays_to_the_ends(log_decay, _iota(0), _iota(1), exact)
+            inverse = reference.invert(beta * overlap, _iota(0), _iota(1), matmul)
+            written = matmul(inverse, beta * (read(own.values, head) - matmul(so_far * keys, before)))
+            whole = _upright(jnp.exp(log_decay.sum(axis=0, keepdims=True)))
+            state[head] = whole * before + matmul((to_end * keys).T, written)
+            _store(output, head, inside, matmul(so_far * queries, before) + matmul(scores, written))
+
+
+def _inside(run: Runs) -> list[Array]:
+    """Returns which of a block's tokens are the chunk's, as `[128, 128]` by matrix row and as `[1, 128]`."""
+    first = lax.rem(run.token, CHUNK)
+    return [(token >= first) & (token < first + run.count) for token in (_iota(0), _iota(1, height=1))]
+
+
+def _read(inside: Array, ref: Ref, head: int) -> Array:
+    return jnp.where(inside, ref[:, pl.ds(head * DIM, DIM)].astype(jnp.float32), 0.0)
 
 
 def _decays(log_decay: Array) -> Decays:

@@ -12,6 +12,7 @@ import pytest
 
 from pallas_kernels.gated_delta import fold_drafts, gated_delta, unsupported
 from pallas_kernels.gated_delta.samples import sample_batch
+from tests.marks import in_ci, in_turn
 
 PLATFORM = jax.default_backend()
 KERNELS = ["tpu-interpret", "gpu-interpret"] if PLATFORM == "cpu" else [PLATFORM]
@@ -84,7 +85,7 @@ def defined(sample):
     for first, count, position, slot, kept in zip(np.asarray(rows.first), *rows[:3], certain, strict=True):
         state = places[slot] if count and position else np.zeros_like(places[0])
         for token in range(first, first + count):
-            state = state * np.exp(log_decay[token, :, None, None])
+            state = state * np.exp(log_decay[token].reshape(len(state), -1, 1))
             error = values[token] - np.einsum("hk,hkv->hv", keys[token], state)
             state = state + np.einsum("hk,h,hv->hkv", keys[token], beta[token], error)
             output[token] = np.einsum("hk,hkv->hv", queries[token], state)
@@ -111,6 +112,23 @@ def test_backend_follows_the_definition(backend, case):
     # The GPU kernels do subtract running sums. That costs far less than the rounding of the bfloat16 they serve.
     tolerance = 3e-4 if (backend, case) == ("gpu-interpret", "harsh_decays") else 1e-5
     assert_follows_the_definition(backend, change(sample) if change else sample, tolerance)
+
+
+def with_harsh_channels(sample):
+    """A third of the channels forget everything at most tokens. `exp(-running sum)` would overflow at the first."""
+    harsh = (np.arange(TOKENS) % 32 < 20)[:, None, None] & (np.arange(128) % 3 == 0)
+    return sample._replace(log_decay=np.where(harsh, np.float32(-100), sample.log_decay))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    in_turn([(backend, dtype) for backend in ["xla", *KERNELS] for dtype in (None, jnp.bfloat16)], 0),
+)
+def test_a_decay_for_each_channel_follows_the_definition_however_strong_it_is(backend, dtype):
+    """Decodes, chunks that share a block, drafts and padding of NaN are all in the batch."""
+    sample = make(backend, MIXED, dtype, by_channel=True, drafts=2)
+    assert_follows_the_definition(backend, with_harsh_channels(sample))
 
 
 @pytest.mark.slow
@@ -189,16 +207,18 @@ def cut_short(sample, counts):
     return type(sample)(*tokens, sample.state, sample.rows._replace(count=counts), None)
 
 
+@pytest.mark.parametrize("by_channel", in_ci([False, True], 0))
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_folding_takes_the_state_through_the_accepted_drafts_alone(backend):
-    sample = make(backend, [(9, 4), (2, 4), (5, 3)], drafts=3)
+def test_folding_takes_the_state_through_the_accepted_drafts_alone(backend, by_channel):
+    sample = make(backend, [(9, 4), (2, 4), (5, 3)], drafts=3, by_channel=by_channel)
     expected = defined(cut_short(sample, [4, 1, 2]))[1]
     np.testing.assert_allclose(fold(backend, sample, [3, 0, 1]), expected, atol=1e-5, rtol=1e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("by_channel", in_ci([False, True], 0))
 @pytest.mark.parametrize("backend", INVARIANT_BACKENDS)
-def test_invariant_token_gets_the_same_bits_in_a_chunk_as_a_draft_and_as_a_decode(backend):
-    drafted = make(backend, [(9, 4), (0, 4)], drafts=3)
+def test_invariant_token_gets_the_same_bits_in_a_chunk_as_a_draft_and_as_a_decode(backend, by_channel):
+    drafted = make(backend, [(9, 4), (0, 4)], drafts=3, by_channel=by_channel)
     whole = drafted._replace(drafts=None)
     assert_follows_the_definition(backend, whole, invariant=True)
     output, state = run(backend, whole, invariant=True)

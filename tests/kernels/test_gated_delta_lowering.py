@@ -21,11 +21,11 @@ TPU_CASES = {
     V5E: {"heads": 48},
     V5P: {"key_heads": 1, "heads": 2, "tokens": 16, "dtype": jnp.float32},
     V6E: {"heads": 64},
-    TPU7X: {"heads": 16, "tokens": 200},
+    TPU7X: {"heads": 16, "tokens": 200, "by_channel": True},
 }
 
 
-def lower(backend, mesh, *, key_heads=16, heads, tokens=2048, dtype=jnp.bfloat16):
+def lower(backend, mesh, *, key_heads=16, heads, tokens=2048, dtype=jnp.bfloat16, by_channel=False):
     """For 256 rows and a donated state, under `shard_map` as a model calls it."""
 
     def array(*shape, dtype=jnp.float32):
@@ -37,7 +37,7 @@ def lower(backend, mesh, *, key_heads=16, heads, tokens=2048, dtype=jnp.bfloat16
     rule = functools.partial(gated_delta, backend=backend)
     step = jax.jit(jax.shard_map(rule, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False), donate_argnums=5)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = step.trace(*vectors, gate, gate, state, rows)
+        traced = step.trace(*vectors, array(tokens, heads, 128) if by_channel else gate, gate, state, rows)
         return traced.lower(lowering_platforms=("tpu" if backend == "tpu" else "cuda",))
 
 
