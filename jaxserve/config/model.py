@@ -85,6 +85,7 @@ class Delta:
     key_dim: Size
     value_dim: Size
     taps: Annotated[int, Meta(ge=2)]  # the length of its convolution
+    by_channel: bool = False  # whether it is Kimi's, in which each of a key's channels decays at its own rate
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -151,6 +152,7 @@ class ModelSpec:
     head_norms: bool = False  # on each query and key
     after_norms: bool = False  # on what attention and the MLP add to a token
     output_gate: bool = False  # each query comes with a gate for its head's output
+    sinks: bool = False  # each head has one more logit in its softmax, with no value
     embedding_scale: float = 1.0
     attention_scale: Positive | None = None  # by default from the head's size
     layer_types: tuple[LayerType, ...] = ()  # by default, all full attention

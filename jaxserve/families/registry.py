@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.config.model import Experts, ModelSpec
-from jaxserve.families import gemma, glm, gpt2, latent, llama, mistral, qwen
+from jaxserve.families import gemma, glm, gpt2, gpt_oss, kimi_linear, latent, llama, mistral, qwen
 from jaxserve.families.base import require
 from jaxserve.families.quantization import published_quantization
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -15,6 +15,8 @@ FAMILIES = {
     **gemma.FAMILIES,
     **glm.FAMILIES,
     **gpt2.FAMILIES,
+    **gpt_oss.FAMILIES,
+    **kimi_linear.FAMILIES,
     **latent.FAMILIES,
     **llama.FAMILIES,
     **mistral.FAMILIES,

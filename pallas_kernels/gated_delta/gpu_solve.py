@@ -20,14 +20,14 @@ HALVES = DIM // CHUNK  # the channels are taken a square at a time, to stay with
 
 
 class Scratch(NamedTuple):
-    """64 KiB of shared memory, or 80 with the log decay."""
+    """64 KiB of shared memory, or 72 with the log decay."""
 
     queries: Ref
     keys: Ref
     log_decay: Ref  # only with a decay for each channel
     left: Ref  # the factors of a product
     right: Ref
-    outboxes: tuple[Ref, Ref]  # not in tiles of 8 tokens, so that a copy may start at any token
+    outboxes: list[Ref]  # not in tiles of 8 tokens, so that a copy may start at any token
     arrived: Ref
 
 
@@ -35,10 +35,8 @@ def scratch(dtype: DTypeLike, by_channel: bool) -> Scratch:
     factor = swizzled(parts.factor_dtype(dtype), *SQUARE)
     block = swizzled(dtype, CHUNK, DIM)
     log_decay = swizzled(parts.factor_dtype(dtype), CHUNK, DIM) if by_channel else None
-    outbox = plgpu.SMEM(SQUARE, dtype)
-    return Scratch(
-        block, block, log_decay, factor, factor, (outbox, outbox), plgpu.Barrier(num_arrivals=2 + by_channel)
-    )
+    outboxes = [plgpu.SMEM(SQUARE, dtype)] * (1 if by_channel else 2)
+    return Scratch(block, block, log_decay, factor, factor, outboxes, plgpu.Barrier(num_arrivals=2 + by_channel))
 
 
 def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Solved, scratch: Scratch) -> None:
@@ -49,10 +47,10 @@ def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Solved
         scratch.left[...] = left.astype(scratch.left.dtype)
         return matmul(scratch.left, publish(scratch.right, right))
 
-    def send(piece: int, matrix: Array) -> None:
-        if by_channel:  # which has more pieces than outboxes
+    def send(piece: Array | int, matrix: Array) -> None:
+        if by_channel:  # the outbox is used again and again
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        outbox = publish(scratch.outboxes[piece % 2], matrix)
+        outbox = publish(scratch.outboxes[0 if by_channel else piece], matrix)
         parts.send_tokens(outbox, solved.vectors, span(pieces * head + piece, CHUNK), run.token, run.count)
 
     def fetch() -> None:
@@ -92,9 +90,11 @@ def _decay(scratch: Scratch, spans: Array, lanes: pl.Slice) -> Array:
     return jnp.exp(matmul(publish(scratch.left, spans), scratch.log_decay.at[:, lanes]))
 
 
-def _send_decayed_vectors(scratch: Scratch, send: Callable[[int, Array], None]) -> None:
-    matrix_row, column = iota(SQUARE, 0), iota(SQUARE, 1)
-    for half in range(HALVES):
+def _send_decayed_vectors(scratch: Scratch, send: Callable[[Array, Array], None]) -> None:
+    @pl.loop(0, HALVES)
+    def _(half: Array) -> None:
+        # The compiler cannot tell that this adds 0. It would hoist the fixed spans out of the loops, and spill them.
+        matrix_row, column = iota(SQUARE, 0) + jnp.minimum(half, 0), iota(SQUARE, 1)
         lanes = span(half, CHUNK)
         so_far = _decay(scratch, jnp.where(column <= matrix_row, 1.0, 0.0), lanes)
         send(2 + half, so_far * scratch.queries[:, lanes].astype(jnp.float32))

@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -24,6 +25,7 @@ def paged_attention(
     pool: Pool,
     rows: Rows,
     view: View = View(),  # noqa: B008 - frozen
+    sinks: Array | None = None,
     *,
     backend: str,
     scale: float | None = None,
@@ -42,6 +44,8 @@ def paged_attention(
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
         keys, values: `[tokens, kv_heads, head_dim]`.
         pool: As `pool_shapes` describes it. With 8 bits, the batch too attends over what was stored.
+        sinks: float32 `[heads]`. Each is one more score in its head's softmax, which has no value. Latent attention
+            takes none.
         backend: `xla`, `gpu`, `tpu` or `tpu-plain`, or one of the last three with `-interpret` after it. None falls
             back to another.
         invariant: Give a query the same bits wherever it stands, in a decode or a chunk, among any other rows.
@@ -52,7 +56,7 @@ def paged_attention(
 
     Returns:
         The output `[tokens, heads, head_dim]`, the float32 natural log-sum-exp of the scores `[tokens, heads]`,
-        and the pool. Padding, and a query that sees no key, give zeros and `MASKED`.
+        and the pool. Padding, and a query that sees no key, give zeros and `MASKED`, or the sink if there is one.
     """
     _, heads, width = queries.shape
     head_dim = keys.shape[-1]
@@ -66,17 +70,28 @@ def paged_attention(
     if backend.removesuffix("-interpret") != "tpu":  # whose kernel writes the KV itself
         pool = write_kv(pool, keys, values, rows, view)
     if backend == "xla":
-        return *reference.attend(queries, pool, rows, view, scale, invariant, rank, **dict(sizes)), pool
+        output, log_sum_exp = reference.attend(queries, pool, rows, view, scale, invariant, rank, **dict(sizes))
+        return *_with_sinks(output, log_sum_exp, sinks), pool
     kernel, interpret = _kernel(backend, rank)
     if backend.startswith("tpu-plain"):
         output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, rank=rank, interpret=interpret)
-        return output, log_sum_exp, pool
+        return *_with_sinks(output, log_sum_exp, sinks), pool
     settings = {"interpret": interpret, "tuning": kernel.Tuning(**dict(sizes))} | ({"rank": rank} if rank else {})
-    if backend.startswith("gpu"):
+    if backend.startswith("gpu"):  # whose kernel takes the sinks itself, to spare a launch
+        settings |= {} if sinks is None else {"sinks": sinks}
         output, log_sum_exp = kernel.attend(queries, pool, rows, view, scale, invariant=invariant, **settings)
         return output, log_sum_exp, pool
     settings |= {"drafts": drafts, "check_bounds": check_bounds}
-    return kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
+    output, log_sum_exp, pool = kernel.write_and_attend(queries, keys, values, pool, rows, view, scale, **settings)
+    return *_with_sinks(output, log_sum_exp, sinks), pool
+
+
+def _with_sinks(output: Array, log_sum_exp: Array, sinks: Array | None) -> tuple[Array, Array]:
+    """Takes the sinks' share of the softmax out of results that were computed without them."""
+    if sinks is None:
+        return output, log_sum_exp
+    share_of_keys = jax.nn.sigmoid(log_sum_exp - sinks)
+    return (output * share_of_keys[..., None]).astype(output.dtype), jnp.logaddexp(log_sum_exp, sinks)
 
 
 def size_choices(backend: str, rank: int = 0) -> dict[str, tuple[int, ...]]:

@@ -82,6 +82,7 @@ def attend(
     *,
     interpret: bool,
     invariant: bool = False,
+    sinks: Array | None = None,
     tuning: Tuning = Tuning(),
 ) -> tuple[Array, Array]:
     """Returns the output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's KV."""
@@ -101,7 +102,7 @@ def attend(
         # Counting positions from the first key's keeps the offset, which may be traced, out of the kernel.
         tiles = Tiles(*(values[:most] for values in tiles._replace(position=tiles.position - view.offset)))
         items, locations = cut_work_items(tiles, location, height, settings.size, settings.block_size, split)
-        return Launched(launch(settings, items, rows.page_table, q_rows, pool, room_for(split)), locations)
+        return Launched(launch(settings, items, rows.page_table, q_rows, pool, room_for(split), sinks), locations)
 
     narrow = Settings(
         False, tuning.narrow_cells, tuning.narrow_stages, height, view.stride, view.window, scale, interpret
@@ -116,7 +117,10 @@ def attend(
         long = rows.count >= tuning.wide_from
         launches = [run(narrow, ~long, tokens, split), run(wide, long, tokens // tuning.wide_from, None)]
     output = merge_outputs(launches, group, split, interpret=interpret)
-    return output.astype(queries.dtype), merge_log_sum_exp(launches, group, split)
+    log_sum_exp = merge_log_sum_exp(launches, group, split)
+    if sinks is not None:  # a query that sees no key may have had no work item
+        log_sum_exp = jnp.maximum(log_sum_exp, sinks)
+    return output.astype(queries.dtype), log_sum_exp
 
 
 def _split(tuning: Tuning, tokens: int, kv_heads: int, context: int) -> Split | None:

@@ -74,6 +74,7 @@ class Arrays(NamedTuple):
     queries: Ref  # [kv_heads, q_rows, head_dim]
     pool: Ref  # [pages, kv_heads, page_size, 2 * head_dim]
     scales: Ref | None  # [pages, kv_heads, 1, page_size], for int8
+    sinks: Ref | None  # [kv_heads, group]
     output: Ref  # [items, kv_heads, consumers, Q_ROWS, head_dim]
     log_sum_exp: Ref  # [items, kv_heads, consumers, Q_ROWS]
 
@@ -114,13 +115,20 @@ class Softmax(NamedTuple):
 
 
 def launch(
-    settings: Settings, items: WorkItems, page_table: Array, queries: Array, pool: Pool, room: int = 0
+    settings: Settings,
+    items: WorkItems,
+    page_table: Array,
+    queries: Array,
+    pool: Pool,
+    room: int = 0,
+    sinks: Array | None = None,
 ) -> Results:
     """Runs the kernel. The results have `room` for at least so many work items."""
     kv_heads, _, head_dim = queries.shape
     grid = len(items.slot), kv_heads
     shape = max(len(items.slot), room), kv_heads
     scales = pool.scales if isinstance(pool, Scaled) else None
+    sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
     threads: dict[str, Any] = (
         {"num_threads": settings.consumers + 1, "thread_name": "warpgroup"} if settings.wide else {}
     )
@@ -137,7 +145,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=INTERPRETER if settings.interpret else None,
         **threads,
-    )(jnp.stack(items, axis=1), page_table, queries, kv_vectors(pool), scales)
+    )(jnp.stack(items, axis=1), page_table, queries, kv_vectors(pool), scales, sinks)
     return Results(output.reshape(*shape, -1, head_dim), log_sum_exp.reshape(*shape, -1))
 
 
@@ -199,8 +207,10 @@ def _wide(cta: CTA) -> None:
 
 
 def _attend(cta: CTA, consumer: Array | int, step: Callable[[Array, Softmax], Softmax]) -> None:
-    plgpu.barrier_wait(cta.scratch.loaded.at[consumer])
     empty = _empty_softmax(cta.arrays.queries.shape[2])
+    if cta.arrays.sinks is not None:
+        empty = empty._replace(peak=_sinks(cta, cta.arrays.sinks), total=empty.total + 1)
+    plgpu.barrier_wait(cta.scratch.loaded.at[consumer])
     _store(cta, consumer, lax.fori_loop(cta.item.first_block, cta.item.end_block, step, empty))
 
 
@@ -393,6 +403,18 @@ def _empty_softmax(head_dim: int) -> Softmax:
 
     weighted = plgpu.layout_cast(jnp.zeros((Q_ROWS, head_dim), jnp.float32), plgpu.Layout.WGMMA)
     return Softmax(per_q_row(2 * MASKED), per_q_row(0), weighted)
+
+
+def _sinks(cta: CTA, sinks: Ref) -> Array:
+    """Returns each query row's sink as a peak. Only a tile's first work item has them, so that they count once."""
+    shape = Q_ROWS, FEW_Q_ROWS  # the narrowest matrix, since only a matrix can number its rows
+    leads = cta.item.first_block * cta.settings.block_size <= cta.item.kv_start
+    head = iota(shape, 0) & (cta.settings.height - 1)
+    peaks = plgpu.layout_cast(jnp.full(shape, 2 * MASKED, jnp.float32), plgpu.Layout.WGMMA)
+    for number in range(sinks.shape[1]):
+        peak = jnp.where(leads, sinks[cta.kv_head, number] / math.log(2), 2 * MASKED)
+        peaks = jnp.where(head == number, peak, peaks)
+    return peaks.max(axis=1)
 
 
 def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: Ref | None) -> Softmax:

@@ -1,5 +1,7 @@
 """Grouped-query attention over the paged pool."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
-from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear, Weight
 from jaxserve.models.layers.rope import rotate, rotation
 from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
 from pallas_kernels.paged_attention import Pool, View, pool_shapes
@@ -31,6 +33,7 @@ class Attention(nnx.Module):
         self.qkv = Linear(model_context, {"hidden": spec.hidden_size}, fused, qkv, bias=spec.qkv_bias)
         self.query_norm = Norm(model_context, kind.head_dim) if spec.head_norms else None
         self.key_norm = Norm(model_context, kind.head_dim) if spec.head_norms else None
+        self.sinks = Weight(model_context, jnp.float32, heads=spec.heads) if spec.sinks else None
         self.out = OutputLinear(model_context, {"heads": spec.heads * kind.head_dim}, out, bias=spec.out_bias)
 
     @staticmethod
@@ -67,24 +70,29 @@ class Attention(nnx.Module):
 
         by_head = partition("tokens", "heads")
         by_page = partition(*POOL_AXES)
+        sinks = None if self.sinks is None else self.sinks.weight[...]
         output, pool = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
-            in_specs=(by_head, by_head, by_head, by_page, partition()),
+            in_specs=(by_head, by_head, by_head, by_page, partition(), partition("heads")),
             out_specs=(partition(self.model_context.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
-        )(queries.astype(x.dtype), keys.astype(x.dtype), values.astype(x.dtype), pool, metadata.rows)
+        )(queries.astype(x.dtype), keys.astype(x.dtype), values.astype(x.dtype), pool, metadata.rows, sinks)
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1].astype(x.dtype))
         return self.out.parts(output.reshape(len(x), -1)), pool
 
-    def _on_one_device(self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
+    def _on_one_device(
+        self, queries: Array, keys: Array, values: Array, pool: Pool, rows: Rows, sinks: Array | None
+    ) -> tuple[Array, Pool]:
         """Attends to this context-parallel rank's keys, and merges the ranks by their shares of the softmax."""
         model_context = self.model_context
         cp_size = model_context.cp_size
         view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.kind.window)
         scale = model_context.spec.attention_scale
-        output, log_sum_exp, pool = model_context.attend(queries, keys, values, pool, rows, view, scale=scale)
+        if sinks is not None and cp_size > 1:  # each rank takes an equal share of a sink
+            sinks -= math.log(cp_size)
+        output, log_sum_exp, pool = model_context.attend(queries, keys, values, pool, rows, view, sinks, scale=scale)
         if cp_size == 1:
             return output, pool
         part = output * jax.nn.softmax(lax.all_gather(log_sum_exp, CONTEXT), axis=0)[view.offset, ..., None]

@@ -58,8 +58,22 @@ def accept_drafts(state: State, slot: Array, accepted: Array, model_context: Mod
     return sharded(state, slot, accepted)
 
 
+class LowRank(nnx.Module):
+    """Makes a gate for each channel of each head, by way of a single head's width."""
+
+    def __init__(self, model_context: ModelContext, heads: int, head_dim: int) -> None:
+        self.down = Linear(model_context, {"hidden": model_context.spec.hidden_size}, {"head_dim": head_dim})
+        self.up = Linear(model_context, {"head_dim": head_dim}, {"heads": heads * head_dim})
+
+    def __call__(self, x: Array) -> Array:
+        return self.up(self.down(x), jnp.float32)
+
+
 class DeltaNet(nnx.Module):
-    """The recurrent sublayer. In each fused weight, a device's share of every part lies together."""
+    """The recurrent sublayer. In each fused weight, a device's share of every part lies together.
+
+    Qwen's has its output gates in `inputs`, and its rates of forgetting in `rates`. Kimi's has a `LowRank` for each.
+    """
 
     QUANTIZABLE = "attention.inputs", "attention.output"
 
@@ -72,11 +86,14 @@ class DeltaNet(nnx.Module):
         channels = sum(delta.widths)
         values = delta.widths[2]
         inputs, output = (model_context.method(kind, path) for path in self.QUANTIZABLE)
-        self.inputs = Linear(model_context, hidden, {"heads": channels + values}, inputs)  # Q, K, V and output gates
-        self.rates = Linear(model_context, hidden, {"heads": 2 * delta.heads})  # of writing and of forgetting
+        self.inputs = Linear(model_context, hidden, {"heads": sum(self._parts["inputs"])}, inputs)
+        self.rates = Linear(model_context, hidden, {"heads": sum(self._parts["rates"])})
+        self.forgetting = LowRank(model_context, delta.heads, delta.key_dim) if delta.by_channel else None
+        self.output_gate = LowRank(model_context, delta.heads, delta.value_dim) if delta.by_channel else None
         self.convolution = Weight(model_context, heads=channels, one=1, taps=delta.taps)
         self.log_rate = Weight(model_context, jnp.float32, heads=delta.heads)
-        self.rate_offset = Weight(model_context, jnp.float32, heads=delta.heads)
+        decays = delta.widths[0] if delta.by_channel else delta.heads
+        self.rate_offset = Weight(model_context, jnp.float32, heads=decays)
         self.gain = Weight(model_context, jnp.float32, head_dim=delta.value_dim)
         self.output = OutputLinear(model_context, {"heads": values}, output)
 
@@ -91,7 +108,8 @@ class DeltaNet(nnx.Module):
             by_draft(drafts=delta.taps - 1 + model_context.drafts, heads=sum(delta.widths)),
             by_draft(heads=delta.key_heads, key_dim=delta.key_dim),
             by_draft(heads=delta.heads, head_dim=delta.value_dim),
-            *[by_draft(jnp.float32, heads=delta.heads)] * 2,
+            by_draft(jnp.float32, heads=delta.heads, **({"key_dim": delta.key_dim} if delta.by_channel else {})),
+            by_draft(jnp.float32, heads=delta.heads),
         )
         return State(
             by_slot(taps=delta.taps - 1, heads=sum(delta.widths)),
@@ -99,10 +117,16 @@ class DeltaNet(nnx.Module):
             pending_state if model_context.drafts else None,
         )
 
-    def row_orders(self) -> dict[str, np.ndarray]:
+    @property
+    def _parts(self) -> dict[str, tuple[int, ...]]:
+        """The sizes of each fused weight's parts: Q, K, V and output gates, and the rates of writing and forgetting."""
         widths = self.sizes.widths
-        parts = {"inputs": (*widths, widths[2]), "convolution": widths, "rates": (self.sizes.heads,) * 2}
-        return {child: interleave(sizes, self.model_context.mesh) for child, sizes in parts.items()}
+        if self.sizes.by_channel:
+            return {"inputs": widths, "convolution": widths, "rates": (self.sizes.heads,)}
+        return {"inputs": (*widths, widths[2]), "convolution": widths, "rates": (self.sizes.heads,) * 2}
+
+    def row_orders(self) -> dict[str, np.ndarray]:
+        return {child: interleave(sizes, self.model_context.mesh) for child, sizes in self._parts.items()}
 
     def __call__(self, x: Array, state: State, metadata: AttentionMetadata) -> tuple[Array, State]:
         """Takes `[tokens, hidden]`. Returns the output, and the state after each row's certain tokens."""
@@ -110,19 +134,27 @@ class DeltaNet(nnx.Module):
         whole = partition()
         spread = partial(self.model_context.spread, axis="heads")  # the rule itself runs whole on every rank
         weights = [values.weight[...] for values in (self.convolution, self.log_rate, self.rate_offset)]
+        gates = [spread(gate(x)) for gate in (self.forgetting, self.output_gate) if gate is not None]
+        projected = spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), gates
         output, state = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
-            in_specs=(by_head, by_head, partition("heads"), whole, STATE_SPLIT, whole),
+            in_specs=(by_head, partition("heads"), whole, STATE_SPLIT, whole),
             out_specs=(by_head, STATE_SPLIT),
             check_vma=False,
-        )(spread(self.inputs(x)), spread(self.rates(x, jnp.float32)), weights, self.gain.weight[...], state, metadata)
+        )(projected, weights, self.gain.weight[...], state, metadata)
         return self.output.parts(spread(output)), state
 
     def _on_one_device(
-        self, inputs: Array, rates: Array, weights: list[Array], gain: Array, state: State, metadata: AttentionMetadata
+        self,
+        projected: tuple[Array, Array, list[Array]],
+        weights: list[Array],
+        gain: Array,
+        state: State,
+        metadata: AttentionMetadata,
     ) -> tuple[Array, State]:
         sizes = self.sizes
+        inputs, rates, gates = projected
         taps, log_rate, rate_offset = weights
         edges = np.cumsum(sizes.widths) // self.model_context.mesh.shape[TENSOR]
         mixed, recent = _convolve(inputs[:, : edges[2]], taps[:, 0], state.tail, metadata, self.model_context.drafts)
@@ -132,14 +164,21 @@ class DeltaNet(nnx.Module):
         values = values.reshape(len(values), -1, sizes.value_dim)
         queries, keys, values = (part.astype(inputs.dtype) for part in (queries, keys, values))
 
-        writing, forgetting = jnp.split(rates, 2, axis=-1)
-        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(forgetting + rate_offset)
-        log_decay, beta = (jnp.where(metadata.real[:, None], gate, 0) for gate in (log_decay, jax.nn.sigmoid(writing)))
+        if sizes.by_channel:
+            writing, forgetting = rates, gates[0]
+            gate = jax.nn.sigmoid(gates[1])
+        else:
+            writing, forgetting = jnp.split(rates, 2, axis=-1)
+            gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
+        real = metadata.real[:, None]
+        beta = jnp.where(real, jax.nn.sigmoid(writing), 0)
+        step = jnp.where(real, jax.nn.softplus(forgetting + rate_offset), 0)
+        rate = jnp.exp(log_rate)
+        log_decay = -rate[:, None] * step.reshape(keys.shape) if sizes.by_channel else -rate * step
         output, state = self._apply_rule(DeltaInputs(queries, keys, values, log_decay, beta), recent, state, metadata)
 
         output = output.astype(jnp.float32)
         output = (output * inverse_rms(output, self.model_context.spec.norm_epsilon) * gain).reshape(len(inputs), -1)
-        gate = jax.nn.silu(inputs[:, edges[2] :].astype(jnp.float32))
         return (output * gate).astype(inputs.dtype), state
 
     def _apply_rule(

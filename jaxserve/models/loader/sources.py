@@ -84,6 +84,8 @@ class Published:
         wanted = shape[1:] if by_expert else shape
         for keys in groups:
             shapes = [self.checked(key).shape for key in keys]
+            if len(wanted) == 1:  # a vector may be stored with more axes, of size 1, for broadcasting
+                shapes = [(math.prod(one),) if math.prod(one) in one else one for one in shapes]
             if self._transposed(name):
                 shapes = [one[:-2] + one[-2:][::-1] for one in shapes]
             if any(one[1:] != wanted[1:] for one in shapes) or sum(sum(one[:1]) for one in shapes) != wanted[0]:
@@ -94,8 +96,10 @@ class Published:
         groups, by_expert = self._find(name, shape[0])
         with ThreadPoolExecutor(READERS) as threads:
             parts = list(threads.map(self.read_tensor, chain(*groups)))
-        if self._transposed(name):
-            parts = [Stored(part.widened().swapaxes(-1, -min(2, len(shape)))) for part in parts]
+        if len(shape) == 1:
+            parts = [Stored(part.widened().ravel()) for part in parts]
+        elif self._transposed(name):
+            parts = [Stored(part.widened().swapaxes(-1, -2)) for part in parts]
         if by_expert:
             parts = [jax.tree.map(lambda x: x[None], concatenate(own)) for own in batched(parts, len(groups[0]))]
         return concatenate(parts)
