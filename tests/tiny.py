@@ -153,6 +153,6 @@ def flags(options):
 def spec_of(config):
     from transformers import AutoConfig
 
-    from jaxserve.families.registry import describe_model
+    from jaxserve.families.registry import describe_model, for_transformers
 
-    return describe_model(AutoConfig.for_model(**copy.deepcopy(config)))
+    return describe_model(AutoConfig.for_model(**for_transformers(copy.deepcopy(config))))

@@ -207,7 +207,7 @@ def _wide(cta: CTA) -> None:
 
 
 def _attend(cta: CTA, consumer: Array | int, step: Callable[[Array, Softmax], Softmax]) -> None:
-    empty = _empty_softmax(cta.arrays.queries.shape[2])
+    empty = empty_softmax(cta.arrays.queries.shape[2])
     if cta.arrays.sinks is not None:
         empty = empty._replace(peak=_sinks(cta, cta.arrays.sinks), total=empty.total + 1)
     plgpu.barrier_wait(cta.scratch.loaded.at[consumer])
@@ -237,7 +237,7 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     block_size = settings.block_size
     head_dim, dtype = arrays.queries.shape[2], arrays.queries.dtype
     pool, scaled = arrays.pool, arrays.scales is not None
-    copies = (2 + scaled) * block_size // _copy_size(settings, pool)
+    copies = (2 + scaled) * block_size // copy_size(pool, block_size)
 
     return Scratch(
         queries=swizzled(dtype, consumers, Q_ROWS, head_dim),
@@ -254,19 +254,23 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     )
 
 
-def _copy_size(settings: Settings, pool: Ref) -> int:
+def copy_size(pool: Ref, block_size: int) -> int:
     """Returns the length of the longest run of KV positions that crosses the edge of neither a page nor a block."""
-    return math.gcd(pool.shape[2], settings.block_size)
+    return math.gcd(pool.shape[2], block_size)
 
 
 def _find_pages(cta: CTA, block: Array) -> list[tuple[Array, Array]]:
+    return find_pages(cta.arrays, cta.item, cta.settings.block_size, block)
+
+
+def find_pages(arrays: Arrays, item: WorkItems, block_size: int, block: Array) -> list[tuple[Array, Array]]:
     """Returns, for each copy of a block, its page and which run of that page it is."""
-    size = _copy_size(cta.settings, cta.arrays.pool)
-    per_block, per_page = cta.settings.block_size // size, cta.arrays.pool.shape[2] // size
+    size = copy_size(arrays.pool, block_size)
+    per_block, per_page = block_size // size, arrays.pool.shape[2] // size
     # The barrier counts on a whole block, so runs past the end repeat the last one, which is in the page table.
-    last = lax.div(cta.item.kv_end - 1, size)
+    last = lax.div(item.kv_end - 1, size)
     runs = [jnp.minimum(block * per_block + i, last) for i in range(per_block)]
-    return [(cta.arrays.page_table[cta.item.slot, lax.div(run, per_page)], lax.rem(run, per_page)) for run in runs]
+    return [(arrays.page_table[item.slot, lax.div(run, per_page)], lax.rem(run, per_page)) for run in runs]
 
 
 def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
@@ -274,7 +278,7 @@ def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
     scratch = cta.scratch
     pool = cta.arrays.pool
     stage = lax.rem(block, cta.settings.stages)
-    size, head_dim = _copy_size(cta.settings, pool), scratch.keys.shape[2]
+    size, head_dim = copy_size(pool, cta.settings.block_size), scratch.keys.shape[2]
     for i, (page, run) in enumerate(pages):
         for half, ring in enumerate((scratch.keys, scratch.values)):
             plgpu.copy_gmem_to_smem(
@@ -309,7 +313,7 @@ def _load_queries(cta: CTA, consumer: Array | int) -> None:
     _move_q_rows(cta, consumer, load)
 
 
-def _for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -> None:
+def for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -> None:
     """Calls `rewrite(positions, columns)` over a block. The whole would not fit beside the softmax's state."""
     columns = min(block.shape[1], PATCH_COLUMNS)
     across = block.shape[1] // columns
@@ -333,7 +337,7 @@ def _zero_unseen_values(cta: CTA, consumer: Array | int, block: Array, values: R
         values[positions, columns] = _seen_only(cta, block, positions, values[positions, columns])
 
     def zero() -> None:
-        _for_each_patch(values, zero_patch)
+        for_each_patch(values, zero_patch)
         plgpu.commit_smem()  # orders these accesses before the matmul, and before the copy that refills the stage
 
     @pl.when((cta.item.kv_start > block * block_size) | (cta.item.kv_end < (block + 1) * block_size))
@@ -345,27 +349,32 @@ def _zero_unseen_values(cta: CTA, consumer: Array | int, block: Array, values: R
 def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: Ref, values: Ref) -> None:
     scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
 
-    def decode(ring: Ref, scale_of: Callable[[Array], Array], positions: pl.Slice, columns: pl.Slice) -> Array:
-        vectors = plgpu.load(ring.at[stage, positions, columns], layout=plgpu.Layout.WGMMA)
-        if scratch.scales is None:  # Hopper has no instruction from fp8 to bfloat16
-            return vectors.view(kv_dtype_of(ring)).astype(jnp.float32).astype(keys.dtype)
-        # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
-        exact = jnp.bfloat16 if keys.dtype == jnp.bfloat16 else jnp.float32
-        words = load_along(0, scratch.scales.at[stage, positions])
-        return (vectors.astype(exact) * _across(scale_of(words).astype(exact), vectors)).astype(keys.dtype)
+    def read(ring: Ref, scale_of: Callable[[Array], Array], positions: pl.Slice, columns: pl.Slice) -> Array:
+        words = None if scratch.scales is None else scratch.scales.at[stage, positions]
+        return decode(ring.at[stage, positions, columns], words, scale_of, keys.dtype)
 
     def decode_keys(positions: pl.Slice, columns: pl.Slice) -> None:
-        keys[positions, columns] = decode(scratch.keys, key_scale, positions, columns)
+        keys[positions, columns] = read(scratch.keys, key_scale, positions, columns)
 
     def decode_values(positions: pl.Slice, columns: pl.Slice) -> None:
-        decoded = decode(scratch.values, value_scale, positions, columns)
+        decoded = read(scratch.values, value_scale, positions, columns)
         values[positions, columns] = _seen_only(cta, block, positions, decoded)
 
     _meet(cta)  # the other consumer may still be multiplying by the block before
-    pl.when(consumer == 0)(lambda: _for_each_patch(keys, decode_keys))
-    pl.when(consumer == cta.settings.consumers - 1)(lambda: _for_each_patch(values, decode_values))
+    pl.when(consumer == 0)(lambda: for_each_patch(keys, decode_keys))
+    pl.when(consumer == cta.settings.consumers - 1)(lambda: for_each_patch(values, decode_values))
     plgpu.commit_smem()
     _meet(cta)
+
+
+def decode(patch: Ref, words: Ref | None, scale_of: Callable[[Array], Array], dtype: jnp.dtype) -> Array:
+    """Returns a patch of 8-bit vectors in `dtype`. For int8, `words` has their scales."""
+    vectors = plgpu.load(patch, layout=plgpu.Layout.WGMMA)
+    if words is None:  # Hopper has no instruction from fp8 to bfloat16
+        return vectors.view(kv_dtype_of(patch)).astype(jnp.float32).astype(dtype)
+    # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
+    exact = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+    return (vectors.astype(exact) * across(scale_of(load_along(0, words)).astype(exact), vectors)).astype(dtype)
 
 
 def _meet(cta: CTA) -> None:
@@ -395,7 +404,7 @@ def _mask(cta: CTA, consumer: Array | int, block: Array, scores: Array) -> Array
     return lax.cond(needed, hide, lambda: scores)
 
 
-def _empty_softmax(head_dim: int) -> Softmax:
+def empty_softmax(head_dim: int) -> Softmax:
     """The peak starts finite, so a hidden key always weighs exactly 0, and a block of them changes no bit."""
 
     def per_q_row(value: float) -> Array:
@@ -417,14 +426,22 @@ def _sinks(cta: CTA, sinks: Ref) -> Array:
     return peaks.max(axis=1)
 
 
-def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: Ref | None) -> Softmax:
-    """Folds in a block. Scaling a score where the peak is taken from it makes the two one instruction."""
+def weigh(state: Softmax, scores: Array, scale: float) -> tuple[Array, Array, Array, Array]:
+    """Returns the peak and the total with a block in them, the decay of the sums so far, and the block's weights.
+
+    Scaling a score where the peak is taken from it makes the two one instruction.
+    """
     factor = scale / math.log(2)
     peak = jnp.maximum(state.peak, scores.max(axis=1) * factor)
     decay = jnp.exp2(state.peak - peak)
-    weights = jnp.exp2(scores * factor - _across(peak, scores))
-    total = state.total * decay + weights.sum(axis=1)
-    weighted = state.weighted * _across(decay, state.weighted)
+    weights = jnp.exp2(scores * factor - across(peak, scores))
+    return peak, state.total * decay + weights.sum(axis=1), decay, weights
+
+
+def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: Ref | None) -> Softmax:
+    """Folds in a block."""
+    peak, total, decay, weights = weigh(state, scores, scale)
+    weighted = state.weighted * across(decay, state.weighted)
     return Softmax(peak, total, _add_product(weighted, weights.astype(values.dtype), values, staging))
 
 
@@ -443,7 +460,7 @@ def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
     output, log_sum_exp = cta.scratch.queries.at[consumer], cta.scratch.log_sum_exp.at[consumer]
     location = cta.number, cta.kv_head, consumer
     total = jnp.maximum(state.total, 1e-30)
-    output[...] = (state.weighted * _across(1 / total, state.weighted)).astype(output.dtype)
+    output[...] = (state.weighted * across(1 / total, state.weighted)).astype(output.dtype)
     log_sum_exp[...] = jnp.maximum(state.peak * math.log(2) + jnp.log(total), MASKED)
     plgpu.commit_smem()
 
@@ -455,5 +472,5 @@ def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
     plgpu.wait_smem_to_gmem(0)
 
 
-def _across(per_q_row: Array, like: Array) -> Array:
+def across(per_q_row: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(per_q_row, like.shape, [0])

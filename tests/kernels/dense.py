@@ -10,13 +10,14 @@ from pallas_kernels.paged_attention.pool import Scaled, encode, kv_dtype_of, kv_
 jitted_encode = jax.jit(encode, static_argnums=2)
 
 
-def numbers(vectors, words=None):
+def numbers(vectors, words=None, head_dim=None):
     """What stored vectors stand for, in float32, as the format is documented."""
     vectors = np.asarray(vectors)
     if words is None:
         return (vectors.view(jnp.float8_e4m3fn) if vectors.dtype == np.uint8 else vectors).astype(np.float32)
     scales = np.asarray(words)[..., None].view(jnp.bfloat16).astype(np.float32)
-    return vectors * scales.repeat(vectors.shape[-1] // 2, axis=-1)
+    head_dim = head_dim or vectors.shape[-1] // 2
+    return vectors * scales.repeat([head_dim, vectors.shape[-1] - head_dim], axis=-1)
 
 
 def dense(sample, scale=None):
@@ -25,8 +26,10 @@ def dense(sample, scale=None):
     fresh = jax.tree.map(np.asarray, jitted_encode(sample.keys, sample.values, kv_dtype_of(pool)))
     by_position = [pool.vectors, pool.scales[:, :, 0]] if isinstance(pool, Scaled) else [pool]
     count, start, slots, table = map(np.asarray, sample.rows)
-    view, (_, kv_heads, page_size, _), (_, heads, head_dim) = sample.view, kv_vectors(pool).shape, queries.shape
-    output, log_sum_exp = np.zeros_like(queries), np.full(queries.shape[:2], MASKED, np.float32)
+    view, (_, kv_heads, page_size, _), (_, heads, width) = sample.view, kv_vectors(pool).shape, queries.shape
+    head_dim = sample.keys.shape[-1]  # a latent query is wider, and meets the value too
+    output = np.zeros((*queries.shape[:2], sample.values.shape[-1]), np.float32)
+    log_sum_exp = np.full(queries.shape[:2], MASKED, np.float32)
     tokens = [(slot, first + i) for slot, first, n in zip(slots, start, count, strict=True) for i in range(n)]
     for token, (slot, position) in enumerate(tokens):
         held = np.arange(view.offset, position + 1, view.stride)
@@ -36,8 +39,10 @@ def dense(sample, scale=None):
             for stored, new in zip(by_position, jax.tree.leaves(fresh), strict=True):
                 stored[where[0][-1], :, where[2][-1]] = new[token]
         if len(positions):
-            kv = np.repeat(numbers(*(stored[where] for stored in by_position)), heads // kv_heads, axis=1)
-            scores = np.einsum("hd,chd->hc", queries[token], kv[..., :head_dim]) * (scale or head_dim**-0.5)
+            kv = numbers(*(stored[where] for stored in by_position), head_dim=head_dim).repeat(
+                heads // kv_heads, axis=1
+            )
+            scores = np.einsum("hd,chd->hc", queries[token], kv[..., :width]) * (scale or width**-0.5)
             log_sum_exp[token] = np.logaddexp.reduce(scores.astype(np.float64), axis=1)
             output[token] = np.einsum("hc,chd->hd", np.exp(scores - log_sum_exp[token, :, None]), kv[..., head_dim:])
     return output, log_sum_exp, pool
