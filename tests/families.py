@@ -29,6 +29,7 @@ _HYBRID = {
 _VISION = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
 _TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4}
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 8, "routed_scaling_factor": 1.7}
 
 CONFIGS = {
     "qwen2": _DENSE
@@ -53,6 +54,18 @@ CONFIGS = {
         "text_config": _SIZES | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 10},
         "vision_config": _QWEN_VISION,
     },
+    "glm4_moe": _DENSE
+    | _ROUTED
+    | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "attention_bias": True, "use_qk_norm": True},
+    # The limit is low, so that the clamps are reached.
+    "gpt_oss": _DENSE
+    | {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 6, "swiglu_limit": 1.5}
+    | {"intermediate_size": 12, "rope_parameters": _YARN | {"truncate": False}},
+    "kimi_linear": _DENSE
+    | _ROUTED
+    | {"num_hidden_layers": 3, "num_key_value_heads": 4, "num_local_experts": 6, "pad_token_id": 0, "bos_token_id": 1}
+    | {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+    | {"linear_attn_config": {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 8}},
 }
 
 

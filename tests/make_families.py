@@ -1,8 +1,9 @@
-"""Writes `data/families`. Run `python -m tests.make_families` with torch and transformers."""
+"""Writes `data/families`. Run `python -m tests.make_families [FAMILY...]` with torch and transformers."""
 
 import copy
 import json
 import shutil
+import sys
 
 import torch
 import transformers
@@ -22,6 +23,9 @@ def make(family, seed):
         # Norms, biases and decay rates leave their initial values, which would hide a mistake in them.
         start = weight.data if weight.ndim == 1 and "A_log" not in name else -1.5 * ("A_log" in name)
         weight.data = (start + 0.25 * torch.randn_like(weight)).bfloat16().float()
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.copy_((0.25 * torch.randn_like(bias)).bfloat16())
     return model.eval()
 
 
@@ -52,5 +56,5 @@ def write(family):
 
 
 if __name__ == "__main__":
-    for family in CONFIGS:
+    for family in sys.argv[1:] or CONFIGS:
         write(family)
