@@ -10,7 +10,7 @@ _END = "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 _TURN = "<{{ m.role }}>{{ m.content }}"
 
 
-def _refuse(condition, reason):
+def refuse(condition, reason):
     return f"{{% if {condition} %}}{{{{ raise_exception('{reason}') }}}}{{% endif %}}"
 
 
@@ -20,13 +20,11 @@ def _calls(opener):
 
 def _alternating(which="true"):
     wrong = "m.role != ('user' if loop.index is odd else 'assistant')"
-    return f"{{% for m in turns if {which} %}}" + _refuse(wrong, "turns must alternate") + "{% endfor %}"
+    return f"{{% for m in turns if {which} %}}" + refuse(wrong, "turns must alternate") + "{% endfor %}"
 
 
 _ACROSS_CALLS = _alternating("m.role != 'tool' and not m.tool_calls")
-_NINE = (
-    "{% for id in (m.tool_calls or []) | map(attribute='id') %}" + _refuse("id | length != 9", "id") + "{% endfor %}"
-)
+_NINE = "{% for id in (m.tool_calls or []) | map(attribute='id') %}" + refuse("id | length != 9", "id") + "{% endfor %}"
 _QWEN_TURN = (
     "{% set cut = m.role == 'assistant' and m.reasoning_content is undefined %}"
     "<{{ m.role }}>{{ m.content.split('</think>')[-1] if cut else m.content }}" + _calls("<tool_call>")
@@ -44,7 +42,7 @@ STRICT = {
     + _SYSTEM
     + _TOOLS
     + "{% for m in turns %}"
-    + _refuse("m.role not in ['user', 'assistant', 'tool']", "a role is out of place")
+    + refuse("m.role not in ['user', 'assistant', 'tool']", "a role is out of place")
     + _QWEN_TURN
     + _END,
     "qwq": _TOOLS + "{% for m in messages %}" + _QWEN_TURN.replace(" and m.reasoning_content is undefined", "") + _END,
@@ -56,10 +54,10 @@ STRICT = {
     "llama3": _SPLIT
     + _SYSTEM
     + "{% if tools %}ipython"
-    + _refuse("not turns", "the tools need a turn")
+    + refuse("not turns", "the tools need a turn")
     + _TOOLS
     + "<user>{{ turns[0].content }}{% endif %}{% for m in turns[1 if tools else 0:] %}"
-    + _refuse("m.tool_calls and m.tool_calls | length > 1", "one call a turn")
+    + refuse("m.tool_calls and m.tool_calls | length > 1", "one call a turn")
     + f"{{% if m.tool_calls %}}{_calls('<assistant>')}{{% else %}}{_TURN}{{% endif %}}"
     + _END,
     # The system prompt is a part of the first turn.
@@ -82,7 +80,7 @@ STRICT = {
     + _SYSTEM
     + _TOOLS
     + "{% for m in turns %}"
-    + _refuse("m.role == 'assistant' and not m.content and not m.tool_calls", "an answer is empty")
+    + refuse("m.role == 'assistant' and not m.content and not m.tool_calls", "an answer is empty")
     + _TURN
     + _calls("[TOOL_CALLS][ARGS]")
     + _END,

@@ -85,10 +85,17 @@ class Options:
         "pythonic",
         "llama4_pythonic",
         "mistral",
+        "openai",
+        "gemma4",
+        "deepseek_v3",
+        "deepseek_v31",
+        "kimi_k2",
+        "glm45",
+        "glm47",
     ] = _option(MODEL, "auto", "how the model writes tool calls; auto is what the chat template shows")
-    reasoning_parser: Literal["auto", "qwen3", "deepseek_r1", "mistral"] = _option(
-        MODEL, "auto", "how the model marks its thinking; auto is what the chat template shows"
-    )
+    reasoning_parser: Literal[
+        "auto", "qwen3", "deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "glm47", "mistral", "gemma4", "openai_gptoss"
+    ] = _option(MODEL, "auto", "how the model marks its thinking; auto is what the chat template shows")
     generation_config: str = _option(
         MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
     )

@@ -13,7 +13,7 @@ MANIFEST = "jaxserve.json"
 WEIGHTS = "weights"
 CONTENT = "conversion-[0-9a-f]{12}"
 FORMAT = 2  # format 1 has no checksums
-TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 SMALL_FILES = (
     *("config.json", "generation_config.json", *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),

@@ -78,7 +78,7 @@ def open_model(options: Options) -> ServedModel:
     own = repository.base.folder / GENERATION_CONFIG
     generation = read_json_object(own if own.exists() else own.with_name("config.json"))  # as transformers does
     in_configs = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
-    named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_id
+    named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_ids
     end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
     defaults = sampling_defaults(generation, options.generation_config)
 

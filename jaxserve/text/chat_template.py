@@ -4,10 +4,12 @@ Each step takes linear time, and changes only what the template would refuse, le
 """
 
 import json
-from collections.abc import Iterable, Iterator
-from itertools import takewhile, zip_longest
+from collections.abc import Collection, Iterable, Iterator
+from itertools import count, takewhile, zip_longest
+from typing import Any
 
 from jaxserve.core.chat import Chat
+from jaxserve.text.markers import escape_markers
 from jaxserve.text.template_restrictions import EFFORTS, JsonObject, Restrictions
 from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, ToolFormat
 from jaxserve.utils import limits
@@ -18,18 +20,29 @@ RESULT_TAGS = "<tool_response>", "</tool_response>"
 
 
 def for_template(
-    chat: Chat, tool_format: ToolFormat, restrictions: Restrictions, continued: bool
+    chat: Chat, tool_format: ToolFormat, restrictions: Restrictions, continued: bool, escaped: Collection[str] = ()
 ) -> tuple[list[JsonObject], list[JsonObject] | None]:
-    """Returns the template's `messages` and `tools`. If `continued`, the model will go on with the last message."""
+    """Returns the template's `messages` and `tools`. If `continued`, the model will go on with the last message.
+
+    The `escaped` markers stay text wherever the chat spells them out.
+    """
+    history = tool_format.calls.history
     for index, message in enumerate(chat.messages):
         if restrictions.roles and message["role"] not in restrictions.roles:
             role = brief(message["role"], 40)
             raise InvalidArgument(f"messages[{index}] has the role {role!r}, which the model's chat template lacks")
     functions = [_function(tool["function"], restrictions) for tool in chat.tools]
     messages = _results_in_order([_message(dict(message), tool_format) for message in chat.messages])
-    if restrictions.no_calls:
+    if escaped:
+        functions = escape_markers(functions, escaped)
+        messages = _with_markers_escaped(messages, escaped, tool_format, continued)
+    if history.numbered_ids:
+        _number_calls(messages)
+    if restrictions.no_calls or history.calls_as_text:
         messages = _calls_as_text(messages, tool_format.calls)
-    elif tool_format.calls.history.one_call_a_turn:
+    if restrictions.no_stray_results or (restrictions.no_calls and not history.calls_as_text):
+        messages = _results_as_text(messages)
+    if history.one_call_a_turn:
         messages = _call_by_call(messages)
     if restrictions.no_tools and functions:
         messages, functions = _introduced(messages, functions, tool_format.calls), []
@@ -39,16 +52,22 @@ def for_template(
             message["index"] = index  # so that no two are equal
         if not (continued and index == len(messages) - 1):
             _guard_content(message, tool_format, restrictions)
-    return messages, [{"type": "function", "function": function} for function in functions] or None
+        if "reasoning_content" in message:
+            message[history.thought_key] = message["reasoning_content"]
+    tools = [{"type": "function", "function": function} for function in functions]
+    return messages, (json.loads(json.dumps(tools, sort_keys=True)) if history.sorted_tools else tools) or None
 
 
-def template_variables(chat: Chat, restrictions: Restrictions) -> JsonObject:
-    """A `reasoning_effort` that the template refuses becomes the nearest that it takes, or the higher of two."""
+def template_variables(chat: Chat, tool_format: ToolFormat, restrictions: Restrictions) -> JsonObject:
+    """A `reasoning_effort` that the model lacks becomes the nearest that it has, or the higher of two."""
     variables = dict(chat.chat_template_kwargs)
     asked = variables.get("reasoning_effort")
-    thinking = [effort for effort in reversed(restrictions.efforts) if effort != "none"]
-    if asked in EFFORTS and asked not in restrictions.efforts and thinking:
+    efforts = tool_format.calls.history.efforts or restrictions.efforts
+    thinking = [effort for effort in reversed(efforts) if effort != "none"]
+    if asked in EFFORTS and asked not in efforts and thinking:
         variables["reasoning_effort"] = min(thinking, key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(asked)))
+    if restrictions.thinking_switch and "enable_thinking" in variables:
+        variables.setdefault("thinking", variables["enable_thinking"])
     return variables
 
 
@@ -57,7 +76,48 @@ def _function(function: JsonObject, restrictions: Restrictions) -> JsonObject:
     if restrictions.whole_tools:
         shown.setdefault("description", "")
         shown["parameters"] = {"type": "object", "properties": {}} | shown.get("parameters", {})
+    if restrictions.text_defaults and isinstance(properties := shown.get("parameters", {}).get("properties"), dict):
+        properties = {key: _with_text_default(schema) for key, schema in properties.items()}
+        shown["parameters"] = shown["parameters"] | {"properties": properties}
     return shown
+
+
+def _with_text_default(schema: Any) -> Any:
+    lists_values = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if lists_values and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
+
+
+def _with_markers_escaped(
+    messages: list[JsonObject], markers: Collection[str], tool_format: ToolFormat, continued: bool
+) -> list[JsonObject]:
+    """Markers still count in a text that the model goes on with, and round a thought that opens an answer."""
+    escaped = escape_markers(messages, markers)
+    for message, own in zip(messages, escaped, strict=True):
+        if message["role"] == "assistant" and tool_format.think and not tool_format.has_channels:
+            opener, closer = tool_format.think
+            thought, closed, answer = message["content"].partition(closer)
+            if closed and thought.lstrip().startswith(opener):
+                thought = escape_markers(thought.lstrip().removeprefix(opener), markers)
+                own["content"] = opener + thought + closer + escape_markers(answer, markers)
+    if continued and messages[-1]["role"] == "assistant":
+        escaped[-1]["content"] = escape_markers(messages[-1]["content"], ())
+    return list(escaped)
+
+
+def _number_calls(messages: list[JsonObject]) -> None:
+    """Kimi was trained on ids of this form alone, and after others it writes calls that cannot be read."""
+    numbers = count()
+    for message, results in _with_results(messages):
+        unanswered: dict[str, list[str]] = {}  # the new ids for each old one, which a client may have repeated
+        for call in message.get("tool_calls", ()):
+            id = f"functions.{call['function']['name']}:{next(numbers)}"
+            unanswered.setdefault(call["id"], []).append(id)
+            call["id"] = id
+        for result in results:
+            if ids := unanswered.get(result["tool_call_id"]):
+                result["tool_call_id"] = ids.pop(0)
 
 
 def _message(message: JsonObject, tool_format: ToolFormat) -> JsonObject:
@@ -127,19 +187,30 @@ def _call_by_call(messages: list[JsonObject]) -> list[JsonObject]:
 
 
 def _calls_as_text(messages: list[JsonObject], format: CallFormat) -> list[JsonObject]:
-    """Writes calls out as text, and joins their results to the user's turn."""
-    runs: list[list[JsonObject]] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
+    turns = []
+    number = 0
+    for message in messages:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         calls = [(one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions]
-        text = _join([message["content"], format.write(calls)], "\n")
-        turn = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
-        if message["role"] == "tool":
-            turn = {"role": "user", "content": f"\n{text}\n".join(RESULT_TAGS)}
-        if runs and runs[-1][0]["role"] == turn["role"] == "user" and "tool" in (before["role"], message["role"]):
+        text = _join([message["content"], format.write(calls, number)], "" if format.history.calls_as_text else "\n")
+        turns.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": text})
+        number += len(calls)
+    return turns
+
+
+def _results_as_text(messages: list[JsonObject]) -> list[JsonObject]:
+    """Joins the results that follow no call to the user's turn."""
+    runs: list[list[JsonObject]] = []
+    after_call = after_result = False
+    for message in messages:
+        is_result = message["role"] == "tool" and not after_call
+        after_call = "tool_calls" in message or (after_call and message["role"] == "tool")
+        turn = {"role": "user", "content": f"\n{message['content']}\n".join(RESULT_TAGS)} if is_result else message
+        if runs and runs[-1][0]["role"] == turn["role"] == "user" and (is_result or after_result):
             runs[-1].append(turn)
         else:
             runs.append([turn])
+        after_result = is_result
     return [_merged(run, "\n") for run in runs]
 
 

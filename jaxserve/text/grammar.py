@@ -1,10 +1,13 @@
 """Builds the one grammar that holds all that a request demands of its output: its answer's form and its calls."""
 
 import json
+import re
 
 from jaxserve.core.chat import Tool
 from jaxserve.core.params import ANY_OBJECT, CONSTRAINTS, SamplingParams
+from jaxserve.text.markers import spell, without
 from jaxserve.text.reply_parser import ReplyForm
+from jaxserve.text.tool_parsers import harmony_reader as harmony
 
 # With none of these keywords and no properties, a tool takes no arguments.
 _ALLOW_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties", "required"}
@@ -18,16 +21,23 @@ def describe_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
     if not (parts or (form and form.chat.checked)):
         return ""
     answers = ["@part0"] * len(parts)
-    rules = ["ANY: /(?s:.*)/"]
+    among_text = not (forced or parts)
+    rules = []
     if form and tools:
-        calls = [_call(form, tool, f"@part{number}") for number, tool in enumerate(tools, len(parts))]
-        own, more = _calls(form, among_text=not (forced or parts))
-        answers += own
-        rules += [f"call: {' | '.join(calls)}", *more]
-        parts += [(f"the parameters of the tool {tool.name}", "json_schema", _schema(tool, forced)) for tool in tools]
-    thought, more = _thought(form) if form else ("", [])
-    root = "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules, *more])
-    return json.dumps({"root": root, "parts": parts})
+        format = form.tool_format.calls
+        patterns = harmony.CALL_SPELLINGS if form.tool_format.has_channels else [format.call]
+        numbered = enumerate(tools, len(parts))
+        calls = [_call(form, pattern, tool, f"@part{number}") for number, tool in numbered for pattern in patterns]
+        rules.append(f"call: {' | '.join(calls)}")
+        parts += [(f"the parameters of the tool {tool.name}", format.syntax, _schema(tool, forced)) for tool in tools]
+    if form and form.tool_format.has_channels:
+        rules += _in_channels(form, answers, may_call=bool(tools), among_text=among_text)
+    else:
+        calling, call_rules = _calls(form, among_text=among_text) if form and tools else ([], [])
+        thought, thought_rules = _thought(form) if form else ("", [])
+        rules += [f"start: {thought} ({' | '.join(answers + calling)})", *call_rules, *thought_rules]
+    tokens = form.tool_format.tokens if form else {}
+    return json.dumps({"root": "\n".join(rules), "parts": parts, "tokens": tokens})
 
 
 def _schema(tool: Tool, forced: bool) -> str:
@@ -39,40 +49,38 @@ def _schema(tool: Tool, forced: bool) -> str:
     return json.dumps(schema)
 
 
-def _spell(form: ReplyForm, *words: str) -> str:
-    """llguidance keeps a marker that is a token of its own apart from the same text."""
-    tokens = form.tool_format.tokens
-    return " ".join(f"<[{tokens[word]}]>" if word in tokens else json.dumps(word) for word in words)
+def _spell(form: ReplyForm, text: str) -> str:
+    return spell(text, form.tool_format.tokens)
 
 
 def _up_to(form: ReplyForm, name: str, marker: str) -> list[str]:
     """Returns a rule for any text and then the marker, and under its name in capitals, one for text without it."""
-    text = f"{name.upper()}: /(?s:.+)/ & ~(ANY {json.dumps(marker)} ANY)"
+    kept_out = harmony.ENDS if form.tool_format.has_channels else (marker,)
+    text = f"{name.upper()}: /(?s:.+)/ {without(*kept_out)}"
     if marker in form.tool_format.tokens:
         return [f"{name}: {name.upper()}? {_spell(form, marker)}", text]
-    return [f"{name}[lazy]: ANY {json.dumps(marker)}", text]
+    return [f"{name}[lazy]: {name.upper()}? {json.dumps(marker)}", text]
 
 
-def _call(form: ReplyForm, tool: Tool, arguments: str) -> str:
-    calls = form.tool_format.calls
-    if calls.markers.after_name:
-        return f"{json.dumps(tool.name)} {_spell(form, calls.markers.after_name)} {arguments}"
-    opening = f'{{"name": {json.dumps(tool.name)}, "{calls.arguments_key}": '
-    return f'{json.dumps(opening)} {arguments} "}}"'
+def _call(form: ReplyForm, pattern: str, tool: Tool, arguments: str) -> str:
+    """The `pattern` is a `CallFormat.call`."""
+    places = {"$arguments": arguments, "$number": "/[0-9]{1,6}/"}
+    pieces = re.split(r"(\$arguments|\$number)", pattern.replace("$name", tool.name))
+    return " ".join(places.get(piece) or _spell(form, piece) for piece in pieces)
 
 
 def _calls(form: ReplyForm, *, among_text: bool) -> tuple[list[str], list[str]]:
     """Returns the answers that are allowed, and the rules that they use."""
     calls, opener = form.tool_format.calls, form.tool_format.calls.markers.opener
     before, between, after = calls.written
-    rest = f"call {f'({_spell(form, *between)} call)*' if form.chat.several else ''} {_spell(form, *after)}"
+    rest = f"call {f'({_spell(form, between)} call)*' if form.chat.several else ''} {_spell(form, after)}"
     if not among_text:
-        return [f"{_spell(form, *before)} {rest}"], []
+        return [f"{_spell(form, before)} {rest}"], []
     if calls.markers.bare:
         starts = r"{\[" if calls.parser.pythonic else "{"
-        text = rf"PROSE: /\s*[^\s{starts}](?s:.*)/ & ~(ANY {json.dumps(opener)} ANY)"
-        return ["PROSE", f"({_spell(form, opener)})? {_spell(form, *before)} {rest}"], [text]
-    return ["LEAD", f"lead {_spell(form, *before[1:])} {rest}"], _up_to(form, "lead", opener)
+        text = rf"PROSE: /\s*[^\s{starts}](?s:.*)/ {without(opener)}"
+        return ["PROSE", f"({_spell(form, opener)})? {_spell(form, before)} {rest}"], [text]
+    return ["LEAD", f"lead {_spell(form, before.removeprefix(opener))} {rest}"], _up_to(form, "lead", opener)
 
 
 def _thought(form: ReplyForm) -> tuple[str, list[str]]:
@@ -81,5 +89,26 @@ def _thought(form: ReplyForm) -> tuple[str, list[str]]:
         return "", []
     opener, closer = form.tool_format.think
     whole = 'thought "\\n"~0..2'
-    start = whole if form.thinks == "already" else f"({_spell(form, opener)} {whole})?"
+    # GLM-4.5 begins its reply with a line end.
+    start = whole if form.thinks == "already" else f'("\\n"? {_spell(form, opener)} {whole})?'
     return start, _up_to(form, "thought", closer)
+
+
+def _in_channels(form: ReplyForm, answers: list[str], *, may_call: bool, among_text: bool) -> list[str]:
+    """Returns the rules for Harmony's messages. One call ends a reply, and an answer goes in the final channel."""
+
+    def header(channel: str) -> str:
+        return _spell(form, f"{harmony.CHANNEL}{channel}{harmony.MESSAGE}")
+
+    rules = _up_to(form, "body", harmony.END)
+    if not form.thinks and not form.chat.forced:  # the prompt has begun the answer
+        return [f"start: {' | '.join(answers) or 'BODY?'}", *rules]
+    as_json = _spell(form, f"{harmony.CHANNEL}final {harmony.CONSTRAIN}json{harmony.MESSAGE}")
+    last = [f"({header('final')} | {as_json}) {answer}" for answer in answers] + ["call"] * may_call
+    earlier = [header("analysis")]
+    if among_text:
+        last.append(f"{header('final')} BODY?")
+        earlier.append(header("commentary"))
+    rest = f"body {_spell(form, harmony.NEW_MESSAGE)}"
+    opened = "" if form.thinks == "perhaps" else rest
+    return [f"start: {opened} (({' | '.join(earlier)}) {rest})* ({' | '.join(last)})", *rules]

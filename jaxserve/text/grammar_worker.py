@@ -1,8 +1,8 @@
 """A program that puts a request's grammar together, and compiles it once to check it.
 
 It is a process of its own because a grammar can overflow llguidance's stack, and a thread cannot be stopped. It reads
-`{"root": Lark, "parts": [[label, kind, text]]}`, and prints llguidance's form, or exits with `REFUSED` and the reason.
-Its arguments are the seconds after which SIGPROF ends it, and the id of the process that it must not outlive.
+the arguments of `assemble` as JSON, and prints llguidance's form, or exits with `REFUSED` and the reason. Its own
+arguments are the seconds after which SIGPROF ends it, and the id of the process that it must not outlive.
 """
 
 import ctypes
@@ -34,12 +34,16 @@ REASONS = {
 }
 
 
-def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
-    """Returns one grammar in llguidance's form. The root refers to part i as `@part{i}`."""
+def assemble(root: str, parts: list[tuple[str, Any, str]], tokens: dict[str, int] | None = None) -> str:
+    """Returns one grammar in llguidance's form. The root is in Lark, and refers to part i as `@part{i}`.
+
+    A part is a label, a kind and a text. The kind is a constraint's name, or for a tool's schema a call format's
+    `syntax`, whose markers may be among the `tokens`.
+    """
     grammars = [{"lark_grammar": root}]
     for number, (label, kind, text) in enumerate(parts):
         try:
-            alone = _from_schema(text) if kind == "json_schema" else grammar_from(kind, text)
+            alone = grammar_from(kind, text) if kind in ("regex", "grammar") else _from_schema(text)
             failed, reasons = LLMatcher.validate_grammar_with_warnings(alone)
             if failed:
                 raise ValueError(reasons[0])
@@ -47,6 +51,8 @@ def assemble(root: str, parts: list[tuple[str, Any, str]]) -> str:
             reason = next((ours for theirs, ours in REASONS.items() if theirs in str(error)), error)
             raise ValueError(f"{label} cannot be used: {reason}") from None
         own = {"lark_grammar": alone} if kind == "grammar" else json.loads(alone)["grammars"][0]
+        if kind not in ("regex", "grammar", "json_schema"):
+            own = _in_syntax(kind, text, tokens or {}) or own
         grammars.append(own | {"name": f"part{number}"})
     return json.dumps({"grammars": grammars})
 
@@ -58,6 +64,19 @@ def _from_schema(text: str) -> str:
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
     return LLMatcher.grammar_from_json_schema(enforceable(schema), overrides=JSON)
+
+
+def _in_syntax(syntax: str, text: str, tokens: dict[str, int]) -> dict[str, str] | None:
+    """Returns the grammar of a valid schema in a format's own syntax, or None if only JSON can enforce it."""
+    from jaxserve.text.schemas.argument_grammars import SYNTAXES, NoSpelling
+    from jaxserve.text.schemas.rewriter import enforceable
+
+    try:
+        lark = SYNTAXES[syntax](enforceable(json.loads(text)), tokens, JSON).lark()
+    except (NoSpelling, RecursionError):
+        return None
+    failed, _ = LLMatcher.validate_grammar_with_warnings(lark)
+    return None if failed else {"lark_grammar": lark}
 
 
 def main() -> None:

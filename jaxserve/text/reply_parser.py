@@ -1,6 +1,7 @@
 """Splits a chat's streamed answer into thoughts, text and tool calls.
 
-A reply is a thought, if it begins with one, and then text among which calls may stand. `tool_parsers` reads the calls.
+A reply is a thought, if it begins with one, and then text among which calls may stand. `tool_parsers` reads the calls,
+and the whole of a reply in Harmony.
 """
 
 import re
@@ -12,6 +13,7 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.outputs import Chunk, FinishReason, ToolCall, join_calls
 from jaxserve.text.scanner import Reading, Scanner, Sink, discard
 from jaxserve.text.tool_formats import ToolFormat
+from jaxserve.text.tool_parsers.harmony_reader import ENDS, NEW_MESSAGE, HarmonyReader
 
 _LINE_ENDS = re.compile(r"\n*")
 
@@ -25,9 +27,11 @@ class ReplyForm(NamedTuple):
 def reply_form(chat: Chat, tool_format: ToolFormat, prompt_end: str) -> ReplyForm | None:
     """Returns None for a plain text answer. A template may open the thought itself, or close it to stop thinking."""
     thinks: Literal["already", "perhaps", ""] = ""
-    if tool_format.think and not prompt_end.rstrip().endswith(tool_format.think[1]):
-        thinks = "already" if prompt_end.rstrip().endswith(tool_format.think[0]) else "perhaps"
-    return ReplyForm(chat, tool_format, thinks) if thinks or chat.callable else None
+    if think := tool_format.think:
+        end = prompt_end.rstrip()
+        may_open = end.endswith((NEW_MESSAGE, *ENDS)) if tool_format.has_channels else not end.endswith(think[1])
+        thinks = "already" if end.endswith(think[0]) else "perhaps" if may_open else ""
+    return ReplyForm(chat, tool_format, thinks) if thinks or chat.callable or tool_format.has_channels else None
 
 
 class ReplyParser:
@@ -61,6 +65,10 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         scanner = self._scanner
+        if isinstance(reader := self._call_reader, HarmonyReader):
+            channel = {"already": "analysis", "perhaps": "", "": "final"}[self._form.thinks]
+            yield from reader.read_messages(self._text.append, self._thoughts.append, channel, self._constrained)
+            return
         think = self._form.tool_format.think
         if think and self._form.thinks and ((yield from scanner.accept(think[0])) or self._form.thinks == "already"):
             yield from scanner.skip_space()

@@ -14,6 +14,7 @@ EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # the valu
 _ID = "abcdefghi"  # Mistral's templates want nine characters
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any"}}, "required": ["text"]}
 _TOOL = {"name": "sample", "description": "SampleDescription", "parameters": _PARAMETERS}
+_WITH_DEFAULT = _TOOL | {"parameters": {"type": "object", "properties": {"size": {"enum": [1], "default": 1}}}}
 
 
 class Restrictions(NamedTuple):
@@ -21,6 +22,8 @@ class Restrictions(NamedTuple):
 
     no_tools: bool = False  # it does not show the tools on offer
     no_calls: bool = False  # it does not show calls and their results
+    no_stray_results: bool = False  # it shows a result only after a call
+    text_defaults: bool = False  # the default of a parameter that lists its values must be a string
     whole_tools: bool = False  # a tool must have a description and parameters
     repeats_tools: bool = False  # it shows the tools beside each message that equals the user's last
     no_system: bool = False
@@ -33,6 +36,7 @@ class Restrictions(NamedTuple):
     no_text_with_calls: bool = False
     no_empty_turn: bool = False
     cuts_at_thought_end: bool = False  # it drops an answer's text before </think>, even if the thought is given apart
+    thinking_switch: bool = False  # its name for `enable_thinking` is `thinking`
     efforts: tuple[str, ...] = EFFORTS  # all that it takes
     roles: frozenset[str] | None = None  # all that it can show, if it cannot show just any
 
@@ -54,6 +58,11 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
                 return False
         return True
 
+    def shows_text_before_call() -> bool:
+        kinds = "user", "text_and_call", "tool", "assistant", "user"
+        text = text_of([_sample(kind, index) for index, kind in enumerate(kinds)], tool)
+        return 0 <= text.find("Sample1text") < text.find("Sample2text")
+
     user, assistant = _sample("user", 0), _sample("assistant", 1)
     no_tools = not knows_tools or (with_tools and "SampleDescription" not in text_of([user], _TOOL))
     tool = _TOOL if with_tools and not no_tools else None
@@ -63,6 +72,8 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
     return Restrictions(
         no_tools=no_tools,
         no_calls=no_calls,
+        no_stray_results=not shows("user assistant tool assistant user"),
+        text_defaults=bool(tool) and not text_of([user], _WITH_DEFAULT),
         whole_tools=bool(tool) and not text_of([user], {"name": "sample"}),
         repeats_tools=text_of([user, assistant, user], tool).count("SampleDescription") > 1,
         no_system=not shows("system user"),
@@ -72,9 +83,10 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
         user_first=not shows("assistant user") or not (no_calls or shows("call tool assistant user")),
         alternates=not shows("user user", "user assistant assistant user"),
         calls_are_no_turn=not (no_calls or shows("user call tool user")),
-        no_text_with_calls=not (no_calls or shows("user text_and_call tool")),
+        no_text_with_calls=not (no_calls or (shows("user text_and_call tool") and shows_text_before_call())),
         no_empty_turn=not text_of([user | {"content": ""}, assistant | {"content": ""}, user], tool),
         cuts_at_thought_end=not shows("user thought_end user"),
+        thinking_switch=bool(re.search(r"(?<![\w.'\"])thinking is (not )?(defined|undefined|false)", source)),
         efforts=tuple(effort for effort in EFFORTS if text_of([user], tool, reasoning_effort=effort)),
         roles=None if shows("user other user") else ROLES.union(re.findall(r"""["']([\w-]+)["']""", source)),
     )

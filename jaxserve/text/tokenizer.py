@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from jaxserve.core.chat import Chat
 from jaxserve.text.chat_template import for_template, template_variables
+from jaxserve.text.markers import escape_markers, markers_in, split_escaped
 from jaxserve.text.template_restrictions import Restrictions, find_restrictions
+from jaxserve.text.tiktoken_file import VOCABULARY, load_tiktoken
 from jaxserve.text.tool_formats import find_tool_format
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import read_json_object
@@ -53,7 +55,7 @@ class Tokenizer:
 
         self.folder = folder
         try:
-            self._templates = _load(folder)
+            self._templates = load_tiktoken(folder) or _load(folder)
             self._backend = self._templates.backend_tokenizer
         except Exception as error:
             raise InvalidArgument(f"cannot load the tokenizer in {folder}: {brief(error)}") from None
@@ -63,7 +65,6 @@ class Tokenizer:
         vocabulary = self._backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))  # in characters
-        self.end_id: int | None = self._templates.eos_token_id
         # The first plain token, which stands before tokens that are decoded so that they keep their leading space.
         self.anchor = next((id for id in range(self.vocab_size) if self.decode([id], True).strip().isalpha()), None)
         self.token_text = cache(self._token_text)
@@ -85,6 +86,15 @@ class Tokenizer:
         self.tool_format = find_tool_format(
             template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser
         )
+        own_end = self._templates.eos_token_id
+        self.end_ids: list[int] = [*([] if own_end is None else [own_end]), *self.tool_format.end_ids]
+        # Such a tokenizer's config asks that a control token which a message spells out stays text.
+        self._sanitizes = bool(getattr(self._templates, "sanitize_control_tokens", False))
+        self._escaped: frozenset[str] = frozenset()  # the markers that we keep as text ourselves
+        if self.tool_format.calls.history.escapes_markers and not self._sanitizes:
+            added = self._backend.get_added_tokens_decoder().values()
+            controls = [token.content for token in added if token.special or token.content in template]
+            self._escaped = frozenset([*controls, *self.tool_format.tokens, *markers_in(*self.tool_format.think or ())])
 
     def as_json(self) -> str:
         return str(self._backend.to_str())
@@ -99,8 +109,9 @@ class Tokenizer:
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = DEFAULT_ENCODING) -> list[int] | None:
         """Returns the ids. For a long text of more than about `most` tokens it stops early, and returns None."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
-        # Such a tokenizer's config asks that a control token which a message spells out stays text.
-        sanitizes = isinstance(prompt, Chat) and getattr(self._templates, "sanitize_control_tokens", False)
+        if self._escaped and isinstance(prompt, str):
+            text = escape_markers(text, ())  # a plain prompt keeps its markers, and all of its other characters
+        sanitizes = isinstance(prompt, Chat) and self._sanitizes
         if encoding.keep and not sanitizes:
             text = self._truncated(text, min(encoding.keep, most), encoding)
         elif len(text) > SLICE_CHARACTERS:
@@ -124,8 +135,12 @@ class Tokenizer:
         return text[encoding.kept(size)]
 
     def _ids(self, text: str, add_start: bool) -> list[int]:
+        first, *others = split_escaped(text) if self._escaped else [text]
         # Unlike `encode`, the batch form lets other threads run.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_start)[0].ids)
+        pieces = self._backend.encode_batch_fast([first], add_special_tokens=add_start)
+        if others:
+            pieces += self._backend.encode_batch_fast(others, add_special_tokens=False)
+        return [id for piece in pieces for id in piece.ids]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens))
@@ -140,7 +155,8 @@ class Tokenizer:
 
     def changed_files(self) -> dict[str, str]:
         """Returns the files that another program needs, in place of the folder's, to make the same tokens."""
-        files = {"tokenizer.json": self.as_json()} if _is_mended(self._backend) else {}
+        is_changed = _is_mended(self._backend) or (self.folder / VOCABULARY).exists()
+        files = {"tokenizer.json": self.as_json()} if is_changed else {}
         if self._templates.chat_template != self._stored_template:
             files["chat_template.jinja"] = self._templates.chat_template
         return files
@@ -166,7 +182,9 @@ class Tokenizer:
                 "chat needs a chat template and this model has none; send a prompt, or use --chat-template"
             )
         restrictions = self._restrictions(bool(chat.tools))
-        messages, tools = for_template(chat, self.tool_format, restrictions, encoding.continue_final_message)
+        messages, tools = for_template(
+            chat, self.tool_format, restrictions, encoding.continue_final_message, self._escaped
+        )
         try:
             return self._templates.apply_chat_template(
                 messages,
@@ -175,7 +193,7 @@ class Tokenizer:
                 continue_final_message=encoding.continue_final_message,
                 tokenize=tokenize,
                 return_dict=False,
-                **template_variables(chat, restrictions),
+                **template_variables(chat, self.tool_format, restrictions),
             )
         except Exception as error:  # a template is a program, and may raise anything
             reason = brief(error)

@@ -9,7 +9,7 @@ import pytest
 
 from jaxserve import Chat, InvalidArgument
 from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding, Tokenizer
-from tests import chats, tiny
+from tests import chats, native_formats, tiny
 from tests.chats import TOOLS
 from tests.strict_templates import STRICT
 from tests.unreliable_hub import download_or_skip
@@ -99,6 +99,13 @@ def check_plain_chats_are_unchanged(tokenizer):
 @pytest.mark.parametrize("family", STRICT)
 def test_every_text_of_any_history_reaches_the_prompt(folder, family):
     check_histories(tokenizer := Tokenizer(folder, STRICT[family]))
+    check_plain_chats_are_unchanged(tokenizer)
+
+
+@pytest.mark.parametrize("parser", native_formats.TEMPLATES)
+def test_every_text_of_any_history_reaches_a_prompt_with_native_calls(tmp_path, parser):
+    tiny.write_tokenizer(tmp_path, native_formats.tokenizer())
+    check_histories(tokenizer := Tokenizer(tmp_path, native_formats.TEMPLATES[parser]), histories=150)
     check_plain_chats_are_unchanged(tokenizer)
 
 

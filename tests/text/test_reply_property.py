@@ -12,10 +12,12 @@ from jaxserve.core.outputs import FinishReason, join
 from jaxserve.text.reply_parser import ReplyParser, reply_form
 from jaxserve.text.tool_formats import find_tool_format
 from tests.chats import HELLO
+from tests.native_formats import ANALYSIS, FINAL, GEMMA_QUOTE, NEXT_MESSAGE, TOKENS, WRITERS
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<function=write>", "</function>", "</parameter>"]
 MARKERS += ["<parameter=x>", '<parameter name="x">', "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
 MARKERS += ['{"name": "write"', "[THINK]", "[/THINK]"]
+MARKERS += [*(word for word in TOKENS if word not in MARKERS), "```", "call:write{", " to=functions.write"]
 PLAIN = [
     "a",
     "Zürich",
@@ -111,10 +113,39 @@ FORMATS = {
 }
 
 
-def is_ambiguous(calls):
-    """Tags have no escapes, so a value that holds the very lines which would end it cannot be told from its end."""
-    values = [f"\n{value}\n" for _, arguments in calls for value in arguments.values() if isinstance(value, str)]
-    return any(re.search(ENDS_A_VALUE, text) or "write>\n<p" in text for text in values)
+def native(parser):
+    def write(generator, calls):
+        return WRITERS[parser](calls, lambda value: dumps(generator, value))
+
+    write.__name__ = parser
+    return write
+
+
+FORMATS |= {
+    native(parser): find_tool_format("", {}, parser, "gemma4" if parser == "gemma4" else "deepseek_r1")
+    for parser in WRITERS
+    if parser != "openai"
+}
+
+
+def is_ambiguous(format, calls):
+    """Some formats have no escapes, so a value that holds the very text which would end it cannot be told from its end."""
+    values = [value for _, arguments in calls for value in arguments.values()]
+    if format == "gemma4":
+        return json.dumps(GEMMA_QUOTE)[1:-1] in json.dumps(values)
+    if format.startswith("glm"):
+        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        return any(re.search(r"</arg_value>\s*(<arg_key>|</?tool_call>|</think>)", text) for text in texts)
+    lines = [f"\n{value}\n" for value in values if isinstance(value, str) and format == "qwen3_coder"]
+    return any(re.search(ENDS_A_VALUE, text) or "write>\n<p" in text for text in lines)
+
+
+def read_in_pieces(generator, form, reply):
+    cuts = sorted(generator.choices(range(len(reply) + 1), k=generator.choice([0, 3, len(reply)])))
+    reader = ReplyParser(form)
+    chunks = [reader.split(Chunk(text=reply[start:end])) for start, end in pairwise([0, *cuts, len(reply)])]
+    whole = join([*chunks, reader.split(Chunk(finish_reason=FinishReason.STOP))])
+    return whole.reasoning, whole.text, [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
 
 
 @pytest.mark.parametrize("write", FORMATS, ids=lambda write: write.__name__)
@@ -125,7 +156,7 @@ def test_any_reply_comes_back_the_same(write, cases=250):
     for seed in range(cases):
         generator = random.Random(seed)
         called, sketched = calls(generator), calls(generator)
-        if write is qwen3_coder and is_ambiguous(called + sketched):
+        if is_ambiguous(write.__name__, called + sketched):
             continue
         # Text may hold any marker, as long as a word follows the one that would open a call.
         prose = [f"{word} x." if word == tool_format.calls.markers.opener else word for word in words]
@@ -134,10 +165,23 @@ def test_any_reply_comes_back_the_same(write, cases=250):
         thought = f"Hm{string(generator, words)}{sketch}{string(generator, words)}." * (generator.random() < 0.5)
         reply = f"{opener}\n{thought}\n{closer}\n\n" * bool(thought) + text
         reply += "\n" + write(generator, called) if called else ""
+        returned = read_in_pieces(generator, reply_form(CHAT, tool_format, ":"), reply)
+        assert returned == (thought, text, called), (seed, reply)
 
-        cuts = sorted(generator.choices(range(len(reply) + 1), k=generator.choice([0, 3, len(reply)])))
-        reader = ReplyParser(reply_form(CHAT, tool_format, ":"))
-        chunks = [reader.split(Chunk(text=reply[start:end])) for start, end in pairwise([0, *cuts, len(reply)])]
-        whole = join([*chunks, reader.split(Chunk(finish_reason=FinishReason.STOP))])
-        returned = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
-        assert (whole.reasoning, whole.text, returned) == (thought, text, called), (seed, reply)
+
+def test_any_reply_in_channels_comes_back_the_same(cases=250):
+    form = reply_form(CHAT, find_tool_format("", {}, "openai"), "<|start|>assistant")
+    # A body may hold any marker, as long as a word follows one that would end it.
+    words = [f"{word}x" if word in ("<|end|>", "<|call|>", "<|return|>") else word for word in PLAIN + MARKERS]
+    for seed in range(cases):
+        generator = random.Random(seed)
+        called = calls(generator)
+        thought, text = (string(generator, words) * (generator.random() < 0.7) for _ in range(2))
+        header = "<|channel|>commentary<|message|>" if called else FINAL
+        messages = [ANALYSIS + thought] * bool(thought) + [header + text] * bool(text)
+        for name, arguments in called:
+            parts = generator.sample([f" to=functions.{name}", "<|channel|>commentary"], 2)
+            content_type = generator.choice(["", " json", " <|constrain|>json", "<|constrain|> json"])
+            messages.append(f"{''.join(parts)}{content_type}<|message|>{dumps(generator, arguments)}")
+        reply = NEXT_MESSAGE.join(messages)
+        assert read_in_pieces(generator, form, reply) == (thought, text, called), (seed, reply)

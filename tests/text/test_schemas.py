@@ -22,7 +22,7 @@ from jaxserve import Chat, SamplingParams
 from jaxserve.text.grammar import describe_grammar
 from jaxserve.text.grammar_worker import assemble
 from jaxserve.text.reply_parser import reply_form
-from jaxserve.text.tool_formats import TOOL_CALL_PARSERS, find_tool_format
+from jaxserve.text.tool_formats import find_tool_format
 from tests import tiny
 from tests.chats import HELLO
 
@@ -231,7 +231,7 @@ def test_a_forced_call_has_only_the_declared_properties(schema, allowed, refused
     assert [text for text in (allowed, refused) if allows(grammar, tool_format.calls.write([("f", text)]))] == [allowed]
 
 
-@pytest.mark.parametrize("parser", TOOL_CALL_PARSERS)
+@pytest.mark.parametrize("parser", ["hermes", "llama3_json", "pythonic", "mistral", "deepseek_v3", "kimi_k2"])
 def test_a_strict_tool_cannot_be_called_past_its_schema(parser):
     chat = Chat(HELLO, tools=[{"function": {"name": "f", "parameters": A, "strict": True}}])
     tool_format = find_tool_format("", {}, parser)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from jaxserve.text.schemas.formats import format_regex
@@ -50,6 +51,19 @@ def key_pattern(names: Schema) -> str | None:
     if demands or len(patterns) > 1 or names.get("type", "string") != "string":
         return None
     return "".join(patterns)
+
+
+def whole_match(pattern: str) -> str | None:
+    """Returns a regex for all of each string in which the pattern is found, or None if its anchors are not simple."""
+    tokens = _REGEX_TOKEN.findall(pattern)
+    before = "" if tokens[:1] == ["^"] else "(?s:.*)"
+    after = "" if tokens[-1:] == ["$"] else "(?s:.*)"
+    tokens = tokens[0 if before else 1 : None if after else -1]
+    depths = accumulate((token == "(") - (token == ")") for token in tokens)
+    has_choices = any(token == "|" and not depth for token, depth in zip(tokens, depths, strict=True))
+    if "^" in tokens or "$" in tokens or (has_choices and not (before and after)):
+        return None
+    return f"{before}(?:{''.join(tokens)}){after}"
 
 
 def narrowed_numbers(choices: list[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ type Announce = Callable[[str], Sink]  # takes a tool's name, and returns the si
 CALL_ID = "[CALL_ID]"
 ARGUMENT_KEYS = "arguments", "parameters"
 LABEL_KEYS = "type", "id"
-_NAME = re.compile(r"[\w.:/-]*", re.ASCII)
+NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _STRAY_BRACES = re.compile(r"}*")
 
 
@@ -31,9 +31,11 @@ class Markers(NamedTuple):
     closer: str = ""
     after_name: str = ""  # set if the name stands outside the JSON
     bare: bool = False  # whether a call may stand at the answer's start, with no opener
+    call_opener: str = ""  # set if the opener begins a section, in which each call has markers of its own
+    call_closers: tuple[str, ...] = ()
 
 
-class _Call:
+class Call:
     """The state of one call. Nothing of it goes out unless it names a tool that was offered."""
 
     def __init__(self) -> None:
@@ -48,6 +50,8 @@ class CallReader:
     """Reads calls in JSON or in tags. A format whose calls may begin with the tool's name has a subclass."""
 
     pythonic = False  # whether calls may be a list in Python's syntax
+    json_reader = JsonReader
+    other_markers: tuple[str, ...] = ()  # those that it knows beside the format's own
 
     def __init__(
         self, scanner: Scanner, format: Markers, tools: Mapping[str, Tool], announce: Announce, outer_end: str = ""
@@ -60,7 +64,8 @@ class CallReader:
         self._format = format
         self._tools = tools
         self._announce = announce
-        self._markers = tuple(filter(None, (format.opener, format.closer, outer_end)))
+        around = format.opener, format.closer, format.call_opener, *format.call_closers, outer_end
+        self._markers = tuple(filter(None, around))
         self._next_call = "" if format.closer else '{"name"'  # with no closer, only this shows where a call ends
         self._tags = TagReader(scanner, self._markers)
 
@@ -80,10 +85,11 @@ class CallReader:
             begin = scanner.position
             if not (call := (yield from self._read_call(certain=marked or called, named=marked or listed))):
                 break
+            yield from scanner.take(_STRAY_BRACES)
+            yield from scanner.accept(*self._format.call_closers)
             called |= call.is_offered
             if not call.is_offered:
                 rejected.append(scanner.since(begin))
-            yield from scanner.take(_STRAY_BRACES)
             end = scanner.position
             yield from scanner.accept(",", ";")
         scanner.position = end
@@ -95,20 +101,16 @@ class CallReader:
         text("".join(rejected) if called else scanner.since(start))
         return called
 
-    def _read_call(self, certain: bool, named: bool) -> Reading[_Call | None]:
+    def _read_call(self, certain: bool, named: bool) -> Reading[Call | None]:
         """Returns None if no call stands here. Unless one is `certain` to, it gives up at the first sign of that.
 
         A call that begins with the tool's name counts only where it may be `named`, since prose can begin so too.
         """
         scanner = self._scanner
-        call = _Call()
-        json = JsonReader(scanner, call.writer, self._markers, self._next_call, self.pythonic)
+        call = Call()
+        json = self.json_reader(scanner, call.writer, self._markers, self._next_call, self.pythonic)
         try:
-            if (yield from scanner.accept("{")):
-                yield from self._read_json_call(call, json)
-            elif certain and (name := (yield from read_tag(scanner, FUNCTION))):
-                yield from self._read_tagged_call(call, json, name.strip())
-            elif not (named and (yield from self._read_named_call(call, json))):
+            if not (yield from self._read_any_syntax(call, json, certain, named)):
                 return None
         except Malformed:
             if not (certain or call.is_offered):
@@ -124,7 +126,16 @@ class CallReader:
         self.in_call = False
         return call
 
-    def _name(self, call: _Call, name: str) -> None:
+    def _read_any_syntax(self, call: Call, json: JsonReader, certain: bool, named: bool) -> Reading[bool]:
+        if (yield from self._scanner.accept("{")):
+            yield from self._read_json_call(call, json)
+        elif certain and (name := (yield from read_tag(self._scanner, FUNCTION))):
+            yield from self._read_tagged_call(call, json, name.strip())
+        else:
+            return named and (yield from self._read_named_call(call, json))
+        return True
+
+    def _name(self, call: Call, name: str) -> None:
         call.name = name
         if tool := self._tools.get(name):
             call.is_offered = self.in_call = True
@@ -132,7 +143,7 @@ class CallReader:
             call.sink = self._announce(name)
         call.writer.open("{")
 
-    def _read_json_call(self, call: _Call, json: JsonReader) -> Reading[None]:
+    def _read_json_call(self, call: Call, json: JsonReader) -> Reading[None]:
         """Reads `"name": NAME, "arguments": {...}}`, with the keys in any order."""
         scanner = self._scanner
         early = None  # where the arguments stand, if they came before the name
@@ -158,7 +169,7 @@ class CallReader:
             else:
                 raise Malformed
 
-    def _read_arguments(self, call: _Call, json: JsonReader) -> Reading[None]:
+    def _read_arguments(self, call: Call, json: JsonReader) -> Reading[None]:
         scanner = self._scanner
         if (yield from scanner.accept("{")):
             yield from json.members(call.expected)
@@ -167,7 +178,13 @@ class CallReader:
         elif not ((yield from json.at_end_of_call()) or (yield from json.skip_value()) in ("null", "[]")):
             raise Malformed
 
-    def _read_tagged_call(self, call: _Call, json: JsonReader, name: str) -> Reading[None]:
+    def _read_arguments_of(self, name: str, call: Call, json: JsonReader) -> Reading[bool]:
+        self._name(call, name)
+        json.unwritten = self._scanner.position
+        yield from self._read_arguments(call, json)
+        return True
+
+    def _read_tagged_call(self, call: Call, json: JsonReader, name: str) -> Reading[None]:
         scanner = self._scanner
         self._name(call, name)
         if (yield from scanner.accept("{")):
@@ -177,13 +194,14 @@ class CallReader:
         finally:
             json.unwritten = scanner.position
 
-    def _read_named_call(self, call: _Call, json: JsonReader) -> Reading[bool]:
+    def _read_named_call(self, call: Call, json: JsonReader) -> Reading[bool]:
         """Reads a call that begins with the tool's name, if the format has such calls. Returns whether it did."""
+        yield from self._scanner.accept(self._format.call_opener)
         yield from self._scanner.skip_space()
-        name = yield from self._scanner.take(_NAME)
+        name = yield from self._scanner.take(NAME)
         return bool(name) and (yield from self._read_after_name(call, json, name))
 
-    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
+    def _read_after_name(self, call: Call, json: JsonReader, name: str) -> Reading[bool]:
         yield from ()
         return False
 
@@ -191,17 +209,40 @@ class CallReader:
 class MistralReader(CallReader):
     """Reads Mistral's `NAME[ARGS]{...}` too."""
 
-    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
+    other_markers = (CALL_ID,)
+
+    def _read_after_name(self, call: Call, json: JsonReader, name: str) -> Reading[bool]:
         scanner = self._scanner
         if (yield from scanner.accept(CALL_ID)):
-            yield from scanner.take(_NAME)
+            yield from scanner.take(NAME)
         is_marked = yield from scanner.accept(self._format.after_name)
         if not (is_marked or (name in self._tools and (yield from scanner.skip_space()) == "{")):
             return False
-        self._name(call, name)
-        json.unwritten = scanner.position
-        yield from self._read_arguments(call, json)
-        return True
+        return (yield from self._read_arguments_of(name, call, json))
+
+
+class DeepSeekReader(CallReader):
+    """Reads V3.1's name, separator and JSON, and V3's `function`, separator, name and fenced JSON."""
+
+    def _read_after_name(self, call: Call, json: JsonReader, name: str) -> Reading[bool]:
+        scanner = self._scanner
+        if not (yield from scanner.accept(self._format.after_name)):
+            return False
+        if name == "function":
+            yield from scanner.skip_space()
+            name = (yield from scanner.take(NAME)) or name
+        yield from scanner.accept("```json", "```\n")
+        return (yield from self._read_arguments_of(name, call, json))
+
+
+class KimiReader(CallReader):
+    """Reads a call that begins with its id, `functions.NAME:NUMBER`."""
+
+    def _read_after_name(self, call: Call, json: JsonReader, name: str) -> Reading[bool]:
+        if not (yield from self._scanner.accept(self._format.after_name)):
+            return False
+        name = re.sub(r"^functions\.|:\d+$", "", name)
+        return (yield from self._read_arguments_of(name, call, json))
 
 
 class PythonicReader(CallReader):
@@ -209,14 +250,14 @@ class PythonicReader(CallReader):
 
     pythonic = True
 
-    def _read_after_name(self, call: _Call, json: JsonReader, name: str) -> Reading[bool]:
+    def _read_after_name(self, call: Call, json: JsonReader, name: str) -> Reading[bool]:
         scanner = self._scanner
         if not (yield from scanner.accept("(")):
             return False
         self._name(call, name)
         while (yield from json.has_entry(")")):
             yield from scanner.skip_space()
-            key = yield from scanner.take(_NAME)
+            key = yield from scanner.take(NAME)
             if key in self._tools and (yield from scanner.at("(")):  # the next call, so a bracket is missing
                 scanner.position = json.unwritten
                 break
@@ -226,7 +267,7 @@ class PythonicReader(CallReader):
         return True
 
 
-def _read_quoted_arguments(call: _Call, text: str) -> None:
+def _read_quoted_arguments(call: Call, text: str) -> None:
     scanner = Scanner()
     scanner.feed(text.removeprefix("{"))
     scanner.end()

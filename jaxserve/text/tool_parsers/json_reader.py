@@ -62,7 +62,7 @@ class JsonReader:
         """Returns None at the object's end."""
         if not (yield from self.has_entry("}")):
             return None
-        key = yield from self.string(":")
+        key = yield from self._key()
         if not (yield from self._scanner.accept(":")):
             raise Malformed
         return key
@@ -90,7 +90,7 @@ class JsonReader:
         depth = self._depth + self._writer.depth
         if depth > limits.JSON_DEPTH or (yield from scanner.at(*self._markers)):
             raise Malformed
-        if first in QUOTES and "string" in expected.types:
+        if "string" in expected.types and (yield from self._opening_quote()):
             self._writer.open('"')
             try:
                 yield from self._copy_string(self._writer.write, self._after_value)
@@ -111,17 +111,27 @@ class JsonReader:
         parts: list[str] = []
         depth = self._depth + self._writer.depth
         writer = JsonWriter(parts.append)
-        reader = JsonReader(self._scanner, writer, self._markers, self._next_call, self._pythonic, depth)
+        reader = type(self)(self._scanner, writer, self._markers, self._next_call, self._pythonic, depth)
         yield from reader.value(ANYTHING)
         return "".join(parts)
 
     def string(self, followers: str) -> Reading[str]:
         """Writes nothing, and returns the string's text."""
-        if (yield from self._scanner.skip_space()) not in QUOTES:
+        if not (yield from self._opening_quote()):
             raise Malformed
         parts: list[str] = []
         yield from self._copy_string(parts.append, followers)
         return str(json.loads(f'"{"".join(parts)}"'))
+
+    def _key(self) -> Reading[str]:
+        return (yield from self.string(":"))
+
+    def _opening_quote(self) -> Reading[str]:
+        """Returns the quote that comes next, if one does, and takes only the space before it."""
+        first = yield from self._scanner.skip_space()
+        if first not in QUOTES:
+            return ""
+        return ((yield from self._scanner.at(first * 3)) if self._pythonic else "") or first
 
     def _container(self, opener: str, expected: Expected) -> Reading[None]:
         self._scanner.position += 1
@@ -135,7 +145,7 @@ class JsonReader:
 
     def _whole_value(self, first: str, expected: Expected, depth: int) -> Reading[str]:
         """Reads a value that cannot go out in parts, because it is a single word or has the wrong type."""
-        if first in QUOTES:
+        if (yield from self._opening_quote()):
             return with_type((yield from self.string(self._after_value)), expected, depth + 1)
         if first in ("{", "["):
             return quoted((yield from self.skip_value()))
@@ -150,13 +160,11 @@ class JsonReader:
     def _copy_string(self, sink: Sink, followers: str) -> Reading[None]:
         """A marker is a part of the string if the string goes on to end properly. If not, it ends the call."""
         scanner = self._scanner
-        quote = yield from scanner.peek()
-        if self._pythonic:
-            quote = (yield from scanner.at(quote * 3)) or quote
+        quote = yield from self._opening_quote()
         scanner.position += len(quote)
         known_end = 0
         while True:
-            stops = quote, "\\", *self._markers, self._next_call
+            stops = quote, _escape_in(quote), *self._markers, self._next_call
             found = yield from scanner.until(lambda text: sink(escaped(text)), *stops)
             if found == "\\":
                 sink((yield from self._escape()))
@@ -176,7 +184,7 @@ class JsonReader:
         """Returns the position after the string's next quote if that can close it, and otherwise 0."""
         scanner = self._scanner
         with scanner.looking_ahead():
-            while (found := (yield from scanner.until(discard, quote, "\\"))) == "\\":
+            while (found := (yield from scanner.until(discard, quote, _escape_in(quote)))) == "\\":
                 yield from self._escape()
             scanner.position += len(found)
             end = scanner.position if found and (yield from self._is_followed_by(followers)) else 0
@@ -206,6 +214,11 @@ class JsonReader:
                 return escaped(chr(int(code[2:], 16)))
         scanner.position += 1
         return "\\\\"
+
+
+def _escape_in(quote: str) -> str:
+    """Between quotes that are markers, a backslash is a character like any other."""
+    return "\\" if quote.startswith(QUOTES) else ""
 
 
 def with_type(text: str, expected: Expected, depth: int = 1) -> str:

@@ -11,6 +11,7 @@ and the others at the start of a line, in a value whose own `</parameter>` never
 """
 
 import re
+from collections.abc import Callable
 
 from jaxserve.text.scanner import Reading, Scanner, Sink, discard
 from jaxserve.text.tool_parsers.expected import Expected
@@ -36,6 +37,22 @@ def read_tag(scanner: Scanner, opener: str) -> Reading[str | None]:
     return None
 
 
+def copy_unquoted(writer: JsonWriter, key: str, call: Expected, read: Callable[[Sink], Reading[None]]) -> Reading[None]:
+    """Writes an argument whose text `read` gives, and whose type only the schema tells. A string goes out in parts."""
+    writer.key(key)
+    own = call.member(key)
+    if own.types == {"string"}:
+        writer.open('"')
+        yield from read(lambda text: writer.write(escaped(text)))
+        writer.close()
+    else:
+        parts: list[str] = []
+        try:
+            yield from read(parts.append)
+        finally:
+            writer.value(with_type("".join(parts), own), nullable="null" in own.types)
+
+
 class TagReader:
     """One reader serves all the calls of a reply. The `markers` are those that stand round a call."""
 
@@ -50,18 +67,7 @@ class TagReader:
         given: set[str] = set()
         while (key := (yield from read_tag(scanner, PARAMETER))) is not None:
             given.add(key)
-            writer.key(key)
-            own = expected.member(key)
-            if own.types == {"string"}:
-                writer.open('"')
-                yield from self._value(lambda text: writer.write(escaped(text)), expected, given)
-                writer.close()
-            else:
-                parts: list[str] = []
-                try:
-                    yield from self._value(parts.append, expected, given)
-                finally:
-                    writer.value(with_type("".join(parts), own), nullable="null" in own.types)
+            yield from copy_unquoted(writer, key, expected, lambda sink: self._value(sink, expected, given))
         if not (yield from scanner.accept(END_FUNCTION)):
             with scanner.looking_ahead():
                 is_last = not (yield from scanner.skip_space())
