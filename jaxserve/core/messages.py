@@ -4,6 +4,7 @@ from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jaxserve.config.adapter import AdapterConfig
 from jaxserve.config.model import ModelSpec
@@ -76,6 +77,9 @@ class Sampling(Struct, frozen=True):
         return bool(penalised or self.logit_bias or self.min_tokens)
 
 
+type Rank = tuple[int, int, int]  # a priority, a turn and an id
+
+
 class RequestSpec(Struct, frozen=True, tag=True):
     """One sample to make. The front has checked it against the engine's `Shapes`."""
 
@@ -88,18 +92,36 @@ class RequestSpec(Struct, frozen=True, tag=True):
     salt: str = ""
     output: list[int] = []  # what an earlier engine made of it
     transfer: int = 0  # the KV transfer that it fills or starts from; an engine ignores one that it lacks
-    tenant: str = ""  # a digest of the caller's key and client certificate
+    tenant: str = ""  # the caller's name, which shows no key
     turn: int = 0  # rises with arrival, but is later for a large request, so that small ones pass it
+    weight: float = 1  # of its tenant
+    privileged: bool = False  # whether a priority below 0 also puts it ahead of other tenants
+    # It is refused if it would miss one of these times, on the engine's clock. One that has been accepted has none.
+    first_token_by: float | None = None
+    last_token_by: float | None = None
 
     @property
     def cache_scope(self) -> str:
-        """The scope within which requests share cached pages. A tenant has a fixed length, so no salt imitates one."""
-        return sha256((self.tenant + self.salt).encode()).hexdigest() if self.tenant else self.salt
+        """The scope within which requests share cached pages. No tenant has a NUL, so no salt imitates one."""
+        return sha256(f"{self.tenant}\0{self.salt}".encode()).hexdigest() if self.tenant else self.salt
 
     @property
-    def rank(self) -> tuple[int, int, int]:
-        """The order in which requests run, lowest first."""
+    def rank(self) -> Rank:
+        """The order of a tenant's requests, lowest first."""
         return self.priority, self.turn, self.id
+
+    @property
+    def shared_priority(self) -> int:
+        """The priority that counts against other tenants. Anyone may stand back, but not push ahead."""
+        return self.priority if self.privileged else max(self.priority, 0)
+
+    @property
+    def has_deadline(self) -> bool:
+        return self.first_token_by is not None or self.last_token_by is not None
+
+    def accepted(self) -> "RequestSpec":
+        """Returns the request in a form that no engine refuses."""
+        return replace(self, first_token_by=None, last_token_by=None) if self.has_deadline else self
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -176,7 +198,7 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-type Ending = Literal["stop", "length", "non_finite", "bad_grammar"]
+type Ending = Literal["stop", "length", "non_finite", "bad_grammar", "refused"]
 
 
 class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
@@ -190,6 +212,7 @@ class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
     ending: Ending | None
     admitted_at: float = 0  # when it first got a slot, on the engine's clock
     reason: str = ""  # for a bad grammar
+    retry_seconds: float = 0  # for a request that was refused, since it would be late
 
 
 class Stats(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from jaxserve.core.messages import KVChunk, Release, Reserve, TransferMessage
+from jaxserve.core.messages import KVChunk, Release, TransferMessage
 from jaxserve.core.plan import Executor
 from jaxserve.scheduler.scheduler import Scheduler
 
@@ -17,10 +17,8 @@ class KVTransferWorker:
         self._transfers = scheduler.transfers
         self._executor = executor
 
-    def handle(self, command: Reserve | KVChunk | Release) -> None:
-        if isinstance(command, Reserve):
-            self._transfers.reserve(command)
-        elif isinstance(command, Release):
+    def handle(self, command: KVChunk | Release) -> None:
+        if isinstance(command, Release):
             self._transfers.release(command.transfer)
         elif (transfer := self._transfers.held.get(command.transfer)) and command.number < len(transfer.chunks):
             self._make_copies()

@@ -18,6 +18,7 @@ from jaxserve.core.messages import (
     EngineOutputs,
     Ready,
     RequestSpec,
+    Reserve,
     Trace,
     Update,
 )
@@ -59,6 +60,7 @@ class Engine:
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
         self._control_replies: list[str] = []
+        self._refusals: list[EngineOutput] = []
 
     @property
     def weight_manager(self) -> WeightManager:
@@ -84,7 +86,9 @@ class Engine:
             case RequestSpec() if command.sampling.grammar:
                 self._grammars.compile(command)
             case RequestSpec():
-                self.scheduler.submit(command, self._clock())
+                self._submit(command)
+            case Reserve():
+                self.scheduler.reserve(command, self._clock())
             case Cancel(id):
                 self.scheduler.finish(id)
                 self._grammars.forget(id)
@@ -95,6 +99,11 @@ class Engine:
                 self._control_replies.append(self._update(command))
             case _:
                 self._transfer_worker.handle(command)
+
+    def _submit(self, spec: RequestSpec) -> None:
+        if retry_seconds := self.scheduler.submit(spec, self._clock()):
+            self._grammars.forget(spec.id)
+            self._refusals.append(EngineOutput(spec.id, [], [], [], 0, "refused", retry_seconds=retry_seconds))
 
     def _update(self, update: Update) -> str:
         try:
@@ -115,7 +124,7 @@ class Engine:
         sampled = self._sample()  # always None without overlap
         with self.stage("plan"):
             for spec in self._grammars.take_compiled():
-                self.scheduler.submit(spec, self._clock())
+                self._submit(spec)
             plan = self.scheduler.plan(self._clock())
         if plan.rows:
             with self.stage("dispatch layers"):
@@ -129,7 +138,8 @@ class Engine:
         outputs, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
         control_replies, self._control_replies = self._control_replies, []
-        return EngineOutputs(failures + outputs, stats, step, control_replies, transfer_messages)
+        refusals, self._refusals = self._refusals, []
+        return EngineOutputs(refusals + failures + outputs, stats, step, control_replies, transfer_messages)
 
     def _sample(self) -> Sampled | None:
         """Has the forwarded step sample. The step before it is committed by now, so the grammar masks are exact."""

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import islice
 from operator import add
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Copied, Step
 from jaxserve.scheduler.kv.state_cache import align_chunk
 from jaxserve.scheduler.pacer import Pacer
+from jaxserve.scheduler.queue import WaitingQueue
 from jaxserve.scheduler.request import Demand, Lease, Request
 
 # Finding a prompt's pages in the cache and binding them costs the host time, even if no token is left to compute.
@@ -20,10 +22,10 @@ PROMPT_FLOOR = 4  # prompts keep a quarter of the budget however many decodes th
 
 
 class Policy(Protocol):
-    def due(self, waiting: Sequence[Request]) -> float:
+    def due(self, waiting: WaitingQueue) -> float:
         """Returns the time at which an empty device should start on this queue."""
 
-    def gather(self, waiting: Sequence[Request]) -> None:
+    def gather(self, waiting: WaitingQueue) -> None:
         """Chooses the next batch from the queue, once it is due."""
 
     def reach(self, request: Request, backlog: int) -> int:
@@ -56,10 +58,10 @@ class ContinuousBatching:
         self._most_admitted = ADMITTED_PAGES + shapes.pages_for(shapes.max_num_batched_tokens)
         self._admitted_pages = 0  # in the step that is being planned
 
-    def due(self, waiting: Sequence[Request]) -> float:
+    def due(self, waiting: WaitingQueue) -> float:
         return -math.inf
 
-    def gather(self, waiting: Sequence[Request]) -> None:
+    def gather(self, waiting: WaitingQueue) -> None:
         pass
 
     def reach(self, request: Request, backlog: int) -> int:
@@ -101,22 +103,24 @@ class StaticBatching:
         self._width = 0  # the batch's longest prompt
         self._padding: dict[Request, int] = {}  # what each of the batch has yet to compute, to be as long as that
 
-    def due(self, waiting: Sequence[Request]) -> float:
+    def due(self, waiting: WaitingQueue) -> float:
         size = self._batch_size(waiting)
         full = size == self._shapes.rows or size < len(waiting)
         return -math.inf if full else min(request.arrival for request in waiting) + self._delay
 
-    def gather(self, waiting: Sequence[Request]) -> None:
-        batch = waiting[: self._batch_size(waiting)]
+    def gather(self, waiting: WaitingQueue) -> None:
+        batch = list(islice(waiting, self._batch_size(waiting)))
         self._width = max(len(request.tokens) for request in batch)
         self._padding = {request: self._width - len(request.tokens) for request in batch}
 
-    def _batch_size(self, waiting: Sequence[Request]) -> int:
-        def pages(size: int) -> int:
-            width = max(len(request.tokens) for request in waiting[:size])
-            return sum(self._shapes.most_pages(max(request.spec.max_total_tokens, width)) for request in waiting[:size])
+    def _batch_size(self, waiting: WaitingQueue) -> int:
+        front = list(islice(waiting, self._shapes.rows))
 
-        return bisect_right(range(1, min(len(waiting), self._shapes.rows) + 1), self._shapes.pages, key=pages)
+        def pages(size: int) -> int:
+            width = max(len(request.tokens) for request in front[:size])
+            return sum(self._shapes.most_pages(max(request.spec.max_total_tokens, width)) for request in front[:size])
+
+        return bisect_right(range(1, len(front) + 1), self._shapes.pages, key=pages)
 
     def reach(self, request: Request, backlog: int) -> int:
         return max(request.spec.max_total_tokens, self._width) if request in self._padding else 0

@@ -3,12 +3,11 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from hashlib import sha256
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
-from jaxserve.core.messages import Ending, RequestSpec
+from jaxserve.core.messages import Ending, Rank, RequestSpec
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import NO_PAGE
 
@@ -39,7 +38,9 @@ class Request:
         self.spec = spec
         self.arrival = arrival
         self.rank = spec.rank
-        self._page_size = page_size
+        # The prompt and the output, append-only. Samples share their prompt's list until `unshare`.
+        self.tokens = [*spec.prompt, *spec.output] if spec.output else spec.prompt
+        self.keys = PageKeys(self.tokens, page_size, spec.cache_scope)
         self.lease: Lease | None = None
         self.swapped: SwappedKV | None = None  # while it waits after a preemption or a KV transfer
         self.most_cached = len(spec.prompt) + len(spec.output)  # KV from another engine is no cache hit
@@ -48,15 +49,33 @@ class Request:
         self.admitted_at = arrival  # the time of its first admission
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
         self.acceptance = Acceptance()
+        # The queue's estimates, in tokens, which hold while it waits.
+        self.expected_hit = 0
+        self.expected_prompt = len(self.tokens)  # the rest, which it has to compute
+        self.expected_output = 0
+        self.passed_by = 0  # the expected tokens of the warmer requests that started while it was first
 
-    @cached_property
-    def tokens(self) -> list[int]:
-        """The prompt and the output, append-only. It is made late, so that samples which wait share their prompt."""
-        return [*self.spec.prompt, *self.spec.output]
+    def unshare(self) -> None:
+        if self.tokens is self.spec.prompt:
+            self.tokens = self.keys.tokens = list(self.tokens)
 
-    @cached_property
-    def keys(self) -> "PageKeys":
-        return PageKeys(self.tokens, self._page_size, self.spec.cache_scope)
+    def expect_hit(self, tokens: int) -> None:
+        self.expected_hit = tokens
+        self.expected_prompt = len(self.tokens) - tokens
+
+    @property
+    def expected_tokens(self) -> int:
+        return self.expected_prompt + self.expected_output
+
+    @property
+    def most_output(self) -> int:
+        """How many more tokens it may make."""
+        return self.spec.max_total_tokens - len(self.tokens)
+
+    @property
+    def started(self) -> bool:
+        """Whether it has had a slot before, here or on an engine that was lost."""
+        return self.cached_tokens is not None or bool(self.spec.output)
 
     @property
     def unscored(self) -> range:
@@ -85,6 +104,7 @@ class Lease:
     """One stay on the device. Late results are matched by lease, since its slot may already be someone else's."""
 
     request: Request
+    rank: Rank  # among the running; it may be that of a request which it passed
     slot: int
     tables: list[list[int]]
     computed: int  # tokens whose KV is confirmed
@@ -125,6 +145,10 @@ class SwappedKV(NamedTuple):
     host_pages: dict[TableEntry, int]
     state: int | None
 
+    def saved_tokens(self, page_size: int) -> int:
+        """Returns the tokens up to the end of the last page that the host has."""
+        return min(max((index + 1 for _, index in self.host_pages), default=0) * page_size, self.source.computed)
+
 
 # A lease, the furthest that its cursor can be after the plan in flight, and how many tokens it wants computed there.
 type Demand = tuple[Lease, int, int]
@@ -137,13 +161,13 @@ class PageKeys:
     """
 
     def __init__(self, tokens: list[int], page_size: int, salt: str) -> None:
-        self._tokens = tokens
+        self.tokens = tokens
         self._page_size = page_size
         self._chain = [sha256(b"salt" + salt.encode()).digest()]
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._chain) <= page + 1:
             start = (len(self._chain) - 1) * self._page_size
-            content = array("i", self._tokens[start : start + self._page_size]).tobytes()
+            content = array("i", self.tokens[start : start + self._page_size]).tobytes()
             self._chain.append(sha256(b"page" + self._chain[-1] + content).digest())
         return self._chain[page + 1]

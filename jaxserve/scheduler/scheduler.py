@@ -1,7 +1,7 @@
 """`plan` chooses a step and `commit` accounts for it. One more plan may be made in between."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
@@ -11,19 +11,23 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import EngineOutput, RequestSpec, Stats
+from jaxserve.core.messages import EngineOutput, Rank, RequestSpec, Reserve, Stats
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Step, Work
+from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.drafts import DraftPlanner
 from jaxserve.scheduler.kv.manager import KVCacheManager
+from jaxserve.scheduler.kv.retention import Retention
 from jaxserve.scheduler.kv.state_cache import StateSnapshot
 from jaxserve.scheduler.kv.transfers import KVTransfers
 from jaxserve.scheduler.policy import make_policy
+from jaxserve.scheduler.queue import Head, WaitingQueue
+from jaxserve.scheduler.rates import OutputLengths
 from jaxserve.scheduler.request import Demand, Lease, Request
+from jaxserve.scheduler.shared_prefixes import SharedPrefixes
 
-_request_rank = attrgetter("rank")
-_lease_rank = attrgetter("request.rank")
+_rank = attrgetter("rank")
 _NONE = range(0)
 
 
@@ -39,13 +43,20 @@ class PlanInFlight(NamedTuple):
 
 class Scheduler:
     def __init__(self, shapes: Shapes, options: Options) -> None:
+        continuous = options.batching == "continuous"  # the others are baselines: first come, first served
         self.shapes = shapes
         self.kv_cache = KVCacheManager(shapes, prefix_caching=options.prefix_caching)
         self.transfers = KVTransfers(self.kv_cache, shapes)
+        self.retention = Retention(self.kv_cache, shapes)
+        self._lengths = OutputLengths()
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
-        self.waiting: list[Request] = []  # best rank first
+        self.waiting = WaitingQueue(self.retention, self._lengths, by_rank_alone=not continuous)
         self.running: list[Lease] = []  # best rank first; a policy may keep a finished request's here
+        self._deadlines = Deadlines(
+            shapes, self.waiting, self.running, self.kv_cache, self._lengths, enabled=continuous
+        )
+        self._shared = SharedPrefixes(self.kv_cache, shapes, enabled=continuous and options.prefix_caching)
         self._policy = make_policy(shapes, options)
         self._drafts = DraftPlanner(shapes, paced=options.target_tpot_ms is not None)
         self._in_flight: deque[PlanInFlight] = deque()  # oldest first
@@ -67,8 +78,7 @@ class Scheduler:
     @property
     def least_urgent(self) -> float:
         """The highest priority number of any request."""
-        last = *self.waiting[-1:], *(lease.request for lease in self.running[-1:])
-        return max((request.spec.priority for request in last), default=-math.inf)
+        return max(self.waiting.least_urgent, self.running[-1].rank[0] if self.running else -math.inf)
 
     def stats(self) -> Stats:
         pool, host = self.kv_cache.pool, self.kv_cache.host.pool
@@ -77,20 +87,34 @@ class Scheduler:
             waiting=len(self.waiting),
             pages_total=self.shapes.pages,
             pages_used=self.shapes.pages - pool.available,
-            pages_cached=len(pool.cached),
+            pages_cached=len(pool.cached) + len(pool.spared),
             pages_on_host=self.shapes.host_pages - len(host.free),
             steps=self._steps,
             preemptions=self._preemptions,
             pages_swapped_in=self._pages_swapped_in,
         )
 
-    def submit(self, spec: RequestSpec, now: float) -> None:
+    def submit(self, spec: RequestSpec, now: float) -> float:
+        """Queues a request and returns 0. If it would be late, it is refused, and this returns when to retry."""
         # The context never exceeds the pool, so whatever passes here can finish once it ranks first.
         if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.max_total_tokens <= self.shapes.context):
             raise ValueError(f"request {spec.id} does not fit the context")
-        request = self.requests[spec.id] = Request(spec, self.shapes.page_size, now)
+        request = Request(spec, self.shapes.page_size, now)
         self.transfers.unpack(request)
-        insort(self.waiting, request, key=_request_rank)
+        self.waiting.appraise(request)
+        if retry_seconds := self._deadlines.retry_seconds(request):
+            self.kv_cache.drop_swapped(request)
+            return retry_seconds
+        self.requests[spec.id] = request
+        self.waiting.add(request)
+        return 0
+
+    def reserve(self, command: Reserve, now: float) -> None:
+        """Sets swap space aside for a handoff. A request that would be late gets none, so that no prefill is wasted."""
+        if command.spec.has_deadline and self._deadlines.rules_out(Request(command.spec, self.shapes.page_size, now)):
+            self.transfers.decline(command)
+        else:
+            self.transfers.reserve(command)
 
     def finish(self, id: int) -> None:
         """Ends a request for any reason, a cancel included. An id that has already ended is ignored."""
@@ -98,21 +122,28 @@ class Scheduler:
             return
         request.finished = True
         if request.lease:
+            self.retention.note_end(request.lease, self._last_end)
             for lease in self._policy.leaving(request.lease, self.running):
                 self._close(lease)
         else:
             self.kv_cache.drop_swapped(request)
-            del self.waiting[bisect_left(self.waiting, request.rank, key=_request_rank)]
+            self.waiting.remove(request)
+        self._lengths.observe(request)
+        self._deadlines.note_end(request, self._last_end)
 
     def forget_prefixes(self) -> None:
         """Empties the prefix cache, for when its KV no longer matches the weights."""
         assert self.idle and not self.transfers.held
         self.kv_cache.clear()
+        self.retention.clear()
 
     # Planning
 
     def plan(self, now: float) -> Plan:
         """Decides who is on the device, then shares the step's tokens among them. No decision is undone."""
+        self.retention.conversations.expire(now)
+        self.waiting.refresh()
+        self._shared.refresh()
         if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
             self._policy.gather(self.waiting)
         binds, demands = self._admit_and_preempt(now)
@@ -141,29 +172,41 @@ class Scheduler:
         return Plan(copies=copies, state_copies=state_copies)
 
     def _admit_and_preempt(self, now: float) -> tuple[list[Bind], list[Demand]]:
-        """Walks running and waiting requests together, best rank first. Victims come from the far end only."""
+        """Walks the running requests and the queue's head together, by rank. Victims come from the far end only."""
         binds: list[Bind] = []
         demands: list[Demand] = []
         victims: set[Request] = set()
-        running, waiting = self.running, self.waiting
         backlog = 0
-        admitting = True
+        head = self._next_head(demands)
         while True:
-            lease = running[len(demands)] if len(demands) < len(running) else None
-            if admitting and waiting and (lease is None or waiting[0].rank < lease.request.rank):
-                # Nobody overtakes the head of the queue. It stays there if it was just evicted, since its last row may
-                # be in flight.
-                reach = 0 if waiting[0] in victims else self._policy.reach(waiting[0], backlog)
-                bind = self._admit(waiting[0], reach, victims, now) if reach else None
-                admitting = bind is not None
-                binds += [bind] if bind else []
+            lease = self.running[len(demands)] if len(demands) < len(self.running) else None
+            if head and (lease is None or head.rank < lease.rank):
+                # Nobody overtakes the head. A victim stays out of this step, since its last row may be in flight.
+                displaced = victims and (head.request in victims or self._next_head(demands) != head)
+                reach = 0 if displaced else self._policy.reach(head.request, backlog)
+                if reach and self._shared.awaited_by(*head):
+                    self.waiting.set_aside(head.request)
+                    head = self._next_head(demands)
+                elif reach and (bind := self._admit(*head, reach, victims, now)):
+                    binds.append(bind)
+                    head = self._next_head(demands)
+                else:
+                    head = None
             elif lease is None:
+                self.waiting.restore()
                 return binds, demands
             else:
                 _, cursor, want = demand = self._demand(lease)
                 if self._cover(lease, cursor + want, victims):
                     demands.append(demand)
                     backlog += want if want > 1 else 0
+
+    def _next_head(self, walked: Sequence[Demand]) -> Head | None:
+        """Returns the queue's head, ranked behind the leases that were walked. Those set aside keep a slot each."""
+        if self.waiting.aside and len(self.free_slots) <= len(self.waiting.aside):
+            return None
+        head = self.waiting.head()
+        return head._replace(rank=max(head.rank, walked[-1][0].rank)) if head and walked else head
 
     def _demand(self, lease: Lease) -> Demand:
         """A lease wants the tokens that lack KV, counting one that the plan in flight is making, but never its last."""
@@ -186,10 +229,11 @@ class Scheduler:
             self.kv_cache.grow(lease)
         return lease.open
 
-    def _admit(self, request: Request, reach: int, victims: set[Request], now: float) -> Bind | None:
-        outranked = list(
-            takewhile(lambda lease: lease.request.spec.priority > request.spec.priority, reversed(self.running))
-        )
+    def _admit(self, request: Request, rank: Rank, reach: int, victims: set[Request], now: float) -> Bind | None:
+        def gives_way(lease: Lease) -> bool:
+            return lease.rank[0] > rank[0] and lease.request.spec.priority > request.spec.priority
+
+        outranked = list(takewhile(gives_way, reversed(self.running)))
         if not self.free_slots and not outranked:
             return None
         # The hit is held before pages are counted, or its own pages would count as available.
@@ -205,12 +249,14 @@ class Scheduler:
         while not self.free_slots or lacking > pool.available:
             victims.add(self._preempt_last())
 
-        lease = request.lease = self.kv_cache.open(request, self.free_slots.pop(), hit, reach)
+        request.unshare()
+        lease = request.lease = self.kv_cache.open(request, rank, self.free_slots.pop(), hit, reach)
         if request.cached_tokens is None:
             request.cached_tokens = min(lease.computed, request.most_cached)
             request.admitted_at = now
-        del self.waiting[0]
-        insort(self.running, lease, key=_lease_rank)
+        self.waiting.start(lease)
+        self._shared.add(lease)
+        insort(self.running, lease, key=_rank)
         filled = [table[: lease.listed] for table in lease.tables]
         return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
 
@@ -222,14 +268,16 @@ class Scheduler:
         lease, cursor, _ = self._demand(self.running[-1])
         self.kv_cache.swap_out(lease, cursor)
         self._close(lease)
-        insort(self.waiting, lease.request, key=_request_rank)
+        self.waiting.appraise(lease.request)
+        self.waiting.add(lease.request)
         self._victim_slots.append(lease.slot)
         self._preemptions += 1
         return lease.request
 
     def _close(self, lease: Lease) -> None:
         # Device work has one order, so the slot and pages can be handed out at once, even with a row in flight.
-        del self.running[bisect_left(self.running, lease.request.rank, key=_lease_rank)]
+        self.running.remove(lease)
+        self.waiting.stop(lease, self._demand(lease)[1])
         self.kv_cache.pool.release(lease.pages)
         self.free_slots.append(lease.slot)
         lease.request.lease = None
@@ -257,6 +305,7 @@ class Scheduler:
                 if output.ending:
                     self.transfers.fill(lease, finite=result.finite)
                     self.finish(output.id)
+        self._deadlines.observe(step, outputs)
         return outputs, step
 
     def _commit_row(self, lease: Lease, result: Result) -> EngineOutput | None:

@@ -34,7 +34,7 @@ def test_a_step_binds_a_bounded_number_of_cached_pages(monkeypatch):
     world.drain()
     for _ in range(6):
         world.submit(prompt(17), 1)
-    assert not any("tokens" in vars(request) for request in world.scheduler.waiting)  # they have no copy yet
+    assert all(request.tokens is request.spec.prompt for request in world.scheduler.waiting)  # they have no copy yet
     world.drain()
     assert [len(plan.binds) for plan in world.plans if plan.binds] == [1, 2, 2, 2]
 

@@ -185,7 +185,7 @@ class Device:
 def check_pool(pool, holdings):
     holders, size = Counter(page for pages in holdings for page in pages), len(pool.references)
     assert pool.references == [holders[page] for page in range(size)]
-    assert sorted([*pool.free, *pool.cached, *holders]) == list(range(size))
+    assert sorted([*pool.free, *pool.cached, *pool.spared, *holders]) == list(range(size))
     assert not set(pool.free) & set(pool.key_of) and set(pool.cached) <= set(pool.key_of)
 
 
@@ -303,10 +303,10 @@ class World:
         plan = self._plan(now)
         self.plans.append(plan)
         after = self.scheduler.running
-        for victim in (lease.request for lease in before if not lease.open):
-            assert all(lease.request.rank < victim.rank for lease in after), "a victim outranks one that stays"
-            for_growth = any(lease.request.rank <= victim.rank for lease in full)
-            assert for_growth or any(bind.spec.priority < victim.spec.priority for bind in plan.binds)
+        for victim in (lease for lease in before if not lease.open):
+            assert all(lease.rank <= victim.rank for lease in after), "a victim outranks one that stays"
+            for_growth = any(lease.rank <= victim.rank for lease in full)
+            assert for_growth or any(bind.spec.priority < victim.request.spec.priority for bind in plan.binds)
         if self.atomic:
             assert all(lease.open for lease in before) and not (before and plan.binds), "a batch changed"
             if any(row.samples for row in plan.rows):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jaxserve.core.messages import Rank
 from jaxserve.core.plan import NO_PAGE
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.kv.page_pool import PagePool, SwapSpace
@@ -22,7 +23,8 @@ class PrefixHit(NamedTuple):
 class KVCacheManager:
     def __init__(self, shapes: Shapes, *, prefix_caching: bool) -> None:
         self._shapes = shapes
-        self._caching = prefix_caching
+        self.caching = prefix_caching
+        self._whole_table = shapes.windows.index(None) if None in shapes.windows else None  # one with no window
         self.clear()
 
     def clear(self) -> None:
@@ -33,13 +35,36 @@ class KVCacheManager:
 
     def _keyed(self, tokens: int) -> int:
         """Returns how many pages of so many tokens other requests may share."""
-        return tokens // self._shapes.page_size if self._caching else 0
+        return tokens // self._shapes.page_size if self.caching else 0
 
     def entries(self, cursor: int, end: int) -> list[TableEntry]:
         """Returns the table entries that are held at `cursor` and have tokens before `end`, in order of position."""
         spans = self._shapes.spans(cursor, end)
         indices = range(min(span.start for span in spans), self._shapes.pages_for(end))
         return [(table, index) for index in indices for table, span in enumerate(spans) if index in span]
+
+    # While it waits
+
+    def has_page(self, request: Request, index: int) -> bool:
+        """Says whether the prefix cache has a request's page, judging by one table."""
+        key = _key(request, (self._whole_table or 0, index))
+        return key in self.pool or key in self.host.pool
+
+    def cached_tokens(self, request: Request, known: int = 0) -> int:
+        """Estimates a prefix hit of at least `known` tokens. Unlike `longest_start`, it ignores windows."""
+        size = self._shapes.page_size
+        for index in range(known // size, self._keyed(request.reusable)):
+            if not self.has_page(request, index):
+                if self._whole_table is not None:
+                    break
+            elif self.states.allow(request.keys[index]):
+                known = (index + 1) * size
+        return known
+
+    def keys_at(self, request: Request, cursor: int) -> list[bytes]:
+        """Returns the keys of the pages that a hit needs, to reach the last end of a page up to `cursor`."""
+        end = self._keyed(cursor) * self._shapes.page_size
+        return [_key(request, entry) for entry in self.entries(end, end)] if end else []
 
     # Admission
 
@@ -103,7 +128,7 @@ class KVCacheManager:
             self.pool.release(pages)
         return too_many
 
-    def open(self, request: Request, slot: int, hit: PrefixHit, reach: int) -> Lease:
+    def open(self, request: Request, rank: Rank, slot: int, hit: PrefixHit, reach: int) -> Lease:
         """Brings the whole of a hit to the device, and adds pages for the rest of the request."""
         cursor, swapped = hit.cursor, request.swapped
         pages = hit.pages | dict(zip(hit.host_pages, self.pool.take(len(hit.host_pages)), strict=True))
@@ -122,7 +147,7 @@ class KVCacheManager:
         count = len(self._shapes.windows)
         tables = [[pages.get((table, index), NO_PAGE) for index in filled] for table in range(count)]
         resumed = request.cached_tokens is not None
-        lease = Lease(request, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
+        lease = Lease(request, rank, slot, tables, cursor, resumed, kept_from=cursor, reach=reach, listed=len(filled))
         if self._shapes.state_snapshots:  # where it parts from an earlier prompt, and where a repeat of it would start
             last = self._keyed(len(request.tokens) - 1) * self._shapes.page_size
             lease.snapshot_at = tuple(sorted({end for end in (hit.shared, last) if end > cursor}))

@@ -8,7 +8,10 @@ from jaxserve.core.step_stats import Copied
 
 
 class PagePool:
-    """Each page is held (it has references), cached (it has none, but has a key) or free."""
+    """Each page is held (it has references), cached (it has none, but has a key) or free.
+
+    A cached page whose key is claimed is spared, until no other is left and `give_way` has dropped its claims.
+    """
 
     def __init__(self, size: int, spill: Callable[[int, bytes], None] | None = None) -> None:
         """`spill` is told of each page that is evicted, with its key."""
@@ -16,16 +19,21 @@ class PagePool:
         self.references = [0] * size
         self.free = list(reversed(range(size)))
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.spared: set[int] = set()  # cached too, but not in `cached`
+        self.claims = Counter[bytes]()
+        self.give_way: Callable[[], None] | None = None  # drops a claim; whoever makes claims sets it
         self.key_of: dict[int, bytes] = {}
         self._page_of: dict[bytes, int] = {}
 
     @property
     def available(self) -> int:
-        return len(self.free) + len(self.cached)
+        return len(self.free) + len(self.cached) + len(self.spared)
 
     def take(self, count: int) -> list[int]:
         """Holds `count` pages to write to, evicting cached ones when none is free."""
         while len(self.free) < count:
+            while self.give_way and not self.cached:
+                self.give_way()
             page = next(iter(self.cached))
             if self._spill:
                 self._spill(page, self.key_of[page])
@@ -44,6 +52,7 @@ class PagePool:
 
     def hold(self, page: int) -> int:
         self.cached.pop(page, None)
+        self.spared.discard(page)
         self.references[page] += 1
         return page
 
@@ -52,10 +61,27 @@ class PagePool:
         for page in reversed(pages):
             self.references[page] -= 1
             if self.references[page] == 0:
-                if page in self.key_of:
-                    self.cached[page] = None
-                else:
+                if page not in self.key_of:
                     self.free.append(page)
+                elif self.key_of[page] in self.claims:
+                    self.spared.add(page)
+                else:
+                    self.cached[page] = None
+
+    def claim(self, keys: Sequence[bytes]) -> None:
+        self.claims.update(keys)
+        for page in map(self._page_of.get, keys):
+            if page in self.cached:
+                del self.cached[page]
+                self.spared.add(page)
+
+    def unclaim(self, keys: Sequence[bytes]) -> None:
+        for key in reversed(keys):
+            if count := self.claims.pop(key) - 1:
+                self.claims[key] = count
+            elif (page := self._page_of.get(key)) in self.spared:
+                self.spared.remove(page)
+                self.cached[page] = None
 
     def publish(self, page: int, key: bytes) -> None:
         """Lets others find a full page. If two requests computed the same page, the first one's stays."""
@@ -67,8 +93,9 @@ class PagePool:
             if (page := self._page_of.pop(key, None)) is None:
                 continue
             del self.key_of[page]
-            if page in self.cached:
-                del self.cached[page]
+            if not self.references[page]:
+                self.cached.pop(page, None)
+                self.spared.discard(page)
                 self.free.append(page)
 
     def available_after(self, holdings: Iterable[Sequence[int]]) -> Iterator[int]:

@@ -1,7 +1,8 @@
 """A KV transfer is a swap that resumes on another engine. On both engines, it waits in the swap space.
 
 A transfer has the pages and the state of all but a prompt's last token. The decode engine computes that one, and so
-does all the sampling. Host pages are reserved first, in order of rank, which bounds the memory of all transfers.
+does all the sampling. Host pages are reserved first, which bounds the memory of all transfers. They go by
+priority, and within it to each tenant in turn.
 """
 
 from bisect import insort
@@ -26,28 +27,37 @@ class KVTransfer:
     arrived: set[int] = field(default_factory=set)
 
 
+def _shared_priority(asked: tuple[Reserve, Request]) -> int:
+    return asked[0].spec.shared_priority
+
+
 class KVTransfers:
     def __init__(self, kv_cache: KVCacheManager, shapes: Shapes) -> None:
         self.held: dict[int, KVTransfer] = {}
         self.filled: deque[tuple[int, list[SwapBuffer]]] = deque()  # outbound ones, with no chunks if the prompt failed
         self._kv_cache = kv_cache
         self._shapes = shapes
-        self._queue: list[tuple[Reserve, Request]] = []
+        self._queues: dict[str, list[tuple[Reserve, Request]]] = {}  # by tenant, the longest unserved first
         self._answers: list[Reserved] = []
 
     def reserve(self, command: Reserve) -> None:
         asked = command, Request(command.spec, self._shapes.page_size, 0)
         if not self._answer(*asked, may_take=False, must_answer=False):
-            insort(self._queue, asked, key=lambda one: (one[0].spec.priority, one[0].transfer))
+            queue = self._queues.setdefault(command.spec.tenant, [])
+            insort(queue, asked, key=lambda one: (one[0].spec.priority, one[0].transfer))
+
+    def decline(self, command: Reserve) -> None:
+        self._answers.append(Reserved(command.transfer, 0, 0))
 
     def answers(self, least_urgent: float) -> list[Reserved]:
         """Returns new reservations. One that outranks a request here does not wait for room, which may be held long."""
-        while self._queue:
-            command, request = self._queue[0]
+        while self._queues:
+            command, request = min((queue[0] for queue in self._queues.values()), key=_shared_priority)
             urgent = command.first_page is None and command.spec.priority < least_urgent
             if not self._answer(command, request, may_take=True, must_answer=urgent):
                 break
-            del self._queue[0]
+            if rest := self._queues.pop(command.spec.tenant)[1:]:
+                self._queues[command.spec.tenant] = rest
         answers, self._answers = self._answers, []
         return answers
 
@@ -82,7 +92,8 @@ class KVTransfers:
 
     def release(self, id: int) -> None:
         """Ends a transfer and frees its host pages. It is safe to repeat."""
-        self._queue = [asked for asked in self._queue if asked[0].transfer != id]
+        left = {tenant: [one for one in queue if one[0].transfer != id] for tenant, queue in self._queues.items()}
+        self._queues = {tenant: queue for tenant, queue in left.items() if queue}
         self.filled = deque(one for one in self.filled if one[0] != id)
         if transfer := self.held.pop(id, None):
             self._kv_cache.host.pool.release(list(transfer.pages.values()))

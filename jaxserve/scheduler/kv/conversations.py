@@ -1,0 +1,112 @@
+"""Learns which finished requests come back as the start of a longer prompt, and how soon, and claims their pages.
+
+Nothing names a conversation. A request continues an earlier one if its prompt is longer, and has the last whole page
+of that one's prompt. The earlier one is remembered even if its pages are gone, so misses teach as much as hits.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxserve.scheduler.kv.page_pool import PagePool
+from jaxserve.scheduler.request import Request
+
+TURNS_KEPT = 8192
+PAUSES_KEPT = 128
+MEMORY = 0.995  # the share of the evidence that outlasts a turn
+LEAST_CHANCE = 0.25  # that a first turn is continued, below which first turns get no claim
+MOST_CHANCE = 0.95
+PATIENCE = 1.5  # times the longest recent pause, after which a conversation counts as over
+
+
+class Turn(NamedTuple):
+    ended_at: float
+    prompt_tokens: int
+    kind: "TurnKind"
+
+
+@dataclass(eq=False, slots=True)
+class TurnKind:
+    """First turns, or later ones, which are continued far more often where agents and single requests mix."""
+
+    claims: OrderedDict[bytes, list[bytes]]  # the pages' keys, by the key of their turn, oldest first
+    ended: float = 0
+    continued: float = 0
+
+    @property
+    def chance(self) -> float:
+        return min(self.continued / max(self.ended, 1), MOST_CHANCE)
+
+
+class Conversations:
+    def __init__(self, pool: PagePool, page_size: int) -> None:
+        self._pool = pool
+        self._page_size = page_size
+        self._turns: OrderedDict[bytes, Turn] = OrderedDict()  # by the key of the prompt's last page, oldest first
+        self._first = TurnKind(OrderedDict())
+        self._later = TurnKind(OrderedDict())
+        self._pauses: deque[float] = deque(maxlen=PAUSES_KEPT)
+        self._patience = 0.0  # seconds
+        self._now = 0.0
+
+    def note_end(self, request: Request, now: float, page_keys: Callable[[], list[bytes]]) -> None:
+        length = len(request.spec.prompt)
+        if not (pages := length // self._page_size):
+            return
+        continues = self._note_return(request, pages)
+        if not continues and (request.cached_tokens or 0) + self._page_size >= length:
+            return  # it is a repeat, or adds no page to a prefix that many share
+        kind = self._later if continues else self._first
+        kind.ended = kind.ended * MEMORY + 1
+        kind.continued *= MEMORY
+        key = request.keys[pages - 1]
+        self._forget(key)
+        self._turns[key] = Turn(now, length, kind)
+        if continues or kind.chance >= LEAST_CHANCE:
+            kind.claims[key] = page_keys()
+            self._pool.claim(kind.claims[key])
+        if len(self._turns) > TURNS_KEPT:
+            self._forget(next(iter(self._turns)))
+
+    def expire(self, now: float) -> None:
+        """Drops the claims of conversations that have been away for too long."""
+        self._now = now
+        for kind in self._first, self._later:
+            while kind.claims and now - self._turns[key := next(iter(kind.claims))].ended_at > self._patience:
+                self._pool.unclaim(kind.claims.pop(key))
+
+    def drop_least_likely(self) -> bool:
+        """Drops the claim that promises the fewest hits for the time that it holds its pages. False if there is none.
+
+        That is the oldest if pauses vary widely, and the newest if they are alike, where LRU would never hit.
+        """
+        kinds = [kind for kind in (self._first, self._later) if kind.claims]
+        candidates = [next(end(kind.claims)) for end in (iter, reversed) for kind in kinds]
+        if candidates:
+            key = min(candidates, key=lambda key: self._hit_rate(self._turns[key]))
+            self._pool.unclaim(self._turns[key].kind.claims.pop(key))
+        return bool(candidates)
+
+    def _hit_rate(self, turn: Turn) -> float:
+        age = self._now - turn.ended_at
+        waits = [pause - age for pause in self._pauses if pause > age]
+        chance = max(turn.kind.chance, LEAST_CHANCE)
+        seconds = chance * sum(waits) + (1 - chance) * len(self._pauses) * (self._patience - age)
+        return chance * len(waits) / seconds if waits else 0
+
+    def _note_return(self, request: Request, pages: int) -> bool:
+        """Returns whether a request continues an earlier turn, and learns from it if so."""
+        for index in reversed(range(pages)):
+            turn = self._turns.get(key := request.keys[index])
+            if turn and turn.prompt_tokens < len(request.spec.prompt) and turn.ended_at <= request.arrival:
+                turn.kind.continued += 1
+                self._pauses.append(request.arrival - turn.ended_at)
+                self._patience = PATIENCE * max(self._pauses)
+                self._forget(key)
+                return True
+        return False
+
+    def _forget(self, key: bytes) -> None:
+        if turn := self._turns.pop(key, None):
+            self._pool.unclaim(turn.kind.claims.pop(key, ()))
