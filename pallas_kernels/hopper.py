@@ -34,3 +34,18 @@ def matmul(left: Ref, right: Ref) -> Array:
         return sums[...]  # reading the accumulator awaits the matmul
 
     return pl.run_scoped(product, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def stage_transposed(blocks: list[Array], staging: Ref) -> None:
+    """Puts blocks of `[outputs, rows]` side by side in `[rows, outputs]`, ready to be copied to global memory."""
+    for i, block in enumerate(blocks):
+        transposed = staging.at[:, pl.ds(i * len(block), len(block))].transpose((1, 0))
+        transposed[...] = plgpu.layout_cast(block, plgpu.Layout.WGMMA_TRANSPOSED)
+    plgpu.commit_smem()
+
+
+def unsupported_type(dtype: DTypeLike, interpret: bool) -> str | None:
+    """Returns why a matmul kernel cannot take activations of this type, or None."""
+    names = ["bfloat16", "float16", "float32"] if interpret else ["bfloat16", "float16"]
+    name = jnp.dtype(dtype).name
+    return None if name in names else f"needs {' or '.join(names)}, not {name}"

@@ -1,13 +1,23 @@
 """Seeded 4-bit matrices, for the check at start and for tests."""
 
 import math
+from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.four_bit.layout import Layout
+from pallas_kernels.four_bit.layout import Layout, Packed
+from pallas_kernels.four_bit.packing import pack
 
 POOL = 2**20 + 7  # distinct random bytes; a prime, so that no two rows of a matrix are alike
+
+
+def sample_matrix(layout: Layout, *experts: int) -> Packed:
+    """Returns one device's share of a matrix."""
+    share = replace(layout, output_shards=1, input_shards=1)
+    matrix: Packed = jax.tree.map(jnp.asarray, pack(share, *sample_weights(share, *experts)))
+    return matrix
 
 
 def sample_weights(

@@ -6,6 +6,7 @@ from types import ModuleType
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels import four_bit
 from pallas_kernels.grouped_matmul import reference
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT, Clamp, Form, GroupedWeights
 from pallas_kernels.matmul import Method
@@ -47,7 +48,11 @@ def grouped_matmul(
     """
     _, outputs, inputs = matrices.weights.shape
     block = inputs // matrices.scales.shape[1] if matrices.scales is not None and method.blocks else None
-    if reason := unsupported(backend, inputs, outputs, x.dtype, block):
+    if isinstance(matrices.weights, four_bit.Packed):
+        reason = four_bit.unsupported(backend, matrices.weights.layout, x.dtype)
+    else:
+        reason = unsupported(backend, inputs, outputs, x.dtype, block)
+    if reason:
         raise ValueError(f"{backend} grouped matmul {reason}")
     form = Form(method, usual, swiglu, interpret=backend.endswith("-interpret"), clamp=clamp)
     return _implementation(backend).multiply(x, matrices, offsets, peaks, bias, form)
@@ -61,7 +66,7 @@ def alignment(backend: str) -> int:
 def unsupported(backend: str, inputs: int, outputs: int, dtype: DTypeLike, block: int | None = None) -> str | None:
     """Returns why the backend cannot take such matrices, such as "needs bfloat16, not float16", or None.
 
-    `block` is how many inputs share a scale, if not all do.
+    `block` is how many inputs share a scale, if not all do. For 4-bit weights, ask `four_bit.unsupported`.
     """
     if backend == "xla":
         return None

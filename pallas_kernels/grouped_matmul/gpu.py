@@ -10,6 +10,8 @@ The weights are wgmma's left operand, so a tile can be as narrow as 8 rows while
 Stages pass through a ring in shared memory, and the sums then leave, transposed, through the same memory. A thread
 block is one warpgroup, and two share a multiprocessor, so that the matmuls of one hide the other's start and end.
 A tile may cover rows of other groups. Rows never mix, and only the group's own are stored.
+
+For 4-bit weights, `four_bit/gpu_sums.py` takes the ring's place.
 """
 
 import math
@@ -25,10 +27,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
+from pallas_kernels.four_bit import Packed, gpu_sums
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
 from pallas_kernels.grouped_matmul.layout import Clamp, Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
 from pallas_kernels.grouped_matmul.routing import sums_before
-from pallas_kernels.hopper import INTERPRETER, SWIZZLE_BYTES, load_along, swizzled
+from pallas_kernels.hopper import INTERPRETER, SWIZZLE_BYTES, load_along, stage_transposed, swizzled, unsupported_type
 
 MMA_M = 64  # the rows of weights in one wgmma; a thread block has twice as many
 BAND = 4  # tiles that take each block of weights together, so that those of one group find it in the L2 cache
@@ -65,8 +68,8 @@ class Arrays(NamedTuple):
     tiles: Tiles
     rows: Ref  # [rows, inputs]
     row_scales: Ref | None  # [rows], if the rows have 8 bits
-    weights: Ref  # [groups, outputs, inputs]
-    scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if the weights have 8 bits
+    weights: Ref | Packed  # [groups, outputs, inputs]
+    scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if they are applied to sums
     bias: Ref | None  # [groups, outputs]
     output: Ref  # [rows, outputs]
 
@@ -95,34 +98,46 @@ class CTA(NamedTuple):
 
 
 def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) -> str | None:
-    names = ["bfloat16", "float16", "float32"] if interpret else ["bfloat16", "float16"]
-    if (name := jnp.dtype(dtype).name) not in names:
-        return f"needs {' or '.join(names)}, not {name}"
-    if inputs % MMA_M or outputs % (2 * MMA_M):
-        sizes = f"{inputs} and {outputs}"
-        return f"needs inputs in multiples of {MMA_M} and outputs in multiples of {2 * MMA_M}, not {sizes}"
-    return None
+    if inputs % MMA_M or outputs % MMA_M:
+        return f"needs inputs and outputs in multiples of {MMA_M}, not {inputs} and {outputs}"
+    return unsupported_type(dtype, interpret)
 
 
 @partial(jax.jit, static_argnames="form")  # so that a model's layers share one trace
 def multiply(
     x: Array, matrices: GroupedWeights, offsets: Array, peaks: Array | None, bias: Array | None, form: Form
 ) -> Array:
-    rows, row_scales = quantize_rows(x, matrices.weights, peaks, form.method)
+    outputs = matrices.weights.shape[1]
+    if form.swiglu and outputs % (2 * MMA_M):  # the second half does not start a block
+        y = multiply(x, matrices, offsets, peaks, bias, form._replace(swiglu=False))
+        return gate(y[:, : outputs // 2], y[:, outputs // 2 :], form.clamp)
+    if isinstance(matrices.weights, Packed):
+        rows, weights = gpu_sums.as_the_kernel_reads(x, matrices.weights)
+        row_scales = None
+        matrices = GroupedWeights(weights, matrices.weights.output_scales)
+        bias = None if bias is None else jnp.pad(bias, ((0, 0), (0, weights.shape[1] - outputs)))
+    else:
+        rows, row_scales = quantize_rows(x, matrices.weights, peaks, form.method)
     settings = choose_settings(rows, matrices, form)
     length = max(round_up(len(x), ALIGNMENT), settings.tile)
     rows = pad_rows(rows, length)
     row_scales = None if row_scales is None else pad_rows(row_scales, length).ravel()
     tiles = _cut_tiles(offsets, settings.tile, length)
-    return _launch(settings, tiles, rows, row_scales, matrices, bias, x.dtype)[: len(x)]
+    return _launch(settings, tiles, rows, row_scales, matrices, bias, x.dtype)[: len(x), :outputs]
 
 
 def choose_settings(rows: Array, matrices: GroupedWeights, form: Form) -> Settings:
     """A tile has room for a group well above the usual size, since a second tile would read the weights again."""
     roomy = max(round_up(form.usual + 4 * math.isqrt(form.usual), 2 * ALIGNMENT), ALIGNMENT)
-    most = MOST_BLOCK_ROWS if form.method.blocks else MOST_ROWS[form.method.scheme]
-    tile = INVARIANT_ROWS if form.method.invariant else min(roomy, most)
+    wanted = INVARIANT_ROWS if form.method.invariant else roomy
     weights, scales = matrices
+    if isinstance(weights, Packed):
+        # Widening takes longer than reading, so with few rows more thread blocks share a multiprocessor.
+        ring_bytes = RING_BYTES // 2 if wanted <= gpu_sums.NARROW_ROWS else RING_BYTES
+        tile = min(wanted, gpu_sums.MOST_ROWS)
+        _, depth, stages, _ = gpu_sums.choose_pipeline(weights.layout, tile, 2, ring_bytes, form.interpret)
+        return Settings(tile, depth, stages, form.swiglu, form.interpret, form.clamp)
+    tile = min(wanted, MOST_BLOCK_ROWS if form.method.blocks else MOST_ROWS[form.method.scheme])
     inputs = rows.shape[1]
     bytes_an_input = 2 * MMA_M * weights.itemsize + tile * rows.itemsize
     blocks = scales.shape[1] if scales is not None and form.method.blocks else 1
@@ -159,7 +174,7 @@ def _launch(
     return plgpu.kernel(
         partial(_kernel, settings),
         out_type=jax.ShapeDtypeStruct((len(rows), outputs // 2 if settings.swiglu else outputs), dtype),
-        grid=(len(tiles.group) * outputs // (2 * MMA_M),),
+        grid=(len(tiles.group) * pl.cdiv(outputs, 2 * MMA_M),),
         grid_names=("block",),
         kernel_name="grouped_matmul_swiglu" if settings.swiglu else "grouped_matmul",
         # No sum crosses warps, so the memory kept for that can go to the stages.
@@ -170,7 +185,7 @@ def _launch(
 
 def _kernel(settings: Settings, *references: Ref) -> None:
     arrays, block = Arrays(*references), lax.axis_index("block")
-    columns = arrays.weights.shape[1] // (2 * MMA_M)
+    columns = pl.cdiv(arrays.weights.shape[1], 2 * MMA_M)
     tile = lax.div(block, BAND * columns) * BAND + lax.rem(block, BAND)
     column = lax.rem(lax.div(block, BAND), columns)
     group = arrays.tiles.group[tile]
@@ -180,7 +195,8 @@ def _kernel(settings: Settings, *references: Ref) -> None:
     def _() -> None:
         start = jnp.minimum(first, (arrays.rows.shape[0] - settings.tile) // ALIGNMENT)  # so that reads stay in bounds
         cta = CTA(settings, arrays, group, column, start)
-        results = _finish(cta, pl.run_scoped(partial(_multiply, cta), _ring(cta)))
+        packed = isinstance(arrays.weights, Packed)
+        results = _finish(cta, _multiply_packed(cta) if packed else pl.run_scoped(partial(_multiply, cta), _ring(cta)))
         staging = swizzled(arrays.output.dtype, settings.tile, len(results) * MMA_M)
         pl.run_scoped(partial(_store, cta, results, first, blocks), staging)
 
@@ -196,11 +212,28 @@ def _ring(cta: CTA) -> Ring:
     )
 
 
-def _weights_of(cta: CTA, half: int) -> Any:
-    """Returns the rows of the group's matrix that make one half of the sums."""
+def _block_of(cta: CTA, half: int) -> Array:
+    """Returns which `MMA_M` rows of the group's matrix make one half of the sums.
+
+    Of an odd number of blocks, the last is taken twice, and the store drops what lies past the outputs.
+    """
+    blocks = cta.arrays.weights.shape[1] // MMA_M
     if cta.settings.swiglu:
-        return pl.ds(cta.column * MMA_M + half * (cta.arrays.weights.shape[1] // 2), MMA_M)
-    return pl.ds((2 * cta.column + half) * MMA_M, MMA_M)
+        return cta.column + half * (blocks // 2)
+    return jnp.minimum(2 * cta.column + half, blocks - 1)
+
+
+def _weights_of(cta: CTA, half: int) -> Any:
+    return pl.ds(_block_of(cta, half) * MMA_M, MMA_M)
+
+
+def _multiply_packed(cta: CTA) -> list[Array]:
+    tile, depth, stages, _, interpret, _ = cta.settings
+    rows = cta.arrays.rows
+    matrix = jax.tree.map(lambda stacked: stacked.at[cta.group], cta.arrays.weights)
+    pipeline = gpu_sums.Pipeline(tile, depth, stages, interpret)
+    blocks = [_block_of(cta, half) for half in range(2)]
+    return gpu_sums.sum_products(pipeline, rows, cta.start * ALIGNMENT, matrix, blocks, 0, rows.shape[1] // depth)
 
 
 def _fetch(cta: CTA, ring: Ring, step: Array) -> None:
@@ -310,10 +343,7 @@ def _spread(cta: CTA, vector: Ref, axis: int) -> Array:
 
 def _store(cta: CTA, results: list[Array], first: Array, blocks: Array, staging: Ref) -> None:
     """A copy's size is fixed when it is compiled, so the group's rows leave a block at a time."""
-    for i, result in enumerate(results):
-        transposed = staging.at[:, pl.ds(i * MMA_M, MMA_M)].transpose((1, 0))
-        transposed[...] = plgpu.layout_cast(result, plgpu.Layout.WGMMA_TRANSPOSED)
-    plgpu.commit_smem()
+    stage_transposed(results, staging)
     width = staging.shape[1]
 
     @pl.loop(first, first + blocks)

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.four_bit import Layout
+from pallas_kernels.four_bit.samples import sample_matrix
 from pallas_kernels.grouped_matmul.layout import GroupedWeights, quantizes_activations
 from pallas_kernels.matmul import LARGEST, STORED, Method
 
@@ -32,8 +34,12 @@ def sample_groups(
     scheme: str,
     padding: int = 3,
     block: int | None = None,
+    layout: Layout | None = None,
 ) -> Sample:
-    """Returns groups of `sizes` rows, whose products are about 1. NaN fills the padding and every empty group."""
+    """Returns groups of `sizes` rows, whose products are about 1. NaN fills the padding and every empty group.
+
+    With a `layout`, the weights have 4 bits, and so cannot be NaN.
+    """
     random = np.random.default_rng(0)
     empty = np.equal(sizes, 0)
     x = random.standard_normal((sum(sizes) + padding, inputs), np.float32)
@@ -45,7 +51,9 @@ def sample_groups(
     shape = len(sizes), outputs, inputs
     pool = random.uniform(-127, 127, min(POOL, math.prod(shape)))
     unit = 3**0.5 / 127 / inputs**0.5
-    if scheme in STORED:
+    if layout:
+        matrices = GroupedWeights(sample_matrix(layout, len(sizes)))
+    elif scheme in STORED:
         weights = np.resize(pool.astype(STORED[scheme]), shape)
         scales = random.uniform(
             unit / 2, 2 * unit, (len(sizes), inputs // block, outputs) if block else shape[:2]

@@ -109,6 +109,16 @@ def test_the_narrowest_and_the_widest_tiles_are_right(backend, usual):
     assert_close(multiply(backend, sample, usual=usual), expected(sample, "none"), WIDEST)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "scheme"), in_ci(list(product(BACKENDS[1:], ("none", "int8"))), 1, 2))
+def test_sizes_that_are_odd_multiples_of_64_are_right(backend, scheme, monkeypatch):
+    """gpt-oss's 2,880 is one. The last block of outputs passes the end."""
+    monkeypatch.setattr(tpu, "MOST_INPUTS", 128)
+    monkeypatch.setattr(tpu, "MOST_OUTPUTS", 128)
+    sample = make(backend, (9, 2), scheme, inputs=320, outputs=192)
+    assert_close(multiply(backend, sample, scheme), expected(sample, scheme), WIDEST)
+
+
 @pytest.mark.parametrize("backend", in_ci(BACKENDS, 0))
 def test_a_batch_of_nothing_but_padding_runs(backend):
     assert multiply(backend, make(backend, (0, 0), "int8", padding=8), "int8").shape == (0, 128)
@@ -126,9 +136,9 @@ def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, dtype):
 @pytest.mark.parametrize(
     ("backend", "inputs", "dtype", "reason"),
     [
-        ("gpu", 96, jnp.bfloat16, "inputs in multiples of 64"),
+        ("gpu", 96, jnp.bfloat16, "inputs and outputs in multiples of 64"),
         ("gpu", 64, jnp.float32, "bfloat16 or float16"),
-        ("tpu", 2880, jnp.bfloat16, "at most 2048 inputs or a multiple of 128"),
+        ("tpu", 3136, jnp.bfloat16, "at most 3072 inputs or a multiple of 128"),
         ("tpu", 128, jnp.float16, "bfloat16 or float32"),
     ],
 )
