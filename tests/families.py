@@ -30,6 +30,9 @@ _VISION = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
 _TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4}
 _ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 8, "routed_scaling_factor": 1.7}
+_LATENT = {name: value for name, value in _DENSE.items() if name != "head_dim"} | _ROUTED
+_LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 16}
+_LATENT |= {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6, "v_head_dim": 10}
 
 CONFIGS = {
     "qwen2": _DENSE
@@ -61,6 +64,17 @@ CONFIGS = {
     "gpt_oss": _DENSE
     | {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 6, "swiglu_limit": 1.5}
     | {"intermediate_size": 12, "rope_parameters": _YARN | {"truncate": False}},
+    # The two gains differ, so that the rope's cosines are scaled as well as the scores.
+    "deepseek_v2": _LATENT
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "mlp_bias": True}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
+    "deepseek_v3": _LATENT
+    | {"n_group": 4, "topk_group": 2, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "kimi_k2": _LATENT
+    | {"n_group": 1, "topk_group": 1, "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    | {"rope_parameters": _YARN | {"mscale_all_dim": 0.5, "beta_fast": 1.0, "beta_slow": 1.0}},
+    # The epsilon is large, since the low ranks' norms must not take it.
+    "glm4_moe_lite": _LATENT | {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.05},
     "kimi_linear": _DENSE
     | _ROUTED
     | {"num_hidden_layers": 3, "num_key_value_heads": 4, "num_local_experts": 6, "pad_token_id": 0, "bos_token_id": 1}

@@ -11,11 +11,12 @@ import transformers
 from tests.families import CONFIGS, FOLDER, OUTPUT, PROMPTS
 
 CLEAR = 2e-3  # the least lead of each greedy token, so that rounding cannot change one
+SAVED_AS = {"kimi_k2": "deepseek_v3"}  # transformers has no class for the first
 
 
 def make(family, seed):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(CONFIGS[family]))
+    config = transformers.AutoConfig.for_model(SAVED_AS.get(family, family), **copy.deepcopy(CONFIGS[family]))
     wrapped = "text_config" in CONFIGS[family]
     kind = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
     model = kind.from_config(config)
@@ -51,6 +52,9 @@ def write(family):
     shutil.rmtree(FOLDER / family, ignore_errors=True)
     # Qwen3.5 is published with each layer's experts in one tensor, and the others with a tensor for each.
     model.bfloat16().save_pretrained(FOLDER / family, save_original_format=family != "qwen3_5_moe")
+    if family in SAVED_AS:
+        file = FOLDER / family / "config.json"
+        file.write_text(file.read_text().replace(f'"{SAVED_AS[family]}"', f'"{family}"'))
     made_with = f"transformers {transformers.__version__}, torch {torch.__version__}, float32"
     (FOLDER / family / "expected.json").write_text(json.dumps({"made_with": made_with, "prompts": results}) + "\n")
 

@@ -43,6 +43,7 @@ from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_vect
 BLOCK_SIZE = 64  # KV positions
 STAGES = 2
 LEADER, HELPER = 0, 1  # the warpgroups, and their halves of the latent
+FACTORS, LOG_SUM_EXP = 0, 1  # in `per_q_row`. The helper multiplies its sums by the first.
 
 
 class Settings(NamedTuple):
@@ -77,8 +78,7 @@ class Scratch(NamedTuple):
     scales: Ref | None  # [STAGES, BLOCK_SIZE], for int8
     decoded: Vectors | None  # [1, BLOCK_SIZE, columns], for 8 bits
     weights: Ref  # [1, Q_ROWS, BLOCK_SIZE]
-    factors: Ref  # [Q_ROWS] by which the helper multiplies its sums
-    log_sum_exp: Ref  # [Q_ROWS]
+    per_q_row: Ref  # [2, Q_ROWS]; one buffer, since each is rounded up to a kilobyte
     loaded: Ref  # a barrier: the queries have landed
     arrived: Ref  # [STAGES] barriers: every copy of a block has landed
     ready: Ref  # a barrier: the helper is done with the last weights and factors, and has decoded its half
@@ -156,10 +156,10 @@ def _lead(cta: CTA) -> None:
     _load_queries(cta)
     state = lax.fori_loop(cta.item.first_block, cta.item.end_block, step, empty_softmax(cta.settings.rank // 2))
     total = jnp.maximum(state.total, 1e-30)  # so that a query row that saw no key gives zeros and `MASKED`
-    scratch.log_sum_exp[...] = jnp.maximum(state.peak * math.log(2) + jnp.log(total), MASKED)
+    scratch.per_q_row[LOG_SUM_EXP] = jnp.maximum(state.peak * math.log(2) + jnp.log(total), MASKED)
     plgpu.barrier_wait(scratch.ready)
     _hand_over(scratch, 1 / total)
-    plgpu.copy_smem_to_gmem(scratch.log_sum_exp, cta.arrays.log_sum_exp.at[cta.number, cta.part])
+    plgpu.copy_smem_to_gmem(scratch.per_q_row.at[LOG_SUM_EXP], cta.arrays.log_sum_exp.at[cta.number, cta.part])
     _store(cta, LEADER, state.weighted, 1 / total)
 
 
@@ -185,7 +185,7 @@ def _help(cta: CTA) -> None:
 
 
 def _hand_over(scratch: Scratch, factors: Array) -> None:
-    scratch.factors[...] = factors
+    scratch.per_q_row[FACTORS] = factors
     plgpu.commit_smem()
     plgpu.barrier_arrive(scratch.weighed)
 
@@ -193,7 +193,7 @@ def _hand_over(scratch: Scratch, factors: Array) -> None:
 def _take_over(scratch: Scratch) -> Array:
     plgpu.barrier_arrive(scratch.ready)
     plgpu.barrier_wait(scratch.weighed)
-    return load_along(0, scratch.factors)
+    return load_along(0, scratch.per_q_row.at[FACTORS])
 
 
 def _opaque_zero(block: Array) -> Array:
@@ -217,8 +217,7 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
         scales=plgpu.SMEM((STAGES, BLOCK_SIZE), jnp.int32) if scaled else None,
         decoded=vectors(dtype, 1, BLOCK_SIZE) if pool.dtype.itemsize == 1 else None,
         weights=swizzled(dtype, 1, Q_ROWS, BLOCK_SIZE),
-        factors=plgpu.SMEM((Q_ROWS,), jnp.float32),
-        log_sum_exp=plgpu.SMEM((Q_ROWS,), jnp.float32),
+        per_q_row=plgpu.SMEM((2, Q_ROWS), jnp.float32),
         loaded=plgpu.Barrier(num_arrivals=len(runs)),
         arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=STAGES),
         ready=plgpu.Barrier(),
