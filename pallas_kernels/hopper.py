@@ -12,9 +12,10 @@ SWIZZLE_ROWS, SWIZZLE_BYTES = 8, 128  # the unit of swizzled memory
 INTERPRETER = plgpu.InterpretGPUParams(detect_races=True)
 
 
-def swizzled(dtype: DTypeLike, *shape: int) -> Ref:
+def swizzled(dtype: DTypeLike, *shape: int, columns: int | None = None) -> Ref:
+    """Describes swizzled shared memory. A copy's source must start at a multiple of its tiles' `columns`."""
     itemsize = jnp.dtype(dtype).itemsize
-    span = min(SWIZZLE_BYTES, shape[-1] * itemsize)
+    span = min(SWIZZLE_BYTES, (columns or shape[-1]) * itemsize)
     tiling, swizzle = plgpu.TilingTransform((SWIZZLE_ROWS, span // itemsize)), plgpu.SwizzleTransform(span)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 

@@ -208,7 +208,7 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     runs = _runs(settings, arrays)
 
     def vectors(dtype: jnp.dtype, *shape: int) -> Vectors:
-        return Vectors(*(swizzled(dtype, *shape, run.size) for run in runs))
+        return Vectors(*(swizzled(dtype, *shape, run.size, columns=runs[0].size) for run in runs))
 
     copies = (len(runs) + scaled) * BLOCK_SIZE // copy_size(pool, BLOCK_SIZE)
     return Scratch(
