@@ -7,15 +7,23 @@ request has its own pages in each table. With a full layer after every two windo
     pool    0  0  0  1  1  1
     table   0  1  2  0  1  2      windows: (512, 512, None)
 
-Layers share a pool only if their pages have the same shape.
+Any table may get any page id, so all pools have one shape even if the layers' pages differ. A pool then has the
+narrowest heads, and a wider head lies in it as several. Layers that need only some of a page's heads each take one
+section of it. With 8 KV heads of 256 in the windowed layers, and 2 of 512 in the full ones:
+
+    a windowed layer's page   | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 |
+    two full layers' page     |   0   |   1   |   0   |   1   |
+                                  section 0       section 1
 """
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from jaxserve.config.model import LayerKind, ModelSpec
+
+MOST_TABLES = 32  # more would cost the scheduler more than their fuller pages are worth
 
 
 class CacheIndex(NamedTuple):
@@ -23,6 +31,7 @@ class CacheIndex(NamedTuple):
 
     cache: int  # the pools come first, then each recurrent layer's state
     table: int
+    section: int = 0  # of each page
 
 
 class Layout(NamedTuple):
@@ -30,32 +39,66 @@ class Layout(NamedTuple):
     states: int
     windows: tuple[int | None, ...]  # for each table
     indices: tuple[CacheIndex, ...]  # for each layer
+    pool_heads: int | None = None  # over all devices, if the layers' pages differ in shape
 
 
-def lay_out(spec: ModelSpec, borrowed: int | None = None) -> Layout:
-    """Returns the layout. A draft model has a pool for each layer, all under one `borrowed` table of the target's."""
-    if borrowed is not None:
-        return Layout(spec.layers, 0, (), tuple(CacheIndex(layer, borrowed) for layer in range(spec.layers)))
-    paged = {layer: kind for layer, kind in enumerate(spec.kinds) if not kind.recurrent}
-    windows = _table_windows(list(paged.values()))
-    pools: dict[Hashable, int] = {}
-    seen: Counter[Hashable] = Counter()
+def lay_out(spec: ModelSpec, borrowed: int | None = None, tensor_size: int = 1) -> Layout:
+    """Returns the layout. A draft model has all its pools under one `borrowed` table of the target's."""
+    kinds = spec.kinds
+    owners = {layer: kind for layer, kind in enumerate(kinds) if kind.keeps_pages}
+    head_dim = spec.pool_head_dim
+    heads = {layer: max(kind.kv_heads, tensor_size) * kind.head_dim // head_dim for layer, kind in owners.items()}
+    pool_heads = math.lcm(*heads.values())
+    mixed = len({kind.page_shape for kind in owners.values()}) > 1
+
+    window_of = {layer: kind.window if borrowed is None else None for layer, kind in owners.items()}
+    places, pages = _pack(window_of, {layer: pool_heads // own for layer, own in heads.items()})
+    pools = _tightest_pools(pages.values()) if mixed and borrowed is None else min(pages.values())
+    windows = tuple(window for window, count in pages.items() for _ in range(math.ceil(count / pools)))
     indices = {}
-    for layer, kind in paged.items():
-        number, table = divmod(seen[kind.page_shape, kind.window], windows.count(kind.window))
-        seen[kind.page_shape, kind.window] += 1
-        pool = pools.setdefault((kind.page_shape, number), len(pools))
-        indices[layer] = CacheIndex(pool, windows.index(kind.window) + table)
-    recurrent = [layer for layer in range(spec.layers) if layer not in paged]
-    indices |= {layer: CacheIndex(len(pools) + number, 0) for number, layer in enumerate(recurrent)}
-    return Layout(len(pools), len(recurrent), windows, tuple(indices[layer] for layer in range(spec.layers)))
+    for layer, (page, section) in places.items():
+        pool, table = divmod(page, windows.count(window_of[layer]))
+        first_table = windows.index(window_of[layer]) if borrowed is None else borrowed
+        indices[layer] = CacheIndex(pool, first_table + table, section)
+
+    recurrent = [layer for layer, kind in enumerate(kinds) if kind.recurrent]
+    indices |= {layer: CacheIndex(pools + number, 0) for number, layer in enumerate(recurrent)}
+    by_layer = tuple(indices[layer if layer in indices else _owner(kind, owners)] for layer, kind in enumerate(kinds))
+    return Layout(pools, len(recurrent), windows if borrowed is None else (), by_layer, pool_heads if mixed else None)
 
 
-def _table_windows(kinds: Sequence[LayerKind]) -> tuple[int | None, ...]:
-    """Returns each table's window. A page shape has as many pools as its rarest window has layers."""
-    counts = Counter((kind.page_shape, kind.window) for kind in kinds)
-    tables: dict[int | None, int] = {}
-    for (shape, window), count in counts.items():
-        pools = min(layers for (other, _), layers in counts.items() if other == shape)
-        tables[window] = max(tables.get(window, 0), math.ceil(count / pools))
-    return tuple(window for window, count in tables.items() for _ in range(count))
+def _pack(
+    window_of: Mapping[int, int | None], sections: Mapping[int, int]
+) -> tuple[dict[int, tuple[int, int]], Counter[int | None]]:
+    """Fills pages with layers that have the same window and the same number of `sections` to a page.
+
+    Returns each layer's page among those of its window, with its section, and how many pages each window has.
+    """
+    pages: Counter[int | None] = Counter()
+    seen: Counter[Hashable] = Counter()
+    open_page = {}
+    places = {}
+    for layer, window in window_of.items():
+        group = window, sections[layer]
+        section = seen[group] % sections[layer]
+        seen[group] += 1
+        if section == 0:
+            open_page[group] = pages[window]
+            pages[window] += 1
+        places[layer] = open_page[group], section
+    return places, pages
+
+
+def _tightest_pools(pages: Collection[int]) -> int:
+    """Returns the number of pools that leaves the fewest of each window's `pages` unused, with the fewest tables."""
+
+    def cost(pools: int) -> tuple[int, int, int]:
+        tables = sum(math.ceil(count / pools) for count in pages)
+        return max(tables, MOST_TABLES), tables * pools, tables
+
+    return min(range(1, min(pages) + 1), key=cost)
+
+
+def _owner(reader: LayerKind, owners: Mapping[int, LayerKind]) -> int:
+    """Returns the layer whose KV is read by one that keeps none."""
+    return max(layer for layer, kind in owners.items() if kind.window == reader.window)

@@ -1,5 +1,6 @@
 """The numbers and choices from which the one decoder is built."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -9,6 +10,9 @@ Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
 Scheme = Literal["none", "int8", "w8a8", "fp8"]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+# What attention computes from a token. With `qk` its values come from its keys' projection, and with `q` it reads the
+# KV of the last earlier layer that has some and has the same window.
+Projections = Literal["qkv", "qk", "q"]
 
 LARGEST_BLOCK = 128  # the most inputs that share a scale; a larger stored block has its scale repeated
 
@@ -28,7 +32,7 @@ class Rope:
 
     theta: Positive
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0  # the share of a head that turns
-    kind: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    kind: Literal["default", "linear", "dynamic", "llama3", "yarn", "proportional"] = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
     low_freq_factor: float = 1.0
@@ -50,6 +54,7 @@ class Routing:
     group_leaders: Literal[1, 2] = 1  # a group's score is the sum of its best so many
     normalized: bool = True  # whether the chosen experts' weights are made to sum to 1
     scale: Positive = 1.0  # what the weights are then multiplied by
+    expert_scales: bool = False  # whether each is also multiplied by a stored scale of its expert's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,7 @@ class Experts:
     clamped_gate: ClampedGate | None = None  # in place of the model's activation
     shared_size: Annotated[int, Meta(ge=0)] = 0  # the size of an MLP that every token takes besides
     shared_gate: bool = False  # whether each token weighs that MLP by a sigmoid
+    own_norms: bool = False  # whether the router, the experts and the shared MLP have norms of their own
     dense_layers: tuple[int, ...] = ()  # the layers that have a plain MLP instead
 
 
@@ -104,6 +110,23 @@ class Latent:
     interleaved: bool = False  # whether rope pairs neighbouring lanes, and not the two halves
 
 
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """Describes the KV heads of one type of attention layer."""
+
+    kv_heads: Size
+    head_dim: Size
+    projections: Projections = "qkv"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedKV:
+    """Describes a model's last layers, which read earlier layers' KV and keep none."""
+
+    layers: Size
+    mlp_size: Size
+
+
 class LayerKind(NamedTuple):
     """Holds all that may differ between one model's layers."""
 
@@ -113,6 +136,8 @@ class LayerKind(NamedTuple):
     sparse: bool  # whether its MLP is a mixture of experts
     kv_heads: int
     head_dim: int
+    mlp_size: int
+    projections: Projections = "qkv"
     unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
     latent: Latent | None = None
 
@@ -120,6 +145,10 @@ class LayerKind(NamedTuple):
     def rank(self) -> int:
         """The size of the latent that this layer caches, or 0 if it caches keys and values."""
         return self.latent.rank if self.latent else 0
+
+    @property
+    def keeps_pages(self) -> bool:
+        return not self.recurrent and self.projections != "q"
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -150,14 +179,21 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # on each query and key
+    value_norm: bool = False  # on each value, with no weight
     after_norms: bool = False  # on what attention and the MLP add to a token
     output_gate: bool = False  # each query comes with a gate for its head's output
     sinks: bool = False  # each head has one more logit in its softmax, with no value
+    layer_scales: bool = False  # each layer ends by multiplying the residual stream by a stored number
     embedding_scale: float = 1.0
+    layer_embedding_size: Annotated[int, Meta(ge=0)] = 0  # of the embedding that a token has for each layer, if any
+    embedded_as: tuple[tuple[int, int], ...] = ()  # pairs of a token's id and the id whose embedding it takes
+    logit_cap: Positive | None = None  # which the logits approach, by a tanh
     attention_scale: Positive | None = None  # by default from the head's size
     layer_types: tuple[LayerType, ...] = ()  # by default, all full attention
     window: Size | None = None
     window_rope: Rope | None = None  # where it is not `rope`
+    full_heads: Heads | None = None  # of the `full_attention` layers, where the others' differ
+    shared_kv: SharedKV | None = None
     experts: Experts | None = None
     delta: Delta | None = None
     latent: Latent | None = None  # in every layer that is not recurrent
@@ -172,16 +208,32 @@ class ModelSpec:
 
     @property
     def kinds(self) -> list[LayerKind]:
-        return [
-            LayerKind(
-                recurrent=name == "linear_attention",
-                window=self.window if name == "sliding_attention" else None,
-                rope=(self.window_rope if name == "sliding_attention" else None) or self.rope,
-                sparse=self.experts is not None and layer not in self.experts.dense_layers,
-                kv_heads=self.kv_heads,
-                head_dim=self.head_dim,
-                unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
-                latent=None if name == "linear_attention" else self.latent,
-            )
-            for layer, name in enumerate(self.layer_types or ("full_attention",) * self.layers)
-        ]
+        types = self.layer_types or ("full_attention",) * self.layers
+        return [self._kind(layer, name) for layer, name in enumerate(types)]
+
+    @property
+    def paged_kinds(self) -> list[LayerKind]:
+        """The kind of each layer that attends over pages, whether they are its own or not."""
+        return [kind for kind in self.kinds if not kind.recurrent]
+
+    @property
+    def pool_head_dim(self) -> int:
+        """The size of a head in the pools. A layer with wider heads stores each as several."""
+        return math.gcd(*(kind.head_dim for kind in self.paged_kinds))
+
+    def _kind(self, layer: int, name: LayerType) -> LayerKind:
+        usual = Heads(kv_heads=self.kv_heads, head_dim=self.head_dim)
+        heads = self.full_heads if self.full_heads and name == "full_attention" else usual
+        shared = self.shared_kv if self.shared_kv and layer >= self.layers - self.shared_kv.layers else None
+        return LayerKind(
+            recurrent=name == "linear_attention",
+            window=self.window if name == "sliding_attention" else None,
+            rope=(self.window_rope if name == "sliding_attention" else None) or self.rope,
+            sparse=self.experts is not None and layer not in self.experts.dense_layers,
+            kv_heads=heads.kv_heads,
+            head_dim=heads.head_dim,
+            mlp_size=shared.mlp_size if shared else self.mlp_size,
+            projections="q" if shared else heads.projections,
+            unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
+            latent=None if name == "linear_attention" else self.latent,
+        )

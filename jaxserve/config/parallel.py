@@ -34,7 +34,13 @@ def _divided(spec: ModelSpec, whole_experts: bool) -> dict[str, int]:
 
 def tensor_sizes(spec: ModelSpec, whole_experts: bool = False) -> list[int]:
     most = math.gcd(spec.heads, *_divided(spec, whole_experts).values())
-    return [size for size in divisors(most) if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
+    counts = _kv_heads(spec)
+    return [size for size in divisors(most) if all(count % size == 0 or size % count == 0 for count in counts)]
+
+
+def _kv_heads(spec: ModelSpec) -> list[int]:
+    """Returns each number of KV heads that some layer has."""
+    return sorted({kind.kv_heads for kind in spec.paged_kinds})
 
 
 def check_split(spec: ModelSpec, options: Options) -> None:
@@ -44,8 +50,9 @@ def check_split(spec: ModelSpec, options: Options) -> None:
     size = options.tensor_parallel_size or 1
     sizes = tensor_sizes(spec, options.expert_parallel)
     if size not in sizes:
+        kv_heads = " or ".join(map(str, _kv_heads(spec)))
         raise InvalidArgument(
-            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {spec.kv_heads} KV heads and "
+            f"--tensor-parallel-size {size} cannot split {spec.heads} heads, {kv_heads} KV heads and "
             f"{' and '.join(_divided(spec, options.expert_parallel))}; use one of {_listed(sizes)}"
         )
     if options.page_size and options.page_size % (size := options.context_parallel_size or 1):

@@ -10,7 +10,10 @@ type Fields = dict[str, Any]  # values for the fields of `ModelSpec`
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 WRAPPING = re.compile(r"^((model|language_model|transformer)\.)*")
-NOT_TEXT = "visual.", "vision_tower.", "multi_modal_projector.", "mtp."  # the rest of a wrapper's weights
+NOT_TEXT = (  # the rest of a wrapper's weights
+    *("visual.", "vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+    *("audio_tower.", "embed_audio.", "mtp."),
+)
 # Each of these holds weights in a form that we cannot read, or changes what the weight beside it means.
 UNSUPPORTED_PARTS = {
     *("qweight", "weight_packed", "weight_g_idx", "weight_scale_2", "weight_global_scale", "pre_quant_scale"),
@@ -42,6 +45,8 @@ class Family(NamedTuple):
     names: WeightNames
     wrapper: str | None = None  # the `model_type` of a multimodal model whose `text_config` is of this family
     prescaled_ropes: tuple[str, ...] = ("llama3",)  # with these scalings, a config's context length is already scaled
+    read_wrapper: Callable[[Any], Fields] | None = None  # takes the wrapper's config, if that changes the text model
+    per_layer_keys: tuple[str, ...] = ()  # the keys of a `per_layer_config` that `read_config` follows
 
 
 def check_tensor_names(names: Iterable[str]) -> None:
@@ -59,8 +64,8 @@ def require(config: Mapping[str, Any], **needed: Any) -> None:
 
 def read_rope(config: Any, values: Mapping[str, Any], partial: bool = False) -> Fields:
     require(values, mscale=None, mscale_all_dim=None, llama_4_scaling_beta=None)
-    require({} if partial else values, partial_rotary_factor=1.0)
-    if values["rope_type"] != "default" and values.get("factor") is None:
+    require({} if partial or values["rope_type"] == "proportional" else values, partial_rotary_factor=1.0)
+    if values["rope_type"] not in ("default", "proportional") and values.get("factor") is None:
         raise InvalidArgument(f"config.json has a rope scaling, {values['rope_type']}, with no factor")
     given = {name: value for name, value in values.items() if value is not None}
     if values["rope_type"] == "linear":

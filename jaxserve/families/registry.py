@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 
 from jaxserve.config.model import Experts, ModelSpec
-from jaxserve.families import gemma, glm, gpt2, gpt_oss, kimi_linear, latent, llama, mistral, qwen
-from jaxserve.families.base import require
+from jaxserve.families import gemma, gemma4, glm, gpt2, gpt_oss, kimi_linear, latent, llama, mistral, qwen
+from jaxserve.families.base import Family, require
 from jaxserve.families.quantization import published_quantization
 from jaxserve.utils.errors import InvalidArgument, brief
 
 FAMILIES = {
     **gemma.FAMILIES,
+    **gemma4.FAMILIES,
     **glm.FAMILIES,
     **gpt2.FAMILIES,
     **gpt_oss.FAMILIES,
@@ -42,8 +43,9 @@ def describe_model(whole: Any) -> ModelSpec:
     """Returns the spec for a transformers config. A value that the decoder cannot honour is refused by name."""
     config = whole.get_text_config()
     check_model_type(config.model_type)
-    _check_any_family(whole)
-    _check_any_family(config)
+    family = FAMILIES[config.model_type]
+    _check_any_family(whole, family)
+    _check_any_family(config, family)
     candidates = (getattr(part, key, None) for key in QUANTIZATION_KEYS for part in (whole, config))
     quantization = published_quantization(next(filter(None, candidates), None))
     common = {
@@ -58,7 +60,8 @@ def describe_model(whole: Any) -> ModelSpec:
         "scaling": vars(quantization.scaling),
     }
     try:
-        spec = msgspec.convert(common | FAMILIES[config.model_type].read_config(config), ModelSpec)
+        wrapping = family.read_wrapper(whole) if family.read_wrapper and whole is not config else {}
+        spec = msgspec.convert(common | family.read_config(config) | wrapping, ModelSpec)
     except (msgspec.ValidationError, ArithmeticError, TypeError) as error:
         raise InvalidArgument(f"config.json has a value that is not supported: {error}") from None
     _check(spec)
@@ -68,16 +71,20 @@ def describe_model(whole: Any) -> ModelSpec:
 def _context(spec: ModelSpec) -> int:
     """Returns the context length after rope scaling, since users add a scaling and leave the length as it was."""
     rope = spec.rope
-    if not rope or rope.kind in ("default", *FAMILIES[spec.family].prescaled_ropes):
+    if not rope or rope.kind in ("default", "proportional", *FAMILIES[spec.family].prescaled_ropes):
         return spec.context
     return max(spec.context, int(rope.factor * rope.original_max_position_embeddings))
 
 
-def _check_any_family(config: Any) -> None:
+def _check_any_family(config: Any, family: Family) -> None:
     """Refuses the keys that transformers follows in every model."""
     require(vars(config), is_causal=True, configuration_files=None, transformers_weights=None)
     if getattr(config, "is_heterogeneous", False):
-        raise InvalidArgument("config.json sets per_layer_config, which is not supported")
+        followed = family.per_layer_keys
+        others = sorted(set(config.per_layer_attributes or ()) - set(followed))
+        if others or not followed or any(getattr(layer, "skip", None) for layer in config.per_layer_config):
+            detail = f" for {brief(others[0], 80) if others else 'skip'}" if followed else ""
+            raise InvalidArgument(f"config.json sets per_layer_config{detail}, which is not supported")
     for name in config.architectures or ():
         if str(name).endswith(("Classification", "ForQuestionAnswering", "RewardModel")):
             raise InvalidArgument(f"config.json has {brief(name, 80)} in its architectures, which writes no text")
@@ -97,8 +104,9 @@ def _routing_faults(experts: Experts) -> dict[str, bool]:
 
 def _check(spec: ModelSpec) -> None:
     types = spec.layer_types
+    kv_heads = [kind.kv_heads for kind in spec.kinds]
     faults = {
-        f"{spec.heads} heads, which {spec.kv_heads} KV heads do not divide": spec.heads % spec.kv_heads,
+        **{f"{spec.heads} heads, which {count} KV heads do not divide": spec.heads % count for count in kv_heads},
         f"{len(types)} layer_types for {spec.layers} layers": types and len(types) != spec.layers,
         "sliding_attention layers and no sliding_window": "sliding_attention" in types and not spec.window,
         f"linear_attention layers, which {spec.family} lacks": "linear_attention" in types and not spec.delta,

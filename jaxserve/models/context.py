@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,15 @@ from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
 from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import Method
 from pallas_kernels.paged_attention import paged_attention
+
+
+class HeadShape(NamedTuple):
+    """Describes heads as a pool has them. A layer's head that is wider than the pool's counts once for each part."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class ModelContext:
 
     @property
     def layout(self) -> Layout:
-        return lay_out(self.spec, self.borrowed_table)
+        return lay_out(self.spec, self.borrowed_table, self.mesh.shape[TENSOR])
 
     @property
     def device(self) -> jax.Device:
@@ -86,12 +95,18 @@ class ModelContext:
         merged: Array = lax.psum_scatter(part, CONTEXT, tiled=True) if divided else lax.psum(part, CONTEXT)
         return merged.astype(output.dtype)
 
-    @property
-    def head_shape(self) -> dict[str, int]:
-        """The sizes that attention sees on each device."""
+    def head_shape(self, kind: LayerKind) -> HeadShape:
+        """Returns the sizes that the attention op sees on each device, in a layer of this kind."""
         devices = self.mesh.shape[TENSOR]
-        kv_heads = stored_kv_heads(self.spec.kv_heads, self.mesh)
-        return {"heads": self.spec.heads // devices, "kv_heads": kv_heads // devices, "head_dim": self.spec.head_dim}
+        head_dim = self.spec.pool_head_dim
+        parts = kind.head_dim // head_dim
+        kv_heads = stored_kv_heads(kind.kv_heads, self.mesh)
+        return HeadShape(self.spec.heads // devices * parts, kv_heads // devices * parts, head_dim, parts)
+
+    @property
+    def head_shapes(self) -> list[HeadShape]:
+        """Each shape that the attention op sees, in the order of the layers."""
+        return list(dict.fromkeys(map(self.head_shape, dict.fromkeys(self.spec.paged_kinds))))
 
     @contextmanager
     def numerics(self) -> Iterator[None]:

@@ -9,15 +9,16 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jaxserve.config.model import LayerKind
+from jaxserve.config.model import LayerKind, ModelSpec
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.attention import Attention
-from jaxserve.models.layers.basic import AttentionMetadata, Linear, Mlp, Norm
+from jaxserve.models.layers.basic import AttentionMetadata, Linear, Mlp, Norm, Weight
 from jaxserve.models.layers.gated_delta import DeltaNet
 from jaxserve.models.layers.latent_attention import LatentAttention
-from jaxserve.models.layers.moe import MoE
+from jaxserve.models.layers.layer_embedding import EmbeddingGate, LayerEmbeddings
+from jaxserve.models.layers.moe import MoE, NormedMoE
 from jaxserve.models.sharding import TENSOR, placement
-from pallas_kernels.add_norm import Update
+from pallas_kernels.add_norm import Update, add
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
 
@@ -33,6 +34,8 @@ class EmbeddingAndHead(nnx.Module):
         table = partial(Linear, model_context, {"hidden": spec.hidden_size})
         self.tokens = table({"vocab": self.padded_vocab_size})
         self.positions = None if spec.rope or spec.latent else table({"positions": spec.context})
+        per_layer = spec.layer_embedding_size
+        self.layer_embeddings = LayerEmbeddings(model_context, self.padded_vocab_size) if per_layer else None
         self.norm = Norm(model_context)
         self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
 
@@ -41,14 +44,21 @@ class EmbeddingAndHead(nnx.Module):
         order = np.arange(self.padded_vocab_size) % self.model_context.spec.vocab_size
         return {"tokens": order, "head": order}
 
-    def embed(self, ids: Array, positions: Array) -> Array:
-        """Takes `[tokens]` to `[tokens, hidden]`."""
-        x = self.tokens.weight[...][ids] * self.model_context.spec.embedding_scale
-        return x if self.positions is None else x + self.positions.weight[...][positions]
+    def embed(self, ids: Array, positions: Array) -> tuple[Array, Array | None]:
+        """Takes `[tokens]` to `[tokens, hidden]`, and to the layers' own embeddings `[tokens, layers, size]` if any."""
+        spec = self.model_context.spec
+        for token, other in spec.embedded_as:
+            ids = jnp.where(ids == token, other, ids)
+        x = self.tokens.weight[...][ids] * spec.embedding_scale
+        if self.positions is not None:
+            x += self.positions.weight[...][positions]
+        return x, None if self.layer_embeddings is None else self.layer_embeddings(ids, x)
 
     def logits(self, x: Array, vocab_size: int) -> Array:
         """Takes `[tokens, hidden]` to float32 `[tokens, vocab_size]`, without the rows that only pad the vocabulary."""
         logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32)
+        if cap := self.model_context.spec.logit_cap:
+            logits = cap * jnp.tanh(logits / cap)
         # Split first and whole after, or XLA gathers the head's weights in place of its logits.
         logits = lax.with_sharding_constraint(logits, placement(self.model_context.mesh, "tokens", "vocab"))
         return lax.with_sharding_constraint(logits, placement(self.model_context.mesh))[:, :vocab_size]
@@ -64,18 +74,32 @@ class Layer(nnx.Module):
         self.attention = _attention_class(kind)(model_context, kind)
         self.after_attention_norm = Norm(model_context) if spec.after_norms else None
         self.mlp_norm = Norm(model_context)
-        self.mlp = MoE(model_context, kind) if kind.sparse else Mlp(model_context, kind, spec.mlp_size)
+        mixture = NormedMoE if spec.experts and spec.experts.own_norms else MoE
+        self.mlp = mixture(model_context, kind) if kind.sparse else Mlp(model_context, kind, kind.mlp_size)
         self.after_mlp_norm = Norm(model_context) if spec.after_norms else None
+        self.embedding = EmbeddingGate(model_context, kind) if spec.layer_embedding_size else None
+        self.residual_scale = Weight(model_context, one=1) if spec.layer_scales else None
 
     def __call__(
-        self, residual: Array, update: Update, cache: Cache, metadata: AttentionMetadata
+        self, residual: Array, update: Update, cache: Cache, metadata: AttentionMetadata, embedding: Array | None
     ) -> tuple[Array, Update, Cache]:
         """A layer adds the update of the one before it, and leaves its own to the next, so that sum and norm fuse."""
         residual, x = self.attention_norm.after_adding(residual, update)
         parts, cache = self.attention(x, cache, metadata)
         residual, x = self.mlp_norm.after_adding(residual, _update(parts, self.after_attention_norm))
-        parts = self.mlp(x, metadata.real)[None] if isinstance(self.mlp, MoE) else self.mlp.parts(x)
-        return residual, _update(parts, self.after_mlp_norm), cache
+        update = _update(self._feed_forward(residual, x, metadata), self.after_mlp_norm)
+        if self.embedding is not None and embedding is not None:
+            residual = self.model_context.spread(add(residual, update))
+            update = self.embedding(residual, embedding)
+        if self.residual_scale is not None:
+            update = update._replace(scale=self.residual_scale.weight[...])
+        return residual, update, cache
+
+    def _feed_forward(self, residual: Array, x: Array, metadata: AttentionMetadata) -> Array:
+        """Returns `[parts, tokens, hidden]`, given the residual stream and its norm."""
+        if isinstance(self.mlp, NormedMoE):
+            return self.mlp.from_residual(residual, x, metadata.real)[None]
+        return self.mlp(x, metadata.real)[None] if isinstance(self.mlp, MoE) else self.mlp.parts(x)
 
 
 def describe_cache(model_context: ModelContext, kind: LayerKind, size: int, page_size: int) -> Cache:
@@ -85,7 +109,15 @@ def describe_cache(model_context: ModelContext, kind: LayerKind, size: int, page
 
 def quantizable_modules(kind: LayerKind) -> tuple[str, ...]:
     """Returns the paths of a layer's matrices that may be quantized."""
-    return *_attention_class(kind).QUANTIZABLE, *(MoE.QUANTIZABLE if kind.sparse else Mlp.QUANTIZABLE)
+    mlp = MoE.QUANTIZABLE if kind.sparse else Mlp.QUANTIZABLE
+    return *_attention_class(kind).QUANTIZABLE, *mlp, *EmbeddingGate.QUANTIZABLE
+
+
+def pair_flops(spec: ModelSpec, kind: LayerKind) -> int:
+    """Returns the arithmetic of an attention layer for one query and one KV position, over all heads."""
+    key_dim = kind.head_dim + kind.rank
+    value_dim = kind.rank or kind.head_dim
+    return 2 * spec.heads * (key_dim + value_dim)
 
 
 def _attention_class(kind: LayerKind) -> type[Attention] | type[LatentAttention] | type[DeltaNet]:

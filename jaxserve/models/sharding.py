@@ -20,6 +20,7 @@ RULES: dict[str, str | tuple[str, ...] | None] = {
     "chunk": CONTEXT,  # the tokens of a step that is large enough to divide
     "hidden": None,
     "whole_mlp": None,
+    "layer_embedding": None,
     "head_dim": None,
     "rank": None,
     "tokens": None,

@@ -58,12 +58,12 @@ class DeviceModel:
 
     def forward(self, slots: Slots, packed: np.ndarray, tokens: int) -> tuple[Slots, Activations]:
         """Runs a packed batch through every layer, with the programs of the bucket `tokens`."""
-        slots, batch, hidden = self.programs.begin.compiled[tokens](self.stem, slots, packed)
-        for block, weights in self._blocks:
+        slots, batch, hidden, embeddings = self.programs.begin.compiled[tokens](self.stem, slots, packed)
+        for (block, weights), own_embeddings in zip(self._blocks, embeddings, strict=True):
             caches = [self.caches[index] for index in block.caches]
             tables = [slots.page_tables[index] for index in block.tables]
             run_layers = self.programs.layers[block.variant].compiled[tokens]
-            caches, hidden = run_layers(weights, caches, hidden, batch, tables)
+            caches, hidden = run_layers(weights, caches, hidden, batch, tables, own_embeddings)
             for index, cache in zip(block.caches, caches, strict=True):
                 self.caches[index] = cache
         return slots, Activations(hidden, batch)

@@ -28,7 +28,9 @@ def identify(models: Sequence[DeviceModel]) -> dict[str, str]:
     model_context = target.programs.model_context
     spec = model_context.spec
     size = model_context.mesh.shape[TENSOR]
-    repeats = any(size > model.programs.model_context.spec.kv_heads for model in models)
+    contexts = [model.programs.model_context for model in models]
+    # Repeated heads, and the sections of a page, lie in an order that depends on the number of devices.
+    by_device = spec.delta or any(size > one.spec.kv_heads or one.layout.pool_heads for one in contexts)
     return {
         "handoff format": FORMAT,
         "config": digest(replace(spec, context=1, quantization="none")),
@@ -37,7 +39,7 @@ def identify(models: Sequence[DeviceModel]) -> dict[str, str]:
         "--kv-cache-dtype": np.dtype(model_context.kv_dtype or model_context.dtype).name,
         "--page-size": str(target.programs.shapes.page_size),
         "--batch-invariant": str(model_context.invariant).lower(),
-        "--tensor-parallel-size": str(size) if repeats or spec.delta else f"at most {spec.kv_heads}",
+        "--tensor-parallel-size": str(size) if by_device else f"at most {spec.kv_heads}",
         "weights": digest(target.digests),
         "draft model": digest(draft[0].digests) if draft else "none",
     }

@@ -1,6 +1,6 @@
 """The Pallas Mosaic GPU kernel. One thread block takes one token, and holds it in registers from end to end.
 
-    parts --sum--> (norm) --+--> total --norm--> normed
+    parts --sum--> (norm) --+--(scale)--> total --norm--> normed
     residual ---------------+
 
 A token's bits depend on nothing but its own inputs, so the kernel is batch-invariant.
@@ -59,6 +59,8 @@ def _kernel(residual: Ref, update: Update, norm: NormWeights, total: Ref, normed
     if update.norm is not None:
         output = rounded(_normalize(output, update.norm))
     x = rounded(_load(residual.at[token]) + output)
+    if update.scale is not None:
+        x = rounded(x * update.scale[0].astype(jnp.float32))
     total[token] = x.astype(total.dtype)
     normed[token] = _normalize(x, norm).astype(normed.dtype)
 

@@ -24,6 +24,7 @@ class Update(NamedTuple):
 
     parts: Array  # [parts, tokens, hidden], whose sum is the sublayer's output
     norm: NormWeights | None = None  # is applied to that sum first
+    scale: Array | None = None  # [1], by which the whole stream is multiplied afterwards
 
 
 def normalize(x: Array, norm: NormWeights) -> Array:
@@ -41,4 +42,5 @@ def inverse_rms(x: Array, epsilon: float) -> Array:
 
 def add(residual: Array, update: Update) -> Array:
     output = sum(update.parts[1:], update.parts[0]).astype(residual.dtype)
-    return residual + (output if update.norm is None else normalize(output, update.norm))
+    total = residual + (output if update.norm is None else normalize(output, update.norm))
+    return total if update.scale is None else total * update.scale

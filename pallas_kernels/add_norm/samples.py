@@ -17,6 +17,7 @@ def sample_tokens(
     bias: bool = False,
     offset: int = 0,
     update_norm: bool = False,
+    scale: bool = False,
 ) -> tuple[Array, Update, NormWeights]:
     """Values are off centre, so that a layer norm differs from an RMS norm. Several parts are float32."""
     random = np.random.default_rng(0)
@@ -28,4 +29,8 @@ def sample_tokens(
         return NormWeights(values(hidden), values(hidden) if bias else None, 1e-5, offset)
 
     outputs = values(parts, tokens, hidden, dtype=jnp.float32 if parts > 1 else dtype)
-    return values(tokens, hidden), Update(outputs, norm() if update_norm else None), norm()
+    return (
+        values(tokens, hidden),
+        Update(outputs, norm() if update_norm else None, values(1) if scale else None),
+        norm(),
+    )

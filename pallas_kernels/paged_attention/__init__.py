@@ -9,19 +9,32 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention import reference
-from pallas_kernels.paged_attention.layout import MASKED, View, write_kv
+from pallas_kernels.paged_attention.layout import MASKED, View, join_heads, split_heads, write_kv
 from pallas_kernels.paged_attention.pool import EIGHT_BITS, Pool, compute_dtype, kv_dtype_of, kv_vectors, pool_shapes
 from pallas_kernels.ragged import Rows
 
-__all__ = ["MASKED", "Pool", "Sizes", "View", "paged_attention", "pool_shapes", "size_choices", "unsupported"]
+__all__ = [
+    "MASKED",
+    "Pool",
+    "Sizes",
+    "View",
+    "join_heads",
+    "paged_attention",
+    "pool_shapes",
+    "size_choices",
+    "split_heads",
+    "unsupported",
+]
+
+WIDEST_HEAD = 512  # in all its parts
 
 type Sizes = tuple[tuple[str, int], ...]  # changes to a backend's `Tuning`, by name
 
 
 def paged_attention(
     queries: Array,
-    keys: Array,
-    values: Array,
+    keys: Array | None,
+    values: Array | None,
     pool: Pool,
     rows: Rows,
     view: View = View(),  # noqa: B008 - frozen
@@ -42,7 +55,7 @@ def paged_attention(
 
     Args:
         queries: `[tokens, heads, head_dim]`. Consecutive heads share a KV head.
-        keys, values: `[tokens, kv_heads, head_dim]`.
+        keys, values: `[tokens, kv_heads, head_dim]`, or None if the pool already has them.
         pool: As `pool_shapes` describes it. With 8 bits, the batch too attends over what was stored.
         sinks: float32 `[heads]`. Each is one more score in its head's softmax, which has no value. Latent attention
             takes none.
@@ -59,15 +72,16 @@ def paged_attention(
         and the pool. Padding, and a query that sees no key, give zeros and `MASKED`, or the sink if there is one.
     """
     _, heads, width = queries.shape
-    head_dim = keys.shape[-1]
+    head_dim = width if keys is None else keys.shape[-1]
     rank = width - head_dim
     _, kv_heads, page_size, _ = kv_vectors(pool).shape
     dtype, kv_dtype = compute_dtype(queries, pool), kv_dtype_of(pool)
     shape = heads // kv_heads, head_dim, page_size, dtype
-    if reason := unsupported(backend, *shape, invariant, kv_dtype=kv_dtype, rank=rank):
+    if reason := unsupported(backend, *shape, invariant, kv_dtype=kv_dtype, rank=rank, parts=view.parts):
         raise ValueError(f"{backend} attention {reason}")
-    scale = width**-0.5 if scale is None else scale
-    if backend.removesuffix("-interpret") != "tpu":  # whose kernel writes the KV itself
+    scale = (width * view.parts) ** -0.5 if scale is None else scale
+    writes_itself = backend.removesuffix("-interpret") == "tpu"
+    if keys is not None and values is not None and not writes_itself:
         pool = write_kv(pool, keys, values, rows, view)
     if backend == "xla":
         output, log_sum_exp = reference.attend(queries, pool, rows, view, scale, invariant, rank, **dict(sizes))
@@ -109,10 +123,12 @@ def unsupported(
     *,
     kv_dtype: DTypeLike | None = None,
     rank: int = 0,
+    parts: int = 1,
 ) -> str | None:
     """Returns why the backend cannot take this shape, such as "needs a head size of 64, 128 or 256, not 80", or None.
 
     `dtype` is the model's, and the pool's too unless there is a `kv_dtype`. `rank` is the width of a latent, if any.
+    `head_dim` is that of each of a head's `parts`.
     """
     kv_dtype = jnp.dtype(dtype if kv_dtype is None else kv_dtype)
     if kv_dtype.itemsize > 1:
@@ -125,6 +141,8 @@ def unsupported(
         return "is not batch-invariant"
     if not rank and head_dim not in (64, 128, 256):
         return f"needs a head size of 64, 128 or 256, not {head_dim}"
+    if head_dim * parts > WIDEST_HEAD:
+        return f"needs a head size of at most {WIDEST_HEAD}, not {head_dim * parts}"
     kernel, interpret = _kernel(backend, rank)
     if rank and (reason := kernel.latent_unsupported(head_dim, rank, interpret=interpret)):
         return str(reason)

@@ -11,7 +11,7 @@ through the same instructions, wherever it stands.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from pallas_kernels.paged_attention.pool import Pool, compute_dtype, kv_vectors
 from pallas_kernels.ragged import Rows
 
 FEW_SCALES = 32  # 128 bytes, to which a copy into shared memory is aligned
+MOST_FOR_TWO_STAGES = 256  # with wider heads, the queries and one block of KV fill shared memory
 
 
 @dataclass(frozen=True)
@@ -104,15 +105,20 @@ def attend(
         items, locations = cut_work_items(tiles, location, height, settings.size, settings.block_size, split)
         return Launched(launch(settings, items, rows.page_table, q_rows, pool, room_for(split), sinks), locations)
 
+    whole_head = head_dim * view.parts
+    if whole_head > MOST_FOR_TWO_STAGES:
+        tuning = replace(tuning, narrow_cells=Q_ROWS, narrow_stages=1, wide_stages=1)
+    # Such heads leave no room for both a second consumer's queries and the decoded block of an 8-bit pool.
+    wide_fits = whole_head <= MOST_FOR_TWO_STAGES or kv_vectors(pool).dtype.itemsize > 1
     narrow = Settings(
-        False, tuning.narrow_cells, tuning.narrow_stages, height, view.stride, view.window, scale, interpret
+        False, tuning.narrow_cells, tuning.narrow_stages, height, view.stride, view.window, scale, interpret, view.parts
     )
     split = None if invariant else _split(tuning, tokens, kv_heads, rows.page_table.shape[1] * page_size)
     # A batch with room for a row a token is likely all decodes, and is spared a second launch.
-    if invariant or tokens <= len(rows.count) or tokens < tuning.wide_from:
+    if invariant or not wide_fits or tokens <= len(rows.count) or tokens < tuning.wide_from:
         launches = [run(narrow, True, tokens, split)]
     else:
-        block_size = tuning.wide_cells if head_dim <= 128 else tuning.narrow_cells
+        block_size = tuning.wide_cells if whole_head <= 128 else tuning.narrow_cells
         wide = narrow._replace(wide=True, block_size=block_size, stages=tuning.wide_stages)
         long = rows.count >= tuning.wide_from
         launches = [run(narrow, ~long, tokens, split), run(wide, long, tokens // tuning.wide_from, None)]

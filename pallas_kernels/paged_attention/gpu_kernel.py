@@ -19,6 +19,10 @@ online softmax. Query rows never mix: those past the tile's hold anything, and n
 
 The stages of an 8-bit pool hold its bytes and scales as they are. A fold begins by decoding its stage into one more
 buffer, of the queries' dtype, which the matmuls read. If wide, warpgroup 0 decodes the keys and 1 the values.
+
+The sums of a head of 512 would not fit a warpgroup's registers. It lies in the pool as two parts, each with a thread
+block of its own, which takes the queries and keys of both parts but only its own values. Its own part comes first in
+its buffers.
 """
 
 import functools
@@ -54,6 +58,7 @@ class Settings(NamedTuple):
     window: int | None
     scale: float
     interpret: bool
+    parts: int = 1  # as in `View`
 
     @property
     def consumers(self) -> int:
@@ -82,11 +87,11 @@ class Arrays(NamedTuple):
 class Scratch(NamedTuple):
     """A thread block's shared memory."""
 
-    queries: Ref  # [consumers, Q_ROWS, head_dim]; the output leaves through it too
-    keys: Ref  # [stages, block_size, head_dim]
+    queries: Ref  # [consumers * parts, Q_ROWS, head_dim]; the output leaves through it too
+    keys: Ref  # [stages * parts, block_size, head_dim]
     values: Ref  # [stages, block_size, head_dim]
-    scales: Ref | None  # [stages, block_size], for int8
-    decoded: tuple[Ref, Ref] | None  # [1, block_size, head_dim] keys and values, for 8 bits
+    scales: Ref | None  # [stages * parts, block_size], for int8
+    decoded: tuple[Ref, Ref] | None  # one stage of keys and of values, for 8 bits
     log_sum_exp: Ref  # [consumers, Q_ROWS]
     weights: Ref | None  # [consumers, Q_ROWS, block_size], in the interpreter only
     loaded: Ref  # [consumers] barriers: the queries have landed
@@ -104,6 +109,17 @@ class CTA(NamedTuple):
     item: WorkItems
     number: Array  # of the work item
     kv_head: Array
+
+    def head_of(self, part: int) -> Array:
+        """Returns the KV head that is so many parts after this thread block's own, round the wider head."""
+        if not part:
+            return self.kv_head
+        own = lax.rem(self.kv_head, self.settings.parts)
+        return self.kv_head - own + lax.rem(own + part, self.settings.parts)
+
+    def parts_at(self, buffer: Ref, index: Array | int) -> list[Ref]:
+        """Returns each part's share of a buffer, for one stage or one consumer."""
+        return [buffer.at[index * self.settings.parts + part] for part in range(self.settings.parts)]
 
 
 class Softmax(NamedTuple):
@@ -218,17 +234,31 @@ def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Soft
     scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
     if scratch.decoded is None:
-        queries, keys, values = scratch.queries.at[consumer], scratch.keys.at[stage], scratch.values.at[stage]
+        queries = cta.parts_at(scratch.queries, consumer)
+        keys = cta.parts_at(scratch.keys, stage)
+        values = scratch.values.at[stage]
         _zero_unseen_values(cta, consumer, block, values)
     else:
         # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
         zero = jnp.minimum(block, 0)
-        queries = scratch.queries.at[consumer + zero]
-        keys, values = (buffer.at[zero] for buffer in scratch.decoded)
+        queries = cta.parts_at(scratch.queries, consumer + zero)
+        keys = cta.parts_at(scratch.decoded[0], zero)
+        values = scratch.decoded[1].at[zero]
         _decode_block(cta, consumer, block, keys, values)
-    scores = _mask(cta, consumer, block, matmul(queries, keys.transpose((1, 0))))
+    scores = _mask(cta, consumer, block, _scores(queries, keys))
     staging = None if scratch.weights is None else scratch.weights.at[consumer]
     return _update(state, scores, cta.settings.scale, values, staging)
+
+
+def _scores(queries: list[Ref], keys: list[Ref]) -> Array:
+    """Sums the products of each part's queries and keys, in one accumulator."""
+
+    def product(sums: Ref) -> Array:
+        for left, right in zip(queries, keys, strict=True):
+            plgpu.wgmma(sums, left, right.transpose((1, 0)))
+        return sums[...]
+
+    return pl.run_scoped(product, plgpu.ACC((Q_ROWS, keys[0].shape[0]), jnp.float32))
 
 
 def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
@@ -237,17 +267,19 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     block_size = settings.block_size
     head_dim, dtype = arrays.queries.shape[2], arrays.queries.dtype
     pool, scaled = arrays.pool, arrays.scales is not None
-    copies = (2 + scaled) * block_size // copy_size(pool, block_size)
+    parts = settings.parts
+    copies = (1 + parts * (1 + scaled)) * block_size // copy_size(pool, block_size)
+    decoded = swizzled(dtype, parts, block_size, head_dim), swizzled(dtype, 1, block_size, head_dim)
 
     return Scratch(
-        queries=swizzled(dtype, consumers, Q_ROWS, head_dim),
-        keys=swizzled(pool.dtype, stages, block_size, head_dim),
+        queries=swizzled(dtype, consumers * parts, Q_ROWS, head_dim),
+        keys=swizzled(pool.dtype, stages * parts, block_size, head_dim),
         values=swizzled(pool.dtype, stages, block_size, head_dim),
-        scales=plgpu.SMEM((stages, block_size), jnp.int32) if scaled else None,
-        decoded=(swizzled(dtype, 1, block_size, head_dim),) * 2 if pool.dtype.itemsize == 1 else None,
+        scales=plgpu.SMEM((stages * parts, block_size), jnp.int32) if scaled else None,
+        decoded=decoded if pool.dtype.itemsize == 1 else None,
         log_sum_exp=plgpu.SMEM((consumers, Q_ROWS), jnp.float32),
         weights=swizzled(dtype, consumers, Q_ROWS, block_size) if settings.interpret else None,
-        loaded=plgpu.Barrier(num_barriers=consumers),
+        loaded=plgpu.Barrier(num_arrivals=parts, num_barriers=consumers),
         arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         freed=plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if settings.wide else None,
         met=plgpu.Barrier(num_arrivals=consumers) if settings.wide else None,
@@ -279,19 +311,19 @@ def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
     pool = cta.arrays.pool
     stage = lax.rem(block, cta.settings.stages)
     size, head_dim = copy_size(pool, cta.settings.block_size), scratch.keys.shape[2]
+
+    def copy(source: Ref, buffer: Ref) -> None:
+        plgpu.copy_gmem_to_smem(source, buffer, scratch.arrived.at[stage])
+
     for i, (page, run) in enumerate(pages):
-        for half, ring in enumerate((scratch.keys, scratch.values)):
-            plgpu.copy_gmem_to_smem(
-                pool.at[page, cta.kv_head, pl.ds(run * size, size), pl.ds(half * head_dim, head_dim)],
-                ring.at[stage, pl.ds(i * size, size)],
-                scratch.arrived.at[stage],
-            )
+        in_page = pl.ds(run * size, size)
+        in_block = pl.ds(i * size, size)
+        for part, keys in enumerate(cta.parts_at(scratch.keys, stage)):
+            copy(pool.at[page, cta.head_of(part), in_page, pl.ds(0, head_dim)], keys.at[in_block])
+        copy(pool.at[page, cta.kv_head, in_page, pl.ds(head_dim, head_dim)], scratch.values.at[stage, in_block])
         if cta.arrays.scales is not None and scratch.scales is not None:
-            plgpu.copy_gmem_to_smem(
-                cta.arrays.scales.at[page, cta.kv_head, 0, pl.ds(run * size, size)],
-                scratch.scales.at[stage, pl.ds(i * size, size)],
-                scratch.arrived.at[stage],
-            )
+            for part, scales in enumerate(cta.parts_at(scratch.scales, stage)):
+                copy(cta.arrays.scales.at[page, cta.head_of(part), 0, in_page], scales.at[in_block])
 
 
 def _move_q_rows(cta: CTA, consumer: Array | int, move: Callable[[int], None]) -> None:
@@ -304,11 +336,12 @@ def _move_q_rows(cta: CTA, consumer: Array | int, move: Callable[[int], None]) -
 def _load_queries(cta: CTA, consumer: Array | int) -> None:
     def load(q_rows: int) -> None:
         first = (cta.item.q_row + consumer * (Q_ROWS // FEW_Q_ROWS)) * FEW_Q_ROWS
-        plgpu.copy_gmem_to_smem(
-            cta.arrays.queries.at[cta.kv_head, pl.ds(first, q_rows)],
-            cta.scratch.queries.at[consumer, pl.ds(0, q_rows)],
-            cta.scratch.loaded.at[consumer],
-        )
+        for part, buffer in enumerate(cta.parts_at(cta.scratch.queries, consumer)):
+            plgpu.copy_gmem_to_smem(
+                cta.arrays.queries.at[cta.head_of(part), pl.ds(first, q_rows)],
+                buffer.at[pl.ds(0, q_rows)],
+                cta.scratch.loaded.at[consumer],
+            )
 
     _move_q_rows(cta, consumer, load)
 
@@ -346,22 +379,24 @@ def _zero_unseen_values(cta: CTA, consumer: Array | int, block: Array, values: R
         _meet(cta)
 
 
-def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: Ref, values: Ref) -> None:
+def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: list[Ref], values: Ref) -> None:
     scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
+    dtype = values.dtype
 
-    def read(ring: Ref, scale_of: Callable[[Array], Array], positions: pl.Slice, columns: pl.Slice) -> Array:
-        words = None if scratch.scales is None else scratch.scales.at[stage, positions]
-        return decode(ring.at[stage, positions, columns], words, scale_of, keys.dtype)
+    def words_of(part: int, positions: pl.Slice) -> Ref | None:
+        return None if scratch.scales is None else cta.parts_at(scratch.scales, stage)[part].at[positions]
 
     def decode_keys(positions: pl.Slice, columns: pl.Slice) -> None:
-        keys[positions, columns] = read(scratch.keys, key_scale, positions, columns)
+        for part, stored in enumerate(cta.parts_at(scratch.keys, stage)):
+            patch = stored.at[positions, columns]
+            keys[part][positions, columns] = decode(patch, words_of(part, positions), key_scale, dtype)
 
     def decode_values(positions: pl.Slice, columns: pl.Slice) -> None:
-        decoded = read(scratch.values, value_scale, positions, columns)
+        decoded = decode(scratch.values.at[stage, positions, columns], words_of(0, positions), value_scale, dtype)
         values[positions, columns] = _seen_only(cta, block, positions, decoded)
 
     _meet(cta)  # the other consumer may still be multiplying by the block before
-    pl.when(consumer == 0)(lambda: for_each_patch(keys, decode_keys))
+    pl.when(consumer == 0)(lambda: for_each_patch(keys[0], decode_keys))
     pl.when(consumer == cta.settings.consumers - 1)(lambda: for_each_patch(values, decode_values))
     plgpu.commit_smem()
     _meet(cta)
@@ -457,7 +492,8 @@ def _add_product(weighted: Array, weights: Array, values: Ref, staging: Ref | No
 
 def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
     """Writes the results out. A query row that saw no key gives zeros and `MASKED`."""
-    output, log_sum_exp = cta.scratch.queries.at[consumer], cta.scratch.log_sum_exp.at[consumer]
+    output = cta.parts_at(cta.scratch.queries, consumer)[0]
+    log_sum_exp = cta.scratch.log_sum_exp.at[consumer]
     location = cta.number, cta.kv_head, consumer
     total = jnp.maximum(state.total, 1e-30)
     output[...] = (state.weighted * across(1 / total, state.weighted)).astype(output.dtype)

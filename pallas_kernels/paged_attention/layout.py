@@ -5,6 +5,12 @@
 
 KV position `i` of a row is `pool[page_table[slot, i // page_size], :, i % page_size]`. It holds the key and value of
 the token at position `offset + i * stride`, so with the defaults the two are equal. `pool.py` has the 8-bit forms.
+
+A pool of narrow heads can hold wider ones, so that layers with both can share it. A wide head lies there in parts, each
+of which is a KV head to the op, with queries and an output of its own. Only their scores are summed:
+
+    one KV head of 512     | K 0-255 | K 256-511 | V 0-255 | V 256-511 |
+    its parts in the pool  | K 0-255 | V 0-255 |   and   | K 256-511 | V 256-511 |
 """
 
 from dataclasses import dataclass, field
@@ -30,6 +36,7 @@ class View:
     offset: Array | int = 0  # below `stride`; may be traced, such as a device's index
     stride: int = field(default=1, metadata={"static": True})
     window: int | None = field(default=None, metadata={"static": True})  # counts the query's own position
+    parts: int = field(default=1, metadata={"static": True})  # so many consecutive KV heads are one wider head
 
     def kv_length_before(self, position: Array) -> Array:
         """Returns how many KV positions hold a token before this position."""
@@ -40,6 +47,26 @@ class View:
         if self.window is None:
             return jnp.zeros_like(position)
         return self.kv_length_before(position - self.window + 1)
+
+
+def split_heads(x: Array, kv_heads: int, parts: int) -> Array:
+    """Takes queries, keys or values `[tokens, heads, head_dim]` to `[tokens, heads * parts, head_dim / parts]`."""
+    tokens, heads, head_dim = x.shape
+    return x.reshape(tokens, kv_heads, -1, parts, head_dim // parts).swapaxes(2, 3).reshape(tokens, heads * parts, -1)
+
+
+def join_heads(x: Array, kv_heads: int, parts: int) -> Array:
+    """Undoes `split_heads`."""
+    tokens, heads, head_dim = x.shape
+    return x.reshape(tokens, kv_heads, parts, -1, head_dim).swapaxes(2, 3).reshape(tokens, heads // parts, -1)
+
+
+def sum_parts(scores: Array, axis: int, parts: int) -> Array:
+    """Gives each part of a head the whole head's scores. `axis` is that of the KV heads."""
+    if parts == 1:
+        return scores
+    by_part = scores.reshape(*scores.shape[:axis], -1, parts, *scores.shape[axis + 1 :])
+    return jnp.broadcast_to(by_part.sum(axis=axis + 1, keepdims=True), by_part.shape).reshape(scores.shape)
 
 
 class Tiles(NamedTuple):

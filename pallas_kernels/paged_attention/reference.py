@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import cpu
-from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles, sum_parts
 from pallas_kernels.paged_attention.pool import (
     Pool,
     Scaled,
@@ -138,6 +138,7 @@ def _sweep(
         in_place = sweep.in_place and value_dim == queries.shape[-1]
         products = _in_place if in_place else partial(_from_a_copy, value_dim=value_dim)
         scores, weigh = products(queries[token].swapaxes(1, 2), pool, heads, needed)
+        scores = sum_parts(scores, 1, view.parts)
         position = (own.position + query)[..., None]
         seen = (kv_position[:, None] >= view.kv_start(position)) & (
             kv_position[:, None] < view.kv_length_before(position + 1)

@@ -44,18 +44,19 @@ CHOICES = {
 }
 
 
-def size_sweeps(queries: Array, pool: Array, drafts: int, tuning: Tuning) -> list[Sweep]:
+def size_sweeps(queries: Array, pool: Array, drafts: int, tuning: Tuning, parts: int = 1) -> list[Sweep]:
     """Returns sizes for decodes, which wait on memory and want large blocks, and for prompts, which want large tiles.
 
-    A decode's tile holds a token and its drafts. A batch that fits in one has no sweep for prompts.
+    A decode's tile holds a token and its drafts. A batch that fits in one has no sweep for prompts. The `parts` of
+    a head are always in one turn.
     """
     tokens, heads, head_dim = queries.shape
     _, kv_heads, page_size, width = pool.shape
 
     def sweep(size: int, block_size: int) -> Sweep:
         pages = 1 << (min(max(block_size // page_size, 1), LANES).bit_length() - 1)
-        fitting = max(tuning.turn_lines // (size * heads // kv_heads), 1)
-        return Sweep(size, pages, max(n for n in range(1, fitting + 1) if kv_heads % n == 0))
+        fitting = max(tuning.turn_lines // (size * heads // kv_heads), parts)
+        return Sweep(size, pages, max(n for n in range(parts, fitting + 1, parts) if kv_heads % n == 0))
 
     position_bytes = kv_heads * width * pool.dtype.itemsize
     tile = min(PROMPT_TILE_VALUES // (heads * max(head_dim, LANES)), tuning.turn_lines * kv_heads // heads)
@@ -96,8 +97,8 @@ def latent_unsupported(head_dim: int, rank: int, *, interpret: bool) -> str | No
 @partial(jax.jit, static_argnames=("scale", "rank", "drafts", "check_bounds", "interpret", "tuning"))
 def write_and_attend(
     queries: Array,
-    keys: Array,
-    values: Array,
+    keys: Array | None,
+    values: Array | None,
     pool: Pool,
     rows: Rows,
     view: View,
@@ -121,14 +122,16 @@ def write_and_attend(
     queries = jnp.pad(queries.reshape(tokens, kv_heads, group, head_dim), ((0, 0), (0, 0), (0, spare), (0, 0)))
     queries = queries.reshape(tokens, -1, head_dim)
 
-    sweeps = size_sweeps(queries, vectors, drafts, tuning)
+    sweeps = size_sweeps(queries, vectors, drafts, tuning, view.parts)
     short = rows.count <= sweeps[0].queries
     decodes = _deal(short & (rows.count > 0))
     prompts = _deal(~short)
     tile_lists = [_list_by_core(rows, view, min(tokens, len(rows.count)), sweeps[0], decodes)]
     tile_lists += [_list_by_core(rows, view, tokens, sweep, prompts) for sweep in sweeps[1:]]
-    patches, used = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, vectors))(decodes | prompts)
-    write = tpu_write.Write(tpu_write.lay_out(keys, values, pool), patches, used)
+    write = None
+    if keys is not None and values is not None:
+        patches, used = jax.vmap(partial(tpu_write.list_patches, rows, view, tokens, vectors))(decodes | prompts)
+        write = tpu_write.Write(tpu_write.lay_out(keys, values, pool), patches, used)
     run = partial(launch, rank=rank, check_bounds=check_bounds, interpret=interpret)
     output, log_sum_exp, pool = run(queries, pool, rows, view, scale, sweeps, tile_lists, write)
 

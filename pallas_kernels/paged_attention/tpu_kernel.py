@@ -23,6 +23,7 @@ the scores and the weights, which are far fewer than the keys and values.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import Ref
 from pallas_kernels.paged_attention import tpu_write
-from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles
+from pallas_kernels.paged_attention.layout import MASKED, Tiles, View, cut_tiles, sum_parts
 from pallas_kernels.paged_attention.pool import (
     Pool,
     Scaled,
@@ -87,7 +88,7 @@ def launch(
     in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
     write_specs = write and tpu_write.Write(jax.tree.map(lambda _: in_hbm, write.fresh), in_smem, in_smem)
     output, log_sum_exp, *written = pl.pallas_call(
-        partial(_kernel, sweeps, View(stride=view.stride, window=view.window), scale),
+        partial(_kernel, sweeps, replace(view, offset=0), scale),
         out_shape=jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), results),
         grid=(CORES,),
         in_specs=[*jax.tree.map(lambda _: in_hbm, arrays), [in_smem] * len(sweeps), write_specs],
@@ -267,7 +268,7 @@ def _scores(queries: Array, block: Block, position: Array, kv_position: Array, v
     scores = product(queries[..., :key_width], block.keys, block.key_scales)
     if queries.shape[-1] > key_width:
         scores += product(queries[..., key_width:], block.values, block.value_scales)
-    return jnp.where(seen, scores, MASKED)
+    return jnp.where(seen, sum_parts(scores, 0, view.parts), MASKED)
 
 
 def _begin_softmax(softmax: Softmax, queries: Array) -> None:

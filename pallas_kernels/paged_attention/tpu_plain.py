@@ -37,7 +37,7 @@ def attend(
 ) -> tuple[Array, Array]:
     """Returns the output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's KV."""
     tokens = len(queries)
-    sweeps = tpu.size_sweeps(queries, kv_vectors(pool), 0, ACCEPTED_SIZES)
+    sweeps = tpu.size_sweeps(queries, kv_vectors(pool), 0, ACCEPTED_SIZES, view.parts)
     tile_lists = [list_tiles(rows, view, min(tokens, len(rows.count)), 1, rows.count == 1)]
     tile_lists += [list_tiles(rows, view, tokens, sweep.queries, rows.count > 1) for sweep in sweeps[1:]]
     run = partial(launch, rank=rank, check_bounds=True, interpret=interpret)

@@ -19,10 +19,10 @@ def change_layers(monkeypatch, *changes):
     monkeypatch.setattr(ModelSpec, "kinds", property(kinds))
 
 
-def test_layers_share_a_pool_only_if_their_pages_have_one_shape(monkeypatch):
+def test_layers_with_narrower_heads_share_a_page(monkeypatch):
     spec = tiny.spec_of(tiny.LLAMA | {"num_hidden_layers": 4})
     change_layers(monkeypatch, {"window": 8}, {"head_dim": 32}, {}, {"window": 8, "head_dim": 32})
-    assert lay_out(spec) == (2, 0, (8, None), ((0, 0), (1, 1), (0, 1), (1, 0)))
+    assert lay_out(spec) == (2, 0, (8, None), ((0, 0, 0), (0, 1, 0), (1, 1, 0), (1, 0, 0)), 4)
 
 
 @pytest.mark.slow

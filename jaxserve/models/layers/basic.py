@@ -35,6 +35,7 @@ class AttentionMetadata(NamedTuple):
     drafts: Array  # [rows] how many after those are drafts; the rest pad a static batch
     positions: Array  # [tokens]
     prompt_sizes: Array  # [tokens] the length of the prompt of each token's request
+    section: Array | int = 0  # of each page, where the layer has only some of a page's heads
 
     def locate(self) -> tuple[Array, Array, Array]:
         """Returns each token's row, its index in that row, and whether it is real and not padding."""
@@ -137,7 +138,7 @@ class OutputLinear(Linear):
 
 
 class Norm(nnx.Module):
-    """RMS norm, or layer norm, which also centres and has a bias. Given a `head_dim`, it is over each head."""
+    """RMS norm, or layer norm, which also centres and has a bias. Given a `head_dim`, that is its size."""
 
     def __init__(self, model_context: ModelContext, head_dim: int | None = None) -> None:
         spec = model_context.spec

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
-from jaxserve.models.layers.basic import Linear, Matrix, Mlp, activate
+from jaxserve.models.layers.basic import Linear, Matrix, Mlp, Norm, activate
 from jaxserve.models.layers.router import Router
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
@@ -72,11 +72,17 @@ class MoE(nnx.Module):
 
     def __call__(self, x: Array, real: Array) -> Array:
         """Takes `[tokens, hidden]`. A token that is not `real` goes to no expert, so no weights are read for it."""
-        weights, chosen = self.router.choose(x)
+        y = self._through_experts(x, *self.router.choose(x), real)
+        if self.shared is None:
+            return y
+        share = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
+        return y + (self.shared(x) * share).astype(x.dtype)
+
+    def _through_experts(self, x: Array, weights: Array, chosen: Array, real: Array) -> Array:
         up, down = self.experts_up, self.experts_down
         by_token = partition(self.model_context.token_axis(len(x)))
         biases = [None if matrix.bias is None else matrix.bias[...] for matrix in (up, down)]
-        y = jax.shard_map(
+        y: Array = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
             in_specs=(
@@ -91,10 +97,7 @@ class MoE(nnx.Module):
             out_specs=by_token,
             check_vma=False,
         )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays, *biases)
-        if self.shared is None:
-            return y
-        share = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x, jnp.float32))
-        return y + (self.shared(x) * share).astype(x.dtype)
+        return y
 
     def _on_one_device(
         self,
@@ -122,6 +125,24 @@ class MoE(nnx.Module):
             by_token += jnp.where(adds, down_bias.take(chosen, axis=0, mode="clip"), 0)
         by_token *= weights[..., None]
         return lax.psum(jnp.where((chosen < local_experts)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
+
+
+class NormedMoE(MoE):
+    """The router and the experts each norm the residual stream themselves, and both outputs are normed apart."""
+
+    def __init__(self, model_context: ModelContext, kind: LayerKind) -> None:
+        super().__init__(model_context, kind)
+        self.router_norm = Norm(model_context)
+        self.routed_norm = Norm(model_context)
+        self.after_routed_norm = Norm(model_context)
+        self.after_shared_norm = Norm(model_context)
+
+    def from_residual(self, residual: Array, x: Array, real: Array) -> Array:
+        """Takes the residual stream, and its norm `x` for the shared MLP. Both are `[tokens, hidden]`."""
+        assert self.shared is not None
+        choice = self.router.choose(self.router_norm(residual) * residual.shape[1] ** -0.5)
+        routed = self._through_experts(self.routed_norm(residual), *choice, real)
+        return self.after_shared_norm(self.shared(x)) + self.after_routed_norm(routed)
 
 
 def _multiply(

@@ -14,6 +14,9 @@ type Rotation = tuple[Array, Array]  # cosines and sines, `[tokens, 1, pairs]`
 def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     """Returns radians a position, for each pair of lanes that turns."""
     lanes = int(head_dim * rope.partial_rotary_factor)
+    if rope.kind == "proportional":  # the pairs are those of a whole head, and the slow ones stand still
+        pair = np.arange(head_dim // 2)
+        return np.where(pair < lanes // 2, rope.theta ** (-2 * pair / head_dim) / rope.factor, 0).astype(np.float32)
     base = rope.theta ** (-np.arange(0, lanes, 2) / lanes)
     match rope.kind:
         case "default" | "dynamic":

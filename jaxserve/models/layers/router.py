@@ -17,16 +17,21 @@ class Router(Linear):
         super().__init__(model_context, {"hidden": model_context.spec.hidden_size}, outputs, bias=experts.bias)
         self.experts = experts
         self.choice_bias = Weight(model_context, jnp.float32, **outputs) if experts.routing.choice_bias else None
+        self.expert_scales = Weight(model_context, jnp.float32, **outputs) if experts.routing.expert_scales else None
 
     def choose(self, x: Array) -> tuple[Array, Array]:
         """Takes `[tokens, hidden]` to the weights and the numbers of each token's experts, both `[tokens, active]`."""
         choice_bias = None if self.choice_bias is None else self.choice_bias.weight[...]
-        return route(self(x, jnp.float32), choice_bias, self.experts.routing, self.experts.active)
+        weights, chosen = route(self(x, jnp.float32), choice_bias, self.experts.routing, self.experts.active)
+        if self.expert_scales is not None:
+            weights *= self.expert_scales.weight[...].take(chosen, mode="clip")
+        return weights, chosen
 
 
 def route(logits: Array, choice_bias: Array | None, routing: Routing, active: int) -> tuple[Array, Array]:
     """Takes float32 `[tokens, experts]` to the weights and the numbers of each token's `active` experts."""
-    if routing == Routing():  # the same as below, but only the chosen logits need a softmax
+    if routing == Routing(expert_scales=routing.expert_scales):
+        # This is the same as below, but only the chosen logits need a softmax.
         best, chosen = lax.top_k(logits, active)
         return jax.nn.softmax(best), chosen
     scores = jax.nn.sigmoid(logits) if routing.scoring == "sigmoid" else jax.nn.softmax(logits)

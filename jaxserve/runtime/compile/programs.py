@@ -100,6 +100,7 @@ class Programs:
         )
         forms = {form.segments: form for form in self.upload_forms}
         states = self.caches[self.kinds.states.caches]
+        layer_runs = [block.layers for block in self.blocks]
 
         self.bind = Program(
             "bind",
@@ -111,7 +112,7 @@ class Programs:
         self.begin = Program(
             "begin",
             buckets=shapes.token_buckets,
-            function=lambda tokens: partial(forward.begin, tokens=tokens, shapes=shapes),
+            function=lambda tokens: partial(forward.begin, tokens=tokens, shapes=shapes, runs=layer_runs),
             weights=self._stem,
             arguments=lambda _: (self.slots, self._describe(pack(Plan(), shapes))),
             donated=(1,),
@@ -155,12 +156,18 @@ class Programs:
     def _layers_program(self, block: Block) -> Program:
         caches = [self.caches[cache] for cache in block.caches]
         tables = [self.slots.page_tables[table] for table in block.tables]
+
+        def embeddings(tokens: int) -> Any:
+            size = self.model_context.spec.layer_embedding_size
+            shape = jax.ShapeDtypeStruct((tokens, len(block.layers), size), self.model_context.dtype)
+            return self._describe(shape) if size else None
+
         return Program(
             f"layers {block.variant}",
             buckets=self.shapes.token_buckets,
             function=lambda tokens: partial(forward.run_layers, indices=block.indices, tokens=tokens),
             weights=lambda: [self._model.layers[layer] for layer in block.layers],
-            arguments=lambda _: (caches, *self._activations, tables),
+            arguments=lambda tokens: (caches, *self._activations, tables, embeddings(tokens)),
             donated=(1, 2),
             outputs=lambda _: (shardings(caches), self._replicated),
         )
@@ -310,7 +317,7 @@ def _make_blocks(model_context: ModelContext, runs: Iterable[tuple[int, ...]]) -
         used = [model_indices[layer] for layer in layers]
         caches = sorted({index.cache for index in used})
         tables = sorted({index.table for index in used})
-        indices = tuple(CacheIndex(caches.index(cache), tables.index(table)) for cache, table in used)
+        indices = tuple(CacheIndex(caches.index(cache), tables.index(table), section) for cache, table, section in used)
         variant = variants.setdefault((indices, *(kinds[layer] for layer in layers)), len(variants))
         blocks.append(Block(layers, caches, tables, variant, indices))
     return blocks

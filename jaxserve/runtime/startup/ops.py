@@ -68,26 +68,44 @@ class Op(NamedTuple):
 
 
 def _attention_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
-    heads, kv_heads, head_dim = model_context.head_shape.values()
     positions = page_size // model_context.cp_size
-    shape = heads // kv_heads, head_dim, positions, model_context.dtype
-    reason = paged_attention.unsupported(backend, *shape, model_context.invariant, kv_dtype=model_context.kv_dtype)
-    if reason and positions < page_size:
-        return f"{reason} (each context-parallel rank has {positions} of a page's {page_size} tokens)"
-    return reason
+    for shape in model_context.head_shapes:
+        sizes = shape.heads // shape.kv_heads, shape.head_dim, positions, model_context.dtype
+        reason = paged_attention.unsupported(
+            backend, *sizes, model_context.invariant, kv_dtype=model_context.kv_dtype, parts=shape.parts
+        )
+        if reason and positions < page_size:
+            return f"{reason} (each context-parallel rank has {positions} of a page's {page_size} tokens)"
+        if reason:
+            return reason
+    return None
 
 
 def _attention_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
-    def attend(*arguments: Any, backend: str) -> Any:
+    """Checks each shape of heads. Where layers share KV, a second call reads what the first one stored."""
+
+    def attend(queries: Any, keys: Any, values: Any, pool: Any, *batch: Any, backend: str) -> Any:
+        op = partial(model_context.attend, check_bounds=True)  # which the TPU kernel pays for only here
         if backend == "xla":
-            return model_context.with_kernels(attention="xla", attention_tiles=()).attend(*arguments)
-        return model_context.attend(*arguments, check_bounds=True)  # which the TPU kernel pays for only here
+            op = partial(model_context.with_kernels(attention="xla", attention_tiles=()).attend)
+        output, log_sum_exp, pool = op(queries, keys, values, pool, *batch)
+        if model_context.spec.shared_kv:
+            output = output, op(-queries, None, None, pool, *batch)[0]
+        return output, log_sum_exp, pool
 
     cp_size = model_context.cp_size
-    shape: dict[str, Any] = model_context.head_shape | {"page_size": page_size // cp_size}
-    view = paged_attention.View(cp_size - 1, cp_size)
-    sample = sample_batch(CHECK_ROWS, **shape, view=view, dtype=model_context.dtype, kv_dtype=model_context.kv_dtype)
-    yield Check(attend, sample, _attention_error)
+    for shape in model_context.head_shapes:
+        sample = sample_batch(
+            CHECK_ROWS,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            page_size=page_size // cp_size,
+            view=paged_attention.View(cp_size - 1, cp_size, parts=shape.parts),
+            dtype=model_context.dtype,
+            kv_dtype=model_context.kv_dtype,
+        )
+        yield Check(attend, sample, _attention_error)
 
 
 def _attention_error(found: Any, expected: Any) -> float:
@@ -135,6 +153,7 @@ def _delta_error(found: Any, expected: Any) -> float:
 def _add_norm_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
     spec = model_context.spec
     form = {"bias": spec.norm == "layer", "update_norm": spec.after_norms, "offset": spec.norm == "rms_plus_one"}
+    form["scale"] = spec.layer_scales
     yield Check(add_norm.add_norm, sample_tokens(5, spec.hidden_size, model_context.dtype, parts=2, **form))
 
 

@@ -185,8 +185,9 @@ def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
     if spec.experts:
         one_expert = spec.experts.size * split**model_context.expert_parallel + spec.hidden_size * split
         experts = spec.experts.active * one_expert
-    widest = max(spec.mlp_size, experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
-    activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size)
+    widest = max(*(kind.mlp_size for kind in spec.kinds), experts, 2 * sum(spec.delta.widths) if spec.delta else 0)
+    embeddings = 2 * spec.layers * spec.layer_embedding_size
+    activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size + embeddings)
     logits = max(shapes.max_sampled_tokens, SCORE_TILE) * 4 * spec.vocab_size * 8
     return slots + activations + logits
 

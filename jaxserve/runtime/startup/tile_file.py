@@ -70,7 +70,7 @@ def _read_entries(path: Path) -> dict[str, object]:
 
 
 def _key(model_context: ModelContext, options: Options) -> str:
-    heads = "{heads}/{kv_heads} heads of {head_dim}".format(**model_context.head_shape)
+    heads = " and ".join(f"{one.heads}/{one.kv_heads} heads of {one.head_dim}" for one in model_context.head_shapes)
     kernel = f"{model_context.kernels.attention} attention in {jnp.dtype(model_context.dtype)}"
     positions = (options.page_size or 0) // model_context.cp_size
     return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {positions}"

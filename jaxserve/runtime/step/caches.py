@@ -97,6 +97,9 @@ def _describe(model_context: ModelContext, size: int, page_size: int, *, recurre
     """Returns the pools of `size` pages, or the states of `size` slots, each as a layer that uses it describes it."""
     layers = zip(model_context.layout.indices, model_context.spec.kinds, strict=True)
     users = {index.cache: kind for index, kind in layers if kind.recurrent == recurrent}
+    if (heads := model_context.layout.pool_heads) and not recurrent:
+        head_dim = model_context.spec.pool_head_dim
+        users = {cache: kind._replace(kv_heads=heads, head_dim=head_dim) for cache, kind in users.items()}
     return [describe_cache(model_context, users[cache], size, page_size) for cache in sorted(users)]
 
 

@@ -56,9 +56,12 @@ class Sampled(NamedTuple):
 
 
 def begin(
-    stem: EmbeddingAndHead, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes
-) -> tuple[Slots, DeviceBatch, Array]:
-    """Embeds each row's next tokens into `[max_num_batched_tokens, hidden]`, and moves the cursors past them."""
+    stem: EmbeddingAndHead, slots: Slots, packed: Array, *, tokens: int, shapes: Shapes, runs: Sequence[Sequence[int]]
+) -> tuple[Slots, DeviceBatch, Array, list[Array | None]]:
+    """Embeds each row's next tokens into `[max_num_batched_tokens, hidden]`, and moves the cursors past them.
+
+    For each block's run of layers it also returns their own embeddings, `[tokens, layers, size]`, if they have any.
+    """
     budget = shapes.max_num_batched_tokens
     batch = PackedBatch.of(packed[:, :budget])
     named = PackedBatch.of(packed[:, : tokens * pages_per_token(shapes)])
@@ -66,7 +69,8 @@ def begin(
     row, index, real = expand(batch.size[: len(slots.cursor)], jnp.arange(tokens))
     slot = jnp.where(real, batch.slot[row], 0)
     position = jnp.where(real, start[row] + index, 0)
-    hidden = stem.embed(slots.tokens[slot, position], position)
+    hidden, by_layer = stem.embed(slots.tokens[slot, position], position)
+    by_block = [None if by_layer is None else by_layer[:, list(run)] for run in runs]
     slots = slots._replace(
         cursor=slots.cursor.at[batch.slot].add(batch.advance, mode="drop"),
         page_tables=[
@@ -80,7 +84,7 @@ def begin(
 
     by_row = batch.slot, batch.size, batch.advance, batch.drafts, start, batch.samples
     by_token = slot, position, slots.settings_of(slot).prompt_size
-    return slots, DeviceBatch(*by_row, *map(padded, by_token)), padded(hidden)
+    return slots, DeviceBatch(*by_row, *map(padded, by_token)), padded(hidden), by_block
 
 
 def run_layers(
@@ -89,6 +93,7 @@ def run_layers(
     hidden: Array,
     batch: DeviceBatch,
     tables: Sequence[Array],
+    embeddings: Array | None,
     *,
     indices: Sequence[CacheIndex],
     tokens: int,
@@ -99,12 +104,14 @@ def run_layers(
     caches = list(caches)
     spare = -tokens % model_context.cp_size if model_context.token_axis(tokens) == "chunk" else 0  # for equal shares
     x = jnp.pad(hidden[:tokens], ((0, spare), (0, 0)))
-    by_token = [jnp.pad(values[:tokens], (0, spare)) for values in (batch.token_position, batch.token_prompt_size)]
+    positions = jnp.pad(batch.token_position[:tokens], (0, spare))
+    prompt_sizes = jnp.pad(batch.token_prompt_size[:tokens], (0, spare))
     update = Update(jnp.zeros_like(x)[None])
-    for layer, (cache, table) in zip(layers, indices, strict=True):
+    for number, (layer, (cache, table, section)) in enumerate(zip(layers, indices, strict=True)):
         rows = Rows(batch.size[:most], batch.start[:most], batch.slot[:most], tables[table])
-        metadata = AttentionMetadata(rows, batch.advance[:most], batch.drafts[:most], *by_token)
-        x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], metadata)
+        metadata = AttentionMetadata(rows, batch.advance[:most], batch.drafts[:most], positions, prompt_sizes, section)
+        embedding = None if embeddings is None else jnp.pad(embeddings[:, number], ((0, spare), (0, 0)))
+        x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], metadata, embedding)
     return caches, hidden.at[:tokens].set(model_context.spread(add(x, update))[:tokens])
 
 

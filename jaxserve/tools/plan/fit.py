@@ -7,10 +7,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
-from flax import nnx
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
@@ -19,11 +17,10 @@ from jaxserve.core.defaults import RIDGE_TOKENS, with_defaults
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.sharding import total_bytes
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
 from jaxserve.runtime.startup.start import choose_model_context, draft_model_context
-from jaxserve.runtime.step.caches import one_page, one_state
+from jaxserve.tools.plan.counting import count_model
 from jaxserve.tools.plan.slices import Slice
 from jaxserve.tools.sim.chips import Chip
 from jaxserve.tools.sim.model_size import ModelSize
@@ -84,40 +81,8 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
     shapes = replace(shapes, ridge_tokens=RIDGE_TOKENS[platform])  # and not that of the CPU which stands in
     programs = _programs(model_contexts, shapes)
     caches = bytes_per_device([programs[0].slots, *(one.caches for one in programs)])
-    sizes = [_model_size(model, one, shapes.page_size) for model, one in zip(models, model_contexts, strict=True)]
+    sizes = [count_model(model, one, shapes.page_size) for model, one in zip(models, model_contexts, strict=True)]
     return Fit(specs, options, split, shapes, sum(weights), caches, sizes)
-
-
-def _model_size(model: Decoder, model_context: ModelContext, page_size: int) -> ModelSize:
-    """Counts the bytes and arithmetic of one whole copy of the model, for the roofline."""
-    spec = model_context.spec
-    layout = model_context.layout
-    dense: list[tuple[Any, Any]] = []  # each parameter's path and array
-    experts: list[tuple[Any, Any]] = []
-    for path, param in nnx.to_flat_state(nnx.state(model.layers)):
-        (experts if any(str(part).startswith("experts_") for part in path) else dense).append((path, param.get_value()))
-    dense_bytes, expert_bytes = (total_bytes([array for _, array in part]) for part in (dense, experts))
-    dense_count, expert_count = (
-        sum(array.size for path, array in part if path[-1] == "weight") for part in (dense, experts)
-    )
-    share = spec.experts.active / spec.experts.count if spec.experts else 0
-    head = model.stem.tokens if model.stem.head is None else model.stem.head  # an embedding is only looked up
-    windows = [kind.window for kind in spec.kinds if not kind.recurrent]
-    return ModelSize(
-        context=spec.context,
-        weight_bytes=total_bytes(model),
-        kv_bytes=total_bytes(one_page(model_context, page_size)) / page_size * len(windows) / layout.pools,
-        read_bytes=dense_bytes + total_bytes(head),
-        token_flops=2 * (dense_count + expert_count * share),
-        pair_flops=4 * len(windows) * spec.heads * spec.head_dim,
-        row_flops=2 * spec.vocab_size * spec.hidden_size,
-        expert_bytes=expert_bytes,
-        expert_share=share,
-        window=spec.window or 0,
-        window_share=sum(window is not None for window in windows) / len(windows),
-        state_bytes=total_bytes(one_state(model_context)),
-        page_share=layout.pools / len(windows),
-    )
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a model costs to hold and to run, and estimates of that for a model that jaxserve cannot serve.
 
-For a model that it can serve, `families` reads the config and `tools/plan/fit.py` counts the real decoder.
+For a model that it can serve, `families` reads the config and `tools/plan/counting.py` counts the real decoder.
 """
 
 import logging
@@ -25,14 +25,20 @@ class ModelSize(NamedTuple):
     row_flops: float = 0  # for logits
     expert_bytes: float = 0
     expert_share: float = 0  # of those, that one token uses
+    kv_reads: float = 1  # how often a step reads a token's KV, which is more than once if layers share it
     window: int = 0
-    window_share: float = 0  # of the attention layers, which see only the window
+    window_kv_share: float = 0  # of the KV that is read, by layers that see only the window
+    window_pair_share: float = 0  # of `pair_flops`, in those layers
     state_bytes: float = 0  # of a request's recurrent layers
     page_share: float = 1  # of a token's KV, that is in one page
 
-    def seen(self, positions: float, in_windows: float) -> float:
-        """Returns the mean over the layers of the positions they attend to, if windows leave at most `in_windows`."""
-        return positions - self.window_share * max(positions - in_windows, 0)
+    def kv_bytes_read(self, positions: float, in_windows: float) -> float:
+        """Returns the bytes that attention reads for so many KV positions, of which windows leave `in_windows`."""
+        return (positions - self.window_kv_share * max(positions - in_windows, 0)) * self.kv_bytes * self.kv_reads
+
+    def attention_flops(self, pairs: float, in_windows: float) -> float:
+        """Returns the arithmetic for so many pairs of a query and a key, of which windows leave `in_windows`."""
+        return (pairs - self.window_pair_share * max(pairs - in_windows, 0)) * self.pair_flops
 
     def bytes_read(self, tokens: int) -> float:
         """Returns the bytes of weights that a step reads. Tokens are taken to choose their experts independently."""

@@ -40,8 +40,8 @@ class Roofline:
         size = self.size
         computed = work.token_bucket / (self.cp_size if work.prompt_context else 1)
         flops = computed * size.token_flops + work.row_bucket * size.row_flops
-        flops += size.seen(work.pairs, work.tokens * size.window) * size.pair_flops / self.cp_size
-        cached = size.seen(work.context, work.rows * size.window + work.tokens) * size.kv_bytes / self.cp_size
+        flops += size.attention_flops(work.pairs, work.tokens * size.window) / self.cp_size
+        cached = size.kv_bytes_read(work.context, work.rows * size.window + work.tokens) / self.cp_size
         traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
         page = self.page_size * size.kv_bytes * size.page_share / (self.cp_size * self.chip.host_link_gb * 1e9)
         own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
@@ -59,13 +59,15 @@ class Roofline:
         return self._first_bound(0)
 
     def compute_batch_with_kv(self, context: float) -> int | str:
-        context = self.size.seen(context, self.size.window)
-        return batch if (batch := self._first_bound(context / self.cp_size)) < NEVER else "never"
+        return batch if (batch := self._first_bound(context)) < NEVER else "never"
 
     def _first_bound(self, context: float) -> int:
+        attention = self.size.attention_flops(context, self.size.window) / self.cp_size
+        cached = self.size.kv_bytes_read(context, self.size.window) / self.cp_size
+
         def binds(batch: int) -> bool:
-            flops = batch * (self.size.token_flops + self.size.row_flops + context * self.size.pair_flops)
-            traffic = self.size.bytes_read(batch) + batch * context * self.size.kv_bytes
+            flops = batch * (self.size.token_flops + self.size.row_flops + attention)
+            traffic = self.size.bytes_read(batch) + batch * cached
             return self._compute(flops) >= self._read(traffic)
 
         return bisect_left(range(1, NEVER), True, key=binds) + 1

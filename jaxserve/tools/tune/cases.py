@@ -37,7 +37,7 @@ def cases(on_cpu: bool) -> dict[str, Spans]:
 
 def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots: int) -> Batch:
     """Returns random values in shuffled pages. As in the engine, rows are padded and the page table is full size."""
-    heads, kv_heads, head_dim = model_context.head_shape.values()
+    heads, kv_heads, head_dim, _ = model_context.head_shapes[0]
     position, count = np.array(spans, np.int32).T
     needs = -(-(position + count) // page_size)
     tokens = int(count.sum())
@@ -57,7 +57,7 @@ def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots:
 
 def least_work(spans: Spans, model_context: ModelContext) -> tuple[int, int]:
     """Returns the bytes of KV, each moved once, and the operations on each query and the keys that it sees."""
-    heads, kv_heads, head_dim = model_context.head_shape.values()
+    heads, kv_heads, head_dim, _ = model_context.head_shapes[0]
     kv_tokens = sum(position + count for position, count in spans)
     pairs = sum(count * position + count * (count + 1) // 2 for position, count in spans)
     return kv_tokens * kv_heads * 2 * head_dim * jnp.dtype(model_context.dtype).itemsize, 4 * pairs * heads * head_dim

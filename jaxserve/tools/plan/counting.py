@@ -1,0 +1,67 @@
+"""Counts the bytes and arithmetic of the real decoder, for the roofline. It knows no family and no quantization."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from flax import nnx
+
+from jaxserve.config.model import LayerKind
+from jaxserve.models.context import ModelContext
+from jaxserve.models.decoder import Decoder, Layer, describe_cache, pair_flops
+from jaxserve.models.layers.basic import Matrix
+from jaxserve.models.layers.moe import GroupedLinear
+from jaxserve.models.sharding import total_bytes
+from jaxserve.runtime.step.caches import one_page, one_state
+from jaxserve.tools.sim.model_size import ModelSize
+
+
+def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> ModelSize:
+    """Returns the size of one whole copy of the model."""
+    spec = model_context.spec
+    stem = model.stem
+    head = stem.tokens if stem.head is None else stem.head  # an embedding is only looked up
+    projections = [] if stem.layer_embeddings is None else [stem.layer_embeddings.projection]
+    expert_bytes = total_bytes([one for _, one in nnx.iter_modules(model.layers) if isinstance(one, GroupedLinear)])
+    share = spec.experts.active / spec.experts.count if spec.experts else 0
+    multiplied = sum(count * _weights_used(model_context, kind, share) for kind, count in Counter(spec.kinds).items())
+    multiplied += sum(matrix.weight.get_value().size for matrix in projections)
+
+    def token_bytes(kind: LayerKind) -> float:
+        return total_bytes(describe_cache(model_context, kind, 1, page_size)) / page_size
+
+    paged = Counter(spec.paged_kinds)
+    kv_read = {kind: count * token_bytes(kind) for kind, count in paged.items()}
+    flops = {kind: count * pair_flops(spec, kind) for kind, count in paged.items()}
+    kv_bytes = sum(size for kind, size in kv_read.items() if kind.keeps_pages)
+    return ModelSize(
+        context=spec.context,
+        weight_bytes=total_bytes(model),
+        kv_bytes=kv_bytes,
+        read_bytes=total_bytes([model.layers, head, projections]) - expert_bytes,
+        token_flops=2 * multiplied,
+        pair_flops=sum(flops.values()),
+        row_flops=2 * spec.vocab_size * spec.hidden_size,
+        expert_bytes=expert_bytes,
+        expert_share=share,
+        kv_reads=sum(kv_read.values()) / kv_bytes,
+        window=spec.window or 0,
+        window_kv_share=_windowed_share(kv_read),
+        window_pair_share=_windowed_share(flops),
+        state_bytes=total_bytes(one_state(model_context)),
+        page_share=total_bytes(one_page(model_context, page_size)) / page_size / kv_bytes,
+    )
+
+
+def _weights_used(model_context: ModelContext, kind: LayerKind, expert_share: float) -> float:
+    """Counts the weights that a token meets in a layer. It is built unquantized, since packed arrays hide the count."""
+    layer = Layer(replace(model_context, quantization="none"), kind)
+    return sum(
+        module.weight.get_value().size * (expert_share if isinstance(module, GroupedLinear) else 1)
+        for _, module in nnx.iter_modules(layer)
+        if isinstance(module, Matrix)
+    )
+
+
+def _windowed_share(amounts: Mapping[LayerKind, float]) -> float:
+    return sum(amount for kind, amount in amounts.items() if kind.window) / sum(amounts.values())
