@@ -165,8 +165,8 @@ TEMPLATES = {
     + _EACH_CALL
     + "<|tool_call>call:{{ f.name }}{{ f.arguments | tojson }}<tool_call|>{% endfor %}"
     + "{% set scan = namespace(open=m.tool_calls) %}{% for r in messages[loop.index:] %}"
-    + "{% set scan.open = scan.open and r.role == 'tool' %}{{ '<|tool_response>' + r.content if scan.open }}{% endfor %}"
-    + "{{ m.content.split('<|channel>')[0] if m.role == 'assistant' else m.content }}<turn|>{% endif %}"
+    + "{% set scan.open = scan.open and r.role == 'tool' %}{{ '<|tool_response>' + r.content if scan.open }}"
+    + "{% endfor %}{{ m.content.split('<|channel>')[0] if m.role == 'assistant' else m.content }}<turn|>{% endif %}"
     + _prompt("<assistant>"),
     "deepseek_v3": _deepseek_template("{{ f.name }}```json", "<assistant><think>\n"),
     "deepseek_v31": "{% if thinking is not defined %}{% set thinking = false %}{% endif %}"

@@ -23,7 +23,7 @@ from tests.native_formats import ANALYSIS, FINAL, NEXT_MESSAGE, TEMPLATES, THOUG
 
 VOCABULARY = native.tokenizer()
 TOKENIZER = LLTokenizer(VOCABULARY.to_str(), eos_token=tiny.END)
-CLOSERS = {*map(VOCABULARY.token_to_id, [*native.TOKENS, *'"]},']), tiny.END}
+CLOSERS = {*map(VOCABULARY.token_to_id, [*native.TOKENS, *'"]},b']), tiny.END}
 OSLO = ("weather", {"city": "Oslo", "days": 3})
 
 

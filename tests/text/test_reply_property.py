@@ -129,7 +129,7 @@ FORMATS |= {
 
 
 def is_ambiguous(format, calls):
-    """Some formats have no escapes, so a value that holds the very text which would end it cannot be told from its end."""
+    """With no escapes, a value that holds the very text which would end it cannot be told from its end."""
     values = [value for _, arguments in calls for value in arguments.values()]
     if format == "gemma4":
         return json.dumps(GEMMA_QUOTE)[1:-1] in json.dumps(values)
