@@ -76,12 +76,16 @@ class EngineClient:
         cache_salt: str = "",
         encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
+        clip_max_tokens: bool = False,
     ) -> AsyncIterator[OutputStream]:
         """Runs the prompts of one call, all or none, and gives their chunks. Leaving the block frees them.
 
         `reserve_reply` gets each request before any is submitted, and raises if the protocol's reply could not fit.
+        With `clip_max_tokens`, a `max_tokens` past the context is no error, and the output ends where the context does.
         """
-        requests = await self._prepare(prompts, params, record, priority, cache_salt, encoding, reserve_reply)
+        requests = await self._prepare(
+            prompts, params, record, priority, cache_salt, encoding, reserve_reply, clip_max_tokens
+        )
         with self._open(requests, record) as stream:
             yield stream
 
@@ -155,6 +159,7 @@ class EngineClient:
         cache_salt: str,
         encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
+        clip_max_tokens: bool = False,
     ) -> list[ProcessedRequest]:
         """Processes each prompt and reserves its memory, and then waits for any update of the weights to end."""
         check_labels(record.request_id, priority, cache_salt)
@@ -164,7 +169,8 @@ class EngineClient:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
             self._check_room()
             ids = await self.tokenize(prompt, encoding)
-            request = self._input_processor.process(prompt, params, priority, cache_salt, record.tenant, ids)
+            fitted = self._input_processor.clip_max_tokens(params, len(ids)) if clip_max_tokens else params
+            request = self._input_processor.process(prompt, fitted, priority, cache_salt, record.tenant, ids)
             if request.check_grammar:
                 with self._count_as_waiting(), request.check_grammar() as result:
                     request = request.with_grammar(await asyncio.wrap_future(result))

@@ -1,5 +1,6 @@
 """Checks a request against the model and the engine's shapes, and fills in its defaults."""
 
+import dataclasses
 import random
 from collections.abc import Callable, Iterable, Sized
 from concurrent.futures import Future
@@ -146,6 +147,11 @@ class InputProcessor:
             cache_salt = f"{cache_salt}\0{len(ids)}"
         spec = RequestSpec(0, ids, max_total_tokens, sampling, stop_ids, int(priority), cache_salt, tenant=tenant)
         return ProcessedRequest(spec, params, form, partial(self._grammar_checker.join, grammar) if grammar else None)
+
+    def clip_max_tokens(self, params: SamplingParams, prompt: int) -> SamplingParams:
+        """Lowers `max_tokens` to the room that a prompt of so many tokens leaves, where `process` would refuse it."""
+        room = max(self.context - prompt, params.min_tokens or 1)
+        return dataclasses.replace(params, max_tokens=room) if (params.max_tokens or 0) > room else params
 
     def _output_room(self, prompt: int, params: SamplingParams) -> int:
         room = self.context - prompt

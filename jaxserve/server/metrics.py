@@ -18,7 +18,7 @@ from jaxserve.processing.stats import IterationStats
 logger = logging.getLogger(__name__)
 
 STATUS_SECONDS = 5  # between two summaries in the log
-PROTOCOLS = "grpc", "openai", "vllm", "jetstream", "handoff"
+PROTOCOLS = "grpc", "openai", "responses", "anthropic", "vllm", "jetstream", "handoff"
 CODES = (
     "OK",
     "CANCELLED",
@@ -47,6 +47,7 @@ class Metrics:
         counter = partial(Counter, namespace="jaxserve", registry=self.registry)
         self.ready = Gauge("jaxserve_ready", "1 while the server takes new requests", registry=self.registry)
         self.held = Gauge("jaxserve_request_memory_bytes", "What calls hold in the front", registry=self.registry)
+        self.stored = Gauge("jaxserve_response_store_bytes", "What stored responses hold", registry=self.registry)
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
         self._inter_token = histogram("inter_token_latency_seconds", "Between a sample's tokens")
         self._queue_time = histogram("queue_time_seconds", "From joining the queue to getting a slot")

@@ -9,6 +9,7 @@ from jaxserve.engine_client.client import EngineClient
 from jaxserve.processing.memory_budget import MemoryBudget, budget_bytes
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.request_tracker import RequestTracker
+from jaxserve.server.response_store import ResponseStore
 from jaxserve.server.security import Keys
 from jaxserve.utils.errors import Error
 
@@ -21,6 +22,8 @@ class ServerState:
         self.budget = MemoryBudget(budget_bytes(options))
         self.metrics = Metrics()
         self.metrics.held.set_function(lambda: self.budget.total)
+        self.responses = ResponseStore(2**28, 86400)
+        self.metrics.stored.set_function(lambda: self.responses.size)
         self.tracker = RequestTracker(self.metrics, options.log_requests)
         self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None
         self._options = options

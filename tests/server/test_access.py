@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
-from jaxserve.server.http_api.app import API
+from jaxserve.server.http_api.routes import API
 from jaxserve.server.security import Keys, bearer_key, read_tls, warn_if_exposed
 from jaxserve.v1 import inference_pb2 as pb
 from tests.server.helpers import health, http, metric, scripted_server, sdk
@@ -49,12 +49,12 @@ def test_key_is_whole_and_its_scheme_has_any_case():
 def test_every_method_and_route_needs_a_key_but_probes_and_metrics(tiny_llama, monkeypatch):
     with scripted_server(tiny_llama, "--api-key", "sesame-1,sesame-2") as server, http(server) as web:
         assert health(server) == ("SERVING", 200)
-        assert [web.get(path).status_code for path in ("/", "/live")] == [200, 200]
+        assert [web.get(path).status_code for path in ("/", "/live", "/version", "/openapi.json")] == [200] * 4
         methods = pb.DESCRIPTOR.services_by_name["InferenceService"].methods
         with grpc.insecure_channel(server.address) as channel:
             assert "jaxserve.v1.InferenceService" in ProtoReflectionDescriptorDatabase(channel).get_services()
             for headers in {}, {"authorization": "Bearer sesame"}:
-                assert {web.request(method, path, headers=headers).status_code for method, path, _ in API} == {401}
+                assert {web.request(route.method, route.path, headers=headers).status_code for route in API} == {401}
                 for method in methods:
                     call = channel.unary_stream(f"/jaxserve.v1.InferenceService/{method.name}")
                     assert call(b"", metadata=list(headers.items())).code() == grpc.StatusCode.UNAUTHENTICATED

@@ -1,50 +1,30 @@
 """Builds the HTTP application: the routes of each protocol, the probes, the metrics and the status page."""
 
-from collections.abc import Sequence
-from functools import partial
+from functools import cache
 from importlib.resources import files
 from ipaddress import ip_address
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from jaxserve.server.http_api.anthropic.connection import AnthropicConnection
 from jaxserve.server.http_api.browsers import BrowserPolicy
-from jaxserve.server.http_api.connection import Endpoint, Handler, HttpConnection
-from jaxserve.server.http_api.openai import generate, lookups
+from jaxserve.server.http_api.connection import JSON, Endpoint, HttpConnection
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
+from jaxserve.server.http_api.openapi import describe
+from jaxserve.server.http_api.routes import API, ROUTES
 from jaxserve.server.state import ServerState
-from jaxserve.utils.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import Error, brief
+from jaxserve.utils.version import VERSION
 
-
-async def _switch_tracing(on: bool, server_state: ServerState, connection: HttpConnection) -> None:
-    engine = server_state.engine
-    if not (folder := engine.model.start.options.profile_dir):
-        raise InvalidArgument("profiling is off; start the server with --profile-dir")
-    await engine.set_profiling(on)
-    await connection.reply({"tracing": on, "folder": folder})
-
-
-# The routes that need the key, under the connection of the protocol that they belong to.
-ROUTES: dict[type[HttpConnection], Sequence[tuple[str, str, Handler]]] = {
-    OpenAIConnection: (
-        ("POST", generate.TEXT_URL, partial(generate.complete, generate.TEXT_URL)),
-        ("POST", generate.CHAT_URL, partial(generate.complete, generate.CHAT_URL)),
-        ("GET", "/v1/models", lookups.list_models),
-        ("GET", "/v1/models/{name:path}", lookups.get_model),
-        ("POST", "/tokenize", lookups.tokenize),
-        ("POST", "/detokenize", lookups.detokenize),
-        ("GET", "/tokenizer_info", lookups.tokenizer_info),
-        ("POST", "/start_profile", partial(_switch_tracing, True)),
-        ("POST", "/stop_profile", partial(_switch_tracing, False)),
-    ),
-}
-API = [route for routes in ROUTES.values() for route in routes]
-_CONNECTION_TYPES = {path: kind for kind, routes in ROUTES.items() for _, path, _ in routes}
+_PATTERNS = [(compile_path(route.path)[0], route, kind) for kind, routes in ROUTES.items() for route in routes]
 PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 )
@@ -68,18 +48,38 @@ def make_app(server_state: ServerState, browsers: BrowserPolicy) -> ASGIApp:
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(server_state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    routes = [Route("/", status), Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    for method, path, handler in API:
-        routes.append(Route(path, Endpoint(server_state, _CONNECTION_TYPES[path], handler), methods=[method]))
-    no_route = Endpoint(server_state, OpenAIConnection, _no_route)
-    app = Starlette(routes=[*routes, Route("/{path:path}", no_route)])
-    app.router.default = no_route  # for a path with a line break, which that pattern does not match
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": VERSION})
+
+    async def description(request: Request) -> Response:
+        return Response(encoded_description(), media_type=JSON)
+
+    @cache
+    def encoded_description() -> bytes:
+        return msgspec.json.encode(describe([(path, summary, kind) for path, _, summary, kind in open_routes]))
+
+    async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
+        await Endpoint(server_state, _connection_type(scope), _no_route)(scope, receive, send)
+
+    open_routes = [
+        ("/", status, "Show the status page", "text/html"),
+        ("/health", health, "Say whether the server takes requests", JSON),
+        ("/live", live, "Say that the process runs", JSON),
+        ("/metrics", metrics, "Get the Prometheus series", "text/plain"),
+        ("/version", version, "Get the server's version", JSON),
+        ("/openapi.json", description, "Get this description", JSON),
+    ]
+    routes = [Route(path, endpoint) for path, endpoint, _, _ in open_routes]
+    for _, route, kind in _PATTERNS:
+        routes.append(Route(route.path, Endpoint(server_state, kind, route.handler), methods=[route.method]))
+    app = Starlette(routes=[*routes, Mount("", no_route)])
+    app.router.default = no_route  # for a path with a line break, which the mount does not match
     if browsers.origins:
         app.add_middleware(CORSMiddleware, allow_origins=browsers.origins, allow_methods=["*"], allow_headers=["*"])
 
     async def screen(scope: Scope, receive: Receive, send: Send) -> None:
         """Keeps web pages from every route, since those that need no key tell of the server's use too."""
-        connection = _CONNECTION_TYPES.get(scope["path"], OpenAIConnection)(scope, receive, send)
+        connection = _connection_type(scope)(scope, receive, send)
         headers = connection.request.headers
         try:
             if not server_state.keys.find(connection.api_key()):
@@ -94,6 +94,14 @@ def make_app(server_state: ServerState, browsers: BrowserPolicy) -> ASGIApp:
     return screen
 
 
+def _connection_type(scope: Scope) -> type[HttpConnection]:
+    """Returns the protocol in which to refuse a request. Off the routes, Anthropic's clients are known by a header."""
+    for pattern, _, kind in _PATTERNS:
+        if pattern.match(scope["path"]):
+            return kind
+    return AnthropicConnection if "anthropic-version" in Headers(scope=scope) else OpenAIConnection
+
+
 def _is_loopback(host: str) -> bool:
     address = ip_address(host)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
@@ -102,8 +110,7 @@ def _is_loopback(host: str) -> bool:
 async def _no_route(server_state: ServerState, connection: HttpConnection) -> None:
     asked = connection.request.scope["path"]
     with server_state.tracker.track(connection.protocol, connection.tenant(server_state.keys), connection.request_id):
-        for method, path, _ in API:
-            if path == asked:
-                raise Error(f"{path} takes {method}", "UNIMPLEMENTED")
-        known = ", ".join(path for _, path, _ in API if "{" not in path)
+        if methods := [route.method for pattern, route, _ in _PATTERNS if pattern.match(asked)]:
+            raise Error(f"{brief(asked, 80)} takes {' or '.join(methods)}", "UNIMPLEMENTED")
+        known = ", ".join(route.path for route in API if "{" not in route.path)
         raise Error(f"there is no route {brief(asked, 80)}; the API has {known}", "NOT_FOUND")

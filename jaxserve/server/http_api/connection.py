@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 import msgspec
@@ -16,13 +16,14 @@ from starlette.types import Receive, Scope, Send
 
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import Account, current_account
-from jaxserve.server.security import Keys
+from jaxserve.server.security import Keys, bearer_key
 from jaxserve.server.state import ServerState
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error, InvalidArgument, QueueFull, brief
 
 logger = logging.getLogger(__name__)
 
+JSON = "application/json"
 EVENTS = "text/event-stream"
 SLICE = 2**18  # bytes written at once
 STATUSES = {
@@ -37,6 +38,10 @@ STATUSES = {
     "INTERNAL": 500,
     "UNAVAILABLE": 503,
 }
+ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    500: {"x-should-retry": "false"},  # or the SDKs send a request that kills engines twice more
+}
 
 type Handler = Callable[[ServerState, Any], Awaitable[None]]  # which takes its own protocol's connection
 
@@ -49,18 +54,12 @@ def http_status(error: Error) -> int:
     return 413 if isinstance(error, _TooLarge) else STATUSES[error.code]
 
 
-class BodyLimits(NamedTuple):
-    size: int  # in bytes
-    commas: int
-    brackets: int
-
-
 class HttpConnection(ABC):
-    """One request and its reply. A protocol's subclass says how keys arrive, and how events and errors are written."""
+    """One request and its reply. A protocol's subclass says how events and errors are written."""
 
     protocol: ClassVar[str]  # its label in the metrics and the log
     key_header: ClassVar[str]  # shown to a client whose key is missing or wrong
-    body_limits: ClassVar[BodyLimits]
+    request_id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)  # of a reply
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request = Request(scope, receive)
@@ -71,16 +70,17 @@ class HttpConnection(ABC):
         self._account: Account | None = None
 
     @abstractmethod
-    def api_key(self) -> str:
-        """Returns the key that the client sent, or "" if it sent none."""
-
-    @abstractmethod
-    async def reply_with_error(self, error: Error, headers: dict[str, str]) -> None:
-        """Sends the error as the whole reply, with at least these headers."""
+    def error_body(self, error: Error) -> dict[str, Any]:
+        """Returns the error as a whole reply."""
 
     @abstractmethod
     async def end_events_with_error(self, error: Error) -> None:
         """Ends a stream of events so that the client cannot take it for a whole answer."""
+
+    def api_key(self) -> str:
+        """Returns the key that the client sent, or "". Any route takes either header, since the SDKs share some."""
+        headers = self.request.headers
+        return bearer_key(headers.get("authorization", "")) or headers.get("x-api-key", "")
 
     def tenant(self, keys: Keys) -> str:
         tls = self.request.state.transport.get_extra_info("ssl_object")
@@ -108,8 +108,8 @@ class HttpConnection(ABC):
         commas = body.count(b",")
         brackets = body.count(b"[") + body.count(b"{")
         # The decoder holds up every stream, and a list or an object costs it about ten times as much as a number.
-        if commas > (most := self.body_limits).commas or brackets > most.brackets:
-            raise _TooLarge(f"the body has over {most.commas} commas or {most.brackets} brackets")
+        if commas > limits.JSON_VALUES or brackets > limits.JSON_BRACKETS:
+            raise _TooLarge(f"the body has over {limits.JSON_VALUES} commas or {limits.JSON_BRACKETS} brackets")
         current_account().reserve(sizes.of_json(body, commas, brackets) - len(body))
         try:
             return msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
@@ -120,7 +120,7 @@ class HttpConnection(ABC):
         account = current_account()
         declared = int(self.request.headers.get("content-length", 0))
         parts = self.request.stream()
-        while max(declared, len(body)) <= self.body_limits.size:
+        while max(declared, len(body)) <= limits.MESSAGE_BYTES:
             try:
                 part = await account.wait_for_client(anext(parts))
             except StopAsyncIteration:
@@ -129,12 +129,12 @@ class HttpConnection(ABC):
                 raise ConnectionError from None
             account.reserve(len(part))
             body += part
-        raise _TooLarge(f"the body is larger than the limit of {self.body_limits.size} bytes")
+        raise _TooLarge(f"the body is larger than the limit of {limits.MESSAGE_BYTES} bytes")
 
     async def reply(self, content: Any, status: int = 200, headers: dict[str, str] | None = None) -> None:
         """Sends a whole reply in JSON. Bytes are taken for JSON that is already encoded."""
         body = content if isinstance(content, bytes) else msgspec.json.encode(content)
-        await self._start(status, "application/json", {"content-length": str(len(body))} | (headers or {}))
+        await self._start(status, JSON, {"content-length": str(len(body))} | (headers or {}))
         await self._write_slices(body)
         await self._write(b"", last=True)  # this waits for a slow reader, so that a drain does too
 
@@ -148,11 +148,21 @@ class HttpConnection(ABC):
         with current_account().holding(len(data)):
             await self._write_slices(data)
 
+    async def typed_event(self, type: str, **fields: Any) -> None:
+        """Writes an event that has its type both as its name and in its data."""
+        await self.write_event(
+            b"event: %b\ndata: %b\n\n" % (type.encode(), msgspec.json.encode({"type": type} | fields))
+        )
+
+    async def end_events(self) -> None:
+        await self.write_event(b"", last=True)
+
     async def fail(self, error: Error) -> None:
         """Tells the client of the error, or hangs up if the reply has gone too far for that."""
         if not self._content_type:
             headers = {"retry-after": str(math.ceil(error.retry_seconds))} if isinstance(error, QueueFull) else {}
-            await self.reply_with_error(error, headers)
+            status = http_status(error)
+            await self.reply(self.error_body(error), status, ERROR_HEADERS.get(status, {}) | headers)
         elif self._content_type == EVENTS and not self._torn:
             await self.end_events_with_error(error)
         else:
@@ -162,7 +172,8 @@ class HttpConnection(ABC):
     async def _start(self, status: int, content_type: str, headers: dict[str, str]) -> None:
         headers["content-type"] = content_type
         if self.request_id:
-            headers["x-request-id"] = quote(self.request_id[: limits.LABEL_CHARACTERS], safe="/:;=@+,")
+            quoted = quote(self.request_id[: limits.LABEL_CHARACTERS], safe="/:;=@+,")
+            headers |= dict.fromkeys(self.request_id_headers, quoted)
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
         self._content_type = content_type

@@ -1,12 +1,11 @@
-"""Defines how OpenAI's API uses HTTP: its key's header, its limits on a body, its events and its errors."""
+"""Defines how OpenAI's API uses HTTP: its key's header, its events and its errors."""
 
 from typing import Any
 
 import msgspec
 
-from jaxserve.server.http_api.connection import BodyLimits, HttpConnection, http_status
-from jaxserve.server.security import BEARER_HEADER, bearer_key
-from jaxserve.utils import limits
+from jaxserve.server.http_api.connection import HttpConnection
+from jaxserve.server.security import BEARER_HEADER
 from jaxserve.utils.errors import ContextLengthExceeded, Error
 
 ERROR_TYPES = {
@@ -21,10 +20,6 @@ ERROR_TYPES = {
     "INTERNAL": "server_error",
     "UNAVAILABLE": "server_error",
 }
-ERROR_HEADERS = {
-    401: {"www-authenticate": "Bearer"},
-    500: {"x-should-retry": "false"},  # or the SDK sends a request that kills engines twice more
-}
 
 
 def error_body(error: Error) -> dict[str, Any]:
@@ -35,20 +30,15 @@ def error_body(error: Error) -> dict[str, Any]:
 class OpenAIConnection(HttpConnection):
     protocol = "openai"
     key_header = BEARER_HEADER
-    body_limits = BodyLimits(limits.MESSAGE_BYTES, limits.JSON_VALUES, limits.JSON_BRACKETS)
 
-    def api_key(self) -> str:
-        return bearer_key(self.request.headers.get("authorization", ""))
+    def error_body(self, error: Error) -> dict[str, Any]:
+        return error_body(error)
 
     async def event(self, content: Any) -> None:
         await self.write_event(b"data: %b\n\n" % msgspec.json.encode(content))
 
     async def end_events(self) -> None:
         await self.write_event(b"data: [DONE]\n\n", last=True)
-
-    async def reply_with_error(self, error: Error, headers: dict[str, str]) -> None:
-        status = http_status(error)
-        await self.reply(error_body(error), status, ERROR_HEADERS.get(status, {}) | headers)
 
     async def end_events_with_error(self, error: Error) -> None:
         await self.event(error_body(error))

@@ -12,20 +12,20 @@ import msgspec
 
 from jaxserve.core.outputs import Chunk, FinishReason
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
-from jaxserve.engine_client.client import EngineClient
 from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
+from jaxserve.server.http_api.call import Call, check_not_aborted, open_call
+from jaxserve.server.http_api.fields import take
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
-from jaxserve.server.http_api.openai.lookups import check_model
 from jaxserve.server.http_api.openai.render import ChatChoices, Choices, TextChoices
 from jaxserve.server.http_api.reply_memory import ReplyMemory
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
-from jaxserve.utils.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument, brief
 
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
@@ -41,7 +41,7 @@ class _ParsedBody(NamedTuple):
 
 
 def _read_completion(given: dict[str, Any], request: protocol.Generate, tokenizer: Tokenizer | None) -> _ParsedBody:
-    body = protocol.take(given, protocol.Completion)
+    body = take(given, protocol.Completion)
     if prompt_only := type(given.get("max_tokens")) is int and given["max_tokens"] == 0:
         given["max_tokens"] = 1
     params = protocol.take_sampling(given, max_tokens=None if "max_tokens" in given else DEFAULT_MAX_TOKENS)
@@ -53,7 +53,7 @@ def _read_completion(given: dict[str, Any], request: protocol.Generate, tokenize
 
 
 def _read_chat(given: dict[str, Any], request: protocol.Generate, tokenizer: Tokenizer | None) -> _ParsedBody:
-    body = protocol.take(given, protocol.ChatCompletion)
+    body = take(given, protocol.ChatCompletion)
     if Range(int, 0, limits.ALTERNATIVES).check("top_logprobs", body.top_logprobs) and not body.logprobs:
         raise InvalidArgument("top_logprobs needs logprobs to be true")
     if body.max_completion_tokens is not None:
@@ -85,50 +85,36 @@ def _parse(url: str, given: dict[str, Any], request: protocol.Generate, tokenize
 
 def check_body(url: str, given: dict[str, Any]) -> None:
     """Raises what the route would, as far as that needs no model. It uses up `given`."""
-    _parse(url, given, protocol.take(given, protocol.Generate), None)
+    _parse(url, given, take(given, protocol.Generate), None)
 
 
 async def complete(url: str, server_state: ServerState, connection: OpenAIConnection) -> None:
-    tenant = connection.tenant(server_state.keys)
-    with server_state.tracker.track(connection.protocol, tenant, connection.request_id) as record:
-        connection.request_id = record.request_id
-        given = await connection.read()
-        body = protocol.take(given, protocol.Generate)
-        connection.request_id = record.request_id = body.request_id or record.request_id
-        engine = server_state.engine
-        check_model(body.model, engine.model)
-        parsed = _parse(url, given, body, engine.model.tokenizer)
-        writer = _ReplyWriter(connection, engine, body, parsed)
-        keep = tokens_to_keep(body.truncate_prompt_tokens, parsed.params, engine.ready.shapes.context)
-        async with engine.generate(
-            parsed.prompts,
-            parsed.params,
-            record,
-            priority=body.priority,
-            cache_salt=body.cache_salt,
-            encoding=parsed.encoding._replace(keep=keep, keep_start=body.truncation_side == "right"),
-            reserve_reply=writer.reserve,
-        ) as stream:
+    async with open_call(server_state, connection, protocol.Generate) as call:
+        body = call.fields
+        parsed = _parse(url, call.given, body, call.engine.model.tokenizer)
+        writer = _ReplyWriter(connection, call, parsed)
+        keep = tokens_to_keep(body.truncate_prompt_tokens, parsed.params, call.engine.ready.shapes.context)
+        encoding = parsed.encoding._replace(keep=keep, keep_start=body.truncation_side == "right")
+        async with call.generate(parsed.prompts, parsed.params, encoding, writer.reserve) as stream:
             await writer.send(stream)
 
 
 class _ReplyWriter:
-    def __init__(
-        self, connection: OpenAIConnection, engine: EngineClient, body: protocol.Generate, parsed: _ParsedBody
-    ) -> None:
+    def __init__(self, connection: OpenAIConnection, call: Call[protocol.Generate], parsed: _ParsedBody) -> None:
+        body = call.fields
         self._connection = connection
-        self._engine = engine
+        self._engine = call.engine
         self._streamed = body.stream
         self._choices = parsed.choices
         self._prompt_only = parsed.prompt_only
         self._samples = parsed.params.n or 1
         self._options = protocol.parse(body.stream_options, protocol.StreamOptions, "stream_options.")
-        self._memory = ReplyMemory(engine, body.stream)
+        self._memory = ReplyMemory(call.engine, body.stream)
         self._head = {
             "id": f"{parsed.choices.prefix}-{connection.request_id}",
             "object": parsed.choices.objects[body.stream],
             "created": int(time.time()),
-            "model": engine.model.name,
+            **call.provenance(),
         }
         self._prompt_tokens = self._generated = self._cached = 0
 
@@ -147,8 +133,7 @@ class _ReplyWriter:
     async def _read(self, stream: OutputStream) -> AsyncIterator[Chunk]:
         """Yields the stream's chunks, and counts their usage."""
         async for chunk in stream:
-            if chunk.finish_reason == FinishReason.ABORT:  # for which OpenAI has no finish_reason
-                raise Error("the request was aborted", "CANCELLED")
+            check_not_aborted(chunk)
             if self._prompt_only:
                 chunk = Chunk(chunk.index, "", [], [], chunk.prompt_logprobs, FinishReason.LENGTH, usage=chunk.usage)
             self._generated += len(chunk.token_ids)

@@ -8,21 +8,16 @@ from typing import Any
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.processing.served_model import ServedModel
+from jaxserve.server.http_api.call import check_model
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
-from jaxserve.utils.errors import Error, InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument
 
 STARTED = int(time.time())
-
-
-def check_model(asked: str, model: ServedModel) -> None:
-    if asked not in ("", model.name):
-        message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
-        raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
 
 
 async def list_models(server_state: ServerState, connection: OpenAIConnection) -> None:

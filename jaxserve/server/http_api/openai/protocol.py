@@ -1,17 +1,18 @@
 """Reads request bodies in OpenAI's and vLLM's words. A field is refused only if ignoring it could change the answer."""
 
-from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.params import ANY_OBJECT, Prompt, SamplingParams, one_of
+from jaxserve.server.http_api.call import CallFields
+from jaxserve.server.http_api.fields import UnreadFields, take
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
-from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument
 
 # What we cannot do, and the values that ask for none of it. Null is the same as absent, for any field.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -44,6 +45,8 @@ IGNORED = {
 }
 SAMPLING = {field.name for field in fields(SamplingParams)}
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class Body(Struct, kw_only=True):
     model: str = ""
@@ -70,7 +73,7 @@ class WithChat(WithText):
     parallel_tool_calls: bool = True
     functions: list[dict[str, Any]] = []  # OpenAI's older form of `tools`
     function_call: Literal["auto", "none"] | dict[str, Any] = "auto"
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
     def encoding(self) -> Encoding:
         if self.add_generation_prompt and self.continue_final_message:
@@ -109,14 +112,10 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool = False
 
 
-class Generate(Body):
-    """The fields that both generating routes take, besides those of `SamplingParams`."""
+class Generate(CallFields):
+    """The fields that completions and chats both take, besides those of `SamplingParams`."""
 
-    stream: bool = False
-    stream_options: dict[str, Any] = {}
-    request_id: str = ""
-    priority: int = 0
-    cache_salt: str = ""
+    stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     include_stop_str_in_output: bool = False
@@ -168,26 +167,18 @@ class Constraints(Struct):
     guided_choice: list[str] | None = None
 
 
-def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
-    """Removes the fields of `kind` from `given`, and returns them checked. An error names a field after `where`."""
-    own = {name: value for name in kind.__struct_fields__ if (value := given.pop(name, None)) is not None}
-    with suppress(msgspec.ValidationError):
-        return msgspec.convert(own, kind)
-    for field in msgspec.structs.fields(kind):  # one at a time, to find the field that is at fault
-        try:
-            if field.name in own:
-                msgspec.convert(own[field.name], field.type)
-        except msgspec.ValidationError as error:
-            raise InvalidArgument(f"{where}{field.name}: {error}".replace("`", "")) from None
-    missing = next(field.name for field in msgspec.structs.fields(kind) if field.required and field.name not in own)
-    raise InvalidArgument(f"the request is missing required field {where}{missing}")
+def sampling_fields(name: str, *left_out: str) -> type[Struct]:
+    """Returns what `take_sampling` takes as a structure, which only describes it."""
+    described = [
+        (field.name, Annotated[field.type, Meta(description=field.metadata["help"])], field.default)
+        for field in fields(SamplingParams)
+        if field.name not in left_out
+    ]
+    return msgspec.defstruct(name, described)
 
 
 def refuse_rest(given: dict[str, Any], where: str = "") -> None:
-    for name, value in given.items():
-        if not (value is None or name in IGNORED or value in NEUTRAL.get(name, ())):
-            remedy = f", or set it to {msgspec.json.encode(NEUTRAL[name][0]).decode()}" if name in NEUTRAL else ""
-            raise InvalidArgument(f"the field {where}{brief(name, 60)} is not supported; leave it out{remedy}")
+    UnreadFields(IGNORED, NEUTRAL).refuse(given, where)
 
 
 def parse[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:

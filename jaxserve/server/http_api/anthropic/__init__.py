@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: its request bodies, its routes and its events."""

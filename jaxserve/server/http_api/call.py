@@ -1,0 +1,90 @@
+"""Takes an HTTP call to the engine. Every route that generates goes this one way, whatever its protocol."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from jaxserve.core.outputs import Chunk, FinishReason
+from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.engine_client.client import EngineClient, ReserveReply
+from jaxserve.engine_client.stream import OutputStream
+from jaxserve.processing.served_model import ServedModel
+from jaxserve.processing.stats import CallRecord
+from jaxserve.server.http_api.connection import HttpConnection
+from jaxserve.server.http_api.fields import take
+from jaxserve.server.state import ServerState
+from jaxserve.text.tokenizer import Encoding
+from jaxserve.utils.errors import Error, brief
+
+
+class CallFields(Struct, kw_only=True):
+    """The fields that every generating route takes."""
+
+    model: str = ""
+    stream: bool = False
+    request_id: str = ""
+    priority: int = 0
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Call[T: CallFields]:
+    engine: EngineClient
+    record: CallRecord
+    fields: T
+    given: dict[str, Any]  # the rest of the body, from which the route takes its own fields
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        encoding: Encoding,
+        reserve_reply: ReserveReply,
+        *,
+        clip_max_tokens: bool = False,
+    ) -> AbstractAsyncContextManager[OutputStream]:
+        return self.engine.generate(
+            prompts,
+            params,
+            self.record,
+            priority=self.fields.priority,
+            cache_salt=self.fields.cache_salt,
+            encoding=encoding,
+            reserve_reply=reserve_reply,
+            clip_max_tokens=clip_max_tokens,
+        )
+
+    def provenance(self) -> dict[str, Any]:
+        """Returns the fields by which a reply of any protocol says what made it."""
+        return {"model": self.engine.model.name}
+
+
+@asynccontextmanager
+async def open_call[T: CallFields](
+    server_state: ServerState, connection: HttpConnection, kind: type[T]
+) -> AsyncIterator[Call[T]]:
+    """Reads the body and checks the model. The metrics, the log and a drain see the call until the block ends."""
+    tenant = connection.tenant(server_state.keys)
+    with server_state.tracker.track(connection.protocol, tenant, connection.request_id) as record:
+        connection.request_id = record.request_id
+        given = await connection.read()
+        fields = take(given, kind)
+        connection.request_id = record.request_id = fields.request_id or record.request_id
+        engine = server_state.engine
+        check_model(fields.model, engine.model)
+        yield Call(engine, record, fields, given)
+
+
+def check_model(asked: str, model: ServedModel) -> None:
+    if asked not in ("", model.name):
+        message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
+        raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
+
+
+def check_not_aborted(chunk: Chunk) -> None:
+    """Raises at gRPC's `Abort`, for which no HTTP protocol has a finish reason."""
+    if chunk.finish_reason == FinishReason.ABORT:
+        raise Error("the request was aborted", "CANCELLED")

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: its request bodies, its routes and its events."""

@@ -1,0 +1,181 @@
+"""Writes an answer as a response's output items, and as the events that build them."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob
+from jaxserve.processing import sizes
+from jaxserve.processing.memory_budget import current_account
+from jaxserve.server.http_api.answer_writer import COPIES, AnswerWriter, Part
+from jaxserve.server.http_api.call import Call
+from jaxserve.server.http_api.conversation import ChatRequest, pack_thought
+from jaxserve.server.http_api.openai.generate import INLINE_ENTRIES
+from jaxserve.server.http_api.openai.render import LEAST_LOGPROB
+from jaxserve.server.http_api.responses.connection import ResponsesConnection
+from jaxserve.server.http_api.responses.items import Item, to_stored
+from jaxserve.server.http_api.responses.protocol import Create
+from jaxserve.server.response_store import StoredItem, new_id
+
+ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+
+# It takes a response's id, its JSON and its output, and returns whether it has kept them.
+type Save = Callable[[str, bytes, list[StoredItem]], bool]
+
+
+class ResponseWriter(AnswerWriter):
+    def __init__(
+        self, connection: ResponsesConnection, call: Call, request: ChatRequest, body: Create, save: Save
+    ) -> None:
+        super().__init__(call, request)
+        self._connection = connection
+        self._body = body
+        self._save = save
+        # Some clients show only summaries. One that asks for a summary gets the thought itself as that.
+        self._summarized = bool(body.reasoning.summary or body.reasoning.generate_summary)
+        self._response: dict[str, Any] = {}
+        self._output: list[dict[str, Any]] = []  # the items that have closed
+        self._item_id = ""  # of the open item
+        self._logprobs: list[msgspec.Raw] = []  # since the last text closed
+        self._logprobs_sent = 0
+
+    async def _begin(self) -> None:
+        body = self._body
+        params = self._request.params
+        self._connection.outline = {
+            "id": new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            **self._call.provenance(),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "background": False,
+            "store": False,
+            "previous_response_id": body.previous_response_id,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "reasoning": body.reasoning,
+            "max_output_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_logprobs": body.top_logprobs,
+            "truncation": body.truncation,
+        }
+        echoed = "instructions", "metadata", "tools", "tool_choice", "text", "store"
+        self._response = self._connection.outline | {name: getattr(body, name) for name in echoed}
+        await self._event("created", response=self._response)
+        await self._event("in_progress", response=self._response)
+
+    async def _add(self, chunk: Chunk) -> None:
+        if chunk.logprobs:
+            entries = sizes.count_logprobs(chunk.logprobs)
+            current_account().reserve(COPIES * sizes.WRITTEN_LOGPROB * entries)
+            render = partial(self._render_logprobs, chunk.logprobs)
+            in_thread = partial(self._call.engine.run_in_thread, sizes.RENDERED_LOGPROB * entries)
+            self._logprobs += render() if entries <= INLINE_ENTRIES else await in_thread(render)
+        await super()._add(chunk)
+
+    async def _open(self, part: Part) -> None:
+        self._item_id = new_id(ID_PREFIXES[part.kind])
+        await self._event("output_item.added", output_index=part.index, item=self._item(part, "in_progress", []))
+        if part.kind != "call":
+            await self._content_event(part, "added", part=self._content(part, logprobs=[]))
+
+    async def _extend(self, part: Part, new: str) -> None:
+        more = {}
+        if part.kind == "text":
+            more["logprobs"] = self._logprobs[self._logprobs_sent :]
+            self._logprobs_sent = len(self._logprobs)
+        await self._content_event(part, "delta", delta=new, **more)
+
+    async def _close(self, part: Part, out_of_tokens: bool) -> None:
+        if part.kind == "call":
+            item = self._item(part, "completed" if part.is_whole_json else "incomplete", [])
+            await self._content_event(part, "done", arguments=item["arguments"])
+        else:
+            content = self._content(part, self._logprobs)
+            item = self._item(part, "incomplete" if out_of_tokens else "completed", [content])
+            await self._content_event(part, "done", **{key: content[key] for key in {"text", "logprobs"} & {*content}})
+            await self._content_event(part, "done", part=content)
+        if part.kind == "text":
+            self._logprobs = []
+            self._logprobs_sent = 0
+        self._output.append(item)
+        await self._event("output_item.done", output_index=part.index, item=item)
+
+    async def _finish(self, last: Chunk) -> None:
+        assert last.usage
+        response = self._response | {"output": self._output, "status": "completed", "completed_at": int(time.time())}
+        if last.finish_reason == FinishReason.LENGTH:
+            details = {"reason": "max_output_tokens"}
+            response |= {"status": "incomplete", "incomplete_details": details, "completed_at": None}
+        response["usage"] = {
+            "input_tokens": last.usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": last.usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": last.usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": await self._count_thought_tokens(last)},
+            "total_tokens": last.usage.prompt_tokens + last.usage.completion_tokens,
+        }
+        encoded = msgspec.json.encode(response)
+        with current_account().holding(len(encoded)):
+            # It is saved before it is sent, since the client may go on from it at once.
+            outputs = [to_stored(item) for item in msgspec.convert(self._output, list[Item])]
+            if self._body.store and not self._save(response["id"], encoded, outputs):
+                encoded = msgspec.json.encode(response | {"store": False})
+            if self._streamed:
+                await self._event(response["status"], response=msgspec.Raw(encoded))
+                await self._connection.end_events()
+            else:
+                await self._connection.reply(encoded)
+
+    def _item(self, part: Part, status: str, content: list[dict[str, Any]]) -> dict[str, Any]:
+        item: dict[str, Any] = {"id": self._item_id, "status": status}
+        if part.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": content}
+        if part.kind == "call":
+            call = part.call
+            return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": part.text}
+        item |= {"type": "reasoning", "summary": [], "summary" if self._summarized else "content": content}
+        # Without this, clients that store nothing leave the thought out of their next request.
+        if content and (not self._body.store or "reasoning.encrypted_content" in self._body.include):
+            item["encrypted_content"] = pack_thought(part.text)
+        return item
+
+    def _content(self, part: Part, logprobs: list[msgspec.Raw]) -> dict[str, Any]:
+        if part.kind == "text":
+            return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
+        return {"type": "summary_text" if self._summarized else "reasoning_text", "text": part.text}
+
+    async def _content_event(self, of: Part, step: str, **fields: Any) -> None:
+        """Sends an event about the open item's text, or with a `part` among the fields, about what holds that text."""
+        if of.kind == "call":
+            subject = "function_call_arguments"
+        elif of.kind == "thought" and self._summarized:
+            subject = "reasoning_summary_part" if "part" in fields else "reasoning_summary_text"
+            fields["summary_index"] = 0
+        else:
+            subject = "content_part" if "part" in fields else "output_text" if of.kind == "text" else "reasoning_text"
+            fields["content_index"] = 0
+        await self._event(f"{subject}.{step}", item_id=self._item_id, output_index=of.index, **fields)
+
+    async def _event(self, type: str, **fields: Any) -> None:
+        if self._streamed:
+            await self._connection.numbered_event(f"response.{type}", **fields)
+
+    def _render_logprobs(self, entries: list[Logprob]) -> list[msgspec.Raw]:
+        tokenizer = self._call.engine.model.tokenizer
+        assert tokenizer  # a chat has been rendered
+
+        def render(entry: Logprob) -> dict[str, Any]:
+            token = tokenizer.token_text(entry.token_id)
+            return {"token": token.text, "logprob": max(entry.logprob or 0, LEAST_LOGPROB), "bytes": list(token.data)}
+
+        rendered = (render(entry) | {"top_logprobs": list(map(render, entry.top))} for entry in entries)
+        return [msgspec.Raw(msgspec.json.encode(entry)) for entry in rendered]
