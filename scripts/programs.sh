@@ -110,3 +110,25 @@ fetch_programs() {
     done
     rm -rf "$PROGRAMS/apt" "$PROGRAMS/mamba"
 }
+
+install_node_packages() {
+    local folder=$PROGRAMS/node.part
+    if ! command -v npm || ! command -v node; then
+        from_conda_forge node nodejs 22 || return
+        local PATH=$PROGRAMS/conda/nodejs/bin:$PATH
+    fi
+    rm -rf "$folder" "$PROGRAMS/node" && mkdir "$folder" && cp "$ROOT/tests/package.json" "$folder" &&
+        npm install --prefix "$folder" --no-package-lock --ignore-scripts --no-audit --no-fund &&
+        mv "$folder" "$PROGRAMS/node"
+}
+
+# Installs what tests/package.json lists, unless that is unchanged, and Node if the machine lacks it. A failure is no error.
+fetch_node_packages() {
+    cmp -s "$ROOT/tests/package.json" "$PROGRAMS/node/package.json" && return
+    say "fetching the packages of tests/package.json into $PROGRAMS"
+    mkdir -p "$PROGRAMS/bin"
+    if ! install_node_packages </dev/null >"$PROGRAMS/node.log" 2>&1; then
+        say "could not fetch them with npm (see $PROGRAMS/node.log)"
+        [ -z "${CI:-}" ] || tail -n 20 "$PROGRAMS/node.log" >&2
+    fi
+}

@@ -1,12 +1,17 @@
 """An engine with no JAX, for testing the front. A request's cache salt scripts what the device does for it.
 
+For clients that send no salt, the variable `SCRIPTED_ANSWERS` names a JSON file of pairs, each a cue and an answer in
+token ids. A prompt gets the answer of the first cue that it has.
+
 Run as a program, this is the engine's process, or `jaxserve generate --input` on that engine.
 """
 
 import json
+import os
 import sys
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from jaxserve.core.defaults import make_shapes, with_defaults
@@ -29,6 +34,12 @@ def script(**actions):
 
 def usual_token(position):
     return 40 + position % 50
+
+
+@cache
+def cued_answer(prompt):
+    pairs = json.loads(Path(os.environ["SCRIPTED_ANSWERS"]).read_text())
+    return next((answer for cue, answer in pairs if "".join(map(chr, cue)) in "".join(map(chr, prompt))), [])
 
 
 class ScriptedDevice:
@@ -66,6 +77,8 @@ class ScriptedDevice:
         actions = actions if actions.get("only_with_prompt") in (None, len(row.spec.prompt)) else {}
         index, forced = cursor - len(row.spec.prompt), actions.get("force", [])
         forced = json.loads(Path(forced).read_text()) if isinstance(forced, str) else forced
+        if not forced and "SCRIPTED_ANSWERS" in os.environ:
+            forced = cued_answer(tuple(row.spec.prompt))
         if actions.get("crash") == index:
             raise RuntimeError("scripted crash")
         delay = actions.get("delay", 0)

@@ -12,8 +12,8 @@ from tests import scripted
 from tests.forked import ForkedServer
 
 
-def scripted_server(model, *arguments):
-    return ForkedServer(model, "--load-format", "dummy", *arguments, engine=scripted.__file__)
+def scripted_server(model, *arguments, env=None):
+    return ForkedServer(model, "--load-format", "dummy", *arguments, engine=scripted.__file__, env=env)
 
 
 def eventually(condition, seconds=30):
@@ -65,10 +65,10 @@ def metric(server, name, **labels):
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-def raw_post(server, body, length=None):
-    """A socket that has sent a completion's request, or the start of one, and has read nothing."""
+def raw_post(server, body, length=None, path="/v1/completions"):
+    """A socket that has sent a request, or the start of one, and has read nothing."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     connection = socket.create_connection(server.http_address.split(":"), timeout=60)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection

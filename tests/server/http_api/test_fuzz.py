@@ -1,18 +1,22 @@
 """Whatever a client sends gets an answer, or an error that blames the request."""
 
+import copy
+
 import grpc
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jaxserve.server.http_api.openai import protocol
+from jaxserve.server.http_api.routes import API
 from jaxserve.v1 import inference_pb2 as pb
 
 pytestmark = [pytest.mark.slow, pytest.mark.rotating(one_in=2)]
 
-# The scripted engine would take a salt for a script.
-KINDS = protocol.Generate, protocol.Completion, protocol.ChatCompletion, protocol.Tokenize, protocol.Detokenize
-NAMES = sorted({name for kind in KINDS for name in kind.__struct_fields__} - {"cache_salt"} | protocol.SAMPLING)
+# The fields of each route that reads a body. The scripted engine would take a salt for a script.
+NAMES = {
+    route.path: sorted({name for kind in route.body for name in kind.__struct_fields__} - {"cache_salt"})
+    for route in API
+}
 KEYS = st.sampled_from(["role", "content", "name", "type", "text", "5", "-1", "include_usage", "mood", "self", ""])
 NUMBERS = st.integers(-2, 3) | st.sampled_from([20, 21, 258, 259, 2**31, 2**64, -(2**63), 10**400, 0.5, 1e308, 1e-320])
 VALUES = st.recursive(
@@ -21,7 +25,42 @@ VALUES = st.recursive(
     max_leaves=6,
 )
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
+TEXT = {"type": "text", "text": "a"}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
+RESPONSE = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "id": "a", "summary": [TEXT], "encrypted_content": "jaxserve:YQ=="},
+        {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "a"},
+    ],
+    "tools": [{"type": "function", "name": "a", "parameters": SCHEMA}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "a"}]},
+    "reasoning": {"effort": "low", "summary": "auto"},
+    "text": {"format": {"type": "text"}},
+    "truncation": "auto",
+    "max_output_tokens": 3,
+}
+THOUGHT = {"type": "thinking", "thinking": "", "signature": "jaxserve:YQ=="}
+DOCUMENT = {"type": "document", "source": {"type": "content", "content": [TEXT]}, "citations": {"enabled": False}}
+MESSAGE_BODY = {
+    "system": [TEXT],
+    "messages": [
+        {"role": "user", "content": [DOCUMENT]},
+        {"role": "assistant", "content": [THOUGHT, {"type": "tool_use", "id": "a", "name": "a", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [TEXT], "is_error": True}]},
+        {"role": "assistant", "content": "a"},
+    ],
+    "tools": [{"name": "a", "input_schema": SCHEMA, "input_examples": [{}]}],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "max_tokens": 3,
+}
 SOUND = {
+    "/v1/responses": RESPONSE,
+    "/v1/responses/input_tokens": RESPONSE,
+    "/v1/messages": MESSAGE_BODY,
+    "/v1/messages/count_tokens": MESSAGE_BODY,
     "/v1/completions": {"prompt": "a", "max_tokens": 3, "echo": True, "logprobs": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 3},
     "/tokenize": CHAT,
@@ -34,15 +73,40 @@ def fuzz(examples):
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=quiet)
 
 
-@fuzz(600)
-@given(
-    st.sampled_from([*SOUND, *list(SOUND)[:2]]),
-    st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=1, max_size=2),
-)
-def test_http_fields(web, path, fields):
-    reply = web.post(path, json=SOUND[path] | fields)
+def assert_answered_or_blamed(reply):
     assert reply.status_code in (200, 400, 404), reply.text
-    assert ('{"error":' in reply.text) == (reply.status_code != 200)
+    assert ('"error":{' in reply.text) == (reply.status_code != 200)
+
+
+def test_every_route_with_a_body_is_fuzzed():
+    assert SOUND.keys() == {route.path for route in API if route.body}
+
+
+@pytest.mark.parametrize("path", SOUND)
+@fuzz(120)
+@given(data=st.data())
+def test_http_fields(web, path, data):
+    fields = data.draw(st.dictionaries(st.sampled_from(NAMES[path]), VALUES, min_size=1, max_size=2))
+    assert_answered_or_blamed(web.post(path, json=SOUND[path] | fields))
+
+
+def places(value):
+    """Yields each container in a body, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+@fuzz(200)
+@given(data=st.data(), stream=st.booleans())
+def test_http_values_deep_in_a_body(web, path, data, stream):
+    body = copy.deepcopy(SOUND[path])
+    spots = list(places(body))
+    container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+    container[key] = data.draw(VALUES | st.sampled_from([other[key] for other, key in places(SOUND[path])]))
+    assert_answered_or_blamed(web.post(path, json=body | {"stream": stream, "max_tokens": 3}))
 
 
 def _sampling_value(field):

@@ -318,12 +318,36 @@ def test_disconnect_cancels_running_and_waiting_samples(server, client, stream):
     assert cancelled() == before + 1
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("label", "path", "body"),
+    [("responses", "/v1/responses", {"input": "a"}), ("anthropic", "/v1/messages", {"messages": HELLO})],
+)
+def test_the_other_chat_protocols_end_at_a_disconnect_or_an_abort(server, client, label, path, body, stream):
+    cancelled = partial(metric, server, "jaxserve_requests_total", protocol=label, code="CANCELLED")
+    before = cancelled()
+    body = body | {"stream": stream, "cache_salt": SLOW}
+    with raw_post(server, body, path=path):
+        eventually(lambda: client.stats().running == 1)
+    eventually(lambda: client.stats().running == 0 and cancelled() == before + 1)
+    with raw_post(server, body | {"request_id": "mine"}, path=path) as connection:
+        eventually(lambda: client.stats().running == 1)
+        client.abort("mine")
+        reply = b""
+        while b"the request was aborted" not in reply:
+            reply += connection.recv(2**16) or pytest.fail(str(reply))
+    assert cancelled() == before + 2
+
+
 def test_full_queue_is_a_429_with_a_time_to_retry(server, client, web):
     fill = {"prompt": ["a"] * 1054, "max_tokens": 3000, "cache_salt": SLOW}
     with raw_post(server, fill), raw_post(server, fill):
         eventually(lambda: client.stats().waiting == 2100)
-        reply = web.post(TEXT, json={"prompt": "a"})
-    assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+        bodies = {TEXT: {"prompt": "a"}, "/v1/responses": {"input": "a"}, "/v1/messages": {"messages": HELLO}}
+        replies = [web.post(path, json=body) for path, body in bodies.items()]
+    for reply in replies:
+        assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+        assert reply.json()["error"]["type"] == "rate_limit_error"
 
 
 @pytest.mark.slow
