@@ -14,6 +14,7 @@ from jaxserve.core.params import Prompt
 from jaxserve.rpc.connection import Connection
 from jaxserve.tools.bench.driver import Target, drive
 from jaxserve.tools.bench.run import Run, Subject, unique_labels
+from jaxserve.tools.bench.settings import DEFAULT_TIMEOUT
 from jaxserve.tools.bench.workload import Workload, make_workload
 from jaxserve.utils.errors import Error, InvalidArgument
 from jaxserve.v1 import inference_pb2 as pb
@@ -22,19 +23,27 @@ from jaxserve.v1 import inference_pb2 as pb
 def run(arguments: Namespace) -> None:
     settings = load_settings(arguments)
     addresses = arguments.server or [DEFAULT_ADDRESS]
+    keys = arguments.tenant_keys or []
+    if keys and "api_key" not in given(arguments, "connection."):
+        setattr(arguments, "connection.api_key", keys[0])
     with ExitStack() as stack:
         clients = [stack.enter_context(open_client(address, arguments)) for address in addresses]
         infos = [client.info() for client in clients]
         context = min(info.max_model_len for info in infos)
         workload = make_workload(settings, context, partial(_encode, clients[0]))
+    if (keys or workload.tenants > 1) and len(keys) != workload.tenants:
+        raise InvalidArgument(f"the load has {workload.tenants} tenants (--num-tenants), so give as many --tenant-keys")
 
     sampling = pb.SamplingParams(temperature=arguments.temperature, top_p=arguments.top_p)
     labels = unique_labels([_label(info, infos) for info in infos])
-    connections = [Connection(address, **given(arguments, "connection.")) for address in addresses]
-    subjects = [
-        Subject(label, partial(_measure, Target(label, connection, info, sampling, arguments.timeout), workload))
-        for label, connection, info in zip(labels, connections, infos, strict=True)
-    ]
+    reach = given(arguments, "connection.")
+    subjects = []
+    for label, address, info in zip(labels, addresses, infos, strict=True):
+        tenants = [Connection(address, **reach | {"api_key": key}) for key in keys]
+        target = Target(
+            label, Connection(address, **reach), info, sampling, settings.timeout or DEFAULT_TIMEOUT, tenants
+        )
+        subjects.append(Subject(label, partial(_measure, target, workload)))
     served = dict.fromkeys(f"{info.model} on {info.devices} x {info.platform}" for info in infos)
     runs = conduct(arguments, f"Measured: {'; '.join(served)}", workload, subjects)
     if not all(run.completed for run in runs):

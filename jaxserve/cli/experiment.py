@@ -25,6 +25,7 @@ def load_settings(arguments: Namespace) -> LoadSettings:
         "--input-len has no effect with --dataset; keep one": "input_len" in values and settings.dataset,
         "--timestamp-unit needs --dataset": settings.timestamp_unit and not settings.dataset,
         "--num-prefixes needs --prefix-len": "num_prefixes" in values and not settings.prefix_len,
+        "--turn-len and --pause-ms need --turns": {"turn_len", "pause_ms"} & values.keys() and "turns" not in values,
         "--attainment needs limits, such as --goodput ttft:500": "attainment" in values and not settings.goodput,
         "--find-rate needs limits, such as --goodput ttft:500 tpot:50": settings.find_rate and not settings.goodput,
         "--find-rate chooses the rates, so leave out --request-rate": settings.find_rate and settings.request_rate,

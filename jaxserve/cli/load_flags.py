@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, FORMS, OF_A_REQUEST, TIME_UNITS
+from jaxserve.tools.bench.settings import DEFAULT_REQUESTS, DEFAULT_TIMEOUT, FORMS, OF_A_REQUEST, TIME_UNITS
 from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -78,6 +78,12 @@ def add_load(parser: argparse.ArgumentParser) -> None:
     tokens = _number(int, 0, limits.LOAD_TOKENS)
     add("--prefix-len --random-prefix-len", "N", "shared tokens to put before each prompt", type=tokens)
     add("--num-prefixes", "N", "how many different ones (default: 1)", type=count)
+    add("--turns", "LENGTHS", "make each request the start of a conversation with so many turns (default: 1)")
+    add("--turn-len", "LENGTHS", "tokens that a later turn adds after the last answer (default: 128)")
+    add("--pause-ms", "LENGTHS", "between an answer and the next turn (default: exponential:1000)")
+    add("--num-tenants", "N", "who send them in rotation (default: 1)", type=count)
+    deadline = f"each one's deadline (default: {DEFAULT_TIMEOUT} in bench, and none in simulate)"
+    add("--timeout", "SECONDS", deadline, type=_number(float, 0.001, 1e6))
     add("--seed", "N", "of the lengths, prompts and arrivals (default: 0)", type=_number(int, 0, 2**63 - 1))
 
     # Scripts for vLLM have these. We tell a dataset by its file, and always ignore the end token.
@@ -104,7 +110,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--server", "HOST:PORT", "one, or several to compare (default: localhost:50051)", nargs="+", action="extend")
     add("--temperature", "N", "(default: 0)", type=_number(float, 0, 1e9), default=0)
     add("--top-p", "N", "(default: the model's)", type=_number(float, 1e-9, 1))
-    add("--timeout", "SECONDS", "of each request (default: 3600)", type=_number(float, 0.001, 1e6), default=3600)
+    add("--tenant-keys", "KEY", "the API key of each of the load's tenants, in order", nargs="+", action="extend")
     add_load(parser)
 
 

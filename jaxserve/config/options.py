@@ -44,6 +44,11 @@ class Options:
     port: Port = _option(SERVER, 50051, "gRPC port; 0 picks a free one")
     http_port: Port = _option(SERVER, 8000, "HTTP port; 0 picks a free one")
     max_waiting: Annotated[int, Meta(ge=0)] = _option(SERVER, 4096, "most requests in the waiting queue")
+    tenant_weight: Words = _option(SERVER, (), "TENANT=WEIGHT, a key's or a name's share under load; repeatable")
+    priority_tenant: Words = _option(SERVER, (), "a tenant, or *, whose priorities below 0 pass others; repeatable")
+    target_ttft_ms: Annotated[float, Meta(gt=0, le=3_600_000)] | None = _option(
+        SERVER, None, "refuse a request at once if the queue would make its first token later than this"
+    )
     request_memory: Annotated[float, Meta(ge=0.001, le=2**20)] = _option(
         SERVER, 1.0, "GiB that requests and their unread answers may hold in the front; one may ask for a quarter"
     )

@@ -120,6 +120,7 @@ def idle_options(options: Options) -> list[str]:
     counted = options.num_speculative_tokens != Options.num_speculative_tokens
     cases = [
         ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not whole_batches, batching),
+        ("--target-ttft-ms", options.target_ttft_ms is not None and whole_batches, batching),
         ("--target-tpot-ms", paced and whole_batches, batching),
         ("--target-tpot-ms", paced and not options.chunked_prefill, "--no-chunked-prefill"),
         ("--swap-space", options.swap_space != Options.swap_space and not swaps, "--preemption recompute"),

@@ -37,6 +37,7 @@ _NAMES = {
     ],
     "timestamp": ["timestamp", "arrivaltime"],
     "priority": ["priority"],
+    "tenant": ["tenant"],
 }
 _MEANING = {name: meaning for meaning, names in _NAMES.items() for name in names}
 
@@ -54,6 +55,7 @@ class DatasetRecord(NamedTuple):
     answer: int | str | None = None  # a length or the answer's text, if the file has either
     time: float | None = None  # in seconds
     priority: int = 0
+    tenant: int | None = None  # from 1
 
 
 def read_dataset(name: str, timestamp_unit: str | None = None) -> Iterator[DatasetRecord]:
@@ -108,6 +110,7 @@ def _values(pairs: list[tuple[str, Any]], timestamp_unit: str | None) -> dict[st
         "input_len": partial(parse_in_range, int, 0, limits.LOAD_TOKENS),
         "output_len": partial(parse_in_range, int, 0, limits.LOAD_TOKENS),
         "priority": partial(parse_in_range, int, -limits.INT32, limits.INT32),
+        "tenant": partial(parse_in_range, int, 1, limits.LOAD_REQUESTS),
         "timestamp": partial(_timestamp, unit=timestamp_unit),
     }
     values: dict[str, Any] = {}
@@ -135,7 +138,8 @@ def _record(values: dict[str, Any], seconds: float | None) -> DatasetRecord:
         check_prompt(prompt := values["prompt"])
     elif (prompt := values.get("input_len")) is None:
         raise InvalidArgument("expected one of conversations, prompt, messages, tokens, input_len or ContextTokens")
-    return DatasetRecord(prompt, values.get("output_len", answer), seconds, values.get("priority", 0))
+    answer = values.get("output_len", answer)
+    return DatasetRecord(prompt, answer, seconds, values.get("priority", 0), values.get("tenant"))
 
 
 def _first_exchange(turns: Any) -> tuple[str | int, str | int]:

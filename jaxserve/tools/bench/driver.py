@@ -6,7 +6,7 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -38,6 +38,7 @@ class Target:
     info: pb.GetInfoResponse
     sampling: pb.SamplingParams
     timeout: float
+    tenants: Sequence[Connection] = ()  # which differ from `connection` in their keys, for a load with several
 
 
 async def drive(target: Target, workload: Workload, rate: float) -> Run:
@@ -53,6 +54,7 @@ class _Driver:
         self._metadata = target.connection.metadata
         self._salt = uuid.uuid4().hex  # so that an earlier run leaves this one nothing in the prefix cache
         self._timings: list[Timing] = []
+        self._begun = 0  # items
         self._steps: list[Step] = []
         self._warnings: list[str] = []
         # The first error text under each status.
@@ -80,8 +82,8 @@ class _Driver:
         busy = (time.thread_time() - processor) / duration
         await asyncio.wait([watcher], timeout=LAST_STEPS)
         watcher.cancel()
-        for arrival, item in list(zip(arrivals, self._workload.items, strict=True))[len(self._timings) :]:
-            self._timings.append(Timing(arrival, arrival, item.input_len, error="NOT_SENT"))
+        for arrival, item in list(zip(arrivals, self._workload.items, strict=True))[self._begun :]:
+            self._timings.append(Timing(arrival, arrival, item.input_len, error="NOT_SENT", tenant=item.tenant))
 
         info = self._target.info
         run = Run(self._target.label, rate, self._timings, duration, self._steps, dict(info.options))
@@ -117,8 +119,9 @@ class _Driver:
         for _ in range(self._workload.most_open):
             permits.put_nowait(0)
 
-        async def send(request: pb.GenerateRequest, due: float) -> None:
-            await self._send(request, due)
+        async def send(index: int, request: pb.GenerateRequest, due: float) -> None:
+            self._begun += 1
+            await self._converse(index, request, due)
             permits.put_nowait(self._now())
             next(done, None)
 
@@ -128,7 +131,7 @@ class _Driver:
                 due = max(arrival, await permits.get())
                 while (wait := due - self._now()) > 0:
                     await asyncio.sleep(wait)
-                requests.create_task(send(request, due))
+                requests.create_task(send(index, request, due))
                 await asyncio.sleep(0)  # so that it goes out before the next is built
 
     def _request(self, index: int) -> pb.GenerateRequest:
@@ -141,20 +144,42 @@ class _Driver:
         request.sampling.ignore_eos = True
         return request
 
-    async def _send(self, request: pb.GenerateRequest, due: float) -> None:
-        self._timings.append(timing := Timing(due, self._now(), len(request.tokens.ids), error="CANCELLED"))
+    async def _converse(self, index: int, request: pb.GenerateRequest, due: float) -> None:
+        """Sends an item's turns, one after another. A failure ends the conversation."""
+        item = self._workload.items[index]
+        answer = await self._send(request, due, item.tenant)
+        for number, turn in enumerate(item.later):
+            if not answer:
+                return
+            due = self._now() + turn.pause
+            request.tokens.ids.extend(answer + self._workload.added(index, number, self._target.info.vocab_size))
+            request.sampling.max_tokens = turn.output_len
+            while (wait := due - self._now()) > 0:
+                await asyncio.sleep(wait)
+            answer = await self._send(request, due, item.tenant)
+
+    async def _send(self, request: pb.GenerateRequest, due: float, tenant: int) -> list[int]:
+        """Returns the answer's tokens, or none if the request failed."""
+        target = self._target
+        self._timings.append(
+            timing := Timing(due, self._now(), len(request.tokens.ids), error="CANCELLED", tenant=tenant)
+        )
+        metadata = target.tenants[tenant - 1].metadata if target.tenants else self._metadata
+        answer: list[int] = []
         try:
-            async for reply in self._stub.Generate(request, timeout=self._target.timeout, metadata=self._metadata):
-                if tokens := len(reply.token_ids):
+            async for reply in self._stub.Generate(request, timeout=target.timeout, metadata=metadata):
+                if reply.token_ids:
                     timing.chunks.append(self._now())
-                    timing.output_tokens += tokens
+                    answer += reply.token_ids
+                    timing.output_tokens = len(answer)
             if timing.output_tokens == request.sampling.max_tokens:
                 timing.error, timing.cached_tokens = None, reply.usage.cached_tokens
-                return
+                return answer
             timing.error, reason = "ABORTED", "the answer ended early"
         except grpc.aio.AioRpcError as error:
             timing.error, reason = error.code().name, brief(error.details(), 160)
         self._reasons.setdefault(timing.error, reason)
+        return []
 
     async def _watch(self, watch: grpc.aio.UnaryStreamCall[pb.WatchStepsRequest, pb.WatchStepsResponse]) -> bool:
         """Records steps until the watch fails, and then returns whether that is because the server is gone."""

@@ -83,6 +83,9 @@ class Results:
         items, settings = self.workload.items, self.settings
         inputs, outputs = [item.input_len for item in items], [item.output_len for item in items]
         text = f"{len(items):,} requests, with prompts of {_range(inputs)} and outputs of {_range(outputs)}."
+        if later := sum(len(item.later) for item in items):
+            lengths = _range([item.full_len for item in items])
+            text += f" They start conversations that have {later:,} more turns, and grow to {lengths}."
         if span := (items[-1].time or 0) - (items[0].time or 0):
             text += f" Their timestamps span {span:,.1f} seconds."
         return text + (f" At most {settings.max_concurrency} are open at once." if settings.max_concurrency else "")
@@ -141,6 +144,7 @@ def _details(run: Run) -> dict[str, Any]:
             "ttft_ms": 1000 * (one.chunks[0] - one.sent) if one.chunks else None,
             "e2el_ms": None if one.error else 1000 * (one.chunks[-1] - one.sent),
             "error": one.error,
+            "tenant": one.tenant,
         }
         for one in run.timings
     ]

@@ -24,6 +24,7 @@ class Timing:
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None  # a status name
+    tenant: int = 1
 
 
 @dataclass

@@ -1,13 +1,13 @@
 """A run's figures. Where `vllm bench serve` has the same one, it has the same name."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from jaxserve.core.step_stats import DECODE, IDLE, PADDING
-from jaxserve.tools.bench.run import Run
+from jaxserve.tools.bench.run import Run, Timing
 from jaxserve.tools.bench.settings import LATENCIES
 
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
@@ -27,6 +27,7 @@ def summarise(run: Run, limits: dict[str, float]) -> dict[str, Any]:
         "total_input_tokens": inputs,
         "total_output_tokens": outputs,
         "cached_tokens": sum(one.cached_tokens for one in done),
+        "computed_prompt_tokens": inputs - sum(one.cached_tokens for one in done),
         "request_throughput": len(done) / seconds,
         "output_throughput": outputs / seconds,
         "total_token_throughput": (inputs + outputs) / seconds,
@@ -34,6 +35,8 @@ def summarise(run: Run, limits: dict[str, float]) -> dict[str, Any]:
     if limits:
         good = run.good(limits)
         figures |= {"request_goodput": good / seconds, "attainment": good / len(run.timings)}
+    if tenants := _tenant_figures(run):
+        figures["tenants"] = tenants
     for name in LATENCIES:
         figures |= spread(name, run.latencies[name])
     return figures | _engine_figures(run) | run.facts | {"options": run.options, "warnings": run.warnings}
@@ -45,6 +48,25 @@ def spread(name: str, milliseconds: np.ndarray) -> dict[str, float | None]:
         return dict.fromkeys(names)
     values = [float(milliseconds.mean()), *np.percentile(milliseconds, list(PERCENTILES.values())).tolist()]
     return dict(zip(names, values, strict=True))
+
+
+def _tenant_figures(run: Run) -> dict[str, dict[str, float | None]]:
+    """Returns the figures of each tenant, if there are several."""
+    by_tenant = defaultdict[int, list[Timing]](list)
+    for timing in run.timings:
+        by_tenant[timing.tenant].append(timing)
+    figures: dict[str, dict[str, float | None]] = {}
+    for tenant, timings in sorted(by_tenant.items()) if len(by_tenant) > 1 else ():
+        done = [one for one in timings if one.error is None]
+        tokens = sum(one.input_tokens - one.cached_tokens + one.output_tokens for one in done)
+        seconds = max((one.chunks[-1] for one in done), default=math.inf) - min(one.sent for one in timings)
+        figures[str(tenant)] = {
+            "completed": len(done),
+            "failed": len(timings) - len(done),
+            "computed_token_throughput": tokens / seconds,
+            **spread("ttft", 1000 * np.array([one.chunks[0] - one.sent for one in done])),
+        }
+    return figures
 
 
 def _engine_figures(run: Run) -> dict[str, Any]:

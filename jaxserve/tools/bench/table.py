@@ -26,6 +26,7 @@ _TITLES = {
     "p99_late_ms": "Sent late p99, ms",
     "max_late_ms": "Sent late max, ms",
     "cached_tokens": "Prompt tokens from cache",
+    "computed_prompt_tokens": "Prompt tokens computed",
     "mean_batch": "Rows in a step, mean",
     "slot_use": "Useful slot-steps",
     "padding_share": "Padding, of all tokens",
@@ -43,6 +44,8 @@ _TITLES = {
     "compute_batch_with_kv": "Compute binds, with KV reads",
     "slot_batch": "Batch that the options allow",
 }
+_TENANT_TITLES = {"computed_token_throughput": "tokens computed/s", "median_ttft_ms": "TTFT median, ms"}
+SHOWN_TENANTS = 8  # the JSON has them all
 _SHARES = "attainment", "draft_acceptance", "padding_share", "peak_pool_share"
 
 
@@ -51,7 +54,12 @@ def table_rows(summaries: Sequence[dict[str, Any]]) -> list[list[str]]:
     columns = [_spelt(summary) for summary in summaries]
     rows = [["", *(summary["label"] for summary in summaries)]]
     shown = [name for name in _TITLES if any(name in column for column in columns)]
-    return rows + [[_TITLES[name], *(column.get(name, "-") for column in columns)] for name in shown]
+    rows += [[_TITLES[name], *(column.get(name, "-") for column in columns)] for name in shown]
+    for tenant in list(summaries[0].get("tenants", ()))[:SHOWN_TENANTS]:
+        for name, title in _TENANT_TITLES.items():
+            values = [summary["tenants"][tenant][name] for summary in summaries]
+            rows.append([f"Tenant {tenant}: {title}", *("-" if one is None else _cell(name, one) for one in values)])
+    return rows
 
 
 def table_text(summaries: Sequence[dict[str, Any]]) -> str:

@@ -19,17 +19,34 @@ from jaxserve.utils.files import parse_number
 logger = logging.getLogger(__name__)
 
 MOST_MISFITS = 1000  # drawn in a row
-INPUTS, OUTPUTS, ARRIVALS, PROMPTS, PREFIXES = range(5)  # random streams, apart so that a flag changes only its own
+# Random streams, apart so that a flag changes only its own.
+INPUTS, OUTPUTS, ARRIVALS, PROMPTS, PREFIXES, TURNS, TURN_LENGTHS, PAUSES, LATER_OUTPUTS = range(9)
 
 type Encode = Callable[[Prompt], list[int] | None]  # None for a text far beyond the context
 
 
+class Turn(NamedTuple):
+    """A later request of a conversation. Its prompt is the one before, that one's answer, and some new tokens."""
+
+    pause: float  # seconds
+    added_len: int
+    output_len: int
+
+
 class Item(NamedTuple):
+    """A request, or a conversation that starts with it."""
+
     input_len: int  # with the shared prefix
     output_len: int
     ids: list[int] | None  # after the prefix; None for random ones
     priority: int
     time: float | None
+    tenant: int = 1
+    later: tuple[Turn, ...] = ()
+
+    @property
+    def full_len(self) -> int:
+        return self.input_len + self.output_len + sum(turn.added_len + turn.output_len for turn in self.later)
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,10 @@ class Workload:
     @property
     def most_open(self) -> int:
         return min(self.settings.max_concurrency or len(self.items), len(self.items))
+
+    @property
+    def tenants(self) -> int:
+        return max(item.tenant for item in self.items)
 
     def arrivals(self, rate: float) -> list[float]:
         """Returns when each request is due, in seconds from the first, so that the mean rate is exactly `rate`."""
@@ -67,14 +88,20 @@ class Workload:
             prefix = shared.integers(vocab_size, size=settings.prefix_len).tolist()
         return prefix + (item.ids or own.integers(vocab_size, size=item.input_len - len(prefix)).tolist())
 
+    def added(self, index: int, turn: int, vocab_size: int) -> list[int]:
+        """Returns the new tokens of a conversation's `later[turn]`."""
+        own = np.random.default_rng([self.settings.seed, PROMPTS, index, 1 + turn])
+        tokens: list[int] = own.integers(vocab_size, size=self.items[index].later[turn].added_len).tolist()
+        return tokens
+
 
 def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workload:
     """Draws or reads the requests. One that could not run is passed over with a warning, and the next is taken."""
     wanted = settings.num_prompts or (limits.LOAD_REQUESTS + 1 if settings.dataset else DEFAULT_REQUESTS)
     items: list[Item] = []
     too_long = empty = 0
-    for item in _items(settings, encode):
-        if item is None or item.input_len + item.output_len > context:
+    for item in _items(settings, context, encode):
+        if item is None or item.full_len > context:
             too_long += 1
         elif item.input_len == settings.prefix_len or not item.output_len:
             empty += 1
@@ -103,10 +130,12 @@ def make_workload(settings: LoadSettings, context: int, encode: Encode) -> Workl
     return Workload(settings, sorted(items, key=lambda item: item.time or 0))
 
 
-def _items(settings: LoadSettings, encode: Encode) -> Iterator[Item | None]:
+def _items(settings: LoadSettings, context: int, encode: Encode) -> Iterator[Item | None]:
     inputs = draw_lengths(settings.input_len, "--input-len", np.random.default_rng([settings.seed, INPUTS]))
     spelling = settings.output_len or "128"
     outputs = draw_lengths(spelling, "--output-len", np.random.default_rng([settings.seed, OUTPUTS]))
+    conversations = _later_turns(settings, context)
+    tenants = itertools.cycle(range(1, settings.num_tenants + 1))
 
     def measure(given: Any) -> tuple[int | None, list[int] | None]:
         """Returns a length, and the ids if there are any. `given` is a length, ids, text or a chat."""
@@ -123,7 +152,27 @@ def _items(settings: LoadSettings, encode: Encode) -> Iterator[Item | None]:
         if input_len is None or output_len is None:
             yield None
         else:
-            yield Item(settings.prefix_len + input_len, output_len, ids, record.priority, record.time)
+            first = Item(settings.prefix_len + input_len, output_len, ids, record.priority, record.time)
+            yield first._replace(tenant=record.tenant or next(tenants), later=next(conversations))
+
+
+def _later_turns(settings: LoadSettings, context: int) -> Iterator[tuple[Turn, ...]]:
+    def draws(spelling: str, flag: str, stream: int) -> Iterator[int]:
+        return draw_lengths(spelling, flag, np.random.default_rng([settings.seed, stream]))
+
+    pauses = (milliseconds / 1000 for milliseconds in draws(settings.pause_ms, "--pause-ms", PAUSES))
+    added = draws(settings.turn_len, "--turn-len", TURN_LENGTHS)
+    turns = map(Turn, pauses, added, draws(settings.output_len or "128", "--output-len", LATER_OUTPUTS))
+
+    def take(count: int) -> Iterator[Turn]:
+        """Stops once the context is overrun, which is enough to have the conversation passed over."""
+        room = context
+        for turn in itertools.islice(turns, count):
+            yield turn
+            if (room := room - turn.added_len - turn.output_len) < 0:
+                return
+
+    return (tuple(take(count - 1)) for count in draws(settings.turns, "--turns", TURNS))
 
 
 def draw_lengths(spelling: str, flag: str, generator: np.random.Generator) -> Iterator[int]:

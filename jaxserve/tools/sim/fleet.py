@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from jaxserve.config.options import Options
 from jaxserve.core.messages import (
+    Cancel,
     Command,
     Delivery,
     EngineOutputs,
@@ -138,13 +139,22 @@ class Fleet:
         self._subject = subject
         self._affinity = Affinity[Node](subject.shapes)
         self._transfers: dict[int, tuple[RequestSpec, Node, list[KVChunk]]] = {}  # by id
+        self._homes: dict[int, tuple[Node, float]] = {}  # each live request's engine, and when it gets there
         self.no_room = 0
 
     def submit(self, spec: RequestSpec, at: float) -> None:
         node = self._choose(spec, self.decodes)
+        self._homes[spec.id] = node, at
         if self.prefills:
             self._transfers[spec.id + 1] = replace(spec, transfer=spec.id + 1), node, []
         node.post(at, Reserve(spec.id + 1, spec) if self.prefills else spec)
+
+    def cancel(self, id: int, at: float) -> None:
+        """Ends a request. One that is being handed off ends when it reaches its engine."""
+        if id in self._homes:
+            node, arrival = self._homes.pop(id)
+            node.load -= 1
+            node.post(max(at, arrival), Cancel(id))
 
     def _choose(self, spec: RequestSpec, nodes: list[Node]) -> Node:
         node = self._affinity.choose(spec, {one: one.load for one in nodes}) if nodes[1:] else nodes[0]
@@ -153,7 +163,9 @@ class Fleet:
 
     def step(self, node: Node) -> EngineOutputs:
         outputs = node.step()
-        node.load -= len([output for output in outputs.outputs if output.ending])
+        for output in outputs.outputs:
+            if output.ending and (node in self.prefills or self._homes.pop(output.id, None)):
+                node.load -= 1
         for message in outputs.transfer_messages:
             spec, decode, chunks = self._transfers[message.transfer]
             if isinstance(message, KVChunk):
@@ -162,6 +174,8 @@ class Fleet:
                 self.no_room += isinstance(message, Reserved) and message.no_room
                 self._deliver(node, message.transfer)
             elif node is decode:
+                spec = spec.accepted()
+                self._transfers[message.transfer] = spec, decode, chunks
                 self._choose(spec, self.prefills).post(
                     node.device.now, Reserve(message.transfer, spec, message.first_page)
                 )
@@ -176,4 +190,8 @@ class Fleet:
             seconds = len(chunks) * self._subject.page_bytes / (self._subject.link_gb * 1e9)
             at = source.link_free_at = decode.link_free_at = max(at, source.link_free_at, decode.link_free_at) + seconds
         decode.post(at, *chunks, spec)
+        if spec.id in self._homes:
+            self._homes[spec.id] = decode, at
+        else:
+            decode.post(at, Cancel(spec.id))
         source.post(at, Release(transfer))
