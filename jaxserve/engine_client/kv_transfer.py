@@ -130,7 +130,8 @@ class KVTransferClient:
             except Exception:
                 logger.exception("A handoff failed")
             self.outcomes[outcome] += 1
-            self._router.send(spec)
+            # The engine declines to reserve for a request that would be late, and then refuses it.
+            self._router.send(spec if outcome == "unneeded" else spec.accepted())
             await asyncio.Future()  # the engine takes the buffer only once a grammar has compiled
 
     async def _fill(self, buffer: TransferBuffer, spec: RequestSpec) -> str:
@@ -146,6 +147,7 @@ class KVTransferClient:
             token_ids=spec.prompt,
             cache_salt=spec.cache_scope,
             priority=spec.priority,
+            tenant=spec.tenant,
             first_page=wanted.first_page,
             identity=wanted.identity,
         )

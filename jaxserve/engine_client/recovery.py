@@ -120,6 +120,7 @@ class RequestJournal:
         entry.sent = self.accepting
         if entry.sent and self._send:
             self._send(_resubmission(entry))
+            entry.spec = entry.spec.accepted()  # only the first engine may refuse it
 
     def send(self, command: Command) -> None:
         if not isinstance(command, Cancel):
@@ -142,12 +143,12 @@ class RequestJournal:
             return output
         entry.output += output.tokens
         if output.ending:
-            self._finished += 1
+            self._finished += output.ending != "refused"
             if output.ending == "length" and len(entry.spec.prompt) + len(entry.output) < entry.spec.max_total_tokens:
                 output = replace(output, ending=None)
             else:
                 self._live.pop(output.id, None)
-                if self._deaths:  # it has shown that it kills no engine
+                if self._deaths and output.ending != "refused":  # it has shown that it kills no engine
                     self._deaths.pop(content_key(entry.spec), None)
             if self._quarantined:
                 del self._quarantined[0]

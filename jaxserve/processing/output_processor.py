@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
 
@@ -20,11 +20,13 @@ from jaxserve.processing.stats import CallRecord, IterationStats
 from jaxserve.text.detokenizer import Detokenizer, StopStrings
 from jaxserve.text.reply_parser import ReplyParser
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.utils.errors import Error, error_for
+from jaxserve.utils.errors import Error, QueueFull, error_for
 
 MOST_MERGED = 1024  # chunks; with 20 alternatives a token, that stays far below gRPC's 4 MiB a message
 LARGE = 8192  # the start cost in tokens up to which a request keeps its place in the queue
 CACHED_TOKENS_A_TOKEN = 16  # a later sample's prompt is cached, and counts as so many times shorter
+
+LATE = "the server is too busy to answer within the call's deadline or --target-ttft-ms; try again later"
 
 type RequestKey = tuple[str, str]  # a tenant, and one of its request ids
 
@@ -123,6 +125,8 @@ class RequestState:
             if chunks:
                 self.unread[index] = chunks
             return merged
+        if isinstance(self.error, QueueFull):
+            raise self.error
         if self.error:
             raise error_for(self.error.code, str(self.error))
         return None
@@ -132,7 +136,8 @@ class RequestState:
         if index:
             digest = blake2b(f"{sampling.seed} {index}".encode(), digest_size=8).digest()
             sampling = replace(sampling, seed=int.from_bytes(digest), prompt_logprobs=None)
-        return replace(self.request.spec, id=id, sampling=sampling, turn=self.turns[index])
+        spec = replace(self.request.spec, id=id, sampling=sampling, turn=self.turns[index])
+        return spec.accepted() if index else spec
 
 
 def start_cost(request: ProcessedRequest, samples: int) -> int:
@@ -144,6 +149,12 @@ def start_cost(request: ProcessedRequest, samples: int) -> int:
 def _delay(cost: int) -> int:
     """Rounds up, so that prompts of about one length, which may share a prefix, stay in order."""
     return 0 if cost <= LARGE else LARGE * math.ceil(cost / LARGE)
+
+
+def _count_down(counts: Counter[str], tenant: str) -> None:
+    counts[tenant] -= 1
+    if not counts[tenant]:
+        del counts[tenant]
 
 
 class OutputProcessor:
@@ -160,16 +171,22 @@ class OutputProcessor:
         self._by_id: dict[int, RequestState] = {}  # unfinished samples
         self._computed = 0  # tokens, which are the clock for `RequestSpec.turn`
         self._stats = Stats()
+        # Samples, of the tenants that have any.
+        self.unfinished_by_tenant = Counter[str]()
+        self.unstarted_by_tenant = Counter[str]()  # those that have no token yet
 
     @property
     def unfinished(self) -> int:
         return len(self._by_id)
 
     def has_room(self, max_waiting: int) -> bool:
-        """Says whether one more request fits. Its `n` may overshoot the limit, or a large one could never enter."""
+        return len(self._by_id) < self.can_run + max_waiting
+
+    @property
+    def can_run(self) -> int:
+        """How many samples do not count as waiting."""
         # Until the engine reports a queue behind running work, a burst or a batch that is filling may use every slot.
-        can_run = (self._stats.running if self._stats.waiting and self._by_id else 0) or self._slots
-        return len(self._by_id) < can_run + max_waiting
+        return (self._stats.running if self._stats.waiting and self._by_id else 0) or self._slots
 
     def open(self, request: ProcessedRequest, record: CallRecord, earlier_cost: int = 0) -> RequestState:
         """Submits a request. `earlier_cost` is the `start_cost` of those before it in its call, whose id it shares."""
@@ -181,7 +198,10 @@ class OutputProcessor:
         state.turns = [self._computed + _delay(earlier_cost + start_cost(request, 1 + index)) for index in indices]
         self._by_key.setdefault(state.key, {})[state] = None
         self._by_id |= dict.fromkeys(samples, state)
-        self._send(state.spec_for(0, next(iter(samples))))
+        self.unfinished_by_tenant[record.tenant] += len(samples)
+        self.unstarted_by_tenant[record.tenant] += len(samples)
+        first = state.spec_for(0, next(iter(samples)))
+        self._send(first.accepted() if earlier_cost else first)  # a call stands or falls with its first sample
         return state
 
     def close(self, state: RequestState) -> None:
@@ -216,10 +236,18 @@ class OutputProcessor:
         for output in outputs.outputs:
             if state := self._by_id.get(output.id):  # otherwise it is a late output of a cancelled request
                 self._advance(state, output, iteration, now)
-                updated.append(state)
+                if state.unread or state.error:
+                    updated.append(state)
         return updated, iteration
 
     def _advance(self, state: RequestState, output: EngineOutput, iteration: IterationStats, now: float) -> None:
+        if output.ending == "refused" and state.record.first_token_at:  # another replica has begun on its call
+            self._send(state.spec_for(0, output.id).accepted())
+            return
+        if output.ending == "refused":
+            iteration.late_refusals += 1
+            self._fail(state, QueueFull(LATE, retry_seconds=output.retry_seconds))
+            return
         if output.ending == "non_finite":
             self._fail(state, Error("the model gave non-finite logits for this request"))
             return
@@ -230,10 +258,15 @@ class OutputProcessor:
             self._send(state.spec_for(state.unfinished[id].index, id))
         state.unsent = []
         sequence = state.unfinished[output.id]
+        tenant = state.record.tenant
         if sequence.last_token_at is not None:
             iteration.inter_token_seconds.append(now - sequence.last_token_at)
-        elif sequence.index == 0:
-            iteration.add_first_token(state.record, sequence.prompt_tokens, output, now)
+        else:
+            _count_down(self.unstarted_by_tenant, tenant)
+            iteration.tenant_tokens[tenant] += sequence.prompt_tokens - output.cached_tokens
+            if sequence.index == 0:
+                iteration.add_first_token(state.record, sequence.prompt_tokens, output, now)
+        iteration.tenant_tokens[tenant] += len(output.tokens)
         sequence.last_token_at = now
         state.record.completion_tokens += len(output.tokens)
         chunk = sequence.advance(output)
@@ -255,6 +288,9 @@ class OutputProcessor:
     def _retire(self, state: RequestState, id: int, *, cancel: bool) -> None:
         if cancel:
             self._send(Cancel(id))
+        _count_down(self.unfinished_by_tenant, state.record.tenant)
+        if state.unfinished[id].last_token_at is None:
+            _count_down(self.unstarted_by_tenant, state.record.tenant)
         del self._by_id[id], state.unfinished[id]
         if not state.unfinished:
             del self._by_key[state.key][state]

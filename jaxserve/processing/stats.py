@@ -1,10 +1,14 @@
 """Records the times and token counts of calls. The output processor writes them, for the metrics and the log."""
 
 import time
+from collections import Counter
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from jaxserve.core.messages import EngineOutput
 from jaxserve.core.params import Prompt
+
+call_deadline = ContextVar[float | None]("call_deadline", default=None)  # which a protocol that has deadlines sets
 
 
 @dataclass(slots=True)
@@ -14,6 +18,7 @@ class CallRecord:
     request_id: str
     tenant: str = ""
     arrived_at: float = field(default_factory=time.monotonic)
+    deadline: float | None = field(default_factory=call_deadline.get)
     submitted_at: float = 0  # when all of its prompts had been processed
     first_token_at: float | None = None
     first_prompt: Prompt | None = None
@@ -29,6 +34,8 @@ class IterationStats:
     first_token_seconds: list[float] = field(default_factory=list)
     queue_seconds: list[float] = field(default_factory=list)
     inter_token_seconds: list[float] = field(default_factory=list)
+    tenant_tokens: Counter[str] = field(default_factory=Counter)  # computed for each
+    late_refusals: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from jaxserve.config.cluster import check_cluster, listen
 from jaxserve.config.options import Options
+from jaxserve.processing.tenants import Tenants, key_name
 from jaxserve.server.grpc_api.server import add_port, make_server
 from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.server.http_api.server import serve_http
@@ -34,6 +35,7 @@ async def serve(options: Options) -> None:
     if 0 < options.drain_delay_seconds >= options.drain_seconds:
         raise InvalidArgument("--drain-delay-seconds is part of --drain-seconds, so it must be the smaller")
     check_cluster(options)
+    Tenants(options)  # which refuses a mistake now, and not once the engine has started
     tls = read_tls(options)
     browsers = BrowserPolicy(options)
     _allow_many_connections()
@@ -49,6 +51,8 @@ async def serve(options: Options) -> None:
         addresses = f"gRPC on {host}:{port}, HTTP on {host}:{http_socket.getsockname()[1]}"
         await grpc_server.start()
         logger.info("Starting %s%s: %s", options.model, " with TLS" if tls else "", addresses)
+        if len(options.api_key) > 1:
+            logger.info("The keys' tenants are, in order: %s", " ".join(map(key_name, options.api_key)))
         warn_if_exposed(options, http_socket.getsockname()[0])
         async with serve_http(server_state, http_socket, tls, browsers):
             reason = "the server is stopping"

@@ -9,6 +9,7 @@ from ipaddress import ip_address
 from typing import NamedTuple, NoReturn
 
 from jaxserve.config.options import Options
+from jaxserve.processing.tenants import certificate_name, key_name
 from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.files import read_text, user_path
 
@@ -19,10 +20,10 @@ BEARER_HEADER = "authorization: Bearer KEY"
 
 class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = list(map(_digest, keys))
+        self._names = {_digest(key): key_name(key) for key in keys}
 
     def accept(self, key: str) -> bool:
-        return not self._digests or bool(self.find(key))
+        return not self._names or bool(self.find(key))
 
     def find(self, key: str) -> bytes:
         """Returns the digest of the key if it is one of ours, and otherwise nothing.
@@ -30,13 +31,13 @@ class Keys:
         Digests are compared, and all of them, so the time tells neither a key's length nor which one is near.
         """
         given = _digest(key)
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
+        matches = sum(hmac.compare_digest(given, digest) for digest in self._names)
         return given if matches else b""
 
     def tenant(self, key: str, certificate: bytes) -> str:
         """Names the caller by its key and its client certificate in DER. Callers with neither share the name ""."""
-        identity = self.find(key) + certificate
-        return sha256(b"tenant" + identity).hexdigest() if identity else ""
+        names = self._names.get(self.find(key)), certificate and certificate_name(certificate)
+        return "+".join(name for name in names if name)
 
 
 def bearer_key(authorization: str) -> str:

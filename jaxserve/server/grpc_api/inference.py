@@ -11,6 +11,7 @@ from jaxserve.processing import sizes
 from jaxserve.rpc import convert
 from jaxserve.server.grpc_api.service import Context, Service, rpc, write
 from jaxserve.server.http_api.openai import in_memory
+from jaxserve.utils import limits
 from jaxserve.utils.errors import Error
 from jaxserve.utils.version import VERSION
 from jaxserve.v1 import handoff_pb2
@@ -96,8 +97,7 @@ class InferenceService(Service):
 class HandoffService(Service):
     @rpc
     async def Prefill(self, request: handoff_pb2.PrefillRequest, context: Context) -> None:
-        # The decode server has put its caller's tenant into the salt.
-        with self.server_state.tracker.track("handoff", tenant="") as record:
+        with self.server_state.tracker.track("handoff", request.tenant[: limits.LABEL_CHARACTERS]) as record:
             engine = self.server_state.engine
             seconds = engine.model.start.options.handoff_seconds
             if len(request.token_ids) > (most := engine.ready.shapes.context):

@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import wraps
@@ -11,6 +12,7 @@ import grpc
 
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
+from jaxserve.processing.stats import call_deadline
 from jaxserve.rpc.convert import PUSHBACK
 from jaxserve.server.security import bearer_key
 from jaxserve.server.state import ServerState
@@ -50,6 +52,8 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
         try:
             if isinstance(request, Error):
                 raise request
+            if (seconds := context.time_remaining()) is not None:
+                call_deadline.set(time.monotonic() + seconds)
             async with self.server_state.budget.account() as account:
                 account.reserve(sizes.PROTO_GROWTH * request.ByteSize())
                 return await handler(self, request, context)
