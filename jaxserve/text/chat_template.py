@@ -12,6 +12,7 @@ from jaxserve.core.chat import Chat
 from jaxserve.text.markers import escape_markers
 from jaxserve.text.template_restrictions import EFFORTS, JsonObject, Restrictions
 from jaxserve.text.tool_formats import BRACKETED_THOUGHT, CallFormat, ToolFormat
+from jaxserve.text.tool_parsers import harmony_reader as harmony
 from jaxserve.utils import limits
 from jaxserve.utils.checks import read_object
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -44,6 +45,8 @@ def for_template(
         messages = _results_as_text(messages)
     if history.one_call_a_turn:
         messages = _call_by_call(messages)
+    if tool_format.has_channels and restrictions.shows_thinking:
+        _write_preambles(messages)
     if restrictions.no_tools and functions:
         messages, functions = _introduced(messages, functions, tool_format.calls), []
     messages = _fit_turns(messages, restrictions)
@@ -184,6 +187,19 @@ def _call_by_call(messages: list[JsonObject]) -> list[JsonObject]:
         others = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
         turns += [turn for pair in zip_longest([first, *others], results) for turn in pair if turn]
     return turns
+
+
+def _write_preambles(messages: list[JsonObject]) -> None:
+    """Puts the text before each call since the last answer in the commentary channel, where the model wrote it.
+
+    gpt-oss's template has no field for it. As an answer, it would make the template drop the thoughts before it.
+    """
+    header = f"{harmony.END}{harmony.NEW_MESSAGE}{harmony.CHANNEL}commentary{harmony.MESSAGE}"
+    turns = (message for message in reversed(messages) if message["role"] == "assistant")
+    for turn in takewhile(lambda turn: "tool_calls" in turn, turns):
+        if turn["content"]:
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + header + turn["content"]
+            turn["content"] = ""
 
 
 def _calls_as_text(messages: list[JsonObject], format: CallFormat) -> list[JsonObject]:

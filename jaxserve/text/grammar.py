@@ -12,6 +12,7 @@ from jaxserve.text.tool_parsers import harmony_reader as harmony
 # With none of these keywords and no properties, a tool takes no arguments.
 _ALLOW_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties", "required"}
 _ALLOW_KEYS |= {"$ref", "allOf", "anyOf", "oneOf", "const", "enum"}
+_LINE_ENDS = '"\\n"~0..2'  # after a thought
 
 
 def describe_grammar(params: SamplingParams, form: ReplyForm | None) -> str:
@@ -87,8 +88,10 @@ def _thought(form: ReplyForm) -> tuple[str, list[str]]:
     """Returns the start and the rules that let a model think freely before it answers."""
     if not (form.tool_format.think and form.thinks):
         return "", []
+    if form.thinks == "done":
+        return _LINE_ENDS, []
     opener, closer = form.tool_format.think
-    whole = 'thought "\\n"~0..2'
+    whole = f"thought {_LINE_ENDS}"
     # GLM-4.5 begins its reply with a line end.
     start = whole if form.thinks == "already" else f'("\\n"? {_spell(form, opener)} {whole})?'
     return start, _up_to(form, "thought", closer)

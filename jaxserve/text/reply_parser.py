@@ -15,22 +15,30 @@ from jaxserve.text.scanner import Reading, Scanner, Sink, discard
 from jaxserve.text.tool_formats import ToolFormat
 from jaxserve.text.tool_parsers.harmony_reader import ENDS, NEW_MESSAGE, HarmonyReader
 
+# How the prompt leaves the thought: open, for the model to open, just closed, or with no place for one.
+type Thinks = Literal["already", "perhaps", "done", ""]
+
 _LINE_ENDS = re.compile(r"\n*")
 
 
 class ReplyForm(NamedTuple):
     chat: Chat
     tool_format: ToolFormat
-    thinks: Literal["already", "perhaps", ""]
+    thinks: Thinks
 
 
 def reply_form(chat: Chat, tool_format: ToolFormat, prompt_end: str) -> ReplyForm | None:
     """Returns None for a plain text answer. A template may open the thought itself, or close it to stop thinking."""
-    thinks: Literal["already", "perhaps", ""] = ""
+    thinks: Thinks = ""
     if think := tool_format.think:
         end = prompt_end.rstrip()
         may_open = end.endswith((NEW_MESSAGE, *ENDS)) if tool_format.has_channels else not end.endswith(think[1])
-        thinks = "already" if end.endswith(think[0]) else "perhaps" if may_open else ""
+        if end.endswith(think[0]):
+            thinks = "already"
+        elif may_open:
+            thinks = "perhaps"
+        elif prompt_end.endswith(think[1]):
+            thinks = "done"
     return ReplyForm(chat, tool_format, thinks) if thinks or chat.callable or tool_format.has_channels else None
 
 
@@ -66,11 +74,13 @@ class ReplyParser:
     def _read(self) -> Reading[None]:
         scanner = self._scanner
         if isinstance(reader := self._call_reader, HarmonyReader):
-            channel = {"already": "analysis", "perhaps": "", "": "final"}[self._form.thinks]
+            channel = {"already": "analysis", "perhaps": ""}.get(self._form.thinks, "final")
             yield from reader.read_messages(self._text.append, self._thoughts.append, channel, self._constrained)
             return
         think = self._form.tool_format.think
-        if think and self._form.thinks and ((yield from scanner.accept(think[0])) or self._form.thinks == "already"):
+        if self._form.thinks == "done":
+            yield from scanner.take(_LINE_ENDS)
+        elif think and self._form.thinks and ((yield from scanner.accept(think[0])) or self._form.thinks == "already"):
             yield from scanner.skip_space()
             yield from self._read_thought(think[1])
             yield from scanner.take(_LINE_ENDS)

@@ -34,6 +34,7 @@ class Restrictions(NamedTuple):
     alternates: bool = False  # no two turns in a row have one role
     calls_are_no_turn: bool = False  # user and assistant must alternate even across calls and their results
     no_text_with_calls: bool = False
+    shows_thinking: bool = False  # it shows the `thinking` of a call that no answer has followed yet
     no_empty_turn: bool = False
     cuts_at_thought_end: bool = False  # it drops an answer's text before </think>, even if the thought is given apart
     thinking_switch: bool = False  # its name for `enable_thinking` is `thinking`
@@ -84,6 +85,7 @@ def find_restrictions(render: Render, source: str, knows_tools: bool, with_tools
         alternates=not shows("user user", "user assistant assistant user"),
         calls_are_no_turn=not (no_calls or shows("user call tool user")),
         no_text_with_calls=not (no_calls or (shows("user text_and_call tool") and shows_text_before_call())),
+        shows_thinking=not no_calls and shows("user thinking_and_call tool"),
         no_empty_turn=not text_of([user | {"content": ""}, assistant | {"content": ""}, user], tool),
         cuts_at_thought_end=not shows("user thought_end user"),
         thinking_switch=bool(re.search(r"(?<![\w.'\"])thinking is (not )?(defined|undefined|false)", source)),
@@ -99,6 +101,8 @@ def _sample(kind: str, index: int) -> JsonObject:
         function = {"name": "sample", "arguments": {"text": f"Sample{index}argument"}}
         calls = [{"id": _ID, "type": "function", "function": function}]
         return {"role": "assistant", "content": "" if kind == "call" else text, "tool_calls": calls}
+    if kind == "thinking_and_call":
+        return _sample("call", index) | {"thinking": text}
     if kind == "thought_end":
         return {"role": "assistant", "content": f"{text} </think> .", "reasoning_content": ""}
     return {"role": kind, "content": text} | ({"tool_call_id": _ID} if kind == "tool" else {})

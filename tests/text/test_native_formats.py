@@ -198,6 +198,18 @@ def test_the_thought_and_the_text_before_a_call_are_replayed(folder, parser):
     assert max(prompt.index("So."), prompt.index("Hm.")) < prompt.rindex("clock") < prompt.index("at a")
 
 
+def test_gpt_oss_keeps_its_preambles_and_until_it_answers_its_thoughts(folder):
+    messages = [*HELLO, *called("a", reasoning="First."), *called("b", content="So.", reasoning="Hm.")]
+    prompt = prompt_of(folder, "openai", messages, tools=TOOLS)
+    assert "First." in prompt and f"{ANALYSIS}Hm.{NEXT_MESSAGE}<|channel|>commentary<|message|>So.<|end|>" in prompt
+    prompt = prompt_of(folder, "openai", [*messages, {"role": "assistant", "content": "Done."}, *HELLO], tools=TOOLS)
+    assert "So." in prompt and "First." not in prompt
+
+
+def test_a_line_end_after_the_prompts_own_thought_is_no_text():
+    assert read("glm45", "\nHello", prompt_end="\n<think></think>") == ("", "Hello", [])
+
+
 @pytest.mark.parametrize("parser", ["openai", "gemma4"])
 def test_a_result_with_no_call_becomes_the_users_text(folder, parser):
     assert "Hi\n<tool_response>\nat a\n</tool_response>" in prompt_of(folder, parser, [*HELLO, called("a")[1]])
