@@ -75,8 +75,8 @@ def attend(
     tuning: Tuning = Tuning(),
 ) -> tuple[Array, Array]:
     """Returns the output and log-sum-exp of `paged_attention`, from a pool that already holds the batch's latents."""
-    if scale <= 0 or view.window is not None:
-        raise ValueError(f"gpu latent attention needs a positive scale and no window, not {scale} and {view.window}")
+    if scale <= 0:
+        raise ValueError(f"gpu latent attention needs a positive scale, not {scale}")
     tokens, heads, width = queries.shape
     height, size = tile_shape(heads)
     parts = heads // height
@@ -93,7 +93,7 @@ def attend(
     items, locations = cut_work_items(tiles, location, height, size, BLOCK_SIZE, split)
     locations = locations._replace(q_row=locations.q_row + lead[jnp.maximum(location, 0) // size])
 
-    settings = Settings(rank, height, view.stride, scale, interpret)
+    settings = Settings(rank, height, view.stride, view.window, scale, interpret)
     results = launch(settings, items, rows.page_table, q_rows, pool)
     output = _in_batch_order(results, locations, height, split, interpret)
     return output.astype(queries.dtype), merge_log_sum_exp([Launched(results, locations)], height, split)

@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     rank: int
     height: int  # query rows a token
     stride: int
+    window: int | None
     scale: float
     interpret: bool
 
@@ -275,8 +276,9 @@ def _receive(cta: CTA, warpgroup: int, block: Array) -> Vectors:
 
 
 def _seen_only(cta: CTA, block: Array, vectors: Array) -> Array:
-    """Zeroes the vectors past the tile's last key. They may be NaN, and a weight of 0 times NaN is NaN."""
-    return jnp.where(iota(vectors.shape, 0) < cta.item.kv_end - block * BLOCK_SIZE, vectors, 0)
+    """Zeroes the vectors outside the tile's range. They may be NaN, and a weight of 0 times NaN is NaN."""
+    kv_position = block * BLOCK_SIZE + iota(vectors.shape, 0)
+    return jnp.where((kv_position >= cta.item.kv_start) & (kv_position < cta.item.kv_end), vectors, 0)
 
 
 def _scores(queries: Vectors, vectors: Vectors) -> Array:
@@ -291,11 +293,16 @@ def _scores(queries: Vectors, vectors: Vectors) -> Array:
 def _mask(cta: CTA, block: Array, scores: Array) -> Array:
     """Hides the keys that each query does not see. A key is seen from the first query row at its own position."""
     step = cta.settings.stride * cta.settings.height  # query rows from one key to the next
+    window = cta.settings.window
     first_q_row = block * (BLOCK_SIZE * step) - cta.item.position
 
     def hide() -> Array:
-        return jnp.where(iota(scores.shape, 0) >= first_q_row + iota(scores.shape, 1) * step, scores, -jnp.inf)
+        behind = iota(scores.shape, 0) - iota(scores.shape, 1) * step - first_q_row
+        seen = behind >= 0 if window is None else (behind >= 0) & (behind < window * cta.settings.height)
+        return jnp.where(seen, scores, -jnp.inf)
 
+    if window is not None:
+        return hide()
     return lax.cond(first_q_row + (BLOCK_SIZE - 1) * step > 0, hide, lambda: scores)
 
 
@@ -310,7 +317,7 @@ def _accumulate(cta: CTA, block: Array, weighted: Array, decay: Array, latents: 
         plgpu.commit_smem()
 
     if cta.scratch.decoded is None:
-        pl.when(cta.item.kv_end < (block + 1) * BLOCK_SIZE)(zero_unseen)
+        pl.when((cta.item.kv_start > block * BLOCK_SIZE) | (cta.item.kv_end < (block + 1) * BLOCK_SIZE))(zero_unseen)
     weights = cta.scratch.weights.at[_opaque_zero(block)]
     weighted *= across(decay, weighted)
     if cta.settings.interpret:  # the interpreter has no accumulator with a starting value

@@ -28,6 +28,7 @@ CASES = {  # changes to SHAPE, and (position, count) a row
     "fp8_and_two_parts": ({"heads": 128, "kv_dtype": FP8}, [(130, 1), (0, 1)]),
     "published_widths": ({"heads": 16, "rank": 512, "page_size": 64}, [(190, 5), (63, 1)]),
     "more_items_than_a_merge_loads": ({"heads": 2, "page_size": 64}, [(1200, 2)]),
+    "window": ({"view": View(window=70)}, [(200, 4)]),
 }
 EVERY = [(backend, case) for backend in ["xla", *KERNELS] for case in CASES]
 
@@ -39,7 +40,7 @@ def sample_of(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "case"), in_ci(EVERY, 1, 5, 10, rotating=range(len(EVERY))))
+@pytest.mark.parametrize(("backend", "case"), in_ci(EVERY, 1, 6, 12, rotating=range(len(EVERY))))
 def test_backend_is_dense_attention_and_stores_the_same_pool(backend, case):
     assert_same(run(backend, sample_of(case)), dense(sample_of(case)))
 

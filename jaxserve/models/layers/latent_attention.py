@@ -122,7 +122,9 @@ class LatentAttention(nnx.Module):
     def _on_one_device(self, queries: Array, keys: Array, latents: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
         model_context = self.model_context
         cp_size = model_context.cp_size
-        view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size)
+        view = View(
+            lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.kind.window
+        )  # a draft model may have one
         scale = model_context.spec.attention_scale or (self.sizes.key_dim + self.kind.head_dim) ** -0.5
         output, log_sum_exp, pool = model_context.attend(queries, keys, latents, pool, rows, view, scale=scale)
         return model_context.merge_ranks(output, log_sum_exp), pool
