@@ -30,15 +30,21 @@ def levels(tokens: int) -> int:
 
 def pairs_of_level(matrix_row: Array, column: Array, size: Array | int) -> Array:
     """Returns which entries `[i, j]` belong to the level."""
-    apart = matrix_row ^ column
-    return (matrix_row > column) & (apart >= size) & (apart < 2 * size)
+    pivot = _pivot(matrix_row, size)
+    end = jnp.where(matrix_row >= pivot, pivot, 0)
+    return (column >= pivot - size) & (column < end)
 
 
 def spans_to_pivot(matrix_row: Array, column: Array, size: Array | int) -> Array:
     """Returns 1 at `[i, t]` where token t's decay lies between token i and its pivot, and else 0."""
-    in_later_block = matrix_row & size
-    between = ((in_later_block != 0) & (column <= matrix_row)) | ((in_later_block == 0) & (column > matrix_row))
-    return jnp.where(between & ((matrix_row ^ column) < size), 1.0, 0.0)
+    pivot = _pivot(matrix_row, size)
+    after = matrix_row + 1
+    return jnp.where((column >= jnp.minimum(pivot, after)) & (column < jnp.maximum(pivot, after)), 1.0, 0.0)
+
+
+def _pivot(token: Array, size: Array | int) -> Array:
+    """Returns the first token of the later block in a token's pair of blocks."""
+    return (token & (-2 * size)) + size
 
 
 def decayed_products(

@@ -5,8 +5,10 @@
     scan        (prompt, head, half of the values)   three dependent matmuls a chunk        `gpu_scan.py`
     recurrent   (run, head, half of the values)      memory, where the run is short         `gpu_recurrent.py`
 
-The last takes all that is no prompt: decodes, drafts, and for batch invariance every token. So no step has a loop in
-XLA, where each turn would wait for the host.
+With a decay for each channel, the solve is `gpu_solve_channels.py`.
+
+The last launch takes all that is no prompt: decodes, drafts, and for batch invariance every token. So no step has a
+loop in XLA, where each turn would wait for the host.
 
 A grid does not grow with the most runs that a batch could have. Each thread block takes every n-th real run.
 """
@@ -23,7 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve
+from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve, gpu_solve_channels
 from pallas_kernels.gated_delta.gpu_parts import CHANNEL_PIECES, CHUNK, DIM, HALF, Blocks, Solved, factor_dtype
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, fill_blocks, list_chunks, list_prompts
 from pallas_kernels.hopper import INTERPRETER
@@ -93,7 +95,8 @@ def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -
     chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
     solve = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
     scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
-    solved = solve("solve", gpu_solve.kernel, gpu_solve.scratch(dtype, batch.by_channel), results, blocks)
+    solver = gpu_solve_channels if batch.by_channel else gpu_solve
+    solved = solve("solve", solver.kernel, solver.scratch(dtype), results, blocks)
     output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype, batch.by_channel), values, blocks, solved, states)
     return output, jax.freeze(states)
 

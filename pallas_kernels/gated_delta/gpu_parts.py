@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import iota, load_along
+from pallas_kernels.hopper import iota, load_along, matmul
 
 DIM = 128
 HALF = 64  # of a state's columns, which never mix; that is 64 registers a thread
@@ -49,6 +49,11 @@ def only(bounds: tuple[Array, Array], matrix: Array) -> Array:
     return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)
 
 
+def unknown_zero(count: Array) -> Array:
+    """Returns 0, unknown to the compiler. It would hoist a buffer's fixed addresses out of loops, and spill them."""
+    return jnp.minimum(count, 0)
+
+
 def factor_dtype(dtype: DTypeLike) -> DTypeLike:
     """No factor of the solve is large, so float16 has the range, and three more bits than bfloat16."""
     return jnp.float16 if dtype == jnp.bfloat16 else dtype
@@ -77,6 +82,12 @@ def publish(buffer: Ref, matrix: Array) -> Ref:
     buffer[...] = matrix.astype(buffer.dtype)
     plgpu.commit_smem()
     return buffer
+
+
+def product(left_buffer: Ref, right_buffer: Ref, left: Array, right: Array) -> Array:
+    """Multiplies two matrices in registers, by way of shared memory."""
+    left_buffer[...] = left.astype(left_buffer.dtype)
+    return matmul(left_buffer, publish(right_buffer, right))
 
 
 def send_tokens(buffer: Ref, target: Ref, lanes: pl.Slice, token: Array, count: Array) -> None:

@@ -8,7 +8,7 @@
 
 A block's other tokens belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
 
-With a decay for each channel, `gpu_solve.py` gives `d * Q`, `d * K`, `D[-1] * K` and `d[-1]` ready-made.
+With a decay for each channel, the solve gives `d * Q`, `d * K`, `D[-1] * K` and `d[-1]` ready-made.
 """
 
 from typing import NamedTuple
@@ -56,8 +56,8 @@ class Scratch(NamedTuple):
     """144 KiB of shared memory, or 176 with a decay for each channel."""
 
     stages: Stage  # [STAGES, CHUNK, ...] each
-    state: Ref  # rounded, as a matmul's factor
-    factor: Ref  # each of the others in turn
+    state: Ref  # [1, DIM, HALF], rounded, as a matmul's factor
+    factor: Ref  # [1, CHUNK, HALF], each of the others in turn
     output: Ref  # not in tiles of 8 tokens, so that a copy may start at any token
     arrived: Ref  # [STAGES] barriers
 
@@ -66,8 +66,8 @@ def scratch(dtype: DTypeLike, by_channel: bool) -> Scratch:
     widths = [DIM, DIM, HALF, CHUNK, CHUNK] + [DIM] * by_channel
     return Scratch(
         Stage(*(swizzled(dtype, STAGES, CHUNK, width) for width in widths)),
-        swizzled(dtype, DIM, HALF),
-        swizzled(dtype, CHUNK, HALF),
+        swizzled(dtype, 1, DIM, HALF),
+        swizzled(dtype, 1, CHUNK, HALF),
         plgpu.SMEM((CHUNK, HALF), dtype),
         plgpu.Barrier(num_arrivals=len(widths), num_barriers=STAGES),
     )
@@ -101,7 +101,9 @@ def kernel(
             whole = jnp.exp(load_along(0, solved.totals.at[token, head]))
             gates = Gates(beta, 1.0, 1.0, parts.spread(0, whole, (DIM, HALF)))
         bounds = token - block * CHUNK, end - block * CHUNK
-        result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, scratch)
+        zero = 0 if solved.totals is None else parts.unknown_zero(block)
+        factors = scratch._replace(state=scratch.state.at[zero], factor=scratch.factor.at[zero])
+        result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, factors)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         parts.send_tokens(publish(scratch.output, result), output, lanes, token, end - token)
         return state
