@@ -107,7 +107,7 @@ def _send_decayed_vectors(scratch: Scratch, half: Array, zero: Array, send: Call
 
 
 def _decayed_products(scratch: Scratch, zero: Array) -> tuple[Array, Array]:
-    """Returns what `channels.decayed_products` does. The scores have the factors' type, to spare registers."""
+    """Returns what `channels.decayed_products` does."""
 
     def add_level(turn: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         size = 1 << lax.div(turn, HALVES)
@@ -116,13 +116,13 @@ def _decayed_products(scratch: Scratch, zero: Array) -> tuple[Array, Array]:
         queries = publish(scratch.left, factor * scratch.queries[half].astype(jnp.float32))
         keys = publish(scratch.right, factor * scratch.keys[half].astype(jnp.float32))
         pairs = channels.pairs_of_level(matrix_row, column, size)
-        scores = sums[0] + jnp.where(pairs, matmul(queries, keys.transpose((1, 0))), 0.0).astype(keys.dtype)
+        scores = sums[0] + jnp.where(pairs, matmul(queries, keys.transpose((1, 0))), 0.0)
         return scores, sums[1] + jnp.where(pairs, matmul(keys, keys.transpose((1, 0))), 0.0)
 
     matrix_row, column = _indices(zero)
     first, second = (
         matmul(scratch.queries.at[half], scratch.keys.at[half].transpose((1, 0))) for half in (zero, 1 + zero)
     )
-    diagonal = jnp.where(matrix_row == column, first + second, 0.0).astype(scratch.right.dtype)
+    diagonal = jnp.where(matrix_row == column, first + second, 0.0)
     zeros = plgpu.layout_cast(jnp.zeros(SQUARE, jnp.float32), plgpu.Layout.WGMMA)
     return lax.fori_loop(0, HALVES * channels.levels(CHUNK), add_level, (diagonal, zeros))

@@ -141,13 +141,12 @@ def invert(overlap: Array, matrix_row: Array, column: Array, matmul: Callable[[A
     takes as many products, but where keys repeat its terms grow huge and cancel. Here none is much above 1.
     The kernels use it too, so it keeps to operations that both of their compilers take.
     """
-    below, apart = jnp.where(matrix_row > column, overlap, 0.0), matrix_row ^ column
 
     def corners(size: int) -> Array:
         """Returns the entries that join pairs of blocks of this size."""
-        return jnp.where((apart >= size) & (apart < 2 * size), below, 0.0)
+        return jnp.where(channels.pairs_of_level(matrix_row, column, size), overlap, 0.0)
 
     inverse = jnp.where(matrix_row == column, 1.0, -corners(1))
-    for level in range(1, (overlap.shape[-1] - 1).bit_length()):
+    for level in range(1, channels.levels(overlap.shape[-1])):
         inverse -= matmul(matmul(inverse, corners(1 << level)), inverse)
     return inverse

@@ -39,7 +39,12 @@ def by_numpy(residual, update, norm):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("form", "hidden", "dtype", "tolerance"),
-    [("llama", 512, jnp.bfloat16, 2e-2), ("gpt2", 768, jnp.float32, 1e-5), ("gemma", 640, jnp.float32, 1e-5)],
+    [
+        ("llama", 512, jnp.bfloat16, 2e-2),
+        ("gpt2", 768, jnp.float32, 1e-5),
+        ("gemma", 640, jnp.float32, 1e-5),
+        ("gpt2", 356, jnp.float32, 1e-5),
+    ],
 )
 def test_the_sum_and_its_norm_match_numpy(backend, form, hidden, dtype, tolerance):
     sample = sample_tokens(3, hidden, dtype, **FORMS[form])
@@ -48,14 +53,16 @@ def test_the_sum_and_its_norm_match_numpy(backend, form, hidden, dtype, toleranc
         np.testing.assert_allclose(wide(found), expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("hidden", [576, MOST_HIDDEN + 128])
+@pytest.mark.parametrize("hidden", [64, 578, MOST_HIDDEN + 128])
 def test_the_kernel_refuses_a_size_that_it_cannot_hold(hidden):
     with pytest.raises(ValueError, match=f"needs a hidden size .* not {hidden}"):
         add_norm(*sample_tokens(1, hidden, jnp.bfloat16), backend="gpu")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "hidden"), [("llama", MOST_HIDDEN), ("gpt2", MOST_HIDDEN), ("gemma", 5376)])
+@pytest.mark.parametrize(
+    ("form", "hidden"), [("llama", MOST_HIDDEN), ("gpt2", MOST_HIDDEN), ("gemma", 5376), ("llama", 2880)]
+)
 def test_the_kernel_compiles_for_a_gpu_and_spills_nothing(form, hidden):
     device = SingleDeviceSharding(gpu_devices()[0])
     sample = sample_tokens(2, hidden, jnp.bfloat16, **FORMS[form])

@@ -18,7 +18,7 @@ from pallas_kernels.paged_attention.reference import MOST_IN_PLACE
 from pallas_kernels.paged_attention.samples import Sample, sample_batch
 from pallas_kernels.ragged import Rows
 from tests.kernels.dense import assert_same, dense
-from tests.marks import AS_FOR_USERS
+from tests.marks import AS_FOR_USERS, in_ci
 
 PLATFORM = jax.default_backend()
 KERNELS = ["tpu-interpret", "gpu-interpret"] if PLATFORM == "cpu" else [PLATFORM]
@@ -163,6 +163,24 @@ def test_xla_version_is_right_with_fused_sums_whether_it_copies_pages_or_not(gro
     with jax.default_matmul_precision("highest"):
         lowered = attend.lower(*sample, backend="xla")
     assert_same(lowered.compile(AS_FOR_USERS | FUSED_SUMS if PLATFORM == "cpu" else None)(*sample), dense(sample))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "view"),
+    in_ci(
+        [(backend, view) for view in (View(), View(offset=1, stride=2, window=128)) for backend in BACKENDS],
+        0,
+        len(BACKENDS) - 1,
+    ),
+)
+def test_a_sink_takes_its_share_of_the_softmax_once_however_the_row_is_split(backend, view):
+    """On a GPU the long decode is split, and the chunk takes the wide launch. With a stride, one query sees no key."""
+    sample = sample_batch([(700, 1), (0, 1), (130, 66)], **SHAPE | {"heads": 6, "page_size": 64, "view": view})
+    sinks = np.array([-50, 0, 5, 8, 200, 3], np.float32)
+    output, log_sum_exp, pool = dense(sample)
+    total = np.logaddexp(log_sum_exp, sinks)
+    assert_same(attend(*sample, sinks, backend=backend), (output * np.exp(log_sum_exp - total)[..., None], total, pool))
 
 
 def with_nan(sample, **places):

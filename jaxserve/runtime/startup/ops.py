@@ -105,7 +105,8 @@ def _attention_checks(model_context: ModelContext, page_size: int) -> Iterator[C
             dtype=model_context.dtype,
             kv_dtype=model_context.kv_dtype,
         )
-        yield Check(attend, sample, _attention_error)
+        sinks = [np.linspace(-2, 9, shape.heads, dtype=np.float32)] * model_context.spec.sinks
+        yield Check(attend, [*sample, *sinks], _attention_error)
 
 
 def _attention_error(found: Any, expected: Any) -> float:
@@ -137,6 +138,7 @@ def _delta_checks(model_context: ModelContext, page_size: int) -> Iterator[Check
         value_dim=sizes.value_dim,
         dtype=model_context.dtype,
         drafts=min(model_context.drafts, 2),
+        by_channel=sizes.by_channel,
     )
     yield Check(partial(gated_delta.gated_delta, invariant=model_context.invariant), sample, _delta_error)
     if model_context.drafts:
