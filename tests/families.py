@@ -33,6 +33,12 @@ _ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 8, "routed_scaling
 _LATENT = {name: value for name, value in _DENSE.items() if name != "head_dim"} | _ROUTED
 _LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 16}
 _LATENT |= {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6, "v_head_dim": 10}
+_WINDOWED, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = _DENSE | {"global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 6.0}
+_GEMMA4_ROPES = {
+    _WINDOWED: _ROPE | {"rope_theta": 40.0},
+    _FULL: _ROPE | {"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0},
+}
 
 CONFIGS = {
     "qwen2": _DENSE
@@ -75,6 +81,28 @@ CONFIGS = {
     | {"rope_parameters": _YARN | {"mscale_all_dim": 0.5, "beta_fast": 1.0, "beta_slow": 1.0}},
     # The epsilon is large, since the low ranks' norms must not take it.
     "glm4_moe_lite": _LATENT | {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.05},
+    # Like E2B: per-layer embeddings, and last layers that read KV and have a wider MLP. The prompts have an image's id.
+    "gemma4": {
+        "text_config": _GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_WINDOWED, _WINDOWED, _FULL, _WINDOWED, _FULL]}
+        | {"num_key_value_heads": 1, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCAB},
+        "vision_config": _TOWER | {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4},
+        "image_token_id": PROMPT[3],
+    },
+    # Like 26B-A4B: experts, and two full layers that share a page, with values from their keys' projection.
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 3, "layer_types": [_FULL, _WINDOWED, _FULL], "hidden_size_per_layer_input": 0}
+    | {"num_attention_heads": 8, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 8},
+    # Like 12B: the full layers have one KV head, and the windowed ones several.
+    "gemma4_unified": {
+        "text_config": _GEMMA4
+        | {"layer_types": [_WINDOWED, _FULL], "rope_parameters": _GEMMA4_ROPES, "attention_bias": True}
+        | {"num_key_value_heads": 4, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 4, "mm_posemb_size": 4, "output_proj_dims": 4},
+        "audio_token_id": PROMPT[3],
+    },
     "kimi_linear": _DENSE
     | _ROUTED
     | {"num_hidden_layers": 3, "num_key_value_heads": 4, "num_local_experts": 6, "pad_token_id": 0, "bos_token_id": 1}

@@ -27,6 +27,9 @@ def make(family, seed):
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.copy_((0.25 * torch.randn_like(bias)).bfloat16())
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.uniform_(0.4, 0.9).copy_(scalar.bfloat16())
     return model.eval()
 
 

@@ -48,6 +48,24 @@ PUBLISHED = {
     "qwen3_5_moe": _shape("qwen3_5_moe_text", 40, 2048, (16, 2, 256), 248320, num_experts=256),
 }
 
+
+def _gemma4(kind: str, layers: int, hidden: int, heads: tuple[int, int], mlp: int, **rest: Any) -> dict[str, Any]:
+    usual = {"sliding_window": 1024, "final_logit_softcapping": 30.0, "hidden_size_per_layer_input": 0}
+    usual["attention_k_eq_v"] = "num_global_key_value_heads" in rest
+    return _shape(kind, layers, hidden, (*heads, 256), 262144, intermediate_size=mlp) | usual | rest
+
+
+_EDGE = {"sliding_window": 512, "hidden_size_per_layer_input": 256}
+GEMMA4 = {  # every published size, with 32,768 positions
+    "E2B": _gemma4("gemma4_text", 35, 1536, (8, 1), 6144, num_kv_shared_layers=20, use_double_wide_mlp=True, **_EDGE)
+    | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
+    "E4B": _gemma4("gemma4_text", 42, 2560, (8, 2), 10240, num_kv_shared_layers=18, **_EDGE),
+    "12B": _gemma4("gemma4_unified_text", 48, 3840, (16, 8), 15360, num_global_key_value_heads=1),
+    "26B-A4B": _gemma4("gemma4_text", 30, 2816, (16, 8), 2112, num_global_key_value_heads=2)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "31B": _gemma4("gemma4_text", 60, 5376, (32, 16), 21504, num_global_key_value_heads=4),
+}
+
 SMALL = {  # 17 million weights: quick enough on a CPU for runs of hundreds of requests
     "model_type": "llama",
     "hidden_size": 512,

@@ -27,6 +27,12 @@ EXPERTS = LLAMA | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_pe
 EXPERTS |= {"norm_topk_prob": True}
 HYBRID = LLAMA | {"model_type": "qwen3_5_text", "head_dim": 256, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# Heads of 512 beside 256 in two sections of a page, shared KV, per-layer embeddings and experts beside an MLP.
+GEMMA4 = LLAMA | {"model_type": "gemma4_text", "head_dim": 256, "sliding_window": 200, "num_key_value_heads": 4}
+GEMMA4 |= {"num_global_key_value_heads": 1, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["full_attention", "sliding_attention", *["full_attention"] * 2]}
+GEMMA4 |= {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 2048}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 128}
 SWAPPING = {"preemption": "swap", "swap_space": 0.25, "num_pages": 24, "max_model_len": 1280}
 
 
@@ -41,6 +47,7 @@ CHECKPOINTS = {
     "gpt2": Checkpoint(GPT2),
     "odd-groups": Checkpoint(LLAMA | {"model_type": "qwen2", "num_attention_heads": 14, "head_dim": 64}),
     "windows": Checkpoint(WINDOWS),
+    "gemma4": Checkpoint(GEMMA4),
     "experts": Checkpoint(EXPERTS),
     "hybrid": Checkpoint(HYBRID, {"speculative": "ngram"}),
     "invariant": Checkpoint(HYBRID, {"batch_invariant": True}),
