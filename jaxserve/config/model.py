@@ -1,20 +1,24 @@
 """The numbers and choices from which the one decoder is built."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0)]
-Scheme = Literal["none", "int8", "w8a8", "fp8"]
+Scheme = Literal["none", "int8", "w8a8", "fp8", "int4", "mxfp4", "nvfp4"]
+Packing = Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "modelopt", "mxfp4"]  # published 4-bit formats
+ScaleType = Literal["float16", "bfloat16", "float32", "uint8", "float8_e4m3fn"]  # uint8 holds E8M0
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 # What attention computes from a token. With `qk` its values come from its keys' projection, and with `q` it reads the
 # KV of the last earlier layer that has some and has the same window.
 Projections = Literal["qkv", "qk", "q"]
 
-LARGEST_BLOCK = 128  # the most inputs that share a scale; a larger stored block has its scale repeated
+FOUR_BITS = "int4", "mxfp4", "nvfp4"
+LARGEST_BLOCK = 128  # the most inputs that share an 8-bit scale; a larger stored block has its scale repeated
+DEEP = 16  # with so many layers, a model can spare two of them the rounding of activations at little cost in speed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,20 @@ class Scaling:
     block: Size | None = None  # how many inputs share a scale, if not all do
     static_activations: bool = False  # whether activations are rounded by stored scales, and not by each token's own
     unquantized: tuple[tuple[int, str], ...] = ()  # the layer and module of each matrix that has no scales
+    int8_layers: tuple[int, ...] = ()  # the layers whose matrices, but for the experts', are in the scheme `int8`
+    # The rest is for 4-bit weights, whose blocks are called groups.
+    packing: Packing | None = None  # if they were published so
+    scale_dtype: ScaleType = "float32"
+    zero_points: bool = False  # whether each group has its own
+    input_orders: tuple[tuple[str, int], ...] = ()  # each module with an activation order, and how many its parts have
+
+
+def rounded_scaling(scheme: Scheme, layers: int) -> Scaling:
+    """Returns the scaling of weights that `--quantization` rounds."""
+    if scheme == "int4":
+        return Scaling(block=64, scale_dtype="bfloat16", zero_points=True)
+    # The first and last layers have the largest outliers, and by themselves cause a third of the loss.
+    return Scaling(int8_layers=(0, layers - 1) if scheme in ("w8a8", "fp8") and layers >= DEEP else ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +157,7 @@ class LayerKind(NamedTuple):
     mlp_size: int
     projections: Projections = "qkv"
     unquantized: tuple[str, ...] = ()  # modules that a quantized checkpoint left as they were
+    int8: bool = False  # whether it is one of `Scaling.int8_layers`
     latent: Latent | None = None
 
     @property
@@ -200,6 +219,12 @@ class ModelSpec:
     quantization: Scheme = "none"  # the checkpoint's own
     scaling: Scaling = Scaling()  # where the checkpoint has scales
 
+    def held_as(self, option: Scheme | Literal["auto"]) -> tuple["ModelSpec", Scheme]:
+        """Returns the scheme that a value of `--quantization` asks for, after the spec with that scheme's scaling."""
+        if option == "auto" or option == self.quantization:
+            return self, self.quantization
+        return replace(self, scaling=rounded_scaling(option, self.layers)), option
+
     @property
     def longest_sharing_prompt(self) -> int:
         """Beyond this length, dynamic rope makes each of a prompt's keys depend on how long the whole prompt is."""
@@ -235,5 +260,6 @@ class ModelSpec:
             mlp_size=shared.mlp_size if shared else self.mlp_size,
             projections="q" if shared else heads.projections,
             unquantized=tuple(module for number, module in self.scaling.unquantized if number == layer),
+            int8=layer in self.scaling.int8_layers,
             latent=None if name == "linear_attention" else self.latent,
         )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jaxserve.config.adapter import AdapterConfig
-from jaxserve.config.model import ModelSpec
+from jaxserve.config.model import ModelSpec, Scaling
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.shapes import Shapes
@@ -28,6 +28,7 @@ class Weights(Struct, frozen=True):
     adapter: Adapter | None = None  # for the shards
     orbax: str = ""  # the weights' folder in a converted checkpoint
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
+    scaling: Scaling = Scaling()  # as the shards' own config has it, which for an update may not be the served one
 
 
 class DraftModel(Struct, frozen=True):

@@ -1,11 +1,23 @@
 """Reads how a published checkpoint says that it is quantized."""
 
+import re
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from jaxserve.config.model import LARGEST_BLOCK, Scaling, Scheme
+from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, Packing, Scaling, Scheme
+from jaxserve.families.base import WeightNames
+from jaxserve.families.skipped import skipped_by
 from jaxserve.utils.errors import InvalidArgument, brief
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+# Of the tensors that are otherwise refused by their names, those that each 4-bit format accounts for.
+PACKED_PARTS: dict[Packing | None, tuple[str, ...]] = {
+    "awq": (".qweight",),
+    "gptq": (".qweight",),
+    "gptq_v2": (".qweight",),
+    "compressed-tensors": (".weight_packed", ".weight_g_idx", ".weight_global_scale"),
+    "modelopt": (".weight_scale_2",),
+}
 
 
 class Quantization(NamedTuple):
@@ -13,16 +25,22 @@ class Quantization(NamedTuple):
 
     scheme: Scheme
     scaling: Scaling = Scaling()
+    activation_order: bool = False
 
 
 # Block scales leave activations unrounded, so they also serve FP8 weights whose activations we cannot round as stored.
 FP8_WEIGHTS = Quantization("fp8", Scaling(block=LARGEST_BLOCK))
+MXFP4 = Quantization("mxfp4", Scaling(block=32, scale_dtype="uint8", packing="mxfp4"))
+NVFP4 = Quantization("nvfp4", Scaling(block=16, scale_dtype="float8_e4m3fn", packing="modelopt"))
 MODELOPT = {
     None: Quantization("none"),  # only the KV was calibrated
     "FP8": Quantization("fp8", Scaling(static_activations=True)),
     "FP8_PER_CHANNEL_PER_TOKEN": Quantization("fp8"),
     "FP8_PB_WO": FP8_WEIGHTS,
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
 }
+COMPRESSED_FLOATS = {"mxfp4-pack-quantized": MXFP4, "nvfp4-pack-quantized": NVFP4}
 
 
 def with_modelopt(config: dict[str, Any], modelopt: dict[str, Any]) -> dict[str, Any]:
@@ -33,36 +51,102 @@ def with_modelopt(config: dict[str, Any], modelopt: dict[str, Any]) -> dict[str,
     values = modelopt.get("quantization", modelopt)
     if not isinstance(values, dict) or not values.keys() & {"quant_algo", "kv_cache_quant_algo"}:
         raise InvalidArgument(f"{MODELOPT_CONFIG} has no quant_algo")
-    return config | {"quantization_config": {"quant_method": "modelopt", "quant_algo": values.get("quant_algo")}}
+    kept = {key: values.get(key) for key in ("quant_algo", "group_size", "exclude_modules")}
+    return config | {"quantization_config": {"quant_method": "modelopt"} | kept}
 
 
 def _refuse(what: str) -> NoReturn:
     raise InvalidArgument(
-        f"the quantization_config is {brief(what, 120)}, which is not supported; use an FP8 or a compressed-tensors "
-        "W8A8 checkpoint, or the unquantized one with --quantization"
+        f"the quantization_config is {brief(what, 120)}, which is not supported; use a checkpoint in FP8, W8A8, "
+        "W4A16, 4-bit AWQ or GPTQ, MXFP4 or NVFP4, or the unquantized one with --quantization"
     )
 
 
-def published_quantization(config: Any) -> Quantization:
+def _require(method: str, config: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    """Refuses a config that gives one of these keys another value. Names may be in either case."""
+    for key, values in allowed.items():
+        value = config.get(key)
+        if value and (value.lower() if isinstance(value, str) else value) not in values:
+            _refuse(f"{method} with the {key} {value}")
+
+
+def published_quantization(config: Any, names: WeightNames, layers: int) -> Quantization:
     """Returns our scheme that keeps the stored weights, given a `quantization_config` or None."""
     if config is None:
         return Quantization("none")
     try:
-        if "quant_algo" in config:
-            return _modelopt(config["quant_algo"])
-        if (method := config.get("quant_method")) == "fp8":
-            return _fp8(config)
-        if method == "compressed-tensors":
-            return _compressed_tensors(config)
-    except (AttributeError, TypeError) as error:
+        found = _read_method(config)
+        return _with_modules(found, config, names, layers) if found.scheme in FOUR_BITS else found
+    except (AttributeError, TypeError, re.error) as error:
         raise InvalidArgument(f"the quantization_config is malformed ({brief(error)})") from None
-    _refuse(f"quant_method {method}")
 
 
-def _modelopt(algorithm: str | None) -> Quantization:
-    if algorithm not in MODELOPT:
+def _read_method(config: dict[str, Any]) -> Quantization:
+    if "quant_algo" in config:
+        return _modelopt(config)
+    readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
+    if (method := config.get("quant_method")) == "mxfp4":
+        return MXFP4
+    if method not in readers:
+        _refuse(f"quant_method {method}")
+    return readers[method](config)
+
+
+def _with_modules(found: Quantization, config: dict[str, Any], names: WeightNames, layers: int) -> Quantization:
+    """Adds what the config says of each module, so that a model has its true size before any tensor is seen."""
+    is_skipped = skipped_by(config)
+    parts = {
+        module: forms.split(" | ")[0].replace("*", "0").split(" + ")
+        for module, forms in names.layer.items()
+        if not module.endswith("norm")
+    }
+    unquantized = tuple(
+        (layer, module)
+        for layer in range(layers)
+        for module in parts
+        if any(is_skipped(f"{names.layers}.{layer}.{part}") for part in parts[module])
+    )
+    orders = tuple((module, 1) for module in parts if found.activation_order)
+    return found._replace(scaling=replace(found.scaling, unquantized=unquantized, input_orders=orders))
+
+
+def _modelopt(config: dict[str, Any]) -> Quantization:
+    if (algorithm := config["quant_algo"]) not in MODELOPT:
         _refuse(f"ModelOpt's {algorithm}, from {MODELOPT_CONFIG} or config.json")
+    if MODELOPT[algorithm] == NVFP4:
+        _require(f"ModelOpt's {algorithm}", config, group_size=(NVFP4.scaling.block,))
     return MODELOPT[algorithm]
+
+
+def _awq(config: dict[str, Any]) -> Quantization:
+    gemm = ("gemm",)  # the other versions lay their words out for one kernel
+    _require("AWQ", config, bits=(4,), w_bit=(4,), version=gemm, format=gemm, checkpoint_format=gemm)
+    if str(config.get("backend")).lower() == "llm-awq":
+        _refuse("AWQ with the backend llm-awq")
+    group = config.get("group_size", config.get("q_group_size", 128))
+    return _int4("awq", group, zero_points=bool(config.get("zero_point", True)))
+
+
+def _gptq(config: dict[str, Any]) -> Quantization:
+    versions = "gptq", "gptq_v2"
+    _require(
+        "GPTQ", config, bits=(4,), checkpoint_format=versions, format=versions, pack_dtype=("int32", "torch.int32")
+    )
+    _require("GPTQ", config, is_marlin_format=(), rotation=(), adapter=())
+    group = config.get("group_size", 128)
+    for overrides in (config.get("dynamic") or {}).values():
+        _require("GPTQ, and dynamic has modules", overrides or {}, bits=(4,), group_size=(group,), adapter=())
+    version = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+    found = _int4("gptq_v2" if version == "gptq_v2" else "gptq", group, zero_points=not config.get("sym", True))
+    return found._replace(activation_order=bool(config.get("desc_act")) and not config.get("static_groups"))
+
+
+def _int4(packing: Packing, group: Any, *, zero_points: bool) -> Quantization:
+    """A `group` of -1 is all of an output's inputs."""
+    if group != -1 and (not isinstance(group, int) or group <= 0 or group % 8):
+        _refuse(f"for groups of {group} inputs, and not of a multiple of 8")
+    block = None if group == -1 else group
+    return Quantization("int4", Scaling(block=block, packing=packing, scale_dtype="float16", zero_points=zero_points))
 
 
 def _fp8(config: dict[str, Any]) -> Quantization:
@@ -75,18 +159,37 @@ def _fp8(config: dict[str, Any]) -> Quantization:
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Quantization:
-    if (form := config.get("format")) not in ("int-quantized", "float-quantized", "naive-quantized"):
-        _refuse(f"compressed-tensors in the format {form}")
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         _refuse("compressed-tensors with a transform_config or a sparsity_config")
-    schemes = {_read_group(group) for group in (config.get("config_groups") or {}).values()}
+    groups = (config.get("config_groups") or {}).values()
+    schemes = {_read_group(group, group.get("format") or config.get("format")) for group in groups}
     if len(schemes) != 1:
         _refuse(f"compressed-tensors with {len(schemes)} schemes in its config_groups")
     return schemes.pop()
 
 
-def _read_group(group: dict[str, Any]) -> Quantization:
+def _read_packed(weights: dict[str, Any], form: str) -> Quantization:
+    """Activations are never rounded beside 4-bit weights, whatever the group says of them."""
+    kind, bits, strategy = weights.get("type", "int"), weights.get("num_bits"), weights.get("strategy")
+    group = -1 if strategy == "channel" else weights.get("group_size")
+    symmetric = weights.get("symmetric", True)
+    if bits == 4 and strategy in ("group", "tensor_group", "channel"):
+        if form == "pack-quantized" and kind == "int" and strategy != "tensor_group":
+            found = _int4("compressed-tensors", group, zero_points=not symmetric)
+            return found._replace(activation_order=weights.get("actorder") in (True, "group", "dynamic"))
+        floats = COMPRESSED_FLOATS.get(form)
+        if floats and kind == "float" and symmetric and group == floats.scaling.block:
+            return floats._replace(scaling=replace(floats.scaling, packing="compressed-tensors"))
+    sides = "" if symmetric else "asymmetric "
+    _refuse(f"compressed-tensors in the format {form}, with {sides}{bits}-bit {kind} weights by {strategy} of {group}")
+
+
+def _read_group(group: dict[str, Any], form: Any) -> Quantization:
     weights = group.get("weights") or {}
+    if form == "pack-quantized" or form in COMPRESSED_FLOATS:
+        return _read_packed(weights, form)
+    if form not in ("int-quantized", "float-quantized", "naive-quantized"):
+        _refuse(f"compressed-tensors in the format {form}")
     inputs = group.get("input_activations") or {}
     kind, bits, strategy = weights.get("type"), weights.get("num_bits"), weights.get("strategy")
     if bits != 8 or kind not in ("int", "float") or strategy not in ("tensor", "channel", "block"):

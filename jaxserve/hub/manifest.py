@@ -12,7 +12,7 @@ from jaxserve.utils.errors import InvalidArgument
 MANIFEST = "jaxserve.json"
 WEIGHTS = "weights"
 CONTENT = "conversion-[0-9a-f]{12}"
-FORMAT = 2  # format 1 has no checksums
+FORMAT = 3  # format 2 has no 4-bit weights and no `int8_layers`, and format 1 no checksums either
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 SMALL_FILES = (
     *("config.json", "generation_config.json", *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),

@@ -11,9 +11,10 @@ from tempfile import TemporaryDirectory
 from platformdirs import user_cache_path
 
 from jaxserve.config.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, parse_adapter_config
+from jaxserve.config.model import Scaling
 from jaxserve.core.messages import Adapter, Weights
 from jaxserve.families.base import check_tensor_names
-from jaxserve.families.quantization import MODELOPT_CONFIG
+from jaxserve.families.quantization import MODELOPT_CONFIG, PACKED_PARTS
 from jaxserve.hub import manifest
 from jaxserve.hub.manifest import MANIFEST, Manifest, check_intact, check_whole, parse_manifest
 from jaxserve.utils.errors import Error, InvalidArgument, brief
@@ -124,28 +125,29 @@ class Repository:
         except Error as error:
             raise InvalidArgument(f"cannot open the base that {ADAPTER_CONFIG} names, {brief(name)}: {error}") from None
 
-    def weights(self) -> Weights:
+    def weights(self, scaling: Scaling) -> Weights:
+        """Returns where the weights are, once they have been fetched. `scaling` is what their config says."""
         if self._adapter:
             if self.base.manifest:
                 remedy = "give it the published model, and convert the two together"
                 raise InvalidArgument(f"the base of the adapter {self.name} is a converted checkpoint; {remedy}")
             adapter = Adapter(self._fetch(ADAPTER_WEIGHTS, "an adapter must be safetensors"), self._adapter)
             logger.info("Merging the adapter in %s into the weights of %s", self.name, self.base.name)
-            return Weights(shards=self.base._shards(), adapter=adapter)
+            return Weights(shards=self.base._shards(scaling), adapter=adapter, scaling=scaling)
         if self.manifest is None:
-            return Weights(shards=self._shards())
+            return Weights(shards=self._shards(scaling), scaling=scaling)
         folder = f"{self._root}/{manifest.WEIGHTS}"
         check_whole(self.manifest, file_sizes(folder), self.name)
         return Weights(orbax=folder, checksums=self.manifest.checksums)
 
-    def _shards(self) -> list[str]:
+    def _shards(self, scaling: Scaling) -> list[str]:
         """Returns the weight files. As in transformers, the index counts only if there is no single file."""
         if not (self.folder / INDEX).exists() or self._has(WEIGHTS):
             return [self._fetch(WEIGHTS, "weights must be safetensors, or use --load-format dummy")]
         weight_map = read_json_object(self.folder / INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
             raise InvalidArgument(f"{self._root}/{INDEX} has no weight_map")
-        check_tensor_names(weight_map)
+        check_tensor_names(name for name in weight_map if not name.endswith(PACKED_PARTS.get(scaling.packing, ())))
         names = sorted(set(map(str, weight_map.values())))
         if self._remote and not any((self.folder / name).exists() for name in names):
             from huggingface_hub.errors import EntryNotFoundError

@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.config.cache_layout import Layout, lay_out
-from jaxserve.config.model import LayerKind, ModelSpec, Scaling, Scheme
+from jaxserve.config.model import FOUR_BITS, LayerKind, ModelSpec, Scaling, Scheme, rounded_scaling
+from jaxserve.models.four_bit import FourBit
 from jaxserve.models.quantization import QuantizationMethod, choose_method
 from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
 from pallas_kernels.backends import Kernels
@@ -125,7 +126,8 @@ class ModelContext:
     @property
     def scaling(self) -> Scaling:
         """The checkpoint's scaling, unless `--quantization` asks for another scheme than it has."""
-        return self.spec.scaling if self.quantization == self.spec.quantization else Scaling()
+        kept = self.quantization == self.spec.quantization
+        return self.spec.scaling if kept else rounded_scaling(self.quantization, self.spec.layers)
 
     @property
     def unquantized(self) -> QuantizationMethod:
@@ -133,6 +135,11 @@ class ModelContext:
 
     def method(self, kind: LayerKind, module: str) -> QuantizationMethod:
         """Returns the method of a layer's matrix that may be quantized. `module` is its path in the layer."""
-        if self.scaling.unquantized and module in kind.unquantized:
+        scaling = self.scaling
+        form = self.unquantized.form
+        if scaling.unquantized and module in kind.unquantized:
             return self.unquantized
-        return choose_method(self.unquantized.form._replace(scheme=self.quantization), self.scaling)
+        if self.quantization in FOUR_BITS:
+            return FourBit(form, self.quantization, scaling, dict(scaling.input_orders).get(module, 0))
+        spared = scaling.int8_layers and kind.int8 and "experts" not in module  # all layers' experts share one kernel
+        return choose_method(form._replace(scheme="int8" if spared else self.quantization), scaling)

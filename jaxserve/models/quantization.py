@@ -6,7 +6,7 @@ A matrix is `[*experts, outputs, inputs]`, and each of its axes is given as a na
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,27 @@ from jax.typing import DTypeLike
 
 from jaxserve.config.model import Scaling
 from jaxserve.models.sharding import TENSOR
-from jaxserve.models.stored import Stored
+from jaxserve.models.stored import Held, Stored, without_codes
 from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
 from pallas_kernels.matmul import LARGEST, STORED, Method, choose_parts, matmul, peaks_of, split_k
+
+if TYPE_CHECKING:
+    from jaxserve.models.context import ModelContext
 
 type Axis = dict[str, int]
 type Describe = Callable[..., jax.ShapeDtypeStruct]  # `ModelContext.describe`
 
 
 class Arrays(NamedTuple):
-    """A matrix's arrays, or their descriptions. The fields' names are also those in a converted checkpoint."""
+    """A matrix's arrays, or their descriptions. With 4 bits, the layout gives the shapes that are not given here."""
 
     weight: Any
     scale: Any = None  # [*experts, outputs], or [*experts, blocks, outputs]
     input_scale: Any = None  # [*experts, 1]
+    zero: Any = None  # this and the rest are for 4-bit weights, and mean what they do in `Codes`
+    output_scale: Any = None
+    input_order: Any = None  # [*experts, orders, inputs]
+    order_of_output: Any = None  # [*experts, outputs]
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,10 @@ class QuantizationMethod:
     """The method that does not quantize, and the base of those that do."""
 
     form: Method  # which selects the form of the kernels
+
+    def for_matrix(self, model_context: "ModelContext", outputs: Axis, inputs: Axis) -> "QuantizationMethod":
+        """Returns the method that a matrix of these sizes keeps, and makes all its other calls on."""
+        return self
 
     def describe(self, array: Describe, experts: Axis, outputs: Axis, inputs: Axis) -> Arrays:
         return Arrays(array(**experts, **outputs, **inputs))
@@ -49,12 +60,20 @@ class QuantizationMethod:
         """Returns how many scales each output has, or None if the inputs are not cut into blocks."""
         return None
 
-    def convert(self, stored: Stored, described: Arrays) -> Stored:
-        """Returns the weight as this method holds it, which is also how a converted checkpoint does."""
-        return stored.to(described.weight.dtype, self.blocks(described))
+    def has_same_type(self, stored: Held, described: Arrays) -> bool:
+        """Returns whether a weight comes quantized to this method's type, though perhaps with other scales."""
+        return isinstance(stored, Stored) and stored.values.dtype == described.weight.dtype
 
-    def device_arrays(self, converted: Stored) -> Arrays:
-        """Returns the values for the arrays that `describe` gave."""
+    def keeps(self, stored: Held, described: Arrays) -> bool:
+        """Returns whether `convert` would keep the weight's values as they are."""
+        return isinstance(stored, Stored) and stored.fits(described.weight.dtype, self.blocks(described))
+
+    def convert(self, stored: Held, described: Arrays) -> Held:
+        """Returns the weight as this method holds it, which is also how a converted checkpoint does."""
+        return without_codes(stored).to(described.weight.dtype, self.blocks(described))
+
+    def device_arrays(self, converted: Any) -> Arrays:
+        """Returns the values for the arrays that `describe` gave, given what `convert` returned."""
         return Arrays(converted.values, converted.scale)
 
     def matmul(self, x: Array, arrays: Arrays, dtype: DTypeLike | None) -> Array:
@@ -148,7 +167,7 @@ class BlockScaled(QuantizationMethod):
 
 
 def choose_method(form: Method, scaling: Scaling) -> QuantizationMethod:
-    """Returns the method for the scheme that `form` names."""
+    """Returns the method for the scheme that `form` names, which has 8 bits or is `none`."""
     if form.scheme == "none":
         return QuantizationMethod(form)
     if scaling.block:

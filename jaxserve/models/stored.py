@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxserve.models.codes import Codes, fuse, stack
 from pallas_kernels.matmul import LARGEST
 
 CHUNK_VALUES = 2**20  # how many values a thread rounds at once
@@ -49,6 +51,9 @@ class Stored(NamedTuple):
         return self.scale.reshape(*self.values.shape[:-1], -1).repeat(blocks // self.blocks, axis=-1)
 
 
+type Held = Stored | Codes  # any weight on the host
+
+
 def block_side(size: int, blocks: int) -> int:
     """Returns the side of a published block, which is a power of two. The last block may be cut short."""
     return 1 << (-(-size // blocks) - 1).bit_length()
@@ -73,7 +78,30 @@ def with_scales(values: np.ndarray, scale: np.ndarray, input_scale: np.ndarray |
     return Stored(values, scale, None if input_scale is None else for_each_output(input_scale.ravel())[..., 0])
 
 
-def concatenate(parts: Sequence[Stored]) -> Stored:
+def without_codes(held: Held) -> Stored:
+    """Multiplies 4-bit weights out, and leaves any others as they are."""
+    return Stored(held.widened()) if isinstance(held, Codes) else held
+
+
+def join_parts(parts: Sequence[Held]) -> Held:
+    """Joins the outputs of a fused matrix's parts."""
+    codes = _alike_codes(parts)
+    return fuse(codes) if codes else _concatenate(list(map(without_codes, parts)))
+
+
+def stack_experts(experts: Sequence[Held]) -> Held:
+    if codes := _alike_codes(experts):
+        return stack(codes)
+    return _concatenate([jax.tree.map(lambda array: array[None], without_codes(expert)) for expert in experts])
+
+
+def _alike_codes(parts: Sequence[Held]) -> list[Codes]:
+    """Returns the parts if all have 4 bits in one scheme, and otherwise none."""
+    codes = [part for part in parts if isinstance(part, Codes)]
+    return codes if len(codes) == len(parts) and len({part.scheme for part in codes}) == 1 else []
+
+
+def _concatenate(parts: Sequence[Stored]) -> Stored:
     """Joins along the first axis. The parts are multiplied out unless all are quantized to one type."""
     if len(parts) == 1:
         return parts[0]

@@ -89,13 +89,13 @@ def open_model(options: Options) -> ServedModel:
         name=options.served_model_name or options.model,
         tokenizer=tokenizer,
         defaults=defaults,
-        start=Start(options, spec, vocab_size, _weights(repository, options), draft, vocabulary, ends),
+        start=Start(options, spec, vocab_size, _weights(repository, options, spec), draft, vocabulary, ends),
         base=repository.base,
     )
 
 
-def _weights(repository: Repository, options: Options) -> Weights:
-    return Weights() if options.load_format == "dummy" else repository.weights()
+def _weights(repository: Repository, options: Options, spec: ModelSpec) -> Weights:
+    return Weights() if options.load_format == "dummy" else repository.weights(spec.scaling)
 
 
 def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> DraftModel:
@@ -112,7 +112,7 @@ def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_
         raise InvalidArgument(f"{mismatch}: its token {id} is {own.names([id])[0]!r}, not {tokenizer.names([id])[0]!r}")
     if spec.delta:
         raise InvalidArgument(f"the draft model {name} has recurrent layers; use one without, or --speculative ngram")
-    return DraftModel(spec, _weights(repository, options))
+    return DraftModel(spec, _weights(repository, options, spec))
 
 
 def read_spec(name: str, options: Options) -> ModelSpec:
@@ -146,12 +146,13 @@ def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = 
         return Repository(serving.base.name, revision, download_dir) if revision else serving.base
 
     repository = Repository(name, None, download_dir, open_base)
+    theirs = ours
     if (repository.base.folder / "config.json").exists():
         theirs = _describe(read_config(repository), repository)
         for field, value in vars(theirs).items():
             if field not in ("quantization", "scaling", "context") and value != getattr(ours, field):
                 raise InvalidArgument(f"{name} is another model: its {field} is {value}, not {getattr(ours, field)}")
-    return repository.weights()
+    return repository.weights(theirs.scaling)
 
 
 def read_config(repository: Repository) -> Any:

@@ -21,7 +21,7 @@ from jaxserve.models.loader import orbax_store
 from jaxserve.models.loader.load import check_weights, list_targets, open_source
 from jaxserve.models.loader.sources import Name
 from jaxserve.models.sharding import make_mesh
-from jaxserve.models.stored import Stored
+from jaxserve.models.stored import Held
 from jaxserve.processing.generation_config import GENERATION_CONFIG
 from jaxserve.processing.served_model import ServedModel, open_model
 from jaxserve.utils.checksums import folder_checksums
@@ -71,11 +71,11 @@ def _write_small_files(model: ServedModel, folder: Path) -> None:
 def _write_weights(model: ServedModel, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
     source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
-    scheme = spec.quantization if options.quantization == "auto" else options.quantization
+    spec, scheme = spec.held_as(options.quantization)
     model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, Kernels("cpu"), quantization=scheme)
     check_weights(targets := list_targets(Decoder(model_context), model_context), source)
 
-    def tensors() -> Generator[tuple[Name, Stored]]:
+    def tensors() -> Generator[tuple[Name, Held]]:
         for target in progress(targets, "Converting"):
             stored = target.read(source)
             as_it_is = options.dtype == "auto" and not target.quantized and (stored.scale is None or scheme != "none")

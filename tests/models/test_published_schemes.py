@@ -48,7 +48,7 @@ def load(folder, devices=1, **settings):
 
 
 def multiplied_out(matrix):
-    weight, scale, _ = jax.tree.map(lambda array: np.asarray(array).astype("f"), matrix.arrays)
+    weight, scale, *_ = jax.tree.map(lambda array: np.asarray(array).astype("f"), matrix.arrays)
     scale = np.ones((1, 1), "f") if scale is None else scale.reshape(-1, len(weight)).T
     return weight * scale.repeat(weight.shape[1] // scale.shape[1], axis=1)
 
@@ -163,7 +163,7 @@ def test_a_restarted_engine_rounds_an_update_as_the_first_one_did(tmp_path):
         assert scores(client) == before
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "INT8_SQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A8_AWQ", "INT8_SQ", "MIXED_PRECISION"])
 def test_modelopt_s_other_schemes_are_refused_before_the_download(tmp_path, publish, algorithm):
     folder = tiny.write_model(tmp_path / "published")
     (folder / "hf_quant_config.json").write_text(json.dumps(modelopt(algorithm)))

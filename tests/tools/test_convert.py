@@ -174,7 +174,7 @@ def test_truncated_damaged_or_newer_checkpoint_is_named(copy):
         (lambda: largest.write_bytes(content[:100]), f"truncated: .*{largest.name} has 100 bytes of {len(content)}"),
         (largest.unlink, f"truncated: .*{largest.name} is missing"),
         (lambda: (copy / "jaxserve.json").write_text(json.dumps(manifest | {"files": 1})), "is damaged"),
-        (lambda: (copy / "jaxserve.json").write_text('{"format_version": 3}'), "format version 3, .* upgrade"),
+        (lambda: (copy / "jaxserve.json").write_text('{"format_version": 4}'), "format version 4, .* upgrade"),
         ((copy / "jaxserve.json").unlink, "truncated: jaxserve.json is missing"),
     ):
         change()

@@ -70,7 +70,7 @@ def _merged(base: Published, module: str, parts: Parts, config: AdapterConfig) -
 
 def _read(base: Published, key: str, parts: Parts, factor: float, input_first: bool) -> np.ndarray:
     values = {part: tensor.read().astype(np.float32) for part, tensor in parts.items()}
-    stored = base.read_tensor(key).widened()
+    stored = base.read_widened(key)
     weight = (factor * values["B"]) @ values["A"]
     weight += stored.T if input_first else stored
     if "magnitude_vector" in values:  # DoRA, which learns each output's length apart from its direction

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
+from jaxserve.models.codes import Codes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.basic import Matrix, ReordersRows, SomeRows, values_of
@@ -21,7 +22,7 @@ from jaxserve.models.loader.adapters import with_adapter
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.loader.tensors import from_safetensors
 from jaxserve.models.quantization import Arrays, QuantizationMethod
-from jaxserve.models.stored import Stored
+from jaxserve.models.stored import Held
 from jaxserve.utils.checksums import checksum
 from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.logs import progress
@@ -40,25 +41,31 @@ class Target(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self.params.weight.get_value().dtype)
+        """The type whose range the weights must be within, which is that of their scales if they have any."""
+        return np.dtype((self.params.scale if self.quantized else self.params.weight).get_value().dtype)
 
     @property
     def quantized(self) -> bool:
         return self.params.scale is not None
 
-    def read(self, source: Source) -> Stored:
+    def read(self, source: Source) -> Held:
         stored = source.read(self.name, self.shape)
         check_finite(self.name, stored, self.dtype)
         return stored
 
-    def convert(self, stored: Stored) -> Stored:
+    def convert(self, stored: Held) -> Held:
         return self.method.convert(stored, values_of(self.params))
 
-    def would_round(self, stored: Stored) -> bool:
-        return not stored.fits(self.dtype, self.method.blocks(values_of(self.params)))
+    def has_same_type(self, stored: Held) -> bool:
+        return self.method.has_same_type(stored, values_of(self.params))
 
-    def fill(self, converted: Stored) -> None:
-        if self.row_order is not None:
+    def would_round(self, stored: Held) -> bool:
+        return not self.method.keeps(stored, values_of(self.params))
+
+    def fill(self, converted: Held) -> None:
+        if self.row_order is not None and isinstance(converted, Codes):
+            converted = converted.take_outputs(self.row_order)
+        elif self.row_order is not None:
             converted = jax.tree.map(lambda part: part.take(self.row_order, self.row_axis), converted)
         for param, values in zip(self.params, self.method.device_arrays(converted), strict=True):
             if param is not None:
@@ -74,7 +81,7 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
         return Converted(weights.orbax, weights.checksums), spec
     if not weights.shards:
         return RandomWeights(seed, dtype), spec
-    source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names)
+    source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names, weights.scaling)
     if spec.tied_head:
         source.tie_head()
     if weights.adapter:
@@ -92,7 +99,7 @@ def has_own_head(source: Published, spec: ModelSpec) -> bool:
         return False
     source.check(HEAD, shape)
     source.check(EMBEDDING, shape)
-    return not np.array_equal(source.read(HEAD, shape).values, source.read(EMBEDDING, shape).values)
+    return not np.array_equal(source.read(HEAD, shape).widened(), source.read(EMBEDDING, shape).widened())
 
 
 def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
@@ -141,19 +148,20 @@ def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:
     return digests
 
 
-def digest_of(stored: Stored) -> str:
+def digest_of(stored: Held) -> str:
     """Returns a checksum of every value and scale, since a fine-tune may differ from its base in a few rows."""
     parts = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in stored if part is not None]
     return "".join(checksum(cast(bytes, part)) for part in parts)
 
 
-def check_finite(name: Name, stored: Stored, dtype: DTypeLike) -> None:
+def check_finite(name: Name, stored: Held, dtype: DTypeLike) -> None:
     """Raises unless the tensor is finite both as it is stored and once it has been converted to `dtype`.
 
     One NaN among the weights would spoil every request, and pass every health check.
     """
-    largest = math.prod(_largest_magnitude(part) for part in jax.tree.leaves(stored))  # values times scales
-    wide = np.dtype(dtype if np.dtype(dtype).itemsize > 1 else np.float32)  # the scales of 8-bit values are float32
+    factors = (stored.float_scale, stored.output_scale) if isinstance(stored, Codes) else stored  # any code is finite
+    largest = math.prod(_largest_magnitude(factor) for factor in factors if factor is not None)
+    wide = np.dtype(dtype if np.dtype(dtype).itemsize > 1 else np.float32)  # which 8-bit scales are widened to
     if largest <= float(jnp.finfo(wide).max):
         return
     fault = "NaN" if math.isnan(largest) else "an infinity" if math.isinf(largest) else f"a value too large for {wide}"

@@ -1,8 +1,9 @@
 """Saves and reads the weights of a converted checkpoint: an Orbax checkpoint for the stem and one for each layer.
 
 Each tensor is as a `Source` gives it, which depends on no mesh. Its name is "MODULE.weight", "MODULE.bias", or for
-a weight's scales "MODULE.scale" and "MODULE.input_scale". These names and shapes are the format, so a change to them
-needs a new version and a way to read the old.
+a weight's scales "MODULE.scale" and "MODULE.input_scale". A 4-bit weight has "MODULE.FIELD" for each field of its
+`Codes` instead. These names and shapes are the format, so a change to them needs a new version and a way to read the
+old.
 """
 
 import logging
@@ -17,8 +18,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxserve.hub.manifest import check_intact
+from jaxserve.models.codes import Codes
 from jaxserve.models.loader.sources import Name, Shape
-from jaxserve.models.stored import Stored
+from jaxserve.models.stored import Held, Stored
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.storage import BUCKET, filesystem, refusal
 
@@ -39,16 +41,16 @@ def _drop_late_callbacks(event: "sys.UnraisableHookArgs") -> None:
 sys.unraisablehook = _drop_late_callbacks
 
 
-def save(folder: str, tensors: Iterable[tuple[Name, Stored]]) -> None:
+def save(folder: str, tensors: Iterable[tuple[Name, Held]]) -> None:
     """Writes to `folder`, which is absolute or in a bucket. A layer's tensors come together."""
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         for layer, entries in groupby(tensors, lambda entry: entry[0].layer):
             tree = {}
-            for name, (values, *scales) in entries:
-                tree[_key(name)] = values
-                for kind, scale in zip(SCALES, scales, strict=True):
-                    if scale is not None:
-                        tree[_key(name._replace(kind=kind))] = np.ascontiguousarray(scale)
+            for name, held in entries:
+                kinds = Codes._fields if isinstance(held, Codes) else (name.kind, *SCALES)
+                for kind, array in zip(kinds, held, strict=True):
+                    if array is not None:
+                        tree[_key(name._replace(kind=kind))] = np.ascontiguousarray(array)
             try:
                 checkpointer.save(_part(folder, layer), tree)
             except Exception:
@@ -70,13 +72,20 @@ class Converted:
         self._tensors = lru_cache(1)(self._restore)
 
     def check(self, name: Name, shape: Shape) -> None:
-        if (found := self._shapes(name.layer).get(_key(name))) != shape:
+        shapes = self._shapes(name.layer)
+        if name.kind == "weight" and _key(name._replace(kind="codes")) in shapes:
+            name = name._replace(kind="codes")
+            shape = *shape[:-1], -(-shape[-1] // 2)
+        if (found := shapes.get(_key(name))) != shape:
             self._check_files(name.layer)
             where = _part(self._folder, name.layer)
             raise InvalidArgument(f"{_key(name)} in {where} has the shape {found}, but config.json implies {shape}")
 
-    def read(self, name: Name, shape: Shape) -> Stored:
+    def read(self, name: Name, shape: Shape) -> Held:
         tensors = self._tensors(name.layer)
+        if _key(name) not in tensors:
+            inputs, group, *arrays = (tensors.get(_key(name._replace(kind=kind))) for kind in Codes._fields)
+            return Codes(inputs.item(), group.item(), *arrays)  # type: ignore[union-attr, arg-type]
         kinds = SCALES if name.kind == "weight" else ()
         return Stored(tensors[_key(name)], *(tensors.get(_key(name._replace(kind=kind))) for kind in kinds))
 

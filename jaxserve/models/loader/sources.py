@@ -8,19 +8,21 @@ from dataclasses import replace
 from itertools import batched, chain
 from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxserve.config.model import LARGEST_BLOCK, ModelSpec, Scaling
-from jaxserve.families.base import WRAPPING, WeightNames, check_tensor_names
+from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, ModelSpec, Scaling, Scheme
+from jaxserve.families.base import NOT_TEXT, WRAPPING, WeightNames, check_tensor_names
+from jaxserve.models.codes import distinct_orders
 from jaxserve.models.decoder import quantizable_modules
+from jaxserve.models.loader.four_bit import PackedTensor, find_packed
 from jaxserve.models.loader.tensors import DTYPES, Tensor
-from jaxserve.models.stored import Stored, block_side, concatenate, with_scales
+from jaxserve.models.stored import Held, Stored, block_side, join_parts, stack_experts, with_scales
 from jaxserve.utils.errors import InvalidArgument
 from pallas_kernels.matmul import STORED
 
 type Shape = tuple[int, ...]
+type Matrices = list[tuple[str, list[str]]]  # for each matrix or expert, its module and its parts' stored names
 
 READERS = 16  # a bucket answers each request slowly, and a layer may have hundreds of experts
 
@@ -41,7 +43,7 @@ class Source(Protocol):
     def check(self, name: Name, shape: Shape) -> None:
         """Raises, with nothing read, if the tensor is missing or has another shape."""
 
-    def read(self, name: Name, shape: Shape) -> Stored: ...
+    def read(self, name: Name, shape: Shape) -> Held: ...
 
 
 class _Parts(NamedTuple):
@@ -52,12 +54,32 @@ class _Parts(NamedTuple):
 
 
 class Published:
-    """Reads tensors under their Hugging Face names."""
+    """Reads tensors under their Hugging Face names.
 
-    def __init__(self, tensors: Mapping[str, Tensor], names: WeightNames) -> None:
-        check_tensor_names(tensors)
+    In `tensors`, a 4-bit matrix has the name and shape that it would have unquantized, and its scheme for a type.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], names: WeightNames, scaling: Scaling) -> None:
         self.tensors = {WRAPPING.sub("", key): tensor for key, tensor in tensors.items()}
         self.names = names
+        self._packed = find_packed(
+            {key: one for key, one in self.tensors.items() if not key.startswith(NOT_TEXT)}, scaling
+        )
+        for key, packed in self._packed.items():
+            for part in packed.keys:
+                self.tensors.pop(part, None)
+            self.tensors[key] = self._as_unquantized(key, packed)
+        check_tensor_names(self.tensors)
+
+    def _as_unquantized(self, key: str, packed: PackedTensor) -> Tensor:
+        """Packed weights have their outputs first, even in a family that otherwise stores its inputs first."""
+        names = self.names
+        in_a_layer = key.startswith(f"{names.layers}.")
+        ends = tuple(names.layer[module] for module in names.input_first_modules)
+        if not in_a_layer or not (names.input_first or key.endswith(ends)):
+            return Tensor(packed.shape, packed.scheme, lambda: packed.read().widened())
+        *experts, outputs, inputs = packed.shape
+        return Tensor((*experts, inputs, outputs), packed.scheme, lambda: packed.read().widened().swapaxes(-1, -2))
 
     def keys(self, name: Name, experts: int = 1) -> list[str]:
         """Returns the stored names of all of a tensor's parts, which need not be there."""
@@ -92,46 +114,80 @@ class Published:
                 found = " and ".join(map(str, shapes))
                 raise InvalidArgument(f"{', '.join(keys)}: the weights have {found}, but config.json implies {wanted}")
 
-    def read(self, name: Name, shape: Shape) -> Stored:
+    def read(self, name: Name, shape: Shape) -> Held:
         groups, by_expert = self._find(name, shape[0])
         with ThreadPoolExecutor(READERS) as threads:
             parts = list(threads.map(self.read_tensor, chain(*groups)))
         if len(shape) == 1:
             parts = [Stored(part.widened().ravel()) for part in parts]
         elif self._transposed(name):
-            parts = [Stored(part.widened().swapaxes(-1, -2)) for part in parts]
+            parts = [Stored(part.widened().swapaxes(-1, -2)) if isinstance(part, Stored) else part for part in parts]
         if by_expert:
-            parts = [jax.tree.map(lambda x: x[None], concatenate(own)) for own in batched(parts, len(groups[0]))]
-        return concatenate(parts)
+            return stack_experts([join_parts(own) for own in batched(parts, len(groups[0]))])
+        return join_parts(parts)
 
     def scaling(self, spec: ModelSpec) -> Scaling:
         """Completes what the config says from the tensors, since each tool has its own way to list what it skipped."""
-        sides = {spec.scaling.block} if spec.scaling.block else set()
+        quantized = []
         unquantized = []
         for layer, module in ((n, path) for n, kind in enumerate(spec.kinds) for path in quantizable_modules(kind)):
             name = Name(module, layer)
             if module not in self.names.layer:
                 continue
-            keys = self.keys(name, spec.experts.count if spec.experts else 1)
-            if not all(key in self.tensors for key in keys):
+            groups = self._find(name, spec.experts.count if spec.experts else 1).groups
+            if not all(key in self.tensors for key in chain(*groups)):
                 continue
-            dtypes = {np.dtype(DTYPES[self.checked(key).dtype]) for key in keys}
-            if self._transposed(name) or dtypes != {np.dtype(STORED[spec.quantization])}:
+            if all(self._is_in_scheme(key, name, spec.quantization) for key in chain(*groups)):
+                quantized += [(module, keys) for keys in groups]
+            else:
                 unquantized.append((layer, module))
-                continue
-            for key in keys:
-                shape = self.tensors[key].shape
-                blocks = _blocks(self.tensors[self.scale_of(key) or ""].shape)
-                if len(blocks) == len(shape) and blocks[-1] > 1:
-                    sides.add(block_side(shape[-1], blocks[-1]))
-        block = min(*sides, LARGEST_BLOCK) if sides else None
-        return replace(spec.scaling, block=block, unquantized=tuple(unquantized))
+        complete = self._with_groups if spec.quantization in FOUR_BITS else self._with_blocks
+        return complete(replace(spec.scaling, unquantized=tuple(unquantized)), quantized)
+
+    def _is_in_scheme(self, key: str, name: Name, scheme: Scheme) -> bool:
+        dtype = self.checked(key).dtype
+        if dtype in FOUR_BITS or scheme in FOUR_BITS:
+            return dtype == scheme
+        return not self._transposed(name) and np.dtype(DTYPES[dtype]) == STORED[scheme]
+
+    def _with_blocks(self, scaling: Scaling, matrices: Matrices) -> Scaling:
+        """Adds the smallest block of these 8-bit matrices."""
+        sides = {scaling.block} if scaling.block else set()
+        for key in chain.from_iterable(keys for _, keys in matrices):
+            shape = self.tensors[key].shape
+            blocks = _blocks(self.tensors[self.scale_of(key) or ""].shape)
+            if len(blocks) == len(shape) and blocks[-1] > 1:
+                sides.add(block_side(shape[-1], blocks[-1]))
+        return replace(scaling, block=min(*sides, LARGEST_BLOCK) if sides else None)
+
+    def _with_groups(self, scaling: Scaling, matrices: Matrices) -> Scaling:
+        """Adds what these 4-bit matrices' groups have. As in transformers, it counts whatever the config says."""
+
+        def inspect(keys: list[str]) -> tuple[bool, int]:
+            parts = [self._packed[key] for key in keys]
+            has_zeros = scaling.zero_points or any(part.read_zero() is not None for part in parts)
+            return has_zeros, len(distinct_orders([part.read_order() for part in parts]))
+
+        with ThreadPoolExecutor(READERS) as threads:
+            found = list(threads.map(inspect, (keys for _, keys in matrices)))
+        orders: dict[str, int] = {}
+        for (module, _), (_, count) in zip(matrices, found, strict=True):
+            orders[module] = max(orders.get(module, 0), count)
+        dtypes = {self._packed[key].scale_dtype for _, keys in matrices for key in keys} or {scaling.scale_dtype}
+        return replace(
+            scaling,
+            scale_dtype=dtypes.pop() if len(dtypes) == 1 else "float32",
+            zero_points=any(has_zeros for has_zeros, _ in found),
+            input_orders=tuple((module, count) for module, count in orders.items() if count),
+        )
 
     def tie_head(self) -> None:
         """Gives both the head and the embedding a tensor, where a tied checkpoint stores only one of them."""
         head, embedding = (self.keys(name)[0] for name in (HEAD, EMBEDDING))
         if shared := self.tensors.get(embedding) or self.tensors.get(head):
             self.tensors = {head: shared, embedding: shared} | self.tensors
+        if packed := self._packed.get(embedding) or self._packed.get(head):
+            self._packed = {head: packed, embedding: packed} | self._packed
 
     def scale_of(self, key: str) -> str | None:
         return next((key + end for end in ("_scale", "_scale_inv") if key + end in self.tensors), None)
@@ -144,6 +200,8 @@ class Published:
         """Returns a tensor, unread, or raises if `read_tensor` could not give its true values."""
         if (tensor := self.tensors.get(key)) is None:
             raise InvalidArgument(f"the weights have no tensor {key}, which config.json calls for")
+        if tensor.dtype in FOUR_BITS and key in self._packed:
+            return tensor
         if tensor.dtype not in DTYPES:
             raise InvalidArgument(f"{key} is {tensor.dtype}, which is not supported")
         if np.dtype(DTYPES[tensor.dtype]).itemsize == 1:
@@ -160,7 +218,14 @@ class Published:
                 raise InvalidArgument(f"{found} must be one number for each matrix, and is {inputs.shape}")
         return tensor
 
-    def read_tensor(self, key: str) -> Stored:
+    def read_widened(self, key: str) -> np.ndarray:
+        """Returns a tensor's values times any scales, in the shape that `tensors` gives."""
+        tensor = self.tensors[key]
+        return tensor.read() if tensor.dtype in FOUR_BITS else self.read_tensor(key).widened()
+
+    def read_tensor(self, key: str) -> Held:
+        if self.tensors[key].dtype in FOUR_BITS:
+            return self._packed[key].read()
         values = self.tensors[key].read()
         scale_key = self.scale_of(key)
         input_key = self.input_scale_of(key)

@@ -14,7 +14,8 @@ from jaxserve.utils.storage import filesystem, reaching
 
 FLOATS = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
 DTYPES = FLOATS | {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # the last is for scales
-_LABELS = {np.dtype(dtype): label for label, dtype in DTYPES.items()}
+READABLE = DTYPES | {"U8": "uint8", "I32": "int32", "I64": "int64"}  # the rest only as parts of 4-bit weights
+_LABELS = {np.dtype(dtype): label for label, dtype in READABLE.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
 CONNECTIONS = 8  # over which a large tensor comes from a bucket
 
@@ -68,7 +69,7 @@ def _list(shard: str) -> dict[str, Tensor]:
         raise ValueError("its header runs past its end")
 
     def read(start: int, end: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        return np.frombuffer(fetch(body + start, body + end), DTYPES[dtype]).reshape(shape)
+        return np.frombuffer(fetch(body + start, body + end), READABLE[dtype]).reshape(shape)
 
     tensors = {}
     for name, entry in json.loads(fetch(8, body)).items():
@@ -77,7 +78,7 @@ def _list(shard: str) -> dict[str, Tensor]:
         start, end = entry["data_offsets"]
         dtype = entry["dtype"]
         shape = tuple(entry["shape"])
-        length = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize if dtype in DTYPES else end - start
+        length = math.prod(shape) * np.dtype(READABLE[dtype]).itemsize if dtype in READABLE else end - start
         if not 0 <= start <= start + length == end <= size - body:
             raise ValueError(f"it does not hold all of {name}")
         tensors[name] = Tensor(shape, dtype, partial(read, start, end, dtype, shape))

@@ -46,7 +46,7 @@ def accept_update(
         source, updated_spec = open_source(new, spec, 0, model_context.dtype)
         unties = spec.tied_head and not updated_spec.tied_head
     else:
-        source = Published(from_arrays(new), FAMILIES[spec.family].names)
+        source = Published(from_arrays(new), FAMILIES[spec.family].names, spec.scaling)
         if spec.tied_head:
             source.tie_head()
         unties = spec.tied_head and has_own_head(source, spec)
@@ -60,7 +60,7 @@ def accept_update(
     for target in progress(targets, "Checking weights"):
         stored = target.read(source)
         if target.quantized:
-            is_quantized |= stored.values.dtype == target.dtype
+            is_quantized |= target.has_same_type(stored)
             if target.would_round(stored):
                 rounded.append(target.name)
     if is_quantized and rounded:

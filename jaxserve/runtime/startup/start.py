@@ -63,13 +63,14 @@ def choose_model_context(
 
 def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
     assert options.page_size and options.max_num_batched_tokens
+    spec, scheme = spec.held_as(options.quantization)
     in_xla = ModelContext(
         spec,
         mesh,
         jnp.dtype(options.dtype),
         Kernels(mesh.devices.flat[0].platform),
         invariant=options.batch_invariant,
-        quantization=spec.quantization if options.quantization == "auto" else options.quantization,
+        quantization=scheme,
         kv_dtype=STORED.get(options.kv_cache_dtype),
         drafts=most_drafts(options),
         expert_parallel=options.expert_parallel,
