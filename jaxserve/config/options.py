@@ -105,8 +105,8 @@ class Options:
         MODEL, "auto", "sampling defaults: auto for the model's, vllm for neutral ones, or a folder that has the file"
     )
     load_format: Literal["auto", "dummy"] = _option(MODEL, "auto", "dummy makes random weights from config.json")
-    quantization: Literal["auto", "none", "int8", "w8a8", "fp8"] = _option(
-        MODEL, "auto", "8-bit weights, and with w8a8 or fp8 activations too; auto is what the checkpoint has"
+    quantization: Literal["auto", "none", "int8", "w8a8", "fp8", "int4"] = _option(
+        MODEL, "auto", "8-bit or 4-bit weights, and with w8a8 or fp8 activations too; auto is what the checkpoint has"
     )
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = _option(
         MODEL, None, "seeds dummy weights, and the seeds of requests that bring none"
