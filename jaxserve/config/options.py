@@ -52,6 +52,12 @@ class Options:
     request_memory: Annotated[float, Meta(ge=0.001, le=2**20)] = _option(
         SERVER, 1.0, "GiB that requests and their unread answers may hold in the front; one may ask for a quarter"
     )
+    response_store_memory: Annotated[float, Meta(ge=0, le=2**20)] = _option(
+        SERVER, 0.25, "GiB for the stored responses of /v1/responses; 0 stores none"
+    )
+    response_store_seconds: Annotated[float, Meta(gt=0, le=366 * 86400)] = _option(
+        SERVER, 86400, "how long a response stays stored"
+    )
     watchdog_seconds: Annotated[float, Meta(gt=0)] = _option(
         SERVER, 300, "how long a step may take before the engine counts as lost"
     )

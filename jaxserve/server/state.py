@@ -22,7 +22,7 @@ class ServerState:
         self.budget = MemoryBudget(budget_bytes(options))
         self.metrics = Metrics()
         self.metrics.held.set_function(lambda: self.budget.total)
-        self.responses = ResponseStore(2**28, 86400)
+        self.responses = ResponseStore(round(options.response_store_memory * 2**30), options.response_store_seconds)
         self.metrics.stored.set_function(lambda: self.responses.size)
         self.tracker = RequestTracker(self.metrics, options.log_requests)
         self.handoff_keys = Keys(options.handoff_key) if options.role == "prefill" else None

@@ -8,6 +8,7 @@ import msgspec
 from starlette.routing import compile_path
 
 from jaxserve.server.http_api.connection import EVENTS, JSON
+from jaxserve.server.http_api.responses.items import TYPE_IS_OPTIONAL
 from jaxserve.server.http_api.routes import API, Route
 from jaxserve.utils.version import VERSION
 
@@ -35,6 +36,8 @@ def describe(open_routes: Sequence[tuple[str, str, str]]) -> Schema:
     references, schemas = msgspec.json.schema_components(kinds, ref_template=REFERENCE + "{name}")
     names = [reference["$ref"].removeprefix(REFERENCE) for reference in references]
     own = {kind: schemas.pop(name) for kind, name in zip(kinds, names, strict=True)}
+    for kind in TYPE_IS_OPTIONAL:  # which msgspec has no way to say
+        schemas[kind.__name__]["required"].remove("type")
     paths: dict[str, Schema] = {}
     for path, summary, content_type in open_routes:
         reply = {"description": "The reply", "content": {content_type: {}}}

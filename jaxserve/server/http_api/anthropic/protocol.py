@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from jaxserve.server.http_api import conversation
+from jaxserve.server.http_api.anthropic.connection import ThreadUnsupported
 from jaxserve.server.http_api.conversation import ChatRequest, History
 from jaxserve.server.http_api.fields import UnreadFields, take
 from jaxserve.server.http_api.openai import protocol
@@ -146,6 +147,8 @@ class Create(Struct):
 
 def read(given: dict[str, Any]) -> tuple[Create, ChatRequest]:
     """Uses up a body, from which the fields of `CallFields` have been taken."""
+    if given.pop("thread", None) not in (None, {"type": "create"}):  # a thread's first request has all of its history
+        raise ThreadUnsupported("this server keeps no threads; leave out thread, and send the whole conversation")
     body = take(given, Create)
     format = body.output_config.format if body.output_config.format != OutputFormat() else body.output_format
     if format.type and format.schema is None:

@@ -84,6 +84,7 @@ class ItemReference(_Tagged, tag="item_reference"):
 
 
 Item = MessageItem | ReasoningItem | FunctionCall | FunctionCallOutput | CustomToolCall | CustomToolCallOutput
+TYPE_IS_OPTIONAL = MessageItem, ItemReference  # in a request
 ITEM_DECODER: msgspec.json.Decoder[Item] = msgspec.json.Decoder(Item)
 
 

@@ -21,9 +21,6 @@ UNREAD = UnreadFields(
     },
     neutral=protocol.NEUTRAL | {"background": (False,), "context_management": ([],)},
 )
-# A message and a reference may leave out their `type`, which `read` fills in.
-_UNTYPED = [{"required": keys, "properties": {"type": {"type": "null"}}} for keys in (["role", "content"], ["id"])]
-GivenItem = Annotated[Item | ItemReference, Meta(extra_json_schema={"anyOf": _UNTYPED})]
 
 
 class FunctionTool(Struct, tag_field="type", tag="function"):
@@ -64,7 +61,7 @@ class Text(Struct):
 
 
 class Create(Struct):
-    input: str | Annotated[list[GivenItem], Meta(max_length=limits.HTTP_MESSAGES)] = []
+    input: str | Annotated[list[Item | ItemReference], Meta(max_length=limits.HTTP_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -106,7 +103,7 @@ class Page(Struct):
 def read(given: dict[str, Any]) -> tuple[Create, SamplingParams]:
     """Uses up a body, from which the fields of `CallFields` have been taken."""
     for item in given["input"] if isinstance(given.get("input"), list) else ():
-        if isinstance(item, dict) and item.get("type") is None:
+        if isinstance(item, dict) and item.get("type") is None:  # as `TYPE_IS_OPTIONAL` allows
             item["type"] = "item_reference" if "id" in item and "role" not in item else "message"
     body = take(given, Create)
     format = body.text.format
