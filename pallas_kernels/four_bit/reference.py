@@ -4,13 +4,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.four_bit import cpu
 from pallas_kernels.four_bit.layout import TILE_COLUMNS, TILE_OUTPUTS, WORD, Packed, code_values, scale_values
 from pallas_kernels.matmul import Method
 
 
 def multiply(x: Array, matrix: Packed, method: Method) -> Array:
     """Takes `[tokens, inputs]` to float32 `[tokens, outputs]`."""
-    y = jnp.dot(x, widen(matrix, x.dtype), preferred_element_type=jnp.float32)
+    if method.on_cpu and not matrix.layout.tiled:
+        y: Array = cpu.multiply(x, matrix, method.invariant)
+    else:
+        y = jnp.dot(x, widen(matrix, x.dtype), preferred_element_type=jnp.float32)
     return y if matrix.output_scales is None else y * matrix.output_scales[: matrix.layout.outputs]
 
 

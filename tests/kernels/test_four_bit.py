@@ -8,20 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.cpu import FUSED_SUMS, WIDE_VECTORS
 from pallas_kernels.four_bit import Packed, four_bit_matmul, gpu, gpu_widen, pack, tpu
 from pallas_kernels.four_bit.samples import sample_matrix, sample_weights
 from pallas_kernels.grouped_matmul import Clamp, GroupedWeights, grouped_matmul
 from pallas_kernels.matmul import Method
 from tests.kernels.four_bit import KINDS, layout_of, values_of
 from tests.kernels.test_grouped_matmul import BACKENDS, PLATFORM, WIDEST, assert_close, no_races  # noqa: F401
-from tests.marks import in_ci
+from tests.marks import AS_FOR_USERS, in_ci
 
 ON_CPU = PLATFORM == "cpu"
 KERNELS = BACKENDS[1:]
 
 
-def multiply(x, matrix, backend="xla", invariant=False):
-    op = partial(four_bit_matmul, dtype=jnp.float32, method=Method(ON_CPU, invariant), backend=backend)
+def multiply(x, matrix, backend="xla", invariant=False, on_cpu=ON_CPU):
+    op = partial(four_bit_matmul, dtype=jnp.float32, method=Method(on_cpu, invariant), backend=backend)
     return np.asarray(jax.jit(op)(x, matrix)).sum(axis=0)
 
 
@@ -40,9 +41,10 @@ def test_each_devices_share_gives_exactly_the_values_that_are_stored(kind, tiled
             for axis, name in enumerate(shape.axes):
                 array = np.split(array, {"outputs": 2, "inputs": 4, "tile": 1}[name], axis)[name != "tile"]
         share.append(array)
-    with jax.default_matmul_precision("highest"):
-        found = multiply(np.eye(160, dtype=np.float32), Packed(layout, *share))
-    np.testing.assert_array_equal(found.T, values_of(*whole)[40:, 160:320].astype(np.float32))
+    for on_cpu in {False, ON_CPU and not tiled}:
+        with jax.default_matmul_precision("highest"):
+            found = multiply(np.eye(160, dtype=np.float32), Packed(layout, *share), on_cpu=on_cpu)
+        np.testing.assert_array_equal(found.T, values_of(*whole)[40:, 160:320].astype(np.float32))
 
 
 @pytest.mark.parametrize("tiled", [False, True])
@@ -144,3 +146,16 @@ def test_a_tpu_reads_every_finite_float16_scale_exactly():
     bits = np.arange(2**16, dtype=np.uint16).view(np.int16)
     bits = bits[np.isfinite(bits.view(np.float16))]
     np.testing.assert_array_equal(jax.jit(tpu._from_float16)(bits), bits.view(np.float16).astype(np.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not ON_CPU, reason="these forms are a CPU's")
+@pytest.mark.parametrize(("kind", "tokens"), in_ci(list(product(KINDS, (1, 3))), 2, 9))
+def test_few_tokens_on_a_cpu_are_right_and_widen_no_matrix(kind, tokens):
+    layout = layout_of(kind, 96, 1792)
+    x = tokens_of(tokens, 1792, np.float32)
+    matrix = sample_matrix(layout)
+    op = jax.jit(partial(four_bit_matmul, dtype=jnp.float32, method=Method(on_cpu=True), backend="xla"))
+    compiled = op.lower(x, matrix).compile(AS_FOR_USERS | FUSED_SUMS | WIDE_VECTORS)
+    assert_close(compiled(x, matrix)[0], x.astype(float) @ values_of(*sample_weights(layout)).T, jnp.float32)
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens * 96 * 1792 // 2

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.cpu import FUSED_SUMS
+from pallas_kernels.cpu import FUSED_SUMS, narrowed
 from pallas_kernels.matmul import Method, matmul
 from tests.marks import AS_FOR_USERS
 
@@ -26,3 +26,20 @@ def test_one_token_on_a_cpu_reads_the_weight_as_it_is_stored_in_one_loop(stored)
     assert compiled.memory_analysis().temp_size_in_bytes <= 2 * x.nbytes
     assert "kind=kLoop" in compiled.as_text()
     assert "kind=kCustom" not in compiled.as_text()  # a library's fusion
+
+
+def test_narrowing_on_a_cpu_rounds_as_a_conversion_does():
+    values = np.random.default_rng(0).normal(size=1000).astype(np.float32)
+    values = np.concatenate([values, np.arange(-600, 600, dtype=np.float32)])  # from 257 up, some are ties
+    np.testing.assert_array_equal(
+        jax.jit(narrowed, static_argnums=1)(values, jnp.bfloat16), values.astype(jnp.bfloat16)
+    )
+
+
+@pytest.mark.parametrize("tokens", [3, 9])
+def test_int8_on_a_cpu_is_exact_and_keeps_a_nan_to_its_own_token(tokens):
+    weight = np.arange(-128, 128, dtype=np.int8).reshape(16, 16)
+    x = np.eye(tokens, 16, dtype=jnp.bfloat16)
+    x[0] = np.nan
+    product = jax.jit(lambda x, weight: matmul(x, weight, jnp.ones(16), jnp.float32, Method(True, scheme="int8")))
+    np.testing.assert_array_equal(product(x, weight)[1:], weight.T[1:tokens])

@@ -27,7 +27,7 @@ from jaxserve.runtime.step.caches import CacheKind, cache_kinds, describe_caches
 from jaxserve.runtime.step.samplers import SAMPLERS, Sampler, choose_samplers, least_tier
 from jaxserve.runtime.step.slots import Slots, describe_slots
 from jaxserve.utils.logs import progress
-from pallas_kernels.cpu import FUSED_SUMS
+from pallas_kernels.cpu import FUSED_SUMS, WIDE_VECTORS
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
 CPU_BLOCK = 3  # the most layers in one of a CPU's programs
@@ -252,12 +252,14 @@ class Programs:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as workers:
             return dict(zip(wanted, progress(workers.map(build, wanted), "Compiling", len(wanted)), strict=True))
 
-    def compiler_options(self, program: Program, bucket: int) -> dict[str, str | bool]:
+    def compiler_options(self, program: Program, bucket: int) -> dict[str, Any]:
         """Has a CPU fuse sums in the programs that can have attention, or a matmul of one token.
 
         A batch-invariant model goes without, since LLVM may give a fused sum another order in each program.
         """
         may_fuse = self.model_context.kernels.on_cpu and not self.model_context.invariant
+        if may_fuse and program in self.layers and self.model_context.quantization != "none":
+            return {**FUSED_SUMS, **WIDE_VECTORS}
         return dict(FUSED_SUMS) if may_fuse and (program in self.layers or bucket == 1) else {}
 
     def lower(self, program: Program, bucket: int, platform: str | None = None) -> Lowered:
