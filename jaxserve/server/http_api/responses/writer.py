@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,11 @@ ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 type Save = Callable[[str, bytes, list[StoredItem]], bool]
 
 
+class _WrittenLogprob(NamedTuple):
+    in_item: msgspec.Raw
+    in_event: msgspec.Raw  # which has no bytes
+
+
 class ResponseWriter(AnswerWriter):
     def __init__(
         self, connection: ResponsesConnection, call: Call, request: ChatRequest, body: Create, save: Save
@@ -39,7 +44,7 @@ class ResponseWriter(AnswerWriter):
         self._response: dict[str, Any] = {}
         self._output: list[dict[str, Any]] = []  # the items that have closed
         self._item_id = ""  # of the open item
-        self._logprobs: list[msgspec.Raw] = []  # since the last text closed
+        self._logprobs: list[_WrittenLogprob] = []  # since the last text closed
         self._logprobs_sent = 0
 
     async def _begin(self) -> None:
@@ -91,7 +96,7 @@ class ResponseWriter(AnswerWriter):
     async def _extend(self, part: Part, new: str) -> None:
         more = {}
         if part.kind == "text":
-            more["logprobs"] = self._logprobs[self._logprobs_sent :]
+            more["logprobs"] = [entry.in_event for entry in self._logprobs[self._logprobs_sent :]]
             self._logprobs_sent = len(self._logprobs)
         await self._content_event(part, "delta", delta=new, **more)
 
@@ -100,9 +105,10 @@ class ResponseWriter(AnswerWriter):
             item = self._item(part, "completed" if part.is_whole_json else "incomplete", [])
             await self._content_event(part, "done", arguments=item["arguments"])
         else:
-            content = self._content(part, self._logprobs)
+            content = self._content(part, [entry.in_item for entry in self._logprobs])
             item = self._item(part, "incomplete" if out_of_tokens else "completed", [content])
-            await self._content_event(part, "done", **{key: content[key] for key in {"text", "logprobs"} & {*content}})
+            more = {"logprobs": [entry.in_event for entry in self._logprobs]} if part.kind == "text" else {}
+            await self._content_event(part, "done", text=content["text"], **more)
             await self._content_event(part, "done", part=content)
         if part.kind == "text":
             self._logprobs = []
@@ -169,13 +175,17 @@ class ResponseWriter(AnswerWriter):
         if self._streamed:
             await self._connection.numbered_event(f"response.{type}", **fields)
 
-    def _render_logprobs(self, entries: list[Logprob]) -> list[msgspec.Raw]:
+    def _render_logprobs(self, entries: list[Logprob]) -> list[_WrittenLogprob]:
         tokenizer = self._call.engine.model.tokenizer
         assert tokenizer  # a chat has been rendered
 
-        def render(entry: Logprob) -> dict[str, Any]:
+        def describe(entry: Logprob, with_bytes: bool) -> dict[str, Any]:
             token = tokenizer.token_text(entry.token_id)
-            return {"token": token.text, "logprob": max(entry.logprob or 0, LEAST_LOGPROB), "bytes": list(token.data)}
+            fields = {"token": token.text, "logprob": max(entry.logprob or 0, LEAST_LOGPROB)}
+            return fields | {"bytes": list(token.data)} if with_bytes else fields
 
-        rendered = (render(entry) | {"top_logprobs": list(map(render, entry.top))} for entry in entries)
-        return [msgspec.Raw(msgspec.json.encode(entry)) for entry in rendered]
+        def render(entry: Logprob, with_bytes: bool) -> msgspec.Raw:
+            top = [describe(alternative, with_bytes) for alternative in entry.top]
+            return msgspec.Raw(msgspec.json.encode(describe(entry, with_bytes) | {"top_logprobs": top}))
+
+        return [_WrittenLogprob(render(entry, with_bytes=True), render(entry, with_bytes=False)) for entry in entries]
