@@ -18,8 +18,6 @@ The options change a result only by rounding.
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 """Uses all of AVX-512, where there is one. Widening quantized weights is bound by arithmetic, and not by memory."""
 
-SUMMED_TOKENS = 4  # for so few, sums that read quantized weights as they are stored beat widening them for a matmul
-
 
 def is_target() -> bool:
     """Returns whether the program that is being traced is for a CPU."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.cpu import SUMMED_TOKENS, narrowed, zero_after
+from pallas_kernels.cpu import narrowed, zero_after
 
 FEW_TOKENS = 32
 STORED: dict[str, DTypeLike] = {"int8": jnp.int8, "w8a8": jnp.int8, "fp8": jnp.float8_e4m3fn}  # by scheme
@@ -88,7 +88,7 @@ def _product(x: Array, weight: Array, dtype: DTypeLike | None, method: Method) -
     if not on_cpu:
         return jnp.einsum("ti,oi->to", x, weight.astype(x.dtype), preferred_element_type=dtype)
     # For one token, XLA's CPU matmul runs on one core, and first widens a whole weight that is not float32.
-    if len(x) <= (SUMMED_TOKENS if weight.dtype == jnp.int8 else 1) and not invariant:
+    if len(x) == 1 and not invariant:
         y = _as_a_sum(x, weight)
     elif x.dtype == jnp.float32 and 1 < len(x) <= FEW_TOKENS and not invariant:
         y = _weight_on_the_left(x, _widened(weight, x))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.cpu import SUMMED_TOKENS, narrowed, zero_after
+from pallas_kernels.cpu import narrowed, zero_after
 from pallas_kernels.four_bit.layout import MIDDLE, WORD, Packed, code_values, scale_values
 
 RUN = 4  # the most words whose products are written out as one sum; more would compile slowly
@@ -21,7 +21,7 @@ PLACES = np.array([16.0**-nibble for nibble in range(WORD - 1)] + [1], np.float3
 @partial(jax.jit, static_argnames="invariant")  # so that a model's layers share one trace
 def multiply(x: Array, matrix: Packed, invariant: bool) -> Array:
     """Takes `[tokens, inputs]` to float32 `[tokens, outputs]`, without the outputs' own scales."""
-    if len(x) <= SUMMED_TOKENS and not invariant and math.prod(matrix.shape) >= LEAST_WEIGHTS:
+    if len(x) == 1 and not invariant and math.prod(matrix.shape) >= LEAST_WEIGHTS:
         return _as_sums(x, matrix)
     layout = matrix.layout
     words = matrix.codes.reshape(layout.groups, -1, 1, layout.outputs)

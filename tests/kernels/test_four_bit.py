@@ -150,12 +150,12 @@ def test_a_tpu_reads_every_finite_float16_scale_exactly():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not ON_CPU, reason="these forms are a CPU's")
-@pytest.mark.parametrize(("kind", "tokens"), in_ci(list(product(KINDS, (1, 3))), 2, 9))
-def test_few_tokens_on_a_cpu_are_right_and_widen_no_matrix(kind, tokens):
+@pytest.mark.parametrize("kind", in_ci(list(KINDS), 1, 4))
+def test_one_token_on_a_cpu_is_right_and_widens_no_matrix(kind):
     layout = layout_of(kind, 96, 1792)
-    x = tokens_of(tokens, 1792, np.float32)
+    x = tokens_of(1, 1792, np.float32)
     matrix = sample_matrix(layout)
     op = jax.jit(partial(four_bit_matmul, dtype=jnp.float32, method=Method(on_cpu=True), backend="xla"))
     compiled = op.lower(x, matrix).compile(AS_FOR_USERS | FUSED_SUMS | WIDE_VECTORS)
     assert_close(compiled(x, matrix)[0], x.astype(float) @ values_of(*sample_weights(layout)).T, jnp.float32)
-    assert compiled.memory_analysis().temp_size_in_bytes < tokens * 96 * 1792 // 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 96 * 1792 // 2

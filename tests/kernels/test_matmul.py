@@ -36,10 +36,9 @@ def test_narrowing_on_a_cpu_rounds_as_a_conversion_does():
     )
 
 
-@pytest.mark.parametrize("tokens", [3, 9])
-def test_int8_on_a_cpu_is_exact_and_keeps_a_nan_to_its_own_token(tokens):
+def test_int8_on_a_cpu_is_exact_and_keeps_a_nan_to_its_own_token():
     weight = np.arange(-128, 128, dtype=np.int8).reshape(16, 16)
-    x = np.eye(tokens, 16, dtype=jnp.bfloat16)
+    x = np.eye(16, 16, dtype=jnp.bfloat16)
     x[0] = np.nan
     product = jax.jit(lambda x, weight: matmul(x, weight, jnp.ones(16), jnp.float32, Method(True, scheme="int8")))
-    np.testing.assert_array_equal(product(x, weight)[1:], weight.T[1:tokens])
+    np.testing.assert_array_equal(product(x, weight)[1:], weight.T[1:])
