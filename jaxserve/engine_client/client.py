@@ -13,6 +13,7 @@ from jaxserve.core.params import Prompt, SamplingParams, check_labels
 from jaxserve.engine_client.connection import EngineProcess
 from jaxserve.engine_client.kv_transfer import KVTransferClient, PrefillServer, check_reserved
 from jaxserve.engine_client.lanes import Lanes
+from jaxserve.engine_client.queue_limit import QueueLimit
 from jaxserve.engine_client.recovery import CANARY, content_key
 from jaxserve.engine_client.router import Router
 from jaxserve.engine_client.step_watch import StepWatch
@@ -25,13 +26,13 @@ from jaxserve.processing.memory_budget import budget_bytes, current_account
 from jaxserve.processing.output_processor import OutputProcessor, RequestState, start_cost
 from jaxserve.processing.served_model import ServedModel
 from jaxserve.processing.stats import CallRecord, IterationStats
+from jaxserve.processing.tenants import Tenants
 from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding
 from jaxserve.utils import limits
-from jaxserve.utils.errors import Error, QueueFull
+from jaxserve.utils.errors import Error
 
 logger = logging.getLogger(__name__)
 
-RETRY_SECONDS = 1.0
 BARRED_SECONDS = 3600
 KILLS_ENGINES = (
     "the engine died three times at one place in this request, the last time running it alone; do not send it again"
@@ -59,7 +60,8 @@ class EngineClient:
         self._output_processor = OutputProcessor(self._kv_transfer.send, model.tokenizer, self.slots, most_unread)
         self._streams: dict[RequestState, OutputStream] = {}
         self._watches: set[StepWatch] = set()
-        self._preparing = 0  # requests that count as waiting, but are not open yet
+        self._tenants = Tenants(start.options)
+        self._queue_limit = QueueLimit(start.options.max_waiting, self._tenants, self._output_processor)
         self._barred: dict[bytes, float] = {}  # the content keys of requests that kill engines, and until when
         self._closed: str | None = None
 
@@ -86,6 +88,7 @@ class EngineClient:
         requests = await self._prepare(
             prompts, params, record, priority, cache_salt, encoding, reserve_reply, clip_max_tokens
         )
+        requests[0] = self._with_deadlines(requests[0], record)  # the call stands or falls with it
         with self._open(requests, record) as stream:
             yield stream
 
@@ -97,7 +100,7 @@ class EngineClient:
         (request,) = await self._prepare([ids[:-1]], ONE_TOKEN, record, priority, salt)
         buffers = self._router.choose(request.spec).transfer_buffers
         with buffers.reserve(replace(request.spec, prompt=ids), first_page) as buffer:
-            with self._count_as_waiting():
+            with self._count_as_waiting(record.tenant):
                 reserved = await buffer.read(Reserved)
             check_reserved(reserved, identity)
             with self._open([request._replace(spec=replace(request.spec, transfer=buffer.id))], record):
@@ -106,11 +109,13 @@ class EngineClient:
     def abort(self, tenant: str, request_id: str) -> None:
         self._wake(self._output_processor.abort(tenant, request_id))
 
-    async def tokenize(self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING) -> list[int]:
+    async def tokenize(
+        self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING, tenant: str | None = None
+    ) -> list[int]:
         """Returns the prompt's ids. A long prompt leaves the event loop, and counts as waiting meanwhile."""
         if is_short(prompt):
             return self._input_processor.encode(prompt, encoding)
-        with self._count_as_waiting():
+        with self._count_as_waiting(tenant):
             return await self._long_prompts.encode(prompt, encoding)
 
     async def run_in_thread[T](self, size: int, work: Callable[[], T]) -> T:
@@ -136,7 +141,13 @@ class EngineClient:
     def stats(self) -> Stats:
         """Returns the engines' last figures, with the requests that they have not seen yet counted as waiting."""
         stats = self._router.stats()
-        return replace(stats, waiting=max(self._output_processor.unfinished - stats.running, 0) + self._preparing)
+        unseen = self._queue_limit.preparing.total()
+        return replace(stats, waiting=max(self._output_processor.unfinished - stats.running, 0) + unseen)
+
+    def samples_by_tenant(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
+        """Returns how many live samples have had a first token, and how many have not."""
+        unstarted = self._output_processor.unstarted_by_tenant
+        return self._output_processor.unfinished_by_tenant - unstarted, unstarted
 
     @property
     def fingerprint(self) -> str:
@@ -163,16 +174,19 @@ class EngineClient:
     ) -> list[ProcessedRequest]:
         """Processes each prompt and reserves its memory, and then waits for any update of the weights to end."""
         check_labels(record.request_id, priority, cache_salt)
+        tenant = record.tenant
+        standing = {"weight": self._tenants.weight(tenant), "privileged": self._tenants.privileged(tenant)}
         requests: list[ProcessedRequest] = []
         for prompt in prompts:
             if requests:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
-            self._check_room()
-            ids = await self.tokenize(prompt, encoding)
+            self._check_room(tenant)
+            ids = await self.tokenize(prompt, encoding, tenant)
             fitted = self._input_processor.clip_max_tokens(params, len(ids)) if clip_max_tokens else params
-            request = self._input_processor.process(prompt, fitted, priority, cache_salt, record.tenant, ids)
+            request = self._input_processor.process(prompt, fitted, priority, cache_salt, tenant, ids)
+            request = request._replace(spec=replace(request.spec, **standing))
             if request.check_grammar:
-                with self._count_as_waiting(), request.check_grammar() as result:
+                with self._count_as_waiting(tenant), request.check_grammar() as result:
                     request = request.with_grammar(await asyncio.wrap_future(result))
             current_account().reserve(sizes.of_request(request))
             if self._barred and self._barred.get(content_key(request.spec), 0) > time.monotonic():
@@ -182,12 +196,19 @@ class EngineClient:
             requests.append(request)
         record.first_prompt = prompts[0]
         record.submitted_at = time.monotonic()
-        await self._weight_updater.wait_for_turn()
+        with self._queue_limit.count(tenant):
+            await self._weight_updater.wait_for_turn()
         return requests
+
+    def _with_deadlines(self, request: ProcessedRequest, record: CallRecord) -> ProcessedRequest:
+        target = self.model.start.options.target_ttft_ms
+        first_token_by = target and record.arrived_at + target / 1000
+        spec = replace(request.spec, first_token_by=first_token_by, last_token_by=record.deadline)
+        return request._replace(spec=spec)
 
     @contextmanager
     def _open(self, requests: Sequence[ProcessedRequest], record: CallRecord) -> Iterator[OutputStream]:
-        self._check_room()  # others may have come while these were prepared
+        self._check_room(record.tenant)  # others may have come while these were prepared
         stream = OutputStream(current_account())
         with ExitStack() as stack:
             cost = 0
@@ -205,24 +226,18 @@ class EngineClient:
             self._streams[state].wake(state)
 
     @contextmanager
-    def _count_as_waiting(self) -> Iterator[None]:
-        self._check_room()
-        self._preparing += 1
-        try:
+    def _count_as_waiting(self, tenant: str | None) -> Iterator[None]:
+        self._check_room(tenant)
+        with self._queue_limit.count(tenant):
             yield
-        finally:
-            self._preparing -= 1
 
     def _check_open(self) -> None:
         if self._closed:
             raise Error(self._closed, "UNAVAILABLE")
 
-    def _check_room(self) -> None:
+    def _check_room(self, tenant: str | None) -> None:
         self._check_open()
-        limit = self.model.start.options.max_waiting
-        if not self._output_processor.has_room(limit - self._preparing - self._weight_updater.held):
-            message = f"the waiting queue is full (--max-waiting {limit}); try again shortly"
-            raise QueueFull(message, retry_seconds=RETRY_SECONDS)
+        self._queue_limit.check(tenant)
 
     # For the supervisor, which names a replica by its index
 

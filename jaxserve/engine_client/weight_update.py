@@ -22,7 +22,6 @@ LONGEST_PATH = 4096
 class WeightUpdater:
     def __init__(self, model: ServedModel, router: Router, busy: Callable[[], bool]) -> None:
         self._weights = model.start.weights
-        self.held = 0  # requests that wait for an update to end
         self._model = model
         self._router = router
         self._busy = busy
@@ -38,12 +37,8 @@ class WeightUpdater:
         return self._weights
 
     async def wait_for_turn(self) -> None:
-        self.held += 1
-        try:
-            while not self._passable.is_set():
-                await self._passable.wait()
-        finally:
-            self.held -= 1
+        while not self._passable.is_set():
+            await self._passable.wait()
 
     async def load(self, path: str) -> None:
         """Loads a checkpoint. A caller that leaves before the engines have begun calls the update off."""

@@ -179,9 +179,6 @@ class OutputProcessor:
     def unfinished(self) -> int:
         return len(self._by_id)
 
-    def has_room(self, max_waiting: int) -> bool:
-        return len(self._by_id) < self.can_run + max_waiting
-
     @property
     def can_run(self) -> int:
         """How many samples do not count as waiting."""
@@ -200,8 +197,7 @@ class OutputProcessor:
         self._by_id |= dict.fromkeys(samples, state)
         self.unfinished_by_tenant[record.tenant] += len(samples)
         self.unstarted_by_tenant[record.tenant] += len(samples)
-        first = state.spec_for(0, next(iter(samples)))
-        self._send(first.accepted() if earlier_cost else first)  # a call stands or falls with its first sample
+        self._send(state.spec_for(0, next(iter(samples))))
         return state
 
     def close(self, state: RequestState) -> None:

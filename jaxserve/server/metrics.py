@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from jaxserve.core.messages import EngineOutputs
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.processing.stats import IterationStats
+from jaxserve.server.tenant_metrics import TenantMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ class Metrics:
         self.duration = histogram("request_duration_seconds", "From arrival to the last message, of calls that succeed")
         self.requests = counter("requests", "Calls to generate or to no route, by how they ended", ["protocol", "code"])
         self.unauthenticated = counter("unauthenticated", "Calls refused for a missing or wrong key")
+        self._late = counter("late_refusals", "Calls refused since they would miss a deadline or --target-ttft-ms")
+        self.tenants = TenantMetrics(self.registry, SECONDS)
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have had a first token")
         self._cached_tokens = counter("cached_prompt_tokens", "Those of them that came from the prefix cache")
         self.restarts = counter("engine_restarts", "Engines started after the first")
@@ -75,6 +78,8 @@ class Metrics:
         ):
             for seconds in values:
                 histogram.observe(seconds)
+        self.tenants.count_tokens(iteration.tenant_tokens)
+        self._late.inc(iteration.late_refusals)
         if iteration.prompt_tokens:
             self._prompt_tokens.inc(iteration.prompt_tokens)
             self._cached_tokens.inc(iteration.cached_tokens)
@@ -108,6 +113,9 @@ class Metrics:
             ("pool_pages", "Pages in the KV pool", stats.pages_total),
         ):
             yield GaugeMetricFamily(f"jaxserve_{name}", help, count)
+        started, unstarted = engine.samples_by_tenant()
+        yield self.tenants.gauge("requests_running", "Samples that have had a first token", started)
+        yield self.tenants.gauge("requests_waiting", "Samples that wait for one", unstarted)
         pages = GaugeMetricFamily("jaxserve_pages", "Held by requests, cached, or in the swap space", labels=["state"])
         for state, count in ("used", stats.pages_used), ("cached", stats.pages_cached), ("host", stats.pages_on_host):
             pages.add_metric([state], count)

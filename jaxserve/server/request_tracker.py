@@ -57,6 +57,7 @@ class RequestTracker:
         if error is None:
             self._metrics.duration.observe(seconds)
         self._metrics.requests.labels(protocol, code).inc()
+        self._metrics.tenants.count_call(record, code)
         if self._log_requests == "off":
             return
         fields: dict[str, Any] = {
@@ -68,6 +69,8 @@ class RequestTracker:
             "completion_tokens": record.completion_tokens,
             "ms": round(1000 * seconds),
         }
+        if record.tenant:
+            fields["tenant"] = record.tenant
         if self._log_requests == "prompts" and (prompt := record.first_prompt) is not None:
             parts = prompt.messages if isinstance(prompt, Chat) else prompt
             fields["prompt"] = str(parts[:LOGGED_PROMPT])[:LOGGED_PROMPT]
