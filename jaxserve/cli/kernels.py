@@ -41,9 +41,10 @@ def run(arguments: Namespace) -> None:
         columns: dict[str, list[float] | list[float | None]] = {}
         if arguments.tune:
             columns["Untuned"] = times
-            sizes, times = search(bench.time, times, size_choices(model_context.kernels.attention))
+            choices = size_choices(model_context.kernels.attention, model_context.head_shapes[0].rank)
+            sizes, times = search(bench.time, times, choices)
         columns["jaxserve"] = times
-        if model_context.device.platform == "tpu":
+        if model_context.device.platform == "tpu" and not spec.latent:  # JAX has no latent kernel
             columns["JAX's kernel"] = bench.time_peer()
         floors = bench.floors(_limits(model_context))
 

@@ -30,6 +30,7 @@ class HeadShape(NamedTuple):
     kv_heads: int
     head_dim: int
     parts: int
+    rank: int = 0  # the size of a latent, in latent attention
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class ModelContext:
     def head_shape(self, kind: LayerKind) -> HeadShape:
         """Returns the sizes that the attention op sees on each device, in a layer of this kind."""
         devices = self.mesh.shape[TENSOR]
+        if kind.latent:
+            return HeadShape(self.spec.heads // devices, 1, self.kernels.rope_key_lanes(kind.head_dim), 1, kind.rank)
         head_dim = self.spec.pool_head_dim
         parts = kind.head_dim // head_dim
         kv_heads = stored_kv_heads(kind.kv_heads, self.mesh)

@@ -187,6 +187,8 @@ def _workspace_bytes(shapes: Shapes, model_context: ModelContext) -> int:
         experts = spec.experts.active * one_expert
     recurrent = (2 + spec.delta.by_channel) * sum(spec.delta.widths) if spec.delta else 0
     widest = max(*(kind.mlp_size for kind in spec.kinds), experts, recurrent)
+    if spec.latent:  # whose folded queries are far wider than its heads
+        widest = max(widest, spec.heads * (spec.head_dim + spec.latent.rank))
     embeddings = 2 * spec.layers * spec.layer_embedding_size
     activations = shapes.max_num_batched_tokens * 4 * (4 * widest // split + 16 * spec.hidden_size + embeddings)
     logits = max(shapes.max_sampled_tokens, SCORE_TILE) * 4 * spec.vocab_size * 8

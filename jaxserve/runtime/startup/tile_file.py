@@ -30,7 +30,7 @@ def saved_sizes(model_context: ModelContext, options: Options) -> Sizes:
     if path is None or model_context.invariant or not (options.tile_file or os.path.exists(path)):
         return ()
     key = _key(model_context, options)
-    choices = size_choices(model_context.kernels.attention)
+    choices = size_choices(model_context.kernels.attention, model_context.head_shapes[0].rank)
     try:
         entry = _read_entries(path).get(key, {})
     except InvalidArgument as error:
@@ -71,6 +71,8 @@ def _read_entries(path: Path) -> dict[str, object]:
 
 def _key(model_context: ModelContext, options: Options) -> str:
     heads = " and ".join(f"{one.heads}/{one.kv_heads} heads of {one.head_dim}" for one in model_context.head_shapes)
+    if latent := model_context.spec.latent:
+        heads += f" over a latent of {latent.rank}"
     kernel = f"{model_context.kernels.attention} attention in {jnp.dtype(model_context.dtype)}"
     positions = (options.page_size or 0) // model_context.cp_size
     return f"{model_context.device.device_kind}, {kernel}, {heads}, pages of {positions}"

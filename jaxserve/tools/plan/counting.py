@@ -11,7 +11,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder, Layer, describe_cache, pair_flops
 from jaxserve.models.layers.basic import Matrix
 from jaxserve.models.layers.moe import GroupedLinear
-from jaxserve.models.sharding import total_bytes
+from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.step.caches import one_page, one_state
 from jaxserve.tools.sim.model_size import ModelSize
 
@@ -50,6 +50,7 @@ def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> 
         window_pair_share=_windowed_share(flops),
         state_bytes=total_bytes(one_state(model_context)),
         page_share=total_bytes(one_page(model_context, page_size)) / page_size / kv_bytes,
+        sent_share=1 / model_context.mesh.shape[TENSOR] if spec.latent else 1,
     )
 
 

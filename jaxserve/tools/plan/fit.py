@@ -75,6 +75,7 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
     with _quiet():
         stand_ins = jax.devices("cpu")[:1] * split.devices
         model_contexts = _model_contexts(replace(options, attention="xla"), specs, stand_ins)
+        model_contexts = [one.with_kernels(platform=platform) for one in model_contexts]  # which may pad a pool
         models = list(map(Decoder, model_contexts))
         weights = list(map(bytes_per_device, models))
         shapes = choose_shapes(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))

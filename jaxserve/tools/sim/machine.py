@@ -28,7 +28,7 @@ def as_served(
     engine = pool.engine(label, options, reserved, partial(_roofline, chip.for_engine(options), options, sizes))
     if reserved:
         return engine
-    page_bytes = shapes.page_size * sum(size.kv_bytes * size.page_share for size in sizes)
+    page_bytes = shapes.page_size * sum(size.kv_bytes * size.page_share * size.sent_share for size in sizes)
     return replace(engine, shapes=replace(shapes, pages=min(shapes.pages, MOST_PAGES)), page_bytes=page_bytes)
 
 

@@ -31,6 +31,7 @@ class ModelSize(NamedTuple):
     window_pair_share: float = 0  # of `pair_flops`, in those layers
     state_bytes: float = 0  # of a request's recurrent layers
     page_share: float = 1  # of a token's KV, that is in one page
+    sent_share: float = 1  # of a page, that a handoff sends
 
     def kv_bytes_read(self, positions: float, in_windows: float) -> float:
         """Returns the bytes that attention reads for so many KV positions, of which windows leave `in_windows`."""

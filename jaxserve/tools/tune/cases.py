@@ -37,7 +37,8 @@ def cases(on_cpu: bool) -> dict[str, Spans]:
 
 def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots: int) -> Batch:
     """Returns random values in shuffled pages. As in the engine, rows are padded and the page table is full size."""
-    heads, kv_heads, head_dim, _ = model_context.head_shapes[0]
+    heads, kv_heads, head_dim, _, rank = model_context.head_shapes[0]
+    value_dim = rank or head_dim
     position, count = np.array(spans, np.int32).T
     needs = -(-(position + count) // page_size)
     tokens = int(count.sum())
@@ -47,8 +48,8 @@ def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots:
         table[slot, : len(pages)] = pages
     padding = 0, min(tokens, slots) - len(spans)
     fields = (np.pad(values, padding) for values in (count, position, np.arange(len(spans), dtype=np.int32)))
-    new = [(tokens, number, head_dim) for number in (heads, kv_heads, kv_heads)]
-    shapes = *new, (int(needs.sum()), kv_heads, page_size, 2 * head_dim)
+    new = (tokens, heads, head_dim + rank), (tokens, kv_heads, head_dim), (tokens, kv_heads, value_dim)
+    shapes = *new, (int(needs.sum()), kv_heads, page_size, head_dim + value_dim)
     queries, keys, values, pool = (
         jax.random.normal(jax.random.key(seed), shape, model_context.dtype) for seed, shape in enumerate(shapes)
     )
@@ -57,7 +58,8 @@ def make_batch(spans: Spans, model_context: ModelContext, page_size: int, slots:
 
 def least_work(spans: Spans, model_context: ModelContext) -> tuple[int, int]:
     """Returns the bytes of KV, each moved once, and the operations on each query and the keys that it sees."""
-    heads, kv_heads, head_dim, _ = model_context.head_shapes[0]
+    heads, kv_heads, head_dim, _, rank = model_context.head_shapes[0]
+    width = head_dim + (rank or head_dim)
     kv_tokens = sum(position + count for position, count in spans)
     pairs = sum(count * position + count * (count + 1) // 2 for position, count in spans)
-    return kv_tokens * kv_heads * 2 * head_dim * jnp.dtype(model_context.dtype).itemsize, 4 * pairs * heads * head_dim
+    return kv_tokens * kv_heads * width * jnp.dtype(model_context.dtype).itemsize, 2 * pairs * heads * (width + rank)

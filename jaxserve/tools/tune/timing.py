@@ -75,7 +75,9 @@ def seconds_a_call(attend: Attend, batch: Batch, expected: Array, calls: int = 8
     def chain(pool: Array, batch: Batch) -> tuple[Array, Array, Array]:
         outputs = [batch.queries]
         for _ in range(calls):
-            output, _, pool = once(*batch._replace(queries=outputs[-1], pool=pool))
+            lacking = batch.queries.shape[2] - outputs[-1].shape[2]  # a latent query is wider than its output
+            queries = jnp.concatenate([batch.queries[..., :lacking], outputs[-1]], axis=2) if lacking else outputs[-1]
+            output, _, pool = once(*batch._replace(queries=queries, pool=pool))
             outputs.append(lax.optimization_barrier(output))  # or its end would fuse with the next call's start
         return pool, outputs[1], outputs[-1]
 
