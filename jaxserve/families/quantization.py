@@ -129,13 +129,12 @@ def _awq(config: dict[str, Any]) -> Quantization:
 
 def _gptq(config: dict[str, Any]) -> Quantization:
     versions = "gptq", "gptq_v2"
-    _require(
-        "GPTQ", config, bits=(4,), checkpoint_format=versions, format=versions, pack_dtype=("int32", "torch.int32")
-    )
-    _require("GPTQ", config, is_marlin_format=(), rotation=(), adapter=())
+    _require("GPTQ", config, bits=(4,), checkpoint_format=versions, format=versions)
+    _require("GPTQ", config, pack_dtype=("int32", "torch.int32"), is_marlin_format=(), rotation=(), adapter=())
     group = config.get("group_size", 128)
     for overrides in (config.get("dynamic") or {}).values():
-        _require("GPTQ, and dynamic has modules", overrides or {}, bits=(4,), group_size=(group,), adapter=())
+        if isinstance(overrides, dict):
+            _require("GPTQ whose `dynamic` has modules", overrides, bits=(4,), group_size=(group,), adapter=())
     version = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     found = _int4("gptq_v2" if version == "gptq_v2" else "gptq", group, zero_points=not config.get("sym", True))
     return found._replace(activation_order=bool(config.get("desc_act")) and not config.get("static_groups"))

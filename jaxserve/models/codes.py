@@ -91,16 +91,8 @@ class Codes(NamedTuple):
         if order is not None:
             padding = np.tile(np.arange(self.inputs, inputs, dtype=np.int32), (*order.shape[:-1], 1))
             order = np.concatenate([order, padding], axis=-1)
-        return Codes(
-            inputs,
-            group,
-            pad_columns(self.codes, inputs // 2),
-            scale,
-            zero,
-            self.output_scale,
-            order,
-            self.order_of_output,
-        )
+        codes = pad_columns(self.codes, inputs // 2)
+        return self._replace(inputs=inputs, group=group, codes=codes, scale=scale, zero=zero, input_order=order)
 
 
 def split_nibbles(words: np.ndarray) -> np.ndarray:

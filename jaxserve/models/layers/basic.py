@@ -70,6 +70,7 @@ class Matrix(nnx.Module):
     def __init__(
         self, model_context: ModelContext, method: QuantizationMethod, experts: Axis, outputs: Axis, inputs: Axis
     ) -> None:
+        self.shape = *experts.values(), *outputs.values(), *inputs.values()  # which packed arrays do not have
         self.method = method.for_matrix(model_context, outputs, inputs)
         for name, array in self.method.describe(model_context.describe, experts, outputs, inputs)._asdict().items():
             setattr(self, name, None if array is None else nnx.Param(array))

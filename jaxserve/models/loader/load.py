@@ -120,6 +120,7 @@ def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
         name = Name(".".join(map(str, inner_path)), layer, kind)
         shape = list(param.get_value().shape)
         if isinstance(module, Matrix) and kind == "weight":
+            shape = list(module.shape)
             target = Target(name, tuple(shape), len(shape) - 2, None, module.method, module.params)
         else:
             row_axis = len(shape) - 1 if kind == "bias" else 0  # experts have a bias each

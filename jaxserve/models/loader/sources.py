@@ -62,9 +62,8 @@ class Published:
     def __init__(self, tensors: Mapping[str, Tensor], names: WeightNames, scaling: Scaling) -> None:
         self.tensors = {WRAPPING.sub("", key): tensor for key, tensor in tensors.items()}
         self.names = names
-        self._packed = find_packed(
-            {key: one for key, one in self.tensors.items() if not key.startswith(NOT_TEXT)}, scaling
-        )
+        text = {key: tensor for key, tensor in self.tensors.items() if not key.startswith(NOT_TEXT)}
+        self._packed = find_packed(text, scaling)
         for key, packed in self._packed.items():
             for part in packed.keys:
                 self.tensors.pop(part, None)

@@ -28,6 +28,8 @@ def working_changes(specs: Sequence[ModelSpec], options: Options, target: Slice)
     changes = list(_changes(specs[0], options, target))
     if singles := [change for change in changes if works([change])]:
         return singles
+    if not works(changes) and {"quantization": "int8"} in changes:  # four bits cost the most quality, so they come last
+        changes[changes.index({"quantization": "int8"})] = {"quantization": "int4"}
     if not works(changes):
         return []
     for change in changes[::-1]:
