@@ -12,6 +12,7 @@ from jaxserve.utils.errors import InvalidArgument, brief
 
 logger = logging.getLogger(__name__)
 
+INT4_BYTES = 1 / 2 + 3 / 64  # of a weight, with its share of a group's scale and zero point
 _UNGATED = "gpt2", "gptj", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "mpt", "nemotron"
 
 
@@ -48,7 +49,7 @@ class ModelSize(NamedTuple):
     def stored_as(self, options: Options) -> "ModelSize":
         """Returns the size when quantized as the options say. The embedding, head and arithmetic do not change."""
         width, kv = number_bytes(options), options.kv_cache_dtype != "auto"
-        saved = (options.quantization not in ("auto", "none")) * (1 - 1 / width)
+        saved = 1 - {"auto": width, "none": width, "int4": INT4_BYTES}.get(options.quantization, 1) / width
         dense = self.read_bytes - self.row_flops / 2 * width
         return self._replace(
             weight_bytes=self.weight_bytes - saved * (dense + self.expert_bytes),
