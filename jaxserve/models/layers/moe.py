@@ -1,6 +1,7 @@
 """A mixture of experts. Tokens are sorted by expert and go through a grouped matmul, so none is ever dropped."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,10 +12,12 @@ from jax import Array, lax
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
+from jaxserve.models.four_bit import FourBit
 from jaxserve.models.layers.basic import Linear, Matrix, Mlp, Norm, activate
 from jaxserve.models.layers.router import Router
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
+from pallas_kernels import four_bit
 from pallas_kernels.grouped_matmul import Clamp, alignment, unsupported
 from pallas_kernels.grouped_matmul.routing import sort_choices
 from pallas_kernels.grouped_matmul.samples import Sample, sample_groups
@@ -172,8 +175,12 @@ def _multiply(
 
 def why_unsupported(model_context: ModelContext, backend: str) -> str | None:
     """Returns why a backend of the grouped matmul cannot take each device's experts, as "needs ...", or None."""
-    for inputs, outputs, method in _local_matrices(model_context):
-        if reason := unsupported(backend, inputs, outputs, model_context.dtype, method.block_size(inputs)):
+    for inputs, outputs, method in _local_matrices(model_context.with_kernels(grouped_matmul=backend)):
+        if isinstance(method, FourBit):
+            reason = four_bit.unsupported(backend, method.packed.layout, model_context.dtype)
+        else:
+            reason = unsupported(backend, inputs, outputs, model_context.dtype, method.block_size(inputs))
+        if reason:
             return reason
     return None
 
@@ -193,29 +200,46 @@ def sample_experts(model_context: ModelContext) -> tuple[Callable[..., Array], l
     def op(up: Sample, down: Sample, *, backend: str) -> Array:
         few, _, many = SAMPLE_SIZES  # so that one has the tiles of decodes, and the other those of a prompt
         multiply = partial(_multiply, model_context, backend)
-        first = multiply(few, up_method, up.x, Arrays(*up.matrices), up.offsets, gated=True, bias=bias)
-        second = multiply(many, down_method, down.x, Arrays(*down.matrices), down.offsets)
+        first = multiply(few, up_method, up.x, _arrays_of(up), up.offsets, gated=True, bias=bias)
+        second = multiply(many, down_method, down.x, _arrays_of(down), down.offsets)
         return jnp.concatenate([first, second], axis=1)[: sum(SAMPLE_SIZES)]
 
-    sample = partial(sample_groups, SAMPLE_SIZES, dtype=model_context.dtype)
-    return op, [
-        sample(inputs=inputs, outputs=outputs, scheme=method.form.scheme, block=method.block_size(inputs))
-        for inputs, outputs, method in matrices
-    ]
+    def sample(inputs: int, outputs: int, method: QuantizationMethod) -> Sample:
+        return sample_groups(
+            SAMPLE_SIZES,
+            inputs=inputs,
+            outputs=outputs,
+            dtype=model_context.dtype,
+            scheme=method.form.scheme,
+            block=method.block_size(inputs),
+            layout=method.packed.layout if isinstance(method, FourBit) else None,
+        )
+
+    return op, [sample(*matrix) for matrix in matrices]
+
+
+def _arrays_of(sample: Sample) -> Arrays:
+    weights, scales = sample.matrices
+    if isinstance(weights, four_bit.Packed):
+        return Arrays(weights.codes, weights.scales, zero=weights.zeros, output_scale=weights.output_scales)
+    return Arrays(weights, scales)
 
 
 def _local_matrices(model_context: ModelContext) -> list[tuple[int, int, QuantizationMethod]]:
     """Returns the inputs, outputs and method of an expert's two matrices on one device.
 
-    Each counts as quantized if it is in any layer.
+    Each counts as quantized if it is in any layer. It stands alone, with no activation order and no other shares.
     """
     spec = model_context.spec
     assert spec.experts
     size = spec.experts.size // (1 if model_context.expert_parallel else model_context.mesh.shape[TENSOR])
 
-    def method(path: str) -> QuantizationMethod:
+    def matrix(path: str, inputs: int, outputs: int) -> tuple[int, int, QuantizationMethod]:
         methods = (model_context.method(kind, path) for kind in spec.kinds if kind.sparse)
-        return next((one for one in methods if one != model_context.unquantized), model_context.unquantized)
+        method = next((one for one in methods if one != model_context.unquantized), model_context.unquantized)
+        if isinstance(method, FourBit):
+            method = replace(method, orders=0).for_matrix(model_context, {"whole_mlp": outputs}, {"hidden": inputs})
+        return inputs, outputs, method
 
-    up, down = map(method, EXPERTS)
-    return [(spec.hidden_size, 2 * size, up), (size, spec.hidden_size, down)]
+    up, down = EXPERTS
+    return [matrix(up, spec.hidden_size, 2 * size), matrix(down, size, spec.hidden_size)]

@@ -36,7 +36,7 @@ def choose_kernels(model_context: ModelContext, options: Options) -> ModelContex
         logger.warning("Using the slower XLA versions, because each %s kernel %s", attention, reason)
         return model_context
     for op in OPS:
-        if op.used_by(model_context.spec):
+        if op.used_by(model_context):
             model_context = _first_supported(op, _backends(op, attention), model_context, options)
     return model_context
 

@@ -5,22 +5,29 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
-from jaxserve.config.model import ModelSpec
+from jaxserve.config.model import FOUR_BITS
 from jaxserve.models.context import ModelContext
+from jaxserve.models.decoder import Layer
+from jaxserve.models.four_bit import FourBit
 from jaxserve.models.layers import moe
+from jaxserve.models.layers.basic import Linear
 from jaxserve.models.sharding import TENSOR
-from pallas_kernels import add_norm, gated_delta, paged_attention
+from pallas_kernels import add_norm, four_bit, gated_delta, paged_attention
 from pallas_kernels.add_norm.samples import sample_tokens
+from pallas_kernels.four_bit.samples import sample_matrix
 from pallas_kernels.gated_delta import samples as delta_samples
 from pallas_kernels.paged_attention.samples import sample_batch
 
 # (position, count) of the rows in a check: long and short decodes, a first chunk, a later one and a few drafts.
 CHECK_ROWS = (1100, 1), (0, 1), (0, 150), (333, 70), (127, 1), (500, 3)
+CHECK_TOKENS = 272  # in a matmul's check: more than one tile, and no whole number of them
 # The most that a token's error may be, as a share of its output, since outputs shrink as contexts grow. Rounding to
 # bfloat16 gives about 0.003, and one KV position missing in a thousand about 0.03.
 TOLERANCE = 0.015
@@ -46,7 +53,7 @@ class Check(NamedTuple):
 class Op(NamedTuple):
     name: str  # in `Kernels`, the log, `GetInfo` and the metric
     backends: Mapping[str, tuple[str, ...]]  # for each `--attention`, its kernels, best first; XLA comes after them
-    used_by: Callable[[ModelSpec], bool]
+    used_by: Callable[[ModelContext], bool]
     why_unsupported: Callable[[ModelContext, str, int], str | None]  # takes a backend and the page size
     checks: Callable[[ModelContext, int], Iterable[Check]]  # takes the page size
     required: bool = False  # whether a named `--attention` refuses a shape that this op's kernel cannot take
@@ -152,6 +159,34 @@ def _delta_error(found: Any, expected: Any) -> float:
     return output_error((found[0], states[0]), (expected[0], states[1]))
 
 
+def _four_bit_layouts(model_context: ModelContext) -> list[four_bit.Layout]:
+    """Returns those of the dense matrices. The experts' belong to the grouped matmul."""
+    if model_context.quantization not in FOUR_BITS:
+        return []
+    layers = [Layer(model_context, kind) for kind in dict.fromkeys(model_context.spec.kinds)]
+    methods = [module.method for layer in layers for _, module in nnx.iter_modules(layer) if isinstance(module, Linear)]
+    return [method.packed.layout for method in methods if isinstance(method, FourBit)]
+
+
+def _four_bit_unsupported(model_context: ModelContext, backend: str, page_size: int) -> str | None:
+    layouts = _four_bit_layouts(model_context.with_kernels(four_bit_matmul=backend))
+    return next(filter(None, (four_bit.unsupported(backend, layout, model_context.dtype) for layout in layouts)), None)
+
+
+def _four_bit_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
+    """One token meets the matrix that is cut into the most parts, and a prompt chunk the one with the most blocks."""
+    layouts = _four_bit_layouts(model_context)
+    method = model_context.unquantized.form
+
+    def multiply(x: jax.Array, matrix: four_bit.Packed, *, backend: str) -> jax.Array:
+        return four_bit.four_bit_matmul(x, matrix, x.dtype, method=method, backend=backend).sum(axis=0)
+
+    for tokens, size in (1, "inputs"), (CHECK_TOKENS, "outputs"):
+        layout = max(layouts, key=attrgetter(size))
+        x = np.random.default_rng(0).standard_normal((tokens, layout.inputs), np.float32).astype(model_context.dtype)
+        yield Check(multiply, (x, sample_matrix(layout)))
+
+
 def _add_norm_checks(model_context: ModelContext, page_size: int) -> Iterator[Check]:
     spec = model_context.spec
     form = {"bias": spec.norm == "layer", "update_norm": spec.after_norms, "offset": spec.norm == "rms_plus_one"}
@@ -163,25 +198,39 @@ ONE_KERNEL = {"gpu": ("gpu",), "tpu": ("tpu",)}
 ATTENTION = Op(
     "attention",
     {"gpu": ("gpu",), "tpu": ("tpu", "tpu-plain"), "tpu-plain": ("tpu-plain",)},
-    lambda spec: True,
+    lambda _: True,
     _attention_unsupported,
     _attention_checks,
     required=True,
 )
 OPS = (
     ATTENTION,
-    Op("gated_delta", ONE_KERNEL, lambda spec: bool(spec.delta), _delta_unsupported, _delta_checks, required=True),
+    Op(
+        "gated_delta",
+        ONE_KERNEL,
+        lambda model_context: bool(model_context.spec.delta),
+        _delta_unsupported,
+        _delta_checks,
+        required=True,
+    ),
     Op(
         "grouped_matmul",
         ONE_KERNEL,
-        lambda spec: any(kind.sparse for kind in spec.kinds),
+        lambda model_context: any(kind.sparse for kind in model_context.spec.kinds),
         lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
         lambda model_context, _: [Check(*moe.sample_experts(model_context))],
     ),
     Op(
+        "four_bit_matmul",
+        ONE_KERNEL,
+        lambda model_context: bool(_four_bit_layouts(model_context)),
+        _four_bit_unsupported,
+        _four_bit_checks,
+    ),
+    Op(
         "add_norm",
         {"gpu": ("gpu",)},
-        lambda spec: True,
+        lambda _: True,
         lambda model_context, backend, _: add_norm.unsupported(backend, model_context.spec.hidden_size),
         _add_norm_checks,
     ),
@@ -190,8 +239,8 @@ OPS = (
 
 def kernels_of(model_context: ModelContext) -> dict[str, str]:
     """Returns the backend of each op that the model uses."""
-    return {op.name: op.backend(model_context) for op in OPS if op.used_by(model_context.spec)}
+    return {op.name: op.backend(model_context) for op in OPS if op.used_by(model_context)}
 
 
 def ops_with_kernels(model_context: ModelContext) -> list[Op]:
-    return [op for op in OPS if op.used_by(model_context.spec) and op.backend(model_context) != "xla"]
+    return [op for op in OPS if op.used_by(model_context) and op.backend(model_context) != "xla"]

@@ -5,6 +5,8 @@ from jax._src.pallas.mosaic.error_handling import MosaicError
 
 from jaxserve.runtime.startup import kernel_choice
 from pallas_kernels.add_norm import add_norm
+from pallas_kernels.backends import Kernels
+from pallas_kernels.four_bit import four_bit_matmul
 from pallas_kernels.gated_delta import gated_delta
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.paged_attention import paged_attention
@@ -15,7 +17,14 @@ OPS = {
         gated_delta,
         ["jaxserve.models.layers.gated_delta.gated_delta", "pallas_kernels.gated_delta.gated_delta"],
     ),
-    "grouped_matmul": (grouped_matmul, ["jaxserve.models.quantization.grouped_matmul"]),
+    "grouped_matmul": (
+        grouped_matmul,
+        ["jaxserve.models.quantization.grouped_matmul", "jaxserve.models.four_bit.grouped_matmul"],
+    ),
+    "four_bit_matmul": (
+        four_bit_matmul,
+        ["jaxserve.models.packed.four_bit_matmul", "pallas_kernels.four_bit.four_bit_matmul"],
+    ),
     "add_norm": (
         add_norm,
         ["jaxserve.models.layers.basic.add_norm", "pallas_kernels.add_norm.add_norm"],
@@ -27,6 +36,7 @@ STEP_TOKENS = 8  # of the largest bucket in these tests; no check has so many
 def try_kernels_of(platform, monkeypatch):
     monkeypatch.setitem(kernel_choice.AUTOMATIC, "cpu", platform)
     monkeypatch.setattr(kernel_choice, "_why_not_on_this_device", lambda *_: None)
+    monkeypatch.setattr(Kernels, "tiles_four_bit_weights", platform == "gpu")
 
 
 def stand_in(platform, faults, monkeypatch):

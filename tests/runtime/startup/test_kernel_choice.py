@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from jaxserve.runtime.startup.ops import ATTENTION, OPS, kernels_of
 from pallas_kernels import gated_delta
 from pallas_kernels.backends import Kernels
 from pallas_kernels.paged_attention import paged_attention
-from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, write_config
+from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, TOY_EXPERTS, write_config
 from tests import tiny
 from tests.distributed.groups import begin, wait_for
 from tests.marks import in_ci, in_turn
@@ -62,9 +63,10 @@ def kernels_for(asked, device, config=LLAMA_8B, dtype=jnp.bfloat16, count=1):
 def test_auto_takes_the_chips_kernel_for_every_op_that_the_model_uses(caplog):
     assert kernels_for("auto", "cpu") == {"attention": "xla", "add_norm": "xla"}
     hybrid = PUBLISHED["qwen3_5_moe"]
-    assert kernels_for("auto", "h100", hybrid) == {op.name: "gpu" for op in OPS}
-    assert kernels_for("auto", "tpu", hybrid) == {op.name: "tpu" for op in OPS} | {"add_norm": "xla"}
-    assert kernels_for("tpu-plain", "tpu", hybrid) == {op.name: "xla" for op in OPS} | {"attention": "tpu-plain"}
+    used = [op.name for op in OPS if op.name != "four_bit_matmul"]
+    assert kernels_for("auto", "h100", hybrid) == dict.fromkeys(used, "gpu")
+    assert kernels_for("auto", "tpu", hybrid) == dict.fromkeys(used, "tpu") | {"add_norm": "xla"}
+    assert kernels_for("tpu-plain", "tpu", hybrid) == dict.fromkeys(used, "xla") | {"attention": "tpu-plain"}
     assert not caplog.text
 
 
@@ -96,10 +98,24 @@ def test_a_named_kernel_on_the_wrong_device_is_refused(asked, device, count):
         kernels_for(asked, device, count=count)
 
 
-def model_context_of(config):
-    return ModelContext(
-        tiny.spec_of(config), make_mesh(jax.devices()), jnp.dtype("bfloat16"), Kernels(jax.default_backend())
-    )
+def model_context_of(config, quantization="none"):
+    kernels = Kernels(jax.default_backend())
+    mesh = make_mesh(jax.devices())
+    return ModelContext(tiny.spec_of(config), mesh, jnp.dtype("bfloat16"), kernels, quantization=quantization)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    in_turn(list(product(["four_bit_matmul", "grouped_matmul"], ["gpu-interpret", "tpu-interpret"])), 1),
+)
+def test_the_check_passes_a_sound_4_bit_kernel(name, backend):
+    (op,) = (op for op in OPS if op.name == name)
+    config = TOY_EXPERTS | {"moe_intermediate_size": 96}
+    model_context = op.on(model_context_of(config, "int4"), backend)
+    assert kernels_of(model_context)[name] == backend
+    assert op.why_unsupported(model_context, backend, 64) is None
+    assert fault_in_check(op, model_context, 64) is None
 
 
 @pytest.mark.slow
@@ -145,7 +161,8 @@ def test_the_check_finds_a_small_fault_in_attention(fault, monkeypatch):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_the_check_of_every_op_finds_a_wrong_kernel(op, monkeypatch):
     stand_in("gpu", {f"gpu {op.name}": "wrong"}, monkeypatch)
-    assert "differs from the XLA version" in fault_in_check(op, op.on(model_context_of(EVERY_OP), "gpu"), 64)
+    model_context = model_context_of(EVERY_OP, "int4" if op.name == "four_bit_matmul" else "none")
+    assert "differs from the XLA version" in fault_in_check(op, op.on(model_context, "gpu"), 64)
 
 
 @pytest.mark.slow
@@ -205,6 +222,15 @@ def test_only_the_kernel_at_fault_gives_way(platform, config, faults, changed, t
     kernels, tokens = serve(tmp_path, config)
     assert kernels == dict.fromkeys(kernels, platform) | changed and len(tokens) == 3
     assert "was refused by the compiler (Mosaic failed to compile: unsupported shape cast)" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.rotating
+def test_a_refused_4_bit_kernel_leaves_its_loaded_weights_to_xla(tmp_path, monkeypatch):
+    _, expected = serve(tmp_path, quantization="int4")
+    stand_in("gpu", {"gpu four_bit_matmul": "refused_in_step"}, monkeypatch)
+    kernels = {"attention": "gpu", "four_bit_matmul": "xla", "add_norm": "gpu"}
+    assert serve(tmp_path, quantization="int4") == (kernels, expected)
 
 
 @pytest.mark.slow
