@@ -13,7 +13,7 @@ from jaxserve.runtime.startup.ops import kernels_of
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench import gpu_cases as cases
-from scripts.bench import gpu_first_light, gpu_profile, gpu_steps, gpu_work
+from scripts.bench import gpu_first_light, gpu_profile, gpu_steps, gpu_work, saturated
 from scripts.bench.configs import write_config
 from scripts.bench.gpu_cases import CARD, OURS, PEER, Figure
 from scripts.bench.gpu_report import judge
@@ -115,6 +115,21 @@ def test_each_check_of_first_light_fits_an_h100_and_has_a_kernel_for_every_op(tm
     check = gpu_first_light.list_checks(toy=False, attention="auto")[name]
     model_context = on_an_h100(tmp_path, check.config, check.options).model_context
     assert gpu_first_light.fallbacks(kernels_of(model_context), "gpu") == []
+
+
+@pytest.mark.slow
+@pytest.mark.rotating
+def test_gpt_oss_is_rehearsed_and_an_h100_holds_all_the_requests_that_it_has_slots_for(tmp_path, monkeypatch):
+    file = tmp_path / "figures.jsonl"
+    monkeypatch.setattr(sys, "argv", ["saturated", "--toy", "--gpt-oss", "--figures", str(file)])
+    assert saturated.main() == 0
+    figures = [Figure(**json.loads(line)) for line in file.read_text().splitlines()]
+    assert [line.name for line in judge(figures) if line.ours] == [cases.SATURATED_GPT_OSS]
+
+    load = WORK.saturated_gpt_oss
+    shapes = on_an_h100(tmp_path, WORK.gpt_oss, {"max_num_seqs": load.requests // 2}).shapes
+    a_request = shapes.pages_for(load.prompt + load.output) + shapes.pages_for(128) + 1
+    assert shapes.pages >= shapes.slots * a_request and shapes.slots == load.requests // 2
 
 
 @pytest.mark.slow

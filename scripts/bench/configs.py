@@ -33,8 +33,9 @@ def _shape(kind: str, layers: int, hidden: int, heads: tuple[int, int, int], voc
     return {"model_type": kind} | sizes | dict(zip(names, heads, strict=True)) | rest
 
 
-# The shapes of Qwen2.5-7B, Qwen3-8B, Mistral-7B-v0.1, Gemma-3-27B, Mixtral-8x7B, Qwen3-30B-A3B, Qwen3.5-9B and
-# Qwen3.5-35B-A3B, with 32,768 positions. transformers' defaults give the rest.
+# The shapes of Qwen2.5-7B, Qwen3-8B, Mistral-7B-v0.1, Gemma-3-27B, Mixtral-8x7B, Qwen3-30B-A3B, Qwen3.5-9B,
+# Qwen3.5-35B-A3B, GLM-4.5-Air, gpt-oss-20b and Kimi-Linear-48B-A3B, with 32,768 positions. transformers' defaults give
+# the rest.
 PUBLISHED = {
     "qwen2": _shape("qwen2", 28, 3584, (28, 4, 128), 152064, intermediate_size=18944),
     "qwen3": _shape("qwen3", 36, 4096, (32, 8, 128), 151936, intermediate_size=12288),
@@ -46,7 +47,12 @@ PUBLISHED = {
     ),
     "qwen3_5": _shape("qwen3_5_text", 32, 4096, (16, 4, 256), 248320, intermediate_size=12288),
     "qwen3_5_moe": _shape("qwen3_5_moe_text", 40, 2048, (16, 2, 256), 248320, num_experts=256),
+    "glm4_moe": _shape("glm4_moe", 46, 4096, (96, 8, 128), 151552, attention_bias=True),
+    "gpt_oss": _shape("gpt_oss", 24, 2880, (64, 8, 64), 201088, intermediate_size=2880, num_local_experts=32)
+    | {"rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 1024}},
+    "kimi_linear": _shape("kimi_linear", 27, 2304, (32, 32, 72), 163840),
 }
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # as gpt-oss is published
 
 
 def _gemma4(kind: str, layers: int, hidden: int, heads: tuple[int, int], mlp: int, **rest: Any) -> dict[str, Any]:
@@ -91,6 +97,7 @@ TOY_EXPERTS = TOY | {"model_type": "qwen3_moe", "num_hidden_layers": 1, "head_di
 TOY_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
 TOY_HYBRID = TOY | {"model_type": "qwen3_5_text", "head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
 TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+TOY_GPT_OSS = TOY | {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
 
 
 def write_config(folder: str | Path, config: dict[str, Any]) -> Path:

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scripts.bench.configs import LLAMA_8B, PUBLISHED, TOY, TOY_EXPERTS, TOY_HYBRID
+from scripts.bench.configs import LLAMA_8B, MXFP4, PUBLISHED, TOY, TOY_EXPERTS, TOY_GPT_OSS, TOY_HYBRID
 
 type Spans = list[tuple[int, int]]  # (position, count) a row
 
@@ -40,6 +40,8 @@ class Sizes(NamedTuple):
     one_stream: Load
     streams: Load  # its mean context is that of `bare_step`
     saturated_fp8: Load  # the server has half as many slots, which is as many as an H100 has KV for
+    gpt_oss: dict[str, Any]
+    saturated_gpt_oss: Load  # likewise
 
     @property
     def flags(self) -> list[str]:
@@ -78,6 +80,7 @@ EXPERT_STEPS = "experts, 1 decode", "experts, 128 decodes", "experts, 2,048-toke
 HYBRID_STEP = "hybrid, 128 decodes"
 SAMPLING = "step, 256 sampled decodes"
 SATURATED_FP8, TRAFFIC_FP8 = "served, saturated, fp8", "served, saturated, fp8, its reads"
+SATURATED_GPT_OSS = "served, saturated, gpt-oss-20b"
 
 
 def sizes(toy: bool) -> Sizes:
@@ -87,6 +90,7 @@ def sizes(toy: bool) -> Sizes:
         steps = decodes([8]), few, [(0, 8)]
         options = {"max_num_batched_tokens": 8, "max_num_seqs": 2, "page_size": 64, "num_pages": 2}
         configs, loads = (TOY, TOY_EXPERTS, TOY_HYBRID), (Load(3, 4, 3), Load(1, 4, 4), Load(2, 2, 12), Load(4, 4, 3))
+        gpt_oss = TOY_GPT_OSS | MXFP4, Load(4, 4, 3)
     else:
         many, chunk = decodes([1024] * 128), [(2048, 2048)]
         ragged = decodes(random.Random(0).choices(range(64, 4097), k=128))
@@ -94,8 +98,14 @@ def sizes(toy: bool) -> Sizes:
         steps = decodes([1024]), many, [(0, 2048)]
         configs, options = (LLAMA_8B, PUBLISHED["qwen3_moe"], PUBLISHED["qwen3_5"]), {}
         loads = Load(512, 1000, 1000), Load(1, 896, 256), Load(256, 768, 512), Load(896, 1000, 1000)
+        gpt_oss = PUBLISHED["gpt_oss"] | MXFP4, Load(1536, 1000, 1000)
     return Sizes(
-        *configs, options, dict(zip(ATTENTION, attention, strict=True)), dict(zip(STEPS, steps, strict=True)), *loads
+        *configs,
+        options,
+        dict(zip(ATTENTION, attention, strict=True)),
+        dict(zip(STEPS, steps, strict=True)),
+        *loads,
+        *gpt_oss,
     )
 
 

@@ -33,6 +33,14 @@ GEMMA4 |= {"num_global_key_value_heads": 1, "attention_k_eq_v": True, "final_log
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["full_attention", "sliding_attention", *["full_attention"] * 2]}
 GEMMA4 |= {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 2048}
 GEMMA4 |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 128}
+# Sinks, biases and a clamped gate, at widths that are no multiple of 128.
+GPT_OSS = LLAMA | {"model_type": "gpt_oss", "hidden_size": 320, "intermediate_size": 320, "head_dim": 64}
+GPT_OSS |= {"num_attention_heads": 16, "num_local_experts": 8, "swiglu_limit": 1.5, "max_position_embeddings": 131072}
+# A decay for each channel, latent attention with no rope, and the grouped sigmoid routing that GLM has too.
+KIMI_LINEAR = LLAMA | {"model_type": "kimi_linear", "num_key_value_heads": 8, "linear_num_heads": 2}
+KIMI_LINEAR |= {"layer_types": ["linear_attention", "full_attention"], "moe_intermediate_size": 128}
+KIMI_LINEAR |= {"num_local_experts": 16, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+KIMI_LINEAR |= {"routed_scaling_factor": 0.5}
 SWAPPING = {"preemption": "swap", "swap_space": 0.25, "num_pages": 24, "max_model_len": 1280}
 
 
@@ -50,6 +58,8 @@ CHECKPOINTS = {
     "gemma4": Checkpoint(GEMMA4),
     "experts": Checkpoint(EXPERTS),
     "hybrid": Checkpoint(HYBRID, {"speculative": "ngram"}),
+    "gpt-oss": Checkpoint(GPT_OSS),
+    "kimi-linear": Checkpoint(KIMI_LINEAR, {"speculative": "ngram"}),
     "invariant": Checkpoint(HYBRID, {"batch_invariant": True}),
     "int8": Checkpoint(EXPERTS, {"quantization": "int8", "kv_cache_dtype": "int8"}, 0.06),
     "w8a8": Checkpoint(LLAMA, {"quantization": "w8a8"}, 0.08),

@@ -38,6 +38,7 @@ TARGETS = [
     Target(cases.SAMPLING, (cases.SAMPLING, GREEDY), allowance=0.5),
     Target(cases.SATURATED_FP8, {"H100": 15300, "H200": 17800}),  # TensorRT-LLM publishes 15,220 and 17,744
     Target(cases.TRAFFIC_FP8, READING, None),
+    Target(cases.SATURATED_GPT_OSS, {"H100": 11557, "H200": 13858}),  # as TensorRT-LLM publishes
 ]
 
 

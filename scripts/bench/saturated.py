@@ -1,7 +1,8 @@
 """Serves Llama-3.1-8B's shape with dummy weights over gRPC, and saturates it: 1,000 tokens in and 1,000 out.
 
 With --all it also times a cold and a warm start, one stream, and 256 sampled streams. With --fp8 it saturates
-a server that has fp8 weights and KV, and does nothing else.
+a server that has fp8 weights and KV, and does nothing else. With --gpt-oss it does that for gpt-oss-20b's shape, in
+MXFP4 with random values, which takes 14 GB in the temporary folder.
 """
 
 import json
@@ -19,6 +20,7 @@ import psutil
 from jaxserve import Client
 from scripts.bench import gpu_cases as cases
 from scripts.bench.configs import write_config
+from scripts.bench.gpt_oss_checkpoint import write_checkpoint
 from scripts.bench.load import Arrivals, decoding_rate, overall_rate, random_prompt, stream_all
 from scripts.bench.server import Server
 
@@ -50,21 +52,29 @@ def main() -> int:
     parser = cases.make_parser(__doc__)
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--target", type=float, default=0, help="exit 1 below this many output tokens a second")
-    parser.add_argument("--all", type=Path, metavar="CACHE", help="a new or empty folder for the compiled steps")
-    parser.add_argument("--fp8", action="store_true")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--all", type=Path, metavar="CACHE", help="a new or empty folder for the compiled steps")
+    kind.add_argument("--fp8", action="store_true")
+    kind.add_argument("--gpt-oss", action="store_true")
     arguments = parser.parse_args()
-    if arguments.all and arguments.fp8:
-        parser.error("--all is for bfloat16 alone")
     if arguments.all and any(arguments.all.glob("*")):
         parser.error(f"{arguments.all} is not empty, so a start would not be cold")
 
     work, record = cases.sizes(arguments.toy), partial(cases.record, arguments.figures)
     clients = 1 if arguments.toy else CLIENTS
     with tempfile.TemporaryDirectory() as folder:
-        options: list[object] = [write_config(folder, work.config), "--load-format", "dummy", "--log-requests", "off"]
+        options: list[object] = [folder, "--log-requests", "off"]
         options += ["--attention", arguments.attention, "--tensor-parallel-size", 1, *work.flags]
-        load = work.saturated_fp8 if arguments.fp8 else work.saturated
+        name, load = cases.SATURATED, work.saturated
+        if arguments.gpt_oss:
+            name, load = cases.SATURATED_GPT_OSS, work.saturated_gpt_oss
+            write_checkpoint(folder, work.gpt_oss)
+            options += ["--max-num-seqs", load.requests // 2]
+        else:
+            write_config(folder, work.config)
+            options += ["--load-format", "dummy"]
         if arguments.fp8:
+            name, load = cases.SATURATED_FP8, work.saturated_fp8
             options += ["--quantization", "fp8", "--kv-cache-dtype", "fp8", "--max-num-seqs", load.requests // 2]
         if arguments.all:
             options += ["--compilation-cache-dir", arguments.all]
@@ -77,7 +87,7 @@ def main() -> int:
                 streams = send(server, work.streams, clients, cases.TEMPERATURE, cases.TOP_P)
                 record(cases.STREAMS, cases.OURS, decoding_rate(streams), "tokens/s")
             rate = overall_rate(send(server, load, clients))
-            record(cases.SATURATED_FP8 if arguments.fp8 else cases.SATURATED, cases.OURS, rate, "tokens/s")
+            record(name, cases.OURS, rate, "tokens/s")
             with Client(server.address) as client:
                 info, stats = client.info(), client.stats()
     if arguments.fp8:

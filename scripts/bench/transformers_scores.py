@@ -19,10 +19,15 @@ def write(folder: Path) -> None:
     model = AutoModelForCausalLM.from_config(config).float()
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # slow decays, so that a recurrent state still matters many tokens later
-            weight.copy_(torch.logspace(-2.5, -1.5, len(weight)).log())
-        elif weight.ndim == 1:  # norms and biases leave their initial values, which would hide a mistake in them
+            weight.copy_(torch.logspace(-2.5, -1.5, weight.numel()).log().view_as(weight))
+        elif name.endswith("sinks"):  # large enough to matter beside hundreds of keys
+            weight += 4 + torch.randn_like(weight)
+        elif weight.ndim == 1 or name.endswith("bias"):  # their initial values would hide a mistake in them
             weight += 0.1 * torch.randn_like(weight)
         weight.copy_(weight.bfloat16())
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias += 0.1 * torch.randn_like(bias)
     model.save_pretrained(folder)
 
 

@@ -13,6 +13,7 @@ from jaxserve.v1 import handoff_pb2 as pb
 from jaxserve.v1.handoff_pb2_grpc import HandoffServiceStub
 from tests import families, scripted, tiny
 from tests.distributed.groups import KEY, prefill_flags, split_servers
+from tests.marks import in_ci
 from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, metric, scripted_server
 
@@ -36,17 +37,16 @@ def ask(client, first, **settings):
     assert output.token_ids == [usual_token(0), usual_token(1)]
 
 
-def test_kv_and_recurrent_state_from_a_context_parallel_server_give_transformers_tokens():
+@pytest.mark.parametrize("family", in_ci(["qwen3_5", "kimi_linear", "gpt_oss"], 0))
+def test_kv_and_recurrent_state_from_a_context_parallel_server_give_transformers_tokens(family):
     options = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 7, "page_size": 4, "num_pages": 96}
-    common = families.FOLDER / "qwen3_5", *tiny.flags(options), "--swap-space", 0.01
+    common = families.FOLDER / family, *tiny.flags(options), "--swap-space", 0.01
     params = SamplingParams(max_tokens=families.OUTPUT, temperature=0, ignore_eos=True, logprobs=0)
     with (
         split_servers(common, (*common, "--context-parallel-size", 2)) as (decode, prefill),
         Client(decode.address) as client,
     ):
-        for output, expected in zip(
-            client.generate(families.PROMPTS, params), families.expected("qwen3_5"), strict=True
-        ):
+        for output, expected in zip(client.generate(families.PROMPTS, params), families.expected(family), strict=True):
             assert output.token_ids == expected["tokens"] and output.usage.cached_tokens == 0
             np.testing.assert_allclose([one.logprob for one in output.logprobs], expected["logprobs"], atol=2e-3)
         assert outcomes(decode) == {"done": 3} and client.stats().steps == 3 * families.OUTPUT

@@ -10,16 +10,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxserve.config.model import Routing
 from jaxserve.config.parallel import Split
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.moe import MoE, sample_experts, why_unsupported
+from jaxserve.models.layers.router import route
 from jaxserve.models.sharding import make_mesh
 from jaxserve.tools.plan import hlo
 from pallas_kernels.backends import Kernels
-from scripts.bench.configs import PUBLISHED
+from scripts.bench.configs import PUBLISHED, TOY_GPT_OSS
 from tests import tiny
 from tests.gpu import compile_without_spills, count_loops, gpu_devices
-from tests.marks import in_ci
+from tests.marks import in_ci, in_turn
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreters run on a CPU")
 
@@ -82,6 +84,25 @@ def test_the_sample_for_the_check_at_start_is_finite_and_alike_on_every_backend(
     expected = op(*arguments, backend="xla")
     assert 0.1 < expected.std() < 10
     np.testing.assert_allclose(op(*arguments, backend=backend), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", in_turn(["gpu-interpret", "tpu-interpret"], 0))
+def test_kernels_add_the_experts_biases_and_clamp_their_gates_as_the_xla_version_does(backend):
+    """`test_families.py` holds the XLA version to transformers. The limit is low, so that many values reach it."""
+    config = TOY_GPT_OSS | {"hidden_size": 192, "intermediate_size": 64, "swiglu_limit": 0.5}
+    layers = [as_function(model_context_of(config, jax.devices()[:1], jnp.float32, one)) for one in ("xla", backend)]
+    random = np.random.default_rng(0)
+    weights = jax.tree.map(lambda one: jax.device_put(random.normal(0, 0.1, one.shape), one.sharding), layers[0][1])
+    x = random.standard_normal((5, 192), np.float32)
+    expected, found = (layer(weights, x, np.ones(5, bool)) for layer, _ in layers)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_equal_groups_are_ranked_in_order_and_the_bias_changes_the_choice_but_no_weight():
+    routing = Routing(scoring="sigmoid", choice_bias=True, groups=3, active_groups=1, group_leaders=2, scale=2.0)
+    weights, chosen = route(jnp.zeros((1, 6)), jnp.array([0, 0, 0.25, 0.5, 0.5, 0.25]), routing, 2)
+    assert (chosen.tolist(), weights.tolist()) == ([[3, 2]], [[1, 1]])
 
 
 def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():

@@ -19,6 +19,7 @@ from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose
 from pallas_kernels.paged_attention.pool import Scaled
 from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import families, tiny
+from tests.marks import in_turn
 
 PARAMS = SamplingParams(max_tokens=families.OUTPUT, temperature=0, ignore_eos=True, logprobs=0)
 CROWDED = {"dtype": "float32", "max_num_seqs": 3, "max_num_batched_tokens": 7, "preemption": "swap", "swap_space": 0.01}
@@ -30,10 +31,25 @@ MIXTURE = PUBLISHED["qwen3_moe"] | {"num_experts": 6, "num_experts_per_tok": 2}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "split"),
-    [
-        ("qwen2", {"context_parallel_size": 3, "page_size": 6, "num_pages": 22}),
-        ("qwen3_5_moe", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
-    ],
+    in_turn(
+        [
+            ("qwen2", {"context_parallel_size": 3, "page_size": 6, "num_pages": 22}),
+            ("qwen3_5_moe", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
+            (
+                "gpt_oss",
+                {
+                    "context_parallel_size": 2,
+                    "tensor_parallel_size": 2,
+                    "enable_expert_parallel": True,
+                    "num_pages": 30,
+                },
+            ),
+            ("kimi_linear", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
+            ("glm4_moe", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
+        ],
+        0,
+        1,
+    ),
 )
 def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(family, split):
     with LLM(families.FOLDER / family, **CROWDED | {"page_size": 4, "num_pages": 24} | split) as llm:

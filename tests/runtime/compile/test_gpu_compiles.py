@@ -14,7 +14,7 @@ from jaxserve.runtime.startup.sizing import bytes_per_device
 from jaxserve.tools.plan import compiler, hlo
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
-from scripts.bench.configs import LLAMA_8B, PUBLISHED
+from scripts.bench.configs import LLAMA_8B, MXFP4, PUBLISHED
 from tests import tiny
 from tests.gpu import as_for_users, compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
@@ -22,8 +22,8 @@ from tests.marks import in_ci
 pytestmark = pytest.mark.slow
 
 MODELS = PUBLISHED | {"llama": LLAMA_8B, "gpt2": {"model_type": "gpt2"}}
-for large in "mixtral", "qwen3_5_moe":
-    MODELS[large] = MODELS[large] | {"num_hidden_layers": 16}  # so that it fits one GPU
+for large in "mixtral", "qwen3_5_moe", "glm4_moe", "kimi_linear":
+    MODELS[large] = MODELS[large] | {"num_hidden_layers": 12}  # so that it fits one GPU
 SCHEMES = {  # each with a pool that suits it, so that every kind of pool is compiled too
     "none": {},
     "int8": {"quantization": "int8"},
@@ -32,19 +32,21 @@ SCHEMES = {  # each with a pool that suits it, so that every kind of pool is com
 }
 STORED_SCALES = {"blocks": {"weight_block_size": [128, 128]}, "static": {"activation_scheme": "static"}}
 DECODES, PROMPT = 8, 512
-# CI has every family, and on one GPU and on four it has every kind of layer and every scheme.
+# CI has every family, at least in turn, and on one GPU and on four it has every kind of layer and every scheme.
 IN_CI = [
     ("gpt2", "none", 1, DECODES),
     ("qwen2", "int8", 1, DECODES),
     ("gemma3", "w8a8", 1, DECODES),
     ("qwen3_moe", "fp8", 1, DECODES),
     ("qwen3_5", "none", 1, DECODES),
+    ("kimi_linear", "none", 1, PROMPT),
     ("llama", "fp8", 4, PROMPT),
     ("qwen3", "none", 4, DECODES),
     ("mistral", "w8a8", 4, DECODES),
     ("mixtral", "int8", 4, DECODES),
     ("qwen3_5_moe", "none", 4, DECODES),
 ]
+ROTATING = [("glm4_moe", "none", 4, DECODES), ("gpt_oss", "none", 4, PROMPT)]
 CASES = list(product(MODELS, SCHEMES, (1, 4), (DECODES, PROMPT)))
 
 
@@ -84,9 +86,13 @@ def assert_compiles_with_no_waste(programs, tokens):
     return program
 
 
-@pytest.mark.parametrize(("family", "scheme", "gpus", "tokens"), in_ci(CASES, *map(CASES.index, IN_CI)))
+@pytest.mark.parametrize(
+    ("family", "scheme", "gpus", "tokens"),
+    in_ci(CASES, *map(CASES.index, IN_CI), rotating=[*map(CASES.index, ROTATING)]),
+)
 def test_layers_compile_with_the_pool_in_place_and_no_loop_or_spill(family, scheme, gpus, tokens):
-    program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme]), tokens)
+    whole = {"expert_parallel": family in ("glm4_moe", "gpt_oss")}  # a quarter of their experts is no multiple of 64
+    program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme], **whole), tokens)
     assert bool(hlo.collectives(program)) == (gpus > 1)
 
 
@@ -97,6 +103,11 @@ def test_layers_compile_with_the_pool_in_place_and_no_loop_or_spill(family, sche
 def test_layers_compile_with_a_checkpoint_s_own_scales(family, published, gpus, tokens):
     config = MODELS[family] | {"quantization_config": {"quant_method": "fp8"} | STORED_SCALES[published]}
     assert_compiles_with_no_waste(programs_for(config, gpus), tokens)
+
+
+@pytest.mark.parametrize(("gpus", "tokens"), in_ci([(1, DECODES), (1, PROMPT), (4, DECODES)], 0))
+def test_gpt_oss_compiles_as_it_is_published(gpus, tokens):
+    assert_compiles_with_no_waste(programs_for(MODELS["gpt_oss"] | MXFP4, gpus), tokens)
 
 
 @pytest.mark.thorough
