@@ -79,7 +79,12 @@ def _attention_unsupported(model_context: ModelContext, backend: str, page_size:
     for shape in model_context.head_shapes:
         sizes = shape.heads // shape.kv_heads, shape.head_dim, positions, model_context.dtype
         reason = paged_attention.unsupported(
-            backend, *sizes, model_context.invariant, kv_dtype=model_context.kv_dtype, parts=shape.parts
+            backend,
+            *sizes,
+            model_context.invariant,
+            kv_dtype=model_context.kv_dtype,
+            rank=shape.rank,
+            parts=shape.parts,
         )
         if reason and positions < page_size:
             return f"{reason} (each context-parallel rank has {positions} of a page's {page_size} tokens)"
@@ -107,6 +112,7 @@ def _attention_checks(model_context: ModelContext, page_size: int) -> Iterator[C
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
+            rank=shape.rank,
             page_size=page_size // cp_size,
             view=paged_attention.View(cp_size - 1, cp_size, parts=shape.parts),
             dtype=model_context.dtype,
