@@ -13,7 +13,7 @@ from jaxserve.runtime.startup.ops import kernels_of
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
 from scripts.bench import gpu_cases as cases
-from scripts.bench import gpu_first_light, gpu_profile, gpu_steps, gpu_work, saturated
+from scripts.bench import gpu_first_light, gpu_latent, gpu_profile, gpu_steps, gpu_work, saturated
 from scripts.bench.configs import write_config
 from scripts.bench.gpu_cases import CARD, OURS, PEER, Figure
 from scripts.bench.gpu_report import judge
@@ -130,6 +130,21 @@ def test_gpt_oss_is_rehearsed_and_an_h100_holds_all_the_requests_that_it_has_slo
     shapes = on_an_h100(tmp_path, WORK.gpt_oss, {"max_num_seqs": load.requests // 2}).shapes
     a_request = shapes.pages_for(load.prompt + load.output) + shapes.pages_for(128) + 1
     assert shapes.pages >= shapes.slots * a_request and shapes.slots == load.requests // 2
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_latent_attention_is_rehearsed_and_set_against_the_card_s_limit(tmp_path, monkeypatch):
+    file = tmp_path / "figures.jsonl"
+    monkeypatch.setattr(sys, "argv", ["gpu_latent", "--toy", "--figures", str(file)])
+    assert gpu_latent.main() == 0
+    figures = [Figure(**json.loads(line)) for line in file.read_text().splitlines()]
+    assert [line.name for line in judge(figures) if line.ratio] == list(cases.LATENT)
+
+    heads, spans = cases.LATENT["latent 128, 128 decodes of 4,096"]
+    positions = 128 * 4096
+    work = gpu_latent.least_work(spans, gpu_latent.context_for(heads, toy=False))
+    assert work == (positions * 576 * 2, positions * 128 * 2 * (576 + 512))
 
 
 @pytest.mark.slow

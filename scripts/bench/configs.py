@@ -34,8 +34,8 @@ def _shape(kind: str, layers: int, hidden: int, heads: tuple[int, int, int], voc
 
 
 # The shapes of Qwen2.5-7B, Qwen3-8B, Mistral-7B-v0.1, Gemma-3-27B, Mixtral-8x7B, Qwen3-30B-A3B, Qwen3.5-9B,
-# Qwen3.5-35B-A3B, GLM-4.5-Air, gpt-oss-20b and Kimi-Linear-48B-A3B, with 32,768 positions. transformers' defaults give
-# the rest.
+# Qwen3.5-35B-A3B, GLM-4.5-Air, gpt-oss-20b, Kimi-Linear-48B-A3B and GLM-4.7-Flash, with 32,768 positions.
+# transformers' defaults give the rest.
 PUBLISHED = {
     "qwen2": _shape("qwen2", 28, 3584, (28, 4, 128), 152064, intermediate_size=18944),
     "qwen3": _shape("qwen3", 36, 4096, (32, 8, 128), 151936, intermediate_size=12288),
@@ -51,6 +51,7 @@ PUBLISHED = {
     "gpt_oss": _shape("gpt_oss", 24, 2880, (64, 8, 64), 201088, intermediate_size=2880, num_local_experts=32)
     | {"rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 1024}},
     "kimi_linear": _shape("kimi_linear", 27, 2304, (32, 32, 72), 163840),
+    "glm4_moe_lite": _shape("glm4_moe_lite", 47, 2048, (20, 20, 64), 154880),
 }
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # as gpt-oss is published
 

@@ -81,6 +81,13 @@ HYBRID_STEP = "hybrid, 128 decodes"
 SAMPLING = "step, 256 sampled decodes"
 SATURATED_FP8, TRAFFIC_FP8 = "served, saturated, fp8", "served, saturated, fp8, its reads"
 SATURATED_GPT_OSS = "served, saturated, gpt-oss-20b"
+# The heads and rows of each case of latent attention. DeepSeek V3 has 128 heads, and so 16 on each of eight GPUs.
+LATENT = {
+    "latent 16, 128 decodes of 4,096": (16, decodes([4096] * 128)),
+    "latent 128, 128 decodes of 4,096": (128, decodes([4096] * 128)),
+    "latent 16, 1 decode of 32,768": (16, decodes([32768])),
+    "latent 20, 2,048 tokens at 4,096": (20, [(2048, 2048)]),
+}
 
 
 def sizes(toy: bool) -> Sizes:

@@ -41,6 +41,9 @@ KIMI_LINEAR = LLAMA | {"model_type": "kimi_linear", "num_key_value_heads": 8, "l
 KIMI_LINEAR |= {"layer_types": ["linear_attention", "full_attention"], "moe_intermediate_size": 128}
 KIMI_LINEAR |= {"num_local_experts": 16, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
 KIMI_LINEAR |= {"routed_scaling_factor": 0.5}
+# Latent attention at its published widths, with heads that no power of two suits. Its MLPs are dense.
+LATENT = LLAMA | {"model_type": "deepseek_v3", "num_attention_heads": 10, "num_key_value_heads": 10, "head_dim": 64}
+LATENT |= {"q_lora_rank": 128, "first_k_dense_replace": 2}
 SWAPPING = {"preemption": "swap", "swap_space": 0.25, "num_pages": 24, "max_model_len": 1280}
 
 
@@ -60,6 +63,8 @@ CHECKPOINTS = {
     "hybrid": Checkpoint(HYBRID, {"speculative": "ngram"}),
     "gpt-oss": Checkpoint(GPT_OSS),
     "kimi-linear": Checkpoint(KIMI_LINEAR, {"speculative": "ngram"}),
+    "latent": Checkpoint(LATENT, {"speculative": "ngram"}),
+    "latent-int8": Checkpoint(LATENT, {"kv_cache_dtype": "int8"}, 0.06),
     "invariant": Checkpoint(HYBRID, {"batch_invariant": True}),
     "int8": Checkpoint(EXPERTS, {"quantization": "int8", "kv_cache_dtype": "int8"}, 0.06),
     "w8a8": Checkpoint(LLAMA, {"quantization": "w8a8"}, 0.08),

@@ -21,6 +21,7 @@ class Target(NamedTuple):
 READING, MULTIPLYING = (cases.READING, CARD), (cases.MULTIPLYING, CARD)
 TARGETS = [
     *(Target(name, (name, PEER), least) for name, least in zip(cases.ATTENTION, (1, 1, 0.9, 0.95, 0.95), strict=True)),
+    *(Target(name, (name, CARD), least) for name, least in zip(cases.LATENT, (0.7, 0.7, None, None), strict=True)),
     *(Target(name, (name, PEER), least) for name, least in zip(cases.STEPS, (1.05, 1.05, 1), strict=True)),
     Target(cases.STREAMS, (cases.BARE, OURS), 0.95),
     Target(cases.BARE_SAMPLED, (cases.BARE, OURS), None),

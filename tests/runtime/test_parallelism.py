@@ -45,6 +45,7 @@ MIXTURE = PUBLISHED["qwen3_moe"] | {"num_experts": 6, "num_experts_per_tok": 2}
                 },
             ),
             ("kimi_linear", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
+            ("deepseek_v3", {"context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}),
             ("glm4_moe", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         ],
         0,

@@ -22,7 +22,7 @@ from tests.marks import in_ci
 pytestmark = pytest.mark.slow
 
 MODELS = PUBLISHED | {"llama": LLAMA_8B, "gpt2": {"model_type": "gpt2"}}
-for large in "mixtral", "qwen3_5_moe", "glm4_moe", "kimi_linear":
+for large in "mixtral", "qwen3_5_moe", "glm4_moe", "kimi_linear", "glm4_moe_lite":
     MODELS[large] = MODELS[large] | {"num_hidden_layers": 12}  # so that it fits one GPU
 SCHEMES = {  # each with a pool that suits it, so that every kind of pool is compiled too
     "none": {},
