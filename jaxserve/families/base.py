@@ -64,8 +64,10 @@ def require(config: Mapping[str, Any], **needed: Any) -> None:
 
 def read_rope(config: Any, values: Mapping[str, Any], partial: bool = False) -> Fields:
     require(values, mscale=None, mscale_all_dim=None, llama_4_scaling_beta=None)
-    require({} if partial or values["rope_type"] == "proportional" else values, partial_rotary_factor=1.0)
-    if values["rope_type"] not in ("default", "proportional") and values.get("factor") is None:
+    require({} if partial else values, partial_rotary_factor=1.0)
+    if values["rope_type"] == "proportional":
+        raise InvalidArgument(f"config.json has proportional rope, which is not supported in {config.model_type}")
+    if values["rope_type"] != "default" and values.get("factor") is None:
         raise InvalidArgument(f"config.json has a rope scaling, {values['rope_type']}, with no factor")
     given = {name: value for name, value in values.items() if value is not None}
     if values["rope_type"] == "linear":

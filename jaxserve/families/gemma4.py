@@ -82,6 +82,8 @@ def _rope(config: Any, layer_type: str) -> Fields:
     values = config.rope_parameters.get(layer_type)
     if not isinstance(values, dict) or not values.keys() >= {"rope_type", "rope_theta"}:
         raise InvalidArgument(f"config.json has no rope_type and rope_theta in its rope_parameters for {layer_type}")
+    if values["rope_type"] == "proportional":
+        return values | {"kind": "proportional", "theta": values["rope_theta"]}
     return read_rope(config, values)
 
 

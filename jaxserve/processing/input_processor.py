@@ -135,6 +135,8 @@ class InputProcessor:
 
         layers = {"seed": self._seeds.getrandbits(64)}, vars(self._model.defaults), vars(params)
         values: dict[str, Any] = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        if suppressed := self._model.defaults.logit_bias:
+            values["logit_bias"] = {**suppressed, **(params.logit_bias or {})}
         max_total_tokens = len(ids) + self._output_room(len(ids), params)
         form = None
         if isinstance(prompt, Chat) and (tokenizer := self._model.tokenizer):

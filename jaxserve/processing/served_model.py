@@ -80,7 +80,7 @@ def open_model(options: Options) -> ServedModel:
     in_configs = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
     named = generation.get("eos_token_id"), *in_configs, tokenizer and tokenizer.end_ids
     end_ids = [id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
-    defaults = sampling_defaults(generation, options.generation_config)
+    defaults = sampling_defaults(generation, options.generation_config, vocab_size)
 
     ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
     vocabulary = tokenizer.as_json() if tokenizer else ""

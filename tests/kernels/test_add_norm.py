@@ -18,6 +18,7 @@ FORMS = {
     "llama": {"parts": 4},
     "gpt2": {"bias": True},
     "gemma": {"parts": 2, "offset": 1, "update_norm": True},
+    "gemma4": {"update_norm": True, "scale": True},
 }
 
 
@@ -33,6 +34,7 @@ def by_numpy(residual, update, norm):
 
     output = wide(update.parts).sum(axis=0)
     total = wide(residual) + (output if update.norm is None else normalize(output, update.norm))
+    total = total if update.scale is None else total * wide(update.scale)
     return total, normalize(total, norm)
 
 
@@ -43,6 +45,7 @@ def by_numpy(residual, update, norm):
         ("llama", 512, jnp.bfloat16, 2e-2),
         ("gpt2", 768, jnp.float32, 1e-5),
         ("gemma", 640, jnp.float32, 1e-5),
+        ("gemma4", 256, jnp.float32, 1e-5),
         ("gpt2", 356, jnp.float32, 1e-5),
     ],
 )
