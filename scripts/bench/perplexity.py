@@ -1,6 +1,7 @@
 """A model's perplexity under each quantization, against the same model with none. Exits 1 if a rise is above its limit.
 
 Without --text, it reads the language reference that ships with Python, by the Python Software Foundation.
+`int4` has no limit, since its loss depends far more on the size of the model.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from jaxserve.utils.files import read_text
 
 LENGTH = 1024  # tokens in a passage
 CASES = [(weights, "auto") for weights in ("none", "int8", "w8a8", "fp8")] + [("none", "int8"), ("none", "fp8")]
-CASES += [("int8", "int8"), ("w8a8", "int8"), ("fp8", "fp8")]
+CASES += [("int8", "int8"), ("w8a8", "int8"), ("fp8", "fp8"), ("int4", "auto")]
 
 
 def perplexity(model: str, passages: list[list[int]], **options: Any) -> float:
@@ -33,6 +34,7 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--text")
     parser.add_argument("--passages", type=int, default=8, help="spread evenly over the text")
+    parser.add_argument("--quantization", nargs="+", help="measure only these schemes")
     arguments = parser.parse_args()
     text = read_text(arguments.text) if arguments.text else "\n".join(topics[name] for name in sorted(topics))
     tokenizer = open_model(Options(model=arguments.model)).tokenizer
@@ -42,11 +44,14 @@ def main() -> int:
 
     print("| `--quantization` | `--kv-cache-dtype` | Perplexity | Rise | Limit |\n|---|---|---|---|---|")
     plain, missed = 0.0, False
-    for weights, kv in CASES:
+    chosen = [case for case in CASES[1:] if not arguments.quantization or case[0] in arguments.quantization]
+    for weights, kv in CASES[0], *chosen:
         found = perplexity(arguments.model, passages, quantization=weights, kv_cache_dtype=kv)
         plain, limit = plain or found, 0.02 if weights == "none" or kv == "auto" else 0.03
-        print(f"| `{weights}` | `{kv}` | {found:.3f} | {found / plain - 1:.1%} | {limit:.0%} |", flush=True)
-        missed |= found / plain - 1 > limit
+        limited = weights != "int4"
+        shown = f"{limit:.0%}" if limited else ""
+        print(f"| `{weights}` | `{kv}` | {found:.3f} | {found / plain - 1:.2%} | {shown} |", flush=True)
+        missed |= limited and found / plain - 1 > limit
     return int(missed)
 
 
