@@ -66,12 +66,8 @@ def text_tensors(config):
         queries = head * config["num_attention_heads"]
         keys = head * config["num_global_key_value_heads" if one_projection else "num_key_value_heads"]
         mlp = config["intermediate_size"] * (1 + (shared and config.get("use_double_wide_mlp", False)))
-        norms = [
-            "input_layernorm",
-            "post_attention_layernorm",
-            "pre_feedforward_layernorm",
-            "post_feedforward_layernorm",
-        ]
+        norms = ["input_layernorm", "post_attention_layernorm"]
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
         modules = {"self_attn.q_proj": (queries, hidden), "self_attn.o_proj": (hidden, queries)}
         modules |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden), "mlp.down_proj": (hidden, mlp)}
         modules["self_attn.q_norm"] = (head,)
@@ -109,7 +105,8 @@ def test_a_published_config_and_its_tensors_are_accepted_and_every_text_tensor_i
     shapes = text_tensors(GEMMA4[size])
     towers = "vision_tower.std_scale", "audio_tower.output_proj.weight", "embed_vision.embedding_projection.weight"
     others = {f"model.{name}": (4,) for name in towers}
-    source = Published({name: Tensor(shape, "BF16", None) for name, shape in (shapes | others).items()}, NAMES)
+    tensors = {name: Tensor(shape, "BF16", None) for name, shape in (shapes | others).items()}
+    source = Published(tensors, NAMES, spec.scaling)
     model_context, _ = choose_model_context(Options(), spec)
     targets = list_targets(Decoder(model_context), model_context)
     check_weights(targets, source)
