@@ -3,6 +3,7 @@
 import json
 import random
 
+import jsonschema
 import pytest
 
 from jaxserve import LLM, Chat, Chunk, InvalidArgument, SamplingParams
@@ -82,6 +83,22 @@ def test_a_reply_of_tokens_is_read_and_ends_at_the_formats_own_token(folder, scr
     (output,) = llm.generate(chat, SamplingParams(), cache_salt=script(force=str(tmp_path / "reply")))
     assert (output.reasoning, output.text, output.token_ids[-1]) == ("Hm.", "", VOCABULARY.token_to_id(end))
     assert [(call.name, json.loads(call.arguments)) for call in output.tool_calls] == CALLS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "parser", ["gemma4", *(pytest.param(one, marks=pytest.mark.rotating) for one in ("openai", "glm47"))]
+)
+def test_a_model_with_random_weights_is_forced_to_a_sound_call(folder, parser):
+    llm = LLM(folder, chat_template=TEMPLATES[parser], max_num_seqs=1, max_num_batched_tokens=16)
+    # The bias makes it close its thoughts and its strings.
+    closers = "<|end|>", "</think>", "<channel|>", native.GEMMA_QUOTE, "</arg_value>", "<|call|>", " "
+    bias = {VOCABULARY.encode(word).ids[0]: 4 for word in closers}
+    chat = Chat(HELLO, tools=TOOLS, tool_choice=TOOLS[0])
+    for output in llm.generate(chat, SamplingParams(seed=0, max_tokens=1000, logit_bias=bias)):
+        (call,) = output.tool_calls
+        assert (output.finish_reason, output.text, call.name) == ("stop", "", "weather")
+        jsonschema.validate(json.loads(call.arguments), TOOLS[0]["function"]["parameters"])
 
 
 @pytest.mark.parametrize(

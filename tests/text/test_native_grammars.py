@@ -150,3 +150,14 @@ def test_whatever_is_forced_is_read_as_a_call_that_matches_its_schema(parser, re
             (call,) = reply.tool_calls
             assert (reply.text, call.name) == ("", "f")
             jsonschema.validate(json.loads(call.arguments), schema)
+
+
+@pytest.mark.parametrize("parser", WRITERS)
+def test_a_call_is_forced_even_if_no_marker_is_a_token(parser):
+    letters = LLTokenizer(tiny.byte_tokenizer().to_str(), eos_token=tiny.END)
+    chat = Chat(HELLO, tools=[WEATHER], tool_choice="required")
+    form = reply_form(chat, find_tool_format("", {}, parser), "<|start|>assistant")
+    matcher = LLMatcher(letters, assemble(**json.loads(describe_grammar(SamplingParams(), form))), log_level=0)
+    thought = THOUGHTS[parser] * (parser == "openai")
+    assert matcher.consume_tokens(letters.tokenize_str(thought + WRITERS[parser]([OSLO]))), matcher.get_error()
+    assert matcher.is_accepting()
