@@ -38,6 +38,13 @@ def test_less_time_and_a_higher_rate_are_both_faster():
     assert verdict(cases.STREAMS, bare, Figure(cases.STREAMS, OURS, 900, "tokens/s", H100)) == (0.9, "MISSED")
 
 
+@pytest.mark.parametrize(("milliseconds", "expected"), [(2.5, "met"), (2.8, "MISSED")])
+def test_a_decode_in_int4_must_be_over_twice_as_fast_as_in_bfloat16(milliseconds, expected):
+    name = f"{cases.STEPS[0]}, int4"
+    bfloat16 = Figure(cases.STEPS[0], OURS, 6, "ms", H100)
+    assert verdict(name, bfloat16, Figure(name, OURS, milliseconds, "ms", H100))[1] == expected
+
+
 def test_served_target_is_the_card_s_own():
     assert verdict(cases.SATURATED, Figure(cases.SATURATED, OURS, 9000, "tokens/s", H100)) == (1.125, "met")
     assert verdict(cases.SATURATED, Figure(cases.SATURATED, OURS, 9000, "tokens/s", H200)) == (0.9, "MISSED")

@@ -73,7 +73,8 @@ STEPS = "step, 1 decode", "step, 128 decodes", "step, 2,048-token prompt"
 BARE, BARE_SAMPLED = "bare step, greedy", "bare step, sampled"
 STREAMS, SATURATED, ONE_STREAM = "served, 256 sampled streams", "served, saturated", "served, one stream"
 INVARIANT = "served, saturated, batch-invariant"
-QUANTIZED = {"int8": STEPS[0], "w8a8": STEPS[2], "fp8": STEPS[2]}  # the step that each scheme is meant to speed up
+# The step that each scheme is meant to speed up.
+QUANTIZED = {"int8": STEPS[0], "int4": STEPS[0], "w8a8": STEPS[2], "fp8": STEPS[2]}
 COLD, WARM = "start, cold", "start, warm"
 READING, MULTIPLYING = "limit, reading", "limit, multiplying"
 EXPERT_STEPS = "experts, 1 decode", "experts, 128 decodes", "experts, 2,048-token prompt"

@@ -44,6 +44,17 @@ KIMI_LINEAR |= {"routed_scaling_factor": 0.5}
 # Latent attention at its published widths, with heads that no power of two suits. Its MLPs are dense.
 LATENT = LLAMA | {"model_type": "deepseek_v3", "num_attention_heads": 10, "num_key_value_heads": 10, "head_dim": 64}
 LATENT |= {"q_lora_rank": 128, "first_k_dense_replace": 2}
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32},
+        }
+    },
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+}
 SWAPPING = {"preemption": "swap", "swap_space": 0.25, "num_pages": 24, "max_model_len": 1280}
 
 
@@ -67,6 +78,7 @@ CHECKPOINTS = {
     "latent-int8": Checkpoint(LATENT, {"kv_cache_dtype": "int8"}, 0.06),
     "invariant": Checkpoint(HYBRID, {"batch_invariant": True}),
     "int8": Checkpoint(EXPERTS, {"quantization": "int8", "kv_cache_dtype": "int8"}, 0.06),
+    "w4a16": Checkpoint(EXPERTS | {"quantization_config": W4A16}),
     "w8a8": Checkpoint(LLAMA, {"quantization": "w8a8"}, 0.08),
     "fp8": Checkpoint(LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.3),
 }

@@ -19,6 +19,7 @@ class Target(NamedTuple):
 
 
 READING, MULTIPLYING = (cases.READING, CARD), (cases.MULTIPLYING, CARD)
+SPEEDUPS = {"int8": 1.3, "int4": 2.2, "w8a8": 1.3, "fp8": 1.3}  # over the same step in bfloat16
 TARGETS = [
     *(Target(name, (name, PEER), least) for name, least in zip(cases.ATTENTION, (1, 1, 0.9, 0.95, 0.95), strict=True)),
     *(Target(name, (name, CARD), least) for name, least in zip(cases.LATENT, (0.7, 0.7, None, None), strict=True)),
@@ -28,7 +29,7 @@ TARGETS = [
     Target(cases.SATURATED, {"H100": 8000, "H200": 10000}),
     Target(cases.ONE_STREAM, {"H100": 165, "H200": 210}),
     Target(cases.INVARIANT, (cases.SATURATED, OURS), 0.7),
-    *(Target(f"{name}, {scheme}", (name, OURS), 1.3) for scheme, name in cases.QUANTIZED.items()),
+    *(Target(f"{name}, {scheme}", (name, OURS), SPEEDUPS[scheme]) for scheme, name in cases.QUANTIZED.items()),
     Target(cases.COLD, {"H100": 120, "H200": 120}),
     Target(cases.WARM, {"H100": 30, "H200": 30}),
     Target(cases.EXPERT_STEPS[0], READING, 0.5),

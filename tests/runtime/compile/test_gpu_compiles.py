@@ -29,6 +29,7 @@ SCHEMES = {  # each with a pool that suits it, so that every kind of pool is com
     "int8": {"quantization": "int8"},
     "w8a8": {"quantization": "w8a8", "kv_cache_dtype": "int8"},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "int4": {"quantization": "int4"},
 }
 STORED_SCALES = {"blocks": {"weight_block_size": [128, 128]}, "static": {"activation_scheme": "static"}}
 DECODES, PROMPT = 8, 512
@@ -41,6 +42,7 @@ IN_CI = [
     ("qwen3_5", "none", 1, DECODES),
     ("kimi_linear", "none", 1, PROMPT),
     ("llama", "fp8", 4, PROMPT),
+    ("mistral", "int4", 4, DECODES),
     ("qwen3", "none", 4, DECODES),
     ("mistral", "w8a8", 4, DECODES),
     ("mixtral", "int8", 4, DECODES),
@@ -115,6 +117,14 @@ def test_gpt_oss_compiles_as_it_is_published(gpus, tokens):
 def test_context_parallelism_whole_experts_and_drafts_compile_together(tokens):
     options = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
     assert_compiles_with_no_waste(programs_for(MODELS["qwen3_5_moe"], 4, **options), tokens)
+
+
+@pytest.mark.rotating
+def test_a_4_bit_decode_has_no_more_launches_than_a_16_bit_one_and_no_room_for_a_widened_weight():
+    programs = programs_for(LLAMA_8B, quantization="int4")
+    assert assert_compiles_with_no_waste(programs, 1).memory_analysis().temp_size_in_bytes < 4096 * 4096
+    with as_for_users():
+        assert compiler.added_launches(programs, [1]) == {1: 11}
 
 
 @pytest.mark.thorough

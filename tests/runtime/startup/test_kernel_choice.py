@@ -225,7 +225,7 @@ def test_only_the_kernel_at_fault_gives_way(platform, config, faults, changed, t
 
 
 @pytest.mark.slow
-@pytest.mark.rotating
+@pytest.mark.rotating(one_in=8)
 def test_a_refused_4_bit_kernel_leaves_its_loaded_weights_to_xla(tmp_path, monkeypatch):
     _, expected = serve(tmp_path, quantization="int4")
     stand_in("gpu", {"gpu four_bit_matmul": "refused_in_step"}, monkeypatch)

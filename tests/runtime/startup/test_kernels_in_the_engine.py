@@ -84,7 +84,7 @@ def test_recurrent_layers_and_an_8_bit_pool_give_the_logprobs_of_the_xla_path(tm
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization"), in_ci([("gpt2", "int8"), ("gemma3", "none"), ("gemma3", "int4")], rotating=[0, 2])
+    ("family", "quantization"), in_ci([("gpt2", "int8"), ("gemma3", "none"), ("gemma3", "int4")], rotating=[0])
 )
 def test_biases_scales_and_after_norms_pass_through_a_gpus_split_matmuls(tmp_path, family, quantization):
     options = OPTIONS | {"max_num_seqs": 1, "quantization": quantization}
