@@ -35,6 +35,8 @@ def check_model_type(model_type: object) -> None:
 
 def for_transformers(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns a config.json under a `model_type` that transformers has, so that no code of the model's is needed."""
+    if stored.get("rope_scaling", True) is None:  # at which it would warn, in a family that has no rope
+        stored = {key: value for key, value in stored.items() if key != "rope_scaling"}
     model_type = latent.READ_AS.get(str(stored.get("model_type")))
     return stored | {"model_type": model_type} if model_type else stored
 

@@ -62,7 +62,7 @@ def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Solved
     first = lax.rem(run.token, CHUNK)
     _fetch(blocks, tokens, head, scratch)
 
-    @pl.loop(0, HALVES)
+    @pl.loop(zero, HALVES)
     def _(half: Array) -> None:
         log_decay = parts.only((first, first + run.count), scratch.log_decay[half])
         publish(scratch.log_decay.at[half], log_decay)

@@ -130,7 +130,7 @@ def test_the_published_config_and_tensor_list_are_accepted(family, tmp_path, mon
     monkeypatch.setattr(load, "from_safetensors", lambda _: tensors)
 
     spec = read_spec(str(write_config(tmp_path, config)), Options())
-    source, spec = load.open_source(Weights(shards=("unread",)), spec, 0, jnp.bfloat16)
+    source, spec = load.open_source(Weights(shards=("unread",), scaling=spec.scaling), spec, 0, jnp.bfloat16)
     mesh = make_mesh(jax.devices("cpu")[:1])
     model_context = ModelContext(spec, mesh, jnp.dtype(jnp.bfloat16), Kernels("cpu"), quantization=spec.quantization)
     model = Decoder(model_context)
