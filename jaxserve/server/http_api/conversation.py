@@ -1,17 +1,20 @@
 """Turns a request of the Responses or the Messages API into a chat, as the Chat Completions route would read it."""
 
 from base64 import b64decode, b64encode
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.params import SamplingParams
 from jaxserve.engine_client.client import EngineClient
+from jaxserve.processing import sizes
 from jaxserve.server.http_api.fields import UnreadFields
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
 
+INLINE_TURNS = 128  # a few milliseconds of work; a longer history is converted in a thread
 PACKED_THOUGHT = "jaxserve:"
 # These replies have one answer, and no place for what these sampling fields ask for.
 UNANSWERABLE = {"n": (1,), "logprobs": (), "prompt_logprobs": ()}
@@ -64,6 +67,13 @@ def take_sampling(given: dict[str, Any], **own: Any) -> SamplingParams:
     UnreadFields(neutral=UNANSWERABLE).refuse({name: given.pop(name, None) for name in UNANSWERABLE})
     given |= {name: value for name, value in own.items() if value is not None}
     return protocol.take_sampling(given)
+
+
+async def convert[T](engine: EngineClient, history: object, work: Callable[[], T]) -> T:
+    """Runs work whose time grows with a history, off the event loop if that is a long list."""
+    if isinstance(history, list) and len(history) > INLINE_TURNS:
+        return await engine.run_in_thread(sizes.JSON_CONTAINER * len(history), work)
+    return work()
 
 
 async def count_tokens(engine: EngineClient, request: ChatRequest) -> int:

@@ -52,7 +52,7 @@ def take[T: Struct](given: dict[str, Any], kind: type[T], where: str = "") -> T:
 
 
 @cache
-def _nested_structures(kind: type[Struct]) -> list[tuple[str, type[Struct]]]:
+def _nested_structures(kind: type[Struct]) -> list[tuple[str, Any]]:
     fields = msgspec.structs.fields(kind)
     return [(field.name, field.type) for field in fields if isinstance(field.type, msgspec.StructMeta)]
 

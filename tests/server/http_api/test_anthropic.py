@@ -198,6 +198,12 @@ def test_the_sdk_streams_a_round_trip_and_parses(server, client):
         assert json.loads(protocol.read({"messages": [user("a")]} | fields)[1].params.json_schema) == PARAMETERS
 
 
+def test_a_long_history_is_counted_even_past_the_context(web):
+    body = {"messages": [{"role": role, "content": "a"} for role in ["assistant", "user"] * 200]}
+    count = web.post(f"{URL}/count_tokens", json=body).json()["input_tokens"]
+    assert count == web.post("/tokenize", json=body).json()["count"] > 2048
+
+
 HARMLESS = {
     "cache_control": {"type": "ephemeral"},
     "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},

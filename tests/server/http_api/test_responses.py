@@ -226,6 +226,14 @@ def test_truncation_drops_the_fewest_old_turns(web):
         assert respond(web, **body, truncation="auto", max_output_tokens=most)["usage"]["input_tokens"] == expected
 
 
+def test_a_long_history_is_read_as_a_short_one_is(web):
+    turns = [{"role": role, "content": "a"} for role in ["user", "assistant"] * 200]
+    length = web.post("/tokenize", json={"messages": turns}).json()["count"]
+    assert web.post(f"{URL}/input_tokens", json={"input": turns}).json()["input_tokens"] == length
+    assert 2000 < respond(web, input=turns, truncation="auto", max_output_tokens=1)["usage"]["input_tokens"] < 2048
+    assert "input[400].role" in refusal(web.post(URL, json={"input": [*turns, {"role": "a", "content": "a"}]}))
+
+
 HARMLESS = {
     "access_programs": {"cyber": "standard"},
     "background": False,

@@ -1,6 +1,7 @@
 """Serves `/v1/responses`, and the routes of stored responses."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from jaxserve.engine_client.client import EngineClient
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.server.http_api.call import CallFields, check_model, open_call
-from jaxserve.server.http_api.conversation import ChatRequest, count_tokens
+from jaxserve.server.http_api.conversation import ChatRequest, convert, count_tokens
 from jaxserve.server.http_api.fields import take
 from jaxserve.server.http_api.responses import items, protocol
 from jaxserve.server.http_api.responses.connection import ResponsesConnection
@@ -27,7 +28,7 @@ async def create(server_state: ServerState, connection: ResponsesConnection) -> 
     store = server_state.responses
     async with open_call(server_state, connection, CallFields) as call:
         tenant = call.record.tenant
-        body, params = protocol.read(call.given)
+        body, params = await convert(call.engine, call.given.get("input"), partial(protocol.read, call.given))
         inputs = _gather_inputs(store, tenant, body)
         request = await _make_request(call.engine, body, params, inputs)
 
@@ -41,7 +42,7 @@ async def count_input_tokens(server_state: ServerState, connection: ResponsesCon
     given = await connection.read()
     engine = server_state.engine
     check_model(take(given, CallFields).model, engine.model)
-    body, params = protocol.read(given)
+    body, params = await convert(engine, given.get("input"), partial(protocol.read, given))
     inputs = _gather_inputs(server_state.responses, connection.tenant(server_state.keys), body)
     count = await count_tokens(engine, await _make_request(engine, body, params, inputs))
     await connection.reply({"object": "response.input_tokens", "input_tokens": count})
@@ -119,13 +120,14 @@ def _reserve_decoded(stored: Sequence[StoredItem]) -> None:
 async def _make_request(
     engine: EngineClient, body: protocol.Create, params: SamplingParams, inputs: list[StoredItem]
 ) -> ChatRequest:
-    messages = items.to_messages(body.instructions, (items.ITEM_DECODER.decode(item.data) for item in inputs))
+    decoded = (items.ITEM_DECODER.decode(item.data) for item in inputs)
+    messages = await convert(engine, inputs, partial(items.to_messages, body.instructions, decoded))
     if not messages:
         raise InvalidArgument("the input is empty; give input, instructions or previous_response_id")
     if body.truncation == "auto":
         messages = await _truncate(engine, body, params, messages)
     fields = body.chat_fields(messages)
-    return ChatRequest(fields.chat(), fields.encoding(), params)
+    return ChatRequest(await convert(engine, messages, fields.chat), fields.encoding(), params)
 
 
 async def _truncate(
@@ -143,7 +145,8 @@ async def _truncate(
 
     async def fits(dropped: int) -> bool:
         try:
-            return len(await engine.tokenize(body.chat_fields(kept(dropped)).chat())) <= room
+            chat = await convert(engine, messages, body.chat_fields(kept(dropped)).chat)
+            return len(await engine.tokenize(chat)) <= room
         except ContextLengthExceeded:
             return False
 

@@ -118,7 +118,8 @@ class ResponseWriter(AnswerWriter):
 
     async def _finish(self, last: Chunk) -> None:
         assert last.usage
-        response = self._response | {"output": self._output, "status": "completed", "completed_at": int(time.time())}
+        response: dict[str, Any] = self._response | {"output": self._output}
+        response |= {"status": "completed", "completed_at": int(time.time())}
         if last.finish_reason == FinishReason.LENGTH:
             details = {"reason": "max_output_tokens"}
             response |= {"status": "incomplete", "incomplete_details": details, "completed_at": None}
