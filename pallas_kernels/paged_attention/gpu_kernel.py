@@ -233,14 +233,15 @@ def _attend(cta: CTA, consumer: Array | int, step: Callable[[Array, Softmax], So
 def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Softmax:
     scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
+    # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
+    zero = jnp.minimum(block, 0)
     if scratch.decoded is None:
-        queries = cta.parts_at(scratch.queries, consumer)
-        keys = cta.parts_at(scratch.keys, stage)
-        values = scratch.values.at[stage]
+        unknown = zero if cta.settings.parts > 1 else 0
+        queries = cta.parts_at(scratch.queries, consumer + unknown)
+        keys = cta.parts_at(scratch.keys, stage + unknown)
+        values = scratch.values.at[stage + unknown]
         _zero_unseen_values(cta, consumer, block, values)
     else:
-        # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
-        zero = jnp.minimum(block, 0)
         queries = cta.parts_at(scratch.queries, consumer + zero)
         keys = cta.parts_at(scratch.decoded[0], zero)
         values = scratch.decoded[1].at[zero]
