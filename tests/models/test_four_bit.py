@@ -19,6 +19,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
 from jaxserve.models.loader.sources import Name
 from jaxserve.models.loader.update import accept_update
+from jaxserve.models.rounding import round_to_codes
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.processing.served_model import find_update, open_model
 from jaxserve.tools.convert import convert
@@ -58,12 +59,12 @@ def contents(model):
 
 def mlp_outputs(model):
     """Returns what each layer's MLP or experts make of the same tokens."""
-    x = np.random.default_rng(0).normal(size=(8, model.stem.model_context.spec.hidden_size)).astype("f")
+    tokens = np.random.default_rng(0).normal(size=(8, model.stem.model_context.spec.hidden_size)).astype("f")
 
-    def run(mlps):
+    def run(mlps, x):
         return jnp.stack([mlp(x, np.ones(8, bool)) if hasattr(mlp, "router") else mlp(x) for mlp in mlps])
 
-    return np.asarray(jax.jit(run)([layer.mlp for layer in model.layers]))
+    return np.asarray(jax.jit(run)([layer.mlp for layer in model.layers], tokens))
 
 
 def changed(name, folder, tensors=None, **settings):
@@ -208,6 +209,21 @@ def test_orders_and_zero_points_count_though_the_config_denies_them(tmp_path):
 def test_only_a_matrix_whose_parts_differ_has_several_orders():
     several = {module for module, count in opened(FOLDER / "gptq_ordered")[1].scaling.input_orders if count > 1}
     assert several == {"attention.qkv", "mlp.experts_up"}
+
+
+def test_a_packed_head_and_gpt2_s_matrices_have_their_outputs_first(tmp_path):
+    stored = tiny.make_weights(tiny.GPT2)
+    wide = dict(stored)
+    for key in "h.0.mlp.c_fc.weight", "h.1.attn.c_proj.weight", "lm_head.weight":
+        turn = np.transpose if key.startswith("h.") else np.asarray
+        codes = round_to_codes(turn(stored.pop(key)), 16, np.dtype("f"), zero_points=False)
+        stored |= {f"{key}_packed": codes.codes.view("i"), f"{key}_scale": codes.scale}
+        wide[key] = turn(codes.widened()).copy()
+    config = tiny.GPT2 | {"quantization_config": packed(group_size=16)}
+    folder = tiny.write_model(tmp_path / "packed", config, stored)
+    expected = load(tiny.write_model(tmp_path / "wide", tiny.GPT2, wide))[0]
+    assert contents(load(folder, quantization="none")[0]) == contents(expected)
+    assert load(folder)[0].layers[0].mlp.up.method.scheme == "int4"
 
 
 def test_an_index_may_list_the_tensors_of_the_config_s_own_format(tmp_path):

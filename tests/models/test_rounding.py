@@ -46,7 +46,10 @@ def test_every_row_keeps_its_own_precision_whatever_its_size_and_sign(scale_dtyp
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "devices"),
-    in_turn([(tiny.LLAMA | {"hidden_size": 75, "intermediate_size": 138}, 2), (tiny.GPT2 | {"n_embd": 36}, 1)], 0),
+    in_turn(
+        [(tiny.LLAMA | {"hidden_size": 72, "intermediate_size": 138}, 2), (tiny.GPT2 | {"n_embd": 75, "n_head": 5}, 1)],
+        0,
+    ),
 )
 def test_any_width_is_rounded_alike_as_it_loads_and_by_convert(tmp_path, config, devices):
     source, converted = tiny.write_model(tmp_path / "source", config), tmp_path / "converted"

@@ -112,6 +112,13 @@ def test_gpt_oss_compiles_as_it_is_published(gpus, tokens):
     assert_compiles_with_no_waste(programs_for(MODELS["gpt_oss"] | MXFP4, gpus), tokens)
 
 
+@pytest.mark.rotating
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_layers_compile_with_an_activation_order(gpus):
+    config = MODELS["qwen3_moe"] | {"quantization_config": {"quant_method": "gptq", "desc_act": True}}
+    assert_compiles_with_no_waste(programs_for(config, gpus), DECODES)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("tokens", [DECODES, 1024])
 def test_context_parallelism_whole_experts_and_drafts_compile_together(tokens):
