@@ -5,7 +5,7 @@
     scan        (prompt, head, half of the values)   three dependent matmuls a chunk        `gpu_scan.py`
     recurrent   (run, head, half of the values)      memory, where the run is short         `gpu_recurrent.py`
 
-With a decay for each channel, the solve is `gpu_solve_channels.py`.
+With a decay for each channel, two launches from `gpu_channels.py` stand for the solve.
 
 The last launch takes all that is no prompt: decodes, drafts, and for batch invariance every token. So no step has a
 loop in XLA, where each turn would wait for the host.
@@ -25,8 +25,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.gated_delta import gpu_recurrent, gpu_scan, gpu_solve, gpu_solve_channels
-from pallas_kernels.gated_delta.gpu_parts import CHANNEL_PIECES, CHUNK, DIM, HALF, Blocks, Solved, factor_dtype
+from pallas_kernels.gated_delta import gpu_channels, gpu_recurrent, gpu_scan, gpu_solve
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Decayed, factor_dtype
 from pallas_kernels.gated_delta.layout import DeltaInputs, Drafts, Runs, compact, fill_blocks, list_chunks, list_prompts
 from pallas_kernels.hopper import INTERPRETER
 
@@ -84,20 +84,26 @@ def _chunked(batch: DeltaInputs, state: Array, rows: Runs, *, interpret: bool) -
     queries, keys, values = (array.reshape(tokens, -1) for array in batch[:3])
     dtype, states = batch.values.dtype, jax.new_ref(state)
     blocks = Blocks(queries, keys, values, batch.beta.T)
+    chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
+    by_chunk = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
+    scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
+    # A token's two solved vectors are together as long as its values.
     if batch.by_channel:
         # A span's terms have one sign, so rounding them changes its decay by less than bfloat16's rounding does.
         log_decay = jnp.maximum(batch.log_decay, LEAST_LOG_DECAY).astype(factor_dtype(dtype))
         blocks = blocks._replace(log_decay=log_decay.reshape(tokens, -1))
-        results = Solved(jax.ShapeDtypeStruct((tokens, heads * CHANNEL_PIECES * CHUNK), dtype), batch.log_decay)
+        scratch = gpu_channels.scratch(dtype)
+        solved = by_chunk("solve", gpu_channels.solve, scratch, values, blocks)
+        decayed = by_chunk(
+            "decay", gpu_channels.decay, scratch, Decayed(values, values, values, batch.log_decay), blocks
+        )
     else:
         blocks = blocks._replace(sums=_running_sums(batch.log_decay, rows).T)
-        results = Solved(values)  # a token's two solved vectors are together as long as its values
-    chunks, prompts = list_chunks(rows, tokens, CHUNK, aligned=True), list_prompts(rows, tokens)
-    solve = partial(_launch, runs=chunks, shape=(heads,), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
-    scan = partial(_launch, runs=prompts, shape=(heads, DIM // HALF), most=CHUNK_THREAD_BLOCKS, interpret=interpret)
-    solver = gpu_solve_channels if batch.by_channel else gpu_solve
-    solved = solve("solve", solver.kernel, solver.scratch(dtype), results, blocks)
-    output = scan("scan", gpu_scan.kernel, gpu_scan.scratch(dtype, batch.by_channel), values, blocks, solved, states)
+        solved = by_chunk("solve", gpu_solve.kernel, gpu_solve.scratch(dtype), values, blocks)
+        decayed = None
+    output = scan(
+        "scan", gpu_scan.kernel, gpu_scan.scratch(dtype, batch.by_channel), values, blocks, solved, decayed, states
+    )
     return output, jax.freeze(states)
 
 

@@ -31,16 +31,13 @@ class Blocks(NamedTuple):
         return span(lax.div(head, self.values.shape[1] // self.keys.shape[1]), DIM)
 
 
-class Solved(NamedTuple):
-    """What the scan needs of each chunk, in global memory."""
+class Decayed(NamedTuple):
+    """What else the scan needs where each channel has its own decay, in global memory."""
 
-    # [tokens, heads * n * CHUNK]: a token's matrix rows of the inverse and the scores. With a decay for each channel,
-    # three vectors follow: its query and its key as decayed from the chunk's start, and its key as decayed to the end.
-    vectors: Ref
-    totals: Ref = None  # then also float32 [tokens, heads, DIM]: a chunk's whole log decay, at its first token
-
-
-CHANNEL_PIECES = 8  # of `CHUNK` lanes each, in a head's vectors in `Solved`; without channels there are 2
+    queries: Ref  # [tokens, heads * DIM], as decayed from the start of their chunk
+    keys: Ref
+    ending_keys: Ref  # as decayed to the end of their chunk
+    totals: Ref  # float32 [tokens, heads, DIM]: at a chunk's first token, its whole log decay
 
 
 def only(bounds: tuple[Array, Array], matrix: Array) -> Array:

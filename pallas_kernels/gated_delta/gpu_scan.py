@@ -8,7 +8,7 @@
 
 A block's other tokens belong to other rows and may hold NaN. They are zeroed wherever a matmul sums over tokens.
 
-With a decay for each channel, the solve gives `d * Q`, `d * K`, `D[-1] * K` and `d[-1]` ready-made.
+With a decay for each channel, `gpu_channels.py` gives `d * Q`, `d * K`, `D[-1] * K` and `d[-1]` ready-made.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
-from pallas_kernels.gated_delta.gpu_parts import CHANNEL_PIECES, CHUNK, DIM, HALF, Blocks, Solved, only, publish, span
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Decayed, only, publish, span
 from pallas_kernels.gated_delta.layout import Runs
 from pallas_kernels.hopper import load_along, matmul, swizzled
 
@@ -79,7 +79,8 @@ def kernel(
     head: Array,
     half: Array,
     blocks: Blocks,
-    solved: Solved,
+    solved: Ref,
+    decayed: Decayed | None,
     states: Ref,
     output: Ref,
     scratch: Scratch,
@@ -87,21 +88,21 @@ def kernel(
     first_block, end_block = lax.div(row.token, CHUNK), lax.div(row.token + row.count - 1, CHUNK) + 1
     own_state = states.at[row.slot, head, :, span(half, HALF)]
     lanes = span(head * (DIM // HALF) + half, HALF)
-    sources = _sources(blocks, solved, head, lanes)
+    sources = _sources(blocks, solved, decayed, head, lanes)
 
     def step(block: Array, state: Array) -> Array:
         pl.when(block + 1 < end_block)(lambda: _fetch(sources, block + 1, scratch))
         token, end = jnp.maximum(row.token, block * CHUNK), jnp.minimum(row.token + row.count, (block + 1) * CHUNK)
         beta = parts.load_gate(0, blocks.beta, head, span(block, CHUNK))
-        if solved.totals is None:
+        if decayed is None:
             sums = parts.load_gate(0, blocks.sums, head, span(block, CHUNK))
             total = blocks.sums[head, end - 1]
             gates = Gates(beta, jnp.exp(sums), jnp.exp(total - sums), jnp.exp(total))
         else:
-            whole = jnp.exp(load_along(0, solved.totals.at[token, head]))
+            whole = jnp.exp(load_along(0, decayed.totals.at[token, head]))
             gates = Gates(beta, 1.0, 1.0, parts.spread(0, whole, (DIM, HALF)))
         bounds = token - block * CHUNK, end - block * CHUNK
-        zero = 0 if solved.totals is None else parts.unknown_zero(block)
+        zero = 0 if decayed is None else parts.unknown_zero(block)
         factors = scratch._replace(state=scratch.state.at[zero], factor=scratch.factor.at[zero])
         result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, factors)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -114,17 +115,13 @@ def kernel(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _sources(blocks: Blocks, solved: Solved, head: Array, lanes: pl.Slice) -> Stage:
+def _sources(blocks: Blocks, solved: Ref, decayed: Decayed | None, head: Array, lanes: pl.Slice) -> Stage:
     """Returns the array and the lanes that each part of a stage comes from."""
-
-    def piece(index: int, width: int) -> tuple[Ref, pl.Slice]:
-        pieces = 2 if solved.totals is None else CHANNEL_PIECES
-        return solved.vectors, span(head * (pieces * CHUNK // width) + index * CHUNK // width, width)
-
-    values_and_matrices = (blocks.values, lanes), piece(0, CHUNK), piece(1, CHUNK)
-    if solved.totals is not None:
-        return Stage(piece(2, DIM), piece(4, DIM), *values_and_matrices, piece(6, DIM))
-    return Stage((blocks.queries, blocks.key_lanes(head)), (blocks.keys, blocks.key_lanes(head)), *values_and_matrices)
+    rest = (blocks.values, lanes), (solved, span(2 * head, CHUNK)), (solved, span(2 * head + 1, CHUNK))
+    if decayed is None:
+        return Stage((blocks.queries, blocks.key_lanes(head)), (blocks.keys, blocks.key_lanes(head)), *rest)
+    queries, keys, ending_keys = ((array, span(head, DIM)) for array in decayed[:3])
+    return Stage(queries, keys, *rest, ending_keys)
 
 
 def _fetch(sources: Stage, block: Array, scratch: Scratch) -> None:

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
-from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks, Solved
+from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks
 from pallas_kernels.gated_delta.layout import Runs
 from pallas_kernels.gated_delta.reference import invert
 from pallas_kernels.hopper import iota, matmul, swizzled
@@ -44,10 +44,10 @@ def scratch(dtype: DTypeLike) -> Scratch:
     return Scratch(block, block, factor, factor, result, result, plgpu.Barrier(num_arrivals=2))
 
 
-def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Solved, scratch: Scratch) -> None:
+def kernel(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, scratch: Scratch) -> None:
     def send(buffer: Ref, side: int, matrix: Array) -> None:
         parts.publish(buffer, jnp.where(own, matrix, 0.0))
-        parts.send_tokens(buffer, solved.vectors, parts.span(2 * head + side, CHUNK), run.token, run.count)
+        parts.send_tokens(buffer, solved, parts.span(2 * head + side, CHUNK), run.token, run.count)
 
     tokens = parts.span(lax.div(run.token, CHUNK), CHUNK)
     # The copies stand between two loads of the sums. Otherwise Mosaic makes them one, which cannot have both layouts.
