@@ -12,15 +12,20 @@ from jaxserve.runtime.step.batch import pack
 from jaxserve.scheduler.scheduler import Scheduler
 
 RUNNING, STEPS, ROUNDS = 256, 300, 5
-CASES = {"256 running": (0, 8192), "and 4,096 waiting": (4096, 8192), "and ten times the pages": (0, 81920)}
+CASES = {
+    "256 running": (0, 8192, 1),
+    "and 4,096 waiting": (4096, 8192, 1),
+    "and 4,096 waiting, of 100 tenants": (4096, 8192, 100),
+    "and ten times the pages": (0, 81920, 1),
+}
 
 
-def step_times(waiting: int, pages: int) -> list[float]:
+def step_times(waiting: int, pages: int, tenants: int) -> list[float]:
     """Median milliseconds of each stage. As in the engine, a step is planned while the one before is in flight."""
     shapes = Shapes(context=2048, slots=RUNNING, max_num_batched_tokens=2048, page_size=64, pages=pages)
     scheduler = Scheduler(shapes, Options())
     for id in range(RUNNING + waiting):
-        scheduler.submit(RequestSpec(id, [id] * (900 + id % 200), shapes.context), 0)
+        scheduler.submit(RequestSpec(id, [id] * (900 + id % 200), shapes.context, tenant=str(id % tenants)), 0)
     times: list[tuple[float, float, float]] = []
     before = scheduler.plan(0)
     while len(times) < STEPS:

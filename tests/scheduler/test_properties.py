@@ -1,5 +1,6 @@
-"""Random mixes of submits, cancels, NaN and steps over tiny pools. `world.py` holds the invariants."""
+"""Random mixes of submits, cancels, NaN and steps over tiny pools. `world.py` and `queue_rules.py` check."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,8 +8,16 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
+from jaxserve.scheduler import fair_shares, tenant_queue
+from jaxserve.scheduler.deadlines import Deadlines
+from jaxserve.scheduler.kv.conversations import Conversations
+from jaxserve.scheduler.kv.page_pool import PagePool
+from jaxserve.scheduler.kv.retention import Retention
+from jaxserve.scheduler.queue import WaitingQueue
 from jaxserve.scheduler.scheduler import Scheduler
-from tests.scheduler.world import VOCAB, World
+from jaxserve.scheduler.shared_prefixes import SharedPrefixes
+from tests.scheduler.queue_rules import AMPLE_SECONDS
+from tests.scheduler.world import PRIVILEGED, VOCAB, World, run_alone
 
 AMPLE = 12 * 30  # every request of a workload could be swapped out with the whole pool
 SETUPS = st.fixed_dictionaries(
@@ -41,6 +50,9 @@ SUBMIT = st.fixed_dictionaries(
         "priority": st.integers(-1, 1),
         "salt": st.sampled_from(["", "", "tenant"]),
         "scored": st.sampled_from([False, False, True]),
+        "tenant": st.sampled_from(["", "", "", "heavy", PRIVILEGED]),
+        "ttft": st.sampled_from([None] * 6 + [0.002, AMPLE_SECONDS]),
+        "timeout": st.sampled_from([None] * 6 + [0, 0.01, AMPLE_SECONDS]),
     }
 )
 ACTIONS = st.lists(
@@ -82,6 +94,45 @@ def exercise(scheduler, examples, phases=tuple(Phase)):
 @pytest.mark.parametrize("examples", [300, pytest.param(1500, marks=[pytest.mark.slow, pytest.mark.thorough])])
 def test_invariants_hold_under_any_workload(examples):
     exercise(Scheduler, examples)
+
+
+def crowd(seed):
+    """A longer queue than `exercise` makes: floods of small requests, conversations, and a pool that they outgrow."""
+    generator = random.Random(seed)
+    sizes = {"slots": generator.randint(1, 3), "page_size": 2, "pages": generator.choice([12, 24])}
+    world = World(**sizes, max_num_batched_tokens=generator.choice([4, 16]), overlap=seed % 3 > 0)
+    tenants = generator.choice([[""], ["", "heavy"], ["", "heavy", PRIVILEGED]])
+    if seed % 2:
+        for tenant in tenants:
+            for _ in range(40):
+                world.submit(generator.choices(range(5), k=3), 2, tenant=tenant)
+            world.step(2)
+        world.drain()
+    for _ in range(40):
+        request = {
+            "prompt": generator.choices(range(2), k=generator.randint(1, 12)),
+            "tenant": generator.choice(tenants),
+        }
+        earlier = generator.choice(world.specs[-8:]) if world.specs else None
+        if earlier and len(earlier.prompt) < 16 and generator.random() < 0.7:
+            request = {"prompt": [*earlier.prompt, *run_alone(earlier), 1], "tenant": earlier.tenant}
+        timeout = generator.choice([None] * 5 + [0, 0.02, AMPLE_SECONDS])
+        newest = world.submit(**request, max_tokens=2, priority=generator.choice([0] * 5 + [-1]), timeout=timeout)
+        world.step(generator.choice([0, 0, 0, 1, 3, 12]))
+        if generator.random() < 0.05:
+            world.cancel(newest)
+    world.step()
+    world.drain()
+    world.now += AMPLE_SECONDS
+    world.step()
+
+
+CROWDS = range(24)
+
+
+@pytest.mark.parametrize("seed", CROWDS)
+def test_invariants_hold_in_a_crowd(seed):
+    crowd(seed)
 
 
 class SizesPagesFromComputed(Scheduler):
@@ -145,3 +196,54 @@ PLANTED += GivesBackAWindowOnThePlan, HitsWithNoStateSnapshot, TakesDraftsInFlig
 def test_a_planted_bug_is_caught(planted):
     with pytest.raises((AssertionError, IndexError)):  # the second, from a row that has no page
         exercise(planted, 300, phases=[Phase.generate])
+
+
+def charge_with_no_weight(self, lease, tenant, charge=fair_shares.FairShares.charge):
+    self.busy[tenant].weight = 1
+    return charge(self, lease, tenant)
+
+
+def oldest_first(self):
+    return min(self.busy.values(), key=lambda account: account.queue.requests[0].rank)
+
+
+def start_behind_everyone(self, tenant):
+    return max((account.time + 20 for account in self.busy.values()), default=0)
+
+
+def drop_the_waiting_first(self):
+    if self._claims:
+        self._kv_cache.pool.unclaim(self._claims.popitem()[1])
+    else:
+        self.conversations.drop_least_likely()
+
+
+def refuse_by_the_clock(self, request):
+    return float(request.spec.last_token_by == request.arrival)
+
+
+QUEUE_BUGS = [
+    (fair_shares.FairShares, "charge", charge_with_no_weight, "more than its share"),
+    (fair_shares.FairShares, "next_account", oldest_first, "behind a queue"),
+    (fair_shares.FairShares, "_start_time", start_behind_everyone, "behind a queue"),
+    (WaitingQueue, "priority_in_force", lambda self, request: request.spec.priority, "no right to"),
+    (tenant_queue.TenantQueue, "note_admission", lambda self, request: None, "beyond its bound"),
+    (tenant_queue.TenantQueue, "head", lambda self: self.requests[-1], "no warmer"),
+    (SharedPrefixes, "awaited_by", lambda self, request, rank: False, "computed twice"),
+    (Retention, "_claim", lambda self, request, hit: None, "is not kept"),
+    (Retention, "let_go", lambda self, request: self._waiting.pop(request), "outlived its request"),
+    (Retention, "_give_way", drop_the_waiting_first, "before a conversation"),
+    (PagePool, "claim", lambda self, keys: self.claims.update(keys), "may be evicted first"),
+    (Conversations, "expire", lambda self, now: None, "that is over"),
+    (Deadlines, "retry_seconds", refuse_by_the_clock, "an idle engine refused"),
+    (Deadlines, "retry_seconds", lambda self, request: float(bool(self._limits(request))), "ample time"),
+    (Deadlines, "retry_seconds", lambda self, request: 0, "no time left"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name", "bug", "invariant"), QUEUE_BUGS, ids=[bug[3] for bug in QUEUE_BUGS])
+def test_a_bug_planted_in_the_queue_breaks_its_own_invariant(monkeypatch, owner, name, bug, invariant):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=invariant):
+        for seed in CROWDS:
+            crowd(seed)

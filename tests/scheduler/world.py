@@ -1,6 +1,6 @@
 """The real loop and scheduler over a fake device, with every invariant checked at every step.
 
-The device stores (salt, table, tokens so far) in each KV cell, and checks every cell that a row reads through
+The device stores (tenant, salt, table, tokens so far) in each KV cell, and checks every cell that a row reads through
 its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
 list of all the cells that it has folded in.
 """
@@ -9,6 +9,8 @@ import pickle
 import zlib
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from jaxserve.config.options import Options
 from jaxserve.core.messages import Cancel, Ready, RequestSpec, Sampling
 from jaxserve.core.outputs import Logprob
@@ -16,9 +18,12 @@ from jaxserve.core.plan import NO_PAGE, Result
 from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.engine.loop import Engine
 from jaxserve.scheduler.scheduler import Scheduler
+from tests.scheduler.queue_rules import QueueRules
 
 VOCAB = 7
 NAN = "nan"
+WEIGHTS = {"heavy": 3}
+PRIVILEGED = "trusted"
 
 
 def next_token(tokens, seed):
@@ -133,7 +138,7 @@ class Device:
 
     def cell(self, slot, table, position):
         """As in a model, it depends on every token before it."""
-        return slot.spec.salt, table, slot.tokens[: position + 1]
+        return slot.spec.tenant, slot.spec.salt, table, slot.tokens[: position + 1]
 
     def sample(self, plan, activations, masks=None):
         results = [self.read_row(row, self.slots[row.slot]) for row in plan.rows]
@@ -218,16 +223,42 @@ class World:
         )
         self.specs, self.plans, self.transfer_messages, self.endings = [], [], [], {}
         self.outputs, self.cached_tokens = defaultdict(list), {}
+        self.rules, self.unreported_refusals = QueueRules(self), set()
         self._plan, self.scheduler.plan = self.scheduler.plan, self.checked_plan
 
-    def submit(self, prompt, max_tokens, *, seed=0, stop_ids=(), priority=0, salt="", scored=False, transfer=0):
+    def submit(
+        self,
+        prompt,
+        max_tokens,
+        *,
+        seed=0,
+        stop_ids=(),
+        priority=0,
+        salt="",
+        scored=False,
+        transfer=0,
+        tenant="",
+        ttft=None,
+        timeout=None,
+    ):
         sampling = Sampling(seed=seed, prompt_logprobs=0 if scored else None)
         limit = len(prompt) + max_tokens
         spec = RequestSpec(
             len(self.specs), list(prompt), limit, sampling, frozenset(stop_ids), priority, salt, [], transfer
         )
+        first, last = (None if seconds is None else self.now + seconds for seconds in (ttft, timeout))
+        standing = {"tenant": tenant, "weight": WEIGHTS.get(tenant, 1), "privileged": tenant == PRIVILEGED}
+        spec, was_idle = (
+            replace(spec, first_token_by=first, last_token_by=last, **standing),
+            not self.scheduler.requests,
+        )
         self.engine.handle(spec)
         self.specs.append(spec)
+        if self.rules.check_verdict(spec, was_idle):
+            self.endings[spec.id] = "refused"
+            self.unreported_refusals.add(spec.id)
+        elif not transfer:
+            self.rules.check_cached_prefix_is_kept(spec)
         return spec.id
 
     def cancel(self, id):
@@ -240,6 +271,8 @@ class World:
             self.transfer_messages += (report := self.engine.step()).transfer_messages
             for event in report.outputs:
                 self.check_event(event, self.specs[event.id])
+            assert not self.unreported_refusals, "a refusal was not reported at once"
+            self.rules.timed_steps += bool(report.step and report.step.seconds)
             self.check_resources()
             self.now += 0.001
 
@@ -258,6 +291,11 @@ class World:
         assert len(self.scheduler.free_slots) == self.shapes.slots
 
     def check_event(self, event, spec):
+        if event.ending == "refused":
+            assert spec.id in self.unreported_refusals, "a request was refused after it had been accepted"
+            assert event.retry_seconds > 0
+            self.unreported_refusals.remove(spec.id)
+            return
         assert spec.id not in self.endings, "an event came after the end"
         if event.ending:
             self.endings[spec.id] = event.ending
@@ -275,6 +313,7 @@ class World:
 
     def check_resources(self):
         scheduler = self.scheduler
+        self.rules.check_claims()
         check_pool(self.pool, [lease.pages for lease in scheduler.running])
         swapped = [request.swapped for request in scheduler.waiting if request.swapped]
         transfers, states = (
@@ -302,11 +341,13 @@ class World:
         full = [lease for lease in before if cursors[lease] + 2 * self.shapes.drafts >= lease.covered]
         plan = self._plan(now)
         self.plans.append(plan)
+        self.rules.check_shares(plan)
+        self.rules.check_no_conversation_is_overdue(now)
         after = self.scheduler.running
         for victim in (lease for lease in before if not lease.open):
             assert all(lease.rank <= victim.rank for lease in after), "a victim outranks one that stays"
-            for_growth = any(lease.rank <= victim.rank for lease in full)
-            assert for_growth or any(bind.spec.priority < victim.request.spec.priority for bind in plan.binds)
+            if not any(lease.rank <= victim.rank for lease in full):  # which may have needed its pages to grow
+                self.rules.check_preemption(victim.request.spec, plan.binds)
         if self.atomic:
             assert all(lease.open for lease in before) and not (before and plan.binds), "a batch changed"
             if any(row.samples for row in plan.rows):
