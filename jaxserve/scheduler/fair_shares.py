@@ -59,12 +59,12 @@ class FairShares:
         if not queue.requests:
             del self.busy[tenant]
 
-    def charge(self, lease: Lease, tenant: str) -> Charge:
+    def charge(self, lease: Lease, tenant: str, expected_output: int) -> Charge:
         """Charges for a request that is about to leave the queue. What it found in the cache is free."""
         request = lease.request
         account = self.busy[tenant]
         account.queue.note_admission(request)
-        paid_until = len(request.tokens) + request.expected_output - 1
+        paid_until = len(request.tokens) + expected_output - 1
         tokens = paid_until - lease.computed + account.owed
         account.time += max(tokens, 0) / account.weight
         account.owed = min(tokens, 0)

@@ -95,7 +95,9 @@ class WaitingQueue:
     def start(self, lease: Lease) -> None:
         """Takes out the head, which has been admitted, and charges its tenant."""
         request = lease.request
-        self._charges[lease] = self._level(request).charge(lease, self._tenant(request))
+        self._charges[lease] = self._level(request).charge(
+            lease, self._tenant(request), self._lengths.expected(request)
+        )
         self._retention.let_go(request)
         self._delete(request)
 

@@ -178,7 +178,7 @@ def conversations(start: Starter, sizes: Sizes) -> Targets:
     sample = make_workload(replace(sizes.agents, num_prompts=500), context, list).items
     mean_context = fmean((item.input_len + item.full_len) / 2 for item in sample)
     together = make_workload(
-        LoadSettings(num_prompts=16, input_len="16", prefix_len=112, output_len="4"), context, list
+        LoadSettings(num_prompts=16, input_len="16", prefix_len=128, output_len="4"), context, list
     )
     header("Conversations", "Pauses, ms", "Prompt tokens computed", "New tokens", "Seconds", "Longest TTFT, s")
     computed = {}
@@ -186,7 +186,7 @@ def conversations(start: Starter, sizes: Sizes) -> Targets:
         with start(is_release, sizes.engine) as run:
             shared = run(together, math.inf)
             tokens = sum(one.input_tokens - one.cached_tokens for one in shared.completed)
-            row(side, "16 at once, with one prefix", tokens, 112 + 16 * 16, "", "")
+            row(side, "16 at once, with one prefix", tokens, 128 + 16 * 16, "", "")
             count = round(2 * int(shared.options["num_pages"]) * int(shared.options["page_size"]) / mean_context)
             for pause in sizes.pauses:
                 total = sizes.agents.num_prompts or 2 * count
@@ -199,8 +199,7 @@ def conversations(start: Starter, sizes: Sizes) -> Targets:
     ratios = {pause: computed["Now", pause] / computed["Release", pause] for pause in sizes.pauses}
     print(f"\n{count} are open at once. Now over release:", ", ".join(f"{ratio:.2f}" for ratio in ratios.values()))
     yield "conversations compute at most half the release's prompt tokens", ratios[sizes.pauses[0]] <= 0.5
-    page_size = int(shared.options["page_size"])
-    yield "a shared prefix is computed once", tokens <= 128 + 15 * (128 - 112 // page_size * page_size)
+    yield "a shared prefix is computed once", tokens == 128 + 16 * 16
 
 
 PARTS: dict[str, Callable[[Starter, Sizes], Targets]] = {

@@ -45,8 +45,8 @@ class QueueRules:
             assert self.passed_newcomer[newcomer, priority, tenant] == 1, "a newcomer waited behind a queue"
         first = min((one for one in peers if one.spec.tenant == tenant), key=lambda one: one.spec.rank)
         if first is not request:
-            assert request.spec.priority == first.spec.priority and not first.started
             assert request.expected_hit > first.expected_hit, "a request was passed by one that is no warmer"
+            assert request.spec.priority == first.spec.priority and not first.started
             self.passed_by[first] += request.expected_tokens
             assert self.passed_by[first] <= first.expected_tokens, "a request was passed beyond its bound"
         self.check_prefix_is_computed_once(lease)

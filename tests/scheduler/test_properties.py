@@ -198,9 +198,9 @@ def test_a_planted_bug_is_caught(planted):
         exercise(planted, 300, phases=[Phase.generate])
 
 
-def charge_with_no_weight(self, lease, tenant, charge=fair_shares.FairShares.charge):
+def charge_with_no_weight(self, lease, tenant, output, charge=fair_shares.FairShares.charge):
     self.busy[tenant].weight = 1
-    return charge(self, lease, tenant)
+    return charge(self, lease, tenant, output)
 
 
 def oldest_first(self):
@@ -209,6 +209,11 @@ def oldest_first(self):
 
 def start_behind_everyone(self, tenant):
     return max((account.time + 20 for account in self.busy.values()), default=0)
+
+
+def pass_with_any_hit(request, first):
+    fits = first.passed_by + request.expected_tokens <= first.expected_tokens
+    return fits and request.spec.priority == first.spec.priority and not first.started
 
 
 def drop_the_waiting_first(self):
@@ -228,7 +233,7 @@ QUEUE_BUGS = [
     (fair_shares.FairShares, "_start_time", start_behind_everyone, "behind a queue"),
     (WaitingQueue, "priority_in_force", lambda self, request: request.spec.priority, "no right to"),
     (tenant_queue.TenantQueue, "note_admission", lambda self, request: None, "beyond its bound"),
-    (tenant_queue.TenantQueue, "head", lambda self: self.requests[-1], "no warmer"),
+    (tenant_queue, "may_pass", pass_with_any_hit, "no warmer"),
     (SharedPrefixes, "awaited_by", lambda self, request, rank: False, "computed twice"),
     (Retention, "_claim", lambda self, request, hit: None, "is not kept"),
     (Retention, "let_go", lambda self, request: self._waiting.pop(request), "outlived its request"),

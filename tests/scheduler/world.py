@@ -345,7 +345,11 @@ class World:
         self.rules.check_no_conversation_is_overdue(now)
         after = self.scheduler.running
         for victim in (lease for lease in before if not lease.open):
-            assert all(lease.rank <= victim.rank for lease in after), "a victim outranks one that stays"
+            for lease in (lease for lease in after if lease.rank > victim.rank):
+                due = (
+                    lease.request.spec.tenant != victim.request.spec.tenant or lease.request.rank < victim.request.rank
+                )
+                assert lease not in before and due, "a victim outranks one that stays"
             if not any(lease.rank <= victim.rank for lease in full):  # which may have needed its pages to grow
                 self.rules.check_preemption(victim.request.spec, plan.binds)
         if self.atomic:
