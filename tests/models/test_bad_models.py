@@ -27,7 +27,7 @@ def compressed(form="int-quantized", **changes):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use one of gemma3, gpt2, llama"),
+        (tiny.LLAMA | {"model_type": "bert"}, "model_type 'bert' is not supported; use one of .*gemma4, .*llama"),
         (tiny.LLAMA | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
         (tiny.LLAMA | {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
         (tiny.LLAMA | {"is_causal": False}, "is_causal"),
@@ -117,7 +117,7 @@ def test_the_generation_config_is_followed_or_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA))
     neutral = {"num_beams": 1, "typical_p": 1.0, "bad_words_ids": None, "min_length": 0, "temperature": 0.5}
     assert (defaults(neutral).temperature, defaults(neutral | {"do_sample": False}).temperature) == (0.5, 0)
-    for name, value in ("num_beams", 4), ("suppress_tokens", [5]), ("typical_p", 0.9):
+    for name, value in ("num_beams", 4), ("begin_suppress_tokens", [5]), ("typical_p", 0.9):
         with pytest.raises(InvalidArgument, match=f"{name} is not supported; .* --generation-config vllm"):
             defaults({name: value})
         assert defaults({name: value}, generation_config="vllm").temperature is None
