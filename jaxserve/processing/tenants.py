@@ -1,9 +1,8 @@
 """Names the tenants, and holds what the operator has set for each."""
 
-import math
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from hashlib import pbkdf2_hmac, sha256
 
 from jaxserve.config.options import Options
@@ -26,29 +25,36 @@ def certificate_name(certificate: bytes) -> str:
     return "cert-" + sha256(certificate).hexdigest()[:16]
 
 
+def without_keys(options: Options) -> Options:
+    """Returns options that hold no API key, and have its name wherever a key stood for a tenant."""
+    weights = [
+        f"{_name(options, '--tenant-weight', word)}={weight}" for word, weight in map(_split, options.tenant_weight)
+    ]
+    privileged = [
+        word if word == "*" else _name(options, "--priority-tenant", word) for word in options.priority_tenant
+    ]
+    return replace(options, api_key=(), tenant_weight=tuple(weights), priority_tenant=tuple(privileged))
+
+
 class Tenants:
-    def __init__(self, options: Options, name_of: Callable[[str, str], str] | None = None) -> None:
-        """`name_of` turns a flag and the operator's word for a tenant into its name."""
-        name_of = name_of or partial(_served_name, options)
+    def __init__(self, options: Options) -> None:
+        """`options` must call tenants by their names."""
         self._weights: dict[str, float] = {}
-        for entry in options.tenant_weight:
-            word, _, number = entry.rpartition("=")
-            try:
-                weight = parse_in_range(float, LEAST_WEIGHT, MOST_WEIGHT, number) if word else math.nan
-            except ValueError:
-                weight = math.nan
-            if math.isnan(weight):
-                raise InvalidArgument(f"--tenant-weight takes TENANT=WEIGHT, from {LEAST_WEIGHT} to {MOST_WEIGHT}")
-            if self._weights.setdefault(name_of("--tenant-weight", word), weight) != weight:
+        for name, weight in map(_split, options.tenant_weight):
+            if self._weights.setdefault(name, weight) != weight:
                 raise InvalidArgument("--tenant-weight gives one tenant two weights; keep one")
-        self._everyone_privileged = "*" in options.priority_tenant
-        self._privileged = {name_of("--priority-tenant", word) for word in options.priority_tenant if word != "*"}
+        self._privileged = set(options.priority_tenant)
+
+    @property
+    def named(self) -> set[str]:
+        """The tenants that have a setting."""
+        return self._weights.keys() | self._privileged - {"*"}
 
     def weight(self, tenant: str) -> float:
         return next((self._weights[name] for name in _names(tenant) if name in self._weights), 1)
 
     def privileged(self, tenant: str) -> bool:
-        return self._everyone_privileged or not self._privileged.isdisjoint(_names(tenant))
+        return not self._privileged.isdisjoint(["*", *_names(tenant)])
 
 
 def _names(tenant: str) -> list[str]:
@@ -56,7 +62,15 @@ def _names(tenant: str) -> list[str]:
     return [tenant, *reversed(tenant.split("+"))]
 
 
-def _served_name(options: Options, flag: str, word: str) -> str:
+def _split(entry: str) -> tuple[str, float]:
+    word, _, number = entry.rpartition("=")
+    try:
+        return word, parse_in_range(float, LEAST_WEIGHT, MOST_WEIGHT, number)
+    except ValueError:
+        raise InvalidArgument(f"--tenant-weight takes TENANT=WEIGHT, from {LEAST_WEIGHT} to {MOST_WEIGHT}") from None
+
+
+def _name(options: Options, flag: str, word: str) -> str:
     """No error quotes the word, which may be a mistyped key."""
     if word in options.api_key:
         return key_name(word)

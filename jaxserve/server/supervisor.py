@@ -17,6 +17,7 @@ from jaxserve.engine_client.client import EngineClient
 from jaxserve.engine_client.connection import EngineProcess, spawn_engine
 from jaxserve.engine_client.kv_transfer import connect_prefill_servers
 from jaxserve.processing.served_model import open_model
+from jaxserve.processing.tenants import without_keys
 from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import Error
 from jaxserve.utils.tasks import every, first
@@ -36,7 +37,7 @@ async def supervise(options: Options, server_state: ServerState, addresses: str)
     prefill_servers = connect_prefill_servers(options)
     async with AsyncExitStack() as stack:
         processes = [await stack.enter_async_context(spawn_engine(ENGINE)) for _ in range(options.data_parallel_size)]
-        model = await _in_daemon_thread(lambda: open_model(replace(options, api_key=(), handoff_key=())))
+        model = await _in_daemon_thread(lambda: open_model(replace(without_keys(options), handoff_key=())))
         # The first engine fixes the shapes, and fills the compile cache for the others.
         if (ready := await processes[0].start(model.start)).follows:
             logger.info("FOLLOWING host 0 after %.0f s, with probes only: %s", time.monotonic() - began, addresses)

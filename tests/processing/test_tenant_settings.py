@@ -13,7 +13,7 @@ from jaxserve.engine_client.recovery import RequestJournal
 from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor
 from jaxserve.processing.stats import CallRecord
-from jaxserve.processing.tenants import Tenants, certificate_name, key_name
+from jaxserve.processing.tenants import Tenants, certificate_name, key_name, without_keys
 from jaxserve.server.tenant_metrics import MOST_TENANTS, TenantMetrics
 from jaxserve.utils.errors import InvalidArgument, QueueFull
 
@@ -29,7 +29,9 @@ def test_names_stay_the_same_in_every_process_and_release():
 
 def test_a_setting_takes_a_key_or_a_name_and_applies_to_a_pair_through_either_part():
     weights = f"{FIRST}=2", f"{KEYS[1]}=0.5", f"{CERTIFICATE}=7"
-    tenants = Tenants(Options(api_key=KEYS, tenant_weight=weights, priority_tenant=("first",)))
+    options = without_keys(Options(api_key=KEYS, tenant_weight=weights, priority_tenant=("first",)))
+    assert not any(key in repr(options) for key in KEYS)
+    tenants = Tenants(options)
     callers = FIRST, SECOND, f"{SECOND}+{CERTIFICATE}", f"{FIRST}+{certificate_name(b'other')}", ""
     assert list(map(tenants.weight, callers)) == [2, 0.5, 7, 2, 1]
     assert list(map(tenants.privileged, callers)) == [True, False, False, True, False]
@@ -41,13 +43,13 @@ def test_a_setting_takes_a_key_or_a_name_and_applies_to_a_pair_through_either_pa
 )
 def test_a_mistaken_weight_is_refused_without_quoting_it(weights):
     with pytest.raises(InvalidArgument, match="--tenant-weight") as caught:
-        Tenants(Options(api_key=KEYS, tenant_weight=tuple(weights.split(","))))
+        Tenants(without_keys(Options(api_key=KEYS, tenant_weight=tuple(weights.split(",")))))
     assert "firs" not in str(caught.value)
 
 
 def test_tenants_divide_the_queue_by_weight_and_one_alone_has_all_of_it():
     processor = OutputProcessor(lambda command: None, None, slots=2)
-    limit = QueueLimit(40, Tenants(Options(api_key=KEYS, tenant_weight=("first=3",))), processor)
+    limit = QueueLimit(40, Tenants(Options(tenant_weight=(f"{FIRST}=3",))), processor)
 
     def fill(tenant):
         states = []
@@ -64,7 +66,8 @@ def test_tenants_divide_the_queue_by_weight_and_one_alone_has_all_of_it():
     assert (len(flood), len(others)) == (42, 30)
     for state in flood[2:] + others[1:]:
         processor.close(state)
-    assert len(again := fill(SECOND)) == 10
+    again = fill(SECOND)
+    assert len(again) == 10
     for state in flood + others + again:
         processor.close(state)
     assert not processor.unfinished_by_tenant and not processor.unstarted_by_tenant

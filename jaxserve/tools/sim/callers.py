@@ -30,7 +30,9 @@ class Callers:
         self.timings: list[Timing] = []  # by request id
         self._fleet = fleet
         self._workload = workload
-        self._tenants = Tenants(options, self._tenant_name)
+        self._tenants = Tenants(options)
+        if self._tenants.named - {str(item.tenant) for item in workload.items}:
+            raise InvalidArgument("--tenant-weight and --priority-tenant take numbers of the load's tenants, from 1")
         self._target_ttft = options.target_ttft_ms and options.target_ttft_ms / 1000
         self._timeout = workload.settings.timeout or math.inf
         self._arrivals = deque(enumerate(workload.arrivals(rate)))
@@ -112,8 +114,3 @@ class Callers:
             heapq.heappush(self._later_turns, Call(now + turn.pause, call.item, call.turn + 1, prompt, turn.output_len))
         else:  # however quick a client is, the next step is planned before its next request arrives
             heapq.heappush(self._permits, math.nextafter(now, math.inf))
-
-    def _tenant_name(self, flag: str, word: str) -> str:
-        if word not in {str(item.tenant) for item in self._workload.items}:
-            raise InvalidArgument(f"{flag} takes the number of one of the load's tenants here, which count from 1")
-        return word
