@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, Packing, Scaling, Scheme
+from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, Packing, ScaleType, Scaling, Scheme
 from jaxserve.families.base import WeightNames
 from jaxserve.families.skipped import skipped_by
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -145,7 +145,8 @@ def _int4(packing: Packing, group: Any, *, zero_points: bool) -> Quantization:
     if group != -1 and (not isinstance(group, int) or group <= 0 or group % 8):
         _refuse(f"for groups of {group} inputs, and not of a multiple of 8")
     block = None if group == -1 else group
-    return Quantization("int4", Scaling(block=block, packing=packing, scale_dtype="float16", zero_points=zero_points))
+    usual: ScaleType = "bfloat16" if packing == "compressed-tensors" else "float16"  # until the tensors are seen
+    return Quantization("int4", Scaling(block=block, packing=packing, scale_dtype=usual, zero_points=zero_points))
 
 
 def _fp8(config: dict[str, Any]) -> Quantization:
