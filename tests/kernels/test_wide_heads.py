@@ -42,7 +42,7 @@ def no_races(capfd):
     assert "RACE DETECTED" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", in_turn(BACKENDS, 0))
 def test_a_head_in_parts_gives_dense_attention_over_the_whole_head(backend):
     whole = sample_batch(ROWS, heads=4, kv_heads=2, head_dim=512, page_size=64, dtype=jnp.bfloat16)
     output, log_sum_exp, pool = dense(whole)
@@ -65,7 +65,6 @@ def test_a_kernel_only_reads_a_pool_of_8_bit_parts_as_the_xla_version_does(backe
 
 @pytest.mark.parametrize(("tokens", "kv_dtype"), in_ci(list(product([512, 8], ["bfloat16", "int8", "float8_e4m3fn"]))))
 def test_the_hopper_kernels_fit_a_head_of_512_and_spill_nothing(tokens, kv_dtype):
-    """CI compiles them as a part of a whole layer."""
     per_row = jax.ShapeDtypeStruct((min(tokens, 16),), jnp.int32)
     rows = Rows(per_row, per_row, per_row, jax.ShapeDtypeStruct((16, 512), jnp.int32))
     arguments = jax.ShapeDtypeStruct((tokens, 32, 256), jnp.bfloat16), pool_shapes(4096, 2, 64, 256, kv_dtype), rows

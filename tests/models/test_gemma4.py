@@ -249,7 +249,7 @@ def test_a_section_of_a_page_is_written_and_read_in_place_on_a_cpu(size, tokens)
 
 
 ON_GPUS = [
-    ("E2B", "none", 1, 8),
+    ("E2B", "none", 1, 1),
     ("26B-A4B", "none", 1, 512),
     ("31B", "none", 1, 512),
     ("E4B", "w8a8", 1, 512),

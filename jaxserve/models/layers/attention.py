@@ -123,6 +123,8 @@ class Attention(nnx.Module):
         output = model_context.merge_ranks(output, log_sum_exp)
         if shape.parts > 1:
             output = join_heads(output, whole_heads, shape.parts)
+        if sections > 1 and model_context.kernels.on_cpu:
+            own = lax.optimization_barrier(own)  # or XLA repeats a lone vector's write in the reshape, on a copy
         return output, jax.tree.map(lambda array, like: array.reshape(like.shape), own, pool)
 
 
