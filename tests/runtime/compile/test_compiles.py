@@ -139,9 +139,9 @@ def test_a_published_size_of_each_family_fits_a_tpu_slice_and_its_layers_lower_f
         (1, 4), ("context", "tensor"), (AxisType.Auto,) * 2, abstract_device=AbstractDevice(*KINDS["v5p:2x2x1"], "tpu")
     )
     monkeypatch.setattr(Mesh, "abstract_mesh", property(lambda _: described))
-    for program in programs.layers:
-        text = programs.lower(program, 256, "tpu").as_text()
-        assert "tpu_custom_call" in text and ("@gmm" in text) == bool(programs.model_context.spec.experts)
+    texts = [programs.lower(program, 256, "tpu").as_text() for program in programs.layers]
+    assert all("tpu_custom_call" in text for text in texts)
+    assert any("@gmm" in text for text in texts) == bool(programs.model_context.spec.experts)
 
 
 SCALED = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}

@@ -40,7 +40,6 @@ IN_CI = [
     ("gemma3", "w8a8", 1, DECODES),
     ("qwen3_moe", "fp8", 1, DECODES),
     ("qwen3_5", "none", 1, DECODES),
-    ("kimi_linear", "none", 1, PROMPT),
     ("llama", "fp8", 4, PROMPT),
     ("mistral", "int4", 4, DECODES),
     ("qwen3", "none", 4, DECODES),
@@ -48,7 +47,7 @@ IN_CI = [
     ("mixtral", "int8", 4, DECODES),
     ("qwen3_5_moe", "none", 4, DECODES),
 ]
-ROTATING = [("glm4_moe", "none", 4, DECODES), ("gpt_oss", "none", 4, PROMPT)]
+ROTATING = [("glm4_moe", "none", 4, DECODES), ("gpt_oss", "none", 4, PROMPT), ("kimi_linear", "none", 1, PROMPT)]
 CASES = list(product(MODELS, SCHEMES, (1, 4), (DECODES, PROMPT)))
 
 
