@@ -30,7 +30,7 @@ def write(folder: Path) -> None:
             weight += 4 + torch.randn_like(weight)
         elif weight.ndim == 1 or name.endswith("bias"):  # their initial values would hide a mistake in them
             weight += 0.1 * torch.randn_like(weight)
-        if config.model_type == "gemma4_text" and name.endswith("k_norm.weight"):
+        if model.config.model_type == "gemma4_text" and name.endswith("k_norm.weight"):
             weight *= len(weight) ** -0.5  # nothing else scales its scores
         weight.copy_(weight.bfloat16())
     for name, scalar in model.named_buffers():
