@@ -25,7 +25,9 @@ CALLS = 16  # in one program, as a step's layers are
 
 
 def context_for(heads: int, toy: bool) -> ModelContext:
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads} | ({"kv_lora_rank": 128} if toy else {})
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads}
+    if toy:  # a longer context would give the interpreter many more thread blocks
+        sizes |= {"kv_lora_rank": 128, "max_position_embeddings": 128}
     spec = describe_model(AutoConfig.for_model(**PUBLISHED["glm4_moe_lite"] | sizes))
     kernels = Kernels(jax.default_backend(), attention="gpu-interpret" if toy else "gpu")
     return ModelContext(spec, make_mesh(jax.devices()), jnp.bfloat16, kernels)

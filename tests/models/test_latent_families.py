@@ -255,7 +255,7 @@ def test_the_check_at_start_runs_a_kernel_at_the_latent_s_shape():
     small = V2_LITE | {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 128}
     model_context = context_of(tiny.spec_of(small)).with_kernels(attention="tpu-interpret")
     (check,) = ATTENTION.checks(model_context, 128)
-    assert check.arguments.queries.shape[1:] == (2, 192)
+    assert check.arguments[0].shape[1:] == (2, 192)
     assert 0 < ATTENTION.error(model_context, 128) < TOLERANCE
 
 
