@@ -141,6 +141,8 @@ def _add_sampling(parser: argparse.ArgumentParser, left_out: Collection[str]) ->
     lists: dict[str, dict[str, Any]] = {
         "stop": {"action": "append", "metavar": "TEXT"},
         "stop_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
+        "bad_words": {"action": "append", "metavar": "TEXT"},
+        "allowed_token_ids": {"action": "extend", "type": _ids, "metavar": "ID,ID"},
         "logit_bias": {"action": "append", "type": _bias, "metavar": "ID=BIAS"},
         **{name: {"metavar": "TEXT"} for name in CONSTRAINTS},
     }

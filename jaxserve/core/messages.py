@@ -50,6 +50,17 @@ class Start(Struct, frozen=True, tag=True):
     restart: bool = False  # whether another engine of this server has started before
 
 
+class ThoughtLimit(Struct, frozen=True):
+    """Closes a reply's thinking once that has `budget` tokens."""
+
+    budget: int
+    opener: bytes
+    closer: bytes
+    closings: tuple[tuple[int, ...], ...]  # the runs of tokens, one of which is then forced
+    is_open: bool  # whether the prompt has opened the thought
+    reopens: bool  # whether a thought may begin anywhere, and not only at the reply's start
+
+
 class Sampling(Struct, frozen=True):
     """Sampling values with every default filled in."""
 
@@ -67,6 +78,18 @@ class Sampling(Struct, frozen=True):
     prompt_logprobs: int | None = None
     grammar: str = ""  # in llguidance's form
     slow_grammar: bool = False  # whether its check took long
+    allowed: bytes = b""  # a bit for each token that may be drawn, in whole 32-bit words; empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of several tokens that the output never has
+    thought_limit: ThoughtLimit | None = None
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.allowed or self.bad_words or self.thought_limit)
+
+    @property
+    def masked(self) -> bool:
+        """Whether the host says at each step which tokens may be drawn."""
+        return bool(self.grammar) or self.has_rules
 
     @property
     def greedy(self) -> bool:
@@ -199,7 +222,7 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-type Ending = Literal["stop", "length", "non_finite", "bad_grammar", "refused"]
+type Ending = Literal["stop", "length", "non_finite", "bad_grammar", "dead_end", "refused"]
 
 
 class EngineOutput(Struct, frozen=True, array_like=True, gc=False):

@@ -54,12 +54,17 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = _field("the output is JSON that matches this schema")
     regex: str | None = _field("the whole output matches this regular expression")
     grammar: str | None = _field("the output follows this Lark or GBNF grammar")
+    bad_words: Sequence[str] | None = _field("words whose tokens the output never has in a row", default=())
+    allowed_token_ids: Sequence[int] | None = _field("the only tokens that the output may have")
+    thinking_token_budget: int | None = _field("most tokens of thinking; -1 is no limit", Range(int, -1, limits.INT32))
 
     def __post_init__(self) -> None:
         checked = _check_constraint({name: getattr(self, name) for name in CONSTRAINTS}) | {
             "stop": _check_stop(self.stop),
             "stop_token_ids": _check_stop_ids(self.stop_token_ids),
             "logit_bias": _check_bias(self.logit_bias),
+            "bad_words": _check_bad_words(self.bad_words),
+            "allowed_token_ids": _check_allowed_ids(self.allowed_token_ids),
         }
         for entry in fields(self):
             value = getattr(self, entry.name)
@@ -93,6 +98,27 @@ def _check_stop(stop: Any) -> tuple[str, ...]:
 
 def _check_stop_ids(ids: Any) -> tuple[int, ...]:
     return tuple(TOKEN_ID.check("stop_token_ids", id) for id in at_most("stop_token_ids", ids, limits.STOP_TOKEN_IDS))
+
+
+def _check_bad_words(given: Any) -> tuple[str, ...]:
+    words = at_most("bad_words", [given] if isinstance(given, str) else given, limits.BAD_WORDS)
+    lengths = [len(check_text("each of bad_words", word)) for word in words]
+    if not all(lengths) or sum(lengths) > limits.BAD_WORD_CHARACTERS:
+        raise InvalidArgument(f"bad_words must have no empty word, and at most {limits.BAD_WORD_CHARACTERS} characters")
+    return words
+
+
+def _check_allowed_ids(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    if not (ids := at_most("allowed_token_ids", given, limits.ALLOWED_TOKEN_IDS)):
+        raise InvalidArgument("allowed_token_ids is empty; leave it out")
+    # Checking one of each type and then the extremes is far quicker than checking every id.
+    for id in dict(zip(map(type, ids), ids, strict=True)).values():
+        TOKEN_ID.check("each of allowed_token_ids", id)
+    for id in min(ids), max(ids):
+        TOKEN_ID.check("each of allowed_token_ids", id)
+    return tuple(map(int, ids))
 
 
 def _check_bias(bias: Any) -> dict[int, float] | None:

@@ -85,8 +85,8 @@ class Executor(Protocol):
     def sample(self, plan: Plan, activations: Any, masks: Any = None) -> Callable[[], list[Result]]:
         """Finishes the plan that was last given to `forward`. The returned function waits for its results.
 
-        If any row has a grammar, `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, with a bit set for each
-        token that is allowed. A row has one mask, and one more after each of its drafts.
+        `masks` is int32 `[Shapes.max_sampled_tokens, vocab / 32]`, with a bit set for each token that is allowed, or
+        None if all are. A row has one mask, and one more after each of its drafts. Only `masked` requests obey theirs.
         """
 
     def copy(self, plan: Plan) -> None:

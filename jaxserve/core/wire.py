@@ -19,6 +19,7 @@ LONGEST = 2**30  # bytes; a longer frame is taken for garbage, and not waited fo
 _FOR_ENGINE = msgpack.Decoder(ToEngine)
 _FOR_FRONT = msgpack.Decoder(ToFront)
 _BLANK = RequestSpec(0, [], 0)
+_LARGE_SAMPLING_FIELDS = "logit_bias", "grammar", "allowed", "bad_words"
 
 
 class SharedPrompts:
@@ -55,7 +56,7 @@ def _with_spec(message: ToEngine, spec: RequestSpec) -> ToEngine:
 
 
 def _with_large_fields(spec: RequestSpec, source: RequestSpec) -> RequestSpec:
-    sampling = replace(spec.sampling, logit_bias=source.sampling.logit_bias, grammar=source.sampling.grammar)
+    sampling = replace(spec.sampling, **{name: getattr(source.sampling, name) for name in _LARGE_SAMPLING_FIELDS})
     return replace(spec, prompt=source.prompt, stop_ids=source.stop_ids, sampling=sampling)
 
 

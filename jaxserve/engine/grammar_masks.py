@@ -78,7 +78,7 @@ class GrammarMasks:
         self.failures: list[EngineOutput] = []  # for the engine to take, and to end their requests
         self.compiling: dict[int, tuple[RequestSpec, Future[_Compiled]]] = {}
         self._states: dict[int, _GrammarState] = {}
-        self._words = -(-start.vocab_size // 32) if start else 0
+        self.words = -(-start.vocab_size // 32) if start else 0
         self._compilers = ThreadPoolExecutor(COMPILERS)
         self._slow_compilers = ThreadPoolExecutor(SLOW_COMPILERS)  # so that a quick grammar waits for no slow one
         self._maskers = ThreadPoolExecutor(MASKERS)
@@ -86,6 +86,10 @@ class GrammarMasks:
         self._tokenizer = self._compilers.submit(_tokenizer, start)
         self._kept: dict[str, Future[_Compiled]] = {}  # by text, least recently used first
         self._waiters = Counter[Future[_Compiled]]()  # how many of `compiling` have each
+
+    def spell(self, token: int) -> bytes:
+        """Returns a token's bytes, or none if llguidance cannot read the vocabulary."""
+        return b"" if self._tokenizer.exception() else self._tokenizer.result().decode_bytes([token])
 
     def compile(self, spec: RequestSpec) -> None:
         text = spec.sampling.grammar
@@ -124,22 +128,19 @@ class GrammarMasks:
             future.cancel()
         return spec, future
 
-    def advance(self, rows: Sequence[Row], results: Sequence[Result], outputs: Sequence[EngineOutput]) -> None:
+    def advance(self, rows: Sequence[Row], results: Sequence[Result]) -> None:
         if not self._states:
             return
         for row, result in zip(rows, results, strict=True):
             if state := self._states.get(row.spec.id):
                 state.unseen += result.tokens
                 state.drafts = result.drafts
-        for output in outputs:
-            if output.ending:
-                self.forget(output.id)
 
     def masks(self, rows: Sequence[Row], count: int) -> np.ndarray | None:
         """Returns the masks for `Executor.sample`. Every earlier step must have been through `advance`."""
         if not self._states:
             return None
-        masks = np.zeros((count, self._words), np.int32)
+        masks = np.zeros((count, self.words), np.int32)
         firsts = accumulate((1 + row.drafts for row in rows), initial=0)
         wanted = [
             (row.spec.id, masks[first : first + 1 + row.drafts])

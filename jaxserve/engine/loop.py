@@ -26,6 +26,7 @@ from jaxserve.core.plan import Executor, Plan, Profiler, Result, WeightManager
 from jaxserve.core.step_stats import Step
 from jaxserve.engine.grammar_masks import GrammarMasks
 from jaxserve.engine.kv_transfer import KVTransferWorker
+from jaxserve.engine.token_rules import TokenRules
 from jaxserve.scheduler.scheduler import Scheduler
 from jaxserve.utils.errors import Error
 
@@ -51,6 +52,7 @@ class Engine:
         self.ready = ready
         self._weight_manager = weight_manager
         self._grammars = grammars or GrammarMasks()
+        self._rules = TokenRules(self._grammars.words, self._grammars.spell)
         self.scheduler = scheduler or Scheduler(ready.shapes, options)
         self._transfer_worker = KVTransferWorker(self.scheduler, executor)
         self._clock = clock
@@ -90,8 +92,7 @@ class Engine:
             case Reserve():
                 self.scheduler.reserve(command, self._clock())
             case Cancel(id):
-                self.scheduler.finish(id)
-                self._grammars.forget(id)
+                self._finish(id)
             case Trace(on):
                 failure = self._profiler.trace(on) if self._profiler else "this engine has no profiler"
                 self._control_replies.append(failure)
@@ -104,6 +105,13 @@ class Engine:
         if retry_seconds := self.scheduler.submit(spec, self._clock()):
             self._grammars.forget(spec.id)
             self._refusals.append(EngineOutput(spec.id, [], [], [], 0, "refused", retry_seconds=retry_seconds))
+        else:
+            self._rules.add(spec)
+
+    def _finish(self, id: int) -> None:
+        self.scheduler.finish(id)
+        self._grammars.forget(id)
+        self._rules.forget(id)
 
     def _update(self, update: Update) -> str:
         try:
@@ -133,7 +141,7 @@ class Engine:
             sampled = self._sample()
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
-            self.scheduler.finish(failure.id)
+            self._finish(failure.id)
         transfer_messages = self._transfer_worker.collect()  # before the commit too, or it would wait a step
         outputs, step = self._commit(*sampled) if sampled else ([], None)
         stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
@@ -142,13 +150,14 @@ class Engine:
         return EngineOutputs(refusals + failures + outputs, stats, step, control_replies, transfer_messages)
 
     def _sample(self) -> Sampled | None:
-        """Has the forwarded step sample. The step before it is committed by now, so the grammar masks are exact."""
+        """Has the forwarded step sample. The step before it is committed by now, so the masks are exact."""
         if self._forwarded is None:
             return None
         plan, activations = self._forwarded
         self._forwarded = None
         with self.stage("build masks"):
-            masks = self._grammars.masks(plan.rows, self.ready.shapes.max_sampled_tokens)
+            count = self.ready.shapes.max_sampled_tokens
+            masks = self._rules.narrow(plan.rows, self._grammars.masks(plan.rows, count), count)
         with self.stage("dispatch sampling"):
             return plan, self._executor.sample(plan, activations, masks)
 
@@ -157,5 +166,9 @@ class Engine:
             results = wait()
         with self.stage("commit"):
             outputs, step = self.scheduler.commit(results, self._clock())
-            self._grammars.advance(plan.rows, results, outputs)
+            self._grammars.advance(plan.rows, results)
+            outputs = self._rules.advance(plan.rows, results, outputs)
+            for output in outputs:
+                if output.ending:
+                    self._finish(output.id)
             return outputs, step

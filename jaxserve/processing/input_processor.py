@@ -5,19 +5,20 @@ import random
 from collections.abc import Callable, Iterable, Sized
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from jaxserve.core.chat import Chat
-from jaxserve.core.messages import RequestSpec, Sampling
+from jaxserve.core.messages import RequestSpec, Sampling, ThoughtLimit
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
 from jaxserve.core.shapes import Shapes
 from jaxserve.processing.served_model import ServedModel
+from jaxserve.processing.token_rules import encode_bans, limit_thought
 from jaxserve.text.grammar import describe_grammar
 from jaxserve.text.grammar_check import CheckResult, GrammarChecker
-from jaxserve.text.reply_parser import ReplyForm, reply_form
+from jaxserve.text.reply_parser import ReplyForm, reply_form, thinks_after
 from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
 
@@ -66,6 +67,8 @@ class InputProcessor:
         self._model = model
         self._grammar_checker = GrammarChecker()
         self._vocab_size = model.start.vocab_size
+        # The prompts of one call have the same bans.
+        self._encode_bans = lru_cache(maxsize=1)(partial(encode_bans, model.tokenizer, self._vocab_size))
         self._seeds = random.Random(model.start.options.seed)
         by_pool = ", all that the KV pool holds" if shapes.most_pages(shapes.context + 1) > shapes.pages else ""
         self._context_source = f"max_model_len{by_pool}"
@@ -130,6 +133,7 @@ class InputProcessor:
         self._check_ids("the prompt", ids)
         self._check_ids("stop_token_ids", stop_ids)
         self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         if params.stop and self._model.tokenizer is None:
             raise InvalidArgument("stop needs a tokenizer and this model has none; use stop_token_ids")
 
@@ -143,12 +147,25 @@ class InputProcessor:
             form = reply_form(prompt, tokenizer.tool_format, tokenizer.decode(ids[-PROMPT_END:], False))
         if (grammar := describe_grammar(params, form)) and not (self._model.tokenizer and self._model.end_ids):
             raise InvalidArgument("constrained output needs a tokenizer and an end token, and this model lacks one")
+        values["allowed"], values["bad_words"] = self._encode_bans(params.allowed_token_ids, params.bad_words)
+        values["thought_limit"] = self._limit_thought(prompt, ids, params.thinking_token_budget)
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
         if len(ids) > self._model.start.spec.longest_sharing_prompt:
             cache_salt = f"{cache_salt}\0{len(ids)}"
         spec = RequestSpec(0, ids, max_total_tokens, sampling, stop_ids, int(priority), cache_salt, tenant=tenant)
         return ProcessedRequest(spec, params, form, partial(self._grammar_checker.join, grammar) if grammar else None)
+
+    def _limit_thought(self, prompt: Prompt, ids: list[int], budget: int | None) -> ThoughtLimit | None:
+        if budget is None or budget < 0 or not (tokenizer := self._model.tokenizer):
+            return None
+        thinks = thinks_after(tokenizer.decode(ids[-PROMPT_END:], False), tokenizer.tool_format)
+        limit = limit_thought(tokenizer, budget, thinks, may_call=not isinstance(prompt, Chat) or bool(prompt.callable))
+        if limit and not self._model.end_ids:
+            raise InvalidArgument("thinking_token_budget needs an end token, and this model lacks one")
+        for closing in limit.closings if limit else ():
+            self._check_ids("the marker that closes a thought", closing)
+        return limit
 
     def clip_max_tokens(self, params: SamplingParams, prompt: int) -> SamplingParams:
         """Lowers `max_tokens` to the room that a prompt of so many tokens leaves, where `process` would refuse it."""

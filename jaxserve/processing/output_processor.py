@@ -27,6 +27,7 @@ LARGE = 8192  # the start cost in tokens up to which a request keeps its place i
 CACHED_TOKENS_A_TOKEN = 16  # a later sample's prompt is cached, and counts as so many times shorter
 
 LATE = "the server is too busy to answer within the call's deadline or --target-ttft-ms; try again later"
+DEAD_END = "the output came to a place where bad_words, allowed_token_ids and any grammar together allow no token"
 
 type RequestKey = tuple[str, str]  # a tenant, and one of its request ids
 
@@ -249,6 +250,9 @@ class OutputProcessor:
             return
         if output.ending == "bad_grammar":
             self._fail(state, Error(f"the grammar cannot be followed: {output.reason}", "INVALID_ARGUMENT"))
+            return
+        if output.ending == "dead_end":
+            self._fail(state, Error(DEAD_END, "INVALID_ARGUMENT"))
             return
         for id in state.unsent:
             self._send(state.spec_for(state.unfinished[id].index, id))

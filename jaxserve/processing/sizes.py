@@ -34,6 +34,7 @@ def of_request(request: ProcessedRequest) -> int:
     sampling = request.spec.sampling
     size = TOKEN * (len(request.spec.prompt) + len(request.spec.stop_ids)) + SAMPLE * request.samples
     size += len(sampling.grammar) + BIAS * len(sampling.logit_bias)
+    size += len(sampling.allowed) + TOKEN * sum(len(word) + 2 for word in sampling.bad_words)
     return size + of_prompt_logprobs(request)
 
 

@@ -24,6 +24,7 @@ from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
 from jaxserve.runtime.step.forward import Activations, Sampled
 from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
+from pallas_kernels.huge_pages import put
 
 
 class Runner:
@@ -34,7 +35,8 @@ class Runner:
         self._models = [target, draft] if draft else [target]
         self._programs = programs = target.programs
         self._proposer: Proposer = DraftModelProposer(draft) if draft else NgramProposer(programs.propose_ngrams)
-        self.slots, self._no_masks = zeros((programs.slots, programs.masks))()
+        self.slots = zeros(programs.slots)()
+        self._no_masks = put(np.full(programs.masks.shape, -1, np.int32), programs.masks.sharding)  # every bit is set
         self._tiers = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
         self._identity = kv_codec.identify(self._models)
         self.wake_up()

@@ -27,18 +27,22 @@ class ReplyForm(NamedTuple):
     thinks: Thinks
 
 
+def thinks_after(prompt_end: str, tool_format: ToolFormat) -> Thinks:
+    """A template may open the thought itself, or close it to stop thinking."""
+    if not (think := tool_format.think):
+        return ""
+    end = prompt_end.rstrip()
+    may_open = end.endswith((NEW_MESSAGE, *ENDS)) if tool_format.has_channels else not end.endswith(think[1])
+    if end.endswith(think[0]):
+        return "already"
+    if may_open:
+        return "perhaps"
+    return "done" if prompt_end.endswith(think[1]) else ""
+
+
 def reply_form(chat: Chat, tool_format: ToolFormat, prompt_end: str) -> ReplyForm | None:
-    """Returns None for a plain text answer. A template may open the thought itself, or close it to stop thinking."""
-    thinks: Thinks = ""
-    if think := tool_format.think:
-        end = prompt_end.rstrip()
-        may_open = end.endswith((NEW_MESSAGE, *ENDS)) if tool_format.has_channels else not end.endswith(think[1])
-        if end.endswith(think[0]):
-            thinks = "already"
-        elif may_open:
-            thinks = "perhaps"
-        elif prompt_end.endswith(think[1]):
-            thinks = "done"
+    """Returns None for a plain text answer."""
+    thinks = thinks_after(prompt_end, tool_format)
     return ReplyForm(chat, tool_format, thinks) if thinks or chat.callable or tool_format.has_channels else None
 
 

@@ -127,6 +127,10 @@ class Tokenizer:
             return [*start, *self._render(prompt, encoding, tokenize=True)]
         return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Returns a short text's ids, with no token added before or after them."""
+        return self._ids(text, add_start=False)
+
     def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
         """Returns enough of the text for so many tokens, and for the cut to be far from them."""
         size = SLICE_CHARACTERS

@@ -22,12 +22,12 @@ class Sampler(NamedTuple):
 
     name: str
     draws: bool = False  # with a temperature, min-p, and the top-k and top-p that a shortlist can decide
-    extras: bool = False  # biases, penalties, grammars and logprobs
+    extras: bool = False  # biases, penalties, masks and logprobs
     searches: bool = False  # for the cut-off of any top-k and top-p
 
     def serves(self, sampling: Sampling, vocab_size: int, *, processed_logprobs: bool) -> bool:
         has_logprobs = sampling.logprobs is not None
-        if not self.extras and (has_logprobs or sampling.adjusts_logits or sampling.grammar):
+        if not self.extras and (has_logprobs or sampling.adjusts_logits or sampling.masked):
             return False
         if sampling.greedy or self.searches:
             return True

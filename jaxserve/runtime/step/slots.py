@@ -22,7 +22,7 @@ class Settings(NamedTuple):
     top_p: Any
     min_p: Any
     logprobs: Any  # how many alternatives, or -1 for no logprobs at all
-    constrained: Any  # 1 if there is a grammar
+    constrained: Any  # 1 if it obeys the masks
     adjusted: Any  # 1 if there is a bias, or if any field below has an effect
     repetition_penalty: Any
     presence_penalty: Any
@@ -81,7 +81,7 @@ def encode_settings(spec: RequestSpec, vocab_size: int) -> np.ndarray:
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
-        constrained=bool(sampling.grammar),
+        constrained=sampling.masked,
         adjusted=sampling.adjusts_logits,
         repetition_penalty=min(max(sampling.repetition_penalty, _SAFE[0]), _SAFE[1]),
         presence_penalty=sampling.presence_penalty,

@@ -59,6 +59,8 @@ def _convert(name: str, value: Any) -> Any:
         return value
     kind = _TYPES[name]
     if isinstance(value, str):
+        if name == "bad_words" and not value.startswith("["):
+            return [value]
         if name == "stop" and value.startswith('["'):
             value = json.loads(value)
         with suppress(ValueError, TypeError, msgspec.MsgspecError):

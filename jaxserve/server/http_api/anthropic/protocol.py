@@ -158,6 +158,7 @@ def read(given: dict[str, Any]) -> tuple[Create, ChatRequest]:
         max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # the engine makes one token, which is dropped
         stop=body.stop_sequences or None,
         json_schema=format.schema,
+        thinking_token_budget=body.thinking.budget_tokens,
     )
     UNREAD.refuse(given)
     fields = _chat_fields(body)

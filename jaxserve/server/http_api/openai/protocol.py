@@ -16,7 +16,6 @@ from jaxserve.utils.errors import InvalidArgument
 
 # What we cannot do, and the values that ask for none of it. Null is the same as absent, for any field.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "bad_words": ([],),
     "best_of": (1,),
     "disable_additional_properties": (False,),
     "documents": ([],),
@@ -201,7 +200,7 @@ def take_sampling(given: dict[str, Any], **defaults: Any) -> SamplingParams:
         values["seed"] = None if seed == -1 else seed + 2**64
     if values.get("stop") in ("", [""]):
         del values["stop"]
-    for name in "stop", "stop_token_ids":
+    for name in "stop", "stop_token_ids", "bad_words", "allowed_token_ids":
         if isinstance(values.get(name), dict):
             raise InvalidArgument(f"{name} must be a list")
     if isinstance(bias := values.get("logit_bias"), dict) and len(bias) <= limits.LOGIT_BIAS_ENTRIES:
