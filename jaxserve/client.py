@@ -12,6 +12,7 @@ import grpc
 from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.generator import (
+    Adapters,
     GenerationRequest,
     Params,
     Pending,
@@ -78,6 +79,13 @@ class Client(_BaseClient, TextGenerator):
         """Has the server load the checkpoint in the folder `path`, which is under its `--allow-weight-updates`."""
         self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
+    def load_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
+        """Has the server load the PEFT adapter in the folder `path`, which is under its `--allow-weight-updates`."""
+        self._call(self._stub.LoadAdapter, pb.LoadAdapterRequest(name=name, path=str(path), replace=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call(self._stub.UnloadAdapter, pb.UnloadAdapterRequest(name=name))
+
     def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._connection.address):
             return method(request, **self._settings)
@@ -137,13 +145,20 @@ class AsyncClient(_BaseClient):
         request_id: str = "",
         priority: int = 0,
         cache_salt: str = "",
+        adapter: str = "",
     ) -> AsyncGenerator[Chunk]:
-        return self._stream(make_request(prompt, sampling_params, request_id, priority, cache_salt))
+        return self._stream(make_request(prompt, sampling_params, request_id, priority, cache_salt, adapter))
 
     async def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, priority: int = 0, cache_salt: str = ""
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        adapter: Adapters = "",
     ) -> list[Output]:
-        requests = make_requests(prompts, sampling_params, priority, cache_salt)
+        requests = make_requests(prompts, sampling_params, priority, cache_salt, adapter)
         room = asyncio.Semaphore(_most_open(requests))
 
         async def answer(request: GenerationRequest, retries: int) -> Output:
@@ -186,6 +201,12 @@ class AsyncClient(_BaseClient):
     async def update_weights(self, path: str) -> None:
         await self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
 
+    async def load_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
+        await self._call(self._stub.LoadAdapter, pb.LoadAdapterRequest(name=name, path=str(path), replace=replace))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call(self._stub.UnloadAdapter, pb.UnloadAdapterRequest(name=name))
+
     async def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._connection.address):
             return await method(request, **self._settings)
@@ -217,6 +238,7 @@ def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
         request_id=request.request_id,
         priority=request.priority,
         cache_salt=request.cache_salt,
+        adapter=request.adapter,
     )
 
 

@@ -13,6 +13,7 @@ from jaxserve.utils.logs import progress as with_progress
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Adapters = str | Sequence[str]  # one name for all prompts, or one for each; "" is the base
 type Pending = Callable[[], Output]  # waits for the answer to a request that has started
 
 
@@ -24,16 +25,21 @@ class GenerationRequest(NamedTuple):
     request_id: str = ""
     priority: int = 0
     cache_salt: str = ""
+    adapter: str = ""
 
 
-def make_request(prompt: Prompt, params: object, request_id: str, priority: int, cache_salt: str) -> GenerationRequest:
+def make_request(
+    prompt: Prompt, params: object, request_id: str, priority: int, cache_salt: str, adapter: str
+) -> GenerationRequest:
     if not isinstance(params, SamplingParams | None):
         raise InvalidArgument(f"sampling values must be a SamplingParams, not {type(params).__name__}")
-    check_labels(request_id, priority, cache_salt)
-    return GenerationRequest(prompt, params or SamplingParams(), request_id, priority, cache_salt)
+    check_labels(request_id, priority, cache_salt, adapter)
+    return GenerationRequest(prompt, params or SamplingParams(), request_id, priority, cache_salt, adapter)
 
 
-def make_requests(prompts: Prompts, params: Params, priority: int, cache_salt: str) -> list[GenerationRequest]:
+def make_requests(
+    prompts: Prompts, params: Params, priority: int, cache_salt: str, adapter: Adapters
+) -> list[GenerationRequest]:
     many: list[Any] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
     if (many and isinstance(many[0], Integral | Mapping)) or isinstance(prompts, Mapping):
         many = [prompts if isinstance(prompts, Mapping) else many]  # these are the parts of a single prompt
@@ -42,7 +48,11 @@ def make_requests(prompts: Prompts, params: Params, priority: int, cache_salt: s
         raise InvalidArgument(
             f"there are {len(many)} prompts and {len(each)} SamplingParams; give one, or one a prompt"
         )
-    return [make_request(prompt, one, "", priority, cache_salt) for prompt, one in zip(many, each, strict=True)]
+    names: list[Any] = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * len(many)
+    if len(names) != len(many):
+        raise InvalidArgument(f"there are {len(many)} prompts and {len(names)} adapters; give one, or one a prompt")
+    entries = zip(many, each, names, strict=True)
+    return [make_request(prompt, one, "", priority, cache_salt, name) for prompt, one, name in entries]
 
 
 @contextmanager
@@ -80,9 +90,10 @@ class TextGenerator(ABC):
         request_id: str = "",
         priority: int = 0,
         cache_salt: str = "",
+        adapter: str = "",
     ) -> Generator[Chunk]:
         """Yields the answer to a string, a list of token ids or a list of chat messages. Leaving early cancels it."""
-        with self._open(make_request(prompt, sampling_params, request_id, priority, cache_salt)) as chunks:
+        with self._open(make_request(prompt, sampling_params, request_id, priority, cache_salt, adapter)) as chunks:
             yield from chunks
 
     def generate(
@@ -92,10 +103,11 @@ class TextGenerator(ABC):
         *,
         priority: int = 0,
         cache_salt: str = "",
+        adapter: Adapters = "",
         progress: bool = True,
     ) -> list[Output]:
-        """Answers prompts together, with one `SamplingParams` or one a prompt. The outputs are in the same order."""
-        requests = make_requests(prompts, sampling_params, priority, cache_salt)
+        """Answers prompts together, in order. `sampling_params` and `adapter` are one for all, or one a prompt."""
+        requests = make_requests(prompts, sampling_params, priority, cache_salt, adapter)
         outputs = []
         with self._start_all(requests) as started:  # the first error leaves the block, which cancels the others
             for index, wait in enumerate(with_progress(started, "Generating") if progress else started):

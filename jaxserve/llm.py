@@ -11,12 +11,15 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
+from msgspec import structs
+
 from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, collect
 from jaxserve.engine.loop import Engine
 from jaxserve.generator import GenerationRequest, Pending, TextGenerator, naming_prompt
 from jaxserve.launch import build_engine
+from jaxserve.processing.adapters import AdapterFeed
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor, RequestState
 from jaxserve.processing.served_model import ServedModel, find_update, open_model
@@ -55,6 +58,20 @@ class LLM(TextGenerator):
             new = weights if isinstance(weights, Mapping) else collect_pairs(weights)
         stepper.when_idle(stepper.engine.weight_manager.prepare_update(new))
 
+    def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
+        """Reads a PEFT adapter from a folder or the Hub, for requests to ask for by `name`. Nothing is compiled.
+
+        With `replace`, the name may be in use already. Open requests then finish on the adapter that they began with.
+        """
+        stepper = self._open_stepper()
+        adapters = self._model.adapters
+        adapter = adapters.read(name, os.fspath(path))
+        stepper.between_steps(partial(adapters.add, name, os.fspath(path), adapter, replacing=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        """Frees an adapter, once the open requests that have it end."""
+        self._open_stepper().between_steps(partial(self._model.adapters.remove, name))
+
     def sleep(self) -> None:
         """Finishes the open requests, and gives the KV pool's memory back. The weights stay, and can be updated."""
         stepper = self._open_stepper()
@@ -77,7 +94,7 @@ class LLM(TextGenerator):
     def _open(self, request: GenerationRequest) -> Iterator[Iterator[Chunk]]:
         stepper = self._open_stepper()
         processed = self._input_processor.process(request.prompt, request.params, request.priority, request.cache_salt)
-        state = stepper.open(processed.wait_for_grammar(), request.request_id)
+        state = stepper.open(processed.wait_for_grammar(), request.request_id, request.adapter)
         try:
             yield stepper.read(state)
         finally:
@@ -103,19 +120,32 @@ class _Stepper:
         self.engine = engine
         # This is a queue, since the garbage collector may close a stream at any moment.
         self.abandoned: deque[RequestState] = deque()
-        self._output_processor = OutputProcessor(engine.handle, model.tokenizer, engine.ready.shapes.slots)
+        self._adapters = model.adapters
+        self._held: dict[RequestState, str] = {}  # the digest of each open request's adapter
+        feed = AdapterFeed(engine.handle, model.adapters.contents)
+        model.adapters.on_drop = feed.drop_unused
+        self._output_processor = OutputProcessor(feed.send, model.tokenizer, engine.ready.shapes.slots)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
         self._asleep = False
 
-    def open(self, request: ProcessedRequest, request_id: str) -> RequestState:
+    def open(self, request: ProcessedRequest, request_id: str, adapter: str = "") -> RequestState:
         def open() -> RequestState:
             self._close_abandoned()
             if self._asleep:
                 raise Error("this LLM is asleep; call wake_up first", "UNAVAILABLE")
-            return self._output_processor.open(request, CallRecord(request_id or uuid.uuid4().hex))
+            digest = self._adapters.digest_of(adapter)
+            adapted = request._replace(spec=structs.replace(request.spec, adapter=digest))
+            state = self._output_processor.open(adapted, CallRecord(request_id or uuid.uuid4().hex))
+            self._adapters.acquire(digest)
+            self._held[state] = digest
+            return state
 
         return self._thread.submit(open).result()
+
+    def between_steps(self, change: Callable[[], None]) -> None:
+        self._thread.submit(self._close_abandoned).result()
+        self._thread.submit(change).result()
 
     def read(self, state: RequestState) -> Iterator[Chunk]:
         done = False
@@ -174,4 +204,5 @@ class _Stepper:
         if self._failure:
             raise Error(self._failure, "UNAVAILABLE")
         while self.abandoned:
-            self._output_processor.close(self.abandoned.popleft())
+            self._output_processor.close(state := self.abandoned.popleft())
+            self._adapters.release(self._held.pop(state))

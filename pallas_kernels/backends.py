@@ -30,6 +30,11 @@ class Kernels:
         )
 
     @property
+    def gathers_adapters(self) -> bool:
+        """Whether banks of adapters have a CPU's layout. With an interpreter they have that of the chip."""
+        return self.on_cpu and self.attention == "xla"
+
+    @property
     def float32_qkv(self) -> bool:
         """Whether queries and keys stay in float32 through rope. On a GPU, rounding them first would cost a launch."""
         return self.attention.startswith("gpu")

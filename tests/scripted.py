@@ -60,6 +60,9 @@ class ScriptedDevice:
     def write(self, place, data):
         return len(data) == PIECE_BYTES
 
+    def change_adapters(self, change):
+        pass
+
     def prepare_update(self, new):
         return lambda: None
 

@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 def run_batch(arguments: Namespace) -> None:
     params = given_sampling(arguments)
-    flags = Flags({name: getattr(params, name) for name in sorted(given(arguments, "sampling."))}, arguments.chat)
+    defaults = {name: getattr(params, name) for name in sorted(given(arguments, "sampling."))}
+    flags = Flags(defaults | ({"model": arguments.adapter} if arguments.adapter else {}), arguments.chat)
     rows = _rows(arguments, flags)
     digests = survey(arguments.input or "the command line", rows, flags)
     with_backend = _choose_backend(arguments)

@@ -33,6 +33,9 @@ def run(arguments: Namespace) -> None:
         workload = make_workload(settings, context, partial(_encode, clients[0]))
     if (keys or workload.tenants > 1) and len(keys) != workload.tenants:
         raise InvalidArgument(f"the load has {workload.tenants} tenants (--num-tenants), so give as many --tenant-keys")
+    for address, info in zip(addresses, infos, strict=True):
+        if unknown := [name for name in arguments.adapter if name not in info.adapters and name != info.model]:
+            raise InvalidArgument(f"{address} has no adapter {unknown[0]!r}; give it to the server's --lora-modules")
 
     sampling = pb.SamplingParams(temperature=arguments.temperature, top_p=arguments.top_p)
     labels = unique_labels([_label(info, infos) for info in infos])
@@ -40,9 +43,8 @@ def run(arguments: Namespace) -> None:
     subjects = []
     for label, address, info in zip(labels, addresses, infos, strict=True):
         tenants = [Connection(address, **reach | {"api_key": key}) for key in keys]
-        target = Target(
-            label, Connection(address, **reach), info, sampling, settings.timeout or DEFAULT_TIMEOUT, tenants
-        )
+        timeout = settings.timeout or DEFAULT_TIMEOUT
+        target = Target(label, Connection(address, **reach), info, sampling, timeout, tenants, arguments.adapter)
         subjects.append(Subject(label, partial(_measure, target, workload)))
     served = dict.fromkeys(f"{info.model} on {info.devices} x {info.platform}" for info in infos)
     runs = conduct(arguments, f"Measured: {'; '.join(served)}", workload, subjects)

@@ -29,16 +29,17 @@ def run(arguments: Namespace) -> None:
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    messages = [*asked, {"role": "assistant", "content": _answer(generator, asked, params)}]
+                    answer = _answer(generator, asked, params, arguments.adapter)
+                    messages = [*asked, {"role": "assistant", "content": answer}]
                 except InvalidArgument as error:
                     if not interactive:
                         raise
                     print(f"{error}\nThe conversation so far is kept; /clear starts again.", file=sys.stderr)
 
 
-def _answer(generator: TextGenerator, messages: list[dict[str, str]], params: SamplingParams) -> str:
+def _answer(generator: TextGenerator, messages: list[dict[str, str]], params: SamplingParams, adapter: str) -> str:
     answer = ""
-    with suppress(KeyboardInterrupt), closing(generator.stream(messages, params)) as chunks:
+    with suppress(KeyboardInterrupt), closing(generator.stream(messages, params, adapter=adapter)) as chunks:
         for chunk in chunks:
             answer += chunk.text
             show_chunk(chunk)

@@ -23,13 +23,15 @@ def run(arguments: Namespace) -> None:
         return
     with connect(arguments) as generator:
         for text in arguments.prompts:
-            _print_text(generator, [{"role": "user", "content": text}] if arguments.chat else text, params)
+            _print_text(
+                generator, [{"role": "user", "content": text}] if arguments.chat else text, params, arguments.adapter
+            )
 
 
-def _print_text(generator: TextGenerator, prompt: Prompt, params: SamplingParams) -> None:
+def _print_text(generator: TextGenerator, prompt: Prompt, params: SamplingParams, adapter: str) -> None:
     """Streams sample 0, and prints any others after it."""
     later = [""] * (params.n or 1)
-    for chunk in generator.stream(prompt, params):
+    for chunk in generator.stream(prompt, params, adapter=adapter):
         if chunk.index:
             later[chunk.index] += chunk.text
         else:

@@ -110,6 +110,8 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--server", "HOST:PORT", "one, or several to compare (default: localhost:50051)", nargs="+", action="extend")
     add("--temperature", "N", "(default: 0)", type=_number(float, 0, 1e9), default=0)
     add("--top-p", "N", "(default: the model's)", type=_number(float, 1e-9, 1))
+    adapters = "that the requests ask for in rotation; the model's own name is the base"
+    add("--adapter --lora-modules", "NAME", adapters, nargs="+", action="extend", default=[])
     add("--tenant-keys", "KEY", "the API key of each of the load's tenants, in order", nargs="+", action="extend")
     add_load(parser)
 

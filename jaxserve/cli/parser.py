@@ -6,7 +6,18 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from jaxserve.cli import load_flags
-from jaxserve.config.options import DEFAULT_MODEL, GROUPS, NEEDLESS_SWITCHES, SERVE_ONLY, SERVER, Options, Words, flag
+from jaxserve.config.options import (
+    ADAPTERS,
+    DEFAULT_MODEL,
+    GROUPS,
+    NEEDLESS_SWITCHES,
+    SERVE_ONLY,
+    SERVER,
+    NamedPaths,
+    Options,
+    Words,
+    flag,
+)
 from jaxserve.config.sources import choices, spellings
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.utils.errors import InvalidArgument
@@ -63,6 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for talker, left_out in (generate, ()), (chat, ("n", "logprobs", "prompt_logprobs")):
         talker.add_argument("--server", metavar="HOST:PORT", help="use a running server, and load no model")
+        talker.add_argument("--adapter", metavar="NAME", default="", help="answer with this LoRA adapter")
         _add_connection(talker)
         _add_sampling(talker, left_out)
         _add_options(talker, [group for group in GROUPS if group not in SERVE_ONLY], left_out=["seed"])
@@ -120,8 +132,10 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
             continue
         metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()
         default = "" if option.default in (None, ()) else f" (default: {option.default})"
-        action = "append" if option.type is Words else "store"
-        add(*map(flag, spellings(option)), dest=dest, action=action, metavar=metavar, help=help + default)
+        settings: dict[str, Any] = {"action": "append" if option.type is Words else "store", "metavar": metavar}
+        if option.metadata["group"] == ADAPTERS and option.type in (Words, NamedPaths):  # as vLLM takes them
+            settings = {"action": "extend", "nargs": "+", "metavar": "NAME" if option.type is Words else "NAME=PATH"}
+        add(*map(flag, spellings(option)), dest=dest, help=help + default, **settings)
 
 
 def _add_connection(parser: argparse.ArgumentParser) -> None:

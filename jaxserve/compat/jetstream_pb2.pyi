@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("text_content", "token_content", "max_tokens", "num_samples", "has_bos", "priority", "metadata", "session_cache", "lora_adapter_id")
+    __slots__ = ("text_content", "token_content", "max_tokens", "num_samples", "has_bos", "priority", "metadata", "lora_adapter_id", "session_cache")
     class TextContent(_message.Message):
         __slots__ = ("text",)
         TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -30,8 +30,8 @@ class DecodeRequest(_message.Message):
     HAS_BOS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
-    SESSION_CACHE_FIELD_NUMBER: _ClassVar[int]
     LORA_ADAPTER_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_CACHE_FIELD_NUMBER: _ClassVar[int]
     text_content: DecodeRequest.TextContent
     token_content: DecodeRequest.TokenContent
     max_tokens: int
@@ -39,9 +39,9 @@ class DecodeRequest(_message.Message):
     has_bos: bool
     priority: int
     metadata: DecodeRequest.Metadata
-    session_cache: str
     lora_adapter_id: str
-    def __init__(self, text_content: _Optional[_Union[DecodeRequest.TextContent, _Mapping]] = ..., token_content: _Optional[_Union[DecodeRequest.TokenContent, _Mapping]] = ..., max_tokens: _Optional[int] = ..., num_samples: _Optional[int] = ..., has_bos: _Optional[bool] = ..., priority: _Optional[int] = ..., metadata: _Optional[_Union[DecodeRequest.Metadata, _Mapping]] = ..., session_cache: _Optional[str] = ..., lora_adapter_id: _Optional[str] = ...) -> None: ...
+    session_cache: str
+    def __init__(self, text_content: _Optional[_Union[DecodeRequest.TextContent, _Mapping]] = ..., token_content: _Optional[_Union[DecodeRequest.TokenContent, _Mapping]] = ..., max_tokens: _Optional[int] = ..., num_samples: _Optional[int] = ..., has_bos: _Optional[bool] = ..., priority: _Optional[int] = ..., metadata: _Optional[_Union[DecodeRequest.Metadata, _Mapping]] = ..., lora_adapter_id: _Optional[str] = ..., session_cache: _Optional[str] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
     __slots__ = ("stream_content",)

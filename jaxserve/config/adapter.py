@@ -1,4 +1,4 @@
-"""Reads the `adapter_config.json` of a PEFT adapter, and refuses what merging its weights could not reproduce."""
+"""Reads the `adapter_config.json` of a PEFT adapter, and refuses what its weights alone could not reproduce."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from jaxserve.utils.errors import InvalidArgument, brief
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MERGE_IT = "serve the adapter's folder as the model, which merges it"
 # These bear only on training, or on which tensors the adapter has. PEFT gains variants often, so any other key that
 # is set is refused.
 HARMLESS = {
@@ -22,13 +23,14 @@ PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal", "nora"  # 
 
 
 class AdapterConfig(msgspec.Struct, frozen=True):
-    """The values that merging a LoRA needs, under PEFT's names."""
+    """The values that applying a LoRA needs, under PEFT's names."""
 
     base_model_name_or_path: str | None = None
     revision: str | None = None  # the base model's
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] | None = None  # by a regular expression for the end of a module's name
     use_rslora: bool = False
+    target_parameters: tuple[str, ...] | None = None  # ends of the names of weights that are no module's, as experts'
 
     def factor(self, module: str, rank: int) -> float:
         """Returns what multiplies the product of a module's two matrices."""

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS = "everyday", "server", "model", "memory", "scheduling", "kernel", "parallelism", "cluster"
-EVERYDAY, SERVER, MODEL, MEMORY, STEPS, KERNELS, PARALLEL, CLUSTER = GROUPS
+DEFAULT_LORAS, DEFAULT_LORA_RANK, MOST_LORA_RANK = 8, 16, 512
+GROUPS = "everyday", "server", "model", "adapter", "memory", "scheduling", "kernel", "parallelism", "cluster"
+EVERYDAY, SERVER, MODEL, ADAPTERS, MEMORY, STEPS, KERNELS, PARALLEL, CLUSTER = GROUPS
 SERVE_ONLY = SERVER, CLUSTER
 # vLLM's switches that are taken and change nothing: each is always on here, or could not change an answer.
 NEEDLESS_SWITCHES = "enable_auto_tool_choice", "grpc", "trust_remote_code", "enforce_eager"
@@ -15,6 +16,7 @@ NEEDLESS_SWITCHES = "enable_auto_tool_choice", "grpc", "trust_remote_code", "enf
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Words = tuple[str, ...]  # may be secret, so no error quotes one
+NamedPaths = tuple[tuple[str, str], ...]
 
 
 def _option(group: str, default: Any, help: str, *aliases: str) -> Any:
@@ -79,7 +81,7 @@ class Options:
         SERVER, "ids", "a line for each request: with its id and sizes, or with its prompt too"
     )
     profile_dir: str | None = _option(SERVER, None, "where POST /start_profile and /stop_profile put a trace")
-    allow_weight_updates: str | None = _option(SERVER, None, "a folder, from under which UpdateWeights may load")
+    allow_weight_updates: str | None = _option(SERVER, None, "a folder, from under which weights and adapters may load")
 
     revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")
     download_dir: str | None = _option(MODEL, None, "where downloads go (default: Hugging Face's cache)")
@@ -119,6 +121,18 @@ class Options:
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _option(
         MODEL, "raw_logprobs", "logprobs from before or after penalties, temperature and filters"
+    )
+
+    lora: bool = _option(ADAPTERS, False, "make room for LoRA adapters, though --lora-modules names none")
+    lora_modules: NamedPaths = _option(ADAPTERS, (), "NAME=PATH ..., PEFT adapters that a request may ask for by name")
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] | None = _option(
+        ADAPTERS, None, "most adapters in a step; the rest wait in host memory (default: 8)"
+    )
+    max_lora_rank: Annotated[int, Meta(ge=1, le=MOST_LORA_RANK)] | None = _option(
+        ADAPTERS, None, "highest rank of an adapter (default: 16, or more if --lora-modules needs it)"
+    )
+    lora_target_modules: Words = _option(
+        ADAPTERS, (), "the modules that adapters may change, such as q_proj or experts (default: all)"
     )
 
     page_size: Count | None = _option(
@@ -188,6 +202,11 @@ class Options:
     handoff_seconds: Annotated[float, Meta(gt=0, le=3600)] = _option(
         CLUSTER, 60, "how long a handoff may take, its prefill included"
     )
+
+    @property
+    def adapter_slots(self) -> int:
+        """The number of adapters that an engine holds on its devices."""
+        return self.max_loras or DEFAULT_LORAS if self.lora or self.lora_modules else 0
 
     @property
     def devices(self) -> int:

@@ -1,5 +1,6 @@
 """Gathers `Options`. A flag or keyword beats a `JAXSERVE_*` variable, which beats the config file."""
 
+import json
 import logging
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 
-from jaxserve.config.options import NEEDLESS_SWITCHES, SERVE_ONLY, Options, Words, flag
+from jaxserve.config.options import NEEDLESS_SWITCHES, SERVE_ONLY, NamedPaths, Options, Words, flag
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import parse_number, plain_name, read_text
 
@@ -86,6 +87,8 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     option = spelling.option
     if option.type is Words:
         return _words(value, label)
+    if option.type is NamedPaths:
+        return _named_paths(value, label)
     # Everything goes through text, so that a Path, a dtype, a NumPy number and a quoted number all read as meant.
     text = value.__name__ if isinstance(value, type) else str(value)
     word = text.strip().lower()
@@ -111,8 +114,37 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
 
 
 def _words(value: Any, label: str) -> Words:
-    texts = value if isinstance(value, list) else [value]
+    texts = value if isinstance(value, list | tuple) else [value]
     return tuple(check_key(label, key) for text in texts or [""] for key in str(text).split(","))
+
+
+def _named_paths(value: Any, label: str) -> NamedPaths:
+    """Takes a mapping, a list of entries, or entries in one text with commas or spaces between them."""
+    if isinstance(value, str):
+        value = [value] if value.lstrip().startswith("{") else re.split(r"[,\s]+(?=[^,\s=]+=)", value.strip())
+    if not isinstance(value, Mapping | list | tuple):
+        raise InvalidArgument(f"{label} must be a list of NAME=PATH, or a mapping of names to paths")
+    paths: dict[str, str] = {}
+    for entry in value.items() if isinstance(value, Mapping) else value:
+        name, path = _named_path(entry, label)
+        if paths.setdefault(name, path) != path:
+            raise InvalidArgument(f"{label} gives the name {brief(name, 60)!r} to two adapters; rename one")
+    return tuple(paths.items())
+
+
+def _named_path(entry: Any, label: str) -> tuple[str, str]:
+    """Takes NAME=PATH, a pair, or vLLM's JSON object with a `name` and a `path`."""
+    parsed = entry
+    if isinstance(entry, str):
+        try:
+            parsed = json.loads(entry) if entry.lstrip().startswith("{") else entry.split("=", 1)
+        except (ValueError, RecursionError):
+            parsed = None
+    match parsed:
+        case {"name": str(name), "path": str() | os.PathLike() as path} | [str(name), str() | os.PathLike() as path]:
+            if name and path:
+                return name, os.fspath(path)
+    raise InvalidArgument(f"{label} takes NAME=PATH, not {brief(entry, 80)!r}")
 
 
 def check_key(label: str, key: str) -> str:
@@ -143,7 +175,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InvalidArgument(f"{path} must hold options by name, such as `max-num-seqs: 8`")
     flat: dict[str, Any] = {}
     for key, value in content.items():
-        for name, entry in value.items() if isinstance(value, dict) else [(key, value)]:
+        is_section = isinstance(value, dict) and plain_name(key) != "lora_modules"
+        for name, entry in value.items() if is_section else [(key, value)]:
             if flat.setdefault(name, entry) != entry:
                 raise InvalidArgument(f"{path} sets {name} twice; keep one")
     return flat

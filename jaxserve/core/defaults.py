@@ -83,6 +83,7 @@ def make_shapes(
         state_snapshots=max(slots // 2, FEWEST_STATE_SNAPSHOTS) if state_bytes and options.prefix_caching else 0,
         host_states=host_states,
         drafts=most_drafts(options),
+        adapter_slots=options.adapter_slots,
     )
 
     def cut_to(context: int) -> Shapes:
@@ -118,7 +119,11 @@ def idle_options(options: Options) -> list[str]:
     paced = options.target_tpot_ms is not None
     swaps = _uses_swap_space(options)
     counted = options.num_speculative_tokens != Options.num_speculative_tokens
+    no_lora = "neither --enable-lora nor --lora-modules"
     cases = [
+        ("--max-loras", options.max_loras and not options.adapter_slots, no_lora),
+        ("--max-lora-rank", options.max_lora_rank and not options.adapter_slots, no_lora),
+        ("--lora-target-modules", options.lora_target_modules and not options.adapter_slots, no_lora),
         ("--max-batch-delay-ms", options.max_batch_delay_ms is not None and not whole_batches, batching),
         ("--target-ttft-ms", options.target_ttft_ms is not None and whole_batches, batching),
         ("--target-tpot-ms", paced and whole_batches, batching),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jaxserve.config.adapter import AdapterConfig
+from jaxserve.config.matrices import MatrixName
 from jaxserve.config.model import ModelSpec, Scaling
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import Logprob
@@ -15,7 +16,7 @@ from jaxserve.core.step_stats import Step
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA, to be merged into the weights as they load."""
+    """Says where a LoRA's weights are, and how to apply them."""
 
     file: str
     config: AdapterConfig
@@ -25,7 +26,7 @@ class Weights(Struct, frozen=True):
     """Says where a model's weights are. With no shards and no folder, they are random."""
 
     shards: list[str] = []  # safetensors files
-    adapter: Adapter | None = None  # for the shards
+    adapter: Adapter | None = None  # to be merged into the shards as they load
     orbax: str = ""  # the weights' folder in a converted checkpoint
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
     scaling: Scaling = Scaling()  # as the shards' own config has it, which for an update may not be the served one
@@ -123,6 +124,7 @@ class RequestSpec(Struct, frozen=True, tag=True):
     # It is refused if it would miss one of these times, on the engine's clock. One that has been accepted has none.
     first_token_by: float | None = None
     last_token_by: float | None = None
+    adapter: str = ""  # the digest of its content, or nothing for the base. Cached pages are shared only within one
 
     @property
     def cache_scope(self) -> str:
@@ -150,6 +152,24 @@ class RequestSpec(Struct, frozen=True, tag=True):
 
 class Cancel(Struct, frozen=True, tag=True):
     id: int
+
+
+class AdapterMatrix(Struct, frozen=True, tag=True):
+    """One matrix's factors in an adapter. An engine gets all of them before any request that names the adapter."""
+
+    adapter: str
+    name: MatrixName
+    rank: int
+    dtype: str
+    down: bytes  # [experts, parts, rank, inputs]
+    up: bytes  # [experts, rank, outputs], with the outputs in a checkpoint's order
+    scales: list[float]  # [experts, parts], by which each product is multiplied
+
+
+class DropAdapter(Struct, frozen=True, tag=True):
+    """Tells the engine to free an adapter, which none of its requests has any more."""
+
+    adapter: str
 
 
 class Trace(Struct, frozen=True, tag=True):
@@ -250,6 +270,7 @@ class Stats(Struct, frozen=True):
     preemptions: int = 0
     pages_swapped_in: int = 0
     compilations_after_warmup: int = 0
+    adapters_paged_in: int = 0
 
 
 class EngineOutputs(Struct, frozen=True, tag=True):
@@ -265,5 +286,6 @@ class EngineOutputs(Struct, frozen=True, tag=True):
 
 type Command = RequestSpec | Cancel
 type ControlCall = Trace | Update
-type ToEngine = Start | Command | ControlCall | Delivery
+type AdapterChange = AdapterMatrix | DropAdapter
+type ToEngine = Start | Command | AdapterChange | ControlCall | Delivery
 type ToFront = Ready | Failed | EngineOutputs

@@ -132,9 +132,9 @@ def _check_bias(bias: Any) -> dict[int, float] | None:
     }
 
 
-def check_labels(request_id: Any, priority: Any, cache_salt: Any) -> None:
+def check_labels(request_id: Any, priority: Any, cache_salt: Any, adapter: Any = "") -> None:
     PRIORITY.check("priority", priority)
-    for name, label in ("request_id", request_id), ("cache_salt", cache_salt):
+    for name, label in ("request_id", request_id), ("cache_salt", cache_salt), ("adapter", adapter):
         if len(check_text(name, label)) > limits.LABEL_CHARACTERS:
             raise InvalidArgument(f"{name} has {len(label)} characters; the limit is {limits.LABEL_CHARACTERS}")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from jaxserve.core.messages import RequestSpec, Weights
+from jaxserve.core.messages import AdapterChange, RequestSpec, Weights
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.step_stats import Work
 
@@ -21,6 +21,7 @@ class Bind(Struct, frozen=True):
     tokens: Sequence[int]  # the prompt, and the output so far
     cursor: int = 0
     pages: Sequence[Sequence[int]] = ()  # the pages that hold that KV, by table
+    adapter_slot: int | None = None  # where its adapter is on the device, or must be put if another is there
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -106,6 +107,9 @@ class Executor(Protocol):
 
 class WeightManager(Protocol):
     """Changes the weights and the caches, which it may do only while no step runs."""
+
+    def change_adapters(self, change: AdapterChange) -> None:
+        """Changes only the adapters in host memory, and so may be called at any time."""
 
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         """Raises `InvalidArgument` if the weights do not fit. The returned function loads them."""

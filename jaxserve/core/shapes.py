@@ -22,6 +22,7 @@ class Shapes:
     state_snapshots: int = 0  # such states that the prefix cache can keep
     host_states: int = 0  # such states that fit the swap space
     drafts: int = 0  # the most draft tokens that a row tries
+    adapter_slots: int = 0  # adapters that are on the device at once
     ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
     draft_cost: float = 0  # the time of a draft model's step, as a share of the target's
 

@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.messages import RequestSpec, Weights
+from jaxserve.core.messages import AdapterChange, AdapterMatrix, DropAdapter, RequestSpec, Weights
 from jaxserve.core.plan import Executor, Plan, Result, SwapBuffer, WeightManager
 from jaxserve.utils.errors import Error
 
@@ -52,7 +52,7 @@ class Load(Struct, tag=True):
     pass
 
 
-type Order = Forward | Sample | Copy | Read | Write | Prepare | Load
+type Order = Forward | Sample | Copy | Read | Write | Prepare | Load | AdapterChange
 
 
 class Leader:
@@ -93,6 +93,10 @@ class Leader:
         self._order(Write(buffer, data))
         return self._runner.write(buffer, data)
 
+    def change_adapters(self, change: AdapterChange) -> None:
+        self._order(change)
+        self._runner.change_adapters(change)
+
     def prepare_update(self, new: Weights | Mapping[str, Any]) -> Callable[[], None]:
         assert isinstance(new, Weights)
         self._order(Prepare(new))
@@ -123,6 +127,8 @@ def follow(runner: Runner, bodies: Iterable[bytes]) -> None:
                 runner.read(buffer)
             case Write(buffer, data):
                 runner.write(buffer, data)
+            case AdapterMatrix() | DropAdapter() as change:
+                runner.change_adapters(change)
             case Prepare(weights):
                 with suppress(Error):  # the leader learns of it, and refuses
                     load = runner.prepare_update(weights)

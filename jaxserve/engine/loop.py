@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from jaxserve.config.options import Options
 from jaxserve.core.messages import (
+    AdapterChange,
+    AdapterMatrix,
     Cancel,
     Command,
     ControlCall,
     Delivery,
+    DropAdapter,
     EngineOutput,
     EngineOutputs,
     Ready,
@@ -83,7 +86,7 @@ class Engine:
         """The seconds until a step is worth taking, unless a command comes first. It is infinite with no requests."""
         return min(max(self.scheduler.due - self._clock(), 0), POLL_SECONDS if self._grammars.compiling else math.inf)
 
-    def handle(self, command: Command | ControlCall | Delivery) -> None:
+    def handle(self, command: Command | AdapterChange | ControlCall | Delivery) -> None:
         match command:
             case RequestSpec() if command.sampling.grammar:
                 self._grammars.compile(command)
@@ -93,6 +96,8 @@ class Engine:
                 self.scheduler.reserve(command, self._clock())
             case Cancel(id):
                 self._finish(id)
+            case AdapterMatrix() | DropAdapter():
+                self.weight_manager.change_adapters(command)
             case Trace(on):
                 failure = self._profiler.trace(on) if self._profiler else "this engine has no profiler"
                 self._control_replies.append(failure)

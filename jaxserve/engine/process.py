@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from jaxserve.core import wire
-from jaxserve.core.messages import Failed, KVChunk, Ready, Start
+from jaxserve.core.messages import AdapterMatrix, Failed, KVChunk, Ready, Start
 from jaxserve.engine.loop import Engine
 from jaxserve.utils.errors import Error, brief
 from jaxserve.utils.logs import show_logs
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT = 0.1  # seconds between reports while a batch fills, so that the watchdog sees no stall
 CHUNK_BYTES = 2**25  # of KV chunks that are taken in between two steps, since streams wait meanwhile
+ADAPTER_COST = 8  # each byte of an adapter counts as so many of those, since it is converted and not only copied
 
 
 class Follower(NamedTuple):
@@ -74,8 +75,14 @@ def _step(engine: Engine, link: socket.socket, inbox: SimpleQueue[Any]) -> NoRet
             room = CHUNK_BYTES
             for _ in range(inbox.qsize()):
                 engine.handle(command := inbox.get())
-                if isinstance(command, KVChunk) and (room := room - len(command.data)) <= 0:
+                if (room := room - _cost(command)) <= 0:
                     break
+
+
+def _cost(command: object) -> int:
+    if isinstance(command, AdapterMatrix):
+        return ADAPTER_COST * (len(command.down) + len(command.up))
+    return len(command.data) if isinstance(command, KVChunk) else 0
 
 
 def _listen(link: socket.socket, inbox: SimpleQueue[Any]) -> NoReturn:

@@ -11,6 +11,10 @@ LEAST_SHARE = 0.125  # of a prompt; a smaller match, such as a chat template's h
 SLACK = 0.25  # of the slots, by which a match may make one busier than the least busy
 
 
+def _scope(spec: RequestSpec) -> tuple[str, str]:
+    return spec.cache_scope, spec.adapter
+
+
 class Affinity[T]:
     """Remembers which prefixes went to each target, for as many pages as a pool holds. A mistake only costs time."""
 
@@ -46,11 +50,11 @@ class Affinity[T]:
         return chosen
 
     def _keys(self, spec: RequestSpec) -> list[int]:
-        if self._last is None or spec.prompt is not self._last.prompt or spec.cache_scope != self._last.cache_scope:
+        if self._last is None or spec.prompt is not self._last.prompt or _scope(spec) != _scope(self._last):
             pages = batched(spec.prompt, self._shapes.page_size)
-            self._last_keys = list(
-                accumulate(pages, lambda key, page: hash((key, page)), initial=hash(spec.cache_scope))
-            )[1:]
+            self._last_keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(_scope(spec))))[
+                1:
+            ]
             self._last = spec
         return self._last_keys
 

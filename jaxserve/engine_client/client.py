@@ -19,7 +19,7 @@ from jaxserve.engine_client.router import Router
 from jaxserve.engine_client.step_watch import StepWatch
 from jaxserve.engine_client.stream import OutputStream
 from jaxserve.engine_client.tokenizing import LongPromptEncoder, is_short
-from jaxserve.engine_client.weight_update import WeightUpdater
+from jaxserve.engine_client.weight_update import WeightUpdater, resolve
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.memory_budget import budget_bytes, current_account
@@ -49,7 +49,9 @@ class EngineClient:
         self.ready = ready
         self.replicas = start.options.data_parallel_size
         self.slots = self.replicas * ready.shapes.slots
-        self._router = Router(self.replicas, ready.shapes)
+        self._router = Router(self.replicas, ready.shapes, model.adapters.contents)
+        model.adapters.on_drop = self._router.drop_unused_adapters
+        self._reading_adapter = asyncio.Lock()
         self._kv_transfer = KVTransferClient(self._router, prefill_servers, start, ready.shapes)
         self.handoff_outcomes: Mapping[str, int] = self._kv_transfer.outcomes
         self._weight_updater = WeightUpdater(model, self._router, lambda: self.busy)
@@ -76,6 +78,7 @@ class EngineClient:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        adapter: str = "",
         encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
         clip_max_tokens: bool = False,
@@ -85,21 +88,31 @@ class EngineClient:
         `reserve_reply` gets each request before any is submitted, and raises if the protocol's reply could not fit.
         With `clip_max_tokens`, a `max_tokens` past the context is no error, and the output ends where the context does.
         """
-        requests = await self._prepare(
-            prompts, params, record, priority, cache_salt, encoding, reserve_reply, clip_max_tokens
-        )
-        requests[0] = self._with_deadlines(requests[0], record)  # the call stands or falls with it
-        with self._open(requests, record) as stream:
-            yield stream
+        with self.model.adapters.hold(digest := self.model.adapters.digest_of(adapter)):
+            requests = await self._prepare(
+                prompts, params, record, priority, cache_salt, digest, encoding, reserve_reply, clip_max_tokens
+            )
+            requests[0] = self._with_deadlines(requests[0], record)  # the call stands or falls with it
+            with self._open(requests, record) as stream:
+                yield stream
 
     @asynccontextmanager
     async def prefill(
-        self, ids: list[int], record: CallRecord, priority: int, salt: str, first_page: int, identity: Mapping[str, str]
+        self,
+        ids: list[int],
+        record: CallRecord,
+        priority: int,
+        salt: str,
+        first_page: int,
+        identity: Mapping[str, str],
+        adapter: str,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Computes a prompt for a decode server that has this `identity`, and gives its KV from `first_page` on."""
-        (request,) = await self._prepare([ids[:-1]], ONE_TOKEN, record, priority, salt)
-        buffers = self._router.choose(request.spec).transfer_buffers
-        with buffers.reserve(replace(request.spec, prompt=ids), first_page) as buffer:
+        with ExitStack() as held:
+            held.enter_context(self.model.adapters.hold(adapter))
+            (request,) = await self._prepare([ids[:-1]], ONE_TOKEN, record, priority, salt, adapter)
+            buffers = self._router.choose(request.spec).transfer_buffers
+            buffer = held.enter_context(buffers.reserve(replace(request.spec, prompt=ids), first_page))
             with self._count_as_waiting(record.tenant):
                 reserved = await buffer.read(Reserved)
             check_reserved(reserved, identity)
@@ -124,6 +137,18 @@ class EngineClient:
 
     async def update_weights(self, path: str) -> None:
         await self._weight_updater.load(path)
+
+    async def load_adapter(self, name: str, path: str, *, replacing: bool) -> None:
+        location = resolve(path, self.model.start.options.allow_weight_updates)
+        async with self._reading_adapter:  # one at a time, since reading one takes several times its size
+            adapter = await asyncio.to_thread(self.model.adapters.read, name, location)
+        self.model.adapters.add(name, path, adapter, replacing=replacing)
+        logger.info("Loaded an adapter", extra={"fields": {"name": name, "path": location}})
+
+    def unload_adapter(self, name: str) -> None:
+        resolve(".", self.model.start.options.allow_weight_updates)
+        self.model.adapters.remove(name)
+        logger.info("Unloaded an adapter", extra={"fields": {"name": name}})
 
     async def set_profiling(self, on: bool) -> None:
         if failure := await self._router.control(Trace(on)):
@@ -153,6 +178,9 @@ class EngineClient:
     def fingerprint(self) -> str:
         return self.model.fingerprint(self.ready.identity)
 
+    def adapter_fingerprints(self) -> dict[str, str]:
+        return {name: self.model.fingerprint(self.ready.identity, name) for name in self.model.adapters.names}
+
     @property
     def busy(self) -> bool:
         return self._router.busy or self._kv_transfer.busy
@@ -168,6 +196,7 @@ class EngineClient:
         record: CallRecord,
         priority: int,
         cache_salt: str,
+        adapter: str,
         encoding: Encoding = DEFAULT_ENCODING,
         reserve_reply: ReserveReply | None = None,
         clip_max_tokens: bool = False,
@@ -184,7 +213,7 @@ class EngineClient:
             ids = await self.tokenize(prompt, encoding, tenant)
             fitted = self._input_processor.clip_max_tokens(params, len(ids)) if clip_max_tokens else params
             request = self._input_processor.process(prompt, fitted, priority, cache_salt, tenant, ids)
-            request = request._replace(spec=replace(request.spec, **standing))
+            request = request._replace(spec=replace(request.spec, adapter=adapter, **standing))
             if request.check_grammar:
                 with self._count_as_waiting(tenant), request.check_grammar() as result:
                     request = request.with_grammar(await asyncio.wrap_future(result))

@@ -148,6 +148,7 @@ class KVTransferClient:
             cache_salt=spec.cache_scope,
             priority=spec.priority,
             tenant=spec.tenant,
+            adapter=spec.adapter,
             first_page=wanted.first_page,
             identity=wanted.identity,
         )

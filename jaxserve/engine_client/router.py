@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Mapping
 
 from msgspec.structs import astuple, replace
 
@@ -13,11 +13,13 @@ from jaxserve.engine_client.affinity import Affinity
 from jaxserve.engine_client.connection import EngineProcess
 from jaxserve.engine_client.kv_buffers import TransferBuffers
 from jaxserve.engine_client.recovery import Culprit, RequestJournal
+from jaxserve.hub.adapters import LoadedAdapter
+from jaxserve.processing.adapters import AdapterFeed
 from jaxserve.utils.errors import Error
 
 logger = logging.getLogger(__name__)
 
-_TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup"  # of `Stats`
+_TOTALS = "steps", "preemptions", "pages_swapped_in", "compilations_after_warmup", "adapters_paged_in"  # of `Stats`
 
 
 class Replica:
@@ -26,6 +28,7 @@ class Replica:
     def __init__(self, index: int, shapes: Shapes, deaths: dict[bytes, int]) -> None:
         self.index = index
         self.process: EngineProcess | None = None
+        self.feed: AdapterFeed | None = None  # of that process
         self.journal = RequestJournal(shapes.slots, shapes.drafts, deaths)
         self.unanswered: deque[asyncio.Future[str | None]] = deque()  # control calls, oldest first
         self.transfer_buffers = TransferBuffers()
@@ -55,7 +58,8 @@ class Replica:
 
 
 class Router:
-    def __init__(self, count: int, shapes: Shapes) -> None:
+    def __init__(self, count: int, shapes: Shapes, adapters: Mapping[str, LoadedAdapter] | None = None) -> None:
+        self._adapters = {} if adapters is None else adapters
         deaths: dict[bytes, int] = {}  # shared, or a request could kill each engine in turn as if for the first time
         self.replicas = [Replica(index, shapes, deaths) for index in range(count)]
         self._affinity = Affinity[Replica](shapes)
@@ -100,9 +104,16 @@ class Router:
         for replica in self.replicas if isinstance(command, Cancel) else [self.choose(command)]:
             replica.journal.send(command)
 
+    def drop_unused_adapters(self) -> None:
+        """An engine in quarantine may run a sample whose call has ended, so it keeps its adapters until next time."""
+        for replica in self.replicas:
+            if replica.feed and replica.journal.accepting:
+                replica.feed.drop_unused()
+
     def attach(self, replica: Replica, process: EngineProcess) -> None:
         replica.process = process
-        replica.journal.attach(process.send)
+        replica.feed = AdapterFeed(process.send, self._adapters)
+        replica.journal.attach(replica.feed.send)
         replica.transfer_buffers.attach(process.send)
         self._move_stranded()
 

@@ -125,13 +125,22 @@ class Repository:
         except Error as error:
             raise InvalidArgument(f"cannot open the base that {ADAPTER_CONFIG} names, {brief(name)}: {error}") from None
 
+    def adapter(self) -> Adapter:
+        """Returns where the adapter is, once it has been fetched. Its base is not opened."""
+        if self._adapter is None:
+            raise InvalidArgument(f"{self.name} has no {ADAPTER_CONFIG}; give the folder that PEFT saved")
+        return Adapter(self._fetch(ADAPTER_WEIGHTS, "an adapter must be safetensors"), self._adapter)
+
     def weights(self, scaling: Scaling) -> Weights:
         """Returns where the weights are, once they have been fetched. `scaling` is what their config says."""
         if self._adapter:
+            if self._adapter.target_parameters:
+                remedy = "give it to --lora-modules, or serve what PEFT's merge_and_unload saves"
+                raise InvalidArgument(f"the adapter {self.name} sets target_parameters, and cannot be merged; {remedy}")
             if self.base.manifest:
                 remedy = "give it the published model, and convert the two together"
                 raise InvalidArgument(f"the base of the adapter {self.name} is a converted checkpoint; {remedy}")
-            adapter = Adapter(self._fetch(ADAPTER_WEIGHTS, "an adapter must be safetensors"), self._adapter)
+            adapter = self.adapter()
             logger.info("Merging the adapter in %s into the weights of %s", self.name, self.base.name)
             return Weights(shards=self.base._shards(scaling), adapter=adapter, scaling=scaling)
         if self.manifest is None:

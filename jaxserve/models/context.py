@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxserve.config.cache_layout import Layout, lay_out
+from jaxserve.config.matrices import LoraLimits
 from jaxserve.config.model import FOUR_BITS, LayerKind, ModelSpec, Scaling, Scheme, rounded_scaling
 from jaxserve.models.four_bit import FourBit
 from jaxserve.models.quantization import QuantizationMethod, choose_method
@@ -48,6 +49,7 @@ class ModelContext:
     borrowed_table: int | None = None  # in a draft model, the target's page table that it reads through
     expert_parallel: bool = False  # whether a device has some of the experts, and not a slice of each
     max_replicated_tokens: int = 0  # a larger step is divided among the context-parallel ranks
+    lora: LoraLimits | None = None  # the room for adapters
 
     @property
     def cp_size(self) -> int:

@@ -49,14 +49,17 @@ class EmbeddingAndHead(nnx.Module):
         spec = self.model_context.spec
         for token, other in spec.embedded_as:
             ids = jnp.where(ids == token, other, ids)
-        x = self.tokens.weight[...][ids] * spec.embedding_scale
+        x = self.tokens.rows(ids) * spec.embedding_scale
         if self.positions is not None:
-            x += self.positions.weight[...][positions]
+            x += self.positions.rows(positions)
         return x, None if self.layer_embeddings is None else self.layer_embeddings(ids, x)
 
-    def logits(self, x: Array, vocab_size: int) -> Array:
-        """Takes `[tokens, hidden]` to float32 `[tokens, vocab_size]`, without the rows that only pad the vocabulary."""
-        logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32)
+    def logits(self, x: Array, vocab_size: int, tokens: Array | None = None) -> Array:
+        """Takes `[rows, hidden]` to float32 `[rows, vocab_size]`, without the logits that only pad the vocabulary.
+
+        `tokens` says which of the step's tokens each row is, and so which adapter it has.
+        """
+        logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32, tokens)
         if cap := self.model_context.spec.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         # Split first and whole after, or XLA gathers the head's weights in place of its logits.

@@ -19,6 +19,7 @@ from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
 from jaxserve.families.registry import check_model_type, describe_model, for_transformers
 from jaxserve.hub.manifest import TOKENIZER_FILES
 from jaxserve.hub.repository import Repository
+from jaxserve.processing.adapters import AdapterRegistry, open_adapters
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -42,6 +43,7 @@ class ServedModel:
     defaults: SamplingParams
     start: Start
     base: Repository  # the model's own, or that of the base model if it is an adapter
+    adapters: AdapterRegistry  # those that requests may ask for
 
     @property
     def folder(self) -> Path:
@@ -51,9 +53,10 @@ class ServedModel:
     def end_ids(self) -> frozenset[int]:
         return frozenset(self.start.end_ids)
 
-    def fingerprint(self, identity: dict[str, str]) -> str:
+    def fingerprint(self, identity: dict[str, str], adapter: str = "") -> str:
         """Returns a short name for all that decides the server's answers while its engines have this identity."""
-        return _digest([self._front_digest, *map(identity.get, FINGERPRINTED)])
+        with_adapter = [adapter, self.adapters.names[adapter].digest] if adapter in self.adapters.names else []
+        return _digest([self._front_digest, *map(identity.get, FINGERPRINTED), *with_adapter])
 
     @cached_property
     def _front_digest(self) -> str:
@@ -67,7 +70,8 @@ def _digest(content: object) -> str:
     return blake2b(json.dumps(content, sort_keys=True, default=str).encode(), digest_size=8).hexdigest()
 
 
-def open_model(options: Options) -> ServedModel:
+def open_model(options: Options, *, fixed_adapters: bool = False) -> ServedModel:
+    """With `fixed_adapters`, no adapter will be loaded but those that the options name."""
     repository = Repository(options.model, options.revision, options.download_dir)
     config = read_config(repository)
     spec = _describe(config, repository)
@@ -85,13 +89,10 @@ def open_model(options: Options) -> ServedModel:
     ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
     vocabulary = tokenizer.as_json() if tokenizer else ""
     draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
-    return ServedModel(
-        name=options.served_model_name or options.model,
-        tokenizer=tokenizer,
-        defaults=defaults,
-        start=Start(options, spec, vocab_size, _weights(repository, options, spec), draft, vocabulary, ends),
-        base=repository.base,
-    )
+    name = options.served_model_name or options.model
+    start = Start(options, spec, vocab_size, _weights(repository, options, spec), draft, vocabulary, ends)
+    adapters, start = open_adapters(name, start, fixed=fixed_adapters)
+    return ServedModel(name, tokenizer, defaults, start, repository.base, adapters)
 
 
 def _weights(repository: Repository, options: Options, spec: ModelSpec) -> Weights:

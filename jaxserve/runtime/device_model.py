@@ -1,18 +1,17 @@
 """One model on the device: its weights, its caches and the programs that run its layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.models.decoder import Cache, Decoder
 from jaxserve.models.loader.load import Target, load_weights
 from jaxserve.models.loader.sources import Name, Source
-from jaxserve.models.sharding import shardings
+from jaxserve.runtime.adapter_store import BASE, Selection
 from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.step.caches import zeros
 from jaxserve.runtime.step.forward import Activations, DeviceBatch
 from jaxserve.runtime.step.slots import Slots
 from jaxserve.runtime.swap import SwapStore
@@ -56,14 +55,19 @@ class DeviceModel:
         for store, copies in zip(self.swap_stores, (plan.copies, plan.state_copies), strict=True):
             store.copy(self.caches, copies)
 
-    def forward(self, slots: Slots, packed: np.ndarray, tokens: int) -> tuple[Slots, Activations]:
+    def forward(
+        self, slots: Slots, packed: np.ndarray, tokens: int, adapters: Selection = BASE
+    ) -> tuple[Slots, Activations]:
         """Runs a packed batch through every layer, with the programs of the bucket `tokens`."""
-        slots, batch, hidden, embeddings = self.programs.begin.compiled[tokens](self.stem, slots, packed)
-        for (block, weights), own_embeddings in zip(self._blocks, embeddings, strict=True):
+        programs = self.programs
+        begin = programs.taking(programs.begin, adapters.embedding).compiled[tokens]
+        slots, batch, hidden, embeddings = begin([*self.stem, *adapters.embedding], slots, packed)
+        by_block = adapters.blocks or [()] * len(self._blocks)
+        for (block, weights), banks, own_embeddings in zip(self._blocks, by_block, embeddings, strict=True):
             caches = [self.caches[index] for index in block.caches]
             tables = [slots.page_tables[index] for index in block.tables]
-            run_layers = self.programs.layers[block.variant].compiled[tokens]
-            caches, hidden = run_layers(weights, caches, hidden, batch, tables, own_embeddings)
+            run_layers = programs.taking(programs.layers[block.variant], banks).compiled[tokens]
+            caches, hidden = run_layers([*weights, *banks], caches, hidden, batch, tables, own_embeddings)
             for index, cache in zip(block.caches, caches, strict=True):
                 self.caches[index] = cache
         return slots, Activations(hidden, batch)
@@ -73,12 +77,3 @@ class DeviceModel:
         states = self.programs.kinds.states.caches
         for commit in self.programs.commit_states.compiled.values():  # there is one, or none
             self.caches[states] = commit(self.caches[states], slots.cursor, batch)
-
-
-def zeros(tree: Any) -> Callable[[], Any]:
-    """Returns a program that makes arrays of zeros, with the shapes and shardings of `tree`."""
-
-    def make() -> Any:
-        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
-
-    return jax.jit(make, out_shardings=shardings(tree))

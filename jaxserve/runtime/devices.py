@@ -35,6 +35,7 @@ PATH_OPTIONS = (
     "tokenizer",
     "chat_template",
     "speculative",
+    "lora_modules",
     "tile_file",
     "compilation_cache_dir",
 )

@@ -9,20 +9,23 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
-from jaxserve.core.messages import Weights
+from jaxserve.core.messages import AdapterChange, Weights
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Bind, Plan, Result, Row, SwapBuffer
 from jaxserve.models.loader.load import list_targets
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
+from jaxserve.runtime.adapter_store import BASE, AdapterStore
 from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
-from jaxserve.runtime.device_model import DeviceModel, zeros
+from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices import together
 from jaxserve.runtime.proposers import DraftModelProposer, NgramProposer, Proposer
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
+from jaxserve.runtime.step.caches import zeros
 from jaxserve.runtime.step.forward import Activations, Sampled
+from jaxserve.runtime.step.samplers import SAMPLE
 from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
 from pallas_kernels.huge_pages import put
 
@@ -38,6 +41,8 @@ class Runner:
         self.slots = zeros(programs.slots)()
         self._no_masks = put(np.full(programs.masks.shape, -1, np.int32), programs.masks.sharding)  # every bit is set
         self._tiers = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
+        self.adapters = AdapterStore(programs)
+        self._selection = BASE  # of the plan that was last forwarded
         self._identity = kv_codec.identify(self._models)
         self.wake_up()
         self._warm_up()
@@ -57,6 +62,9 @@ class Runner:
             self._identity = kv_codec.identify(self._models)
 
         return load
+
+    def change_adapters(self, change: AdapterChange) -> None:
+        self.adapters.change(change)
 
     def identity(self) -> dict[str, str]:
         return self._identity
@@ -88,7 +96,8 @@ class Runner:
         tokens = tokens or plan.work.token_bucket
         if plan.work.drafting:
             self.slots = self._proposer.follow(self.slots, packed, tokens)
-        self.slots, activations = self.target.forward(self.slots, packed, tokens)
+        self._selection = self.adapters.select(plan.rows)
+        self.slots, activations = self.target.forward(self.slots, packed, tokens, self._selection)
         return activations
 
     def sample(
@@ -97,9 +106,9 @@ class Runner:
         """Dispatches the rest of the step. Unless a `sampler` is given, the cheapest that serves every row runs."""
         if sampler is None:
             tier = max((self._tiers[row.slot] for row in plan.rows if row.samples), default=0)
-            sampler = self._programs.cheapest_sampler(plan.work.row_bucket, tier)
+            sampler = self._programs.cheapest_sampler(plan.work.row_bucket, tier, self._selection.head)
         allowed = self._no_masks if masks is None else masks
-        self.slots, sampled = sampler(self.target.stem, self.slots, *activations, allowed)
+        self.slots, sampled = sampler([*self.target.stem, *self._selection.head], self.slots, *activations, allowed)
         scores = self._score_prompts(plan.rows, activations)
         jax.copy_to_host_async((sampled, scores))
         if plan.work.drafts:
@@ -113,6 +122,7 @@ class Runner:
         programs = self._programs
         for bind in binds:
             self._tiers[bind.slot] = programs.sampler_tier(bind.spec.sampling)
+        self.adapters.bind(binds)
         for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
             self.slots = programs.bind.compiled[form.segments](self.slots, upload)
 
@@ -128,8 +138,9 @@ class Runner:
 
     def _score(self, activations: Activations, tokens: list[int], alternatives: int) -> Choice:
         tile = np.resize(np.array(tokens, np.int32), SCORE_TILE)
-        score = self._programs.score.compiled[SCORE_TILE]
-        return score(self.target.stem, self.slots, *activations, tile, np.int32(alternatives))
+        banks = self._selection.head
+        score = self._programs.taking(self._programs.score, banks).compiled[SCORE_TILE]
+        return score([*self.target.stem, *banks], self.slots, *activations, tile, np.int32(alternatives))
 
     def _warm_up(self) -> None:
         """Runs an empty plan through every program, so that the first request pays for no loading or allocation."""
@@ -147,6 +158,18 @@ class Runner:
             self.sample(plan, activations, sampler=sampler.compiled[rows])()
         self.target.commit_states(self.slots, activations.batch)
         self.slots = self._proposer.warm_up(self.slots, activations)
+        jax.block_until_ready(self._score(activations, [0], 1))
+        if programs.adapted:
+            self._warm_up_with_adapters()
+
+    def _warm_up_with_adapters(self) -> None:
+        programs = self._programs
+        plan = Plan()
+        self._selection = selection = self.adapters.select(plan.rows, always=True)
+        for tokens in programs.begin.buckets:
+            self.slots, activations = self.target.forward(self.slots, pack(plan, programs.shapes), tokens, selection)
+        for sampler in programs.taking(programs.samplers[SAMPLE], selection.head).compiled.values():
+            self.sample(plan, activations, sampler=sampler)()
         jax.block_until_ready(self._score(activations, [0], 1))
 
 

@@ -114,7 +114,13 @@ class StaticBatching:
         self._padding = {request: self._width - len(request.tokens) for request in batch}
 
     def _batch_size(self, waiting: WaitingQueue) -> int:
-        front = list(islice(waiting, self._shapes.rows))
+        front = []
+        adapters = {""}
+        for request in islice(waiting, self._shapes.rows):
+            adapters.add(request.spec.adapter)
+            if len(adapters) > 1 + self._shapes.adapter_slots:
+                break
+            front.append(request)
 
         def pages(size: int) -> int:
             width = max(len(request.tokens) for request in front[:size])

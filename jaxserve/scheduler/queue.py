@@ -107,12 +107,16 @@ class WaitingQueue:
         self._leave(lease.request)
 
     def set_aside(self, request: Request) -> None:
-        self._delete(request)
         self.aside.append(request)
+        self._delete(request)
 
     def restore(self) -> None:
-        while self.aside:
-            self._insert(self.aside.pop())
+        if not self.aside:
+            return
+        for request in self.aside:
+            self._insert(request)
+        self.aside.clear()
+        self._levels = {priority: self._levels[priority] for priority in self._priorities}
 
     def refresh(self) -> None:
         """Looks a few requests up in the cache again, since it has changed while they waited."""
@@ -131,6 +135,7 @@ class WaitingQueue:
     def _insert(self, request: Request) -> None:
         if (priority := self._priority(request)) not in self._levels:
             self._levels[priority] = FairShares()
+        if not self._levels[priority].busy:
             insort(self._priorities, priority)
         self._levels[priority].add(request, self._tenant(request))
         self._length += 1
@@ -139,8 +144,9 @@ class WaitingQueue:
         level = self._level(request)
         level.remove(request, self._tenant(request))
         if not level.busy:
-            del self._levels[self._priority(request)]
             self._priorities.remove(self._priority(request))
+            if not self.aside:  # whose tenants must find their accounts again
+                del self._levels[self._priority(request)]
         self._length -= 1
 
     def _leave(self, request: Request) -> None:

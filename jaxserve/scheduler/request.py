@@ -40,7 +40,7 @@ class Request:
         self.rank = spec.rank
         # The prompt and the output, append-only. Samples share their prompt's list until `unshare`.
         self.tokens = [*spec.prompt, *spec.output] if spec.output else spec.prompt
-        self.keys = PageKeys(self.tokens, page_size, spec.cache_scope)
+        self.keys = PageKeys(self.tokens, page_size, spec.cache_scope, spec.adapter)
         self.lease: Lease | None = None
         self.swapped: SwappedKV | None = None  # while it waits after a preemption or a KV transfer
         self.most_cached = len(spec.prompt) + len(spec.output)  # KV from another engine is no cache hit
@@ -155,15 +155,15 @@ type Demand = tuple[Lease, int, int]
 
 
 class PageKeys:
-    """A key for each whole page of a growing list of tokens. A key covers the salt and every token up to its end.
+    """A key for each whole page of a growing list of tokens. It covers the salt, the adapter and the tokens so far.
 
     SHA-256, so that nobody can craft a prompt whose key is that of someone else's page.
     """
 
-    def __init__(self, tokens: list[int], page_size: int, salt: str) -> None:
+    def __init__(self, tokens: list[int], page_size: int, salt: str, adapter: str = "") -> None:
         self.tokens = tokens
         self._page_size = page_size
-        self._chain = [sha256(b"salt" + salt.encode()).digest()]
+        self._chain = [sha256(f"{adapter} salt{salt}".encode()).digest()]  # a digest has no space
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._chain) <= page + 1:

@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from jaxserve.core.messages import EngineOutput, Rank, RequestSpec, Reserve, Sta
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Step, Work
+from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.drafts import DraftPlanner
 from jaxserve.scheduler.kv.manager import KVCacheManager
@@ -57,6 +58,7 @@ class Scheduler:
             shapes, self.waiting, self.running, self.kv_cache, self._lengths, enabled=continuous
         )
         self._shared = SharedPrefixes(self.kv_cache, shapes, enabled=continuous and options.prefix_caching)
+        self.adapters = AdapterSlots(shapes)
         self._policy = make_policy(shapes, options)
         self._drafts = DraftPlanner(shapes, paced=options.target_tpot_ms is not None)
         self._in_flight: deque[PlanInFlight] = deque()  # oldest first
@@ -92,6 +94,7 @@ class Scheduler:
             steps=self._steps,
             preemptions=self._preemptions,
             pages_swapped_in=self._pages_swapped_in,
+            adapters_paged_in=self.adapters.loads,
         )
 
     def submit(self, spec: RequestSpec, now: float) -> float:
@@ -144,6 +147,7 @@ class Scheduler:
         self.retention.conversations.expire(now)
         self.waiting.refresh()
         self._shared.refresh()
+        self.adapters.begin_plan()
         if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
             self._policy.gather(self.waiting)
         binds, demands = self._admit_and_preempt(now)
@@ -183,8 +187,9 @@ class Scheduler:
             if head and (lease is None or head.rank < lease.rank):
                 # Nobody overtakes the head. A victim stays out of this step, since its last row may be in flight.
                 displaced = victims and (head.request in victims or self._next_head(demands) != head)
-                reach = 0 if displaced else self._policy.reach(head.request, backlog)
-                if reach and self._shared.awaited_by(*head):
+                deferred = not displaced and self.adapters.defers(head.request, self._outranked(*head))
+                reach = 0 if displaced or deferred else self._policy.reach(head.request, backlog)
+                if deferred or (reach and self._shared.awaited_by(*head)):
                     self.waiting.set_aside(head.request)
                     head = self._next_head(demands)
                 elif reach and (bind := self._admit(*head, reach, victims, now)):
@@ -229,11 +234,16 @@ class Scheduler:
             self.kv_cache.grow(lease)
         return lease.open
 
-    def _admit(self, request: Request, rank: Rank, reach: int, victims: set[Request], now: float) -> Bind | None:
+    def _outranked(self, request: Request, rank: Rank) -> Iterator[Lease]:
+        """Yields the leases that the queue's head may preempt, from the far end."""
+
         def gives_way(lease: Lease) -> bool:
             return lease.rank[0] > rank[0] and lease.request.spec.priority > request.spec.priority
 
-        outranked = list(takewhile(gives_way, reversed(self.running)))
+        return takewhile(gives_way, reversed(self.running))
+
+    def _admit(self, request: Request, rank: Rank, reach: int, victims: set[Request], now: float) -> Bind | None:
+        outranked = list(self._outranked(request, rank))
         if not self.free_slots and not outranked:
             return None
         # The hit is held before pages are counted, or its own pages would count as available.
@@ -246,7 +256,7 @@ class Scheduler:
         if not possible or (fits and self.free_slots and self.kv_cache.prefetch(request, hit, self._page_room)):
             self.kv_cache.release_hit(hit)
             return None
-        while not self.free_slots or lacking > pool.available:
+        while not self.free_slots or lacking > pool.available or not self.adapters.has_room(request):
             victims.add(self._preempt_last())
 
         request.unshare()
@@ -258,7 +268,9 @@ class Scheduler:
         self._shared.add(lease)
         insort(self.running, lease, key=_rank)
         filled = [table[: lease.listed] for table in lease.tables]
-        return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled)
+        return Bind(
+            lease.slot, request.spec, tuple(request.tokens), lease.computed, filled, self.adapters.take(request)
+        )
 
     def _page_room(self) -> float:
         return self._policy.page_room([self._demand(lease) for lease in self.running], self.kv_cache.host.copied)
@@ -280,6 +292,7 @@ class Scheduler:
         self.waiting.stop(lease, self._demand(lease)[1])
         self.kv_cache.pool.release(lease.pages)
         self.free_slots.append(lease.slot)
+        self.adapters.give_back(lease.request)
         lease.request.lease = None
 
     def _row(self, demand: Demand, count: int, padding: int, drafts: int, lookahead: int) -> Row:

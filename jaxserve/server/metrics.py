@@ -101,6 +101,7 @@ class Metrics:
         for name, help, count in (
             ("preemptions", "Samples sent back to the queue", stats.preemptions),
             ("pages_swapped_in", "Pages copied back from the swap space", stats.pages_swapped_in),
+            ("adapters_paged_in", "Adapters copied to the devices", stats.adapters_paged_in),
             ("compilations_after_warmup", "Always 0 on a sound server", stats.compilations_after_warmup),
         ):
             yield CounterMetricFamily(f"jaxserve_{name}", help, count)
@@ -110,6 +111,7 @@ class Metrics:
             ("max_waiting", "--max-waiting", engine.model.start.options.max_waiting),
             ("slots", "--max-num-seqs, over all replicas", engine.slots),
             ("replicas_up", "Engines that are running", engine.replicas_up),
+            ("adapters", "Adapters that requests may ask for", len(engine.model.adapters.names)),
             ("pool_pages", "Pages in the KV pool", stats.pages_total),
         ):
             yield GaugeMetricFamily(f"jaxserve_{name}", help, count)

@@ -37,7 +37,8 @@ async def supervise(options: Options, server_state: ServerState, addresses: str)
     prefill_servers = connect_prefill_servers(options)
     async with AsyncExitStack() as stack:
         processes = [await stack.enter_async_context(spawn_engine(ENGINE)) for _ in range(options.data_parallel_size)]
-        model = await _in_daemon_thread(lambda: open_model(replace(without_keys(options), handoff_key=())))
+        keyless = replace(without_keys(options), handoff_key=())
+        model = await _in_daemon_thread(lambda: open_model(keyless, fixed_adapters=not options.allow_weight_updates))
         # The first engine fixes the shapes, and fills the compile cache for the others.
         if (ready := await processes[0].start(model.start)).follows:
             logger.info("FOLLOWING host 0 after %.0f s, with probes only: %s", time.monotonic() - began, addresses)

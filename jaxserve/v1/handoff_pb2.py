@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19jaxserve/v1/handoff.proto\x12\x0bjaxserve.v1\"\xdb\x01\n\x0ePrefillRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x12\n\nfirst_page\x18\x04 \x01(\r\x12;\n\x08identity\x18\x05 \x03(\x0b\x32).jaxserve.v1.PrefillRequest.IdentityEntry\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\" \n\x0fPrefillResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\x32X\n\x0eHandoffService\x12\x46\n\x07Prefill\x12\x1b.jaxserve.v1.PrefillRequest\x1a\x1c.jaxserve.v1.PrefillResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19jaxserve/v1/handoff.proto\x12\x0bjaxserve.v1\"\xec\x01\n\x0ePrefillRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x12\n\nfirst_page\x18\x04 \x01(\r\x12;\n\x08identity\x18\x05 \x03(\x0b\x32).jaxserve.v1.PrefillRequest.IdentityEntry\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\" \n\x0fPrefillResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\x32X\n\x0eHandoffService\x12\x46\n\x07Prefill\x12\x1b.jaxserve.v1.PrefillRequest\x1a\x1c.jaxserve.v1.PrefillResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLREQUEST_IDENTITYENTRY']._loaded_options = None
   _globals['_PREFILLREQUEST_IDENTITYENTRY']._serialized_options = b'8\001'
   _globals['_PREFILLREQUEST']._serialized_start=43
-  _globals['_PREFILLREQUEST']._serialized_end=262
-  _globals['_PREFILLREQUEST_IDENTITYENTRY']._serialized_start=215
-  _globals['_PREFILLREQUEST_IDENTITYENTRY']._serialized_end=262
-  _globals['_PREFILLRESPONSE']._serialized_start=264
-  _globals['_PREFILLRESPONSE']._serialized_end=296
-  _globals['_HANDOFFSERVICE']._serialized_start=298
-  _globals['_HANDOFFSERVICE']._serialized_end=386
+  _globals['_PREFILLREQUEST']._serialized_end=279
+  _globals['_PREFILLREQUEST_IDENTITYENTRY']._serialized_start=232
+  _globals['_PREFILLREQUEST_IDENTITYENTRY']._serialized_end=279
+  _globals['_PREFILLRESPONSE']._serialized_start=281
+  _globals['_PREFILLRESPONSE']._serialized_end=313
+  _globals['_HANDOFFSERVICE']._serialized_start=315
+  _globals['_HANDOFFSERVICE']._serialized_end=403
 # @@protoc_insertion_point(module_scope)

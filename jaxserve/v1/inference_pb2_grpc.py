@@ -69,6 +69,16 @@ class InferenceServiceStub:
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/LoadAdapter',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/UnloadAdapter',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
         self.WatchSteps = channel.unary_stream(
                 '/jaxserve.v1.InferenceService/WatchSteps',
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.WatchStepsRequest.SerializeToString,
@@ -134,6 +144,25 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Reads a PEFT LoRA adapter, and returns once requests may ask for it. Nothing is compiled, and
+        streams go on. An adapter that does not fit gives INVALID_ARGUMENT with the cause. A name that
+        has other weights already gives ALREADY_EXISTS, unless `replace` is set. The path is checked as
+        for UpdateWeights. A server with neither --enable-lora nor --lora-modules, or with 4,096
+        adapters, gives FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Takes an adapter's name away at once. Open streams finish on it. Without
+        --allow-weight-updates it gives FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchSteps(self, request, context):
         """Streams a record of each step that ends from now on, until the call is cancelled. The headers
         come at once, and say that the watch has begun. A record has sizes and times, and no tokens.
@@ -180,6 +209,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.SerializeToString,
             ),
             'WatchSteps': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchSteps,
@@ -376,6 +415,60 @@ class InferenceService:
             '/jaxserve.v1.InferenceService/UpdateWeights',
             jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/LoadAdapter',
+            jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/UnloadAdapter',
+            jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

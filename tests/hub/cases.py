@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 
 from jaxserve import Client, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
+from jaxserve.hub.tensors import from_safetensors
 from jaxserve.models.loader import orbax_store
-from jaxserve.models.loader.tensors import from_safetensors
 from jaxserve.processing.served_model import open_model
 from jaxserve.runtime.compile import program_cache
 from jaxserve.tools.convert import convert

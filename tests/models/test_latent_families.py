@@ -15,11 +15,11 @@ from safetensors.numpy import load_file, save_file
 from jaxserve import LLM, Client, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.families.latent import NAMES
+from jaxserve.hub.tensors import Tensor
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets
 from jaxserve.models.loader.sources import Published
-from jaxserve.models.loader.tensors import Tensor
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile.programs import Programs

@@ -13,10 +13,10 @@ import pytest
 from jaxserve import LLM, SamplingParams
 from jaxserve.config.options import Options
 from jaxserve.core.messages import Weights
+from jaxserve.hub.tensors import Tensor
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader import load
-from jaxserve.models.loader.tensors import Tensor
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.processing.served_model import read_spec
 from jaxserve.tools.convert import convert

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
+from jaxserve.models.lora import Lora
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
 from pallas_kernels.add_norm import NormWeights, Update, add_norm, normalize
@@ -66,11 +67,13 @@ class Matrix(nnx.Module):
     """Holds `[*experts, outputs, inputs]` as the arrays that its quantization method describes."""
 
     weight: nnx.Param
+    lora: Lora | None = None  # which only the programs of steps with adapters set
 
     def __init__(
         self, model_context: ModelContext, method: QuantizationMethod, experts: Axis, outputs: Axis, inputs: Axis
     ) -> None:
         self.shape = *experts.values(), *outputs.values(), *inputs.values()  # which packed arrays do not have
+        self.axes = *experts, *outputs, *inputs
         self.method = method.for_matrix(model_context, outputs, inputs)
         for name, array in self.method.describe(model_context.describe, experts, outputs, inputs)._asdict().items():
             setattr(self, name, None if array is None else nnx.Param(array))
@@ -107,10 +110,17 @@ class Linear(Matrix):
         super().__init__(model_context, method or model_context.unquantized, {}, outputs, inputs)
         self.bias = model_context.weight(**outputs) if bias else None
 
-    def __call__(self, x: Array, dtype: DTypeLike | None = None) -> Array:
-        """Takes `[tokens, inputs]` to `[tokens, outputs]`."""
+    def __call__(self, x: Array, dtype: DTypeLike | None = None, tokens: Array | None = None) -> Array:
+        """Takes `[rows, inputs]` to `[rows, outputs]`. The rows are the step's first tokens, or else these `tokens`."""
         y = self.method.matmul(x, self.arrays, dtype)
+        if self.lora is not None:
+            y += self.lora.product(x, y.dtype, tokens)
         return y if self.bias is None else y + self.bias[...]
+
+    def rows(self, ids: Array) -> Array:
+        """Looks `[tokens]` up in an embedding, and returns `[tokens, inputs]`."""
+        rows = self.weight[...][ids]
+        return rows if self.lora is None else rows + self.lora.rows(ids)
 
 
 class SomeRows(Linear):
@@ -135,6 +145,8 @@ class OutputLinear(Linear):
         y = self.method.split_matmul(x, self.arrays) if self.splits else None
         if y is None:
             return self(x)[None]
+        if self.lora is not None:
+            y += self.lora.product(x, y.dtype) / len(y)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype) / len(y)
 
 

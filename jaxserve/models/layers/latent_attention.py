@@ -88,7 +88,7 @@ class LatentAttention(nnx.Module):
         queries, rope_queries = jnp.split(queries, [self.sizes.key_dim], axis=-1)
         latents, rope_keys = jnp.split(model_context.spread(self.kv_down(x))[:, None], [self.sizes.rank], axis=-1)
         rope_queries, rope_keys = self._rotate(rope_queries, rope_keys, metadata)
-        queries = jnp.concatenate([rope_queries, self._by_head("thd,hdr->thr", queries, self.key_up)], axis=-1)
+        queries = jnp.concatenate([rope_queries, self._by_head(queries, self.key_up, transposed=True)], axis=-1)
 
         by_page = partition(*POOL_AXES)
         output, pool = jax.shard_map(
@@ -98,7 +98,7 @@ class LatentAttention(nnx.Module):
             out_specs=(partition(model_context.token_axis(len(x)), "heads"), by_page),
             check_vma=False,
         )(queries, rope_keys, _normalize(latents, self.latent_norm), pool, metadata.rows)
-        return self.out.parts(self._by_head("thr,hdr->thd", output, self.value_up).reshape(len(x), -1)), pool
+        return self.out.parts(self._by_head(output, self.value_up).reshape(len(x), -1)), pool
 
     def _rotate(self, queries: Array, keys: Array, metadata: AttentionMetadata) -> tuple[Array, Array]:
         """Returns the rope's part of the queries and keys, `[tokens, heads, lanes]`, as wide as the pool has it."""
@@ -112,12 +112,15 @@ class LatentAttention(nnx.Module):
         padding = (0, 0), (0, 0), (0, kernels.rope_key_lanes(head_dim) - head_dim)
         return jnp.pad(queries, padding), jnp.pad(keys, padding)
 
-    def _by_head(self, subscripts: str, x: Array, up: SomeRows) -> Array:
+    def _by_head(self, x: Array, up: SomeRows, *, transposed: bool = False) -> Array:
         """Multiplies each head of `[tokens, heads, width]` by its own `[head size, rank]` part of a matrix."""
         weight = up.weight[...].reshape(x.shape[1], -1, self.sizes.rank)
+        subscripts = "thd,hdr->thr" if transposed else "thr,hdr->thd"
         if self.model_context.kernels.on_cpu:  # which has no batched matmul from 16 bits to float32
-            return jnp.einsum(subscripts, x.astype(jnp.float32), weight.astype(jnp.float32)).astype(x.dtype)
-        return jnp.einsum(subscripts, x, weight)
+            y = jnp.einsum(subscripts, x.astype(jnp.float32), weight.astype(jnp.float32)).astype(x.dtype)
+        else:
+            y = jnp.einsum(subscripts, x, weight)
+        return y if up.lora is None else y + up.lora.by_head(x, transposed=transposed)
 
     def _on_one_device(self, queries: Array, keys: Array, latents: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
         model_context = self.model_context

@@ -30,7 +30,7 @@ class LayerEmbeddings(nnx.Module):
         """Takes `[tokens]` and their embeddings `[tokens, hidden]` to `[tokens, layers, size]`."""
         spec = self.model_context.spec
         shape = len(ids), spec.layers, spec.layer_embedding_size
-        looked_up = self.tokens.weight[...][ids].reshape(shape) * spec.layer_embedding_size**0.5
+        looked_up = self.tokens.rows(ids).reshape(shape) * spec.layer_embedding_size**0.5
         projected = self.norm(self.projection(x).reshape(shape) * spec.hidden_size**-0.5)
         return (looked_up + projected) * 2**-0.5
 

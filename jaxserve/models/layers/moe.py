@@ -15,10 +15,12 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.four_bit import FourBit
 from jaxserve.models.layers.basic import Linear, Matrix, Mlp, Norm, activate
 from jaxserve.models.layers.router import Router
+from jaxserve.models.lora import Lora
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
 from pallas_kernels import four_bit
 from pallas_kernels.grouped_matmul import Clamp, alignment, unsupported
+from pallas_kernels.grouped_matmul.layout import gate
 from pallas_kernels.grouped_matmul.routing import sort_choices
 from pallas_kernels.grouped_matmul.samples import Sample, sample_groups
 
@@ -85,6 +87,7 @@ class MoE(nnx.Module):
         up, down = self.experts_up, self.experts_down
         by_token = partition(self.model_context.token_axis(len(x)))
         biases = [None if matrix.bias is None else matrix.bias[...] for matrix in (up, down)]
+        loras = [None if matrix.lora is None else matrix.lora.for_tokens(len(x)) for matrix in (up, down)]
         y: Array = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
@@ -96,10 +99,11 @@ class MoE(nnx.Module):
                 Arrays(*down.split),
                 up.bias_split,
                 down.bias_split,
+                [None if lora is None else lora.split(by_token) for lora in loras],
             ),
             out_specs=by_token,
             check_vma=False,
-        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays, *biases)
+        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays, *biases, loras)
         return y
 
     def _on_one_device(
@@ -111,6 +115,7 @@ class MoE(nnx.Module):
         down: Arrays,
         up_bias: Array | None,
         down_bias: Array | None,
+        loras: list[Lora | None],
     ) -> Array:
         model_context = self.model_context
         backend = model_context.kernels.grouped_matmul
@@ -120,8 +125,15 @@ class MoE(nnx.Module):
             chosen = jnp.where((chosen >= 0) & (chosen < local_experts), chosen, local_experts)
         token, row, offsets = sort_choices(chosen, local_experts, alignment(backend))
         multiply = partial(_multiply, model_context, backend, chosen.size // self.sizes.count)
-        y = multiply(self.experts_up.method, x.take(token, axis=0, mode="clip"), up, offsets, gated=True, bias=up_bias)
-        y = multiply(self.experts_down.method, y, down, offsets, sliced=not model_context.expert_parallel)
+        up_lora, down_lora = loras
+        unquantized = partial(multiply, model_context.unquantized, offsets=offsets)
+        rows = x.take(token, axis=0, mode="clip")
+        inner = multiply(self.experts_up.method, rows, up, offsets, gated=up_lora is None, bias=up_bias)
+        if up_lora is not None:
+            inner = _activate(model_context, inner + up_lora.by_expert(rows, token, offsets, unquantized))
+        y = multiply(self.experts_down.method, inner, down, offsets, sliced=not model_context.expert_parallel)
+        if down_lora is not None:
+            y += down_lora.by_expert(inner, token, offsets, unquantized)
         by_token = y.take(row, axis=0, mode="clip")
         if down_bias is not None:  # of the devices that have slices of an expert, only the first adds it
             adds = model_context.expert_parallel or lax.axis_index(TENSOR) == 0
@@ -170,7 +182,16 @@ def _multiply(
     y = method.grouped_matmul(
         x, arrays, offsets, sliced=sliced, usual=usual, bias=bias, swiglu=swiglu, clamp=clamp, backend=backend
     )
-    return activate(y, spec.activation, gated=True) if gated and not swiglu else y
+    return _activate(model_context, y) if gated and not swiglu else y
+
+
+def _activate(model_context: ModelContext, y: Array) -> Array:
+    spec = model_context.spec
+    assert spec.experts
+    if (clamped := spec.experts.clamped_gate) is None:
+        return activate(y, spec.activation, gated=True)
+    gates, gated = jnp.split(y, 2, axis=1)
+    return gate(gates, gated, Clamp(clamped.gain, clamped.limit))
 
 
 def why_unsupported(model_context: ModelContext, backend: str) -> str | None:

@@ -1,7 +1,5 @@
 """Merges a PEFT adapter into a published checkpoint. Each tensor is merged when it is read, in float32."""
 
-import re
-from collections import defaultdict
 from copy import copy
 from functools import partial
 
@@ -9,31 +7,20 @@ import numpy as np
 
 from jaxserve.config.adapter import AdapterConfig
 from jaxserve.core.messages import Adapter
-from jaxserve.families.base import NOT_TEXT, WRAPPING
+from jaxserve.families.base import WRAPPING
+from jaxserve.hub.adapters import Parts, list_tensors
+from jaxserve.hub.tensors import Tensor
 from jaxserve.models.loader.sources import Published
-from jaxserve.models.loader.tensors import FLOATS, Tensor, from_safetensors
 from jaxserve.utils.errors import InvalidArgument, brief
-
-type Parts = dict[str, Tensor]  # the tensors of one module's LoRA, by PEFT's name for each
-
-LORA_PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 
 
 def with_adapter(base: Published, adapter: Adapter) -> Published:
     """Returns the merged checkpoint. Raises, with nothing read, unless all of the adapter's tensors fit the base."""
     base = copy(base)
-    loras = defaultdict[str, Parts](dict)
+    loras, whole = list_tensors(adapter)
     base.tensors = dict(base.tensors)
-    for stored, tensor in from_safetensors([adapter.file]).items():
-        name = stored.removeprefix("base_model.model.")
-        if WRAPPING.sub("", name).startswith(NOT_TEXT):
-            continue
-        if tensor.dtype not in FLOATS:
-            raise InvalidArgument(f"the adapter's {brief(name)} is {tensor.dtype}, which is not supported")
-        if found := LORA_PART.fullmatch(name):
-            loras[found["module"]][found["part"]] = tensor
-            continue
-        key = _key_in(base, name.replace(".base_layer.", "."))  # one that was trained whole
+    for name, tensor in whole.items():
+        key = _key_in(base, name)
         if tensor.shape != base.tensors[key].shape:
             raise InvalidArgument(f"the adapter's {name} is {tensor.shape}, and its base's {base.tensors[key].shape}")
         base.tensors[key] = tensor

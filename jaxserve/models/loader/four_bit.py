@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.config.model import Packing, ScaleType, Scaling, Scheme
+from jaxserve.hub.tensors import Tensor
 from jaxserve.models.codes import Codes, join_nibbles, split_nibbles
-from jaxserve.models.loader.tensors import Tensor
 from jaxserve.utils.errors import InvalidArgument
 from pallas_kernels.four_bit.layout import MIDDLE, WORD
 

@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.registry import FAMILIES
+from jaxserve.hub.tensors import from_safetensors
 from jaxserve.models.codes import Codes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.basic import Matrix, ReordersRows, SomeRows, values_of
 from jaxserve.models.loader.adapters import with_adapter
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
-from jaxserve.models.loader.tensors import from_safetensors
 from jaxserve.models.quantization import Arrays, QuantizationMethod
 from jaxserve.models.stored import Held
 from jaxserve.utils.checksums import checksum

@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 
 from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, ModelSpec, Scaling, Scheme
 from jaxserve.families.base import NOT_TEXT, WRAPPING, WeightNames, check_tensor_names
+from jaxserve.hub.tensors import DTYPES, Tensor
 from jaxserve.models.codes import distinct_orders
 from jaxserve.models.decoder import quantizable_modules
 from jaxserve.models.loader.four_bit import PackedTensor, find_packed
-from jaxserve.models.loader.tensors import DTYPES, Tensor
 from jaxserve.models.stored import Held, Stored, block_side, join_parts, stack_experts, with_scales
 from jaxserve.utils.errors import InvalidArgument
 from pallas_kernels.matmul import STORED

@@ -7,10 +7,10 @@ from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.base import NOT_TEXT
 from jaxserve.families.registry import FAMILIES
+from jaxserve.hub.tensors import from_arrays
 from jaxserve.models.context import ModelContext
 from jaxserve.models.loader.load import Target, check_weights, has_own_head, open_source
 from jaxserve.models.loader.sources import HEAD, Published, Source
-from jaxserve.models.loader.tensors import from_arrays
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.logs import progress
 

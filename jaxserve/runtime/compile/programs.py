@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import batched
 from typing import Any, NamedTuple
@@ -16,21 +16,23 @@ from jax.stages import Compiled, CompilerOptions, Lowered
 from jaxserve.config.cache_layout import CacheIndex
 from jaxserve.core.messages import Sampling
 from jaxserve.core.plan import Plan
-from jaxserve.core.shapes import Shapes
+from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import placement, shardings
 from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.step import binding, drafts, forward, sampling
+from jaxserve.runtime.step.adapters import Site, list_sites, store_adapter, with_adapters
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.caches import CacheKind, cache_kinds, describe_caches, export_items, import_items
-from jaxserve.runtime.step.samplers import SAMPLERS, Sampler, choose_samplers, least_tier
+from jaxserve.runtime.step.samplers import SAMPLE, SAMPLERS, Sampler, choose_samplers, least_tier
 from jaxserve.runtime.step.slots import Slots, describe_slots
 from jaxserve.utils.logs import progress
 from pallas_kernels.cpu import FUSED_SUMS, WIDE_VECTORS
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
 CPU_BLOCK = 3  # the most layers in one of a CPU's programs
+FEW_ADAPTED_ROWS = 8  # few adapters change the head, so its sampler has only this bucket and the largest
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,13 @@ class Block(NamedTuple):
     tables: list[int]  # the page tables that they use, each once
     variant: int  # the index of its program in `Programs.layers`, which blocks that are alike share
     indices: tuple[CacheIndex, ...]  # for each layer, its positions in `caches` and `tables`
+
+
+class BankGroup(NamedTuple):
+    """The banks of adapters in the stem, or in one block."""
+
+    sites: list[Site]
+    store: Program  # writes an adapter into a slot of each
 
 
 def may_branch(model_context: ModelContext) -> bool:
@@ -153,6 +162,58 @@ class Programs:
         self.exports = [self._export_program(name, kind) for name, kind in self.kinds._asdict().items()]
         self.imports = [self._import_program(name, kind) for name, kind in self.kinds._asdict().items()]
 
+        self.adapter_slots = self._int32(tokens + model_context.cp_size)  # for each token, and any that even out ranks
+        self.adapted: dict[Program, Program] = {}  # each program that has a twin which takes adapters, and that twin
+        self.bank_groups: list[BankGroup] = []  # the stem's, and then each block's
+        if model_context.lora:
+            self._add_adapted_programs()
+
+    def _add_adapted_programs(self) -> None:
+        sites = list_sites(self.model_context)
+        stem = self._bank_group("stem", [site for site in sites if site.name.layer is None])
+        self.bank_groups.append(stem)
+        for program in self.begin, self.samplers[SAMPLE], self.score:
+            self._adapt(program, stem.sites, ())
+        stores: dict[int, Program] = {}
+        for block in self.blocks:
+            own = [site for layer in dict.fromkeys(block.layers) for site in sites if site.name.layer == layer]
+            if block.variant not in stores:
+                stores[block.variant] = self._bank_group(str(block.variant), own).store
+                self._adapt(self.layers[block.variant], own, block.layers)
+            self.bank_groups.append(BankGroup(own, stores[block.variant]))
+
+    def _bank_group(self, name: str, sites: list[Site]) -> BankGroup:
+        banks = [site.layout.bank for site in sites]
+        store = Program(
+            f"store an adapter in {name}",
+            buckets=[1] if sites else [],
+            function=lambda _: partial(store_adapter, sites=sites),
+            arguments=lambda _: (banks, self._int32(), [site.layout.factors for site in sites]),
+            donated=(0,),
+            outputs=lambda _: shardings(banks),
+        )
+        return BankGroup(sites, store)
+
+    def _adapt(self, program: Program, sites: list[Site], layers: Sequence[int]) -> None:
+        """Adds the program's twin. In a batch-invariant model that takes its place, and is all that ever runs."""
+        if not sites or not (modules := program.weights):
+            return
+        twin = replace(
+            program,
+            name=f"{program.name} with adapters",
+            function=lambda bucket: with_adapters(program.function(bucket), sites, layers),
+            weights=lambda: (modules(), [site.layout.bank for site in sites], self.adapter_slots),
+        )
+        if not self.model_context.invariant:
+            rows = self.shapes.row_buckets
+            few = sorted({bucket_for(min(FEW_ADAPTED_ROWS, rows[-1]), rows), rows[-1]})
+            twin = replace(twin, compiled={}, buckets=few if program is self.samplers[SAMPLE] else program.buckets)
+        self.adapted[program] = twin
+
+    def taking(self, program: Program, banks: Sequence[Any]) -> Program:
+        """Returns the program, or its twin if there are banks of adapters to give it after its weights."""
+        return self.adapted[program] if banks else program
+
     def _layers_program(self, block: Block) -> Program:
         caches = [self.caches[cache] for cache in block.caches]
         tables = [self.slots.page_tables[table] for table in block.tables]
@@ -207,7 +268,10 @@ class Programs:
     def all(self) -> list[Program]:
         """Every program, with those that take longest to compile first."""
         small = self.begin, self.bind, self.score, self.commit_states, self.propose_ngrams, self.propose_token
-        return [*self.layers, *self.samplers.values(), *small, *self.exports, *self.imports]
+        plain = [*self.layers, *self.samplers.values(), *small, *self.exports, *self.imports]
+        if self.model_context.invariant:
+            plain = [program for program in plain if program not in self.adapted]
+        return [*self.adapted.values(), *plain, *dict.fromkeys(group.store for group in self.bank_groups)]
 
     def with_blocks(self, runs: Iterable[tuple[int, ...]]) -> "Programs":
         """Returns the programs for other runs of layers."""
@@ -220,7 +284,10 @@ class Programs:
     def sampler_tier(self, values: Sampling) -> int:
         return least_tier(values, self.vocab_size, processed_logprobs=self._processed)
 
-    def cheapest_sampler(self, row_bucket: int, tier: int) -> Compiled:
+    def cheapest_sampler(self, row_bucket: int, tier: int, banks: Sequence[Any] = ()) -> Compiled:
+        if banks:
+            twin = self.adapted[self.samplers[SAMPLE]]
+            return twin.compiled[bucket_for(row_bucket, list(twin.buckets))]
         sampler, bucket = self._choices[row_bucket, tier]
         return self.samplers[sampler].compiled[bucket]
 
@@ -258,7 +325,8 @@ class Programs:
         A batch-invariant model goes without, since LLVM may give a fused sum another order in each program.
         """
         may_fuse = self.model_context.kernels.on_cpu and not self.model_context.invariant
-        if may_fuse and program in self.layers and self.model_context.quantization != "none":
+        is_quantized = program in self.layers and self.model_context.quantization != "none"
+        if may_fuse and (is_quantized or program in self.adapted.values()):
             return {**FUSED_SUMS, **WIDE_VECTORS}
         return dict(FUSED_SUMS) if may_fuse and (program in self.layers or bucket == 1) else {}
 

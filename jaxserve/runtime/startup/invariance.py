@@ -8,14 +8,15 @@ buckets share it.
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import batched
+from itertools import batched, cycle
 from typing import Any
 
 import numpy as np
 
-from jaxserve.core.messages import RequestSpec, Sampling
+from jaxserve.core.messages import DropAdapter, RequestSpec, Sampling
 from jaxserve.core.plan import Bind, Plan, Row
 from jaxserve.core.shapes import bucket_for
+from jaxserve.runtime.adapter_store import PROBE
 from jaxserve.runtime.compile.programs import Program, Programs
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.step.forward import Activations
@@ -41,6 +42,7 @@ def keep_agreeing_programs(runner: Runner) -> None:
     wanted = -(-VALUES // (spec.layers * spec.hidden_size))
     length = min(shapes.max_num_batched_tokens, shapes.context - 1)
     tokens = shapes.token_buckets
+    runner.adapters.add_probe()
     for seed in range(-(-wanted // length)):
         probe = _Probe(runner, programs, length, seed)
         tokens = [bucket for bucket in tokens if probe.layers_agree(bucket, wanted)]
@@ -54,6 +56,7 @@ def keep_agreeing_programs(runner: Runner) -> None:
         rows = [bucket for bucket in rows if probe.samples_agree(bucket)]
         _require(shapes.max_sampled_tokens in rows)
     _keep_only(programs.samplers[SAMPLE], rows)
+    runner.change_adapters(DropAdapter(PROBE))
     logger.info("Batch-invariant, with steps of %s tokens and %s rows", tokens, rows)
 
 
@@ -80,7 +83,10 @@ class _Probe:
         self._sampler = programs.samplers[SAMPLE]
         self._length = length
         prompt = np.random.default_rng(seed).integers(programs.vocab_size, size=length).tolist()
-        self._spec = RequestSpec(0, prompt, length + 1, Sampling(temperature=0, logprobs=ALTERNATIVES))
+        sampling = Sampling(temperature=0, logprobs=ALTERNATIVES)
+        self._spec = RequestSpec(0, prompt, length + 1, sampling, adapter=PROBE)
+        # Each row finds the same adapter in another slot, which must change nothing either.
+        self._adapter_slots = cycle(range(programs.shapes.adapter_slots) or [None])
         _, activations = self._forward([(0, length)])
         self._whole = np.array(activations.hidden)
 
@@ -122,7 +128,10 @@ class _Probe:
         each = self._shapes.pages_for(self._length)
         pages = [range(table * each, (table + 1) * each) for table in range(len(self._shapes.windows))]
         plan = Plan(
-            [Bind(slot, spec, spec.prompt, start, pages) for slot, (start, _) in enumerate(spans)],
+            [
+                Bind(slot, spec, spec.prompt, start, pages, next(self._adapter_slots))
+                for slot, (start, _) in enumerate(spans)
+            ],
             [Row(slot, spec, start, count, 0, True, (), range(0)) for slot, (start, count) in enumerate(spans)],
         )
         bucket = bucket_for(tokens or self._shapes.max_num_batched_tokens, self._shapes.token_buckets)

@@ -20,6 +20,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.compile.programs import SCORE_TILE
 from jaxserve.runtime.devices import gather
+from jaxserve.runtime.step.adapters import list_sites
 from jaxserve.runtime.step.caches import cache_kinds, one_page, one_state
 from jaxserve.utils.errors import InvalidArgument
 
@@ -70,6 +71,7 @@ def choose_shapes(
     assert options.max_num_batched_tokens and options.page_size and options.memory_fraction
     model_context = models[0]
     weight_bytes = sum(weights)
+    adapter_bytes = _adapter_bytes(model_context)
     budget = options.max_num_batched_tokens
     context = wanted_context(options, model_context.spec)
     page = [one_page(model, options.page_size) for model in models]
@@ -79,14 +81,15 @@ def choose_shapes(
     host_page_bytes = total_bytes(page)
     _check_swap_space(options, host_page_bytes, memory.host)
     if state and options.num_pages is None:
-        options = _fit_states(options, bytes_per_device(state), _share(options, memory, memory.free - weight_bytes))
+        share = _share(options, memory, memory.free - weight_bytes - adapter_bytes)
+        options = _fit_states(options, bytes_per_device(state), share)
 
     def shapes_with(pages: int) -> Shapes:
         return make_shapes(options, context, pages, host_page_bytes, windows, total_bytes(state))
 
     wanted = shapes_with(options.num_pages or context * len(windows))
     needed = weight_bytes + _workspace_bytes(wanted, model_context) + wanted.slots * bytes_per_device(state)
-    needed += sum(_copied_bytes(wanted, model) for model in models)
+    needed += adapter_bytes + sum(_copied_bytes(wanted, model) for model in models)
     spare = memory.free - needed
     if spare < page_bytes:
         remedies = _remedies(options, model_context, weight_bytes, needed, memory.free)
@@ -131,13 +134,20 @@ def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, 
     width = np.dtype(model_context.dtype).itemsize
     lacking = needed - free
     unquantized = weight_bytes if model_context.quantization == "none" else 0
+    adapter_bytes = _adapter_bytes(model_context)
     step = "--max-num-batched-tokens" if options.chunked_prefill else "--max-model-len"
     savings = {
         "--dtype bfloat16": unquantized * (1 - 2 / width),
         "--quantization int8": unquantized * (1 - 1 / width),
-        f"a lower {step} or --max-num-seqs": needed - weight_bytes,
+        f"a lower {step} or --max-num-seqs": needed - weight_bytes - adapter_bytes,
+        "a lower --max-loras or --max-lora-rank, or fewer --lora-target-modules": adapter_bytes,
     }
     return ["more devices", *(remedy for remedy, saved in savings.items() if saved > max(lacking, 0))]
+
+
+def _adapter_bytes(model_context: ModelContext) -> int:
+    """Returns the bytes of the banks, and of one adapter on its way into them."""
+    return bytes_per_device([(site.layout.bank, site.layout.factors) for site in list_sites(model_context)])
 
 
 def _share(options: Options, memory: FreeMemory, spare: int) -> float:

@@ -16,6 +16,7 @@ from jaxserve.config.parallel import choose_split, tensor_sizes
 from jaxserve.core.defaults import idle_options, most_drafts, with_defaults
 from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
+from jaxserve.families.adapters import lora_limits
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
@@ -52,7 +53,7 @@ def choose_model_context(
     split = choose_split(spec, options, len(devices), all_of_them=all_of_them)
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
     options = defaults_here(options, platform)
-    model_context = _on_mesh(options, spec, make_mesh(devices, split))
+    model_context = replace(_on_mesh(options, spec, make_mesh(devices, split)), lora=lora_limits(options, spec))
     message = "Running on %d x %s in %s, with %s attention"
     logger.info(message, split.devices, devices[0].device_kind, model_context.dtype, model_context.kernels.attention)
     if {model_context.quantization, options.kv_cache_dtype} != {"none", "auto"}:
@@ -131,7 +132,7 @@ def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> t
     memory = measure_memory(model_context)
     if not start.restart:  # the first engine looks for the swap space of all
         memory = memory._replace(host=memory.host / options.data_parallel_size)
-    for name in "spec", "dtype", "kernels":
+    for name in "spec", "dtype", "kernels", "lora":
         check_alike({f"the model's {name}": digest([getattr(one, name) for one in model_contexts])}, model_context.mesh)
     with together(model_context.mesh):
         shapes = choose_shapes(options, model_contexts, [bytes_per_device(one.model) for one in opened], memory)

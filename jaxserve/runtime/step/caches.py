@@ -5,9 +5,9 @@ shape of cache, whose arrays are stacked over the caches of that shape, so that 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Cache, describe_cache
-from jaxserve.models.sharding import total_bytes
+from jaxserve.models.sharding import shardings, total_bytes
 
 type Item = list[Cache]
 
@@ -71,6 +71,15 @@ def cache_kinds(model_context: ModelContext, shapes: Shapes) -> CacheKinds:
         CacheKind(slice(layout.pools), page, pages, 0, (8, 1) if pages else ()),
         CacheKind(slice(layout.pools, None), state, states, shapes.state_snapshots, (1,) if states else ()),
     )
+
+
+def zeros(tree: Any) -> Callable[[], Any]:
+    """Returns a program that makes arrays of zeros, with the shapes and shardings of `tree`."""
+
+    def make() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+    return jax.jit(make, out_shardings=shardings(tree))
 
 
 def export_items(caches: list[Cache], ids: Array) -> list[Item]:

@@ -144,7 +144,7 @@ def sample(
     live = real & (rows.samples[row] > 0)
     earlier = jnp.where(back <= index[:, None], slots.tokens[slot[:, None], position[:, None] - back], NO_TOKEN)
     last = (jnp.cumsum(rows.size) - rows.size + jnp.maximum(rows.advance - 1, 0))[row] + index
-    logits = stem.logits(hidden[last], slots.bias.shape[1])
+    logits = stem.logits(hidden[last], slots.bias.shape[1], last)
     choice = choose(logits, slots, SamplingMetadata(slot, position, live, earlier, masks[:size]))
 
     accepted = jnp.zeros_like(draws)
@@ -182,6 +182,6 @@ def score(
     branches: bool,
 ) -> Choice:
     """Returns the logprob of the prompt token that follows each of the batch's tokens listed in `tile`."""
-    logits = stem.logits(hidden[tile], slots.bias.shape[1])
+    logits = stem.logits(hidden[tile], slots.bias.shape[1], tile)
     following = slots.tokens[batch.token_slot[tile], batch.token_position[tile] + 1]
     return with_logprobs(logits if branches else row_major(logits), following, alternatives, branches=branches)

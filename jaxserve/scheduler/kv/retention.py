@@ -76,6 +76,7 @@ class Retention:
         """Returns a waiting sample of the same prompt. Samples come together, and one look serves them all."""
         last = self._last_kept
         same = last and last.tokens is request.tokens and last.spec.cache_scope == request.spec.cache_scope
+        same = same and last and last.spec.adapter == request.spec.adapter
         return last if same and last and last.reusable == request.reusable else None
 
     def _claim(self, request: Request, hit: int) -> None:

@@ -29,6 +29,7 @@ class InferenceService(Service):
                 record,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
+                adapter=request.adapter,
             ) as stream:
                 id_untold = not request.request_id
                 async for chunk in stream:
@@ -75,6 +76,7 @@ class InferenceService(Service):
             weight_bytes=ready.weight_bytes,
             kv_bytes_per_token=ready.kv_bytes_per_token,
             fingerprint=engine.fingerprint,
+            adapters=engine.adapter_fingerprints(),
         )
 
     @rpc
@@ -85,6 +87,16 @@ class InferenceService(Service):
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
         await self.server_state.engine.update_weights(request.path)
         return pb.UpdateWeightsResponse()
+
+    @rpc
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
+        await self.server_state.engine.load_adapter(request.name, request.path, replacing=request.replace)
+        return pb.LoadAdapterResponse()
+
+    @rpc
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        self.server_state.engine.unload_adapter(request.name)
+        return pb.UnloadAdapterResponse()
 
     @rpc
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Context) -> None:
@@ -104,7 +116,9 @@ class HandoffService(Service):
                 message = f"the prompt is longer than this prefill server's context of {most} tokens"
                 raise Error(message, "RESOURCE_EXHAUSTED")
             ids = list(request.token_ids)
-            kv = engine.prefill(ids, record, request.priority, request.cache_salt, request.first_page, request.identity)
+            kv = engine.prefill(
+                ids, record, request.priority, request.cache_salt, request.first_page, request.identity, request.adapter
+            )
             try:
                 async with asyncio.timeout(seconds), kv as chunks:
                     async for data in chunks:

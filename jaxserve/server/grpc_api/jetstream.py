@@ -13,7 +13,7 @@ from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
 from jaxserve.utils.errors import InvalidArgument
 
-_LACKING = {"session_cache": "stored sessions", "lora_adapter_id": "LoRA adapters"}
+_LACKING = {"session_cache": "stored sessions"}
 
 
 class Orchestrator(Service):
@@ -27,7 +27,7 @@ class Orchestrator(Service):
             prompt = _prompt(request, engine)
             encoding = Encoding(add_special_tokens=not request.has_bos)
             async with engine.generate(
-                [prompt], params, record, priority=request.priority, encoding=encoding
+                [prompt], params, record, priority=request.priority, adapter=request.lora_adapter_id, encoding=encoding
             ) as stream:
                 async for chunk in stream:
                     reply = pb.DecodeResponse()

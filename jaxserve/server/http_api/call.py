@@ -52,6 +52,7 @@ class Call[T: CallFields]:
             self.record,
             priority=self.fields.priority,
             cache_salt=self.fields.cache_salt,
+            adapter=self.fields.model,
             encoding=encoding,
             reserve_reply=reserve_reply,
             clip_max_tokens=clip_max_tokens,
@@ -59,7 +60,7 @@ class Call[T: CallFields]:
 
     def provenance(self) -> dict[str, Any]:
         """Returns the fields by which a reply of any protocol says what made it."""
-        return {"model": self.engine.model.name}
+        return {"model": self.fields.model or self.engine.model.name}
 
 
 @asynccontextmanager
@@ -79,9 +80,11 @@ async def open_call[T: CallFields](
 
 
 def check_model(asked: str, model: ServedModel) -> None:
-    if asked not in ("", model.name):
-        message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
-        raise Error(f"{message}; ask for that one, or start it with --served-model-name", "NOT_FOUND")
+    if asked in ("", model.name) or asked in model.adapters.names:
+        return
+    message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
+    others = " or for an adapter that /v1/models lists" if model.adapters.names else ""
+    raise Error(f"{message}; ask for that one{others}, or start it with --served-model-name", "NOT_FOUND")
 
 
 def check_not_aborted(chunk: Chunk) -> None:

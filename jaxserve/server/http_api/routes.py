@@ -60,6 +60,8 @@ ROUTES: dict[type[HttpConnection], Sequence[Route]] = {
         ),
         Route("GET", "/v1/models", lookups.list_models, "List the models"),
         Route("GET", "/v1/models/{name:path}", lookups.get_model, "Describe a model"),
+        Route("POST", "/v1/load_lora_adapter", lookups.load_adapter, "Load an adapter", [protocol.LoadAdapter]),
+        Route("POST", "/v1/unload_lora_adapter", lookups.unload_adapter, "Unload an adapter", [protocol.UnloadAdapter]),
         Route("POST", "/tokenize", lookups.tokenize, "Turn a prompt or a chat into tokens", [protocol.Tokenize]),
         Route("POST", "/detokenize", lookups.detokenize, "Turn tokens into text", [protocol.Detokenize]),
         Route("GET", "/tokenizer_info", lookups.tokenizer_info, "Get the special tokens and the chat template"),

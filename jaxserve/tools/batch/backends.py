@@ -1,7 +1,7 @@
 """Provides what answers the rows: a running server, or the same front in this process with no ports."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class Backend(NamedTuple):
     post: Callable[[str, bytes], Awaitable[Reply]]  # takes a route and a body
     fingerprint: str  # of the model
     slots: int
+    adapters: Collection[str] = ()  # the fingerprint of the model with each
 
 
 type Work = Callable[[Backend], Awaitable[None]]
@@ -32,7 +33,7 @@ async def on_server(address: str, connection: dict[str, Any], work: Work) -> Non
             return Reply(response.body, response.fingerprint)
 
         info = await client.info()
-        await work(Backend(complete, info.fingerprint, int(info.options["max_num_seqs"])))
+        await work(Backend(complete, info.fingerprint, int(info.options["max_num_seqs"]), set(info.adapters.values())))
 
 
 async def in_process(options: Options, work: Work) -> None:
@@ -50,6 +51,6 @@ async def in_process(options: Options, work: Work) -> None:
         while not server_state.serving:
             await asyncio.sleep(POLL_SECONDS)
         engine = server_state.started_engine
-        await work(Backend(complete, engine.fingerprint, engine.slots))
+        await work(Backend(complete, engine.fingerprint, engine.slots, set(engine.adapter_fingerprints().values())))
 
     await first(supervise(options, server_state, "no ports are open"), when_ready())

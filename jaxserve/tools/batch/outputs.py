@@ -76,7 +76,7 @@ class StandardOutput:
         self._early = _Lines(TemporaryFile(), rows)  # noqa: SIM115 - closed by `close`
         self._next = self._waiting = 0
 
-    def resume(self, model: str) -> int:
+    def resume(self, *models: str) -> int:
         return 0
 
     def has(self, index: int) -> bool:
@@ -125,14 +125,14 @@ class OutputFile:
             TemporaryFile(dir=self._path.parent).close()  # or the last step would be the one to fail
             self._lines = _Lines(self._open_locked("a+b"), len(digests))
         try:
-            self._find_results(model=None)
+            self._find_results(models=())
         except BaseException:
             self.close()
             raise
 
-    def resume(self, model: str) -> int:
-        """Takes the model's fingerprint, and returns how many rows have their results already."""
-        damaged, stale = self._find_results(model)
+    def resume(self, *models: str) -> int:
+        """Takes the fingerprints of the model and its adapters, and returns how many rows have results already."""
+        damaged, stale = self._find_results(models)
         if damaged:
             logger.warning("Dropping lines of %s that are cut short or damaged: %d", self._name, damaged)
         if stale:
@@ -169,7 +169,7 @@ class OutputFile:
             pass
         return file
 
-    def _find_results(self, model: str | None) -> tuple[int, int]:
+    def _find_results(self, models: Sequence[str]) -> tuple[int, int]:
         """Notes the lines that need not be made again, and returns how many are damaged and how many stale."""
         self._lines = lines = _Lines(self._lines.file, len(self._digests))
         damaged = stale = end = 0
@@ -186,7 +186,7 @@ class OutputFile:
                 damaged += 1
             elif CHECKSUM in record and is_failure(record):
                 continue  # its row is tried again
-            elif cause := self._why_stale(record, model):
+            elif cause := self._why_stale(record, models):
                 stale += 1
                 first_stale = first_stale or f"line {number} {cause}"
             else:
@@ -200,14 +200,14 @@ class OutputFile:
             )
         return damaged, stale
 
-    def _why_stale(self, record: Json, model: str | None) -> str | None:
+    def _why_stale(self, record: Json, models: Sequence[str]) -> str | None:
         if CHECKSUM not in record:
             return "has no checksum"
         index = record["index"]
         (made_by, _, digest) = record["fingerprint"].partition("-")
         if index >= len(self._digests) or digest != f"{self._digests[index]:016x}":
             return "is for another row of input, or other flags"
-        if model not in (None, made_by):
+        if models and made_by not in models:
             return "is from other weights, or another tokenizer, template or model option"
         return None
 

@@ -22,7 +22,7 @@ _WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # a 
 class Flags(NamedTuple):
     """What the command line says about every row."""
 
-    sampling: dict[str, Any]  # the fields of `SamplingParams` that were given
+    sampling: dict[str, Any]  # the fields of `SamplingParams` that were given, and any adapter as `model`
     chat: bool = False
 
 
@@ -90,7 +90,8 @@ def plain_row(location: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row:
     known = []
     extra = {}
     for key, value in pairs:
-        if (name := plain_name(key)) in PROMPT_KEYS or name in SETTINGS:
+        name = "model" if plain_name(key) == "adapter" else plain_name(key)  # as a body names it
+        if name in PROMPT_KEYS or name in SETTINGS:
             known.append((name, value))
         else:
             extra[key] = value

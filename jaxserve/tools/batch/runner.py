@@ -41,7 +41,7 @@ class BatchRunner:
     async def run(self, backend: Backend) -> None:
         """Answers every row. A row that fails costs the others nothing, and is raised once all have ended."""
         total = len(self._digests)
-        self.finished = self._output.resume(backend.fingerprint)
+        self.finished = self._output.resume(backend.fingerprint, *backend.adapters)
         if self.finished:
             logger.info("Resuming: %d of %d rows are done", self.finished, total)
         with counter("Generating", total, self.finished, self._show_progress) as count:
@@ -96,6 +96,7 @@ class BatchRunner:
     async def _answer(self, backend: Backend, index: int, row: Row, count: Callable[[], object]) -> bool:
         """Returns False if the server had no room for the row."""
         outcome: Json | Error
+        made_by = backend.fingerprint
         try:
             reply = await self._post(backend, row)
         except QueueFull as full:
@@ -106,10 +107,11 @@ class BatchRunner:
                 raise
             outcome = error
         else:
-            if reply.fingerprint != backend.fingerprint:
+            made_by = reply.fingerprint
+            if made_by != backend.fingerprint and made_by not in backend.adapters:
                 raise Error("the model's weights or options changed during the run", "FAILED_PRECONDITION")
             outcome = json.loads(reply.body)
-        self._write(index, row, outcome, backend.fingerprint)
+        self._write(index, row, outcome, made_by)
         count()
         return True
 

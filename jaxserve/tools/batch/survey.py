@@ -40,7 +40,8 @@ def survey(name: str, rows: Rows, flags: Flags) -> Sequence[int]:
         raise InvalidArgument(f"{name} has no prompts")
     _refuse_repeats(name, rows, custom_ids)
     if settings:
-        named = [f"{key} (in place of {flag(key)})" if key in flags.sampling else key for key in sorted(settings)]
+        replaced = {key: flag("adapter" if key == "model" else key) for key in flags.sampling}
+        named = [f"{key} (in place of {replaced[key]})" if key in replaced else key for key in sorted(settings)]
         level = logging.WARNING if settings & flags.sampling.keys() else logging.INFO
         logger.log(level, "In %s, these act as settings of their rows: %s", name, ", ".join(named))
     if extra:

@@ -39,6 +39,7 @@ class Target:
     sampling: pb.SamplingParams
     timeout: float
     tenants: Sequence[Connection] = ()  # which differ from `connection` in their keys, for a load with several
+    adapters: Sequence[str] = ()  # which the requests ask for in rotation
 
 
 async def drive(target: Target, workload: Workload, rate: float) -> Run:
@@ -142,6 +143,8 @@ class _Driver:
         )
         request.sampling.max_tokens = item.output_len
         request.sampling.ignore_eos = True
+        if adapters := self._target.adapters:
+            request.adapter = adapters[index % len(adapters)]
         return request
 
     async def _converse(self, index: int, request: pb.GenerateRequest, due: float) -> None:

@@ -38,7 +38,7 @@ class Fit:
     split: Split
     shapes: Shapes
     weights: int
-    caches: int  # the pool, recurrent states and slots
+    caches: int  # the pool, recurrent states, slots and adapters
     sizes: Sequence[ModelSize]  # one for each of `specs`, over all devices
 
     def programs(self, devices: Sequence[jax.Device]) -> list[Programs]:
@@ -81,7 +81,8 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
         shapes = choose_shapes(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))
     shapes = replace(shapes, ridge_tokens=RIDGE_TOKENS[platform])  # and not that of the CPU which stands in
     programs = _programs(model_contexts, shapes)
-    caches = bytes_per_device([programs[0].slots, *(one.caches for one in programs)])
+    banks = [site.layout.bank for group in programs[0].bank_groups for site in group.sites]
+    caches = bytes_per_device([programs[0].slots, banks, *(one.caches for one in programs)])
     sizes = [count_model(model, one, shapes.page_size) for model, one in zip(models, model_contexts, strict=True)]
     return Fit(specs, options, split, shapes, sum(weights), caches, sizes)
 

@@ -9,7 +9,6 @@ from tests.server.helpers import eventually
 
 START_TIME = b"\x3a\x05\x0d\x00\x00\x80\x3f"  # metadata (7) {start_time (1): 1.0}
 THREE_SAMPLES = b"\x40\x03"  # num_samples (8)
-ADAPTER = b"\x4a\x01a"  # lora_adapter_id (9)
 HAS_BOS = b"\x50\x01"  # has_bos (10)
 
 
@@ -70,7 +69,6 @@ def test_a_cancel_frees_the_request(parrot):
     ("named", "message"),
     [
         ("session_cache", request("a", session_cache="earlier")),
-        ("lora_adapter_id", request("a", ADAPTER)),
         ("num_samples", request("a", b"\x40\x81\x01")),
         ("field 11 of DecodeRequest", request("a", b"\x58\x01")),
         ("max_tokens", request("a", max_tokens=-1)),

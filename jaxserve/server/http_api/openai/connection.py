@@ -10,6 +10,7 @@ from jaxserve.utils.errors import ContextLengthExceeded, Error
 
 ERROR_TYPES = {
     "INVALID_ARGUMENT": "invalid_request_error",
+    "FAILED_PRECONDITION": "invalid_request_error",
     "UNAUTHENTICATED": "authentication_error",
     "PERMISSION_DENIED": "permission_error",
     "NOT_FOUND": "not_found_error",

@@ -13,7 +13,7 @@ from jaxserve.server.state import ServerState
 
 class Reply(NamedTuple):
     body: bytes
-    fingerprint: str  # of the model, once the answer was whole
+    fingerprint: str  # of the model with its adapter, once the answer was whole
 
 
 class _InMemory(OpenAIConnection):
@@ -22,12 +22,15 @@ class _InMemory(OpenAIConnection):
     def __init__(self, tenant: str, receive: Receive, send: Send) -> None:
         super().__init__({"type": "http", "headers": []}, receive, send)
         self._tenant = tenant
+        self.model = ""  # that the body asks for
 
     def tenant(self, keys: Keys) -> str:
         return self._tenant
 
     async def read(self) -> dict[str, Any]:
-        return await super().read() | {"stream": False, "stream_options": None}
+        given = await super().read()
+        self.model = str(given.get("model") or "")
+        return given | {"stream": False, "stream_options": None}
 
 
 async def post(server_state: ServerState, tenant: str, url: str, body: bytes) -> Reply:
@@ -39,5 +42,6 @@ async def post(server_state: ServerState, tenant: str, url: str, body: bytes) ->
     async def send(message: Message) -> None:
         parts.append(message.get("body", b""))
 
-    await complete(check_url(url), server_state, _InMemory(tenant, incoming.get, send))
-    return Reply(b"".join(parts), server_state.started_engine.fingerprint)
+    await complete(check_url(url), server_state, connection := _InMemory(tenant, incoming.get, send))
+    engine = server_state.started_engine
+    return Reply(b"".join(parts), engine.model.fingerprint(engine.ready.identity, connection.model))

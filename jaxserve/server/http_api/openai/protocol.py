@@ -51,6 +51,15 @@ class Body(Struct, kw_only=True):
     model: str = ""
 
 
+class UnloadAdapter(Struct, kw_only=True):
+    lora_name: str
+
+
+class LoadAdapter(UnloadAdapter, kw_only=True):
+    lora_path: str
+    load_inplace: bool = False  # whether it may replace an adapter of that name
+
+
 class Detokenize(Body):
     tokens: list[int]
 

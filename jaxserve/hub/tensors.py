@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.storage import filesystem, reaching
 
-FLOATS = {"BF16": jnp.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
-DTYPES = FLOATS | {"I8": "int8", "F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}  # the last is for scales
+FLOATS = {"BF16": bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
+DTYPES = FLOATS | {"I8": "int8", "F8_E4M3": float8_e4m3fn, "F8_E8M0": float8_e8m0fnu}  # the last is for scales
 READABLE = DTYPES | {"U8": "uint8", "I32": "int32", "I64": "int64"}  # the rest only as parts of 4-bit weights
 _LABELS = {np.dtype(dtype): label for label, dtype in READABLE.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
