@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests import tiny
+from tests import families, tiny
 
 PROJECTIONS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
 USUAL = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS}
@@ -21,6 +21,31 @@ ADAPTERS = {
     "lora_with_a_whole_head": ("tied", {"modules_to_save": ["lm_head", "post_attention_layernorm"]}),
     "lora_on_gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
 }
+
+FOLDER = tiny.DATA / "adapters"
+PROMPT = tiny.PROMPT[:21]
+_PATTERNS = {"rank_pattern": {"v_proj": 11, "up_proj": 1}, "alpha_pattern": {r"1\.mlp\.down_proj": 9, "lm_head": 1}}
+# Those that `make_adapters.py` writes. name: (their base's family, and their settings, or None for a module an expert)
+OF_EVERY_LAYER = {
+    "qwen3": ("qwen3", _PATTERNS | {"use_rslora": True}),
+    "gpt2": ("gpt2", {"fan_in_fan_out": True}),
+    "gemma4": ("gemma4", {"exclude_modules": ".*(vision|audio).*"}),
+    "gemma4_text": ("gemma4_text", {}),
+    "gpt_oss": ("gpt_oss", {"alpha_pattern": {"experts.down_proj": 7, "router.weight": 1}}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
+    "deepseek_v3": ("deepseek_v3", {}),
+    "kimi_linear": ("kimi_linear", {}),
+    "mixtral_by_expert": ("mixtral", None),
+}
+
+
+def base_of(name, scratch):
+    family = OF_EVERY_LAYER[name][0]
+    return tiny.write_variant(scratch, family) if family == "gpt2" else families.FOLDER / family
+
+
+def expected(name):
+    return json.loads((FOLDER / name / "expected.json").read_text())
 
 
 def make_tensors(name):
