@@ -54,6 +54,11 @@ class WaitingQueue:
         accounts = self._levels[self._priorities[-1]].busy.values() if self._priorities else ()
         return max([account.queue.requests[-1].spec.priority for account in accounts], default=-math.inf)
 
+    def may_preempt(self, lease: Lease) -> bool:
+        """Says whether the head's priority in force is more urgent than a lease's. It is quicker than `head`."""
+        first = next(iter(self), None)  # with one tenant it has the head's priority, and with more its shared one
+        return first is not None and self.priority_in_force(first) < lease.rank[0]
+
     def head(self) -> Head | None:
         """Returns the next request. It takes the earliest rank of those that it passes, to stay ahead of them."""
         if not self._priorities:

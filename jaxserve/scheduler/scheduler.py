@@ -207,10 +207,11 @@ class Scheduler:
                     backlog += want if want > 1 else 0
 
     def _next_head(self, walked: Sequence[Demand]) -> Head | None:
-        """Returns the queue's head, ranked behind the leases that were walked. Those set aside keep a slot each."""
-        if self.waiting.aside and len(self.free_slots) <= len(self.waiting.aside):
+        """Returns the queue's head if it might get a slot, ranked behind the walked leases. Those aside keep theirs."""
+        waiting = self.waiting
+        if len(self.free_slots) <= len(waiting.aside) and (waiting.aside or not waiting.may_preempt(self.running[-1])):
             return None
-        head = self.waiting.head()
+        head = waiting.head()
         return head._replace(rank=max(head.rank, walked[-1][0].rank)) if head and walked else head
 
     def _demand(self, lease: Lease) -> Demand:

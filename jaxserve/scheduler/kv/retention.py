@@ -13,7 +13,7 @@ from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.request import Lease, Request
 
 # A step looks up at most so many waiting requests again, and stops once it has claimed so many pages.
-REFRESHED_REQUESTS, REFRESHED_PAGES = 8, 64
+REFRESHED_REQUESTS, REFRESHED_PAGES = 4, 64
 
 
 class Retention:
