@@ -56,7 +56,7 @@ def spread_plainly(halfwords: Any, recipe: Recipe, dtype: DTypeLike) -> Array:
 
 def spread(halfwords: Array, recipe: Recipe, dtype: DTypeLike) -> Array:
     """Takes a tile's uint16 `[64, 8]` to its floats `[64, 32]`. Both are in wgmma's layout."""
-    result = plgpu.ShapeDtypeStruct((TILE_OUTPUTS, TILE_INPUTS), dtype, layout=plgpu.Layout.WGMMA)
+    result = plgpu.ShapeDtypeStruct((TILE_OUTPUTS, TILE_INPUTS), jnp.dtype(dtype), layout=plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)
     def bits(_: Any, tile: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -68,7 +68,7 @@ class Arrays(NamedTuple):
     tiles: Tiles
     rows: Ref  # [rows, inputs]
     row_scales: Ref | None  # [rows], if the rows have 8 bits
-    weights: Ref | Packed  # [groups, outputs, inputs]
+    weights: Ref  # [groups, outputs, inputs], which is `Packed` if the weights have 4 bits
     scales: Ref | None  # [groups, outputs] or [groups, blocks, outputs], if they are applied to sums
     bias: Ref | None  # [groups, outputs]
     output: Ref  # [rows, outputs]
