@@ -113,6 +113,7 @@ def test_the_advice_for_a_compiled_step_that_overflows_works(monkeypatch):
     ("config", "name", "options", "advice"),
     [
         (LLAMA_70B, "v6e-4", {}, "It would with --quantization int8. The smallest"),
+        (LLAMA_70B, "v5e-4", {}, "It would with --quantization int4. The smallest"),
         (LLAMA_70B, "v6e-1", {}, "free.\nThe smallest"),
         (LLAMA_8B, "v6e-1", {"dtype": "float32"}, "It would with --dtype bfloat16, or with --quantization int8."),
         (LLAMA_8B, "v6e-1", {"tensor_parallel_size": 4}, "It would without --tensor-parallel-size."),
