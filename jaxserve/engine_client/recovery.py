@@ -6,6 +6,7 @@ at a time, for a few tokens each, and one that has an engine to itself when it d
 to a request's content and not its id, since a caller may well give up and send it again.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -104,10 +105,14 @@ class RequestJournal:
         return Culprit(key, ids, explains_losses)
 
     def _exposed(self, sent: Iterable[JournalEntry]) -> list[JournalEntry]:
-        """Returns those that the engine may have run. It may have admitted the queue's head without a word."""
-        ranked = sorted(sent, key=_rank)
-        head = [entry for entry in ranked if not entry.output][: self._slots]
-        return sorted([entry for entry in ranked if entry.output] + head, key=_rank)
+        """Returns those that the engine may have run. It may have admitted any tenant's first without a word."""
+        exposed = []
+        unstarted = Counter[str]()
+        for entry in sorted(sent, key=_rank):
+            unstarted[entry.spec.tenant] += not entry.output
+            if entry.output or unstarted[entry.spec.tenant] <= self._slots:
+                exposed.append(entry)
+        return exposed
 
     def release_movable(self) -> list[JournalEntry]:
         """Gives up the samples that another engine may take, which are all but the quarantined ones."""
@@ -128,7 +133,7 @@ class RequestJournal:
         # A quarantined sample is not `sent`. It runs on, or a row of it still in flight could get the next one blamed.
         elif (entry := self._live.pop(command.id, None)) and entry.sent and self._send:
             self._leaving.append(entry)
-            if len(self._leaving) > 4 * self._slots:
+            if len(self._leaving) % (4 * self._slots) == 0:
                 self._leaving = self._exposed(self._leaving)
             self._send(command)
 

@@ -57,6 +57,7 @@ class Sizes(NamedTuple):
 
     engine: dict[str, Any]
     flood: tuple[int, int, int]  # requests, prompt and output
+    newcomer_at: float  # seconds, by which the flood has arrived
     reader: tuple[int, int, int]  # a tenant with long prompts
     writer: tuple[int, int, int]  # and one with long outputs
     traffic: LoadSettings
@@ -70,6 +71,7 @@ class Sizes(NamedTuple):
 CHIP = Sizes(
     engine={"max_model_len": 32768},
     flood=(2000, 512, 64),
+    newcomer_at=0.5,
     reader=(1500, 1024, 32),
     writer=(4000, 128, 128),
     traffic=LoadSettings(input_len="lognormal:1000:0.6", output_len="lognormal:64:0.6"),
@@ -84,6 +86,7 @@ CHIP = Sizes(
 CPU = Sizes(
     engine={"max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 128, "num_pages": 192},
     flood=(2000, 4, 4),
+    newcomer_at=4,
     reader=(300, 48, 4),
     writer=(700, 8, 12),
     traffic=LoadSettings(input_len="lognormal:48:0.5", output_len="lognormal:12:0.5"),
@@ -120,7 +123,7 @@ def busy_share(run: Run, tenant: int) -> float:
 
 
 def shares(start: Starter, sizes: Sizes) -> Targets:
-    flood = burst((1, sizes.flood, 0), (2, (1, *sizes.flood[1:]), 0.5))
+    flood = burst((1, sizes.flood, 0), (2, (1, *sizes.flood[1:]), sizes.newcomer_at))
     header("Shares", "Newcomer's TTFT, ms", "Starts before it", "Share at 1:1", "Share at 3:1", "Tokens a second")
     rates = {}
     for side, is_release in SIDES.items():

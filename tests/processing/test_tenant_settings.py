@@ -114,3 +114,16 @@ def test_no_later_engine_or_other_replica_can_refuse_what_one_has_taken():
     journal.attach(sent.append)
     other.adopt(*journal.release_movable())
     assert [spec.has_deadline for spec in sent] == [True, False, False]
+
+
+def test_a_request_that_kills_engines_is_found_though_it_ranks_behind_another_tenants_flood():
+    journal, sent = RequestJournal(2), []
+    journal.attach(sent.append)
+    for id in range(9):
+        journal.send(RequestSpec(id, [id], 2, tenant="killer" if id == 8 else "flood"))
+    for _ in range(2):
+        journal.detach()
+        journal.attach(sent.append)
+    for id in 0, 1:  # which are quarantined with it, and do no harm
+        journal.receive(EngineOutputs([EngineOutput(id, [5], [], [], 0, "length")], Stats()))
+    assert journal.detach().ids == [8]
