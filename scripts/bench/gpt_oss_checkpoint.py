@@ -68,7 +68,7 @@ def write_checkpoint(folder: str | Path, config: dict[str, Any]) -> Path:
         size = EMBEDDING_SIZE if "embed_tokens" in name else shape[-1] ** -0.5
         return np.resize((size * random.standard_normal(PERIOD, np.float32)).astype(ml_dtypes.bfloat16), shape)
 
-    files = {}
+    files: dict[str, str] = {}
     for number, shapes in enumerate(list_shards(config)):
         file = f"model-{number:05}.safetensors"
         save_file({name: values(name, shape) for name, shape in shapes.items()}, Path(folder, file))

@@ -38,6 +38,8 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     attention = "xla" if platform == "cpu" else platform
     split = Split(split or (1 if devices[0].platform == "cpu" else len(devices)), options.context_parallel_size or 1)
     kernels = Kernels(devices[0].platform, attention=attention, gated_delta=attention, grouped_matmul=attention)
+    if spec.latent and platform == "tpu":  # whose pools pad the rope key, even where CPUs stand in for it
+        kernels = replace(kernels, platform="tpu")
     model_context = ModelContext(
         spec, make_mesh(devices, split), jnp.dtype(options.dtype), kernels, max_replicated_tokens=256
     )
