@@ -1,6 +1,5 @@
 """The 4-bit matmuls at real sizes, as far through each compiler as a machine with no accelerator can go."""
 
-import re
 from functools import partial
 
 import jax
@@ -82,7 +81,9 @@ def test_real_gpu_compiler_takes_float16_and_invariant_tiles(case, invariant):
 @pytest.mark.parametrize("case", in_ci(list(CASES), 1, 5))
 def test_tpu_kernels_lower_and_alone_read_the_codes(case):
     text = lower("tpu", abstract_mesh(TOPOLOGIES[list(CASES).index(case) % len(TOPOLOGIES)]), case).as_text()
-    readers = [line for line in text.splitlines() if "= stablehlo." in line and re.search(r"\d+x\d+xui32>", line)]
+    *_, outputs, inputs, shards = CASES[case]
+    codes = f"{inputs // shards // 8}x{outputs}xui32>"
+    readers = [line for line in text.splitlines() if "= stablehlo." in line and codes in line]
     assert len(readers) == 1
     assert "@tpu_custom_call" in readers[0]
 
