@@ -206,12 +206,12 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     dtype = arrays.queries.dtype
     pool = arrays.pool
     scaled = arrays.scales is not None
-    runs = _runs(settings, arrays)
+    widths = [int(run.size) for run in _runs(settings, arrays)]
 
     def vectors(dtype: jnp.dtype, *shape: int) -> Vectors:
-        return Vectors(*(swizzled(dtype, *shape, run.size, columns=runs[0].size) for run in runs))
+        return Vectors(*(swizzled(dtype, *shape, width, columns=widths[0]) for width in widths))
 
-    copies = (len(runs) + scaled) * BLOCK_SIZE // copy_size(pool, BLOCK_SIZE)
+    copies = (len(widths) + scaled) * BLOCK_SIZE // copy_size(pool, BLOCK_SIZE)
     return Scratch(
         queries=vectors(dtype, 1, Q_ROWS),
         ring=vectors(pool.dtype, STAGES, BLOCK_SIZE),
@@ -219,7 +219,7 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
         decoded=vectors(dtype, 1, BLOCK_SIZE) if pool.dtype.itemsize == 1 else None,
         weights=swizzled(dtype, 1, Q_ROWS, BLOCK_SIZE),
         per_q_row=plgpu.SMEM((2, Q_ROWS), jnp.float32),
-        loaded=plgpu.Barrier(num_arrivals=len(runs)),
+        loaded=plgpu.Barrier(num_arrivals=len(widths)),
         arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=STAGES),
         ready=plgpu.Barrier(),
         weighed=plgpu.Barrier(),

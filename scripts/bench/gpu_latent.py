@@ -6,6 +6,7 @@ the time to read each latent once and the time to do the folded arithmetic, at t
 
 import sys
 import traceback
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ CALLS = 16  # in one program, as a step's layers are
 
 
 def context_for(heads: int, toy: bool) -> ModelContext:
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads}
+    sizes: dict[str, Any] = {"num_attention_heads": heads, "num_key_value_heads": heads}
     if toy:  # a longer context would give the interpreter many more thread blocks
         sizes |= {"kv_lora_rank": 128, "max_position_embeddings": 128}
     spec = describe_model(AutoConfig.for_model(**PUBLISHED["glm4_moe_lite"] | sizes))
