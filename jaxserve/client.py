@@ -8,16 +8,20 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import grpc
+from msgspec.structs import asdict
 
 from jaxserve.core.outputs import Chunk, Output, collect
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.generator import (
     Adapters,
+    EmbeddingRequest,
     GenerationRequest,
+    Inputs,
     Params,
     Pending,
     Prompts,
     TextGenerator,
+    make_embedding_request,
     make_request,
     make_requests,
     naming_prompt,
@@ -29,6 +33,9 @@ from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "localhost:50051"
+# One call of `Embed` has at most so many inputs, and so many characters or ids, which keeps it below a server's limits.
+EMBEDDED_INPUTS = 512
+EMBEDDED_SIZE = 2**20
 
 
 class _BaseClient:
@@ -85,6 +92,10 @@ class Client(_BaseClient, TextGenerator):
 
     def unload_adapter(self, name: str) -> None:
         self._call(self._stub.UnloadAdapter, pb.UnloadAdapterRequest(name=name))
+
+    def _embed(self, request: EmbeddingRequest) -> list[list[float]]:
+        replies = (self._call(self._stub.Embed, part) for part in _embed_requests(request))
+        return [list(one.values) for reply in replies for one in reply.embeddings]
 
     def _call(self, method: Any, request: Any) -> Any:
         with _own_errors(self._connection.address):
@@ -182,6 +193,12 @@ class AsyncClient(_BaseClient):
             for task in tasks:
                 task.cancel()
 
+    async def embed(
+        self, inputs: Inputs, *, priority: int = 0, cache_salt: str = "", adapter: str = "", **params: Any
+    ) -> list[list[float]]:
+        parts = _embed_requests(make_embedding_request(inputs, params, priority, cache_salt, adapter))
+        return [list(one.values) for part in parts for one in (await self._call(self._stub.Embed, part)).embeddings]
+
     async def complete(self, url: str, body: bytes) -> pb.CompleteResponse:
         """Answers a JSON body as the HTTP route `url` would, without streaming."""
         return await self._call(self._stub.Complete, pb.CompleteRequest(url=url, body=body))
@@ -240,6 +257,25 @@ def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
         cache_salt=request.cache_salt,
         adapter=request.adapter,
     )
+
+
+def _embed_requests(request: EmbeddingRequest) -> Iterator[pb.EmbedRequest]:
+    batches: list[list[Any]] = []
+    size = 0
+    for one in request.inputs:
+        size += len(one)
+        if not batches or len(batches[-1]) == EMBEDDED_INPUTS or size > EMBEDDED_SIZE:
+            batches.append([])
+            size = len(one)
+        batches[-1].append(one)
+    for batch in batches:
+        yield pb.EmbedRequest(
+            inputs=map(convert.prompt_to_proto, batch),
+            params=asdict(request.params),
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            adapter=request.adapter,
+        )
 
 
 @contextmanager

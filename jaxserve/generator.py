@@ -1,4 +1,4 @@
-"""Implements `stream` and `generate` for `LLM` and `Client`, which differ only in how they start requests."""
+"""Implements `stream`, `generate` and `embed` for `LLM` and `Client`, which differ only in how they start requests."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Self
 
 from jaxserve.core.outputs import Chunk, Output
 from jaxserve.core.params import Prompt, SamplingParams, check_labels
+from jaxserve.core.pooling import EmbeddingInput, EmbeddingParams, list_inputs, read_params
 from jaxserve.utils.errors import Error, InvalidArgument, error_for
 from jaxserve.utils.logs import progress as with_progress
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Adapters = str | Sequence[str]  # one name for all prompts, or one for each; "" is the base
+type Inputs = str | Iterable[int] | Iterable[str | Iterable[int]]
 type Pending = Callable[[], Output]  # waits for the answer to a request that has started
 
 
@@ -26,6 +28,21 @@ class GenerationRequest(NamedTuple):
     priority: int = 0
     cache_salt: str = ""
     adapter: str = ""
+
+
+class EmbeddingRequest(NamedTuple):
+    inputs: list[EmbeddingInput]
+    params: EmbeddingParams
+    priority: int
+    cache_salt: str
+    adapter: str
+
+
+def make_embedding_request(
+    inputs: Inputs, params: Mapping[str, Any], priority: int, cache_salt: str, adapter: str
+) -> EmbeddingRequest:
+    check_labels("", priority, cache_salt, adapter)
+    return EmbeddingRequest(list_inputs(inputs), read_params(params, EmbeddingParams), priority, cache_salt, adapter)
 
 
 def make_request(
@@ -74,6 +91,9 @@ class TextGenerator(ABC):
         """Starts the requests together when the block is entered, and frees them when the block is left."""
 
     @abstractmethod
+    def _embed(self, request: EmbeddingRequest) -> list[list[float]]: ...
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def __enter__(self) -> Self:
@@ -114,3 +134,13 @@ class TextGenerator(ABC):
                 with naming_prompt(index, len(requests)):
                     outputs.append(wait())
         return outputs
+
+    def embed(
+        self, inputs: Inputs, *, priority: int = 0, cache_salt: str = "", adapter: str = "", **params: Any
+    ) -> list[list[float]]:
+        """Returns a vector for each input, in order. An input is a string or a list of token ids.
+
+        The other keywords are `dimensions`, `normalize`, `prompt_name`, `truncate_prompt_tokens` and
+        `add_special_tokens`.
+        """
+        return self._embed(make_embedding_request(inputs, params, priority, cache_salt, adapter))

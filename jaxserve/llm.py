@@ -15,16 +15,17 @@ from msgspec import structs
 
 from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
-from jaxserve.core.outputs import Chunk, collect
+from jaxserve.core.outputs import Chunk, PooledChunk, collect
+from jaxserve.core.pooling import PoolingInput, RerankParams, read_params
 from jaxserve.engine.loop import Engine
-from jaxserve.generator import GenerationRequest, Pending, TextGenerator, naming_prompt
+from jaxserve.generator import EmbeddingRequest, GenerationRequest, Pending, TextGenerator, make_request, naming_prompt
 from jaxserve.launch import build_engine
 from jaxserve.processing.adapters import AdapterFeed
 from jaxserve.processing.input_processor import InputProcessor, ProcessedRequest
 from jaxserve.processing.output_processor import OutputProcessor, RequestState
 from jaxserve.processing.served_model import ServedModel, find_update, open_model
 from jaxserve.processing.stats import CallRecord
-from jaxserve.utils.errors import Error, brief
+from jaxserve.utils.errors import Error, InvalidArgument, brief
 
 
 class LLM(TextGenerator):
@@ -39,8 +40,40 @@ class LLM(TextGenerator):
         """`devices` are the JAX devices to share the model among."""
         self._model = opened = open_model(load_options({"model": model, **options}))
         engine = build_engine(opened.start, None if devices is None else list(devices))
-        self._input_processor = InputProcessor(opened, engine.ready.shapes)
+        self._input_processor = InputProcessor(opened, engine.ready.shapes, engine.ready.spec)
         self._stepper: _Stepper | None = _Stepper(engine, opened)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        adapter: str = "",
+        **params: Any,
+    ) -> list[float]:
+        """Returns each document's score for the query, in order. A higher score is a better match.
+
+        The other keywords are `instruction`, `truncate_prompt_tokens` and `use_activation`.
+        """
+        if isinstance(documents, str) or not isinstance(documents, Iterable):
+            raise InvalidArgument("documents must be a list of strings")
+        pooler = self._model.pooler
+        checked = read_params(params, RerankParams)
+        inputs = pooler.rerank_inputs(query, list(documents), checked)
+        return pooler.scores(self._pool(inputs, priority, cache_salt, adapter), checked)
+
+    def _embed(self, request: EmbeddingRequest) -> list[list[float]]:
+        pooler = self._model.pooler
+        inputs = pooler.embedding_inputs(request.inputs, request.params)
+        vectors = self._pool(inputs, request.priority, request.cache_salt, request.adapter)
+        return [pooler.embedding(pooled, request.params).tolist() for pooled in vectors]
+
+    def _pool(self, inputs: Sequence[PoolingInput], priority: int, cache_salt: str, adapter: str) -> list[bytes]:
+        requests = [make_request(one, None, "", priority, cache_salt, adapter) for one in inputs]
+        with self._open_all(requests) as streams:
+            return [chunk.pooled for stream in streams for chunk in stream if isinstance(chunk, PooledChunk)]
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str]) -> None:
         """Takes JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
@@ -102,12 +135,17 @@ class LLM(TextGenerator):
 
     @contextmanager
     def _start_all(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Pending]]:
-        with ExitStack() as streams:
-            started: list[Pending] = []
+        with self._open_all(requests) as streams:
+            yield [partial(collect, stream) for stream in streams]
+
+    @contextmanager
+    def _open_all(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Iterator[Chunk]]]:
+        with ExitStack() as stack:
+            streams = []
             for index, request in enumerate(requests):
                 with naming_prompt(index, len(requests)):
-                    started.append(partial(collect, streams.enter_context(self._open(request))))
-            yield started
+                    streams.append(stack.enter_context(self._open(request)))
+            yield streams
 
 
 class _Stepper:

@@ -14,6 +14,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from jaxserve.core.defaults import make_shapes, with_defaults
 from jaxserve.core.messages import Ready
 from jaxserve.core.outputs import Logprob
@@ -34,6 +36,11 @@ def script(**actions):
 
 def usual_token(position):
     return 40 + position % 50
+
+
+def state_after(ids):
+    """A hidden state of the tiny models' width, which any change to the tokens changes."""
+    return np.random.default_rng([len(ids), *ids]).normal(size=32).astype(np.float32)
 
 
 @cache
@@ -91,6 +98,10 @@ class ScriptedDevice:
         alternatives = row.spec.sampling.logprobs
         top = [Logprob(id, -1.0 - id) for id in range(alternatives or 0)]
         logprobs = [Logprob(token, -0.5, top) for token in tokens if alternatives is not None]
+        if pooling := row.spec.pooling:
+            seen = [row.spec.prompt[: cursor - row.count + offset + 1] for offset in row.scored]
+            states = np.array([state_after(ids)[: len(pooling.logits) or None] for ids in seen]) if seen else None
+            return Result(cursor, tokens, [], [], actions.get("nan") != index, states=states)
         scores = [Logprob(row.spec.prompt[cursor - row.count + offset + 1], -2.0) for offset in row.scored]
         return Result(cursor, tokens, logprobs, scores, actions.get("nan") != index)
 

@@ -76,8 +76,8 @@ class VllmEngineStub:
                 _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/vllm.grpc.engine.VllmEngine/Embed',
-                request_serializer=jaxserve_dot_compat_dot_vllm__pb2.Unread.SerializeToString,
-                response_deserializer=jaxserve_dot_compat_dot_vllm__pb2.Unread.FromString,
+                request_serializer=jaxserve_dot_compat_dot_vllm__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_compat_dot_vllm__pb2.EmbedResponse.FromString,
                 _registered_method=True)
         self.StartProfile = channel.unary_unary(
                 '/vllm.grpc.engine.VllmEngine/StartProfile',
@@ -152,14 +152,15 @@ class VllmEngineServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
-        """These answer UNIMPLEMENTED.
+        """Pools as the model's folder states, or else gives the last token's state, normalized.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StartProfile(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """These answer UNIMPLEMENTED.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -221,8 +222,8 @@ def add_VllmEngineServicer_to_server(servicer, server):
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
-                    request_deserializer=jaxserve_dot_compat_dot_vllm__pb2.Unread.FromString,
-                    response_serializer=jaxserve_dot_compat_dot_vllm__pb2.Unread.SerializeToString,
+                    request_deserializer=jaxserve_dot_compat_dot_vllm__pb2.EmbedRequest.FromString,
+                    response_serializer=jaxserve_dot_compat_dot_vllm__pb2.EmbedResponse.SerializeToString,
             ),
             'StartProfile': grpc.unary_unary_rpc_method_handler(
                     servicer.StartProfile,
@@ -481,8 +482,8 @@ class VllmEngine:
             request,
             target,
             '/vllm.grpc.engine.VllmEngine/Embed',
-            jaxserve_dot_compat_dot_vllm__pb2.Unread.SerializeToString,
-            jaxserve_dot_compat_dot_vllm__pb2.Unread.FromString,
+            jaxserve_dot_compat_dot_vllm__pb2.EmbedRequest.SerializeToString,
+            jaxserve_dot_compat_dot_vllm__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -192,6 +192,8 @@ class ModelSpec:
     activation: Literal["silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"]
     rope: Rope | None  # None means learned positions, or with `latent` none at all
     tied_head: bool
+    headless: bool = False  # whether it has no head and so writes no text; the embedding then stands in, as if tied
+    score_head: bool = False  # whether it gives a text one score, as a sequence classifier with one label does
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # the second stores its weights less 1
     gated_mlp: bool = True
     qkv_bias: bool = False

@@ -11,6 +11,7 @@ from jaxserve.config.matrices import MatrixName
 from jaxserve.config.model import ModelSpec, Scaling
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import Logprob
+from jaxserve.core.pooling import Pooling
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Step
 
@@ -30,6 +31,7 @@ class Weights(Struct, frozen=True):
     orbax: str = ""  # the weights' folder in a converted checkpoint
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
     scaling: Scaling = Scaling()  # as the shards' own config has it, which for an update may not be the served one
+    may_lack_head: bool = False  # as an embedding model may
 
 
 class DraftModel(Struct, frozen=True):
@@ -125,6 +127,7 @@ class RequestSpec(Struct, frozen=True, tag=True):
     first_token_by: float | None = None
     last_token_by: float | None = None
     adapter: str = ""  # the digest of its content, or nothing for the base. Cached pages are shared only within one
+    pooling: Pooling | None = None  # if it gets a vector in place of its one token
 
     @property
     def cache_scope(self) -> str:
@@ -257,6 +260,7 @@ class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
     admitted_at: float = 0  # when it first got a slot, on the engine's clock
     reason: str = ""  # for a bad grammar
     retry_seconds: float = 0  # for a request that was refused, since it would be late
+    pooled: bytes = b""  # the float32 vector of a request that has a `pooling`
 
 
 class Stats(Struct, frozen=True):

@@ -55,6 +55,13 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class PooledChunk(Chunk):
+    """The only chunk of a `PoolingInput`."""
+
+    pooled: bytes = b""  # float32
+
+
+@dataclass(frozen=True, slots=True)
 class Output(Chunk):
     """A whole answer. It reads as its first sample; `samples` holds all `n`."""
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxserve.core.chat import Chat, Message
+from jaxserve.core.pooling import PoolingInput
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range, at_most, check_json, check_size, check_text
 from jaxserve.utils.errors import InvalidArgument, brief
 
-type Prompt = str | Sequence[int] | Sequence[Message] | Chat
+type Prompt = str | Sequence[int] | Sequence[Message] | Chat | PoolingInput
 type CheckedPrompt = str | list[int] | Chat
 
 CONSTRAINTS = "json_schema", "regex", "grammar"
@@ -157,7 +158,7 @@ def one_of(choices: Sequence[str]) -> str:
 
 def prompt_size(prompt: Any) -> int:
     """Returns how many characters or token ids the prompt has."""
-    return prompt.size if isinstance(prompt, Chat) else len(prompt)
+    return prompt.size if isinstance(prompt, Chat | PoolingInput) else len(prompt)
 
 
 def check_prompt(prompt: Any) -> CheckedPrompt:

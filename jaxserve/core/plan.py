@@ -34,7 +34,7 @@ class Row(Struct, frozen=True, gc=False):
     padding: int  # tokens to compute after those, without advancing
     samples: bool  # whether the row reaches the end of the slot's tokens, and so makes the next one
     pages: Sequence[Sequence[int]]  # for each page that the row is first to write: its index, and its id in every table
-    scored: range  # the row's tokens whose successor in the prompt needs a logprob
+    scored: range  # the row's tokens that are pooled, or else whose successor in the prompt needs a logprob
     drafts: int = 0  # how many it tries of those that the slot's last row proposed
     lookahead: int = 0  # how many drafts to propose for the slot's next row
 
@@ -75,6 +75,7 @@ class Result(Struct, frozen=True, gc=False):
     prompt_logprobs: list[Logprob]
     finite: bool
     drafts: Sequence[int] = ()  # for the next row
+    states: Any = None  # float32 `[scored tokens, width]`, if the row has any to pool
 
 
 class Executor(Protocol):

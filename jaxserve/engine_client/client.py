@@ -56,7 +56,7 @@ class EngineClient:
         self.handoff_outcomes: Mapping[str, int] = self._kv_transfer.outcomes
         self._weight_updater = WeightUpdater(model, self._router, lambda: self.busy)
         self._lanes = Lanes()
-        self._input_processor = InputProcessor(model, ready.shapes)
+        self._input_processor = InputProcessor(model, ready.shapes, ready.spec)
         self._long_prompts = LongPromptEncoder(self._input_processor, model, ready.shapes, self._lanes)
         most_unread = budget_bytes(start.options) // limits.REQUEST_SHARES
         self._output_processor = OutputProcessor(self._kv_transfer.send, model.tokenizer, self.slots, most_unread)

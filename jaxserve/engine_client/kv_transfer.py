@@ -103,8 +103,8 @@ class KVTransferClient:
         if isinstance(command, Cancel):
             self._end(command.id)
         elif self._servers:
-            # Prompt logprobs need logits, which are not sent.
-            if self._shortest < len(command.prompt) <= self._longest and command.sampling.prompt_logprobs is None:
+            needs_only_kv = command.sampling.prompt_logprobs is None and not command.pooling
+            if self._shortest < len(command.prompt) <= self._longest and needs_only_kv:
                 self._tasks[command.id] = asyncio.create_task(self._fetch_and_submit(command))
                 return
             self.outcomes["unneeded"] += 1

@@ -34,7 +34,14 @@ class Culprit(NamedTuple):
 
 def content_key(spec: RequestSpec) -> bytes:
     """Returns a digest that is the same for a request that is sent again, which may get another seed."""
-    content = spec.prompt, spec.max_total_tokens, spec.cache_scope, spec.adapter, replace(spec.sampling, seed=0)
+    content = (
+        spec.prompt,
+        spec.max_total_tokens,
+        spec.cache_scope,
+        spec.adapter,
+        replace(spec.sampling, seed=0),
+        spec.pooling,
+    )
     return sha256(msgpack.encode(content, order="deterministic")).digest()
 
 

@@ -1,12 +1,14 @@
 """Gives the chunks of one call's requests to its reader, as they come."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
-from jaxserve.core.outputs import Chunk
+from jaxserve.core.outputs import Chunk, PooledChunk
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import Account
 from jaxserve.processing.output_processor import RequestState
+from jaxserve.utils.errors import Error
 
 
 class OutputStream:
@@ -35,6 +37,16 @@ class OutputStream:
         self._news.set()
         self._account.add(state.backlog - self._counted[state])
         self._counted[state] = state.backlog
+
+    async def collect_pooled[T](self, convert: Callable[[PooledChunk], T]) -> list[T]:
+        """Reads a stream of `PoolingInput`s to its end. Returns their chunks in order, each converted as it came."""
+        converted = {}
+        async for chunk in self:
+            if not isinstance(chunk, PooledChunk):
+                raise Error("the request was aborted", "CANCELLED")
+            converted[chunk.index] = convert(chunk)
+            await asyncio.sleep(0)  # one step may bring hundreds
+        return [converted[index] for index in sorted(converted)]
 
     def __aiter__(self) -> "OutputStream":
         return self

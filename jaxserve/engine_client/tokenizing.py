@@ -6,6 +6,7 @@ from functools import partial
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.params import Prompt, prompt_size
+from jaxserve.core.pooling import PoolingInput
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.lanes import Lanes
 from jaxserve.engine_client.workers import Workers
@@ -34,7 +35,7 @@ class LongPromptEncoder:
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
         cost = _cost(prompt)
         encode = partial(self._input_processor.encode, prompt, encoding)
-        if not isinstance(prompt, str | Chat):
+        if not isinstance(prompt, str | Chat | PoolingInput):
             return await self._lanes.in_thread(sizes.TOKEN * cost, encode)
         if cost <= LONG:
             return await self._lanes.in_thread(sizes.TOKENIZED_CHARACTER * cost, encode)

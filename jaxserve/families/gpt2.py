@@ -5,7 +5,7 @@ from typing import Any
 from jaxserve.families.base import Family, Fields, WeightNames, require
 
 NAMES = WeightNames(
-    {"tokens": "wte", "positions": "wpe", "norm": "ln_f", "head": "lm_head"},
+    {"tokens": "wte", "positions": "wpe", "norm": "ln_f", "head": "lm_head", "score": "score"},
     {
         "attention_norm": "ln_1",
         "attention.qkv": "attn.c_attn",

@@ -5,7 +5,7 @@ from typing import Any
 from jaxserve.families.base import Family, Fields, WeightNames, read_dense
 
 NAMES = WeightNames(
-    {"tokens": "embed_tokens", "norm": "norm", "head": "lm_head"},
+    {"tokens": "embed_tokens", "norm": "norm", "head": "lm_head", "score": "score"},
     {
         "attention_norm": "input_layernorm",
         "attention.qkv": "self_attn.q_proj + self_attn.k_proj + self_attn.v_proj",

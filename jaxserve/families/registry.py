@@ -46,6 +46,8 @@ def describe_model(whole: Any) -> ModelSpec:
     config = whole.get_text_config()
     check_model_type(config.model_type)
     family = FAMILIES[config.model_type]
+    _check_architectures(whole)
+    _check_architectures(config)
     _check_any_family(whole, family)
     _check_any_family(config, family)
     candidates = (getattr(part, key, None) for key in QUANTIZATION_KEYS for part in (whole, config))
@@ -62,6 +64,8 @@ def describe_model(whole: Any) -> ModelSpec:
         "quantization": quantization.scheme,
         "scaling": vars(quantization.scaling),
     }
+    if _is_scorer(whole):
+        common |= {"tied_head": True, "headless": True, "score_head": True}
     try:
         wrapping = family.read_wrapper(whole) if family.read_wrapper and whole is not config else {}
         spec = msgspec.convert(common | family.read_config(config) | wrapping, ModelSpec)
@@ -88,8 +92,17 @@ def _check_any_family(config: Any, family: Family) -> None:
         if others or not followed or any(getattr(layer, "skip", None) for layer in config.per_layer_config):
             detail = f" for {brief(others[0], 80) if others else 'skip'}" if followed else ""
             raise InvalidArgument(f"config.json sets per_layer_config{detail}, which is not supported")
+
+
+def _is_scorer(config: Any) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _check_architectures(config: Any) -> None:
+    if _is_scorer(config) and config.num_labels != 1:
+        raise InvalidArgument(f"config.json has a classifier with {config.num_labels} labels; a reranker has one")
     for name in config.architectures or ():
-        if str(name).endswith(("Classification", "ForQuestionAnswering", "RewardModel")):
+        if str(name).endswith(("Classification", "ForQuestionAnswering", "RewardModel")) and not _is_scorer(config):
             raise InvalidArgument(f"config.json has {brief(name, 80)} in its architectures, which writes no text")
 
 

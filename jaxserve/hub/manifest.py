@@ -14,10 +14,16 @@ WEIGHTS = "weights"
 CONTENT = "conversion-[0-9a-f]{12}"
 FORMAT = 3  # format 2 has no 4-bit weights and no `int8_layers`, and format 1 no checksums either
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
+MODULES = "modules.json"
+POOLING_FILES = (  # which sentence-transformers writes
+    *(MODULES, "config_sentence_transformers.json", "sentence_bert_config.json"),
+    *(f"{index}_{module}/config.json" for index in (1, 2, 3) for module in ("Pooling", "Normalize", "LogitScore")),
+)
 SMALL_FILES = (
     *("config.json", "generation_config.json", *TOKENIZER_FILES, "merges.txt", "added_tokens.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
     "additional_chat_templates/tool_use.jinja",
+    *POOLING_FILES,
 )
 
 RelativeName = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(?s:.*/)?\.\./)")]  # which cannot lead out of its folder

@@ -38,6 +38,7 @@ class EmbeddingAndHead(nnx.Module):
         self.layer_embeddings = LayerEmbeddings(model_context, self.padded_vocab_size) if per_layer else None
         self.norm = Norm(model_context)
         self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
+        self.score = Weight(model_context, one=1, hidden=spec.hidden_size) if spec.score_head else None
 
     def row_orders(self) -> dict[str, np.ndarray]:
         """Pads the vocabulary by repeating its first rows. The padding is never read."""
@@ -60,11 +61,20 @@ class EmbeddingAndHead(nnx.Module):
         `tokens` says which of the step's tokens each row is, and so which adapter it has.
         """
         logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32, tokens)
-        if cap := self.model_context.spec.logit_cap:
-            logits = cap * jnp.tanh(logits / cap)
+        logits = self._capped(logits)
         # Split first and whole after, or XLA gathers the head's weights in place of its logits.
         logits = lax.with_sharding_constraint(logits, placement(self.model_context.mesh, "tokens", "vocab"))
         return lax.with_sharding_constraint(logits, placement(self.model_context.mesh))[:, :vocab_size]
+
+    def some_logits(self, states: Array, ids: Array, tokens: Array) -> Array:
+        """Takes normed `[rows, hidden]` to the float32 logits of `[rows, count]` ids, or to a classifier's score."""
+        if self.score is not None:
+            return (states.astype(jnp.float32) * self.score.weight[...]).sum(axis=-1, keepdims=True)
+        return self._capped((self.tokens if self.head is None else self.head).some_outputs(states, ids, tokens))
+
+    def _capped(self, logits: Array) -> Array:
+        cap = self.model_context.spec.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 class Layer(nnx.Module):

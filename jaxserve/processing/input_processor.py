@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from jaxserve.config.model import ModelSpec
 from jaxserve.core.chat import Chat
 from jaxserve.core.messages import RequestSpec, Sampling, ThoughtLimit
 from jaxserve.core.params import CheckedPrompt, Prompt, SamplingParams, check_prompt, prompt_size
+from jaxserve.core.pooling import PoolingInput
 from jaxserve.core.shapes import Shapes
 from jaxserve.processing.served_model import ServedModel
 from jaxserve.processing.token_rules import encode_bans, limit_thought
@@ -23,6 +25,7 @@ from jaxserve.text.tokenizer import DEFAULT_ENCODING, Encoding
 from jaxserve.utils.errors import ContextLengthExceeded, Error, InvalidArgument, QueueFull, error_for
 
 PROMPT_END = 16  # tokens that show whether a template has opened a thought
+GREEDY = Sampling(temperature=0)  # the cheapest way to make a token that is thrown away
 
 
 class ProcessedRequest(NamedTuple):
@@ -33,6 +36,7 @@ class ProcessedRequest(NamedTuple):
     form: ReplyForm | None = None
     # Starts or joins the check of its grammar. None if it has no grammar, or once that is in the spec.
     check_grammar: Callable[[], AbstractContextManager[Future[CheckResult]]] | None = None
+    pooled_width: int = 0  # of its vector, if it has a pooling
 
     def wait_for_grammar(self) -> "ProcessedRequest":
         """Blocks until the grammar, if there is one, has been checked, and returns the request with it."""
@@ -62,7 +66,9 @@ class ProcessedRequest(NamedTuple):
 
 
 class InputProcessor:
-    def __init__(self, model: ServedModel, shapes: Shapes) -> None:
+    def __init__(self, model: ServedModel, shapes: Shapes, loaded: ModelSpec | None = None) -> None:
+        """`loaded` is the engine's spec, which has what only the weights could tell."""
+        self._headless = (loaded or model.start.spec).headless
         self.context = shapes.context
         self._model = model
         self._grammar_checker = GrammarChecker()
@@ -75,11 +81,32 @@ class InputProcessor:
 
     def encode(self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING) -> list[int]:
         """Returns the prompt's token ids. It is slow for long text, and safe to call from any thread."""
+        if isinstance(prompt, PoolingInput):
+            return self._encode_for_pooling(prompt)
         if not encoding.keep:
             return self._encode(self._check(prompt), encoding)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             prompt = prompt[encoding.kept(encoding.keep)]
         return self._encode(self._check(prompt), encoding)[encoding.kept(encoding.keep)]
+
+    def _encode_for_pooling(self, given: PoolingInput) -> list[int]:
+        """Truncation cuts the end of the text, and keeps the tokens that the model expects after it."""
+        pooler = self._model.pooler
+        parts, ending = pooler.lay_out(given)
+        most = min(self.context - 1, pooler.config.longest or self.context)  # the engine also samples one token
+        keep = None if given.keep is None else most if given.keep == -1 else min(given.keep, most)
+        if keep is not None and keep <= len(ending):
+            raise InvalidArgument(f"truncate_prompt_tokens must be -1 or at least {len(ending) + 1}, not {keep}")
+        encoding = Encoding(add_special_tokens=False, keep=keep and keep + 1, keep_start=True)
+        ids = [id for part in parts for id in self.encode(part, encoding)]
+        if keep and len(ids) > keep:
+            return ids[: keep - len(ending)] + ending
+        if len(ids) > most:
+            source = "max_model_len less one" if most == self.context - 1 else "as the model's folder states"
+            raise ContextLengthExceeded.of(
+                most, f"an input has {len(ids)}; set truncate_prompt_tokens to -1 to cut it", source
+            )
+        return ids
 
     def _check(self, prompt: Prompt) -> CheckedPrompt:
         items = prompt.messages if isinstance(prompt, Chat) else prompt
@@ -101,14 +128,15 @@ class InputProcessor:
             raise self._cannot_fit(checked, encoding)
         return ids
 
-    def refuse_hopeless(self, prompt: str | Chat, encoding: Encoding) -> None:
+    def refuse_hopeless(self, prompt: str | Chat | PoolingInput, encoding: Encoding) -> None:
         """Raises if the prompt would be too long even if all of its tokens were the longest."""
+        truncates = prompt.keep if isinstance(prompt, PoolingInput) else encoding.keep
         tokenizer = self._model.tokenizer
         room = max(self.context, encoding.room)
-        if tokenizer and not encoding.keep and prompt_size(prompt) > room * tokenizer.longest_token:
+        if tokenizer and not truncates and prompt_size(prompt) > room * tokenizer.longest_token:
             raise self._cannot_fit(prompt, encoding)
 
-    def _cannot_fit(self, prompt: str | Chat, encoding: Encoding) -> InvalidArgument:
+    def _cannot_fit(self, prompt: str | Chat | PoolingInput, encoding: Encoding) -> InvalidArgument:
         cause = f"the prompt has {prompt_size(prompt)} characters, which cannot fit"
         if encoding.room > self.context:
             return InvalidArgument(f"{cause} the limit of {encoding.room} tokens")
@@ -124,13 +152,24 @@ class InputProcessor:
         ids: list[int] | None = None,
     ) -> ProcessedRequest:
         """Tokenizes the prompt, unless its `ids` are given, and raises if the request could never run."""
-        if ids is None:
+        if isinstance(prompt, PoolingInput):
+            ids = self._encode_for_pooling(prompt) if ids is None else ids
+        elif self._headless:
+            raise InvalidArgument("this model has no head, so it writes no text; ask it for embeddings or scores")
+        elif ids is None:
             prompt = self._check(prompt)
             ids = self._encode(prompt, DEFAULT_ENCODING)
         if not ids:
             raise InvalidArgument("the prompt is empty")
-        stop_ids = frozenset(params.stop_token_ids or ())
         self._check_ids("the prompt", ids)
+        if isinstance(prompt, PoolingInput):
+            ids, pooling = self._model.pooler.pooling_for(prompt, ids)
+            salt = self._salt(cache_salt, ids)
+            spec = RequestSpec(
+                0, ids, len(ids) + 1, GREEDY, priority=int(priority), salt=salt, tenant=tenant, pooling=pooling
+            )
+            return ProcessedRequest(spec, params, pooled_width=len(pooling.logits) or self._model.pooler.width)
+        stop_ids = frozenset(params.stop_token_ids or ())
         self._check_ids("stop_token_ids", stop_ids)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
@@ -151,10 +190,12 @@ class InputProcessor:
         values["thought_limit"] = self._limit_thought(prompt, ids, params.thinking_token_budget)
         sampling = Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values})
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._model.end_ids
-        if len(ids) > self._model.start.spec.longest_sharing_prompt:
-            cache_salt = f"{cache_salt}\0{len(ids)}"
-        spec = RequestSpec(0, ids, max_total_tokens, sampling, stop_ids, int(priority), cache_salt, tenant=tenant)
+        salt = self._salt(cache_salt, ids)
+        spec = RequestSpec(0, ids, max_total_tokens, sampling, stop_ids, int(priority), salt, tenant=tenant)
         return ProcessedRequest(spec, params, form, partial(self._grammar_checker.join, grammar) if grammar else None)
+
+    def _salt(self, given: str, ids: list[int]) -> str:
+        return f"{given}\0{len(ids)}" if len(ids) > self._model.start.spec.longest_sharing_prompt else given
 
     def _limit_thought(self, prompt: Prompt, ids: list[int], budget: int | None) -> ThoughtLimit | None:
         if budget is None or budget < 0 or not (tokenizer := self._model.tokenizer):

@@ -11,7 +11,7 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from jaxserve.core.messages import Cancel, Command, EngineOutput, EngineOutputs, RequestSpec, Stats
-from jaxserve.core.outputs import Chunk, FinishReason, Logprob, Usage, join
+from jaxserve.core.outputs import Chunk, FinishReason, Logprob, PooledChunk, Usage, join
 from jaxserve.core.params import CONSTRAINTS
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
@@ -51,6 +51,9 @@ class SequenceState:
 
     def advance(self, output: EngineOutput) -> Chunk:
         """Returns the chunk for new tokens. At a stop string it ends the sample before the engine does."""
+        if output.pooled:
+            usage = Usage(self.prompt_tokens, 0, output.cached_tokens)
+            return PooledChunk(finish_reason=FinishReason.STOP, usage=usage, pooled=output.pooled)
         prompt_logprobs = []
         if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:
             prompt_logprobs = [Logprob(self._spec.prompt[0], None), *output.prompt_logprobs]

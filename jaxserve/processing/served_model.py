@@ -10,6 +10,8 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import MODEL, Options
 from jaxserve.config.parallel import check_split
@@ -17,10 +19,12 @@ from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
 from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
 from jaxserve.families.registry import check_model_type, describe_model, for_transformers
-from jaxserve.hub.manifest import TOKENIZER_FILES
+from jaxserve.hub.manifest import MODULES, TOKENIZER_FILES
 from jaxserve.hub.repository import Repository
 from jaxserve.processing.adapters import AdapterRegistry, open_adapters
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
+from jaxserve.processing.pooler import Pooler
+from jaxserve.processing.pooling_config import read_pooling_config
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.files import read_json_object, read_text, user_path
@@ -44,6 +48,8 @@ class ServedModel:
     start: Start
     base: Repository  # the model's own, or that of the base model if it is an adapter
     adapters: AdapterRegistry  # those that requests may ask for
+    pooler: Pooler
+    pooling_folder: Path  # where the files of sentence-transformers are, if it has any
 
     @property
     def folder(self) -> Path:
@@ -63,7 +69,8 @@ class ServedModel:
         names = [field.name for field in fields(Options) if field.metadata["group"] == MODEL] + ["max_model_len"]
         chosen = {name: getattr(self.start.options, name) for name in names if name not in NAMING_OPTIONS}
         tokenizer = self.tokenizer and self.tokenizer.describe()
-        return _digest([chosen, self.start.vocabulary, tokenizer, vars(self.defaults), self.start.end_ids])
+        defaults = vars(self.defaults), structs.asdict(self.pooler.config)
+        return _digest([chosen, self.start.vocabulary, tokenizer, *defaults, self.start.end_ids])
 
 
 def _digest(content: object) -> str:
@@ -88,11 +95,16 @@ def open_model(options: Options, *, fixed_adapters: bool = False) -> ServedModel
 
     ends = tuple(sorted({id for id in end_ids if 0 <= id < vocab_size}))
     vocabulary = tokenizer.as_json() if tokenizer else ""
+    pooling_folder = repository.folder if (repository.folder / MODULES).exists() else repository.base.folder
+    pooling = read_pooling_config(pooling_folder, vocab_size)
+    pooler = Pooler(pooling, spec, tokenizer, getattr(config.get_text_config(), "pad_token_id", None))
     draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
     name = options.served_model_name or options.model
-    start = Start(options, spec, vocab_size, _weights(repository, options, spec), draft, vocabulary, ends)
+    is_bare = any(str(one).endswith("Model") and "LMHead" not in str(one) for one in config.architectures or ())
+    weights = structs.replace(_weights(repository, options, spec), may_lack_head=is_bare or bool(pooling.modes))
+    start = Start(options, spec, vocab_size, weights, draft, vocabulary, ends)
     adapters, start = open_adapters(name, start, fixed=fixed_adapters)
-    return ServedModel(name, tokenizer, defaults, start, repository.base, adapters)
+    return ServedModel(name, tokenizer, defaults, start, repository.base, adapters, pooler, pooling_folder)
 
 
 def _weights(repository: Repository, options: Options, spec: ModelSpec) -> Weights:
@@ -111,6 +123,8 @@ def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_
         raise InvalidArgument(f"{mismatch}: {size} tokens, not {vocab_size}")
     if own and tokenizer and (id := tokenizer.differs_from(own)) is not None:
         raise InvalidArgument(f"{mismatch}: its token {id} is {own.names([id])[0]!r}, not {tokenizer.names([id])[0]!r}")
+    if spec.headless:
+        raise InvalidArgument(f"the draft model {name} has no head, so it writes no text")
     if spec.delta:
         raise InvalidArgument(f"the draft model {name} has recurrent layers; use one without, or --speculative ngram")
     return DraftModel(spec, _weights(repository, options, spec))
@@ -130,6 +144,7 @@ def _describe(config: Any, repository: Repository) -> ModelSpec:
     manifest = repository.base.manifest
     if manifest is None:
         return spec
+    spec = replace(spec, headless=spec.headless or (manifest.tied_head and not spec.tied_head))
     return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
 
 

@@ -18,6 +18,7 @@ PROTO_LOGPROB = 40  # in a protobuf message that is being built
 PROTO_GROWTH = 8  # of a protobuf message when it is parsed
 STEP = 800  # without its slots
 BIAS = 120  # an entry of `logit_bias`
+POOLED_COPIES = 3  # of a vector: as it came, as it is finished, and in a protobuf message
 JSON_VALUE = 48
 JSON_CONTAINER = 400  # a list or an object, and its checked copy
 TOKENIZED_CHARACTER = 200  # while the tokenizer works
@@ -35,7 +36,7 @@ def of_request(request: ProcessedRequest) -> int:
     size = TOKEN * (len(request.spec.prompt) + len(request.spec.stop_ids)) + SAMPLE * request.samples
     size += len(sampling.grammar) + BIAS * len(sampling.logit_bias)
     size += len(sampling.allowed) + TOKEN * sum(len(word) + 2 for word in sampling.bad_words)
-    return size + of_prompt_logprobs(request)
+    return size + of_prompt_logprobs(request) + POOLED_COPIES * 4 * request.pooled_width
 
 
 def of_prompt_logprobs(request: ProcessedRequest) -> int:

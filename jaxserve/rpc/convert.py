@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from jaxserve.core.chat import Chat, Message
 from jaxserve.core.outputs import Chunk, FinishReason, Logprob, ToolCall, Usage
 from jaxserve.core.params import Prompt, SamplingParams, check_prompt
+from jaxserve.core.pooling import EmbeddingInput, EmbeddingParams, read_params
 from jaxserve.core.step_stats import Step
 from jaxserve.utils import limits
 from jaxserve.utils.errors import ContextLengthExceeded, InvalidArgument
@@ -51,6 +52,17 @@ def prompt_from_proto(request: Any, most: int) -> Prompt:
             return _chat_from_proto(request.chat, most)
     names = [field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields]
     raise InvalidArgument(f"the request has no prompt; set one of {', '.join(names)}")
+
+
+def embedding_params_from_proto(message: pb.EmbeddingParams) -> EmbeddingParams:
+    return read_params({field.name: value for field, value in message.ListFields()}, EmbeddingParams)
+
+
+def embedding_inputs_from_proto(request: pb.EmbedRequest, most: int) -> list[EmbeddingInput]:
+    """Lists are cut one past `most` items, which is enough to refuse or to truncate them."""
+    if not 0 < len(request.inputs) <= limits.POOLED_INPUTS:
+        raise InvalidArgument(f"inputs must have 1 to {limits.POOLED_INPUTS} entries, not {len(request.inputs)}")
+    return [cast(EmbeddingInput, prompt_from_proto(one, most)) for one in request.inputs]
 
 
 def sampling_from_proto(message: pb.SamplingParams) -> SamplingParams:

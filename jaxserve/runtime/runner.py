@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, batched, repeat
+from itertools import accumulate, batched, islice, repeat
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from jaxserve.runtime.proposers import DraftModelProposer, NgramProposer, Propos
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
 from jaxserve.runtime.step.caches import zeros
-from jaxserve.runtime.step.forward import Activations, Sampled
+from jaxserve.runtime.step.forward import Activations, Pooled, Sampled
 from jaxserve.runtime.step.samplers import SAMPLE
 from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
 from pallas_kernels.huge_pages import put
@@ -109,14 +109,14 @@ class Runner:
             sampler = self._programs.cheapest_sampler(plan.work.row_bucket, tier, self._selection.head)
         allowed = self._no_masks if masks is None else masks
         self.slots, sampled = sampler([*self.target.stem, *self._selection.head], self.slots, *activations, allowed)
-        scores = self._score_prompts(plan.rows, activations)
-        jax.copy_to_host_async((sampled, scores))
+        scores, pooled = self._read_prompts(plan.rows, activations)
+        jax.copy_to_host_async((sampled, scores, pooled))
         if plan.work.drafts:
             self.target.commit_states(self.slots, activations.batch)
         wait_for_drafts: Callable[[], Iterable[list[int]]] = partial(repeat, [])
         if plan.work.lookahead:
             self.slots, wait_for_drafts = self._proposer.propose(self.slots, plan, activations)
-        return partial(_read_results, plan.rows, sampled, scores, wait_for_drafts)
+        return partial(_read_results, plan.rows, sampled, scores, pooled, wait_for_drafts)
 
     def _bind(self, binds: Sequence[Bind]) -> None:
         programs = self._programs
@@ -126,15 +126,22 @@ class Runner:
         for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
             self.slots = programs.bind.compiled[form.segments](self.slots, upload)
 
-    def _score_prompts(self, rows: Sequence[Row], activations: Activations) -> list[Choice]:
-        """Dispatches the prompt logprobs that the rows ask for, a tile at a time."""
+    def _read_prompts(self, rows: Sequence[Row], activations: Activations) -> tuple[list[Choice], list[Pooled]]:
+        """Dispatches the prompt logprobs and the states that the rows ask for, a tile at a time."""
         starts = accumulate((row.size for row in rows), initial=0)
         scored = [(start + index, row) for start, row in zip(starts, rows, strict=False) for index in row.scored]
         scores = []
-        for tile in batched(scored, SCORE_TILE):
+        for tile in batched(((token, row) for token, row in scored if not row.spec.pooling), SCORE_TILE):
             alternatives = max(row.spec.sampling.prompt_logprobs or 0 for _, row in tile)
             scores.append(self._score(activations, [token for token, _ in tile], alternatives))
-        return scores
+        pooled = [(token, *pooling.logits, 0, 0)[:3] for token, row in scored if (pooling := row.spec.pooling)]
+        return scores, [self._pool(activations, tile) for tile in batched(pooled, SCORE_TILE)]
+
+    def _pool(self, activations: Activations, entries: Sequence[tuple[int, ...]]) -> Pooled:
+        tile = np.resize(np.array(entries, np.int32), (SCORE_TILE, 3))
+        banks = self._selection.head
+        pool = self._programs.taking(self._programs.pool, banks).compiled[SCORE_TILE]
+        return pool([*self.target.stem, *banks], activations.hidden, tile)
 
     def _score(self, activations: Activations, tokens: list[int], alternatives: int) -> Choice:
         tile = np.resize(np.array(tokens, np.int32), SCORE_TILE)
@@ -158,7 +165,7 @@ class Runner:
             self.sample(plan, activations, sampler=sampler.compiled[rows])()
         self.target.commit_states(self.slots, activations.batch)
         self.slots = self._proposer.warm_up(self.slots, activations)
-        jax.block_until_ready(self._score(activations, [0], 1))
+        self._warm_up_tiles(activations)
         if programs.adapted:
             self._warm_up_with_adapters()
 
@@ -170,14 +177,22 @@ class Runner:
             self.slots, activations = self.target.forward(self.slots, pack(plan, programs.shapes), tokens, selection)
         for sampler in programs.taking(programs.samplers[SAMPLE], selection.head).compiled.values():
             self.sample(plan, activations, sampler=sampler)()
-        jax.block_until_ready(self._score(activations, [0], 1))
+        self._warm_up_tiles(activations)
+
+    def _warm_up_tiles(self, activations: Activations) -> None:
+        jax.block_until_ready((self._score(activations, [0], 1), self._pool(activations, [(0, 0, 0)])))
 
 
 def _read_results(
-    rows: Sequence[Row], sampled: Sampled, scores: list[Choice], wait_for_drafts: Callable[[], Iterable[list[int]]]
+    rows: Sequence[Row],
+    sampled: Sampled,
+    scores: list[Choice],
+    pooled: list[Pooled],
+    wait_for_drafts: Callable[[], Iterable[list[int]]],
 ) -> list[Result]:
     """Waits for a step, and returns each row's result."""
-    sampled, scores = jax.tree.map(np.asarray, (sampled, scores))
+    sampled, scores, pooled = jax.tree.map(np.asarray, (sampled, scores, pooled))
+    pooled_tokens = (entry for tile in pooled for entry in zip(*tile, strict=True))
     scored = ((tile, index) for tile in scores for index in range(SCORE_TILE))
     by_row = sampled.cursor.tolist(), sampled.accepted.tolist(), sampled.finite.tolist(), wait_for_drafts()
     tokens = sampled.choice.token.tolist()
@@ -189,11 +204,18 @@ def _read_results(
         logprobs, prompt_logprobs = [], []
         if sampling.logprobs is not None:
             logprobs = [_logprob(sampled.choice, index, sampling.logprobs) for index in range(first, end)]
-        for _ in row.scored:
+        states = None
+        if (pooling := row.spec.pooling) and row.scored:
+            own = islice(pooled_tokens, len(row.scored))
+            states = np.array(
+                [logits[: len(pooling.logits)] if pooling.logits else state for state, logits in own], np.float32
+            )
+            finite = finite and bool(np.isfinite(states).all())
+        for _ in () if pooling else row.scored:
             tile, index = next(scored)
             finite = finite and bool(tile.finite[index])
             prompt_logprobs.append(_logprob(tile, index, sampling.prompt_logprobs or 0))
-        results.append(Result(cursor, tokens[first:end], logprobs, prompt_logprobs, finite, drafts))
+        results.append(Result(cursor, tokens[first:end], logprobs, prompt_logprobs, finite, drafts, states))
         first += 1 + row.drafts
     return results
 

@@ -7,9 +7,10 @@ from hashlib import sha256
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
-from jaxserve.core.messages import Ending, Rank, RequestSpec
+from jaxserve.core.messages import Ending, EngineOutput, Rank, RequestSpec
 from jaxserve.core.outputs import Logprob
-from jaxserve.core.plan import NO_PAGE
+from jaxserve.core.plan import NO_PAGE, Result
+from jaxserve.scheduler.pooled_states import PooledStates
 
 type TableEntry = tuple[int, int]  # a page table, and an index in it
 
@@ -48,6 +49,7 @@ class Request:
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # the time of its first admission
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
+        self.pooled = PooledStates(spec.pooling, len(spec.prompt)) if spec.pooling else None
         self.acceptance = Acceptance()
         # The queue's estimates, in tokens, which hold while it waits.
         self.expected_hit = 0
@@ -79,7 +81,9 @@ class Request:
 
     @property
     def unscored(self) -> range:
-        """The positions whose logits are still needed for prompt logprobs."""
+        """The positions whose logits are still needed for prompt logprobs, or whose states for pooling."""
+        if self.pooled:
+            return self.pooled.remaining
         wanted = self.spec.sampling.prompt_logprobs is not None
         return range(len(self.prompt_logprobs), len(self.spec.prompt) - 1 if wanted else 0)
 
@@ -91,6 +95,21 @@ class Request:
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache, which has no logits: never the last, nor unscored ones."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def take(self, result: Result) -> EngineOutput | None:
+        """Takes in what a row computed. Returns what the front is to hear of it, if the row sampled."""
+        self.prompt_logprobs += result.prompt_logprobs
+        prompt_logprobs = self.prompt_logprobs if len(self.tokens) == len(self.spec.prompt) else []
+        self.tokens += result.tokens
+        if self.pooled and result.states is not None:
+            self.pooled.add(result.states)
+        if not result.tokens:
+            return None
+        id = self.spec.id
+        cached = self.cached_tokens or 0
+        if self.pooled:
+            return EngineOutput(id, [], [], [], cached, "stop", self.admitted_at, pooled=self.pooled.vector())
+        return EngineOutput(id, result.tokens, result.logprobs, prompt_logprobs, cached, self.ending, self.admitted_at)
 
     @property
     def ending(self) -> Ending | None:

@@ -302,7 +302,7 @@ class Scheduler:
         lease.drafted = lookahead  # for the next plan, which may try them
         end = (start + count + max(padding, drafts + lookahead) - 1) // self.shapes.page_size + 1
         pages = lease.list_pages(end) if end > lease.listed else ()
-        scored = _NONE if spec.sampling.prompt_logprobs is None else lease.request.unscored_within(start, count)
+        scored = lease.request.unscored_within(start, count) if start < len(spec.prompt) else _NONE
         return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, lookahead)
 
     # Accounting
@@ -332,21 +332,14 @@ class Scheduler:
             lease.computed = min(result.cursor, len(request.tokens))  # later pages have no keys
             self.kv_cache.invalidate(lease)
             return EngineOutput(request.spec.id, [], [], [], 0, "non_finite")
-        request.prompt_logprobs += result.prompt_logprobs
-        prompt_logprobs = request.prompt_logprobs if len(request.tokens) == len(request.spec.prompt) else []
-        request.tokens += result.tokens
+        output = request.take(result)
         # A closed lease's pages may be someone else's by now, but what it computed for the request still counts.
         if before // self.shapes.page_size < result.cursor // self.shapes.page_size and lease.open:
             self.kv_cache.advance(lease)
         if lease.drafts and result.tokens:
             self._drafts.observe(lease, result.tokens)
         lease.drafts = result.drafts
-        if not result.tokens:
-            return None
-        cached, admitted = request.cached_tokens or 0, request.admitted_at
-        return EngineOutput(
-            request.spec.id, result.tokens, result.logprobs, prompt_logprobs, cached, request.ending, admitted
-        )
+        return output
 
     def _record(self, flight: PlanInFlight, results: Sequence[Result], now: float) -> Step:
         step = Step(

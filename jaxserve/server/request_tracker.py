@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jaxserve.core.chat import Chat
+from jaxserve.core.pooling import PoolingInput
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.processing.stats import CallRecord
 from jaxserve.server.metrics import Metrics
@@ -72,7 +73,8 @@ class RequestTracker:
         if record.tenant:
             fields["tenant"] = record.tenant
         if self._log_requests == "prompts" and (prompt := record.first_prompt) is not None:
-            parts = prompt.messages if isinstance(prompt, Chat) else prompt
+            shown = prompt.content if isinstance(prompt, PoolingInput) else prompt
+            parts = shown.messages if isinstance(shown, Chat) else shown
             fields["prompt"] = str(parts[:LOGGED_PROMPT])[:LOGGED_PROMPT]
         if record.first_token_at is not None:
             fields["ttft_ms"] = round(1000 * (record.first_token_at - record.arrived_at), 1)

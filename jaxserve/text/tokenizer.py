@@ -82,7 +82,7 @@ class Tokenizer:
                 pass
         elif not self._templates.chat_template:
             self._templates.chat_template = _processor_template(folder)
-        template = str(self._templates.chat_template or "")
+        template = self.chat_template
         self.tool_format = find_tool_format(
             template, self._templates.get_added_vocab(), tool_call_parser, reasoning_parser
         )
@@ -130,6 +130,29 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         """Returns a short text's ids, with no token added before or after them."""
         return self._ids(text, add_start=False)
+
+    def added_around(self, texts: int) -> list[list[int]]:
+        """Returns the tokens that are added before, between and after one text or a pair of texts."""
+        encoded = self._backend.encode(*["a"] * texts)
+        added: list[list[int]] = [[] for _ in range(texts + 1)]
+        place = 0
+        for id, text in zip(encoded.ids, encoded.sequence_ids, strict=True):
+            if text is None:
+                added[place].append(id)
+            else:
+                place = text + 1
+        return added
+
+    @property
+    def chat_template(self) -> str:
+        return str(self._templates.chat_template or "")
+
+    def render_as_given(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        """Returns the template's text for messages whose roles need not be a chat's, such as a query and a document."""
+        try:
+            return str(self._templates.apply_chat_template(messages, tokenize=False, **variables))
+        except Exception as error:  # a template is a program, and its message may quote the texts
+            raise InvalidArgument(f"the model's chat template refused the input with {type(error).__name__}") from None
 
     def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
         """Returns enough of the text for so many tokens, and for the cut to be far from them."""

@@ -23,6 +23,7 @@ from jaxserve.models.loader.sources import Name
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.stored import Held
 from jaxserve.processing.generation_config import GENERATION_CONFIG
+from jaxserve.processing.pooling_config import copy_pooling_files
 from jaxserve.processing.served_model import ServedModel, open_model
 from jaxserve.utils.checksums import folder_checksums
 from jaxserve.utils.errors import Error, InvalidArgument, brief
@@ -66,6 +67,7 @@ def _write_small_files(model: ServedModel, folder: Path) -> None:
             shutil.copyfile(model.folder / name, folder / name)
     if model.tokenizer:
         model.tokenizer.save(folder)
+    copy_pooling_files(model.pooling_folder, model.pooler.config, folder)
 
 
 def _write_weights(model: ServedModel, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:

@@ -39,6 +39,11 @@ class InferenceServiceStub:
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/Embed',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Complete = channel.unary_unary(
                 '/jaxserve.v1.InferenceService/Complete',
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.CompleteRequest.SerializeToString,
@@ -92,6 +97,15 @@ class InferenceServiceServicer:
     def Generate(self, request, context):
         """Streams the tokens that follow a prompt. Cancelling the call, or passing its deadline, frees
         the request within two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives a vector for each input, all or none. Any model embeds. The pooling is the one that the
+        files of sentence-transformers in its folder state, or else the last token's state, normalized.
+        Abort ends the call with CANCELLED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -180,6 +194,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'Complete': grpc.unary_unary_rpc_method_handler(
                     servicer.Complete,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.CompleteRequest.FromString,
@@ -253,6 +272,33 @@ class InferenceService:
             '/jaxserve.v1.InferenceService/Generate',
             jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/Embed',
+            jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

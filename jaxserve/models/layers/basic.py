@@ -117,6 +117,13 @@ class Linear(Matrix):
             y += self.lora.product(x, y.dtype, tokens)
         return y if self.bias is None else y + self.bias[...]
 
+    def some_outputs(self, x: Array, outputs: Array, tokens: Array) -> Array:
+        """Takes `[rows, inputs]` to the float32 `[rows, count]` that `outputs` lists, in a matrix with no scales."""
+        y = (x[:, None].astype(jnp.float32) * self.weight[...][outputs]).sum(axis=-1)
+        if self.lora is not None:
+            y += jnp.take_along_axis(self.lora.product(x, y.dtype, tokens), outputs, axis=1, mode="clip")
+        return y
+
     def rows(self, ids: Array) -> Array:
         """Looks `[tokens]` up in an embedding, and returns `[tokens, inputs]`."""
         rows = self.weight[...][ids]

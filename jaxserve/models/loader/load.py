@@ -82,6 +82,8 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
     if not weights.shards:
         return RandomWeights(seed, dtype), spec
     source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names, weights.scaling)
+    if weights.may_lack_head and not spec.tied_head and source.keys(HEAD)[0] not in source.tensors:
+        spec = replace(spec, tied_head=True, headless=True)
     if spec.tied_head:
         source.tie_head()
     if weights.adapter:
@@ -95,7 +97,7 @@ def has_own_head(source: Published, spec: ModelSpec) -> bool:
     """Returns whether the stored head differs from the embedding. As in transformers, it is then used."""
     shape = spec.vocab_size, spec.hidden_size
     head, embedding = (source.tensors.get(source.keys(name)[0]) for name in (HEAD, EMBEDDING))
-    if head is embedding:
+    if head is embedding or spec.headless:
         return False
     source.check(HEAD, shape)
     source.check(EMBEDDING, shape)

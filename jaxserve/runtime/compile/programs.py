@@ -136,6 +136,13 @@ class Programs:
             weights=self._stem,
             arguments=lambda tile: (self.slots, *activations, self._int32(tile), self._int32()),
         )
+        self.pool = Program(
+            "pool",
+            buckets=self.score.buckets,
+            function=lambda _: forward.pool,
+            weights=self._stem,
+            arguments=lambda tile: (activations.hidden, self._int32(tile, 3)),
+        )
         self.commit_states = Program(
             "commit states",
             buckets=[tokens] if is_target and shapes.drafts and shapes.recurrent else [],
@@ -172,7 +179,7 @@ class Programs:
         sites = list_sites(self.model_context)
         stem = self._bank_group("stem", [site for site in sites if site.name.layer is None])
         self.bank_groups.append(stem)
-        for program in self.begin, self.samplers[SAMPLE], self.score:
+        for program in self.begin, self.samplers[SAMPLE], self.score, self.pool:
             self._adapt(program, stem.sites, ())
         stores: dict[int, Program] = {}
         for block in self.blocks:
@@ -267,7 +274,8 @@ class Programs:
     @property
     def all(self) -> list[Program]:
         """Every program, with those that take longest to compile first."""
-        small = self.begin, self.bind, self.score, self.commit_states, self.propose_ngrams, self.propose_token
+        small = [self.begin, self.bind, self.score, self.pool, self.commit_states]
+        small += [self.propose_ngrams, self.propose_token]
         plain = [*self.layers, *self.samplers.values(), *small, *self.exports, *self.imports]
         if self.model_context.invariant:
             plain = [program for program in plain if program not in self.adapted]

@@ -1,4 +1,4 @@
-"""A step as pure functions: `begin`, `run_layers` for each block of layers, then `sample` and perhaps `score`.
+"""A step as pure functions: `begin`, `run_layers` for each block of layers, then `sample`, `score` and `pool`.
 
 The first two are compiled for each bucket of tokens, and `sample` for each bucket of rows. What passes between them
 has the largest bucket's shape, so that the numbers of programs add and do not multiply.
@@ -53,6 +53,11 @@ class Sampled(NamedTuple):
     accepted: Array  # [rows] how many drafts were accepted
     finite: Array  # [rows]
     choice: Choice  # an entry for each row, and one more after each of its drafts
+
+
+class Pooled(NamedTuple):
+    states: Array  # [tile, hidden], after the final norm
+    logits: Array  # [tile, 1 or 2]
 
 
 def begin(
@@ -169,6 +174,12 @@ def commit_states(states: list[State], cursor: Array, batch: DeviceBatch, model_
     rows = jax.tree.map(lambda field: field[: len(cursor)], batch)
     accepted = jnp.where(rows.drafts > 0, cursor[rows.slot] - rows.start - rows.advance, 0)
     return [accept_drafts(state, rows.slot, accepted, model_context) for state in states]
+
+
+def pool(stem: EmbeddingAndHead, hidden: Array, tile: Array) -> Pooled:
+    """Returns what is pooled of some of the batch's tokens. A row of `tile` is a token's index and two logits' ids."""
+    states = stem.norm(hidden[tile[:, 0]])
+    return Pooled(states, stem.some_logits(states, tile[:, 1:], tile[:, 0]))
 
 
 def score(

@@ -69,7 +69,7 @@ class Retention:
     def note_end(self, lease: Lease, now: float) -> None:
         """Takes in a request that is ending, whose conversation may go on."""
         request = lease.request
-        if self._kv_cache.caching and lease.computed >= len(request.spec.prompt):
+        if self._kv_cache.caching and lease.computed >= len(request.spec.prompt) and not request.pooled:
             self.conversations.note_end(request, now, lambda: self._kv_cache.keys_at(request, lease.computed))
 
     def _sibling(self, request: Request) -> Request | None:

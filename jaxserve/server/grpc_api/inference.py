@@ -7,6 +7,8 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from jaxserve.core.defaults import options_in_force
+from jaxserve.core.outputs import PooledChunk
+from jaxserve.core.params import SamplingParams
 from jaxserve.processing import sizes
 from jaxserve.rpc import convert
 from jaxserve.server.grpc_api.service import Context, Service, rpc, write
@@ -42,6 +44,28 @@ class InferenceService(Service):
                         message.request_id = record.request_id
                         id_untold = False
                     await write(context, message)
+
+    @rpc
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        with self.server_state.tracker.track("grpc", self.tenant(context), request.request_id) as record:
+            engine = self.server_state.engine
+            pooler = engine.model.pooler
+            params = convert.embedding_params_from_proto(request.params)
+            inputs = convert.embedding_inputs_from_proto(request, engine.ready.shapes.context)
+
+            def to_proto(chunk: PooledChunk) -> pb.Embedding:
+                usage = convert.chunk_to_proto(chunk).usage
+                return pb.Embedding(values=pooler.embedding(chunk.pooled, params).tolist(), usage=usage)
+
+            async with engine.generate(
+                pooler.embedding_inputs(inputs, params),
+                SamplingParams(),
+                record,
+                priority=request.priority,
+                cache_salt=request.cache_salt,
+                adapter=request.adapter,
+            ) as stream:
+                return pb.EmbedResponse(embeddings=await stream.collect_pooled(to_proto))
 
     @rpc
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:

@@ -13,6 +13,7 @@ from typing import Any
 from jaxserve.compat import vllm_pb2 as pb
 from jaxserve.core.outputs import Chunk
 from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
+from jaxserve.core.pooling import EmbeddingParams, PoolingInput
 from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import sizes
 from jaxserve.processing.generation_config import DEFAULTED
@@ -90,6 +91,17 @@ class VllmEngine(Service):
             del self._unstarted[stream]
 
     @rpc
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        with self.server_state.tracker.track("vllm", self.tenant(context), request.request_id) as record:
+            engine = self.server_state.engine
+            ids = PoolingInput(list(request.tokenized.input_ids[: engine.ready.shapes.context + 1]))
+            salt = self._salts.get(record.tenant, "")
+            async with engine.generate([ids], SamplingParams(), record, cache_salt=salt) as stream:
+                (pooled,) = await stream.collect_pooled(lambda chunk: chunk.pooled)
+            vector = engine.model.pooler.embedding(pooled, EmbeddingParams()).tolist()
+            return pb.EmbedResponse(embedding=vector, prompt_tokens=record.prompt_tokens, embedding_dim=len(vector))
+
+    @rpc
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         engine = self.server_state.started_engine
         tenant = self.tenant(context)
@@ -119,7 +131,7 @@ class VllmEngine(Service):
             model_path=options.model,
             tokenizer_path=options.tokenizer or options.model,
             served_model_name=model.name,
-            is_generation=True,
+            is_generation=not (model.pooler.is_for_retrieval or (engine.ready.spec or model.start.spec).headless),
             max_context_length=length,
             max_req_input_len=length,
             vocab_size=model.start.vocab_size,
@@ -196,7 +208,6 @@ class VllmEngine(Service):
         self._salts[self.tenant(context)] = uuid.uuid4().hex
         return pb.FlushCacheResponse(success=True, message="later requests to this service start from an empty cache")
 
-    Embed = _lacking("Embed", "embedding models")
     StartProfile = _lacking("StartProfile", "profiler to start")
     StopProfile = _lacking("StopProfile", "profiler to stop")
     SubscribeKvEvents = _lacking("SubscribeKvEvents", "KV cache events")

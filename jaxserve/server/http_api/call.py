@@ -20,18 +20,23 @@ from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils.errors import Error, brief
 
 
-class CallFields(Struct, kw_only=True):
-    """The fields that every generating route takes."""
+class CommonFields(Struct, kw_only=True):
+    """The fields that every route which uses the engine takes."""
 
     model: str = ""
-    stream: bool = False
     request_id: str = ""
     priority: int = 0
     cache_salt: str = ""
 
 
+class CallFields(CommonFields, kw_only=True):
+    """The fields that every generating route takes."""
+
+    stream: bool = False
+
+
 @dataclass(frozen=True)
-class Call[T: CallFields]:
+class Call[T: CommonFields]:
     engine: EngineClient
     record: CallRecord
     fields: T
@@ -64,7 +69,7 @@ class Call[T: CallFields]:
 
 
 @asynccontextmanager
-async def open_call[T: CallFields](
+async def open_call[T: CommonFields](
     server_state: ServerState, connection: HttpConnection, kind: type[T]
 ) -> AsyncIterator[Call[T]]:
     """Reads the body and checks the model. The metrics, the log and a drain see the call until the block ends."""

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from jaxserve.core.pooling import EmbeddingParams, RerankParams
 from jaxserve.server.http_api import conversation
 from jaxserve.server.http_api.anthropic import protocol as anthropic_protocol
 from jaxserve.server.http_api.anthropic import routes as anthropic
 from jaxserve.server.http_api.anthropic.connection import AnthropicConnection
-from jaxserve.server.http_api.call import CallFields
+from jaxserve.server.http_api.call import CallFields, CommonFields
 from jaxserve.server.http_api.connection import Handler, HttpConnection
-from jaxserve.server.http_api.openai import generate, lookups, protocol
+from jaxserve.server.http_api.openai import generate, lookups, protocol, retrieval
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.http_api.responses import protocol as responses_protocol
 from jaxserve.server.http_api.responses import routes as responses
@@ -57,6 +58,20 @@ ROUTES: dict[type[HttpConnection], Sequence[Route]] = {
             partial(generate.complete, generate.CHAT_URL),
             "Answer a chat",
             (*_COMPLETING, protocol.ChatCompletion),
+        ),
+        Route(
+            "POST",
+            retrieval.EMBEDDINGS_URL,
+            retrieval.embed,
+            "Embed texts or token ids",
+            (CommonFields, retrieval.Embeddings, EmbeddingParams),
+        ),
+        Route(
+            "POST",
+            retrieval.RERANK_URL,
+            retrieval.rerank,
+            "Rank documents for a query",
+            (CommonFields, retrieval.Rerank, RerankParams),
         ),
         Route("GET", "/v1/models", lookups.list_models, "List the models"),
         Route("GET", "/v1/models/{name:path}", lookups.get_model, "Describe a model"),

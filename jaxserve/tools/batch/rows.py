@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxserve.core.params import check_prompt
-from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL, check_url
+from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL
+from jaxserve.server.http_api.openai.in_memory import check_url
 from jaxserve.tools.batch.columns import CONSTRAINT_KEYS, SETTINGS, read_json_cell, read_setting
 from jaxserve.tools.records import located, readers, text_lines
 from jaxserve.utils.errors import InvalidArgument, brief
@@ -82,6 +83,8 @@ def _batch_row(location: str, pairs: list[tuple[str, Any]], flags: Flags) -> Row
     defaults = _defaults(body, flags)
     if url == CHAT_URL:
         defaults = _with_chat_logprobs(defaults, body)
+    elif url != TEXT_URL:  # which samples nothing
+        defaults = {name: value for name, value in defaults.items() if name == "model"}
     return Row(location, url, body | defaults, {"custom_id": custom_id})
 
 

@@ -185,7 +185,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(parrot, named, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("Embed", pb.EmbedRequest(tokenized={"input_ids": [10]})),
         ("StartProfile", common_pb2.StartProfileRequest(num_steps=1)),
         ("StopProfile", common_pb2.StopProfileRequest()),
         ("SubscribeKvEvents", common_pb2.SubscribeKvEventsRequest()),

@@ -63,6 +63,8 @@ SOUND = {
     "/v1/messages/count_tokens": MESSAGE_BODY,
     "/v1/completions": {"prompt": "a", "max_tokens": 3, "echo": True, "logprobs": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 3},
+    "/v1/embeddings": {"input": ["a", "b"]},
+    "/v1/rerank": {"query": "a", "documents": ["a", {"text": "b"}]},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5]},
 }

@@ -128,7 +128,7 @@ def test_the_log_says_which_columns_act_as_settings(tmp_path, caplog, monkeypatc
         ("a.jsonl", lines({"prompt": "a", "tools": [CLOCK]}), "line 1: the field tools is not supported"),
         ("a.jsonl", lines({"messages": HELLO, "response_format": {"type": "xml"}}), "line 1: response_format.type"),
         ("a.jsonl", lines(BATCH, "b", BATCH), "line 3 has the custom_id 'a', as line 1 does"),
-        ("a.jsonl", lines(BATCH | {"url": "/v1/embeddings"}), "line 1: url must be /v1/completions or"),
+        ("a.jsonl", lines(BATCH | {"url": "/v1/moderations"}), "line 1: url must be /v1/completions or"),
         ("a.jsonl", lines(BATCH | {"method": "GET"}), "line 1: method must be POST"),
         ("a.jsonl", lines(BATCH | {"custom_id": None}), "line 1: custom_id must be"),
         ("a.jsonl", lines(BATCH | {"body": "a"}), "line 1: body must be a JSON object"),

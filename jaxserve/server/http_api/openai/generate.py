@@ -25,7 +25,7 @@ from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
-from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument
 
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
 INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
@@ -67,12 +67,6 @@ def _read_chat(given: dict[str, Any], request: protocol.Generate, tokenizer: Tok
 
 
 READERS = {TEXT_URL: _read_completion, CHAT_URL: _read_chat}
-
-
-def check_url(url: object) -> str:
-    if not isinstance(url, str) or url not in READERS:
-        raise InvalidArgument(f"url must be {' or '.join(READERS)}, not {brief(url, 60)!r}")
-    return url
 
 
 def _parse(url: str, given: dict[str, Any], request: protocol.Generate, tokenizer: Tokenizer | None) -> _ParsedBody:

@@ -1,14 +1,24 @@
 """Answers a request of OpenAI's API with no socket under it, for the rows of a file and for gRPC's `Complete`."""
 
 import asyncio
+from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.types import Message, Receive, Send
 
+from jaxserve.server.http_api.connection import Handler
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
-from jaxserve.server.http_api.openai.generate import check_url, complete
+from jaxserve.server.http_api.openai.generate import READERS, complete
+from jaxserve.server.http_api.openai.retrieval import EMBEDDINGS_URL, RERANK_URL, embed, rerank
 from jaxserve.server.security import Keys
 from jaxserve.server.state import ServerState
+from jaxserve.utils.errors import InvalidArgument, brief
+
+HANDLERS: dict[str, Handler] = {
+    **{url: partial(complete, url) for url in READERS},
+    EMBEDDINGS_URL: embed,
+    RERANK_URL: rerank,
+}
 
 
 class Reply(NamedTuple):
@@ -33,6 +43,12 @@ class _InMemory(OpenAIConnection):
         return given | {"stream": False, "stream_options": None}
 
 
+def check_url(url: object) -> str:
+    if not isinstance(url, str) or url not in HANDLERS:
+        raise InvalidArgument(f"url must be {' or '.join(HANDLERS)}, not {brief(url, 60)!r}")
+    return url
+
+
 async def post(server_state: ServerState, tenant: str, url: str, body: bytes) -> Reply:
     """Returns the route's reply, or raises its `Error`. The caller has checked any key, and opened an account."""
     incoming: asyncio.Queue[Message] = asyncio.Queue()
@@ -42,6 +58,6 @@ async def post(server_state: ServerState, tenant: str, url: str, body: bytes) ->
     async def send(message: Message) -> None:
         parts.append(message.get("body", b""))
 
-    await complete(check_url(url), server_state, connection := _InMemory(tenant, incoming.get, send))
+    await HANDLERS[check_url(url)](server_state, connection := _InMemory(tenant, incoming.get, send))
     engine = server_state.started_engine
     return Reply(b"".join(parts), engine.model.fingerprint(engine.ready.identity, connection.model))
