@@ -11,16 +11,18 @@ An accelerator pays for launches. There all slots and parts lie along one `width
 in two plain matmuls, and a mask between them keeps its own slot. An output is zero in the other parts' columns.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 NO_SLOT = -1  # of a token that has no adapter
-RANK_BLOCK = 8  # ranks that the gathered form takes at a time
+RANK_BLOCK = 16  # ranks that the gathered form takes at a time
+PIECES = 4  # of the inputs, which a CPU multiplies side by side; a single running sum would wait for each addition
 
 
 class Bank(NamedTuple):
@@ -41,7 +43,7 @@ class Factors(NamedTuple):
 
 class Form(NamedTuple):
     slots: int
-    rank: int  # a multiple of RANK_BLOCK
+    rank: int  # as `padded_rank` gives it
     tiles: tuple[int, ...]  # the outputs are cut into so many equal runs, and this is the part of each
     gathered: bool
 
@@ -53,6 +55,11 @@ class Form(NamedTuple):
     def columns(self) -> int:
         """How much of a stacked bank's width each slot has."""
         return self.parts * self.rank
+
+
+def padded_rank(rank: int) -> int:
+    """Returns the rank of a bank for adapters up to `rank`: half a block, or whole blocks."""
+    return rank + -rank % (RANK_BLOCK if 2 * rank > RANK_BLOCK else RANK_BLOCK // 2)
 
 
 def store(bank: Bank, slot: Array, factors: Factors, form: Form) -> Bank:
@@ -91,31 +98,37 @@ def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, multiply: Ca
     return multiply(own_columns(multiply(x, bank.down), slots, form).astype(x.dtype), bank.up)
 
 
-def through_gathered(
-    x: Array, bank: Bank, slots: Array, form: Form, dtype: DTypeLike, experts: Array | int = 0
-) -> Array:
-    """Takes `[tokens, inputs]` to `[tokens, outputs]`. In a bank with experts, `experts` has each token's.
+def through_gathered(x: Array, bank: Bank, slots: Array, form: Form, experts: Array | int = 0) -> Array:
+    """Takes `[tokens, inputs]` to float32 `[tokens, outputs]`. In a bank with experts, `experts` has each token's.
 
     Under `cpu.FUSED_SUMS` neither gather is stored. The barriers keep other work out of the two loops.
     """
-    blocks = form.rank // RANK_BLOCK
-    down = bank.down.reshape(-1, form.parts, blocks, RANK_BLOCK, x.shape[1])
-    up = bank.up.reshape(len(down), form.rank, len(form.tiles), -1)
+    size = min(form.rank, RANK_BLOCK)
+    pieces = math.gcd(x.shape[1], PIECES)
     slot = jnp.maximum(slots, 0)
     ranks = jnp.where(slots == NO_SLOT, 0, bank.ranks[slot])
     group = experts * form.slots + slot
-    wide = x.astype(jnp.float32)
 
-    def add_block(block: Array, total: Array) -> Array:
-        own = down.at[group, :, block].get(mode="promise_in_bounds")
-        low = lax.optimization_barrier((wide[:, None, None] * own.astype(jnp.float32)).sum(axis=-1))
-        low = jnp.where((block * RANK_BLOCK < ranks)[:, None, None], low, 0)
-        by_tile = lax.optimization_barrier(low[:, np.array(form.tiles)])
-        for index in range(RANK_BLOCK):
-            row = up.at[group, block * RANK_BLOCK + index].get(mode="promise_in_bounds")
-            total += by_tile[:, :, index, None] * row.astype(jnp.float32)
-        return total
+    def gather(factor: Array, *index: Any) -> Array:
+        return factor.at[group, *index].get(mode="promise_in_bounds").astype(jnp.float32)
 
-    blank = jnp.zeros((len(x), *up.shape[2:]), jnp.float32)
-    total: Array = lax.fori_loop(0, -(-ranks.max() // RANK_BLOCK), add_block, blank)
-    return total.reshape(len(x), -1).astype(dtype)
+    def through_block(block: Array | int) -> Array:
+        # Outside the branch, XLA would copy a bank to reshape it.
+        down = bank.down.reshape(-1, form.parts, form.rank // size, size, pieces, x.shape[1] // pieces)
+        up = bank.up.reshape(len(down), form.rank, len(form.tiles), -1)
+        wide = lax.optimization_barrier(x.astype(jnp.float32)).reshape(len(x), 1, 1, pieces, -1)
+        terms = (wide[..., piece, :] * gather(down, np.s_[:], block, np.s_[:], piece) for piece in range(pieces))
+        low = lax.optimization_barrier(reduce(jnp.add, terms).sum(axis=-1))
+        low = lax.optimization_barrier(
+            jnp.where((block * size < ranks)[:, None, None], low, 0)[:, np.array(form.tiles)]
+        )
+        return reduce(jnp.add, (low[:, :, index, None] * gather(up, block * size + index) for index in range(size)))
+
+    def through_all() -> Array:
+        total = through_block(0)
+        if form.rank > size:
+            total = lax.fori_loop(1, -(-ranks.max() // size), lambda block, total: total + through_block(block), total)
+        return total.reshape(len(x), -1)
+
+    y: Array = lax.cond(ranks.any(), through_all, lambda: jnp.zeros((len(x), bank.up.shape[-1]), jnp.float32))
+    return y

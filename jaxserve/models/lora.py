@@ -73,7 +73,7 @@ def lay_out_bank(model_context: ModelContext, axes: tuple[tuple[str, int], ...],
     assert model_context.lora
     (local,) = placement(model_context.mesh, axes[-2][0]).shard_shape(parts.shape)
     tile = np.gcd.reduce([*np.flatnonzero(np.diff(parts[:local])) + 1, local])
-    rank = round_up(model_context.lora.rank, lora.RANK_BLOCK)
+    rank = lora.padded_rank(model_context.lora.rank)
     form = Form(
         model_context.lora.slots, rank, tuple(parts[:local:tile].tolist()), model_context.kernels.gathers_adapters
     )
@@ -101,7 +101,7 @@ class Lora:
 
         def on_one_device(x: Array, bank: Bank, slots: Array) -> Array:
             if layout.form.gathered:
-                y = lora.through_gathered(x, bank, slots, layout.form, dtype)
+                y = lora.through_gathered(x, bank, slots, layout.form).astype(dtype)
             else:
                 y = lora.through_stacked(x, bank, slots, layout.form, multiply)
             # The sum comes last, where XLA can join it to that of the matrix's own product.
@@ -127,7 +127,7 @@ class Lora:
         if not form.gathered:
             return lora.through_stacked(x, self.bank, slots, form, lambda x, weight: grouped(x, Arrays(weight)))
         experts = (rows[:, None] >= offsets[1:-1]).sum(axis=1)
-        return lora.through_gathered(x, self.bank, slots, form, x.dtype, experts)
+        return lora.through_gathered(x, self.bank, slots, form, experts).astype(x.dtype)
 
     def rows(self, ids: Array) -> Array:
         """Takes `[tokens]` to `[tokens, inputs]`, in a matrix whose rows are looked up."""
