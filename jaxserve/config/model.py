@@ -235,7 +235,8 @@ class ModelSpec:
 
     @property
     def kinds(self) -> list[LayerKind]:
-        types = self.layer_types or ("full_attention",) * self.layers
+        full: tuple[LayerType, ...] = ("full_attention",)
+        types = self.layer_types or full * self.layers
         return [self._kind(layer, name) for layer, name in enumerate(types)]
 
     @property

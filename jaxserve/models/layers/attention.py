@@ -101,7 +101,7 @@ class Attention(nnx.Module):
         return lax.optimization_barrier(cos_sin) if self.model_context.kernels.stores_rope_angles else cos_sin
 
     def _on_one_device(
-        self, qkv: tuple[Array, ...], pool: Pool, rows: Rows, section: Array, sinks: Array | None
+        self, qkv: tuple[Array | None, ...], pool: Pool, rows: Rows, section: Array | int, sinks: Array | None
     ) -> tuple[Array, Pool]:
         """Attends to this context-parallel rank's keys, in this layer's section of the pool's pages."""
         model_context = self.model_context

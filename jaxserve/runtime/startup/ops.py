@@ -102,7 +102,7 @@ def _attention_checks(model_context: ModelContext, page_size: int) -> Iterator[C
             op = partial(model_context.with_kernels(attention="xla", attention_tiles=()).attend)
         output, log_sum_exp, pool = op(queries, keys, values, pool, *batch)
         if model_context.spec.shared_kv:
-            output = output, op(-queries, None, None, pool, *batch)[0]
+            return (output, op(-queries, None, None, pool, *batch)[0]), log_sum_exp, pool
         return output, log_sum_exp, pool
 
     cp_size = model_context.cp_size
