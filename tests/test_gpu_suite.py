@@ -12,8 +12,8 @@ from jaxserve.processing.served_model import open_model
 from jaxserve.runtime.startup.ops import kernels_of
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
+from scripts.bench import adapters, gpu_first_light, gpu_latent, gpu_profile, gpu_steps, gpu_work, saturated
 from scripts.bench import gpu_cases as cases
-from scripts.bench import gpu_first_light, gpu_latent, gpu_profile, gpu_steps, gpu_work, saturated
 from scripts.bench.configs import write_config
 from scripts.bench.gpu_cases import CARD, OURS, PEER, Figure
 from scripts.bench.gpu_report import judge
@@ -137,6 +137,17 @@ def test_gpt_oss_is_rehearsed_and_an_h100_holds_all_the_requests_that_it_has_slo
     shapes = on_an_h100(tmp_path, WORK.gpt_oss, {"max_num_seqs": load.requests // 2}).shapes
     a_request = shapes.pages_for(load.prompt + load.output) + shapes.pages_for(128) + 1
     assert shapes.pages >= shapes.slots * a_request and shapes.slots == load.requests // 2
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_adapters_are_rehearsed_and_set_against_the_base(tmp_path, monkeypatch):
+    file = tmp_path / "figures.jsonl"
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.95")  # so that it is put back
+    monkeypatch.setattr(sys, "argv", ["adapters", "--gpu", "--toy", "--attention=gpu-interpret", f"--figures={file}"])
+    assert adapters.main() == 0
+    figures = [Figure(**json.loads(line)) for line in file.read_text().splitlines()]
+    assert [line.name for line in judge(figures) if line.ratio] == [cases.ADAPTERS]
 
 
 @pytest.mark.slow

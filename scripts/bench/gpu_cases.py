@@ -16,7 +16,7 @@ from scripts.bench.configs import LLAMA_8B, MXFP4, PUBLISHED, TOY, TOY_EXPERTS, 
 
 type Spans = list[tuple[int, int]]  # (position, count) a row
 
-OURS, PEER, CARD, GREEDY = "jaxserve", "peer", "card", "greedy"
+OURS, PEER, CARD, GREEDY, BASE = "jaxserve", "peer", "card", "greedy", "base"
 TEMPERATURE, TOP_P = 0.8, 0.95
 EXPERTS_OPTIONS = {"num_pages": 128 * 17}  # beside 61 GB of weights, an H100 has little more room than this
 
@@ -48,6 +48,11 @@ class Sizes(NamedTuple):
         return as_flags(self.options)
 
     @property
+    def adapters(self) -> Load:
+        """One full batch."""
+        return self.streams
+
+    @property
     def bare_step(self) -> Spans:
         return decodes([self.streams.prompt + self.streams.output // 2] * self.streams.requests)
 
@@ -72,6 +77,7 @@ EVEN, RAGGED, LONG, CHUNK, MIXED = ATTENTION = (
 STEPS = "step, 1 decode", "step, 128 decodes", "step, 2,048-token prompt"
 BARE, BARE_SAMPLED = "bare step, greedy", "bare step, sampled"
 STREAMS, SATURATED, ONE_STREAM = "served, 256 sampled streams", "served, saturated", "served, one stream"
+ADAPTERS = "saturated, 8 adapters"
 INVARIANT = "served, saturated, batch-invariant"
 # The step that each scheme is meant to speed up.
 QUANTIZED = {"int8": STEPS[0], "int4": STEPS[0], "w8a8": STEPS[2], "fp8": STEPS[2]}

@@ -30,6 +30,7 @@ TARGETS = [
     Target(cases.ONE_STREAM, {"H100": 165, "H200": 210}),
     Target(cases.INVARIANT, (cases.SATURATED, OURS), 0.7),
     *(Target(f"{name}, {scheme}", (name, OURS), SPEEDUPS[scheme]) for scheme, name in cases.QUANTIZED.items()),
+    Target(cases.ADAPTERS, (cases.ADAPTERS, cases.BASE), 0.85),
     Target(cases.COLD, {"H100": 120, "H200": 120}),
     Target(cases.WARM, {"H100": 30, "H200": 30}),
     Target(cases.EXPERT_STEPS[0], READING, 0.5),

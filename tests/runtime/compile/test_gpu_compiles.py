@@ -73,7 +73,7 @@ def assert_compiles_with_no_waste(programs, tokens):
     layers = tuple(kinds.index(kind) for kind in dict.fromkeys(kinds))
     programs = programs.with_blocks([layers])
     (block,) = programs.blocks
-    program = compile_without_spills(programs.lower(programs.layers[0], tokens))
+    program = compile_without_spills(programs.lower(programs.taking(programs.layers[0], programs.adapted), tokens))
     caches, memory = [programs.caches[cache] for cache in block.caches], program.memory_analysis()
 
     assert count_loops(program) == 0
@@ -131,6 +131,20 @@ def test_a_4_bit_decode_has_no_more_launches_than_a_16_bit_one_and_no_room_for_a
     assert assert_compiles_with_no_waste(programs, 1).memory_analysis().temp_size_in_bytes < 4096 * 4096
     with as_for_users():
         assert compiler.added_launches(programs, [1]) == {1: 11}
+
+
+WITH_ADAPTERS = [("llama", "none", 1, DECODES), ("llama", "int4", 4, PROMPT), ("qwen3_moe", "none", 1, DECODES)]
+WITH_ADAPTERS += [("kimi_linear", "none", 4, DECODES)]
+
+
+@pytest.mark.parametrize(("family", "scheme", "gpus", "tokens"), in_ci(WITH_ADAPTERS, rotating=[0, 2]))
+def test_layers_with_adapters_compile_with_no_loop_and_no_copy_of_a_bank(family, scheme, gpus, tokens):
+    programs = programs_for(MODELS[family], gpus, quantization=scheme, lora=True, max_loras=4 if "moe" in family else 8)
+    program = assert_compiles_with_no_waste(programs, tokens)
+    banks = jax.tree.leaves([site.layout.bank for site in programs.bank_groups[1].sites])
+    large = {size for size in map(size_on_a_device, banks) if size > 2**21}
+    moves = [launch for launch in hlo.launches(program) if re.search("copy|transpose", launch.name)]
+    assert banks and not [launch for launch in moves if sizes_of(launch) & large]
 
 
 @pytest.mark.thorough

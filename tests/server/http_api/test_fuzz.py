@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from jaxserve.server.http_api.routes import API
 from jaxserve.v1 import inference_pb2 as pb
+from tests.adapters import write_adapter
+from tests.server.helpers import http, scripted_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.rotating(one_in=2)]
 
@@ -69,6 +71,12 @@ SOUND = {
     "/detokenize": {"tokens": [5]},
 }
 
+# These change the server, and so are sent to one of their own.
+CHANGING = {
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "."},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+}
+
 
 def fuzz(examples):
     quiet = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
@@ -81,7 +89,7 @@ def assert_answered_or_blamed(reply):
 
 
 def test_every_route_with_a_body_is_fuzzed():
-    assert SOUND.keys() == {route.path for route in API if route.body}
+    assert SOUND.keys() | CHANGING.keys() == {route.path for route in API if route.body}
 
 
 @pytest.mark.parametrize("path", SOUND)
@@ -90,6 +98,22 @@ def test_every_route_with_a_body_is_fuzzed():
 def test_http_fields(web, path, data):
     fields = data.draw(st.dictionaries(st.sampled_from(NAMES[path]), VALUES, min_size=1, max_size=2))
     assert_answered_or_blamed(web.post(path, json=SOUND[path] | fields))
+
+
+def test_the_fields_of_adapters(tiny_llama, tmp_path):
+    with (
+        scripted_server(tiny_llama, "--enable-lora", "--allow-weight-updates", write_adapter(tmp_path)) as server,
+        http(server) as web,
+    ):
+        assert all(web.post(path, json=body).is_success for path, body in CHANGING.items())
+
+        @fuzz(120)
+        @given(st.sampled_from(list(CHANGING)), st.data())
+        def send(path, data):
+            fields = data.draw(st.dictionaries(st.sampled_from(NAMES[path]), VALUES, min_size=1, max_size=2))
+            assert web.post(path, json=CHANGING[path] | fields).status_code in (200, 400, 403, 404)
+
+        send()
 
 
 def places(value):
