@@ -99,6 +99,7 @@ class Deadlines:
         running: list[Lease],
         kv_cache: KVCacheManager,
         lengths: OutputLengths,
+        rates: StepRates,
         *,
         enabled: bool,
     ) -> None:
@@ -108,7 +109,7 @@ class Deadlines:
         self._running = running
         self._kv_cache = kv_cache
         self._lengths = lengths
-        self._rates = StepRates()
+        self._rates = rates
         self._first_token = Margin()
         self._last_token = Margin()
         self._rivals: dict[tuple[int, int], Rivals] = {}  # by priority and the number of leases, until a step ends
@@ -142,7 +143,6 @@ class Deadlines:
         return limits
 
     def observe(self, step: Step, outputs: Sequence[EngineOutput]) -> None:
-        self._rates.observe(step)
         self._rivals.clear()
         for output in outputs if self._first_token.watched else ():
             self._first_token.observe(output.id, step.end)

@@ -9,6 +9,7 @@ import math
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from jaxserve.core.messages import Rank
@@ -53,6 +54,12 @@ class WaitingQueue:
         """The highest priority number in the queue."""
         accounts = self._levels[self._priorities[-1]].busy.values() if self._priorities else ()
         return max([account.queue.requests[-1].spec.priority for account in accounts], default=-math.inf)
+
+    @property
+    def is_one_tenants_backlog(self) -> bool:
+        """Whether several requests wait, all of one tenant and one shared priority."""
+        tenants = (account for level in self._levels.values() for account in level.busy)
+        return self._length > 1 and not self._by_rank_alone and len(list(islice(tenants, 2))) == 1
 
     def may_preempt(self, lease: Lease) -> bool:
         """Says whether the head's priority in force is more urgent than a lease's. It is quicker than `head`."""

@@ -1,5 +1,6 @@
 """The scheduler's record of a request. It holds confirmed facts only, so nothing ever rolls back."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class Request:
         self.expected_prompt = len(self.tokens)  # the rest, which it has to compute
         self.expected_output = 0
         self.passed_by = 0  # the expected tokens of the warmer requests that started while it was first
+        self.held_until = math.inf  # the end of its one wait for paused conversations, once that has begun
 
     def unshare(self) -> None:
         if self.tokens is self.spec.prompt:

@@ -18,13 +18,14 @@ from jaxserve.core.step_stats import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, C
 from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.drafts import DraftPlanner
+from jaxserve.scheduler.holdback import Holdback
 from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.kv.retention import Retention
 from jaxserve.scheduler.kv.state_cache import StateSnapshot
 from jaxserve.scheduler.kv.transfers import KVTransfers
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.queue import Head, WaitingQueue
-from jaxserve.scheduler.rates import OutputLengths
+from jaxserve.scheduler.rates import OutputLengths, StepRates
 from jaxserve.scheduler.request import Demand, Lease, Request
 from jaxserve.scheduler.shared_prefixes import SharedPrefixes
 
@@ -50,13 +51,15 @@ class Scheduler:
         self.transfers = KVTransfers(self.kv_cache, shapes)
         self.retention = Retention(self.kv_cache, shapes)
         self._lengths = OutputLengths()
+        self._rates = StepRates()
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
         self.waiting = WaitingQueue(self.retention, self._lengths, by_rank_alone=not continuous)
         self.running: list[Lease] = []  # best rank first; a policy may keep a finished request's here
         self._deadlines = Deadlines(
-            shapes, self.waiting, self.running, self.kv_cache, self._lengths, enabled=continuous
+            shapes, self.waiting, self.running, self.kv_cache, self._lengths, self._rates, enabled=continuous
         )
+        self._holdback = Holdback(shapes, self.waiting, self.kv_cache, self.retention, self._rates)
         self._shared = SharedPrefixes(self.kv_cache, shapes, enabled=continuous and options.prefix_caching)
         self.adapters = AdapterSlots(shapes)
         self._policy = make_policy(shapes, options)
@@ -254,7 +257,8 @@ class Scheduler:
         fits = lacking <= pool.available
         after_evictions = pool.available_after(lease.pages for lease in outranked)
         possible = fits or any(lacking <= available for available in after_evictions)
-        if not possible or (fits and self.free_slots and self.kv_cache.prefetch(request, hit, self._page_room)):
+        held = fits and self.running and not outranked and self._holdback.holds(request, lacking, now)
+        if held or not possible or (fits and self.free_slots and self.kv_cache.prefetch(request, hit, self._page_room)):
             self.kv_cache.release_hit(hit)
             return None
         while not self.free_slots or lacking > pool.available or not self.adapters.has_room(request):
@@ -357,6 +361,7 @@ class Scheduler:
         self._steps += 1
         self._pages_swapped_in += flight.work.pages_in
         self._policy.observe(step)
+        self._rates.observe(step)
         return step
 
 

@@ -23,12 +23,22 @@ class QueueRules:
         self.served = set()  # tenants that have had a slot, or have stood aside for a shared prefix
         self.passed_newcomer = Counter()  # admissions, by newcomer, priority and the tenant admitted
         self.lead = defaultdict(float)  # of one tenant over another at a priority, since both have been waiting
-        self.passed_by = Counter()
+        self.passed_by, self.held_since = Counter(), {}
         self.timed_steps = 0
         if not world.atomic:
+            self._holds, self.scheduler._holdback.holds = self.scheduler._holdback.holds, self.checked_holds
             watch(self.scheduler.waiting, "start", self.check_admission)
             watch(self.scheduler.waiting, "set_aside", self.note_aside)
             self._give_way, world.pool.give_way = world.pool.give_way, self.checked_give_way
+
+    def checked_holds(self, request, lacking, now):
+        if held := self._holds(request, lacking, now):
+            assert {one.spec.tenant for one in self.scheduler.waiting} == {request.spec.tenant}, (
+                "held at another's cost"
+            )
+            most = 0.006 * len(request.tokens)  # a step takes a millisecond
+            assert now - self.held_since.setdefault(request, now) <= most, "a request was held beyond its bound"
+        return held
 
     def note_aside(self, request):
         self.served.add(request.spec.tenant)

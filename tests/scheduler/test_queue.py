@@ -203,3 +203,18 @@ def test_others_start_while_a_request_waits_for_a_shared_prefix_but_leave_it_its
         world.submit([token] * 9, 9)
     world.step(4)
     assert admitted(world) == [0, 2, 1]
+
+
+@pytest.mark.parametrize(("other", "held"), [("", True), ("other", False)])
+def test_a_cold_backlog_waits_a_bounded_time_before_it_evicts_conversations_but_not_at_another_tenants_cost(
+    other, held
+):
+    world = World(pages=32)
+    converse(world, [[token] * 24 for token in range(3)], rounds=5, between=lambda: world.step(2))
+    world.submit([4], 40)
+    world.step()
+    cold = [world.submit([token] * 64, 1, tenant=tenant) for token, tenant in ((5, ""), (6, other))]
+    world.step(3)
+    assert (cold[0] not in admitted(world)) == held
+    world.step(20)
+    assert cold[0] in admitted(world)

@@ -7,6 +7,7 @@ of that one's prompt. The earlier one is remembered even if its pages are gone, 
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from jaxserve.scheduler.kv.page_pool import PagePool
@@ -87,6 +88,11 @@ class Conversations:
             key = min(candidates, key=lambda key: self._hit_rate(self._turns[key]))
             self._pool.unclaim(self._turns[key].kind.claims.pop(key))
         return bool(candidates)
+
+    def returns_within(self, seconds: float) -> float:
+        """Returns about how many of the conversations that have claims will come back in so many seconds."""
+        paused = sum(len(kind.claims) * kind.chance for kind in (self._first, self._later))
+        return paused * seconds / max(fmean(self._pauses), seconds) if paused and seconds else 0
 
     def _hit_rate(self, turn: Turn) -> float:
         age = self._now - turn.ended_at
