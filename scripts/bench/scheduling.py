@@ -100,6 +100,10 @@ TOY = CPU._replace(flood=(60, 4, 4), reader=(20, 48, 4), writer=(40, 8, 12), tra
 TOY = TOY._replace(agents=replace(CPU.agents, turns="2", num_prompts=4))
 
 
+def _no_text(prompt: object) -> None:
+    """Stands in for a tokenizer, which loads of random tokens never call."""
+
+
 def burst(*groups: tuple[int, tuple[int, int, int], float]) -> Workload:
     """Returns requests from `(tenant, (count, prompt, output), time)`. The groups of one time arrive mixed evenly."""
     placed = [
@@ -151,7 +155,7 @@ def overload(start: Starter, sizes: Sizes, limit: str) -> Targets:
     milliseconds = 1000 * sizes.deadline if by_deadline else sizes.ttft_ms
 
     def load(count: float, **settings: Any) -> Workload:
-        return make_workload(replace(sizes.traffic, num_prompts=max(round(count), 2), **settings), context, list)
+        return make_workload(replace(sizes.traffic, num_prompts=max(round(count), 2), **settings), context, _no_text)
 
     context = sizes.engine["max_model_len"]
     factors = 0.8, 1, 2
@@ -178,10 +182,10 @@ def overload(start: Starter, sizes: Sizes, limit: str) -> Targets:
 def conversations(start: Starter, sizes: Sizes) -> Targets:
     """So many conversations are open at once that their contexts, on average, add up to twice the pool."""
     context = sizes.engine["max_model_len"]
-    sample = make_workload(replace(sizes.agents, num_prompts=500), context, list).items
+    sample = make_workload(replace(sizes.agents, num_prompts=500), context, _no_text).items
     mean_context = fmean((item.input_len + item.full_len) / 2 for item in sample)
     together = make_workload(
-        LoadSettings(num_prompts=16, input_len="16", prefix_len=128, output_len="4"), context, list
+        LoadSettings(num_prompts=16, input_len="16", prefix_len=128, output_len="4"), context, _no_text
     )
     header("Conversations", "Pauses, ms", "Prompt tokens computed", "New tokens", "Seconds", "Longest TTFT, s")
     computed = {}
@@ -194,7 +198,7 @@ def conversations(start: Starter, sizes: Sizes) -> Targets:
             for pause in sizes.pauses:
                 total = sizes.agents.num_prompts or 2 * count
                 settings = replace(sizes.agents, num_prompts=total, max_concurrency=count, pause_ms=pause)
-                agents = run(workload := make_workload(settings, context, list), math.inf)
+                agents = run(workload := make_workload(settings, context, _no_text), math.inf)
                 computed[side, pause] = sum(one.input_tokens - one.cached_tokens for one in agents.completed)
                 new = sum(item.input_len + sum(turn.added_len for turn in item.later) for item in workload.items)
                 longest = agents.by_request["ttft"].max() / 1000
@@ -286,7 +290,9 @@ def modelled(checkout: Path, chip: str) -> Starter:
     def start(is_release: bool, options: dict[str, Any]) -> Iterator[Runner]:
         def run(workload: Workload, rate: float) -> Run:
             weights = options.get("tenant_weight", ()) if workload.tenants == len(KEYS) else ()
-            subject = on_chip(chip, Options(**options | {"tenant_weight": weights}), CHIPS[chip], size, reserved=False)
+            subject = on_chip(
+                chip, replace(Options(**options), tenant_weight=weights), CHIPS[chip], size, reserved=False
+            )
             fleet: Any = ReleaseFleet(import_release(checkout), subject) if is_release else None
             return simulate(subject, workload, rate, fleet)
 

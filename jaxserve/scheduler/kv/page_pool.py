@@ -71,7 +71,7 @@ class PagePool:
     def claim(self, keys: Sequence[bytes]) -> None:
         self.claims.update(keys)
         for page in map(self._page_of.get, keys):
-            if page in self.cached:
+            if page is not None and page in self.cached:
                 del self.cached[page]
                 self.spared.add(page)
 
