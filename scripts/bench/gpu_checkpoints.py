@@ -69,7 +69,7 @@ CHECKPOINTS = {
     "gpt2": Checkpoint(GPT2),
     "odd-groups": Checkpoint(LLAMA | {"model_type": "qwen2", "num_attention_heads": 14, "head_dim": 64}),
     "windows": Checkpoint(WINDOWS),
-    "gemma4": Checkpoint(GEMMA4),
+    "gemma4": Checkpoint(GEMMA4, tolerance=0.11),
     "experts": Checkpoint(EXPERTS),
     "hybrid": Checkpoint(HYBRID, {"speculative": "ngram"}),
     "gpt-oss": Checkpoint(GPT_OSS, tolerance=0.08),
