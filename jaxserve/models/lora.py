@@ -20,6 +20,7 @@ from pallas_kernels.lora import Bank, Factors, Form
 from pallas_kernels.matmul import matmul
 
 EXPERTS_WIDTH = 128  # a stacked bank of experts is padded to a multiple of this, which the grouped kernels take
+HOPPER_SIZES = 64  # its grouped kernel takes inputs and outputs in multiples of this
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,16 @@ class Lora:
         form = self.layout.form
         rows = jnp.arange(len(x))
         slots = jnp.where(rows < offsets[-1], self.slots.take(tokens, mode="clip"), lora.NO_SLOT)
+        unit = HOPPER_SIZES if self.layout.model_context.kernels.grouped_matmul.startswith("gpu") else 1
+
+        def multiply(x: Array, weight: Array) -> Array:
+            """Only 4-bit experts bring other sizes to Hopper's kernel. Their banks are then copied at every step."""
+            outputs, inputs = ((0, -size % unit) for size in weight.shape[1:])
+            padded = jnp.pad(weight, ((0, 0), outputs, inputs))
+            return grouped(jnp.pad(x, ((0, 0), inputs)), Arrays(padded))[:, : weight.shape[1]]
+
         if not form.gathered:
-            return lora.through_stacked(x, self.bank, slots, form, lambda x, weight: grouped(x, Arrays(weight)))
+            return lora.through_stacked(x, self.bank, slots, form, multiply)
         experts = (rows[:, None] >= offsets[1:-1]).sum(axis=1)
         return lora.through_gathered(x, self.bank, slots, form, experts).astype(x.dtype)
 

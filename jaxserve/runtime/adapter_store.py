@@ -42,7 +42,7 @@ class AdapterStore:
         self._host: dict[str, dict[MatrixName, Factors]] = {}  # by digest; at their own ranks
         self._residents = [_Resident()] * programs.shapes.adapter_slots
         self._slot_of = [NO_SLOT] * programs.shapes.slots  # the adapter slot of each request's slot
-        self._blanks: dict[jax.ShapeDtypeStruct, Array] = {}
+        self._constants: dict[tuple[jax.ShapeDtypeStruct, int], Array] = {}
         self._banks: list[list[Bank]] = []
         if self._sites:
             self._banks = zeros([[site.layout.bank for site in group.sites] for group in programs.bank_groups])()
@@ -105,11 +105,14 @@ class AdapterStore:
 
     def _upload(self, own: Factors | None, described: Factors) -> Factors:
         if own is None:
-            for like in set(described) - self._blanks.keys():
-                self._blanks[like] = _put(np.zeros(like.shape, like.dtype), like)
-            return Factors(*(self._blanks[like] for like in described))
+            return Factors(*(self._constant(like, 0) for like in described))
         down, up = (_with_rank(values, described.up.shape[-2]) for values in (own.down, own.up))
-        return Factors(*map(_put, (down, up, np.array(own.rank, np.int32)), described))
+        return Factors(_put(down, described.down), _put(up, described.up), self._constant(described.rank, own.rank))
+
+    def _constant(self, like: jax.ShapeDtypeStruct, value: int) -> Array:
+        if (like, value) not in self._constants:
+            self._constants[like, value] = _put(np.full(like.shape, value, like.dtype), like)
+        return self._constants[like, value]
 
 
 def _factors(matrix: AdapterMatrix, site: Site) -> Factors:

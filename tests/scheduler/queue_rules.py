@@ -24,6 +24,7 @@ class QueueRules:
         self.passed_newcomer = Counter()  # admissions, by newcomer, priority and the tenant admitted
         self.lead = defaultdict(float)  # of one tenant over another at a priority, since both have been waiting
         self.passed_by, self.held_since = Counter(), {}
+        self.passed_for_adapter = {}  # for each request that lacks an adapter slot, who has passed it, by adapter
         self.timed_steps = 0
         if not world.atomic:
             self._holds, self.scheduler._holdback.holds = self.scheduler._holdback.holds, self.checked_holds
@@ -60,6 +61,19 @@ class QueueRules:
             self.passed_by[first] += request.expected_tokens
             assert self.passed_by[first] <= first.expected_tokens, "a request was passed beyond its bound"
         self.check_prefix_is_computed_once(lease)
+        self.check_an_adapter_slot_drains(request)
+
+    def check_an_adapter_slot_drains(self, admitted):
+        """While requests only pass one that waits for an adapter slot, some slot lets in no more than its share."""
+        shapes, running = self.world.shapes, {lease.request.spec.adapter for lease in self.scheduler.running} - {""}
+        lacking = [one for one in self.scheduler.waiting.aside if one.spec.adapter not in {"", *running}]
+        if len(running) < shapes.adapter_slots:
+            lacking = []
+        self.passed_for_adapter = {one: self.passed_for_adapter.get(one, Counter()) for one in lacking}
+        for passed in self.passed_for_adapter.values():
+            passed[admitted.spec.adapter] += 1
+            least = min(passed[adapter] for adapter in running)
+            assert least <= shapes.slots // shapes.adapter_slots, "an adapter's request starves"
 
     def check_prefix_is_computed_once(self, lease):
         shapes, request = self.world.shapes, lease.request
@@ -67,6 +81,7 @@ class QueueRules:
         plain = self.scheduler.kv_cache.caching and shapes.windows == (None,) and not shapes.recurrent
         for other in self.scheduler.running if plain and not lease.resumed and not request.spec.transfer else ():
             same = other.request.spec.cache_scope == request.spec.cache_scope
+            same &= other.request.spec.adapter == request.spec.adapter
             same &= end <= request.reusable and other.request.spec.prompt[:end] == request.tokens[:end]
             about_to = other.rank <= lease.rank and end - shapes.page_size <= other.computed < end
             assert not (same and about_to and other.request.reusable >= end - 1), "a shared prefix is computed twice"

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from jaxserve.scheduler import fair_shares, tenant_queue
+from jaxserve.scheduler.adapter_slots import AdapterSlots
 from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.holdback import Holdback
 from jaxserve.scheduler.kv.conversations import Conversations
 from jaxserve.scheduler.kv.page_pool import PagePool
 from jaxserve.scheduler.kv.retention import Retention
 from jaxserve.scheduler.queue import WaitingQueue
+from jaxserve.scheduler.request import PageKeys
 from jaxserve.scheduler.scheduler import Scheduler
 from jaxserve.scheduler.shared_prefixes import SharedPrefixes
 from tests.scheduler.queue_rules import AMPLE_SECONDS
@@ -134,6 +136,71 @@ CROWDS = range(24)
 @pytest.mark.parametrize("seed", CROWDS)
 def test_invariants_hold_in_a_crowd(seed):
     crowd(seed)
+
+
+def fine_tunes(seed):
+    """More adapters than slots: a stream that keeps two of them busy, and now and then a request for another."""
+    generator = random.Random(seed)
+    policy = [{}, {}, {}, {"batching": "dynamic", "max_batch_delay_ms": 2}][seed % 4]
+    sizes = {"slots": generator.choice([3, 6]), "page_size": 2, "pages": generator.choice([12, 48])}
+    extras = {"host_pages": generator.choice([0, 20]), "drafts": generator.choice([0, 0, 2]), "overlap": seed % 3 > 0}
+    world = World(**sizes, **extras, adapter_slots=generator.randint(1, 2), policy=policy)
+    for number in range(60):
+        rare = generator.random() < 0.15
+        newest = world.submit(
+            generator.choices(range(2), k=generator.randint(1, 5)),
+            generator.randint(4, 7),
+            adapter=generator.choice(["", "c", "d", "e"]) if rare else "ab"[number % world.shapes.adapter_slots],
+            priority=generator.choice([0, 0, -1]) * rare,
+            tenant=generator.choice(["", "heavy"]) * (seed % 2),
+        )
+        world.step(generator.choice([1, 2]))
+        if generator.random() < 0.05:
+            world.cancel(newest)
+    world.drain()
+
+
+FINE_TUNES = range(24)
+
+
+@pytest.mark.parametrize("seed", FINE_TUNES)
+def test_invariants_hold_with_more_adapters_than_slots(seed):
+    fine_tunes(seed)
+
+
+def never_closes_a_slot(self, request, outranked):
+    return not self.has_room(request, outranked)
+
+
+def keys_with_no_adapter(self, tokens, page_size, salt, adapter, init=PageKeys.__init__):
+    init(self, tokens, page_size, salt)
+
+
+ADAPTER_BUGS = [
+    (AdapterSlots, "defers", never_closes_a_slot, "starves"),
+    (AdapterSlots, "_free_slot", lambda self: 0, "another's adapter"),
+    (PageKeys, "__init__", keys_with_no_adapter, "wrong token"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name", "bug", "invariant"), ADAPTER_BUGS, ids=[bug[3] for bug in ADAPTER_BUGS])
+def test_a_bug_planted_in_the_adapters_breaks_its_own_invariant(monkeypatch, owner, name, bug, invariant):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=invariant):
+        for seed in FINE_TUNES:
+            fine_tunes(seed)
+
+
+def test_the_base_passes_a_request_that_waits_for_an_adapter_slot_and_an_urgent_one_takes_the_slot():
+    world = World(adapter_slots=1)
+    world.submit([1], 30, adapter="a")
+    waits, base = world.submit([1], 2, adapter="b"), world.submit([1], 2)
+    world.step(4)
+    assert list(world.endings) == [base]
+    urgent = world.submit([1], 2, adapter="c", priority=-1)
+    world.step(4)
+    assert list(world.endings) == [base, urgent] and not world.outputs[waits]
+    world.drain()
 
 
 class SizesPagesFromComputed(Scheduler):

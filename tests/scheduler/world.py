@@ -1,7 +1,7 @@
 """The real loop and scheduler over a fake device, with every invariant checked at every step.
 
-The device stores (tenant, salt, table, tokens so far) in each KV cell, and checks every cell that a row reads through
-its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
+The device stores (tenant, salt, adapter, table, tokens so far) in each KV cell, and checks every cell that a row reads
+through its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
 list of all the cells that it has folded in.
 """
 
@@ -41,7 +41,7 @@ def run_alone(spec):
 
 class Slot:
     def __init__(self, bind):
-        self.spec, self.tokens = bind.spec, list(bind.tokens)
+        self.spec, self.tokens, self.adapter_slot = bind.spec, list(bind.tokens), bind.adapter_slot
         self.tables, self.cursor = [dict(enumerate(pages)) for pages in bind.pages], bind.cursor
         self.drafts, self.unsure = [], 0  # the second: drafts that its last row tried in vain
 
@@ -53,6 +53,7 @@ class Device:
         self.shapes, self.published = shapes, published
         self.slots, self.cells, self.host, self.states, self.saved_states = {}, {}, {}, {}, {}
         self.reached, self.recomputed = Counter(), 0  # the furthest cursor of each request, and tokens done again
+        self.adapters = {None: ""}  # by adapter slot
         self.poison_next = False
         self.poisoned, self.accepted = set(), 0
         self.errs = lambda spec, position: (position + spec.id) % 5 == 0  # whether a draft is wrong
@@ -69,6 +70,9 @@ class Device:
         for bind in plan.binds:
             assert 0 <= bind.slot < self.shapes.slots
             self.slots[bind.slot] = Slot(bind)
+            if bind.adapter_slot is not None:
+                assert 0 <= bind.adapter_slot < self.shapes.adapter_slots
+                self.adapters[bind.adapter_slot] = bind.spec.adapter
         for row in plan.rows:
             self.write_row(row, self.slots[row.slot])
 
@@ -99,6 +103,7 @@ class Device:
 
     def write_row(self, row, slot):
         assert slot.spec is row.spec
+        assert self.adapters[slot.adapter_slot] == row.spec.adapter, "a row ran with another's adapter"
         assert row.count + row.padding and row.start - slot.cursor in (0, slot.unsure)
         assert row.drafts <= len(slot.drafts) and (row.samples or not row.drafts + row.lookahead)
         assert row.count <= len(slot.tokens) - slot.cursor, "a row ran past its slot's tokens"
@@ -138,7 +143,7 @@ class Device:
 
     def cell(self, slot, table, position):
         """As in a model, it depends on every token before it."""
-        return slot.spec.tenant, slot.spec.salt, table, slot.tokens[: position + 1]
+        return slot.spec.tenant, slot.spec.salt, slot.spec.adapter, table, slot.tokens[: position + 1]
 
     def sample(self, plan, activations, masks=None):
         results = [self.read_row(row, self.slots[row.slot]) for row in plan.rows]
@@ -240,6 +245,7 @@ class World:
         tenant="",
         ttft=None,
         timeout=None,
+        adapter="",
     ):
         sampling = Sampling(seed=seed, prompt_logprobs=0 if scored else None)
         limit = len(prompt) + max_tokens
@@ -249,7 +255,7 @@ class World:
         first, last = (None if seconds is None else self.now + seconds for seconds in (ttft, timeout))
         standing = {"tenant": tenant, "weight": WEIGHTS.get(tenant, 1), "privileged": tenant == PRIVILEGED}
         spec, was_idle = (
-            replace(spec, first_token_by=first, last_token_by=last, **standing),
+            replace(spec, first_token_by=first, last_token_by=last, adapter=adapter, **standing),
             not self.scheduler.requests,
         )
         self.engine.handle(spec)
