@@ -24,7 +24,10 @@ class Shapes:
     drafts: int = 0  # the most draft tokens that a row tries
     adapter_slots: int = 0  # adapters that are on the device at once
     ridge_tokens: int = 256  # tokens that take a step as long to compute as its weights take to read
-    draft_cost: float = 0  # the time of a draft model's step, as a share of the target's
+    draft_cost: float = 0  # the time of a draft model's or head's step, as a share of the target's
+    draft_head: bool = False  # whether drafts come from a head, whose KV at each position depends on the next token too
+    expert_weights: float = 0  # the bytes of all experts over those that every step reads, if there are drafts to price
+    expert_share: float = 0  # of the experts, that one token chooses
 
     @property
     def rows(self) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from jaxserve.core.messages import Ending, EngineOutput, Rank, RequestSpec
 from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import NO_PAGE, Result
+from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.pooled_states import PooledStates
 
 type TableEntry = tuple[int, int]  # a page table, and an index in it
@@ -36,13 +37,13 @@ class Acceptance:
 
 
 class Request:
-    def __init__(self, spec: RequestSpec, page_size: int, arrival: float) -> None:
+    def __init__(self, spec: RequestSpec, shapes: Shapes, arrival: float) -> None:
         self.spec = spec
         self.arrival = arrival
         self.rank = spec.rank
         # The prompt and the output, append-only. Samples share their prompt's list until `unshare`.
         self.tokens = [*spec.prompt, *spec.output] if spec.output else spec.prompt
-        self.keys = PageKeys(self.tokens, page_size, spec.cache_scope, spec.adapter)
+        self.keys = PageKeys(self.tokens, shapes, spec.cache_scope, spec.adapter)
         self.lease: Lease | None = None
         self.swapped: SwappedKV | None = None  # while it waits after a preemption or a KV transfer
         self.most_cached = len(spec.prompt) + len(spec.output)  # KV from another engine is no cache hit
@@ -52,6 +53,7 @@ class Request:
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
         self.pooled = PooledStates(spec.pooling, len(spec.prompt)) if spec.pooling else None
         self.acceptance = Acceptance()
+        self.draftable = not spec.pooling  # until a draft model misses some of its prompt
         # The queue's estimates, in tokens, which hold while it waits.
         self.expected_hit = 0
         self.expected_prompt = len(self.tokens)  # the rest, which it has to compute
@@ -178,12 +180,14 @@ type Demand = tuple[Lease, int, int]
 class PageKeys:
     """A key for each whole page of a growing list of tokens. It covers the salt, the adapter and the tokens so far.
 
-    SHA-256, so that nobody can craft a prompt whose key is that of someone else's page.
+    SHA-256, so that nobody can craft a prompt whose key is that of someone else's page. With a draft head, a page's
+    last KV is made from the token after the page, so the key ends with that token.
     """
 
-    def __init__(self, tokens: list[int], page_size: int, salt: str, adapter: str = "") -> None:
+    def __init__(self, tokens: list[int], shapes: Shapes, salt: str, adapter: str = "") -> None:
         self.tokens = tokens
-        self._page_size = page_size
+        self._page_size = shapes.page_size
+        self._with_next = shapes.draft_head
         self._chain = [sha256(f"{adapter} salt{salt}".encode()).digest()]  # a digest has no space
 
     def __getitem__(self, page: int) -> bytes:
@@ -191,4 +195,7 @@ class PageKeys:
             start = (len(self._chain) - 1) * self._page_size
             content = array("i", self.tokens[start : start + self._page_size]).tobytes()
             self._chain.append(sha256(b"page" + self._chain[-1] + content).digest())
-        return self._chain[page + 1]
+        if not self._with_next:
+            return self._chain[page + 1]
+        end = (page + 1) * self._page_size
+        return self._chain[page + 1] + array("i", self.tokens[end : end + 1]).tobytes()

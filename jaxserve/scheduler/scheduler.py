@@ -105,7 +105,7 @@ class Scheduler:
         # The context never exceeds the pool, so whatever passes here can finish once it ranks first.
         if not (spec.prompt and len(spec.prompt) + len(spec.output) < spec.max_total_tokens <= self.shapes.context):
             raise ValueError(f"request {spec.id} does not fit the context")
-        request = Request(spec, self.shapes.page_size, now)
+        request = Request(spec, self.shapes, now)
         self.transfers.unpack(request)
         self.waiting.appraise(request)
         if retry_seconds := self._deadlines.retry_seconds(request):
@@ -117,7 +117,7 @@ class Scheduler:
 
     def reserve(self, command: Reserve, now: float) -> None:
         """Sets swap space aside for a handoff. A request that would be late gets none, so that no prefill is wasted."""
-        if command.spec.has_deadline and self._deadlines.rules_out(Request(command.spec, self.shapes.page_size, now)):
+        if command.spec.has_deadline and self._deadlines.rules_out(Request(command.spec, self.shapes, now)):
             self.transfers.decline(command)
         else:
             self.transfers.reserve(command)
@@ -361,6 +361,7 @@ class Scheduler:
         self._steps += 1
         self._pages_swapped_in += flight.work.pages_in
         self._policy.observe(step)
+        self._drafts.settle(step)
         self._rates.observe(step)
         return step
 

@@ -82,7 +82,8 @@ class QueueRules:
         for other in self.scheduler.running if plain and not lease.resumed and not request.spec.transfer else ():
             same = other.request.spec.cache_scope == request.spec.cache_scope
             same &= other.request.spec.adapter == request.spec.adapter
-            same &= end <= request.reusable and other.request.spec.prompt[:end] == request.tokens[:end]
+            keyed = end + shapes.draft_head
+            same &= end <= request.reusable and other.request.spec.prompt[:keyed] == request.tokens[:keyed]
             about_to = other.rank <= lease.rank and end - shapes.page_size <= other.computed < end
             assert not (same and about_to and other.request.reusable >= end - 1), "a shared prefix is computed twice"
 

@@ -1,7 +1,12 @@
 """How many drafts are tried. That they change no output is in the property test."""
 
+import random
+
 import pytest
 
+from jaxserve.scheduler import request
+from jaxserve.scheduler.draft_costs import DraftBudget
+from jaxserve.scheduler.drafts import DraftPlanner
 from tests.scheduler.world import World
 
 SIZES = {"slots": 32, "max_num_batched_tokens": 64, "pages": 1024, "drafts": 7, "ridge_tokens": 10}
@@ -50,6 +55,91 @@ def test_a_draft_model_that_does_not_pay_sits_out():
 def test_a_draft_model_that_sat_out_gets_another_chance():
     world = run(1, lambda _, position: position < 10, tokens=400, draft_cost=0.3)
     assert not all(plan.work.drafting for plan in world.plans if plan.rows) and world.device.accepted > 100
+
+
+def test_a_draft_model_that_missed_a_prompt_does_not_draft_for_it_and_a_draft_head_misses_none():
+    for draft_head in False, True:
+        world = World(**SIZES | {"draft_cost": 0.4, "draft_head": draft_head})
+        world.device.errs = lambda *_: False
+        for seed in range(32):
+            world.submit([1, 2], 5 if seed else 60, seed=seed)
+        world.drain()
+        assert not world.plans[0].work.drafting and (world.device.accepted > 20) == draft_head
+
+
+def test_a_long_prompt_waits_for_credit_before_a_draft_model_follows_it():
+    world = World(**SIZES | {"draft_cost": 0.3, "drafts": 2})
+    world.device.errs = lambda *_: False
+    for number in range(4):
+        world.submit([number] * 360, 40, seed=number)
+        world.drain()
+    assert not tried(world, 0) and tried(world, 3) > 20
+
+
+def test_drafts_that_are_often_wrong_are_not_tried_where_each_reads_more_experts():
+    experts = {"expert_weights": 20, "expert_share": 1 / 16, "ridge_tokens": 256}
+    dense, sparse = (
+        run(1, lambda _, position: position % 3 > 0, tokens=300, **sizes) for sizes in ({"ridge_tokens": 256}, experts)
+    )
+    assert tried(sparse) < tried(dense) / 4
+
+
+def fail_in_turn(seed):
+    """Short requests, each too short to learn from, and drafts that are seldom right or are right only at first."""
+    generator = random.Random(seed)
+    proposer = [{}, {"draft_cost": 0.1, "draft_head": True}, {"draft_cost": 0.1}, {"draft_cost": 0.35}][seed % 4]
+    world = World(**SIZES | proposer | {"ridge_tokens": generator.choice([10, 256]), "pages": 256})
+    right_until, share = generator.choice([0, 3]), generator.choice([0, 0.2])
+    world.device.errs = lambda spec, _: spec.id >= right_until and generator.random() >= share
+    for _ in range(24):
+        for _ in range(generator.choice([1, 1, 6])):
+            world.submit(generator.choices(range(5), k=generator.randint(1, 20)), generator.randint(2, 12))
+        world.drain()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_failing_drafts_of_any_proposer_lose_no_more_than_the_allowance_and_the_stake(seed):
+    fail_in_turn(seed)
+
+
+def count_every_draft_as_accepted(self, step):
+    self.budget.credit += step.work.drafts * self._shapes.ridge_tokens
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [(DraftBudget, "spend", lambda self, cost: None), (DraftPlanner, "settle", count_every_draft_as_accepted)],
+)
+def test_a_bug_planted_in_the_budget_breaks_its_invariant(monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match="drafts cost too much"):
+        for seed in range(12):
+            fail_in_turn(seed)
+
+
+def test_old_gains_do_not_pay_for_a_long_run_of_losses():
+    budget = run(1, lambda *_: False, tokens=400, ridge_tokens=256).scheduler._drafts.budget
+    assert budget.stake < budget.credit == budget.limit < 2 * 256
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_draft_head_shares_a_page_only_if_the_token_after_it_is_the_same(monkeypatch, planted):
+    world = World(**SIZES | {"draft_cost": 0.05, "draft_head": True})
+    if planted:
+        keys = request.PageKeys.__getitem__
+        monkeypatch.setattr(request.PageKeys, "__getitem__", lambda self, page: keys(self, page)[:32])
+
+    def ask(*end):
+        id = world.submit([1] * 8 + [*end], 2)
+        world.drain()
+        return world.cached_tokens[id]
+
+    assert (ask(2, 2), ask(2, 3)) == (0, 8)
+    if planted:
+        with pytest.raises(AssertionError, match="another next token"):
+            ask(3, 3)
+    else:
+        assert ask(3, 3) == 4
 
 
 def test_a_paced_step_with_prompts_has_no_drafts():

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from jaxserve.core.messages import KVChunk, Release, RequestSpec, Reserve, Reserved
-from tests.scheduler.world import World
+from tests.scheduler.world import FORCING, World
 
 
 def worlds(generator, **fixed):
     shared = {"page_size": generator.randint(1, 4), "windows": generator.choice([(None,), (None,), (3,), (None, 2)])}
-    shared |= {"recurrent": generator.random() < 0.3, "ridge_tokens": 1}
+    shared |= {"recurrent": generator.random() < 0.3, "ridge_tokens": 1, "draft_head": shared["page_size"] % 2 == 0}
     for _ in "prefill", "decode":
         own = {
             "slots": generator.randint(1, 4),
@@ -41,7 +41,9 @@ def hand_over(prefill, decode, id, request, mishap=None):
         prefill.engine.handle(Reserve(id, spec, wanted.first_page))
         if (offered := (yield from transfer_messages(prefill))).chunks:
             assert isinstance(offered, Reserved) and offered.chunks == wanted.chunks
-            own = prefill.submit(prompt[:-1], 1, salt=salt, priority=spec.priority, transfer=id)
+            own = prefill.submit(
+                prompt[:-1], 1, seed=FORCING + prompt[-1], salt=salt, priority=spec.priority, transfer=id
+            )
             yield
             while mishap != "cancel" and isinstance(piece := (yield from transfer_messages(prefill)), KVChunk):
                 if mishap != "loss" or piece.number % 2:
@@ -82,7 +84,7 @@ def test_outputs_stay_the_same_and_all_room_comes_back_whatever_befalls_a_handof
 @pytest.mark.parametrize("seed", range(30))
 def test_the_decode_engine_computes_only_a_prompts_last_token_and_is_sent_only_what_it_lacks(seed):
     generator = random.Random(seed)
-    prefill, decode = worlds(generator, host_pages=99, caching=True, pages=99, policy={})
+    prefill, decode = worlds(generator, host_pages=99, caching=True, pages=99, policy={}, draft_head=False)
     size, stem = decode.shapes.page_size, generator.choices(range(5), k=12)
     for id, prompt in enumerate([[*stem, 5], [*stem, 6, 6, 6]], 1):
         run(prefill, decode, [hand_over(prefill, decode, id, {"prompt": prompt, "max_tokens": 1})], generator)

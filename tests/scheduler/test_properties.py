@@ -36,7 +36,8 @@ SETUPS = st.fixed_dictionaries(
         "windows": st.sampled_from([(None,)] * 3 + [(3,), (None, 2), (6, 6, None)]),
         "state_snapshots": st.sampled_from([None] * 3 + [0, 1, 4]),
         "drafts": st.sampled_from([0, 0, 1, 3]),
-        "draft_cost": st.sampled_from([0, 0, 0.05]),
+        "draft_cost": st.sampled_from([0, 0, 0.05, 0.3]),
+        "draft_head": st.sampled_from([False, False, True]),
         "policy": st.sampled_from(
             [{}] * 3
             + [{"target_tpot_ms": 0.5}] * 2

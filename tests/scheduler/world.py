@@ -2,7 +2,8 @@
 
 The device stores (tenant, salt, adapter, table, tokens so far) in each KV cell, and checks every cell that a row reads
 through its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
-list of all the cells that it has folded in.
+list of all the cells that it has folded in. With a draft head, each page of the first table also has the token
+that follows each of its positions.
 """
 
 import pickle
@@ -18,16 +19,18 @@ from jaxserve.core.plan import NO_PAGE, Result
 from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.engine.loop import Engine
 from jaxserve.scheduler.scheduler import Scheduler
+from tests.scheduler.draft_rules import DraftRules
 from tests.scheduler.queue_rules import QueueRules
 
 VOCAB = 7
 NAN = "nan"
 WEIGHTS = {"heavy": 3}
 PRIVILEGED = "trusted"
+FORCING = 100  # a seed of this plus a token always gives that token
 
 
 def next_token(tokens, seed):
-    return zlib.crc32(bytes([seed, *tokens])) % VOCAB
+    return seed - FORCING if FORCING <= seed < FORCING + VOCAB else zlib.crc32(bytes([seed, *tokens])) % VOCAB
 
 
 def run_alone(spec):
@@ -79,7 +82,7 @@ class Device:
     def copy(self, plan):
         for copy in plan.copies:
             assert 0 <= copy.buffer < self.shapes.host_pages
-            cells = [(copy.page, offset) for offset in range(self.shapes.page_size)]
+            cells = [(copy.page, offset) for offset in range((1 + self.shapes.draft_head) * self.shapes.page_size)]
             if copy.out:
                 self.host[copy.buffer] = list(map(self.cells.get, cells))
             else:
@@ -172,8 +175,19 @@ class Device:
             made.append(next_token(slot.tokens, slot.spec.sampling.seed))
             slot.tokens.append(made[-1])
         assert len(slot.tokens) <= slot.spec.max_total_tokens
+        if self.shapes.draft_head and finite and row.count:
+            self.follow(slot, slot.cursor - row.count - len(made[1:]))
         slot.unsure, slot.drafts = row.drafts - len(made[1:]), self.draft(slot, row.lookahead)
         return Result(slot.cursor, made, [], [Logprob(slot.tokens[at], at) for at in positions], finite, slot.drafts)
+
+    def follow(self, slot, start):
+        window = self.shapes.windows[0]
+        for position in range(max(start - window + 1, 0) if window else 0, slot.cursor):
+            page, offset = self.place(slot, 0, position)
+            where, following = (page, self.shapes.page_size + offset), slot.tokens[position + 1]
+            if position >= start:
+                self.cells[where] = following
+            assert self.cells.get(where) == following, "a draft head's KV is that of another next token"
 
     def accept(self, row, slot):
         for table in range(len(slot.tables)):
@@ -229,6 +243,7 @@ class World:
         self.specs, self.plans, self.transfer_messages, self.endings = [], [], [], {}
         self.outputs, self.cached_tokens = defaultdict(list), {}
         self.rules, self.unreported_refusals = QueueRules(self), set()
+        self.draft_rules = DraftRules(self)
         self._plan, self.scheduler.plan = self.scheduler.plan, self.checked_plan
 
     def submit(
@@ -347,6 +362,7 @@ class World:
         full = [lease for lease in before if cursors[lease] + 2 * self.shapes.drafts >= lease.covered]
         plan = self._plan(now)
         self.plans.append(plan)
+        self.draft_rules.check_cost(plan)
         self.rules.check_shares(plan)
         self.rules.check_no_conversation_is_overdue(now)
         after = self.scheduler.running

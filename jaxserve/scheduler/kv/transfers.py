@@ -41,7 +41,7 @@ class KVTransfers:
         self._answers: list[Reserved] = []
 
     def reserve(self, command: Reserve) -> None:
-        asked = command, Request(command.spec, self._shapes.page_size, 0)
+        asked = command, Request(command.spec, self._shapes, 0)
         if not self._answer(*asked, may_take=False, must_answer=False):
             queue = self._queues.setdefault(command.spec.tenant, [])
             insort(queue, asked, key=lambda one: (one[0].spec.priority, one[0].transfer))
