@@ -80,9 +80,10 @@ class ScriptedDevice:
 
     def sample(self, plan, activations, masks=None):
         cursors = [self.cursors[row.slot] for row in plan.rows]
-        return lambda: list(map(self.result, plan.rows, cursors))
+        each = [None] * len(cursors) if masks is None else masks
+        return lambda: list(map(self.result, plan.rows, cursors, each))
 
-    def result(self, row, cursor):
+    def result(self, row, cursor, mask=None):
         actions = json.loads(row.spec.salt) if row.spec.salt.startswith("{") else {}
         actions = actions if actions.get("only_with_prompt") in (None, len(row.spec.prompt)) else {}
         index, forced = cursor - len(row.spec.prompt), actions.get("force", [])
@@ -95,6 +96,9 @@ class ScriptedDevice:
         delay = float(Path(delay).read_text() or 0) if isinstance(delay, str) else delay
         time.sleep(3600 if actions.get("hang") == index else delay)
         tokens = [forced[index] if index < len(forced) else usual_token(index)] if row.samples else []
+        if tokens and mask is not None and row.spec.sampling.has_rules:  # the lowest id, if the script's is ruled out
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+            tokens = tokens if allowed[tokens[0]] else [int(allowed.argmax())]
         alternatives = row.spec.sampling.logprobs
         top = [Logprob(id, -1.0 - id) for id in range(alternatives or 0)]
         logprobs = [Logprob(token, -0.5, top) for token in tokens if alternatives is not None]

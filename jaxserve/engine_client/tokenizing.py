@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.params import Prompt, prompt_size
@@ -30,7 +32,8 @@ class LongPromptEncoder:
         self._input_processor = input_processor
         self._lanes = lanes
         self._worker_lanes = Lanes()
-        self._workers = Workers(partial(_load_encoder, model, shapes))
+        # A worker gets a pickled copy of the model, and has no use for its adapters' weights.
+        self._workers = Workers(partial(_load_encoder, replace(model, adapters=cast(Any, None)), shapes))
 
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
         cost = _cost(prompt)

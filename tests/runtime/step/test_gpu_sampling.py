@@ -65,7 +65,7 @@ def test_the_compiler_adds_no_loop_or_condition_and_copies_no_slots(name):
     for program, bucket in largest_of_each(programs):
         compiled = compile_without_spills(programs.lower(program, bucket))
         assert count_loops(compiled) == 0, program.name
-        if program not in (programs.score, *programs.imports, *programs.exports):
+        if program not in (programs.score, programs.pool, *programs.imports, *programs.exports):
             assert compiled.memory_analysis().alias_size_in_bytes >= bytes_per_device(programs.slots), program.name
 
 

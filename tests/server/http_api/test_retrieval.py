@@ -210,22 +210,26 @@ def test_langchains_ids_are_embedded_as_the_text_that_they_stand_for(server, cli
         assert_close(embeddings.embed_query(query), vector(query))
 
 
-def texts_of(folder, inputs):
-    engine = SimpleNamespace(model=open_model(Options(model=str(folder), load_format="dummy")))
-    engine.run_in_thread = lambda size, work: asyncio.to_thread(work)
+@pytest.fixture(scope="module")
+def gpt2():
+    return open_model(Options(model="distilgpt2", load_format="dummy"))
+
+
+def texts_of(model, inputs):
+    engine = SimpleNamespace(model=model, run_in_thread=lambda size, work: asyncio.to_thread(work))
     return asyncio.run(tiktoken_ids.texts_of(engine, inputs, certain=False))
 
 
-def test_a_tokenizer_that_adds_no_token_tells_its_ids_from_tiktokens_by_how_they_are_split():
+def test_a_tokenizer_that_adds_no_token_tells_its_ids_from_tiktokens_by_how_they_are_split(gpt2):
     import tiktoken
 
     text = "Retrieval finds the passages that answer a question, and it is not always as easy as it may seem to be."
     theirs = tiktoken.get_encoding("cl100k_base").encode(text)
     common = tiktoken.get_encoding("cl100k_base").encode(text.partition(", ")[2])
-    own = open_model(Options(model="distilgpt2", load_format="dummy")).tokenizer.encode_plain(text)
+    own = gpt2.tokenizer.encode_plain(text)
     assert max(common) < 50257
-    assert texts_of("distilgpt2", [theirs]) == [text] and texts_of("distilgpt2", [common]) == [text.partition(", ")[2]]
-    assert texts_of("distilgpt2", [own]) is None
+    assert texts_of(gpt2, [theirs]) == [text] and texts_of(gpt2, [common]) == [text.partition(", ")[2]]
+    assert texts_of(gpt2, [own]) is None
 
 
 def test_without_tiktokens_vocabulary_ids_that_cannot_be_the_models_are_refused(tmp_path, monkeypatch):
@@ -234,7 +238,7 @@ def test_without_tiktokens_vocabulary_ids_that_cannot_be_the_models_are_refused(
 
     monkeypatch.setattr("tiktoken.get_encoding", fail)
     monkeypatch.setattr(tiktoken_ids, "_loader", tiktoken_ids._Loader())
-    folder = retrievers.write(tmp_path, "qwen3")
-    assert texts_of(folder, [ids("a")]) is None
+    model = open_model(Options(model=str(retrievers.write(tmp_path, "qwen3"))))
+    assert texts_of(model, [ids("a")]) is None
     with pytest.raises(InvalidArgument, match="check_embedding_ctx_length=False"):
-        texts_of(folder, [[64]])
+        texts_of(model, [[64]])
