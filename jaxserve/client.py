@@ -11,7 +11,7 @@ import grpc
 from msgspec.structs import asdict
 
 from jaxserve.core.outputs import Chunk, Output, collect
-from jaxserve.core.params import Prompt, SamplingParams
+from jaxserve.core.params import Prompt, SamplingParams, check_update
 from jaxserve.generator import (
     Adapters,
     EmbeddingRequest,
@@ -82,9 +82,12 @@ class Client(_BaseClient, TextGenerator):
     def stats(self) -> pb.GetStatsResponse:
         return self._call(self._stub.GetStats, pb.GetStatsRequest())
 
-    def update_weights(self, path: str) -> None:
-        """Has the server load the checkpoint in the folder `path`, which is under its `--allow-weight-updates`."""
-        self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
+    def update_weights(self, path: str, *, pause: bool = False, version: int | None = None) -> int:
+        """Has the server load the checkpoint in the folder `path`, which is under its `--allow-weight-updates`.
+
+        The keywords and the result are those of `LLM.update_weights`.
+        """
+        return self._call(self._stub.UpdateWeights, _update_request(path, pause, version)).weights_version
 
     def load_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
         """Has the server load the PEFT adapter in the folder `path`, which is under its `--allow-weight-updates`."""
@@ -215,8 +218,8 @@ class AsyncClient(_BaseClient):
     async def stats(self) -> pb.GetStatsResponse:
         return await self._call(self._stub.GetStats, pb.GetStatsRequest())
 
-    async def update_weights(self, path: str) -> None:
-        await self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(path=str(path)))
+    async def update_weights(self, path: str, *, pause: bool = False, version: int | None = None) -> int:
+        return (await self._call(self._stub.UpdateWeights, _update_request(path, pause, version))).weights_version
 
     async def load_adapter(self, name: str, path: str, *, replace: bool = False) -> None:
         await self._call(self._stub.LoadAdapter, pb.LoadAdapterRequest(name=name, path=str(path), replace=replace))
@@ -256,7 +259,13 @@ def _generate_request(request: GenerationRequest) -> pb.GenerateRequest:
         priority=request.priority,
         cache_salt=request.cache_salt,
         adapter=request.adapter,
+        return_prompt_token_ids=request.returns_prompt,
     )
+
+
+def _update_request(path: str, pause: bool, version: int | None) -> pb.UpdateWeightsRequest:
+    checked = check_update(pause, version)
+    return pb.UpdateWeightsRequest(path=str(path), pause=pause, version=checked)
 
 
 def _embed_requests(request: EmbeddingRequest) -> Iterator[pb.EmbedRequest]:

@@ -28,6 +28,7 @@ class GenerationRequest(NamedTuple):
     priority: int = 0
     cache_salt: str = ""
     adapter: str = ""
+    returns_prompt: bool = False  # whether its first chunk has the prompt's ids
 
 
 class EmbeddingRequest(NamedTuple):
@@ -69,7 +70,8 @@ def make_requests(
     if len(names) != len(many):
         raise InvalidArgument(f"there are {len(many)} prompts and {len(names)} adapters; give one, or one a prompt")
     entries = zip(many, each, names, strict=True)
-    return [make_request(prompt, one, "", priority, cache_salt, name) for prompt, one, name in entries]
+    requests = (make_request(prompt, one, "", priority, cache_salt, name) for prompt, one, name in entries)
+    return [request._replace(returns_prompt=True) for request in requests]
 
 
 @contextmanager

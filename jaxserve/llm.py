@@ -1,12 +1,14 @@
 """Defines `LLM`, which runs the engine in the caller's own process."""
 
 import os
+import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -16,6 +18,7 @@ from msgspec import structs
 from jaxserve.config.sources import load_options
 from jaxserve.core.messages import Weights
 from jaxserve.core.outputs import Chunk, PooledChunk, collect
+from jaxserve.core.params import Prompt, check_update
 from jaxserve.core.pooling import PoolingInput, RerankParams, read_params
 from jaxserve.engine.loop import Engine
 from jaxserve.generator import EmbeddingRequest, GenerationRequest, Pending, TextGenerator, make_request, naming_prompt
@@ -26,6 +29,8 @@ from jaxserve.processing.output_processor import OutputProcessor, RequestState
 from jaxserve.processing.served_model import ServedModel, find_update, open_model
 from jaxserve.processing.stats import CallRecord
 from jaxserve.utils.errors import Error, InvalidArgument, brief
+
+ASLEEP = "this LLM is asleep; call wake_up first"
 
 
 class LLM(TextGenerator):
@@ -75,21 +80,39 @@ class LLM(TextGenerator):
         with self._open_all(requests) as streams:
             return [chunk.pooled for stream in streams for chunk in stream if isinstance(chunk, PooledChunk)]
 
-    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str]) -> None:
-        """Takes JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Nothing is compiled.
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """Returns the ids that `generate` would use for a string or a chat."""
+        return list(self._input_processor.encode(prompt))
 
-        Arrays come in a mapping, or as pairs of a name and an array. Open requests finish first, on the old weights,
-        and the prefix cache is cleared. Weights that do not fit raise `InvalidArgument`, and change nothing.
+    @property
+    def weights_version(self) -> int:
+        """The version of the weights that are serving, which is 0 until the first update."""
+        return self._open_stepper().engine.weights_version
+
+    def update_weights(
+        self,
+        weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | PathLike[str],
+        *,
+        pause: bool = False,
+        version: int | None = None,
+    ) -> int:
+        """Takes JAX or NumPy arrays under their Hugging Face names, or a checkpoint's folder. Returns the new version.
+
+        Arrays come in a mapping, or as pairs of a name and an array. They are copied, and JAX arrays stay on devices.
+        Open requests finish first, or with `pause` go on with the new weights. Either way no old KV is used again.
+        The `version` is by default one more than the last. Weights that do not fit raise `InvalidArgument`, and
+        change nothing.
         """
         from jaxserve.models.loader.update import collect_pairs  # not at the top, since it imports JAX
 
         stepper = self._open_stepper()
+        version = check_update(pause, version)
         new: Weights | Mapping[str, Any]
         if isinstance(weights, str | PathLike):
             new = find_update(os.fspath(weights), self._model)
         else:
             new = weights if isinstance(weights, Mapping) else collect_pairs(weights)
-        stepper.when_idle(stepper.engine.weight_manager.prepare_update(new))
+        return stepper.update(stepper.engine.weight_manager.prepare_update(new), version, pause)
 
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Reads a PEFT adapter from a folder or the Hub, for requests to ask for by `name`. Nothing is compiled.
@@ -105,10 +128,12 @@ class LLM(TextGenerator):
         """Frees an adapter, once the open requests that have it end."""
         self._open_stepper().between_steps(partial(self._model.adapters.remove, name))
 
-    def sleep(self) -> None:
-        """Finishes the open requests, and gives the KV pool's memory back. The weights stay, and can be updated."""
-        stepper = self._open_stepper()
-        stepper.when_idle(stepper.sleep)
+    def sleep(self, *, pause: bool = False) -> None:
+        """Gives the KV pool's memory back. The weights stay, and can be updated.
+
+        Open requests finish first, or with `pause` wait for `wake_up`.
+        """
+        self._open_stepper().sleep(pause)
 
     def wake_up(self) -> None:
         """Takes the KV pool's memory again, after `sleep`."""
@@ -121,7 +146,9 @@ class LLM(TextGenerator):
 
     def close(self) -> None:
         """Gives the memory of the weights and the KV pool back, once the open streams have ended."""
-        self._stepper = None
+        stepper, self._stepper = self._stepper, None
+        if stepper:
+            stepper.close()
 
     @contextmanager
     def _open(self, request: GenerationRequest) -> Iterator[Iterator[Chunk]]:
@@ -129,7 +156,8 @@ class LLM(TextGenerator):
         processed = self._input_processor.process(request.prompt, request.params, request.priority, request.cache_salt)
         state = stepper.open(processed.wait_for_grammar(), request.request_id, request.adapter)
         try:
-            yield stepper.read(state)
+            chunks = stepper.read(state)
+            yield _with_prompt(chunks, processed.spec.prompt) if request.returns_prompt else chunks
         finally:
             stepper.abandoned.append(state)
 
@@ -146,6 +174,11 @@ class LLM(TextGenerator):
                 with naming_prompt(index, len(requests)):
                     streams.append(stack.enter_context(self._open(request)))
             yield streams
+
+
+def _with_prompt(chunks: Iterator[Chunk], ids: list[int]) -> Iterator[Chunk]:
+    yield replace(next(chunks), prompt_token_ids=ids)
+    yield from chunks
 
 
 class _Stepper:
@@ -165,13 +198,15 @@ class _Stepper:
         self._output_processor = OutputProcessor(feed.send, model.tokenizer, engine.ready.shapes.slots)
         self._thread = ThreadPoolExecutor(1, "jaxserve")
         self._failure: str | None = None
-        self._asleep = False
+        self._sleeper: threading.Thread | None = None  # while the engine is asleep, the thread that asked for that
+        self._may_read = threading.Event()  # which is clear while paused requests have a `wake_up` to wait for
+        self._may_read.set()
 
     def open(self, request: ProcessedRequest, request_id: str, adapter: str = "") -> RequestState:
         def open() -> RequestState:
             self._close_abandoned()
-            if self._asleep:
-                raise Error("this LLM is asleep; call wake_up first", "UNAVAILABLE")
+            if self._sleeper:
+                raise Error(ASLEEP, "UNAVAILABLE")
             digest = self._adapters.digest_of(adapter)
             adapted = request._replace(spec=structs.replace(request.spec, adapter=digest))
             state = self._output_processor.open(adapted, CallRecord(request_id or uuid.uuid4().hex))
@@ -191,22 +226,46 @@ class _Stepper:
             chunk, done = self._thread.submit(self._read_or_step, state).result()
             if chunk:
                 yield chunk
+            elif self._sleeper is threading.current_thread() and not done:  # it would wait for itself
+                raise Error(ASLEEP, "UNAVAILABLE")
+            elif not done:
+                self._may_read.wait()
 
-    def when_idle(self, change: Callable[[], None]) -> None:
-        """Finishes the open requests, and makes a change that outdates all KV. New requests wait for the thread."""
+    def update(self, load: Callable[[], None], version: int | None, pause: bool) -> int:
+        def run() -> int:
+            self._finish_unless(pause)
+            new = self.engine.weights_version + 1 if version is None else version
+            self._guarded(partial(self.engine.replace_weights, load, new))
+            return new
 
-        def run() -> None:
+        return self._thread.submit(run).result()
+
+    def sleep(self, pause: bool) -> None:
+        def run(caller: threading.Thread) -> None:
+            self._finish_unless(pause)
+            self._guarded(self.engine.forget_kv)
+            self._guarded(self.engine.weight_manager.sleep)
+            self._sleeper = caller
+            self._may_read.clear()
+
+        self._thread.submit(run, threading.current_thread()).result()
+
+    def _finish_unless(self, pause: bool) -> None:
+        """Finishes the open requests, unless they are to pause or have paused. New ones wait for the thread."""
+        self._close_abandoned()
+        while not (pause or self._sleeper or self.engine.idle):
+            self._step()
             self._close_abandoned()
-            while not self.engine.idle:
-                self._step()
-            self.engine.scheduler.forget_prefixes()
-            self._guarded(change)
 
-        self._thread.submit(run).result()
+    def close(self) -> None:
+        """Ends the requests that wait for a `wake_up`, which can no longer come."""
+        if self._sleeper:
+            self._fail("this LLM was closed while it was asleep")
 
-    def sleep(self) -> None:
-        self.engine.weight_manager.sleep()
-        self._asleep = True
+    def _fail(self, reason: str) -> Error:
+        self._failure = reason
+        self._may_read.set()
+        return Error(reason, "UNAVAILABLE")
 
     def wake_up(self) -> None:
         def run() -> None:
@@ -215,17 +274,19 @@ class _Stepper:
                 self.engine.weight_manager.wake_up()
             except RuntimeError as error:
                 raise Error(f"the pool no longer fits; free some memory and try again: {brief(error)}") from error
-            self._asleep = False
+            self._sleeper = None
+            self._may_read.set()
 
         self._thread.submit(run).result()
 
     def _read_or_step(self, state: RequestState) -> tuple[Chunk | None, bool]:
         if not state.unread and state.unfinished:
-            self._step()
+            self._close_abandoned()
+            if not self._sleeper:
+                self._step()
         return state.read(), state.done
 
     def _step(self) -> None:
-        self._close_abandoned()
         if pause := self.engine.pause:  # a batch is filling, perhaps from other threads, which need this one
             time.sleep(min(pause, 0.002))
         self._guarded(lambda: self._output_processor.deliver(self.engine.step()))
@@ -234,8 +295,7 @@ class _Stepper:
         try:
             action()
         except Exception as error:  # the pool was donated or the weights half replaced, so nothing can go on
-            self._failure = f"the engine failed, so make a new LLM: {brief(error)}"
-            raise Error(self._failure, "UNAVAILABLE") from error
+            raise self._fail(f"the engine failed, so make a new LLM: {brief(error)}") from error
 
     def _close_abandoned(self) -> None:
         """Frees the requests whose readers have left. Raises if the engine has failed."""

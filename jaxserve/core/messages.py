@@ -32,6 +32,7 @@ class Weights(Struct, frozen=True):
     checksums: dict[str, str] = {}  # of the files under `orbax`, as its manifest had them when the front read it
     scaling: Scaling = Scaling()  # as the shards' own config has it, which for an update may not be the served one
     may_lack_head: bool = False  # as an embedding model may
+    version: int = 0  # which every output that they make carries
 
 
 class DraftModel(Struct, frozen=True):
@@ -182,7 +183,7 @@ class Trace(Struct, frozen=True, tag=True):
 
 
 class Update(Struct, frozen=True, tag=True):
-    """Loads other weights, while the engine has no requests. The next `EngineOutputs` has the reply."""
+    """Loads other weights, on which any open requests then go on. The next `EngineOutputs` has the reply."""
 
     weights: Weights
 
@@ -261,6 +262,7 @@ class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
     reason: str = ""  # for a bad grammar
     retry_seconds: float = 0  # for a request that was refused, since it would be late
     pooled: bytes = b""  # the float32 vector of a request that has a `pooling`
+    weights_version: int = 0
 
 
 class Stats(Struct, frozen=True):

@@ -52,6 +52,14 @@ class Chunk:
     usage: Usage | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    weights_version: int = 0  # of the weights that made its last token
+    leading_versions: tuple[int, ...] = ()  # for each of its first tokens, if an update came after them
+    prompt_token_ids: Sequence[int] = ()  # in an `Output` and its samples, and not in a stream
+
+    @property
+    def token_versions(self) -> list[int]:
+        """The version of the weights that made each of `token_ids`."""
+        return [*self.leading_versions, *[self.weights_version] * (len(self.token_ids) - len(self.leading_versions))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +80,12 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
     """Joins consecutive chunks of one sample into one."""
     if len(chunks) == 1:
         return chunks[0]
+    leading_versions: tuple[int, ...] = ()
+    if any(chunk.leading_versions or chunk.weights_version != chunks[-1].weights_version for chunk in chunks):
+        leading_versions = tuple(version for chunk in chunks for version in chunk.token_versions)
     return replace(
         chunks[-1],
+        leading_versions=leading_versions,
         text="".join(chunk.text for chunk in chunks),
         token_ids=[id for chunk in chunks for id in chunk.token_ids],
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
@@ -92,5 +104,6 @@ def collect(stream: Iterable[Chunk]) -> Output:
     by_index: dict[int, list[Chunk]] = defaultdict(list)
     for chunk in stream:
         by_index[chunk.index].append(chunk)
-    samples = [join(by_index[index]) for index in sorted(by_index)]
+    prompt = [id for chunks in by_index.values() for id in chunks[0].prompt_token_ids]  # which one chunk brings
+    samples = [replace(join(by_index[index]), prompt_token_ids=prompt) for index in sorted(by_index)]
     return Output(**{name: getattr(samples[0], name) for name in Chunk.__match_args__}, samples=samples)

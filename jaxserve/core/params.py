@@ -133,6 +133,13 @@ def _check_bias(bias: Any) -> dict[int, float] | None:
     }
 
 
+def check_update(pause: object, version: object) -> int | None:
+    """Checks the settings of an update of the weights, and returns the version, if one is given."""
+    if not isinstance(pause, bool):
+        raise InvalidArgument(f"pause must be True or False, not a {type(pause).__name__}")
+    return None if version is None else int(Range(int, 0, limits.WEIGHTS_VERSION).check("version", version))
+
+
 def check_labels(request_id: Any, priority: Any, cache_salt: Any, adapter: Any = "") -> None:
     PRIORITY.check("priority", priority)
     for name, label in ("request_id", request_id), ("cache_salt", cache_salt), ("adapter", adapter):

@@ -65,7 +65,8 @@ class Engine:
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
         self._control_replies: list[str] = []
-        self._refusals: list[EngineOutput] = []
+        self._unreported: list[EngineOutput] = []  # from between two steps
+        self.weights_version = 0
 
     @property
     def weight_manager(self) -> WeightManager:
@@ -109,7 +110,7 @@ class Engine:
     def _submit(self, spec: RequestSpec) -> None:
         if retry_seconds := self.scheduler.submit(spec, self._clock()):
             self._grammars.forget(spec.id)
-            self._refusals.append(EngineOutput(spec.id, [], [], [], 0, "refused", retry_seconds=retry_seconds))
+            self._unreported.append(EngineOutput(spec.id, [], [], [], 0, "refused", retry_seconds=retry_seconds))
         else:
             self._rules.add(spec)
 
@@ -123,11 +124,20 @@ class Engine:
             load = self.weight_manager.prepare_update(update.weights)
         except Error as error:
             return str(error)
-        if sampled := self._sample():  # a step for requests that have ended is still in flight
-            self._commit(*sampled)
-        self.scheduler.forget_prefixes()
-        load()
+        self.replace_weights(load, update.weights.version)
         return ""
+
+    def replace_weights(self, load: Callable[[], None], version: int) -> None:
+        """Runs what `prepare_update` returned. Open requests keep their tokens, and go on with the new weights."""
+        self.forget_kv()
+        load()
+        self.weights_version = version
+
+    def forget_kv(self) -> None:
+        """Ends the step in flight, and then gives up all KV. Open requests compute theirs again at the next step."""
+        outputs, _ = self._conclude(self._sample())
+        self._unreported += outputs
+        self.scheduler.forget_kv()
 
     def step(self) -> EngineOutputs:
         """Starts step N+1, then waits for step N. Without overlap, it waits for N+1 itself.
@@ -144,15 +154,20 @@ class Engine:
                 self._forwarded = plan, self._executor.forward(plan)
         if not self._overlap:
             sampled = self._sample()
+        transfer_messages = self._transfer_worker.collect()  # before the commit, or it would wait a step
+        outputs, step = self._conclude(sampled)
+        stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
+        control_replies, self._control_replies = self._control_replies, []
+        earlier, self._unreported = self._unreported, []
+        return EngineOutputs(earlier + outputs, stats, step, control_replies, transfer_messages)
+
+    def _conclude(self, sampled: Sampled | None) -> tuple[list[EngineOutput], Step | None]:
+        """Ends the requests whose grammars have failed, and commits the sampled step, if there is one."""
         failures, self._grammars.failures = self._grammars.failures, []
         for failure in failures:  # before the commit, since their rows had no masks
             self._finish(failure.id)
-        transfer_messages = self._transfer_worker.collect()  # before the commit too, or it would wait a step
         outputs, step = self._commit(*sampled) if sampled else ([], None)
-        stats = replace(self.scheduler.stats(), compilations_after_warmup=self._executor.compilations_after_warmup)
-        control_replies, self._control_replies = self._control_replies, []
-        refusals, self._refusals = self._refusals, []
-        return EngineOutputs(refusals + failures + outputs, stats, step, control_replies, transfer_messages)
+        return failures + [replace(output, weights_version=self.weights_version) for output in outputs], step
 
     def _sample(self) -> Sampled | None:
         """Has the forwarded step sample. The step before it is committed by now, so the masks are exact."""

@@ -47,6 +47,7 @@ def run_engine(descriptor: int, build: Callable[[Start], Engine | Follower]) -> 
             link.sendall(wire.encode(engine.ready))
             engine.follow()
         else:
+            engine.weights_version = start.weights.version
             _step(engine, link, inbox)
     except ConnectionError:
         pass

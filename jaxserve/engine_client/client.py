@@ -54,7 +54,7 @@ class EngineClient:
         self._reading_adapter = asyncio.Lock()
         self._kv_transfer = KVTransferClient(self._router, prefill_servers, start, ready.shapes)
         self.handoff_outcomes: Mapping[str, int] = self._kv_transfer.outcomes
-        self._weight_updater = WeightUpdater(model, self._router, lambda: self.busy)
+        self._weight_updater = WeightUpdater(model, self._router, self._kv_transfer)
         self._lanes = Lanes()
         self._input_processor = InputProcessor(model, ready.shapes, ready.spec)
         self._long_prompts = LongPromptEncoder(self._input_processor, model, ready.shapes, self._lanes)
@@ -135,8 +135,8 @@ class EngineClient:
         """Runs brief work that needs `size` bytes off the event loop, in turn with prompts that are being tokenized."""
         return await self._lanes.in_thread(size, work)
 
-    async def update_weights(self, path: str) -> None:
-        await self._weight_updater.load(path)
+    async def update_weights(self, path: str, *, pause: bool = False, version: int | None = None) -> int:
+        return await self._weight_updater.load(path, pause, version)
 
     async def load_adapter(self, name: str, path: str, *, replacing: bool) -> None:
         location = resolve(path, self.model.start.options.allow_weight_updates)
@@ -177,6 +177,10 @@ class EngineClient:
     @property
     def fingerprint(self) -> str:
         return self.model.fingerprint(self.ready.identity)
+
+    @property
+    def weights_version(self) -> int:
+        return self._weight_updater.version
 
     def adapter_fingerprints(self) -> dict[str, str]:
         return {name: self.model.fingerprint(self.ready.identity, name) for name in self.model.adapters.names}
@@ -239,6 +243,7 @@ class EngineClient:
     def _open(self, requests: Sequence[ProcessedRequest], record: CallRecord) -> Iterator[OutputStream]:
         self._check_room(record.tenant)  # others may have come while these were prepared
         stream = OutputStream(current_account())
+        record.weights_version = self.weights_version  # for a call that is aborted before any output
         with ExitStack() as stack:
             cost = 0
             for request in requests:

@@ -66,7 +66,11 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return any(replica.journal.busy or replica.transfer_buffers.by_id for replica in self.replicas)
+        return self.transfers_kv or any(replica.journal.busy for replica in self.replicas)
+
+    @property
+    def transfers_kv(self) -> bool:
+        return any(replica.transfer_buffers.by_id for replica in self.replicas)
 
     def stats(self) -> Stats:
         return _sum(stats for replica in self.replicas for stats in (replica.stats, replica.earlier))

@@ -1,13 +1,16 @@
-"""Serves `UpdateWeights`: holds new requests back, lets the open ones finish, and has the engines load new weights."""
+"""Serves `UpdateWeights`: holds new requests back, finishes or pauses the open ones, and loads new weights."""
 
 import asyncio
 import logging
 import os
 import posixpath
-from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from jaxserve.core.messages import Update, Weights
+from jaxserve.core.params import check_update
+from jaxserve.engine_client.kv_transfer import KVTransferClient
 from jaxserve.engine_client.router import Router
 from jaxserve.processing.served_model import ServedModel, find_update
 from jaxserve.utils.errors import Error, InvalidArgument
@@ -20,15 +23,19 @@ LONGEST_PATH = 4096
 
 
 class WeightUpdater:
-    def __init__(self, model: ServedModel, router: Router, busy: Callable[[], bool]) -> None:
+    def __init__(self, model: ServedModel, router: Router, kv_transfer: KVTransferClient) -> None:
         self._weights = model.start.weights
         self._model = model
         self._router = router
-        self._busy = busy
+        self._kv_transfer = kv_transfer
         self._one_at_a_time = asyncio.Lock()
         self._passable = asyncio.Event()
         self._passable.set()
         self._loading: asyncio.Task[str] | None = None
+
+    @property
+    def version(self) -> int:
+        return self._weights.version
 
     async def current_weights(self) -> Weights:
         """Returns the weights that a new engine must load, once the other engines have answered an update."""
@@ -40,8 +47,9 @@ class WeightUpdater:
         while not self._passable.is_set():
             await self._passable.wait()
 
-    async def load(self, path: str) -> None:
-        """Loads a checkpoint. A caller that leaves before the engines have begun calls the update off."""
+    async def load(self, path: str, pause: bool, version: int | None) -> int:
+        """Loads a checkpoint, and returns its version. A caller that leaves before loading begins calls it off."""
+        version = check_update(pause, version)
         locate = partial(resolve, allowed=self._model.start.options.allow_weight_updates)
         location = locate(path)
         weights = await asyncio.to_thread(find_update, location, self._model, locate)
@@ -49,20 +57,23 @@ class WeightUpdater:
         await self._one_at_a_time.acquire()
         self._passable.clear()
         try:
-            while self._busy():
+            # A handoff holds KV outside any request, so even an update that pauses must wait for it.
+            while self._kv_transfer.busy or (self._router.transfers_kv if pause else self._router.busy):
                 await asyncio.sleep(0.01)
         except BaseException:
             self._reopen()
             raise
+        weights = replace(weights, version=self.version + 1 if version is None else version)
         self._loading = asyncio.create_task(self._update_engines(weights, location))
         if refusal := await asyncio.shield(self._loading):
             raise InvalidArgument(refusal)
+        return weights.version
 
     async def _update_engines(self, weights: Weights, location: str) -> str:
         try:
             if not (refusal := await self._router.control(Update(weights))):
                 self._weights = weights
-                logger.info("Serving new weights", extra={"fields": {"path": location}})
+                logger.info("Serving new weights", extra={"fields": {"path": location, "version": weights.version}})
             return refusal
         finally:
             self._reopen()

@@ -40,6 +40,7 @@ class SequenceState:
         self.prompt_tokens = len(request.spec.prompt)
         self.generated = 0
         self.last_token_at: float | None = None
+        self.weights_version = 0  # of its last token
         self._spec = request.spec
         self._detokenizer = tokenizer and Detokenizer(tokenizer, request.params.skip_special_tokens)
         self._stops = StopStrings(request.params.stop or ())
@@ -51,9 +52,13 @@ class SequenceState:
 
     def advance(self, output: EngineOutput) -> Chunk:
         """Returns the chunk for new tokens. At a stop string it ends the sample before the engine does."""
+        version = output.weights_version
         if output.pooled:
             usage = Usage(self.prompt_tokens, 0, output.cached_tokens)
-            return PooledChunk(finish_reason=FinishReason.STOP, usage=usage, pooled=output.pooled)
+            return PooledChunk(
+                finish_reason=FinishReason.STOP, usage=usage, weights_version=version, pooled=output.pooled
+            )
+        self.weights_version = version
         prompt_logprobs = []
         if self.generated == self.index == 0 and self._spec.sampling.prompt_logprobs is not None:
             prompt_logprobs = [Logprob(self._spec.prompt[0], None), *output.prompt_logprobs]
@@ -68,14 +73,15 @@ class SequenceState:
                 text += self._release(self._markers.get(token) or self._detokenizer.push(token))
             if self._stops.matched:
                 break
-        chunk = Chunk(self.index, text, tokens, output.logprobs[: len(tokens)], prompt_logprobs)
+        chunk = Chunk(
+            self.index, text, tokens, output.logprobs[: len(tokens)], prompt_logprobs, weights_version=version
+        )
         if self._stops.matched:
             return self.end(FinishReason.STOP, chunk)
         return self.end(FinishReason(output.ending), chunk) if output.ending else self._split(chunk)
 
-    def end(self, reason: FinishReason, chunk: Chunk | None = None) -> Chunk:
+    def end(self, reason: FinishReason, chunk: Chunk) -> Chunk:
         """Returns the last chunk, with whatever text was held back."""
-        chunk = chunk or Chunk(self.index)
         text = chunk.text
         if self._detokenizer and not self._stops.matched:
             text += self._release(self._detokenizer.flush()) + self._stops.held
@@ -214,7 +220,8 @@ class OutputProcessor:
         states = list(self._by_key.get((tenant, request_id), ()))
         for state in states:
             for sequence in state.unfinished.values():
-                state.post(sequence.end(FinishReason.ABORT))
+                version = sequence.weights_version if sequence.generated else state.record.weights_version
+                state.post(sequence.end(FinishReason.ABORT, Chunk(sequence.index, weights_version=version)))
             self._cancel(state)
         return states
 
@@ -272,6 +279,7 @@ class OutputProcessor:
         iteration.tenant_tokens[tenant] += len(output.tokens)
         sequence.last_token_at = now
         state.record.completion_tokens += len(output.tokens)
+        state.record.weights_version = output.weights_version
         chunk = sequence.advance(output)
         if chunk.finish_reason:
             self._retire(state, output.id, cancel=output.ending is None)

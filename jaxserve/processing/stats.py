@@ -25,6 +25,7 @@ class CallRecord:
     prompt_tokens: int = 0  # of the prompts that have had a first token
     cached_tokens: int = 0
     completion_tokens: int = 0
+    weights_version: int = 0  # of the weights that made its latest output
 
 
 @dataclass(slots=True)

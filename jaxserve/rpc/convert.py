@@ -82,6 +82,8 @@ def chunk_to_proto(chunk: Chunk) -> pb.GenerateResponse:
         usage=asdict(chunk.usage) if chunk.usage else None,
         reasoning=chunk.reasoning,
         tool_calls=map(asdict, chunk.tool_calls) if chunk.tool_calls else None,
+        weights_version=chunk.weights_version,
+        token_versions=chunk.token_versions if chunk.leading_versions else None,
     )
 
 
@@ -99,6 +101,9 @@ def chunk_from_proto(message: pb.GenerateResponse) -> Chunk:
         usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if last else None,
         reasoning=message.reasoning,
         tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in message.tool_calls],
+        weights_version=message.weights_version,
+        leading_versions=tuple(message.token_versions),
+        prompt_token_ids=tuple(message.prompt_token_ids),
     )
 
 

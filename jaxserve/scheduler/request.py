@@ -65,6 +65,14 @@ class Request:
         if self.tokens is self.spec.prompt:
             self.tokens = self.keys.tokens = list(self.tokens)
 
+    def forget_kv(self) -> None:
+        """Drops all that was computed for it and not yet reported, so that no one figure comes from two models."""
+        self.swapped = None
+        self.cached_tokens = self.cached_tokens and 0
+        if len(self.tokens) == len(self.spec.prompt):
+            self.prompt_logprobs = []
+            self.pooled = self.spec.pooling and PooledStates(self.spec.pooling, len(self.tokens))
+
     def expect_hit(self, tokens: int) -> None:
         self.expected_hit = tokens
         self.expected_prompt = len(self.tokens) - tokens

@@ -137,11 +137,19 @@ class Scheduler:
         self._lengths.observe(request)
         self._deadlines.note_end(request, self._last_end)
 
-    def forget_prefixes(self) -> None:
-        """Empties the prefix cache, for when its KV no longer matches the weights."""
-        assert self.idle and not self.transfers.held
+    def forget_kv(self) -> None:
+        """Gives up all KV, as new weights require. Every request goes back to the queue with its tokens."""
+        assert not (self._in_flight or self.transfers.held)
+        for request in list(self.waiting):
+            self.waiting.remove(request)
+        for lease in list(self.running):
+            self._close(lease)
         self.kv_cache.clear()
         self.retention.clear()
+        for request in self.requests.values():
+            request.forget_kv()
+            self.waiting.appraise(request)
+            self.waiting.add(request)
 
     # Planning
 

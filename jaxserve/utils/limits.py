@@ -34,3 +34,4 @@ LOAD_REQUESTS = 1_000_000  # of one run of bench or simulate
 LOAD_TOKENS = 10_000_000  # of one of its prompts or answers
 DATASET_BYTES = 2**31
 INT32 = 2**31 - 1
+WEIGHTS_VERSION = 2**52  # that a caller may give, which leaves later ones exact in JSON

@@ -148,8 +148,8 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeights(self, request, context):
-        """Serves another checkpoint of the same model, and returns once it does. Open streams finish on
-        the old weights while new ones wait, and the prefix cache is cleared. Weights that do not fit
+        """Serves another checkpoint of the same model, and returns once it does. New streams wait, open
+        ones finish on the old weights or pause, and the prefix cache is cleared. Weights that do not fit
         give INVALID_ARGUMENT, and the old ones go on serving. Without --allow-weight-updates it gives
         FAILED_PRECONDITION, and for a path outside that folder PERMISSION_DENIED. Cancelling calls the
         update off, unless loading has begun.

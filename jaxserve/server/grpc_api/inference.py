@@ -33,16 +33,17 @@ class InferenceService(Service):
                 cache_salt=request.cache_salt,
                 adapter=request.adapter,
             ) as stream:
-                id_untold = not request.request_id
+                is_first = True
                 async for chunk in stream:
                     if chunk.prompt_logprobs:  # which may be long enough to hold up every other stream
                         size = sizes.RENDERED_LOGPROB * sizes.count_logprobs(chunk.prompt_logprobs)
                         message = await engine.run_in_thread(size, partial(convert.chunk_to_proto, chunk))
                     else:
                         message = convert.chunk_to_proto(chunk)
-                    if id_untold:
-                        message.request_id = record.request_id
-                        id_untold = False
+                    if is_first:
+                        message.request_id = "" if request.request_id else record.request_id
+                        message.prompt_token_ids.extend(stream.prompts[0] if request.return_prompt_token_ids else ())
+                        is_first = False
                     await write(context, message)
 
     @rpc
@@ -55,7 +56,8 @@ class InferenceService(Service):
 
             def to_proto(chunk: PooledChunk) -> pb.Embedding:
                 usage = convert.chunk_to_proto(chunk).usage
-                return pb.Embedding(values=pooler.embedding(chunk.pooled, params).tolist(), usage=usage)
+                values = pooler.embedding(chunk.pooled, params).tolist()
+                return pb.Embedding(values=values, usage=usage, weights_version=chunk.weights_version)
 
             async with engine.generate(
                 pooler.embedding_inputs(inputs, params),
@@ -65,7 +67,8 @@ class InferenceService(Service):
                 cache_salt=request.cache_salt,
                 adapter=request.adapter,
             ) as stream:
-                return pb.EmbedResponse(embeddings=await stream.collect_pooled(to_proto))
+                embeddings = await stream.collect_pooled(to_proto)
+            return pb.EmbedResponse(embeddings=embeddings, weights_version=record.weights_version)
 
     @rpc
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
@@ -101,6 +104,7 @@ class InferenceService(Service):
             kv_bytes_per_token=ready.kv_bytes_per_token,
             fingerprint=engine.fingerprint,
             adapters=engine.adapter_fingerprints(),
+            weights_version=engine.weights_version,
         )
 
     @rpc
@@ -109,8 +113,9 @@ class InferenceService(Service):
 
     @rpc
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
-        await self.server_state.engine.update_weights(request.path)
-        return pb.UpdateWeightsResponse()
+        given = request.version if request.HasField("version") else None
+        version = await self.server_state.engine.update_weights(request.path, pause=request.pause, version=given)
+        return pb.UpdateWeightsResponse(weights_version=version)
 
     @rpc
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:

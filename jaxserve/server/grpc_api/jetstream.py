@@ -7,7 +7,7 @@ from jaxserve.compat import jetstream_pb2 as pb
 from jaxserve.core.params import Prompt, SamplingParams
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
-from jaxserve.server.grpc_api.service import Context, Service, rpc, write
+from jaxserve.server.grpc_api.service import Context, Service, add_version_trailer, rpc, write
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
 from jaxserve.utils.checks import Range
@@ -35,6 +35,7 @@ class Orchestrator(Service):
                     samples[chunk.index].token_ids.extend(chunk.token_ids)
                     samples[chunk.index].text = chunk.text if with_text else ""
                     await write(context, reply)
+            add_version_trailer(context, record)
 
     @rpc
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:

@@ -12,7 +12,7 @@ import grpc
 
 from jaxserve.processing import sizes
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.processing.stats import call_deadline
+from jaxserve.processing.stats import CallRecord, call_deadline
 from jaxserve.rpc.convert import PUSHBACK
 from jaxserve.server.security import bearer_key
 from jaxserve.server.state import ServerState
@@ -67,6 +67,11 @@ def rpc[R](handler: Callable[[Any, Any, Context], Awaitable[R]]) -> Callable[[An
             await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
 
     return guarded
+
+
+def add_version_trailer(context: Context, record: CallRecord) -> None:
+    """Says which weights made the end of a reply, in a service whose messages are not ours to add a field to."""
+    context.set_trailing_metadata([("weights-version", str(record.weights_version))])
 
 
 async def write(context: Context, message: Any) -> None:

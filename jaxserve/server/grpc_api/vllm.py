@@ -20,7 +20,7 @@ from jaxserve.processing.generation_config import DEFAULTED
 from jaxserve.processing.memory_budget import current_account
 from jaxserve.server.grpc_api import model_files, vllm_convert
 from jaxserve.server.grpc_api.refusals import refuse_unsupported
-from jaxserve.server.grpc_api.service import Context, Service, rpc, write
+from jaxserve.server.grpc_api.service import Context, Service, add_version_trailer, rpc, write
 from jaxserve.server.metrics import CounterReader
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding
@@ -79,6 +79,7 @@ class VllmEngine(Service):
                     if request.stream and chunk.finish_reason:
                         await write(context, replies.complete(chunk.index))
                     chunk = await anext(stream, None)
+            add_version_trailer(context, record)
             if not request.stream:
                 for index in range(params.n or 1):
                     await write(context, replies.complete(index))
@@ -98,6 +99,7 @@ class VllmEngine(Service):
             salt = self._salts.get(record.tenant, "")
             async with engine.generate([ids], SamplingParams(), record, cache_salt=salt) as stream:
                 (pooled,) = await stream.collect_pooled(lambda chunk: chunk.pooled)
+            add_version_trailer(context, record)
             vector = engine.model.pooler.embedding(pooled, EmbeddingParams()).tolist()
             return pb.EmbedResponse(embedding=vector, prompt_tokens=record.prompt_tokens, embedding_dim=len(vector))
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,7 +14,7 @@ from jaxserve.engine_client.tokenizing import is_short
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
 from jaxserve.processing.memory_budget import current_account
-from jaxserve.server.http_api.call import Call, check_not_aborted
+from jaxserve.server.http_api.call import Call, check_not_aborted, token_versions
 from jaxserve.server.http_api.conversation import ChatRequest
 from jaxserve.server.http_api.reply_memory import ReplyMemory
 from jaxserve.text.tokenizer import Encoding
@@ -59,6 +59,7 @@ class AnswerWriter(ABC):
         self._streamed = call.fields.stream
         self._memory = ReplyMemory(call.engine, streamed=False)  # the end of a stream repeats the answer
         self._parts: list[Part] = []
+        self._versions: list[int] = []  # of the weights that made each token
 
     @abstractmethod
     async def _begin(self) -> None:
@@ -85,6 +86,7 @@ class AnswerWriter(ABC):
                 if last is None:
                     await self._begin()
                 last = chunk
+                self._versions += chunk.token_versions
                 await self._add(chunk)
         assert last  # a stream ends with a chunk or an error
         out_of_tokens = last.finish_reason == FinishReason.LENGTH
@@ -93,6 +95,11 @@ class AnswerWriter(ABC):
         if self._parts:
             await self._close(self._parts[-1], out_of_tokens)
         await self._finish(last)
+
+    def _made_by(self) -> dict[str, Any]:
+        """Returns the fields that say which weights made the whole answer, since an update may have paused it."""
+        version = self._call.record.weights_version
+        return {"weights_version": version} | token_versions(self._versions, version)
 
     async def _reserve(self, request: ProcessedRequest) -> None:
         self._memory.reserve(request, repeated_bytes=0)

@@ -64,8 +64,8 @@ class Call[T: CommonFields]:
         )
 
     def provenance(self) -> dict[str, Any]:
-        """Returns the fields by which a reply of any protocol says what made it."""
-        return {"model": self.fields.model or self.engine.model.name}
+        """Returns the fields by which a reply of any protocol says what made it, as of the latest output."""
+        return {"model": self.fields.model or self.engine.model.name, "weights_version": self.record.weights_version}
 
 
 @asynccontextmanager
@@ -90,6 +90,11 @@ def check_model(asked: str, model: ServedModel) -> None:
     message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
     others = " or for an adapter that /v1/models lists" if model.adapters.names else ""
     raise Error(f"{message}; ask for that one{others}, or start it with --served-model-name", "NOT_FOUND")
+
+
+def token_versions(versions: list[int], stated: int) -> dict[str, list[int]]:
+    """Returns the field that gives each token's version, unless all have the one that the reply states."""
+    return {} if versions.count(stated) == len(versions) else {"token_versions": versions}
 
 
 def check_not_aborted(chunk: Chunk) -> None:

@@ -38,6 +38,7 @@ def _sample(choice: Json, reply: Json, body: Json) -> Json:
         "text": (message["content"] or "") if message else choice["text"],
         "token_ids": choice["token_ids"],
         "finish_reason": choice["finish_reason"],
+        "weights_version": reply.get("weights_version"),
         "usage": {
             "prompt_tokens": len(prompt_ids),
             "completion_tokens": len(choice["token_ids"]),
@@ -45,6 +46,7 @@ def _sample(choice: Json, reply: Json, body: Json) -> Json:
         },
     }
     optional = {name: message.get(name) for name in ("reasoning", "tool_calls", "function_call")}
+    optional["token_versions"] = choice.get("token_versions")
     if isinstance(choice["stop_reason"], str):
         optional["matched_stop"] = choice["stop_reason"]
     if logprobs := choice["logprobs"]:

@@ -28,6 +28,7 @@ ANSWERS = {
 }
 # The fields of replies that the published types lack.
 OWN_FIELDS = {"Response.store", "ResponseErrorEvent.error"}
+OWN_FIELDS |= {f"{kind}.weights_version" for kind in ("Response", "Message", "RawMessageDeltaEvent")}
 
 
 def encode(text):

@@ -77,12 +77,12 @@ class MessageWriter(AnswerWriter):
             "output_tokens_details": {"thinking_tokens": await self._count_thought_tokens(last)},
         }
         if self._streamed:
-            await self._event("message_delta", delta=stop, usage=usage)
+            await self._event("message_delta", delta=stop, usage=usage, **self._made_by())
             await self._event("message_stop")
             await self._connection.end_events()
         else:
             content = list(map(self._whole_block, self._parts))
-            await self._connection.reply(self._message | stop | {"content": content, "usage": usage})
+            await self._connection.reply(self._message | self._made_by() | stop | {"content": content, "usage": usage})
 
     def _stop_reason(self, last: Chunk) -> str:
         assert last.usage

@@ -15,7 +15,7 @@ from jaxserve.core.params import Prompt, SamplingParams, tokens_to_keep
 from jaxserve.engine_client.stream import OutputStream
 from jaxserve.processing import sizes
 from jaxserve.processing.input_processor import ProcessedRequest
-from jaxserve.server.http_api.call import Call, check_not_aborted, open_call
+from jaxserve.server.http_api.call import Call, check_not_aborted, open_call, token_versions
 from jaxserve.server.http_api.fields import take
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
@@ -104,7 +104,7 @@ class _ReplyWriter:
         self._samples = parsed.params.n or 1
         self._options = protocol.parse(body.stream_options, protocol.StreamOptions, "stream_options.")
         self._memory = ReplyMemory(call.engine, body.stream)
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{parsed.choices.prefix}-{connection.request_id}",
             "object": parsed.choices.objects[body.stream],
             "created": int(time.time()),
@@ -128,6 +128,7 @@ class _ReplyWriter:
         """Yields the stream's chunks, and counts their usage."""
         async for chunk in stream:
             check_not_aborted(chunk)
+            self._head["weights_version"] = chunk.weights_version
             if self._prompt_only:
                 chunk = Chunk(chunk.index, "", [], [], chunk.prompt_logprobs, FinishReason.LENGTH, usage=chunk.usage)
             self._generated += len(chunk.token_ids)
@@ -160,7 +161,8 @@ class _ReplyWriter:
 
     async def _render(self, chunk: Chunk) -> msgspec.Raw:
         def render() -> msgspec.Raw:
-            return msgspec.Raw(msgspec.json.encode(self._choices.render(chunk)))
+            versions = token_versions(chunk.token_versions, self._head["weights_version"])
+            return msgspec.Raw(msgspec.json.encode(self._choices.render(chunk) | versions))
 
         if (entries := self._choices.size(chunk)) <= INLINE_ENTRIES:
             return render()

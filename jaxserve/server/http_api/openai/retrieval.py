@@ -77,9 +77,9 @@ async def embed(server_state: ServerState, connection: OpenAIConnection) -> None
             return msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": chunk.index, "embedding": written}))
 
         size = WRITTEN_BYTES[body.encoding_format] * (params.dimensions or pooler.width)
-        data = await _run(call, inputs, render, size)
+        data, provenance = await _run(call, inputs, render, size)
         head = {"id": f"embd-{connection.request_id}", "object": "list", "created": int(time.time())}
-        await connection.reply(head | call.provenance() | {"data": data, "usage": _usage(call)})
+        await connection.reply(head | provenance | {"data": data, "usage": _usage(call)})
 
 
 async def _read_inputs(
@@ -104,7 +104,9 @@ async def rerank(server_state: ServerState, connection: OpenAIConnection) -> Non
         UNREAD.refuse(call.given)
         texts = [document if isinstance(document, str) else document.text for document in body.documents]
         pooler = call.engine.model.pooler
-        pooled = await _run(call, pooler.rerank_inputs(body.query, texts, params), lambda chunk: chunk.pooled, 0)
+        pooled, provenance = await _run(
+            call, pooler.rerank_inputs(body.query, texts, params), lambda chunk: chunk.pooled, 0
+        )
         size = sizes.POOLED_COPIES * sum(map(len, pooled))
         scores = await call.engine.run_in_thread(size, partial(pooler.scores, pooled, params))
         best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
@@ -113,19 +115,22 @@ async def rerank(server_state: ServerState, connection: OpenAIConnection) -> Non
             current_account().reserve(2 * sum(len(texts[index].encode()) for index in best))
             results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
         head = {"id": f"rerank-{connection.request_id}"}
-        await connection.reply(head | call.provenance() | {"results": results, "usage": _usage(call)})
+        await connection.reply(head | provenance | {"results": results, "usage": _usage(call)})
 
 
 async def _run[T](
     call: Call[Any], inputs: Sequence[PoolingInput], convert: Callable[[PooledChunk], T], written_bytes: int
-) -> list[T]:
-    """Returns each input's converted vector, in order. What is written is held twice while it is joined."""
+) -> tuple[list[T], dict[str, Any]]:
+    """Returns each input's converted vector, in order, and the fields that say what made them."""
 
     async def reserve(request: ProcessedRequest) -> None:
-        current_account().reserve(2 * written_bytes)
+        current_account().reserve(2 * written_bytes)  # it is held twice while it is joined
 
     async with call.generate(inputs, SamplingParams(), DEFAULT_ENCODING, reserve) as stream:
-        return await stream.collect_pooled(convert)
+        made = await stream.collect_pooled(lambda chunk: (convert(chunk), chunk.weights_version))
+    versions = [version for _, version in made]
+    by_input = {"input_versions": versions} if len(set(versions)) > 1 else {}
+    return [converted for converted, _ in made], call.provenance() | by_input
 
 
 def _usage(call: Call[Any]) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class ResponseWriter(AnswerWriter):
 
     async def _finish(self, last: Chunk) -> None:
         assert last.usage
-        response: dict[str, Any] = self._response | {"output": self._output}
+        response: dict[str, Any] = self._response | self._made_by() | {"output": self._output}
         response |= {"status": "completed", "completed_at": int(time.time())}
         if last.finish_reason == FinishReason.LENGTH:
             details = {"reason": "max_output_tokens"}
