@@ -24,6 +24,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
+    array: Any = None  # the caller's own, if it is no file's; `read` gives a copy on the host
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -31,7 +32,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
         if not isinstance(name, str) or not isinstance(getattr(array, "dtype", None), np.dtype):
             raise InvalidArgument(f"{brief(name)} must name a JAX or NumPy array, not a {type(array).__name__}")
     return {
-        name: Tensor(array.shape, _LABELS.get(array.dtype, str(array.dtype)), partial(np.array, array))
+        name: Tensor(array.shape, _LABELS.get(array.dtype, str(array.dtype)), partial(np.array, array), array)
         for name, array in arrays.items()
     }
 

@@ -104,14 +104,15 @@ def split_nibbles(words: np.ndarray) -> np.ndarray:
 
 def join_nibbles(nibbles: np.ndarray) -> np.ndarray:
     """Undoes `split_nibbles`, into bytes. An odd nibble at the end is paired with 0."""
-    pairs = np.ascontiguousarray(pad_columns(nibbles, nibbles.shape[-1] + nibbles.shape[-1] % 2)).view("<u2")
+    even = pad_columns(nibbles, nibbles.shape[-1] + nibbles.shape[-1] % 2)
+    pairs = (np.ascontiguousarray(even) if isinstance(even, np.ndarray) else even).view("<u2")
     joined: np.ndarray = (pairs | pairs >> 4).astype(np.uint8)
     return joined
 
 
 def pad_columns(array: np.ndarray, size: int) -> np.ndarray:
     missing = size - array.shape[-1]
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+    return array.__array_namespace__().pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 
 def distinct_orders(orders: Sequence[np.ndarray | None]) -> list[bytes]:

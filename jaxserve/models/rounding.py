@@ -1,4 +1,7 @@
-"""Rounds a matrix to 4 bits, with no data to calibrate on. Each function takes float32 `[rows, groups, group]`."""
+"""Rounds a matrix to 4 bits, with no data to calibrate on. Each function takes float32 `[rows, groups, group]`.
+
+The arrays are NumPy's as a model loads, and traced ones for an update that stays on the devices.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -28,11 +31,12 @@ def round_to_codes(wide: np.ndarray, group: int, scale_dtype: np.dtype, *, zero_
     inputs = wide.shape[-1]
     rows = wide.reshape(-1, inputs)
     group = min(group, inputs)
-    step = CHUNK_VALUES // inputs + 1
+    on_host = isinstance(wide, np.ndarray)
+    step = CHUNK_VALUES // inputs + 1 if on_host else len(rows)
 
     def round_chunk(start: int) -> _Rounded:
         chunk = pad_columns(rows[start : start + step].astype(np.float32), inputs + -inputs % group)
-        chunk = np.ascontiguousarray(chunk).reshape(len(chunk), -1, group)
+        chunk = (np.ascontiguousarray(chunk) if on_host else chunk).reshape(len(chunk), -1, group)
         if scale_dtype.itemsize > 1:
             rounded = _integers(chunk, scale_dtype, zero_points)
         else:
@@ -40,10 +44,12 @@ def round_to_codes(wide: np.ndarray, group: int, scale_dtype: np.dtype, *, zero_
         return rounded._replace(codes=join_nibbles(rounded.codes.reshape(len(chunk), -1)[:, :inputs]))
 
     def joined(chunks: tuple[np.ndarray, ...]) -> np.ndarray:
-        return np.concatenate(chunks).reshape(*wide.shape[:-1], *chunks[0].shape[1:])
+        return wide.__array_namespace__().concatenate(chunks).reshape(*wide.shape[:-1], *chunks[0].shape[1:])
 
     with ThreadPoolExecutor() as threads:
-        codes, scale, *rest = zip(*threads.map(round_chunk, range(0, len(rows), step)), strict=True)
+        codes, scale, *rest = zip(
+            *(threads.map if on_host else map)(round_chunk, range(0, len(rows), step)), strict=True
+        )
     optional = (None if chunks[0] is None else joined(chunks) for chunks in rest)
     return Codes(inputs, group, joined(codes), joined(scale), *optional)
 
@@ -53,52 +59,59 @@ def _integers(values: np.ndarray, scale_dtype: np.dtype, zero_points: bool) -> _
 
     Large weights count for more in the error. Plain squares would clip them, and a model depends on them most.
     """
-    low = np.minimum(values.min(axis=-1), 0)
-    high = np.maximum(values.max(axis=-1), 0)
+    xp = values.__array_namespace__()
+    low = xp.minimum(values.min(axis=-1), 0)
+    high = xp.maximum(values.max(axis=-1), 0)
     # Without zero points there is one more code below 0 than above, so the scale's sign turns the peak that way.
-    span = (high - low) / TOP if zero_points else np.where(high > -low, high, low) / -MIDDLE
-    unit = np.where(span == 0, 1, span)
+    span = (high - low) / TOP if zero_points else xp.where(high > -low, high, low) / -MIDDLE
+    unit = xp.where(span == 0, 1, span)
     values = values / unit[..., None]
-    weights = np.square(values)
+    weights = xp.square(values)
     weights += weights.mean(axis=-1, keepdims=True)
     weighted = weights * values
 
     def grid(stretch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each value's code less the zero point, and that point."""
-        centred = np.rint(TOP / 2 - (high + low) / unit / 2 / stretch).clip(0, TOP)
-        zero = (centred if zero_points else np.full_like(centred, MIDDLE))[..., None]
-        steps = np.rint(values / stretch[..., None])
-        return np.minimum(np.maximum(steps, -zero, out=steps), TOP - zero, out=steps), zero
+        centred = xp.rint(TOP / 2 - (high + low) / unit / 2 / stretch).clip(0, TOP)
+        zero = (centred if zero_points else xp.full_like(centred, MIDDLE))[..., None]
+        steps = xp.rint(values / stretch[..., None])
+        return xp.minimum(xp.maximum(steps, -zero), TOP - zero), zero
 
-    stretches = np.array(STRETCHES, np.float32)
+    stretches = xp.array(STRETCHES, np.float32)
     fits = []
     for stretch in stretches:
-        steps, _ = grid(np.full_like(unit, stretch))
-        agreement = np.einsum("rgi,rgi->rg", weighted, steps)
-        scale = agreement / np.maximum(np.einsum("rgi,rgi->rg", weights * steps, steps), 1e-30)
+        steps, _ = grid(xp.full_like(unit, stretch))
+        agreement = xp.einsum("rgi,rgi->rg", weighted, steps)
+        scale = agreement / xp.maximum(xp.einsum("rgi,rgi->rg", weights * steps, steps), 1e-30)
         fits.append((scale, scale * agreement))  # the second is how much of the error that fit removes
     scales, gains = zip(*fits, strict=True)
-    best = np.argmax(gains, axis=0)
+    best = xp.stack(gains).argmax(axis=0)
     steps, zero = grid(stretches[best])
-    scale = (np.choose(best, scales) * span).astype(scale_dtype)
+    scale = (xp.choose(best, scales, mode="clip") * span).astype(scale_dtype)
     return _Rounded((steps + zero).astype(np.uint8), scale, zero[..., 0].astype(np.uint8) if zero_points else None)
 
 
 def _mxfp4(values: np.ndarray) -> _Rounded:
     """Takes the least power of two under which the group's peak is not clipped."""
+    xp = values.__array_namespace__()
     least = np.finfo(np.float32).smallest_normal
-    exponent = np.ceil(np.log2(np.maximum(np.abs(values).max(axis=-1) / E2M1.max(), least)))
-    return _Rounded(_floats(values, np.exp2(exponent)), (exponent + E8M0_BIAS).astype(np.uint8))
+    exponent = xp.ceil(xp.log2(xp.maximum(abs(values).max(axis=-1) / E2M1.max(), least)))
+    return _Rounded(
+        _floats(values, xp.ldexp(np.float32(1), exponent.astype(np.int32))), (exponent + E8M0_BIAS).astype(np.uint8)
+    )
 
 
 def _nvfp4(values: np.ndarray) -> _Rounded:
-    wanted = np.abs(values).max(axis=-1) / E2M1.max()
-    output_scale = np.maximum(wanted.max(axis=-1, keepdims=True) / LARGEST[jnp.dtype(jnp.float8_e4m3fn)], 1e-30)
+    xp = values.__array_namespace__()
+    wanted = abs(values).max(axis=-1) / E2M1.max()
+    output_scale = xp.maximum(wanted.max(axis=-1, keepdims=True) / LARGEST[jnp.dtype(jnp.float8_e4m3fn)], 1e-30)
     scale = (wanted / output_scale).astype(jnp.float8_e4m3fn)
     return _Rounded(_floats(values, scale.astype(np.float32) * output_scale), scale, None, output_scale[:, 0])
 
 
 def _floats(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Returns the codes of E2M1, a type that saturates."""
-    codes: np.ndarray = (values / np.where(scale == 0, 1, scale)[..., None]).astype(jnp.float4_e2m1fn).view(np.uint8)
+    xp = values.__array_namespace__()
+    floats = (values / xp.where(scale == 0, 1, scale)[..., None]).astype(jnp.float4_e2m1fn)
+    codes: np.ndarray = floats.view(jnp.uint4).astype(np.uint8)
     return codes

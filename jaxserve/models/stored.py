@@ -1,9 +1,12 @@
-"""Holds a weight on the host, with its scales if it has 8 bits, and rounds it to 8 bits or widens it."""
+"""Holds a weight, with its scales if it has 8 bits, and rounds it to 8 bits or widens it.
+
+The arrays are NumPy's as a model loads, and traced ones for an update that stays on the devices.
+"""
 
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -107,28 +110,43 @@ def _concatenate(parts: Sequence[Stored]) -> Stored:
         return parts[0]
     dtype = parts[0].values.dtype
     if any(part.scale is None or part.values.dtype != dtype for part in parts):
-        return Stored(np.concatenate([part.widened() for part in parts]))
+        return Stored(_end_to_end([part.widened() for part in parts]))
     blocks = math.lcm(*(part.blocks for part in parts))
     fields = zip(*(part.to(dtype, blocks if blocks > 1 else None) for part in parts), strict=True)
-    values, *scales = (None if any(one is None for one in field) else np.concatenate(field) for field in fields)
+    values, *scales = (None if any(one is None for one in field) else _end_to_end(field) for field in fields)
     assert values is not None
     return Stored(values, *scales)
 
 
+def _end_to_end(arrays: Sequence[Any]) -> Any:
+    return arrays[0].__array_namespace__().concatenate(arrays)
+
+
 def _quantize(wide: np.ndarray, dtype: np.dtype, blocks: int) -> Stored:
     rows = wide.reshape(-1, wide.shape[-1] // blocks)
+    values, scale = (_round_in_chunks if isinstance(rows, np.ndarray) else _round_rows)(rows, dtype)
+    return Stored(values.reshape(wide.shape), scale.reshape(*wide.shape[:-1], blocks))
+
+
+def _round_rows(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the values and each row's scale."""
+    xp = rows.__array_namespace__()
     largest = LARGEST[dtype]
+    rows = rows.astype(np.float32)
+    scale = xp.maximum(abs(rows).max(axis=1), 1e-30) / largest
+    rows = xp.clip(rows / scale[:, None], -largest, largest)
+    return (xp.rint(rows) if dtype == np.int8 else rows).astype(dtype), scale
+
+
+def _round_in_chunks(rows: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     values = np.empty(rows.shape, dtype)
     scale = np.empty(len(rows), np.float32)
     step = CHUNK_VALUES // rows.shape[1] + 1
 
     def round_chunk(start: int) -> None:
         some = slice(start, start + step)
-        part = rows[some].astype(np.float32)
-        scale[some] = np.maximum(np.abs(part).max(axis=1), 1e-30) / largest
-        part = np.clip(part / scale[some, None], -largest, largest)
-        values[some] = np.rint(part) if dtype == np.int8 else part
+        values[some], scale[some] = _round_rows(rows[some], dtype)
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(round_chunk, range(0, len(rows), step)))
-    return Stored(values.reshape(wide.shape), scale.reshape(*wide.shape[:-1], blocks))
+    return values, scale

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.models.decoder import Cache, Decoder
-from jaxserve.models.loader.load import Target, load_weights
+from jaxserve.models.loader.load import Target
 from jaxserve.models.loader.sources import Name, Source
+from jaxserve.models.loader.update import load_update
 from jaxserve.runtime.adapter_store import BASE, Selection
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.step.caches import zeros
@@ -38,7 +39,7 @@ class DeviceModel:
 
     def update(self, targets: Sequence[Target], source: Source) -> None:
         self.stem, self._blocks = [], []  # or they would keep every old tensor alive meanwhile
-        self.digests |= load_weights(targets, source)
+        self.digests |= load_update(targets, source)
         self._list_weights()
 
     def sleep(self) -> None:

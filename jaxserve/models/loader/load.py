@@ -63,14 +63,19 @@ class Target(NamedTuple):
         return not self.method.keeps(stored, values_of(self.params))
 
     def fill(self, converted: Held) -> None:
-        if self.row_order is not None and isinstance(converted, Codes):
-            converted = converted.take_outputs(self.row_order)
-        elif self.row_order is not None:
-            converted = jax.tree.map(lambda part: part.take(self.row_order, self.row_axis), converted)
-        for param, values in zip(self.params, self.method.device_arrays(converted), strict=True):
+        arranged = self.method.device_arrays(take_rows(converted, self.row_order, self.row_axis))
+        for param, values in zip(self.params, arranged, strict=True):
             if param is not None:
                 # Waiting keeps the host from reading ahead of the transfers, and so from holding many tensors.
                 param.set_value(put(values, param.get_value().sharding).block_until_ready())
+
+
+def take_rows(held: Held, order: np.ndarray | None, axis: int) -> Held:
+    if order is None:
+        return held
+    if isinstance(held, Codes):
+        return held.take_outputs(order)
+    return jax.tree.map(lambda part: part.take(order, axis), held)
 
 
 def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) -> tuple[Source, ModelSpec]:
@@ -163,7 +168,11 @@ def check_finite(name: Name, stored: Held, dtype: DTypeLike) -> None:
     One NaN among the weights would spoil every request, and pass every health check.
     """
     factors = (stored.float_scale, stored.output_scale) if isinstance(stored, Codes) else stored  # any code is finite
-    largest = math.prod(_largest_magnitude(factor) for factor in factors if factor is not None)
+    check_largest(name, math.prod(_largest_magnitude(factor) for factor in factors if factor is not None), dtype)
+
+
+def check_largest(name: Name, largest: float, dtype: DTypeLike) -> None:
+    """Raises unless a tensor's largest magnitude, which is NaN if it has one, is finite in `dtype`."""
     wide = np.dtype(dtype if np.dtype(dtype).itemsize > 1 else np.float32)  # which 8-bit scales are widened to
     if largest <= float(jnp.finfo(wide).max):
         return

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import batched, chain
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, ModelSpec, Scaling, Scheme
 from jaxserve.families.base import NOT_TEXT, WRAPPING, WeightNames, check_tensor_names
-from jaxserve.hub.tensors import DTYPES, Tensor
+from jaxserve.hub.tensors import DTYPES, FLOATS, Tensor
 from jaxserve.models.codes import distinct_orders
 from jaxserve.models.decoder import quantizable_modules
 from jaxserve.models.loader.four_bit import PackedTensor, find_packed
@@ -51,6 +51,23 @@ class _Parts(NamedTuple):
 
     groups: list[list[str]]  # one for each expert if `by_expert`, and else only one
     by_expert: bool
+
+
+class Assembly(NamedTuple):
+    """Says how one of the decoder's tensors is put together from its stored parts."""
+
+    is_vector: bool
+    transposed: bool
+    parts_per_expert: int | None  # None unless each expert has parts of its own
+
+    def join(self, parts: Sequence[Held]) -> Held:
+        if self.is_vector:
+            parts = [Stored(part.widened().ravel()) for part in parts]
+        elif self.transposed:
+            parts = [Stored(part.widened().swapaxes(-1, -2)) if isinstance(part, Stored) else part for part in parts]
+        if self.parts_per_expert:
+            return stack_experts([join_parts(own) for own in batched(parts, self.parts_per_expert)])
+        return join_parts(parts)
 
 
 class Published:
@@ -114,16 +131,13 @@ class Published:
                 raise InvalidArgument(f"{', '.join(keys)}: the weights have {found}, but config.json implies {wanted}")
 
     def read(self, name: Name, shape: Shape) -> Held:
-        groups, by_expert = self._find(name, shape[0])
         with ThreadPoolExecutor(READERS) as threads:
-            parts = list(threads.map(self.read_tensor, chain(*groups)))
-        if len(shape) == 1:
-            parts = [Stored(part.widened().ravel()) for part in parts]
-        elif self._transposed(name):
-            parts = [Stored(part.widened().swapaxes(-1, -2)) if isinstance(part, Stored) else part for part in parts]
-        if by_expert:
-            return stack_experts([join_parts(own) for own in batched(parts, len(groups[0]))])
-        return join_parts(parts)
+            parts = list(threads.map(self.read_tensor, self.keys(name, shape[0])))
+        return self.assembly(name, shape).join(parts)
+
+    def assembly(self, name: Name, shape: Shape) -> Assembly:
+        groups, by_expert = self._find(name, shape[0])
+        return Assembly(len(shape) == 1, self._transposed(name), len(groups[0]) if by_expert else None)
 
     def scaling(self, spec: ModelSpec) -> Scaling:
         """Completes what the config says from the tensors, since each tool has its own way to list what it skipped."""
@@ -225,18 +239,23 @@ class Published:
     def read_tensor(self, key: str) -> Held:
         if self.tensors[key].dtype in FOUR_BITS:
             return self._packed[key].read()
-        values = self.tensors[key].read()
+        return as_stored(*(tensor.read() for tensor in self.with_its_scales(key)))
+
+    def with_its_scales(self, key: str) -> list[Tensor]:
+        """Returns the tensors that `as_stored` takes."""
+        tensor = self.tensors[key]
         scale_key = self.scale_of(key)
-        input_key = self.input_scale_of(key)
-        if values.itemsize > 1 or not scale_key:
-            return Stored(values)
-        scale = self.tensors[scale_key].read()
-        input_scale = self.tensors[input_key].read() if input_key else None
-        return with_scales(values, scale.reshape(_blocks(scale.shape)), input_scale)
+        if tensor.dtype in FLOATS or not scale_key:
+            return [tensor]
+        return [self.tensors[one] for one in (key, scale_key, self.input_scale_of(key)) if one]
 
     def _transposed(self, name: Name) -> bool:
         input_first = self.names.input_first or name.module in self.names.input_first_modules
         return input_first and name.layer is not None and name.kind == "weight"
+
+
+def as_stored(values: np.ndarray, scale: np.ndarray | None = None, input_scale: np.ndarray | None = None) -> Stored:
+    return Stored(values) if scale is None else with_scales(values, scale.reshape(_blocks(scale.shape)), input_scale)
 
 
 def _blocks(scale: Shape) -> Shape:
