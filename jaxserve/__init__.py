@@ -1,4 +1,4 @@
-"""An LLM serving engine in JAX. The names below are the whole public Python API; every submodule is private."""
+"""An LLM serving engine in JAX. The names below and `jaxserve.tunix` are the public Python API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

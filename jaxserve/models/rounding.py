@@ -110,8 +110,11 @@ def _nvfp4(values: np.ndarray) -> _Rounded:
 
 
 def _floats(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """Returns the codes of E2M1, a type that saturates."""
+    """Returns the nearest codes of E2M1, with ties to even. XLA cannot read the bits of its own 4-bit floats."""
     xp = values.__array_namespace__()
-    floats = (values / xp.where(scale == 0, 1, scale)[..., None]).astype(jnp.float4_e2m1fn)
-    codes: np.ndarray = floats.view(jnp.uint4).astype(np.uint8)
+    values = values / xp.where(scale == 0, 1, scale)[..., None]
+    sizes = abs(values)
+    codes: np.ndarray = xp.signbit(values).astype(np.uint8) << 3
+    for code, midpoint in enumerate((E2M1[:7] + E2M1[1:8]) / 2):
+        codes += sizes >= midpoint if code % 2 else sizes > midpoint
     return codes

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from jaxserve import InvalidArgument
 from jaxserve.models.loader.load import list_targets
 from jaxserve.models.loader.update import accept_update, collect_pairs, load_update
+from jaxserve.models.rounding import _floats
 from jaxserve.runtime.compile.program_cache import compilations
 from pallas_kernels.four_bit import Layout, pack
 from tests import families, four_bit, quantized, tiny
@@ -117,6 +118,12 @@ def test_a_published_4_bit_base_rounds_on_the_devices(scheme):
     assert_as_from_the_host(folder, spread(changed(wide), jax.devices()[:2]), exact=False, devices=2)
 
 
+def test_4_bit_floats_are_rounded_as_their_own_type_rounds():
+    values = np.arange(-64, 64, dtype=np.float32).reshape(1, 1, -1) / 8
+    codes = _floats(values, np.ones((1, 1), np.float32))
+    np.testing.assert_equal(codes, values.astype(jnp.float4_e2m1fn).view(np.uint8))
+
+
 @pytest.mark.parametrize("name", in_ci(list(quantized.LAYOUTS)[::2], rotating=(0,)))
 def test_arrays_that_come_with_their_scales_are_kept(tmp_path, name):
     layout = quantized.LAYOUTS[name]
@@ -174,6 +181,7 @@ def test_a_bad_value_in_any_shard_changes_nothing(tiny_llama):
 def test_a_tied_head_is_compared_on_the_devices(tmp_path):
     folder = tiny.write_variant(tmp_path, "gpt2")
     weights = changed(tiny.make_weights(tiny.GPT2, "copy"))
+    del weights["h.0.attn.bias"]
     assert_as_from_the_host(folder, spread(weights, jax.devices()[:1]))
     weights["lm_head.weight"][3, 3] += 1
     with pytest.raises(InvalidArgument, match="lm_head differs"):
