@@ -100,6 +100,10 @@ class InputProcessor:
         encoding = Encoding(add_special_tokens=False, keep=keep and keep + 1, keep_start=True)
         ids = [id for part in parts for id in self.encode(part, encoding)]
         if keep and len(ids) > keep:
+            if isinstance(given.content, tuple) and len(given.content) == 2:
+                parts, _ = pooler.lay_out(dataclasses.replace(given, content=(given.content[0], "")))
+                if sum(len(self.encode(part, encoding)) for part in parts) >= keep:
+                    raise InvalidArgument(f"the query and its prompt leave none of {keep} tokens for a document")
             return ids[: keep - len(ending)] + ending
         if len(ids) > most:
             source = "max_model_len less one" if most == self.context - 1 else "as the model's folder states"

@@ -58,6 +58,8 @@ def test_scores_are_those_of_the_reference(tmp_path, name):
     )
     cut = llm.rerank(QUERY, [DOCUMENTS[0] + "x" * 900], truncate_prompt_tokens=length, use_activation=False)
     assert_close(cut, logits[:1])
+    with pytest.raises(InvalidArgument, match="leave none of 511 tokens for a document"):
+        llm.rerank("q" * 600, DOCUMENTS, truncate_prompt_tokens=-1)
     if name == "first_reranker":
         written_out = f"{QWEN_START}<Instruct>: {QWEN_INSTRUCTION}\n<Query>: {QUERY}\n"
         assert_close(
