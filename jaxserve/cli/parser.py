@@ -18,7 +18,7 @@ from jaxserve.config.options import (
     Words,
     flag,
 )
-from jaxserve.config.sources import choices, spellings
+from jaxserve.config.sources import choices, is_switch, spellings
 from jaxserve.core.params import CONSTRAINTS, SamplingParams
 from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.version import VERSION
@@ -124,10 +124,10 @@ def _add_options(parser: argparse.ArgumentParser, groups: Collection[str], left_
         add = sections[option.metadata["group"]].add_argument
         help = option.metadata["help"]
         dest = f"option.{option.name}"
-        if option.type is bool:
+        if is_switch(option):
             for const, text in (True, help), (False, f"do not {help}"):
                 names = [flag(name) for name, spelling in spellings(option).items() if spelling.negated != const]
-                shown = argparse.SUPPRESS if const == option.default else text
+                shown = argparse.SUPPRESS if const == bool(option.default) else text
                 add(*names, dest=dest, action="store_const", const=const, help=shown)
             continue
         metavar = "{" + ",".join(choices(option)) + "}" if choices(option) else option.name.split("_")[-1].upper()

@@ -185,7 +185,9 @@ class Options:
     context_parallel_size: Count | None = _option(
         PARALLEL, None, "ranks that share each sequence's KV, each with --tensor-parallel-size devices (default: 1)"
     )
-    expert_parallel: bool = _option(PARALLEL, False, "give each device whole experts, in place of a slice of each")
+    expert_parallel: bool | None = _option(
+        PARALLEL, None, "give each device whole experts (default: on GPUs, where a slice of each would be slow)"
+    )
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=64)] = _option(
         CLUSTER, 1, "engines behind this front, each on its own share of the devices"

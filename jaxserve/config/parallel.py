@@ -1,11 +1,14 @@
 """The ways in which a model can be spread over devices."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
 from jaxserve.utils.errors import InvalidArgument
+
+EXPERT_UNIT = {"gpu": 64}  # the grouped matmul needs a device's share of an expert to be a multiple of this, or pads it
 
 
 class Split(NamedTuple):
@@ -21,7 +24,7 @@ class Split(NamedTuple):
         return f"--tensor-parallel-size {self.tensor}{context}"
 
 
-def _divided(spec: ModelSpec, whole_experts: bool) -> dict[str, int]:
+def _divided(spec: ModelSpec, whole_experts: bool | None) -> dict[str, int]:
     """Returns the sizes that the devices must divide, besides the heads', under the names that an error uses."""
     sizes = {"an MLP of {}": spec.mlp_size} if not all(kind.sparse for kind in spec.kinds) else {}
     if spec.experts:
@@ -32,7 +35,7 @@ def _divided(spec: ModelSpec, whole_experts: bool) -> dict[str, int]:
     return {name.format(size): size for name, size in sizes.items() if size}
 
 
-def tensor_sizes(spec: ModelSpec, whole_experts: bool = False) -> list[int]:
+def tensor_sizes(spec: ModelSpec, whole_experts: bool | None = False) -> list[int]:
     most = math.gcd(spec.heads, *_divided(spec, whole_experts).values())
     counts = _kv_heads(spec)
     return [size for size in divisors(most) if all(count % size == 0 or size % count == 0 for count in counts)]
@@ -79,6 +82,16 @@ def choose_split(spec: ModelSpec, options: Options, devices: int, *, all_of_them
     problem = f"{asked} takes {asked.devices} devices, and JAX sees {devices}" + all_of_them * ", which must all work"
     widest = [str(split) for split in fitting if split.devices + split.tensor > devices]
     raise InvalidArgument(f"{problem}; use {', or '.join(widest) or 'another --page-size'}")
+
+
+def with_split(options: Options, spec: ModelSpec, split: Split, platform: str) -> Options:
+    """Fills in the options that say how the model is spread. By default, experts stay whole if slices would be slow."""
+    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
+    if options.expert_parallel is None and spec.experts and spec.experts.count % split.tensor == 0:
+        unit = EXPERT_UNIT.get(platform, 1)
+        if spec.experts.size % unit == 0 and spec.experts.size // split.tensor % unit:
+            return replace(options, expert_parallel=True)
+    return options
 
 
 def divisors(number: int) -> list[int]:

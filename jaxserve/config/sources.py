@@ -32,10 +32,14 @@ class Spelling(NamedTuple):
 def spellings(option: Field[Any]) -> dict[str, Spelling]:
     """Returns every name that an option goes by, its own first."""
     names = {name: Spelling(option) for name in (option.name, *option.metadata["aliases"])}
-    if option.type is bool:
+    if is_switch(option):
         names[f"enable_{option.name}"] = Spelling(option)
         names |= {f"no_{name}": Spelling(option, negated=True) for name in names}
     return names
+
+
+def is_switch(option: Field[Any]) -> bool:
+    return option.type in (bool, bool | None)
 
 
 def choices(option: Field[Any]) -> tuple[str, ...]:
@@ -92,7 +96,7 @@ def _convert(spelling: Spelling, value: Any, label: str) -> Any:
     # Everything goes through text, so that a Path, a dtype, a NumPy number and a quoted number all read as meant.
     text = value.__name__ if isinstance(value, type) else str(value)
     word = text.strip().lower()
-    if option.type is bool:
+    if is_switch(option):
         if word not in _TRUTH:
             raise InvalidArgument(f"{label} must be true or false, not {brief(value, 40)!r}")
         return _TRUTH[word] != spelling.negated

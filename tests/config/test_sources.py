@@ -7,7 +7,7 @@ import pytest
 from jaxserve import InvalidArgument
 from jaxserve.cli.parser import build_parser, given_options
 from jaxserve.config.options import Options, flag
-from jaxserve.config.sources import choices, load_options
+from jaxserve.config.sources import choices, is_switch, load_options
 
 
 def from_flags(*words):
@@ -24,11 +24,11 @@ def test_each_option_is_a_flag_a_keyword_a_variable_and_a_key(option, tmp_path, 
     monkeypatch.delenv("JAXSERVE_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAXSERVE_TILE_FILE")
     number = "2" if option.default == 1 else "1"
-    value = str(not option.default) if option.type is bool else choices(option)[-1] if choices(option) else number
+    value = str(not option.default) if is_switch(option) else choices(option)[-1] if choices(option) else number
     expected = load_options({option.name: value}, serving=True)
     assert getattr(expected, option.name) != option.default
     switch = flag(f"no_{option.name}" if option.default else option.name)
-    assert from_flags(*([switch] if option.type is bool else [flag(option.name), value])) == expected
+    assert from_flags(*([switch] if is_switch(option) else [flag(option.name), value])) == expected
     assert from_file(tmp_path / "a.yaml", f"{flag(option.name)[2:]}: {value}") == expected
     assert from_file(tmp_path / "a.toml", f"{option.name} = '{value}'") == expected
     monkeypatch.setenv(f"JAXSERVE_{option.name.upper()}", value)

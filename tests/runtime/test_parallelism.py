@@ -11,13 +11,13 @@ import pytest
 
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
-from jaxserve.config.parallel import Split, choose_split
+from jaxserve.config.parallel import Split, choose_split, with_split
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup import start
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
 from pallas_kernels.paged_attention.pool import Scaled
-from scripts.bench.configs import LLAMA_8B, PUBLISHED
+from scripts.bench.configs import GEMMA4, LLAMA_8B, PUBLISHED
 from tests import families, tiny
 from tests.marks import in_turn
 
@@ -120,6 +120,29 @@ def test_whole_experts_stay_on_their_devices_and_cost_no_more_collectives():
 def test_an_impossible_split_is_refused_with_those_that_work(config, options, message):
     with pytest.raises(InvalidArgument, match=message):
         start.choose_model_context(Options(**options), tiny.spec_of(config))
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        (PUBLISHED["gpt_oss"], [2, 4, 8]),
+        (GEMMA4["26B-A4B"], [2, 4, 8]),
+        (PUBLISHED["glm4_moe"], [4, 8]),
+        (PUBLISHED["qwen3_moe"], [8]),
+        (PUBLISHED["mixtral"], []),
+        (MIXTURE, []),  # whose six experts cannot be dealt to eight devices
+        (LLAMA_8B, []),
+    ],
+)
+def test_by_default_gpus_keep_experts_whole_where_the_kernel_takes_no_slice_of_them(config, sizes):
+    spec = tiny.spec_of(config)
+
+    def sizes_with_whole_experts(platform, **given):
+        chosen = {size: with_split(Options(**given), spec, Split(size), platform) for size in (1, 2, 4, 8)}
+        return [size for size, options in chosen.items() if options.expert_parallel]
+
+    assert sizes_with_whole_experts("gpu") == sizes
+    assert sizes_with_whole_experts("gpu", expert_parallel=False) == sizes_with_whole_experts("tpu") == []
 
 
 def test_by_default_tensor_parallelism_is_widest_and_on_several_hosts_context_parallelism_takes_the_rest():

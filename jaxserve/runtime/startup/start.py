@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxserve.config.model import LayerType, ModelSpec
 from jaxserve.config.options import Options
-from jaxserve.config.parallel import choose_split, tensor_sizes
+from jaxserve.config.parallel import choose_split, tensor_sizes, with_split
 from jaxserve.core.defaults import idle_options, most_drafts, with_defaults
 from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
@@ -51,11 +51,12 @@ def choose_model_context(
         options = replace(options, tensor_parallel_size=options.tensor_parallel_size or 1)
     all_of_them = hosts > 1 or (chosen and not options.tensor_parallel_size)
     split = choose_split(spec, options, len(devices), all_of_them=all_of_them)
-    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
-    options = defaults_here(options, platform)
+    options = defaults_here(with_split(options, spec, split, platform), platform)
     model_context = replace(_on_mesh(options, spec, make_mesh(devices, split)), lora=lora_limits(options, spec))
     message = "Running on %d x %s in %s, with %s attention"
     logger.info(message, split.devices, devices[0].device_kind, model_context.dtype, model_context.kernels.attention)
+    if model_context.expert_parallel:
+        logger.info("Each device has whole experts")
     if {model_context.quantization, options.kv_cache_dtype} != {"none", "auto"}:
         pool = jnp.dtype(model_context.kv_dtype or model_context.dtype)
         logger.info("Quantization is %s, and the pool is in %s", model_context.quantization, pool)
@@ -74,7 +75,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
         quantization=scheme,
         kv_dtype=STORED.get(options.kv_cache_dtype),
         drafts=most_drafts(options),
-        expert_parallel=options.expert_parallel,
+        expert_parallel=bool(options.expert_parallel),
         # By default, this is at least a step with a decode in every slot.
         max_replicated_tokens=options.max_num_batched_tokens // 4,
     )

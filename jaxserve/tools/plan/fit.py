@@ -12,7 +12,7 @@ import jax
 
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
-from jaxserve.config.parallel import Split, choose_split
+from jaxserve.config.parallel import Split, choose_split, with_split
 from jaxserve.core.defaults import RIDGE_TOKENS, with_defaults
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
@@ -70,8 +70,7 @@ def fit_on_chips(specs: Sequence[ModelSpec], options: Options, chip: Chip) -> Fi
 
 
 def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: str, device_bytes: int) -> Fit:
-    options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=split.context)
-    options = with_defaults(options, platform)
+    options = with_defaults(with_split(options, specs[0], split, platform), platform)
     with _quiet():
         stand_ins = jax.devices("cpu")[:1] * split.devices
         model_contexts = _model_contexts(replace(options, attention="xla"), specs, stand_ins)

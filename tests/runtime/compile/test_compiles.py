@@ -43,7 +43,7 @@ def programs_for(devices, platform, chip, split=None, config=LLAMA_8B, **options
     model_context = ModelContext(
         spec, make_mesh(devices, split), jnp.dtype(options.dtype), kernels, max_replicated_tokens=256
     )
-    model_context = replace(model_context, expert_parallel=options.expert_parallel, drafts=most_drafts(options))
+    model_context = replace(model_context, expert_parallel=bool(options.expert_parallel), drafts=most_drafts(options))
     scheme = "none" if options.quantization == "auto" else options.quantization
     model_context = replace(model_context, quantization=scheme, kv_dtype=STORED.get(options.kv_cache_dtype))
     weights = bytes_per_device(Decoder(model_context))

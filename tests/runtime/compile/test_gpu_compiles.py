@@ -92,8 +92,7 @@ def assert_compiles_with_no_waste(programs, tokens):
     in_ci(CASES, *map(CASES.index, IN_CI), rotating=[*map(CASES.index, ROTATING)]),
 )
 def test_layers_compile_with_the_pool_in_place_and_no_loop_or_spill(family, scheme, gpus, tokens):
-    whole = {"expert_parallel": family in ("glm4_moe", "gpt_oss")}  # a quarter of their experts is no multiple of 64
-    program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme], **whole), tokens)
+    program = assert_compiles_with_no_waste(programs_for(MODELS[family], gpus, **SCHEMES[scheme]), tokens)
     assert bool(hlo.collectives(program)) == (gpus > 1)
 
 
@@ -106,9 +105,12 @@ def test_layers_compile_with_a_checkpoint_s_own_scales(family, published, gpus, 
     assert_compiles_with_no_waste(programs_for(config, gpus), tokens)
 
 
-@pytest.mark.parametrize(("gpus", "tokens"), in_ci([(1, DECODES), (1, PROMPT), (4, DECODES)], 0))
-def test_gpt_oss_compiles_as_it_is_published(gpus, tokens):
-    assert_compiles_with_no_waste(programs_for(MODELS["gpt_oss"] | MXFP4, gpus), tokens)
+@pytest.mark.parametrize(
+    ("gpus", "tokens", "whole"),
+    in_ci([(1, DECODES, None), (1, PROMPT, None), (4, DECODES, None), (4, DECODES, False)], 0),
+)
+def test_gpt_oss_compiles_as_it_is_published(gpus, tokens, whole):
+    assert_compiles_with_no_waste(programs_for(MODELS["gpt_oss"] | MXFP4, gpus, expert_parallel=whole), tokens)
 
 
 @pytest.mark.rotating
