@@ -1,5 +1,7 @@
 """What all the Mosaic GPU kernels share: swizzled shared memory, and matrices in the register layout of wgmma."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -37,6 +39,22 @@ def matmul(left: Ref, right: Ref) -> Array:
     return pl.run_scoped(product, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
 
 
+def scores_of(queries: Sequence[Ref], keys: Sequence[Ref]) -> Array:
+    """Returns `queries @ keys.T`, where both lie in several runs of columns. One accumulator sums the runs."""
+
+    def product(sums: Ref) -> Array:
+        for left, right in zip(queries, keys, strict=True):
+            plgpu.wgmma(sums, left, right.transpose((1, 0)))
+        return sums[...]
+
+    return pl.run_scoped(product, plgpu.ACC((queries[0].shape[0], keys[0].shape[0]), jnp.float32))
+
+
+def unknown_zero(count: Array) -> Array:
+    """Returns 0, unknown to the compiler. It would hoist a buffer's fixed addresses out of loops, and spill them."""
+    return jnp.minimum(count, 0)
+
+
 def stage_transposed(blocks: list[Array], staging: Ref) -> None:
     """Puts blocks of `[outputs, rows]` side by side in `[rows, outputs]`, ready to be copied to global memory."""
     for i, block in enumerate(blocks):
@@ -46,7 +64,7 @@ def stage_transposed(blocks: list[Array], staging: Ref) -> None:
 
 
 def unsupported_type(dtype: DTypeLike, interpret: bool) -> str | None:
-    """Returns why a matmul kernel cannot take activations of this type, or None."""
+    """Returns why a kernel cannot take activations of this type, or None."""
     names = ["bfloat16", "float16", "float32"] if interpret else ["bfloat16", "float16"]
     name = jnp.dtype(dtype).name
     return None if name in names else f"needs {' or '.join(names)}, not {name}"

@@ -177,7 +177,7 @@ class LayerKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Describes a model. Its `repr` identifies the model in a handoff, so it must stay the same between releases."""
+    """Describes a model. Its `repr` identifies it in a handoff, so a new field needs both servers upgraded."""
 
     family: str
     vocab_size: Size  # rows of the stored embedding, which may be padded past the tokenizer's last id

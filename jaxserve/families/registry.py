@@ -51,8 +51,8 @@ def describe_model(whole: Any) -> ModelSpec:
     _check_any_family(whole, family)
     _check_any_family(config, family)
     candidates = (getattr(part, key, None) for key in QUANTIZATION_KEYS for part in (whole, config))
-    names = FAMILIES[config.model_type].names
-    quantization = published_quantization(next(filter(None, candidates), None), names, config.num_hidden_layers)
+    published = next(filter(None, candidates), None)
+    quantization = published_quantization(published, family.names, config.num_hidden_layers)
     common = {
         "family": config.model_type,
         "vocab_size": config.vocab_size,

@@ -18,10 +18,10 @@ from jaxserve.config.matrices import LoraLimits
 from jaxserve.config.model import FOUR_BITS, LayerKind, ModelSpec, Scaling, Scheme, rounded_scaling
 from jaxserve.models.four_bit import FourBit
 from jaxserve.models.quantization import QuantizationMethod, choose_method
-from jaxserve.models.sharding import CONTEXT, TENSOR, placement, stored_kv_heads
+from jaxserve.models.sharding import CONTEXT, POOL_AXES, TENSOR, placement, stored_kv_heads
 from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import Method
-from pallas_kernels.paged_attention import paged_attention
+from pallas_kernels.paged_attention import Pool, View, paged_attention, pool_shapes
 
 
 class HeadShape(NamedTuple):
@@ -88,6 +88,17 @@ class ModelContext:
             invariant=self.invariant,
             drafts=self.drafts,
         )
+
+    def describe_pool(self, pages: int, page_size: int, kv_heads: int, head_dim: int, rank: int = 0) -> Pool:
+        """Returns a pool's shapes. `kv_heads` counts those of all the tensor-parallel devices, with their repeats."""
+        dtype = self.dtype if self.kv_dtype is None else self.kv_dtype
+        shapes = pool_shapes(pages, kv_heads * self.cp_size, page_size // self.cp_size, head_dim, dtype, rank)
+        return jax.tree.map(lambda leaf: leaf.update(sharding=placement(self.mesh, *POOL_AXES)), shapes)
+
+    def view(self, kind: LayerKind) -> View:
+        """Inside a `shard_map`, says what a layer sees. Of `n` ranks, the i-th has positions i, i + n and so on."""
+        offset = lax.axis_index(CONTEXT) if self.cp_size > 1 else 0
+        return View(offset, self.cp_size, kind.window, self.head_shape(kind).parts)
 
     def merge_ranks(self, output: Array, log_sum_exp: Array) -> Array:
         """Inside a `shard_map`, merges the context-parallel ranks' attention by their shares of the softmax."""

@@ -20,7 +20,7 @@ from jaxserve.models.stored import Held
 from pallas_kernels.four_bit import Packed, pack
 from pallas_kernels.four_bit.layout import WORD
 from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
-from pallas_kernels.grouped_matmul.layout import gate, round_up
+from pallas_kernels.grouped_matmul.layout import gate, group_of_rows, round_up
 
 if TYPE_CHECKING:
     from jaxserve.models.context import ModelContext
@@ -136,7 +136,7 @@ class FourBit(QuantizationMethod):
             if x.shape[1] > layout.inputs:
                 x = lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * layout.inputs, layout.inputs, axis=1)
             return multiply(x)
-        expert = (jnp.arange(len(x))[:, None] >= offsets[1:-1]).sum(axis=1)
+        expert = group_of_rows(offsets, len(x))
         orders = arrays.input_order.swapaxes(0, 1)
         in_each_order = [jnp.take_along_axis(x, order[expert], axis=1, mode="clip") for order in orders]
         if self.orders == 1:

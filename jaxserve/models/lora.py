@@ -15,7 +15,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.quantization import Arrays
 from jaxserve.models.sharding import RULES, TENSOR, partition, placement
 from pallas_kernels import lora
-from pallas_kernels.grouped_matmul.layout import round_up
+from pallas_kernels.grouped_matmul.layout import group_of_rows, round_up
 from pallas_kernels.lora import Bank, Factors, Form
 from pallas_kernels.matmul import matmul
 
@@ -135,7 +135,7 @@ class Lora:
 
         if not form.gathered:
             return lora.through_stacked(x, self.bank, slots, form, multiply)
-        experts = (rows[:, None] >= offsets[1:-1]).sum(axis=1)
+        experts = group_of_rows(offsets, len(x))
         return lora.through_gathered(x, self.bank, slots, form, experts).astype(x.dtype)
 
     def rows(self, ids: Array) -> Array:

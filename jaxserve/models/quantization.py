@@ -18,6 +18,7 @@ from jaxserve.config.model import Scaling
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.stored import Held, Stored, without_codes
 from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
+from pallas_kernels.grouped_matmul.layout import group_of_rows
 from pallas_kernels.matmul import LARGEST, STORED, Method, choose_parts, matmul, peaks_of, split_k
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ class StaticActivations(DynamicActivations):
         measured = super()._grouped_peaks(x, arrays, offsets, sliced)
         if arrays.input_scale is None:  # as in the samples with which a kernel is checked
             return measured
-        expert = (jnp.arange(len(x))[:, None] >= offsets[1:-1]).sum(axis=1)
+        expert = group_of_rows(offsets, len(x))
         return self._calibrated(arrays.input_scale[expert], peaks_of(x) if measured is None else measured)
 
     def _calibrated(self, input_scale: Array, measured: Array) -> Array:

@@ -19,7 +19,7 @@ from pallas_kernels.gated_delta import channels
 from pallas_kernels.gated_delta import gpu_parts as parts
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks, Decayed, publish, span
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.hopper import iota, matmul, swizzled
+from pallas_kernels.hopper import iota, matmul, swizzled, unknown_zero
 
 SQUARE = CHUNK, CHUNK
 HALVES = DIM // CHUNK
@@ -48,7 +48,7 @@ def scratch(dtype: DTypeLike) -> Scratch:
 def decay(number: Array, run: Runs, head: Array, blocks: Blocks, decayed: Decayed, scratch: Scratch) -> None:
     scratch = _fetch(blocks, run, head, scratch)
 
-    @pl.loop(parts.unknown_zero(run.count), HALVES)
+    @pl.loop(unknown_zero(run.count), HALVES)
     def _(half: Array) -> None:
         send = partial(_send, scratch, run, span(HALVES * head + half, CHUNK))
         matrix_row, column = _indices(run.count + half)
@@ -74,7 +74,7 @@ def solve(number: Array, run: Runs, head: Array, blocks: Blocks, solved: Ref, sc
 
     scratch = _fetch(blocks, run, head, scratch)
     matrix_row, column = _indices(run.count)
-    zero = parts.unknown_zero(run.count)
+    zero = unknown_zero(run.count)
     zeros = plgpu.layout_cast(jnp.zeros(SQUARE, jnp.float32), plgpu.Layout.WGMMA)
     scores = _decayed_product(scratch, scratch.queries, lax.fori_loop(zero, HALVES, add_diagonal, zeros), zero)
     _send(scratch, run, span(2 * head + 1, CHUNK), solved, own(scores))
@@ -96,7 +96,7 @@ def _fetch(blocks: Blocks, run: Runs, head: Array, scratch: Scratch) -> Scratch:
             lanes = span(HALVES * index + half, CHUNK)
             plgpu.copy_gmem_to_smem(source.at[tokens, lanes], buffer.at[half], scratch.arrived)
     plgpu.barrier_wait(scratch.arrived)
-    zero = parts.unknown_zero(run.count)
+    zero = unknown_zero(run.count)
 
     @pl.loop(zero, HALVES)
     def _(half: Array) -> None:
@@ -112,7 +112,7 @@ def _send(scratch: Scratch, run: Runs, lanes: pl.Slice, target: Ref, matrix: Arr
 
 def _indices(count: Array) -> tuple[Array, Array]:
     """Returns each entry's matrix row and column. The unknown zero keeps masks from being hoisted out of loops."""
-    return iota(SQUARE, 0) + parts.unknown_zero(count), iota(SQUARE, 1)
+    return iota(SQUARE, 0) + unknown_zero(count), iota(SQUARE, 1)
 
 
 def _decay_over(scratch: Scratch, half: Array, spans: Array) -> Array:

@@ -46,11 +46,6 @@ def only(bounds: tuple[Array, Array], matrix: Array) -> Array:
     return jnp.where((matrix_row >= bounds[0]) & (matrix_row < bounds[1]), matrix, 0)
 
 
-def unknown_zero(count: Array) -> Array:
-    """Returns 0, unknown to the compiler. It would hoist a buffer's fixed addresses out of loops, and spill them."""
-    return jnp.minimum(count, 0)
-
-
 def factor_dtype(dtype: DTypeLike) -> DTypeLike:
     """No factor of the solve is large, so float16 has the range, and three more bits than bfloat16."""
     return jnp.float16 if dtype == jnp.bfloat16 else dtype

@@ -23,7 +23,7 @@ from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Decayed, only, publish, span
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.hopper import load_along, matmul, swizzled
+from pallas_kernels.hopper import load_along, matmul, swizzled, unknown_zero
 
 STAGES = 2
 
@@ -102,7 +102,7 @@ def kernel(
             whole = jnp.exp(load_along(0, decayed.totals.at[token, head]))
             gates = Gates(beta, 1.0, 1.0, parts.spread(0, whole, (DIM, HALF)))
         bounds = token - block * CHUNK, end - block * CHUNK
-        zero = 0 if decayed is None else parts.unknown_zero(block)
+        zero = 0 if decayed is None else unknown_zero(block)
         factors = scratch._replace(state=scratch.state.at[zero], factor=scratch.factor.at[zero])
         result, state = _advance(_await(block, bounds, scratch), bounds, gates, state, factors)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

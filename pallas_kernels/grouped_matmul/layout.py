@@ -47,6 +47,11 @@ def quantizes_activations(method: Method) -> bool:
     return method.scheme in ("w8a8", "fp8") and not method.blocks
 
 
+def group_of_rows(offsets: Array, rows: int) -> Array:
+    """Returns each row's group, `[rows]`. The rows after the last group's count as its own."""
+    return (jnp.arange(rows)[:, None] >= offsets[1:-1]).sum(axis=1)
+
+
 def pad_rows(x: Array, length: int) -> Array:
     return jnp.pad(x, ((0, length - len(x)), (0, 0)))
 
@@ -70,8 +75,7 @@ def finish_rows(products: Array, bias: Array | None, offsets: Array, form: Form)
     """Adds each row's bias and applies the gate, for a backend that leaves both to XLA."""
     y = products
     if bias is not None:
-        group = (jnp.arange(len(y))[:, None] >= offsets[1:-1]).sum(axis=1)
-        y = y + jnp.take(bias, group, axis=0, mode="clip")
+        y = y + jnp.take(bias, group_of_rows(offsets, len(y)), axis=0, mode="clip")
     if form.swiglu:
         first, second = jnp.split(y, 2, axis=1)
         y = gate(first, second, form.clamp)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.hopper import unsupported_type
 from pallas_kernels.paged_attention.gpu_kernel import Q_ROWS, Settings, launch
 from pallas_kernels.paged_attention.gpu_merge import Launched, merge_log_sum_exp, merge_outputs, room_for
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Split, alignment, as_q_rows, cut_work_items
@@ -66,10 +67,7 @@ def unsupported(
         return f"needs a page size that is a multiple of {FEW_Q_ROWS}, not {page_size}"
     if kv_dtype is not None and jnp.dtype(kv_dtype) == jnp.int8 and page_size % FEW_SCALES and not interpret:
         return f"needs a page size that is a multiple of {FEW_SCALES} for a pool of int8, not {page_size}"
-    names = ["bfloat16", "float16", "float32"] if interpret else ["bfloat16", "float16"]
-    if (name := jnp.dtype(dtype).name) not in names:
-        return f"needs {' or '.join(names)}, not {name}"
-    return None
+    return unsupported_type(dtype, interpret)
 
 
 # Under its own jit, the kernel is traced and lowered once for all of a model's layers.

@@ -37,7 +37,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, swizzled
+from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, scores_of, swizzled, unknown_zero
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Results, WorkItems
 from pallas_kernels.paged_attention.layout import MASKED
 from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, kv_vectors, value_scale
@@ -233,8 +233,7 @@ def _attend(cta: CTA, consumer: Array | int, step: Callable[[Array, Softmax], So
 def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Softmax:
     scratch, stage = cta.scratch, lax.rem(block, cta.settings.stages)
     plgpu.barrier_wait(scratch.arrived.at[stage])
-    # The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them.
-    zero = jnp.minimum(block, 0)
+    zero = unknown_zero(block)
     if scratch.decoded is None:
         unknown = zero if cta.settings.parts > 1 else 0
         queries = cta.parts_at(scratch.queries, consumer + unknown)
@@ -246,20 +245,9 @@ def _fold(cta: CTA, consumer: Array | int, block: Array, state: Softmax) -> Soft
         keys = cta.parts_at(scratch.decoded[0], zero)
         values = scratch.decoded[1].at[zero]
         _decode_block(cta, consumer, block, keys, values)
-    scores = _mask(cta, consumer, block, _scores(queries, keys))
+    scores = _mask(cta, consumer, block, scores_of(queries, keys))
     staging = None if scratch.weights is None else scratch.weights.at[consumer]
     return _update(state, scores, cta.settings.scale, values, staging)
-
-
-def _scores(queries: list[Ref], keys: list[Ref]) -> Array:
-    """Sums the products of each part's queries and keys, in one accumulator."""
-
-    def product(sums: Ref) -> Array:
-        for left, right in zip(queries, keys, strict=True):
-            plgpu.wgmma(sums, left, right.transpose((1, 0)))
-        return sums[...]
-
-    return pl.run_scoped(product, plgpu.ACC((Q_ROWS, keys[0].shape[0]), jnp.float32))
 
 
 def _scratch(settings: Settings, arrays: Arrays) -> Scratch:

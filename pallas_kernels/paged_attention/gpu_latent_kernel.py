@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, swizzled
+from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, scores_of, swizzled, unknown_zero
 from pallas_kernels.paged_attention.gpu_kernel import (
     Q_ROWS,
     Arrays,
@@ -140,11 +140,11 @@ def _lead(cta: CTA) -> None:
     scratch = cta.scratch
 
     def step(block: Array, state: Softmax) -> Softmax:
-        zero = _opaque_zero(block)
+        zero = unknown_zero(block)
         vectors = _receive(cta, LEADER, block)
         if scratch.decoded is not None:
             plgpu.barrier_wait(scratch.ready)
-        scores = _mask(cta, block, _scores(scratch.queries.at(zero), vectors))
+        scores = _mask(cta, block, scores_of(scratch.queries.at(zero), vectors))
         peak, total, decay, weights = weigh(state, scores, cta.settings.scale)
         if scratch.decoded is None:
             plgpu.barrier_wait(scratch.ready)
@@ -195,11 +195,6 @@ def _take_over(scratch: Scratch) -> Array:
     plgpu.barrier_arrive(scratch.ready)
     plgpu.barrier_wait(scratch.weighed)
     return load_along(0, scratch.per_q_row.at[FACTORS])
-
-
-def _opaque_zero(block: Array) -> Array:
-    """The compiler cannot tell that this is 0. It would hoist fixed addresses out of the loop, and spill them."""
-    return jnp.minimum(block, 0)
 
 
 def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
@@ -258,7 +253,7 @@ def _receive(cta: CTA, warpgroup: int, block: Array) -> Vectors:
     stored = scratch.ring.at(stage)
     if scratch.decoded is None:
         return stored
-    decoded = scratch.decoded.at(_opaque_zero(block))
+    decoded = scratch.decoded.at(unknown_zero(block))
 
     def decode_run(source: Ref, target: Ref, scale_of: Callable[[Array], Array]) -> None:
         def decode_patch(positions: pl.Slice, columns: pl.Slice) -> None:
@@ -279,15 +274,6 @@ def _seen_only(cta: CTA, block: Array, vectors: Array) -> Array:
     """Zeroes the vectors outside the tile's range. They may be NaN, and a weight of 0 times NaN is NaN."""
     kv_position = block * BLOCK_SIZE + iota(vectors.shape, 0)
     return jnp.where((kv_position >= cta.item.kv_start) & (kv_position < cta.item.kv_end), vectors, 0)
-
-
-def _scores(queries: Vectors, vectors: Vectors) -> Array:
-    def product(sums: Ref) -> Array:
-        for left, right in zip(queries, vectors, strict=True):
-            plgpu.wgmma(sums, left, right.transpose((1, 0)))
-        return sums[...]
-
-    return pl.run_scoped(product, plgpu.ACC((Q_ROWS, BLOCK_SIZE), jnp.float32))
 
 
 def _mask(cta: CTA, block: Array, scores: Array) -> Array:
@@ -318,7 +304,7 @@ def _accumulate(cta: CTA, block: Array, weighted: Array, decay: Array, latents: 
 
     if cta.scratch.decoded is None:
         pl.when((cta.item.kv_start > block * BLOCK_SIZE) | (cta.item.kv_end < (block + 1) * BLOCK_SIZE))(zero_unseen)
-    weights = cta.scratch.weights.at[_opaque_zero(block)]
+    weights = cta.scratch.weights.at[unknown_zero(block)]
     weighted *= across(decay, weighted)
     if cta.settings.interpret:  # the interpreter has no accumulator with a starting value
         return weighted + matmul(weights, latents)

@@ -13,9 +13,10 @@ from flax import nnx
 from jaxserve.config.model import Routing
 from jaxserve.config.parallel import Split
 from jaxserve.models.context import ModelContext
-from jaxserve.models.layers.moe import MoE, sample_experts, why_unsupported
+from jaxserve.models.layers.moe import MoE
 from jaxserve.models.layers.router import route
 from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime.startup.expert_checks import sample_experts, why_unsupported
 from jaxserve.tools.plan import hlo
 from pallas_kernels.backends import Kernels
 from scripts.bench.configs import PUBLISHED, TOY_GPT_OSS

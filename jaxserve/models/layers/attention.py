@@ -13,9 +13,9 @@ from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear, Weight
 from jaxserve.models.layers.rope import Rotation, rotate, rotation
-from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement, stored_kv_heads
+from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
 from pallas_kernels.add_norm import NormWeights, normalize
-from pallas_kernels.paged_attention import Pool, View, join_heads, pool_shapes, split_heads
+from pallas_kernels.paged_attention import Pool, join_heads, split_heads
 from pallas_kernels.paged_attention.pool import kv_vectors
 from pallas_kernels.ragged import Rows
 
@@ -47,11 +47,8 @@ class Attention(nnx.Module):
 
     @staticmethod
     def describe_cache(model_context: ModelContext, kind: LayerKind, pages: int, page_size: int) -> Pool:
-        """Returns a pool's shapes. Of `n` context-parallel ranks, the i-th has positions i, i + n and so on."""
-        dtype = model_context.dtype if model_context.kv_dtype is None else model_context.kv_dtype
-        heads = stored_kv_heads(kind.kv_heads, model_context.mesh) * model_context.cp_size
-        shapes = pool_shapes(pages, heads, page_size // model_context.cp_size, kind.head_dim, dtype)
-        return jax.tree.map(lambda leaf: leaf.update(sharding=placement(model_context.mesh, *POOL_AXES)), shapes)
+        kv_heads = stored_kv_heads(kind.kv_heads, model_context.mesh)
+        return model_context.describe_pool(pages, page_size, kv_heads, kind.head_dim)
 
     def row_orders(self) -> dict[str, np.ndarray]:
         """Groups the rows by KV head. A checkpoint has all the queries, then the keys, then the values."""
@@ -107,7 +104,7 @@ class Attention(nnx.Module):
         model_context = self.model_context
         cp_size = model_context.cp_size
         shape = model_context.head_shape(self.kind)
-        view = View(lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.kind.window, shape.parts)
+        view = model_context.view(self.kind)
         if sinks is not None and cp_size > 1:  # each rank takes an equal share of a sink
             sinks -= math.log(cp_size)
         whole_heads = shape.kv_heads // shape.parts

@@ -15,9 +15,9 @@ from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, SomeRows, Weight
 from jaxserve.models.layers.rope import rotate, rotation
-from jaxserve.models.sharding import CONTEXT, POOL_AXES, partition, placement
+from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
 from pallas_kernels.add_norm import NormWeights, normalize
-from pallas_kernels.paged_attention import Pool, View, pool_shapes
+from pallas_kernels.paged_attention import Pool
 from pallas_kernels.ragged import Rows
 
 EPSILON = 1e-6  # of both low ranks' norms, in transformers, whatever the config says of the other norms
@@ -54,13 +54,9 @@ class LatentAttention(nnx.Module):
 
     @staticmethod
     def describe_cache(model_context: ModelContext, kind: LayerKind, pages: int, page_size: int) -> Pool:
-        """Returns a pool's shapes. Of `n` context-parallel ranks, the i-th has positions i, i + n and so on."""
-        assert kind.latent
-        dtype = model_context.dtype if model_context.kv_dtype is None else model_context.kv_dtype
+        copies = stored_kv_heads(1, model_context.mesh)
         key_dim = model_context.kernels.rope_key_lanes(kind.head_dim)
-        positions = page_size // model_context.cp_size
-        shapes = pool_shapes(pages, model_context.mesh.size, positions, key_dim, dtype, kind.latent.rank)
-        return jax.tree.map(lambda leaf: leaf.update(sharding=placement(model_context.mesh, *POOL_AXES)), shapes)
+        return model_context.describe_pool(pages, page_size, copies, key_dim, kind.rank)
 
     def row_orders(self) -> dict[str, np.ndarray]:
         """Parts each head's key from its value. Where rope pairs neighbours, it moves them to the two halves."""
@@ -124,10 +120,7 @@ class LatentAttention(nnx.Module):
 
     def _on_one_device(self, queries: Array, keys: Array, latents: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:
         model_context = self.model_context
-        cp_size = model_context.cp_size
-        view = View(
-            lax.axis_index(CONTEXT) if cp_size > 1 else 0, cp_size, self.kind.window
-        )  # a draft model may have one
+        view = model_context.view(self.kind)
         scale = model_context.spec.attention_scale or (self.sizes.key_dim + self.kind.head_dim) ** -0.5
         output, log_sum_exp, pool = model_context.attend(queries, keys, latents, pool, rows, view, scale=scale)
         return model_context.merge_ranks(output, log_sum_exp), pool

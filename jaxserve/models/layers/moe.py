@@ -1,7 +1,5 @@
 """A mixture of experts. Tokens are sorted by expert and go through a grouped matmul, so none is ever dropped."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,22 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
-from jaxserve.models.four_bit import FourBit
 from jaxserve.models.layers.basic import Linear, Matrix, Mlp, Norm, activate
 from jaxserve.models.layers.router import Router
 from jaxserve.models.lora import Lora
 from jaxserve.models.quantization import Arrays, Axis, QuantizationMethod
 from jaxserve.models.sharding import TENSOR, interleave, partition
-from pallas_kernels import four_bit
-from pallas_kernels.grouped_matmul import Clamp, alignment, unsupported
+from pallas_kernels.grouped_matmul import Clamp, alignment
 from pallas_kernels.grouped_matmul.layout import gate
 from pallas_kernels.grouped_matmul.routing import sort_choices
-from pallas_kernels.grouped_matmul.samples import Sample, sample_groups
 
-SAMPLE_SIZES = 8, 0, 168  # rows of each expert in `sample_experts`: part of a tile, none, and several tiles
 EXPERTS = "mlp.experts_up", "mlp.experts_down"
 SHARED_EXPERT = "mlp.shared.up", "mlp.shared.down"
 
@@ -86,7 +81,8 @@ class MoE(nnx.Module):
     def _through_experts(self, x: Array, weights: Array, chosen: Array, real: Array) -> Array:
         up, down = self.experts_up, self.experts_down
         by_token = partition(self.model_context.token_axis(len(x)))
-        biases = [None if matrix.bias is None else matrix.bias[...] for matrix in (up, down)]
+        up_bias, down_bias = (None if matrix.bias is None else matrix.bias[...] for matrix in (up, down))
+        chosen = jnp.where(real[:, None], chosen, self.sizes.count)
         loras = [None if matrix.lora is None else matrix.lora.for_tokens(len(x)) for matrix in (up, down)]
         y: Array = jax.shard_map(
             self._on_one_device,
@@ -103,7 +99,7 @@ class MoE(nnx.Module):
             ),
             out_specs=by_token,
             check_vma=False,
-        )(x, jnp.where(real[:, None], chosen, self.sizes.count), weights, up.arrays, down.arrays, *biases, loras)
+        )(x, chosen, weights, up.arrays, down.arrays, up_bias, down_bias, loras)
         return y
 
     def _on_one_device(
@@ -124,7 +120,7 @@ class MoE(nnx.Module):
             chosen -= lax.axis_index(TENSOR) * local_experts
             chosen = jnp.where((chosen >= 0) & (chosen < local_experts), chosen, local_experts)
         token, row, offsets = sort_choices(chosen, local_experts, alignment(backend))
-        multiply = partial(_multiply, model_context, backend, chosen.size // self.sizes.count)
+        multiply = partial(multiply_experts, model_context, backend, chosen.size // self.sizes.count)
         up_lora, down_lora = loras
         unquantized = partial(multiply, model_context.unquantized, offsets=offsets)
         rows = x.take(token, axis=0, mode="clip")
@@ -160,7 +156,7 @@ class NormedMoE(MoE):
         return self.after_shared_norm(self.shared(x)) + self.after_routed_norm(routed)
 
 
-def _multiply(
+def multiply_experts(
     model_context: ModelContext,
     backend: str,
     usual: int,
@@ -171,14 +167,11 @@ def _multiply(
     *,
     gated: bool = False,
     sliced: bool = False,
-    bias: Array | None = None,
+    bias: ArrayLike | None = None,
 ) -> Array:
     """Runs the grouped matmul, followed if `gated` by the experts' activation. The op itself has only SwiGLU."""
-    spec = model_context.spec
-    assert spec.experts
-    clamped = spec.experts.clamped_gate if gated else None
-    clamp = None if clamped is None else Clamp(clamped.gain, clamped.limit)
-    swiglu = gated and (clamp is not None or spec.activation == "silu")
+    clamp = _clamp(model_context) if gated else None
+    swiglu = gated and (clamp is not None or model_context.spec.activation == "silu")
     y = method.grouped_matmul(
         x, arrays, offsets, sliced=sliced, usual=usual, bias=bias, swiglu=swiglu, clamp=clamp, backend=backend
     )
@@ -186,81 +179,13 @@ def _multiply(
 
 
 def _activate(model_context: ModelContext, y: Array) -> Array:
-    spec = model_context.spec
-    assert spec.experts
-    if (clamped := spec.experts.clamped_gate) is None:
-        return activate(y, spec.activation, gated=True)
+    if (clamp := _clamp(model_context)) is None:
+        return activate(y, model_context.spec.activation, gated=True)
     gates, gated = jnp.split(y, 2, axis=1)
-    return gate(gates, gated, Clamp(clamped.gain, clamped.limit))
+    return gate(gates, gated, clamp)
 
 
-def why_unsupported(model_context: ModelContext, backend: str) -> str | None:
-    """Returns why a backend of the grouped matmul cannot take each device's experts, as "needs ...", or None."""
-    for inputs, outputs, method in _local_matrices(model_context.with_kernels(grouped_matmul=backend)):
-        if isinstance(method, FourBit):
-            reason = four_bit.unsupported(backend, method.packed.layout, model_context.dtype)
-        else:
-            reason = unsupported(backend, inputs, outputs, model_context.dtype, method.block_size(inputs))
-        if reason:
-            return reason
-    return None
-
-
-def sample_experts(model_context: ModelContext) -> tuple[Callable[..., Array], list[Sample]]:
-    """Returns an op and its arguments, to compare backends at each device's sizes: `op(*arguments, backend=...)`.
-
-    The op returns `[rows, width]`, with the two matmuls' results side by side. Each has inputs of its own, since
-    rounding one's result to 8 bits for the other would magnify harmless differences.
-    """
-    matrices = _local_matrices(model_context)
-    up_method, down_method = (method for _, _, method in matrices)
+def _clamp(model_context: ModelContext) -> Clamp | None:
     assert model_context.spec.experts
-    shape = len(SAMPLE_SIZES), matrices[0][1]
-    bias = np.random.default_rng(0).standard_normal(shape, np.float32) if model_context.spec.experts.bias else None
-
-    def op(up: Sample, down: Sample, *, backend: str) -> Array:
-        few, _, many = SAMPLE_SIZES  # so that one has the tiles of decodes, and the other those of a prompt
-        multiply = partial(_multiply, model_context, backend)
-        first = multiply(few, up_method, up.x, _arrays_of(up), up.offsets, gated=True, bias=bias)
-        second = multiply(many, down_method, down.x, _arrays_of(down), down.offsets)
-        return jnp.concatenate([first, second], axis=1)[: sum(SAMPLE_SIZES)]
-
-    def sample(inputs: int, outputs: int, method: QuantizationMethod) -> Sample:
-        return sample_groups(
-            SAMPLE_SIZES,
-            inputs=inputs,
-            outputs=outputs,
-            dtype=model_context.dtype,
-            scheme=method.form.scheme,
-            block=method.block_size(inputs),
-            layout=method.packed.layout if isinstance(method, FourBit) else None,
-        )
-
-    return op, [sample(*matrix) for matrix in matrices]
-
-
-def _arrays_of(sample: Sample) -> Arrays:
-    weights, scales = sample.matrices
-    if isinstance(weights, four_bit.Packed):
-        return Arrays(weights.codes, weights.scales, zero=weights.zeros, output_scale=weights.output_scales)
-    return Arrays(weights, scales)
-
-
-def _local_matrices(model_context: ModelContext) -> list[tuple[int, int, QuantizationMethod]]:
-    """Returns the inputs, outputs and method of an expert's two matrices on one device.
-
-    Each counts as quantized if it is in any layer. It stands alone, with no activation order and no other shares.
-    """
-    spec = model_context.spec
-    assert spec.experts
-    size = spec.experts.size // (1 if model_context.expert_parallel else model_context.mesh.shape[TENSOR])
-
-    def matrix(path: str, inputs: int, outputs: int) -> tuple[int, int, QuantizationMethod]:
-        methods = (model_context.method(kind, path) for kind in spec.kinds if kind.sparse)
-        method = next((one for one in methods if one != model_context.unquantized), model_context.unquantized)
-        if isinstance(method, FourBit):
-            method = replace(method, orders=0).for_matrix(model_context, {"whole_mlp": outputs}, {"hidden": inputs})
-        return inputs, outputs, method
-
-    up, down = EXPERTS
-    return [matrix(up, spec.hidden_size, 2 * size), matrix(down, size, spec.hidden_size)]
+    clamped = model_context.spec.experts.clamped_gate
+    return None if clamped is None else Clamp(clamped.gain, clamped.limit)

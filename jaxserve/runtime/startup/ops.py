@@ -16,9 +16,9 @@ from jaxserve.config.model import FOUR_BITS
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Layer
 from jaxserve.models.four_bit import FourBit
-from jaxserve.models.layers import moe
 from jaxserve.models.layers.basic import Linear
 from jaxserve.models.sharding import TENSOR
+from jaxserve.runtime.startup import expert_checks
 from pallas_kernels import add_norm, four_bit, gated_delta, paged_attention
 from pallas_kernels.add_norm.samples import sample_tokens
 from pallas_kernels.four_bit.samples import sample_matrix
@@ -223,8 +223,8 @@ OPS = (
         "grouped_matmul",
         ONE_KERNEL,
         lambda model_context: any(kind.sparse for kind in model_context.spec.kinds),
-        lambda model_context, backend, _: moe.why_unsupported(model_context, backend),
-        lambda model_context, _: [Check(*moe.sample_experts(model_context))],
+        lambda model_context, backend, _: expert_checks.why_unsupported(model_context, backend),
+        lambda model_context, _: [Check(*expert_checks.sample_experts(model_context))],
     ),
     Op(
         "four_bit_matmul",
