@@ -121,6 +121,10 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", nargs="*", action="extend", metavar="POLICY", help=f"side by side: {policies}")
     servers = "so many prefill and decode servers, with a column for each; 0:4 is four that do both"
     parser.add_argument("--split", nargs="+", action="extend", type=_split, metavar="P:D", help=servers)
+    search = "search for the settings with the best goodput, and print their command; those that you give stay"
+    parser.add_argument("--tune", action="store_true", help=search)
+    chips = "that --tune may share among tensor parallelism, replicas, and prefill and decode servers"
+    parser.add_argument("--num-chips", type=_number(int, 1, 8), metavar="N", help=chips)
     figure = _number(float, 1e-9, 1e9)
     add = _section(parser, "hardware", "", "A figure replaces that of the chip or the model.")
     add("--chip", "", f"(default: {DEFAULT_CHIP})", type=str.lower, choices=CHIPS)

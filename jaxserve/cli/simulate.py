@@ -2,7 +2,6 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -11,6 +10,7 @@ from typing import Any
 from jaxserve.cli.experiment import conduct, load_settings
 from jaxserve.cli.load_flags import USUAL, parse_policy
 from jaxserve.cli.parser import given_model_options
+from jaxserve.cli.tuning import Hardware, check_tuning, tune
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options, flag
 from jaxserve.config.sources import load_options, with_values
@@ -20,7 +20,7 @@ from jaxserve.hub.repository import Repository
 from jaxserve.processing.served_model import any_config, open_tokenizer, read_spec
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.tools.bench.run import Subject, unique_labels
-from jaxserve.tools.bench.workload import make_workload
+from jaxserve.tools.bench.workload import Workload, make_workload
 from jaxserve.tools.records import located
 from jaxserve.tools.sim.calibration import read_calibration
 from jaxserve.tools.sim.chips import CHIPS, DEFAULT_CHIP
@@ -35,15 +35,22 @@ logger = logging.getLogger(__name__)
 
 CHIP_FIGURES = "tflops", "bandwidth_tb", "memory_gb", "host_link_gb"
 MEASURED: tuple[str, ...] = "model", "dtype", "quantization", "kv_cache_dtype", "memory_fraction"
-MEASURED += "tensor_parallel_size", "context_parallel_size"
+MEASURED += "tensor_parallel_size", "context_parallel_size", "expert_parallel", "batch_invariant"
 CONTEXT = 4096  # of a model that is given by its figures alone
-
-type Builder = Callable[[str, Options, bool], Modelled]  # from a label, options, and whether memory is reserved
 
 
 def run(arguments: Namespace) -> None:
     settings, given = load_settings(arguments), given_model_options(arguments)
-    title, options, build = (_calibrated if arguments.calibrate else _roofline)(arguments, given)
+    check_tuning(arguments, settings)
+    hardware = (_calibrated if arguments.calibrate else _roofline)(arguments, given)
+    options = hardware.options
+
+    def make_load(context: int) -> Workload:
+        return make_workload(settings, context, partial(_encode, options, context))
+
+    if arguments.tune:
+        tune(arguments, hardware, load_options(given, serving=True), make_load)
+        return
     variants: list[tuple[str, Options, bool]] = [(options.batching, options, False)]
     if arguments.compare is not None:
         spellings = arguments.compare or USUAL
@@ -58,22 +65,22 @@ def run(arguments: Namespace) -> None:
             label = f"{label} " * (arguments.compare is not None) + f"{prefills}:{decodes}"
         replicas = own.data_parallel_size
         own = replace(own, data_parallel_size=decodes * replicas, role="decode" if prefills else "both")
-        engine = build(label, own, reserved)
+        engine = hardware.build(label, own, reserved)
         more = {"acceptance": arguments.draft_acceptance, "link_gb": arguments.handoff_gb}
         engines.append(replace(engine, prefills=prefills * replicas, **more))
     for engine in engines:
         for warning in idle_options(replace(engine.options, role="decode") if arguments.split else engine.options):
             logger.warning("%s: %s", engine.label, warning)
-    context = min(engine.shapes.context for engine in engines)
-    workload = make_workload(settings, context, partial(_encode, options, context))
+    workload = make_load(min(engine.shapes.context for engine in engines))
     subjects = [Subject(engine.label, partial(simulate, engine, workload)) for engine in engines]
-    conduct(arguments, title, workload, subjects)
+    conduct(arguments, hardware.title, workload, subjects)
 
 
-def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options, Builder]:
+def _roofline(arguments: Namespace, given: dict[str, Any]) -> Hardware:
     options, name = load_options(given, serving=True), arguments.chip or DEFAULT_CHIP
     figures = {figure: value for figure in CHIP_FIGURES if (value := getattr(arguments, figure))}
     chip = CHIPS[name]._replace(**figures)
+    served = replace(options, model="MODEL") if arguments.weights_gb else options
     if "memory_gb" in figures:
         options = replace(options, memory_fraction=options.memory_fraction or 1)
     if bool(arguments.weights_gb) != bool(arguments.kv_mib) or (arguments.weights_gb and "model" in given):
@@ -115,11 +122,13 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
     devices = f"{options.devices} devices of " if options.devices > 1 else ""
+    devices = f"{arguments.num_chips} x " if arguments.num_chips else devices
     peaks = f"{chip.tflops:g} TFLOP/s, {chip.bandwidth_tb:g} TB/s and {chip.memory_gb:.4g} GB"
-    return f"Modelled by roofline: {model} on {devices}{'a chip' if figures else name} with {peaks}", options, build
+    title = f"Modelled by roofline: {model} on {devices}{'a chip' if figures else name} with {peaks}"
+    return Hardware(title, options, build, chip.platform, served, chip.devices)
 
 
-def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Options, Builder]:
+def _calibrated(arguments: Namespace, given: dict[str, Any]) -> Hardware:
     for name in "chip", *CHIP_FIGURES, "weights_gb", "kv_mib":
         if getattr(arguments, name):
             raise InvalidArgument(f"{flag(name)} has no effect with --calibrate, which has the measured times")
@@ -127,6 +136,8 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Optio
     server = calibration.server
     own = {name: value for name, value in server.options.items() if name != "num_pages"} | {"model": server.model}
     measured = with_values(Options(), own, arguments.calibrate)
+    tensor = max(server.devices // (measured.context_parallel_size or 1), 1)
+    measured = replace(measured, tensor_parallel_size=tensor)
 
     def build(label: str, options: Options, reserved: bool) -> Modelled:
         for name in MEASURED:
@@ -137,7 +148,9 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> tuple[str, Optio
         return as_measured(label, options, calibration, reserved=reserved)
 
     title = f"Modelled from measured steps: {server.model} on {server.platform}"
-    return title, load_options(given, serving=True, base=measured), build
+    options = load_options(given, serving=True, base=measured)
+    served = replace(options, num_pages=calibration.pages(options))
+    return Hardware(title, options, build, server.platform, served, calibration=calibration)
 
 
 def _repository(name: str, options: Options) -> Repository:

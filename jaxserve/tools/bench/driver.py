@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import grpc
 import numpy as np
+from msgspec.structs import replace
 
 from jaxserve.core.step_stats import Step
 from jaxserve.rpc import convert
@@ -69,6 +70,7 @@ class _Driver:
         watch = self._stub.WatchSteps(pb.WatchStepsRequest(), metadata=self._metadata)
         with suppress(grpc.RpcError, TimeoutError):  # the requests will say what is wrong
             await asyncio.wait_for(watch.initial_metadata(), self._target.timeout)  # this also connects
+        watched_from = time.perf_counter()
         watcher = asyncio.create_task(self._watch(watch))
         arrivals = self._workload.arrivals(rate)
         logger.info("Sending %d requests, due over %.1f s", len(arrivals), arrivals[-1])
@@ -87,10 +89,11 @@ class _Driver:
             self._timings.append(Timing(arrival, arrival, item.input_len, error="NOT_SENT", tenant=item.tenant))
 
         info = self._target.info
-        run = Run(self._target.label, rate, self._timings, duration, self._steps, dict(info.options))
+        steps = [replace(step, end=step.end + watched_from - self._began) for step in self._steps]
+        run = Run(self._target.label, rate, self._timings, duration, steps, dict(info.options))
         run.cut_short = cut_short
         run.facts |= spread("late", 1000 * np.array([one.sent - one.due for one in self._timings]))
-        run.facts |= {"client_busy": busy, "model": info.model, "platform": info.platform}
+        run.facts |= {"client_busy": busy, "model": info.model, "platform": info.platform, "devices": info.devices}
         run.facts |= {"weight_bytes": info.weight_bytes, "kv_bytes_per_token": info.kv_bytes_per_token}
         run.warnings += self._warnings + self._failures() + bottleneck_warnings(run)
         return run

@@ -44,10 +44,14 @@ def highest_rate(runs: Sequence[Run], settings: LoadSettings) -> float | None:
     return max((run.rate for run in runs if meets(run, settings)), default=None)
 
 
+def spell_target(settings: LoadSettings) -> str:
+    limits = " and ".join(f"{name.upper()} {limit:g} ms" for name, limit in settings.goodput.items())
+    return f"{settings.attainment * 100:g}% of requests within {limits}"
+
+
 def conclusion(runs: Sequence[Run], settings: LoadSettings) -> str:
     """Returns a sentence on the highest rate at which one server or policy met the target."""
-    limits = " and ".join(f"{name.upper()} {limit:g} ms" for name, limit in settings.goodput.items())
-    target = f"{settings.attainment * 100:g}% of requests within {limits}"
+    target = spell_target(settings)
     if (rate := highest_rate(runs, settings)) is None:
         return f"{runs[0].label}: no rate that was tried keeps {target}."
     if rate == math.inf:

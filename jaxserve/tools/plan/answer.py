@@ -1,22 +1,21 @@
 """Says whether a model fits a slice or a host's GPUs, with its figures if so, and with remedies if not."""
 
-import shlex
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxserve.config.model import ModelSpec
-from jaxserve.config.options import SERVE_ONLY, Options, flag
+from jaxserve.config.options import Options
 from jaxserve.config.parallel import Split, check_split
 from jaxserve.runtime.startup.sizing import wanted_context
 from jaxserve.tools.bench.table import align
 from jaxserve.tools.plan import compiler, devices, remedies
 from jaxserve.tools.plan.fit import USEFUL_CONTEXT, Fit, fit
 from jaxserve.tools.plan.slices import Slice
+from jaxserve.tools.serve_command import spell_serve
 from jaxserve.tools.sim.chips import CHIPS
 from jaxserve.tools.sim.roofline import Roofline
 from jaxserve.utils.errors import InvalidArgument
-from jaxserve.utils.files import user_path
 
 
 class Answer(NamedTuple):
@@ -78,15 +77,7 @@ def serve_command(options: Options, split: Split, target: Slice) -> str:
         options = replace(options, data_parallel_size=max(size for size in sizes if target.chips % size == 0))
     cp_size = split.context if split.context > 1 else None
     options = replace(options, tensor_parallel_size=split.tensor, context_parallel_size=cp_size)
-    model = user_path(options.model)
-    words = ["jaxserve", "serve", str(model.parent) if model.is_file() else options.model]
-    for entry in fields(options)[1:]:
-        value = getattr(options, entry.name)
-        if value == entry.default or (entry.metadata["group"] in SERVE_ONLY and entry.name != "data_parallel_size"):
-            continue
-        name = flag(f"no_{entry.name}" if value is False else entry.name)
-        words += [name] if isinstance(value, bool) else [name, str(value)]
-    return shlex.join(words)
+    return spell_serve(options)
 
 
 def figures(fitted: Fit, target: Slice, compiled: compiler.CompiledStep | None) -> dict[str, Any]:
@@ -147,4 +138,4 @@ def table(found: dict[str, Any], target: Slice) -> str:
     if launches := found["launches_per_layer"]:
         lines.append(f"Launches per layer: {launches['decode']} in a decode step, {launches['prompt']} with a prompt")
     checked = f"Compiled with {found['attention']} attention" if found["compiled"] else "Not compiled"
-    return "\n".join([*lines, f"{checked}. Speeds are a roofline's upper bounds, in which collectives are free."])
+    return "\n".join([*lines, f"{checked}. Speeds are a roofline's upper bounds."])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 from flax import nnx
 
 from jaxserve.config.model import LayerKind
@@ -51,6 +52,8 @@ def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> 
         state_bytes=total_bytes(one_state(model_context)),
         page_share=total_bytes(one_page(model_context, page_size)) / page_size / kv_bytes,
         sent_share=1 / model_context.mesh.shape[TENSOR] if spec.latent else 1,
+        layers=spec.layers,
+        hidden_bytes=spec.hidden_size * np.dtype(model_context.dtype).itemsize,
     )
 
 

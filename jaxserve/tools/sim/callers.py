@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxserve.config.options import Options
 from jaxserve.core.messages import EngineOutput, RequestSpec
 from jaxserve.processing.tenants import Tenants
 from jaxserve.tools.bench.run import Timing
 from jaxserve.tools.bench.workload import Workload
-from jaxserve.tools.sim.fleet import Fleet
+from jaxserve.tools.sim.fleet import Fleet, Modelled
 from jaxserve.utils.errors import InvalidArgument
 
 VOCAB_SIZE = 256  # of random prompts; Python shares the objects of such small numbers
@@ -26,10 +25,13 @@ class Call(NamedTuple):
 
 
 class Callers:
-    def __init__(self, fleet: Fleet, options: Options, workload: Workload, rate: float) -> None:
+    def __init__(self, fleet: Fleet, subject: Modelled, workload: Workload, rate: float) -> None:
+        options = subject.options
         self.timings: list[Timing] = []  # by request id
         self._fleet = fleet
         self._workload = workload
+        self._delays = subject.delays
+        self._free_at = 0.0  # when the client can send again
         self._tenants = Tenants(options)
         if self._tenants.named - {str(item.tenant) for item in workload.items}:
             raise InvalidArgument("--tenant-weight and --priority-tenant take numbers of the load's tenants, from 1")
@@ -87,6 +89,8 @@ class Callers:
     def _send(self, call: Call) -> None:
         item = self._workload.items[call.item]
         tenant = str(item.tenant)
+        sent = max(call.due, self._free_at)
+        self._free_at = sent + self._delays.sending
         spec = RequestSpec(
             id=len(self.timings),
             prompt=call.prompt,
@@ -95,14 +99,14 @@ class Callers:
             tenant=tenant,
             weight=self._tenants.weight(tenant),
             privileged=self._tenants.privileged(tenant),
-            first_token_by=self._target_ttft and call.due + self._target_ttft,
-            last_token_by=call.due + self._timeout if math.isfinite(self._timeout) else None,
+            first_token_by=self._target_ttft and sent + self._target_ttft,
+            last_token_by=sent + self._timeout if math.isfinite(self._timeout) else None,
         )
         if spec.last_token_by is not None:
             self._expiries.append((spec.last_token_by, spec.id))
         self._open[spec.id] = call
-        self.timings.append(Timing(call.due, call.due, len(call.prompt), tenant=item.tenant))
-        self._fleet.submit(spec, call.due)
+        self.timings.append(Timing(call.due, sent, len(call.prompt), tenant=item.tenant))
+        self._fleet.submit(spec, sent + self._delays.transit)
 
     def _end(self, id: int, now: float, error: str | None) -> None:
         call = self._open.pop(id)

@@ -12,15 +12,16 @@ class Chip(NamedTuple):
     memory_gb: float  # that JAX may use; on a GPU that is the 95% which the server asks for
     host_link_gb: float  # a second; an assumption, from the generation of PCIe
     devices: int = 1  # that JAX sees in one chip
+    chip_link_gb: float = 450  # a second, from a device to the others in an all-reduce; an assumption
 
     @property
     def device_bytes(self) -> int:
         return round(self.memory_gb * 1e9 / self.devices)
 
     def times(self, chips: float) -> "Chip":
-        """Returns several chips as one, as if tensor parallelism cost nothing."""
+        """Returns several chips as one. The roofline adds what their all-reduces cost."""
         tflops, bandwidth, memory, link = (figure * chips for figure in self[1:5])
-        return Chip(self.platform, tflops, bandwidth, memory, link, round(self.devices * chips))
+        return Chip(self.platform, tflops, bandwidth, memory, link, round(self.devices * chips), self.chip_link_gb)
 
     def for_engine(self, options: Options) -> "Chip":
         """Returns the devices of one context-parallel rank as one chip, in the engine's dtype."""
@@ -30,10 +31,10 @@ class Chip(NamedTuple):
 
 _GIB = 2**30 / 1e9
 CHIPS = {
-    "v5e": Chip("tpu", 197, 0.82, 15.75 * _GIB, 16),
-    "v5p": Chip("tpu", 459, 2.46, 95 * _GIB, 16),
-    "v6e": Chip("tpu", 920, 1.64, 31.25 * _GIB, 32),
-    "tpu7x": Chip("tpu", 2310, 7.4, 188 * _GIB, 32, devices=2),
+    "v5e": Chip("tpu", 197, 0.82, 15.75 * _GIB, 16, chip_link_gb=90),
+    "v5p": Chip("tpu", 459, 2.46, 95 * _GIB, 16, chip_link_gb=180),
+    "v6e": Chip("tpu", 920, 1.64, 31.25 * _GIB, 32, chip_link_gb=180),
+    "tpu7x": Chip("tpu", 2310, 7.4, 188 * _GIB, 32, devices=2, chip_link_gb=180),
     "h100": Chip("gpu", 989, 3.35, 75.1 * _GIB, 64),
     "h200": Chip("gpu", 989, 4.8, 132.7 * _GIB, 64),
 }

@@ -32,6 +32,7 @@ from jaxserve.core.plan import Plan, Result, Row, SwapBuffer
 from jaxserve.core.shapes import Shapes
 from jaxserve.engine.loop import Engine
 from jaxserve.engine_client.affinity import Affinity
+from jaxserve.tools.sim.calibration import NO_DELAYS, Delays
 from jaxserve.tools.sim.roofline import Cost
 
 # Results share their lists, since a long run has millions of rows and nobody changes a result.
@@ -104,6 +105,7 @@ class Modelled:
     acceptance: float = 0  # of a draft, if all before it were accepted
     prefills: int = 0  # engines, besides those of `data_parallel_size`, which then decode
     link_gb: float = 1  # a second, into or out of an engine
+    delays: Delays = NO_DELAYS
 
 
 class Node:

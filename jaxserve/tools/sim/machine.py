@@ -62,13 +62,11 @@ def _roofline(chip: Chip, options: Options, sizes: Sequence[ModelSize], page_siz
 
 
 def as_measured(label: str, options: Options, calibration: Calibration, *, reserved: bool) -> Modelled:
-    """`options` has been laid over the measured server's. The pool keeps its size in tokens if the pages change."""
+    """`options` has been laid over the measured server's."""
     server = calibration.server
-    assert options.page_size and options.max_model_len
-    tokens = int(server.options["num_pages"]) * int(server.options["page_size"])
-    pages = options.num_pages or tokens // options.page_size
-    pool = _Pool(options.max_model_len, pages, server.kv_bytes_per_token, server.platform)
-    return pool.engine(label, options, reserved, lambda _: calibration)
+    assert options.max_model_len
+    pool = _Pool(options.max_model_len, calibration.pages(options), server.kv_bytes_per_token, server.platform)
+    return replace(pool.engine(label, options, reserved, lambda _: calibration), delays=calibration.delays)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from jaxserve.utils.errors import InvalidArgument, brief
 logger = logging.getLogger(__name__)
 
 INT4_BYTES = 1 / 2 + 3 / 64  # of a weight, with its share of a group's scale and zero point
+USUAL_ASPECT = 128  # a model's hidden size over its layers
 _UNGATED = "gpt2", "gptj", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "mpt", "nemotron"
 
 
@@ -33,6 +34,8 @@ class ModelSize(NamedTuple):
     state_bytes: float = 0  # of a request's recurrent layers
     page_share: float = 1  # of a token's KV, that is in one page
     sent_share: float = 1  # of a page, that a handoff sends
+    layers: int = 0
+    hidden_bytes: float = 0  # of a token between two layers
 
     def kv_bytes_read(self, positions: float, in_windows: float) -> float:
         """Returns the bytes that attention reads for so many KV positions, of which windows leave `in_windows`."""
@@ -65,7 +68,9 @@ def number_bytes(options: Options) -> int:
 
 def size_from_figures(weight_bytes: float, kv_bytes: float, context: int, width: int) -> ModelSize:
     """Describes a dense model with a KV head for each head, in which every weight meets every token."""
-    return ModelSize(context, weight_bytes, kv_bytes, weight_bytes, 2 * weight_bytes / width, 2 * kv_bytes / width)
+    size = ModelSize(context, weight_bytes, kv_bytes, weight_bytes, 2 * weight_bytes / width, 2 * kv_bytes / width)
+    layers = round((weight_bytes / width / (12 * USUAL_ASPECT**2)) ** (1 / 3))  # a layer has 12 * hidden**2 weights
+    return size._replace(layers=layers, hidden_bytes=layers * USUAL_ASPECT * width)
 
 
 def size_from_config(config: Mapping[str, Any], width: int) -> ModelSize:
@@ -118,4 +123,6 @@ def size_from_config(config: Mapping[str, Any], width: int) -> ModelSize:
         row_flops=2 * table,
         expert_bytes=width * sparse,
         expert_share=share,
+        layers=layers,
+        hidden_bytes=width * hidden,
     )

@@ -11,6 +11,7 @@ from jaxserve.tools.sim.chips import Chip
 from jaxserve.tools.sim.model_size import ModelSize
 
 NEVER = 2**31
+ALL_REDUCE_SECONDS = 5e-6  # the least that one takes; an assumption
 
 
 class Cost(Protocol):
@@ -44,7 +45,7 @@ class Roofline:
         cached = size.kv_bytes_read(work.context, work.rows * size.window + work.tokens) / self.cp_size
         traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
         page = self.page_size * size.kv_bytes * size.page_share / (self.cp_size * self.chip.host_link_gb * 1e9)
-        own = work.pages_in * page + max(self._compute(flops), self._read(traffic))
+        own = work.pages_in * page + max(self._compute(flops), self._read(traffic)) + self._all_reduces(computed)
         if not (self.draft and work.drafting):
             return own
         rows, context = work.rows, work.context
@@ -71,6 +72,13 @@ class Roofline:
             return self._compute(flops) >= self._read(traffic)
 
         return bisect_left(range(1, NEVER), True, key=binds) + 1
+
+    def _all_reduces(self, tokens: float) -> float:
+        """Under tensor parallelism a layer waits for two. In a ring, a device sends nearly all the values twice."""
+        if (devices := self.chip.devices) <= 1:
+            return 0
+        sent = 2 * (devices - 1) / devices * tokens * self.size.hidden_bytes
+        return 2 * self.size.layers * (ALL_REDUCE_SECONDS + sent / (self.chip.chip_link_gb * 1e9))
 
     def _compute(self, flops: float) -> float:
         return flops / (self.chip.tflops * 1e12)

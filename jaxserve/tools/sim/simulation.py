@@ -29,7 +29,7 @@ def _no_collection() -> Iterator[None]:
 def simulate(subject: Modelled, workload: Workload, rate: float, fleet: Fleet | None = None) -> Run:
     """Runs a workload at one rate. With several engines, the run has the steps of the first that decodes."""
     fleet = fleet or Fleet(subject)
-    callers = Callers(fleet, subject.options, workload, rate)
+    callers = Callers(fleet, subject, workload, rate)
     steps: list[Step] = []
     while min((node := min(fleet.nodes, key=lambda one: one.due)).due, due := callers.due) < math.inf:
         if due <= node.due:

@@ -53,11 +53,12 @@ def test_a_config_without_a_usable_size_is_refused_by_name(change):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_one_stream_runs_at_the_speed_of_the_chips_memory(tmp_path, chip):
+def test_one_stream_runs_at_the_speed_of_the_chips_memory_and_two_all_reduces_a_layer(tmp_path, chip):
     flags = f"--chip {chip.upper()} --tensor-parallel-size 4 --num-prompts 1 --input-len 1 --output-len 3"
     (run,) = command(tmp_path, f"simulate {write_config(tmp_path, LLAMA_8B)} {flags}")["runs"]
     chips = 2 if chip == "tpu7x" else 4
-    assert run["median_tpot_ms"] == pytest.approx(15.01 / CHIPS[chip].bandwidth_tb / chips, rel=0.001)
+    all_reduces_ms = 2 * 32 * (0.005 + 1.5 * 8192 / CHIPS[chip].chip_link_gb / 1e6)
+    assert run["median_tpot_ms"] == pytest.approx(15.01 / CHIPS[chip].bandwidth_tb / chips + all_reduces_ms, rel=0.001)
 
 
 @pytest.mark.slow
