@@ -14,7 +14,7 @@ from tests import scripted
 
 
 class Parrot(scripted.ScriptedDevice):
-    def result(self, row, cursor):
+    def result(self, row, cursor, mask=None):
         prompt, sampling = row.spec.prompt, row.spec.sampling
         if cursor == len(prompt):
             with open(os.environ["PARROT_NOTES"], "ab") as notes:
