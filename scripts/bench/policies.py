@@ -48,9 +48,9 @@ class Lab:
             raise RuntimeError(f"{name} had failures: {figures['warnings']}")
         return figures
 
-    def run(self, command: str, name: str, flags: str) -> Figures:
+    def run(self, command: str, name: str, flags: str, *, check: bool = True) -> Figures:
         words = [sys.executable, "-m", "jaxserve", command, *flags.split(), "--json", f"{name}.json"]
-        subprocess.run(words, cwd=self.folder, stdout=sys.stderr, check=True)
+        subprocess.run(words, cwd=self.folder, stdout=sys.stderr, check=check)
         return dict(json.loads((self.folder / f"{name}.json").read_text())["runs"][0])
 
     def trace(self, name: str, requests: Iterable[tuple[float, int, int, int]]) -> str:
