@@ -8,7 +8,7 @@ from jaxserve.cli.experiment import check_output, write_output
 from jaxserve.cli.parser import given_model_options
 from jaxserve.cli.terminal import show
 from jaxserve.config.sources import load_options
-from jaxserve.processing.served_model import read_spec
+from jaxserve.processing.served_model import read_drafters, read_spec
 from jaxserve.tools.plan.answer import answer
 from jaxserve.tools.plan.fit import stay_off_accelerators
 from jaxserve.tools.plan.slices import find_gpus, find_slice
@@ -22,7 +22,8 @@ def run(arguments: Namespace) -> None:
         model = user_path(options.model).resolve()
         check_output("--json", arguments.json, {model, model / "config.json"})
     stay_off_accelerators()
-    specs = [read_spec(name, options) for name in (options.model, options.draft_model) if name]
+    spec = read_spec(options.model, options)
+    specs = [spec, *read_drafters(options, spec)]
     text, facts = answer(specs, options, target, compiling=arguments.compile)
     if arguments.json:
         write_output(arguments.json, f"{json.dumps(facts, indent=2)}\n".encode())

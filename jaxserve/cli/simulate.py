@@ -17,7 +17,7 @@ from jaxserve.config.sources import load_options, with_values
 from jaxserve.core.defaults import idle_options
 from jaxserve.core.params import Prompt, check_prompt
 from jaxserve.hub.repository import Repository
-from jaxserve.processing.served_model import any_config, open_tokenizer, read_spec
+from jaxserve.processing.served_model import any_config, open_tokenizer, read_drafters, read_spec
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.tools.bench.run import Subject, unique_labels
 from jaxserve.tools.bench.workload import Workload, make_workload
@@ -109,7 +109,9 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> Hardware:
 
     def build(label: str, own: Options, reserved: bool) -> Modelled:
         models = [model for model in (own.model, own.draft_model) if model]
-        if spec(own.model) is None:
+        if (target := spec(own.model)) is None:
+            if own.mtp:
+                raise InvalidArgument("--speculative mtp can be modelled only for a model that jaxserve serves")
             held = [estimate(model, number_bytes(own)).stored_as(own) for model in models]
             return on_chip(label, own, chip, *held, reserved=reserved)
 
@@ -117,7 +119,7 @@ def _roofline(arguments: Namespace, given: dict[str, Any]) -> Hardware:
 
         stay_off_accelerators()
         with located(label):
-            fitted = fit_on_chips([spec(model) or read_spec(model, own) for model in models], own, chip)
+            fitted = fit_on_chips([target, *read_drafters(own, target)], own, chip)
         return as_served(label, fitted.options, chip, fitted.shapes, fitted.sizes, reserved=reserved)
 
     model = f"{arguments.weights_gb:g} GB of weights" if arguments.weights_gb else options.model
@@ -143,7 +145,7 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> Hardware:
         for name in MEASURED:
             if getattr(options, name) != getattr(measured, name):
                 raise InvalidArgument(f"{flag(name)} cannot change under --calibrate; measure that server in its place")
-        if options.draft_model:
+        if options.draft_model or options.mtp:
             raise InvalidArgument("--calibrate cannot model a draft model; leave it out, or use --speculative ngram")
         return as_measured(label, options, calibration, reserved=reserved)
 

@@ -145,6 +145,21 @@ class SharedKV:
     mlp_size: Size
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftHead:
+    """Describes a model of one layer that drafts from its target's hidden states, as `models/draft_head.py` draws."""
+
+    form: Literal["mtp", "eagle3"]
+    stored_layer: str  # what the names of its layer's tensors start with
+    taps: tuple[int, ...] = ()  # EAGLE-3 reads the target's residual stream after so many layers
+    feature_norm: Literal["none", "whole", "each"] = "none"  # on what it reads there
+    norm_before_residual: bool = False  # whether its residual stream starts from the normed state
+    feeds_normed: bool = False  # whether its output is normed before it is the next draft's state
+    own_embedding: bool = False
+    outputs: Annotated[int, Meta(ge=0)] = 0  # the rows of its output matrix, or 0 if it uses the target's
+    mapped: bool = False  # whether those stand for only some of the target's tokens
+
+
 class LayerKind(NamedTuple):
     """Holds all that may differ between one model's layers."""
 
@@ -218,6 +233,7 @@ class ModelSpec:
     experts: Experts | None = None
     delta: Delta | None = None
     latent: Latent | None = None  # in every layer that is not recurrent
+    draft_head: DraftHead | None = None
     quantization: Scheme = "none"  # the checkpoint's own
     scaling: Scaling = Scaling()  # where the checkpoint has scales
 
@@ -226,6 +242,11 @@ class ModelSpec:
         if option == "auto" or option == self.quantization:
             return self, self.quantization
         return replace(self, scaling=rounded_scaling(option, self.layers)), option
+
+    @property
+    def attention_inputs(self) -> int:
+        """The width of what attention projects. EAGLE-3's takes a token's embedding beside its state."""
+        return self.hidden_size * (2 if self.draft_head and self.draft_head.form == "eagle3" else 1)
 
     @property
     def longest_sharing_prompt(self) -> int:

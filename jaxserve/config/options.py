@@ -166,7 +166,7 @@ class Options:
     prefix_caching: bool = _option(STEPS, True, "reuse the pages of earlier prompts")
     async_scheduling: bool = _option(STEPS, True, "plan the next step while this one runs")
     speculative: str | None = _option(
-        STEPS, None, "draft tokens: ngram from the request's own, or a smaller model's id or folder"
+        STEPS, None, "draft tokens: ngram, mtp, or the id or folder of an EAGLE-3 head or a smaller model"
     )
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=31)] = _option(
         STEPS, 7, "most drafts that a request tries in a step; acceptance and load decide how many"
@@ -217,7 +217,12 @@ class Options:
 
     @property
     def draft_model(self) -> str | None:
-        return None if (self.speculative or "ngram").lower() == "ngram" else self.speculative
+        """The id or folder of a draft model or an EAGLE-3 head."""
+        return None if (self.speculative or "ngram").lower() in ("ngram", "mtp") else self.speculative
+
+    @property
+    def mtp(self) -> bool:
+        return (self.speculative or "").lower() == "mtp"
 
 
 def flag(name: str) -> str:

@@ -30,6 +30,8 @@ def _divided(spec: ModelSpec, whole_experts: bool | None) -> dict[str, int]:
     if spec.experts:
         sizes |= {"{} experts": spec.experts.count} if whole_experts else {"experts of {}": spec.experts.size}
         sizes["a shared expert of {}"] = spec.experts.shared_size
+    if spec.draft_head:
+        sizes["a hidden size of {}"] = spec.hidden_size
     if spec.delta:
         sizes["{} linear key heads"] = spec.delta.key_heads
     return {name.format(size): size for name, size in sizes.items() if size}

@@ -1,6 +1,7 @@
 """Presents the engines to the protocols as a single engine, which outlives any of their processes."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -110,7 +111,11 @@ class EngineClient:
         """Computes a prompt for a decode server that has this `identity`, and gives its KV from `first_page` on."""
         with ExitStack() as held:
             held.enter_context(self.model.adapters.hold(adapter))
-            (request,) = await self._prepare([ids[:-1]], ONE_TOKEN, record, priority, salt, adapter)
+            # A draft head's last KV is made from the token that is sampled, so that must be the prompt's own.
+            draft = self.model.start.draft
+            forced = ids[-1:] if draft and draft.spec.draft_head else None
+            params = dataclasses.replace(ONE_TOKEN, allowed_token_ids=forced)
+            (request,) = await self._prepare([ids[:-1]], params, record, priority, salt, adapter)
             buffers = self._router.choose(request.spec).transfer_buffers
             buffer = held.enter_context(buffers.reserve(replace(request.spec, prompt=ids), first_page))
             with self._count_as_waiting(record.tenant):

@@ -33,6 +33,7 @@ class WeightNames(NamedTuple):
     layers: str = "layers"  # what stands before a layer's number
     input_first: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
     input_first_modules: tuple[str, ...] = ()  # the layer's modules that are stored so, if not all are
+    only_layer: str = ""  # in a draft head, all that stands before its layer's names
 
     def with_layer(self, layer: Mapping[str, str]) -> "WeightNames":
         return self._replace(layer={**self.layer, **layer})

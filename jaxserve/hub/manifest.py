@@ -11,6 +11,7 @@ from jaxserve.utils.errors import InvalidArgument
 
 MANIFEST = "jaxserve.json"
 WEIGHTS = "weights"
+MTP = "mtp"  # the folder in `WEIGHTS` that has the prediction layer
 CONTENT = "conversion-[0-9a-f]{12}"
 FORMAT = 3  # format 2 has no 4-bit weights and no `int8_layers`, and format 1 no checksums either
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
@@ -38,6 +39,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     checksums: dict[RelativeName, str] = {}  # for each file under `WEIGHTS`
     small_checksums: dict[RelativeName, str] = {}  # for the configs and the tokenizer's files
     scaling: Scaling = Scaling()
+    mtp_scaling: Scaling | None = None  # if it has a prediction layer
 
     def encode(self) -> bytes:
         values = msgspec.to_builtins(self)

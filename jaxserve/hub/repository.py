@@ -17,6 +17,7 @@ from jaxserve.families.base import check_tensor_names
 from jaxserve.families.quantization import MODELOPT_CONFIG, PACKED_PARTS
 from jaxserve.hub import manifest
 from jaxserve.hub.manifest import MANIFEST, Manifest, check_intact, check_whole, parse_manifest
+from jaxserve.hub.torch_file import TORCH_WEIGHTS
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.files import read_json_object, read_text, user_path
 from jaxserve.utils.storage import bucket_url, file_sizes, read_whole
@@ -148,6 +149,19 @@ class Repository:
         folder = f"{self._root}/{manifest.WEIGHTS}"
         check_whole(self.manifest, file_sizes(folder), self.name)
         return Weights(orbax=folder, checksums=self.manifest.checksums)
+
+    def eagle3_weights(self, scaling: Scaling) -> Weights:
+        """Returns where an EAGLE-3 head's weights are. Many are published only as PyTorch saves them."""
+        if self._remote and not self._has(WEIGHTS, INDEX, TORCH_WEIGHTS):
+            from huggingface_hub.errors import EntryNotFoundError
+
+            logger.info("Downloading the weights of %s", self.name)
+            for name in WEIGHTS, TORCH_WEIGHTS:
+                with self._downloading(name), suppress(EntryNotFoundError):
+                    return Weights(shards=[self._download(name)], scaling=scaling)
+        if self._has(TORCH_WEIGHTS) and not self._has(WEIGHTS, INDEX):
+            return Weights(shards=[f"{self._root}/{TORCH_WEIGHTS}"], scaling=scaling)
+        return Weights(shards=self._shards(scaling), scaling=scaling)
 
     def _shards(self, scaling: Scaling) -> list[str]:
         """Returns the weight files. As in transformers, the index counts only if there is no single file."""

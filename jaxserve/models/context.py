@@ -47,9 +47,17 @@ class ModelContext:
     kv_dtype: DTypeLike | None = None  # the pool's, where it is not `dtype`
     drafts: int = 0  # the most draft tokens in a row
     borrowed_table: int | None = None  # in a draft model, the target's page table that it reads through
+    target_spec: ModelSpec | None = None  # in a draft head, which uses the target's stem
+    taps: tuple[int, ...] = ()  # in a target, after how many layers its draft head reads the residual stream
     expert_parallel: bool = False  # whether a device has some of the experts, and not a slice of each
     max_replicated_tokens: int = 0  # a larger step is divided among the context-parallel ranks
     lora: LoraLimits | None = None  # the room for adapters
+
+    @property
+    def of_target(self) -> "ModelContext":
+        """In a draft head, the context that its target's stem is built with."""
+        assert self.target_spec
+        return replace(self, spec=self.target_spec)
 
     @property
     def cp_size(self) -> int:

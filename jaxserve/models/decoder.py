@@ -40,6 +40,11 @@ class EmbeddingAndHead(nnx.Module):
         self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
         self.score = Weight(model_context, one=1, hidden=spec.hidden_size) if spec.score_head else None
 
+    @property
+    def output(self) -> Linear:
+        """The matrix that makes the logits."""
+        return self.tokens if self.head is None else self.head
+
     def row_orders(self) -> dict[str, np.ndarray]:
         """Pads the vocabulary by repeating its first rows. The padding is never read."""
         order = np.arange(self.padded_vocab_size) % self.model_context.spec.vocab_size
@@ -60,21 +65,25 @@ class EmbeddingAndHead(nnx.Module):
 
         `tokens` says which of the step's tokens each row is, and so which adapter it has.
         """
-        logits = (self.tokens if self.head is None else self.head)(self.norm(x), jnp.float32, tokens)
-        logits = self._capped(logits)
-        # Split first and whole after, or XLA gathers the head's weights in place of its logits.
-        logits = lax.with_sharding_constraint(logits, placement(self.model_context.mesh, "tokens", "vocab"))
-        return lax.with_sharding_constraint(logits, placement(self.model_context.mesh))[:, :vocab_size]
+        logits = self._capped(self.output(self.norm(x), jnp.float32, tokens))
+        return gather_logits(logits, self.model_context)[:, :vocab_size]
 
     def some_logits(self, states: Array, ids: Array, tokens: Array) -> Array:
         """Takes normed `[rows, hidden]` to the float32 logits of `[rows, count]` ids, or to a classifier's score."""
         if self.score is not None:
             return (states.astype(jnp.float32) * self.score.weight[...]).sum(axis=-1, keepdims=True)
-        return self._capped((self.tokens if self.head is None else self.head).some_outputs(states, ids, tokens))
+        return self._capped(self.output.some_outputs(states, ids, tokens))
 
     def _capped(self, logits: Array) -> Array:
         cap = self.model_context.spec.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def gather_logits(logits: Array, model_context: ModelContext) -> Array:
+    """Pins them split first and whole after, or XLA gathers the head's weights in place of its logits."""
+    split = lax.with_sharding_constraint(logits, placement(model_context.mesh, "tokens", "vocab"))
+    whole: Array = lax.with_sharding_constraint(split, placement(model_context.mesh))
+    return whole
 
 
 class Layer(nnx.Module):
@@ -97,7 +106,12 @@ class Layer(nnx.Module):
         self, residual: Array, update: Update, cache: Cache, metadata: AttentionMetadata, embedding: Array | None
     ) -> tuple[Array, Update, Cache]:
         """A layer adds the update of the one before it, and leaves its own to the next, so that sum and norm fuse."""
-        residual, x = self.attention_norm.after_adding(residual, update)
+        return self.from_normed(*self.attention_norm.after_adding(residual, update), cache, metadata, embedding)
+
+    def from_normed(
+        self, residual: Array, x: Array, cache: Cache, metadata: AttentionMetadata, embedding: Array | None
+    ) -> tuple[Array, Update, Cache]:
+        """Runs all of the layer after its first norm, whose result is `x`."""
         parts, cache = self.attention(x, cache, metadata)
         residual, x = self.mlp_norm.after_adding(residual, _update(parts, self.after_attention_norm))
         update = _update(self._feed_forward(residual, x, metadata), self.after_mlp_norm)

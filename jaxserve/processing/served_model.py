@@ -17,9 +17,10 @@ from jaxserve.config.options import MODEL, Options
 from jaxserve.config.parallel import check_split
 from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
+from jaxserve.families.heads import describe_eagle3, describe_mtp, eagle3_layer_config, is_eagle3
 from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
 from jaxserve.families.registry import check_model_type, describe_model, for_transformers
-from jaxserve.hub.manifest import MODULES, TOKENIZER_FILES
+from jaxserve.hub.manifest import MODULES, MTP, TOKENIZER_FILES
 from jaxserve.hub.repository import Repository
 from jaxserve.processing.adapters import AdapterRegistry, open_adapters
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
@@ -98,10 +99,12 @@ def open_model(options: Options, *, fixed_adapters: bool = False) -> ServedModel
     pooling_folder = repository.folder if (repository.folder / MODULES).exists() else repository.base.folder
     pooling = read_pooling_config(pooling_folder, vocab_size)
     pooler = Pooler(pooling, spec, tokenizer, getattr(config.get_text_config(), "pad_token_id", None))
-    draft = _open_draft(options.draft_model, options, tokenizer, vocab_size) if options.draft_model else None
+    draft = _open_draft(options.draft_model, options, spec, tokenizer, vocab_size) if options.draft_model else None
+    mtp = _describe_mtp(config, repository, spec) if options.mtp else None
     name = options.served_model_name or options.model
     is_bare = any(str(one).endswith("Model") and "LMHead" not in str(one) for one in config.architectures or ())
     weights = structs.replace(_weights(repository, options, spec), may_lack_head=is_bare or bool(pooling.modes))
+    draft = DraftModel(mtp, _mtp_weights(weights)) if mtp else draft
     start = Start(options, spec, vocab_size, weights, draft, vocabulary, ends)
     adapters, start = open_adapters(name, start, fixed=fixed_adapters)
     return ServedModel(name, tokenizer, defaults, start, repository.base, adapters, pooler, pooling_folder)
@@ -111,13 +114,20 @@ def _weights(repository: Repository, options: Options, spec: ModelSpec) -> Weigh
     return Weights() if options.load_format == "dummy" else repository.weights(spec.scaling)
 
 
-def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_size: int) -> DraftModel:
+def _open_draft(
+    name: str, options: Options, target: ModelSpec, tokenizer: Tokenizer | None, vocab_size: int
+) -> DraftModel:
     try:
         repository = Repository(name, None, options.download_dir)
-        spec = _describe(read_config(repository), repository)
-        own = open_tokenizer(repository, replace(options, tokenizer=None, chat_template=None))
+        spec = _describe_draft(_stored_config(repository), repository, target)
+        own_options = replace(options, tokenizer=None, chat_template=None)
+        own = None if spec.draft_head else open_tokenizer(repository, own_options)
     except InvalidArgument as error:
-        raise InvalidArgument(f"--speculative must be ngram or a model: {error}") from None
+        raise InvalidArgument(f"--speculative must be ngram, mtp, an EAGLE-3 head or a model: {error}") from None
+    if spec.draft_head:
+        return DraftModel(
+            spec, Weights() if options.load_format == "dummy" else repository.eagle3_weights(spec.scaling)
+        )
     mismatch = f"the draft model {name} has another vocabulary than the model"
     if (size := min(spec.vocab_size, own.vocab_size if own else spec.vocab_size)) < vocab_size:
         raise InvalidArgument(f"{mismatch}: {size} tokens, not {vocab_size}")
@@ -130,18 +140,69 @@ def _open_draft(name: str, options: Options, tokenizer: Tokenizer | None, vocab_
     return DraftModel(spec, _weights(repository, options, spec))
 
 
+def _describe_draft(stored: dict[str, Any], repository: Repository | None, target: ModelSpec) -> ModelSpec:
+    """Describes an EAGLE-3 head or a draft model."""
+    name = repository.name if repository else "the draft model"
+    try:
+        if is_eagle3(stored):
+            return describe_eagle3(stored, describe_model(_complete(eagle3_layer_config(stored), name)), target)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"cannot use {name} as an EAGLE-3 head: {error}") from None
+    return _describe(_config_of(stored, name), repository)
+
+
+def _describe_mtp(config: Any, repository: Repository | None, target: ModelSpec) -> ModelSpec:
+    spec = describe_mtp(config, target)
+    if not (repository and (manifest := repository.base.manifest)):
+        return spec
+    if manifest.mtp_scaling is None:
+        remedy = "convert a checkpoint that has them"
+        raise InvalidArgument(f"--speculative mtp needs prediction layers, and {repository.name} has none; {remedy}")
+    return replace(spec, scaling=manifest.mtp_scaling)
+
+
+def _mtp_weights(weights: Weights) -> Weights:
+    """Returns where a model's prediction layer is, given where the model is."""
+    if not weights.orbax:
+        return Weights(shards=weights.shards, scaling=weights.scaling)
+    own = {name.removeprefix(f"{MTP}/"): one for name, one in weights.checksums.items() if name.startswith(f"{MTP}/")}
+    return Weights(orbax=f"{weights.orbax}/{MTP}", checksums=own)
+
+
+def find_mtp(model: ServedModel) -> DraftModel | None:
+    """Returns the prediction layer that a model's config says it has."""
+    try:
+        return DraftModel(
+            _describe_mtp(read_config(model.base), model.base, model.start.spec), _mtp_weights(model.start.weights)
+        )
+    except InvalidArgument:
+        return None
+
+
 def read_spec(name: str, options: Options) -> ModelSpec:
     """Describes a model as the server would, from its id, its folder or its config.json alone."""
+    stored, repository = _find_config(name, options)
+    return _describe(_config_of(stored, name), repository)
+
+
+def read_drafters(options: Options, target: ModelSpec) -> list[ModelSpec]:
+    """Describes the draft model or head that the options ask for, if any, as `read_spec` does the model."""
+    if options.mtp:
+        stored, repository = _find_config(options.model, options)
+        return [_describe_mtp(_config_of(stored, options.model), repository, target)]
+    return [_describe_draft(*_find_config(options.draft_model, options), target)] if options.draft_model else []
+
+
+def _find_config(name: str, options: Options) -> tuple[dict[str, Any], Repository | None]:
     if (file := user_path(name)).is_file():
-        check_model_type((stored := read_json_object(file)).get("model_type"))
-        return describe_model(_complete(stored, name))
+        return read_json_object(file), None
     repository = Repository(name, options.revision if name == options.model else None, options.download_dir)
-    return _describe(read_config(repository), repository)
+    return _stored_config(repository), repository
 
 
-def _describe(config: Any, repository: Repository) -> ModelSpec:
+def _describe(config: Any, repository: Repository | None) -> ModelSpec:
     spec = describe_model(config)
-    manifest = repository.base.manifest
+    manifest = repository.base.manifest if repository else None
     if manifest is None:
         return spec
     spec = replace(spec, headless=spec.headless or (manifest.tied_head and not spec.tied_head))
@@ -172,14 +233,22 @@ def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = 
 
 
 def read_config(repository: Repository) -> Any:
+    return _config_of(_stored_config(repository), repository.base.name)
+
+
+def _stored_config(repository: Repository) -> dict[str, Any]:
     base = repository.base
     if not (base.folder / "config.json").exists():
         raise InvalidArgument(f"{base.name} has no config.json; give a Hugging Face model's folder or id")
     stored = read_json_object(base.folder / "config.json")
-    check_model_type(stored.get("model_type"))
     if (base.folder / MODELOPT_CONFIG).exists():
         stored = with_modelopt(stored, read_json_object(base.folder / MODELOPT_CONFIG))
-    return _complete(stored, base.name)
+    return stored
+
+
+def _config_of(stored: dict[str, Any], name: str) -> Any:
+    check_model_type(stored.get("model_type"))
+    return _complete(stored, name)
 
 
 def _complete(stored: dict[str, Any], name: str) -> Any:

@@ -20,7 +20,7 @@ from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
 from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices import together
-from jaxserve.runtime.proposers import DraftModelProposer, NgramProposer, Proposer
+from jaxserve.runtime.proposers import make_proposer
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
 from jaxserve.runtime.step.caches import zeros
@@ -37,7 +37,7 @@ class Runner:
         self.target = target
         self._models = [target, draft] if draft else [target]
         self._programs = programs = target.programs
-        self._proposer: Proposer = DraftModelProposer(draft) if draft else NgramProposer(programs.propose_ngrams)
+        self._proposer = make_proposer(target, draft)
         self.slots = zeros(programs.slots)()
         self._no_masks = put(np.full(programs.masks.shape, -1, np.int32), programs.masks.sharding)  # every bit is set
         self._tiers = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
@@ -113,6 +113,7 @@ class Runner:
         jax.copy_to_host_async((sampled, scores, pooled))
         if plan.work.drafts:
             self.target.commit_states(self.slots, activations.batch)
+        self._proposer.take_states(self.slots, activations)
         wait_for_drafts: Callable[[], Iterable[list[int]]] = partial(repeat, [])
         if plan.work.lookahead:
             self.slots, wait_for_drafts = self._proposer.propose(self.slots, plan, activations)

@@ -56,12 +56,18 @@ class DraftBudget:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         alone = cost_with_drafts(shapes, 1, 1, shapes.drafts, 1)
-        trial = alone - step_cost(shapes, 1, 1) + following_cost(shapes, alone)
-        trial += proposing_cost(shapes, 1, shapes.drafts)
-        full_step = step_cost(shapes, shapes.max_num_batched_tokens, shapes.rows)
-        self.stake = float(TRIAL_STEPS * trial + following_cost(shapes, full_step))
-        self.limit = float(self.stake + full_step + following_cost(shapes, shapes.context))
+        verifying = alone - step_cost(shapes, 1, 1)
+        self._trial_step = verifying + following_cost(shapes, alone) + proposing_cost(shapes, 1, shapes.drafts)
+        self._full_step = step_cost(shapes, shapes.max_num_batched_tokens, shapes.rows)
+        self.stake = float(TRIAL_STEPS * self._trial_step + following_cost(shapes, self._full_step))
+        self.limit = self.stake + float(self._full_step) + self.reserve_for(shapes.context)
         self.credit = self.stake
+
+    def reserve_for(self, backlog: int) -> float:
+        """Returns what a draft model needs to follow so many more prompt tokens, and then to finish its trial."""
+        shapes = self._shapes
+        following = following_cost(shapes, -(-backlog // shapes.max_num_batched_tokens) * self._full_step)
+        return float(following + (not shapes.draft_head) * (TRIAL_STEPS - 1) * self._trial_step)
 
     def spend(self, cost: float) -> None:
         self.credit -= cost

@@ -71,13 +71,14 @@ class DraftPlanner:
         tried = np.bincount(choices.order[:taken], minlength=len(demands))
         self.budget.spend(choices.costs[taken] - choices.costs[0])
 
-        # A draft model starts on prompts only if it can afford the rest of them.
+        following = following_cost(shapes, choices.costs[taken])
         backlog = sum(want for _, _, want in demands) - sum(counts)
-        depth = self._depth(chances, self.budget.credit - following_cost(shapes, choices.costs[taken] + backlog))
+        reserve = self.budget.reserve_for(backlog) if max(counts) > 1 else 0
+        depth = self._depth(chances, self.budget.credit - following - reserve)
         lookahead = np.minimum(rooms - tried, depth)
         if depth:
             proposing = proposing_cost(shapes, int(np.count_nonzero(lookahead)), int(lookahead.max()))
-            self.budget.spend(following_cost(shapes, choices.costs[taken]) + proposing)
+            self.budget.spend(following + proposing)
         else:
             self._sit_out(demands, counts)
         return DraftShares(tried.tolist(), lookahead.tolist(), depth > 0)

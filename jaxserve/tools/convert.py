@@ -5,26 +5,29 @@ import os
 import re
 import shutil
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import Options
+from jaxserve.core.messages import Weights
 from jaxserve.hub.destination import open_destination
-from jaxserve.hub.manifest import FORMAT, Manifest
+from jaxserve.hub.manifest import FORMAT, MTP, Manifest
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import Decoder
+from jaxserve.models.draft_head import build_model
 from jaxserve.models.loader import orbax_store
+from jaxserve.models.loader.heads import NoPredictionLayers
 from jaxserve.models.loader.load import check_weights, list_targets, open_source
 from jaxserve.models.loader.sources import Name
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.stored import Held
 from jaxserve.processing.generation_config import GENERATION_CONFIG
 from jaxserve.processing.pooling_config import copy_pooling_files
-from jaxserve.processing.served_model import ServedModel, open_model
+from jaxserve.processing.served_model import ServedModel, find_mtp, open_model
 from jaxserve.utils.checksums import folder_checksums
 from jaxserve.utils.errors import Error, InvalidArgument, brief
 from jaxserve.utils.logs import progress
@@ -41,7 +44,7 @@ def convert(options: Options, folder: str, *, overwrite: bool) -> Manifest:
 
     with _writing(folder):
         destination = open_destination(folder, overwrite)
-    model = open_model(replace(options, generation_config="vllm"))  # the file is only copied
+    model = open_model(replace(options, generation_config="vllm", speculative=None))  # the file is only copied
     with _writing(folder):
         return destination.write(fill)
 
@@ -70,12 +73,14 @@ def _write_small_files(model: ServedModel, folder: Path) -> None:
     copy_pooling_files(model.pooling_folder, model.pooler.config, folder)
 
 
-def _write_weights(model: ServedModel, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
+def _write_model(weights: Weights, spec: ModelSpec, target: ModelSpec, options: Options, folder: str) -> ModelContext:
+    """Writes the `target` model's weights, or those of its prediction layer."""
     dtype = jnp.dtype(jnp.bfloat16 if options.dtype == "auto" else options.dtype)
-    source, spec = open_source(model.start.weights, model.start.spec, options.seed or 0, dtype)
+    source, spec = open_source(weights, spec, options.seed or 0, dtype)
     spec, scheme = spec.held_as(options.quantization)
     model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, Kernels("cpu"), quantization=scheme)
-    check_weights(targets := list_targets(Decoder(model_context), model_context), source)
+    model_context = replace(model_context, target_spec=spec.draft_head and target)
+    check_weights(targets := list_targets(build_model(model_context), model_context), source)
 
     def tensors() -> Generator[tuple[Name, Held]]:
         for target in progress(targets, "Converting"):
@@ -85,14 +90,25 @@ def _write_weights(model: ServedModel, options: Options, folder: str, small_chec
 
     with closing(tensors()) as stream:  # which ends the progress bar's line before any error is shown
         orbax_store.save(folder, stream)
+    return model_context
+
+
+def _write_weights(model: ServedModel, options: Options, folder: str, small_checksums: dict[str, str]) -> Manifest:
+    spec = model.start.spec
+    model_context = _write_model(model.start.weights, spec, spec, options, folder)
+    mtp_scaling = None
+    if mtp := find_mtp(model):
+        with suppress(NoPredictionLayers):
+            mtp_scaling = _write_model(mtp.weights, mtp.spec, spec, options, f"{folder}/{MTP}").scaling
     sizes = dict(sorted(file_sizes(folder).items()))
     checksums = folder_checksums(folder)
     return Manifest(
         FORMAT,
-        scheme,
-        spec.tied_head,
+        model_context.quantization,
+        model_context.spec.tied_head,
         sizes,
         checksums=checksums,
         small_checksums=small_checksums,
         scaling=model_context.scaling,
+        mtp_scaling=mtp_scaling,
     )

@@ -21,12 +21,12 @@ from scripts.deploy.machines import Tpu
 def check_fit(gcloud: Gcloud, options: Options, tpu: Tpu, token: str | None) -> None:
     """Raises with `plan`'s own answer. `token` is one that Hugging Face has accepted for the model."""
     # These import JAX and transformers, for which the other commands should not wait.
-    from jaxserve.processing.served_model import read_spec
+    from jaxserve.processing.served_model import read_drafters, read_spec
     from jaxserve.tools.plan.answer import answer
     from jaxserve.tools.plan.fit import stay_off_accelerators
 
     stay_off_accelerators()
-    target, specs = find_slice(tpu.accelerator_type), []
+    target = find_slice(tpu.accelerator_type)
     with TemporaryDirectory() as scratch, _hub_token(token):
         here = replace(options, download_dir=scratch)
         for index, name in enumerate(filter(None, (options.model, options.draft_model))):
@@ -34,7 +34,9 @@ def check_fit(gcloud: Gcloud, options: Options, tpu: Tpu, token: str | None) -> 
                 _check_devices(options, target)
                 say(f"the config of {name} cannot be read from here, so `plan` was not asked whether it fits")
                 return
-            specs.append(read_spec(readable, here))
+            here = replace(here, speculative=readable) if index else replace(here, model=readable)
+        spec = read_spec(here.model, here)
+        specs = [spec, *read_drafters(here, spec)]
     text, facts = answer(specs, options, target, compiling=False)
     if not facts["fits"]:
         raise InvalidArgument(text)

@@ -190,7 +190,7 @@ def test_a_draft_model_that_cannot_work_is_refused_at_start(tiny_llama, tmp_path
         (smaller, "another vocabulary than the model: 200 tokens, not 259"),
         (other, "its token 67 is 'b', not 'a'"),
         (families.FOLDER / "qwen3_5", "has recurrent layers"),
-        (tmp_path / "absent", "--speculative must be ngram or a model"),
+        (tmp_path / "absent", "--speculative must be ngram, mtp, an EAGLE-3 head or a model"),
     ):
         with pytest.raises(InvalidArgument, match=cause):
             LLM(tiny_llama, speculative=str(draft))

@@ -68,10 +68,10 @@ def test_a_draft_model_that_missed_a_prompt_does_not_draft_for_it_and_a_draft_he
 
 
 def test_a_long_prompt_waits_for_credit_before_a_draft_model_follows_it():
-    world = World(**SIZES | {"draft_cost": 0.3, "drafts": 2})
+    world = World(**SIZES | {"draft_cost": 0.2})
     world.device.errs = lambda *_: False
     for number in range(4):
-        world.submit([number] * 360, 40, seed=number)
+        world.submit([number] * 200, 60, seed=number)
         world.drain()
     assert not tried(world, 0) and tried(world, 3) > 20
 

@@ -37,7 +37,7 @@ class Attention(nnx.Module):
         self.kv_projections = len(kind.projections.removeprefix("q"))
         fused = {"kv_heads": (self.query_heads + self.kv_projections * self.kv_heads) * kind.head_dim}
         method = model_context.method(kind, f"attention.{kind.projections}")
-        hidden = {"hidden": spec.hidden_size}
+        hidden = {"hidden": spec.attention_inputs}
         setattr(self, kind.projections, Linear(model_context, hidden, fused, method, bias=spec.qkv_bias))
         self.query_norm = Norm(model_context, kind.head_dim) if spec.head_norms else None
         self.key_norm = Norm(model_context, kind.head_dim) if spec.head_norms and kind.keeps_pages else None

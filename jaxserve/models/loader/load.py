@@ -17,14 +17,14 @@ from jaxserve.families.registry import FAMILIES
 from jaxserve.hub.tensors import from_safetensors
 from jaxserve.models.codes import Codes
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.basic import Matrix, ReordersRows, SomeRows, values_of
 from jaxserve.models.loader.adapters import with_adapter
+from jaxserve.models.loader.heads import open_head
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.quantization import Arrays, QuantizationMethod
 from jaxserve.models.stored import Held
 from jaxserve.utils.checksums import checksum
-from jaxserve.utils.errors import InvalidArgument
+from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.logs import progress
 from pallas_kernels.huge_pages import put
 
@@ -86,6 +86,8 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
         return Converted(weights.orbax, weights.checksums), spec
     if not weights.shards:
         return RandomWeights(seed, dtype), spec
+    if spec.draft_head:
+        return open_head(weights, spec)
     source = Published(from_safetensors(weights.shards), FAMILIES[spec.family].names, weights.scaling)
     if weights.may_lack_head and not spec.tied_head and source.keys(HEAD)[0] not in source.tensors:
         spec = replace(spec, tied_head=True, headless=True)
@@ -109,7 +111,7 @@ def has_own_head(source: Published, spec: ModelSpec) -> bool:
     return not np.array_equal(source.read(HEAD, shape).widened(), source.read(EMBEDDING, shape).widened())
 
 
-def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
+def list_targets(model: nnx.Module, model_context: ModelContext) -> list[Target]:
     """Returns a target for each weight and bias, as its module describes it. A layer's targets come together."""
     modules = dict(nnx.iter_modules(model))
     orders = {
@@ -144,6 +146,14 @@ def list_targets(model: Decoder, model_context: ModelContext) -> list[Target]:
 def check_weights(targets: Sequence[Target], source: Source) -> None:
     for target in targets:
         source.check(target.name, target.shape)
+
+
+def check_all_read(targets: Sequence[Target], source: Published) -> None:
+    """Refuses a tensor that no target reads, since a draft head that lacks a part fails only by being rejected."""
+    modules = {key.removesuffix(".weight") for target in targets for key in source.keys(target.name)}
+    for key in source.tensors:
+        if key not in modules and (key.endswith(".bias") or key.rpartition(".")[0] not in modules):
+            raise InvalidArgument(f"the EAGLE-3 head has {brief(key)}, which its config.json does not call for")
 
 
 def load_weights(targets: Sequence[Target], source: Source) -> dict[Name, str]:

@@ -79,7 +79,8 @@ class Published:
     def __init__(self, tensors: Mapping[str, Tensor], names: WeightNames, scaling: Scaling) -> None:
         self.tensors = {WRAPPING.sub("", key): tensor for key, tensor in tensors.items()}
         self.names = names
-        text = {key: tensor for key, tensor in self.tensors.items() if not key.startswith(NOT_TEXT)}
+        others = () if names.only_layer else NOT_TEXT
+        text = {key: tensor for key, tensor in self.tensors.items() if not key.startswith(others)}
         self._packed = find_packed(text, scaling)
         for key, packed in self._packed.items():
             for part in packed.keys:
@@ -104,7 +105,7 @@ class Published:
     def _find(self, name: Name, experts: int) -> _Parts:
         """Returns the first form of the tensor of which the checkpoint has any part, or else the first form."""
         table = self.names.stem if name.layer is None else self.names.layer
-        prefix = "" if name.layer is None else f"{self.names.layers}.{name.layer}."
+        prefix = "" if name.layer is None else self.names.only_layer or f"{self.names.layers}.{name.layer}."
 
         def key(stored: str, expert: int) -> str:
             bare = prefix + stored.replace("*", str(expert))

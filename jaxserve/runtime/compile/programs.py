@@ -57,6 +57,7 @@ class Block(NamedTuple):
     tables: list[int]  # the page tables that they use, each once
     variant: int  # the index of its program in `Programs.layers`, which blocks that are alike share
     indices: tuple[CacheIndex, ...]  # for each layer, its positions in `caches` and `tables`
+    taps: tuple[int, ...] = ()  # after how many of its layers its program returns the residual stream
 
 
 class BankGroup(NamedTuple):
@@ -233,11 +234,11 @@ class Programs:
         return Program(
             f"layers {block.variant}",
             buckets=self.shapes.token_buckets,
-            function=lambda tokens: partial(forward.run_layers, indices=block.indices, tokens=tokens),
+            function=lambda tokens: partial(forward.run_layers, indices=block.indices, tokens=tokens, taps=block.taps),
             weights=lambda: [self._model.layers[layer] for layer in block.layers],
             arguments=lambda tokens: (caches, *self._activations, tables, embeddings(tokens)),
             donated=(1, 2),
-            outputs=lambda _: (shardings(caches), self._replicated),
+            outputs=lambda _: (shardings(caches), self._replicated, self._replicated),
         )
 
     def _sampler_program(self, sampler: Sampler) -> Program:
@@ -398,4 +399,11 @@ def _make_blocks(model_context: ModelContext, runs: Iterable[tuple[int, ...]]) -
         indices = tuple(CacheIndex(caches.index(cache), tables.index(table), section) for cache, table, section in used)
         variant = variants.setdefault((indices, *(kinds[layer] for layer in layers)), len(variants))
         blocks.append(Block(layers, caches, tables, variant, indices))
-    return blocks
+    return [block._replace(taps=_taps(model_context, blocks, block.variant)) for block in blocks]
+
+
+def _taps(model_context: ModelContext, blocks: Sequence[Block], variant: int) -> tuple[int, ...]:
+    """Returns the taps of all the blocks that share a program, since spare copies cost less than more programs."""
+    last = model_context.spec.layers - 1
+    alike = [block.layers for block in blocks if block.variant == variant]
+    return tuple(sorted({tap - run[0] for run in alike for tap in model_context.taps if min(tap, last) in run}))

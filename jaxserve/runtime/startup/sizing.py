@@ -20,6 +20,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.sharding import TENSOR, total_bytes
 from jaxserve.runtime.compile.programs import SCORE_TILE
 from jaxserve.runtime.devices import gather
+from jaxserve.runtime.startup.draft_prices import with_draft_prices
 from jaxserve.runtime.step.adapters import list_sites
 from jaxserve.runtime.step.caches import cache_kinds, one_page, one_state
 from jaxserve.utils.errors import InvalidArgument
@@ -125,8 +126,7 @@ def choose_shapes(
         logger.info(message, shapes.max_num_batched_tokens)
     if shapes.host_pages:
         logger.info("Swap space: %d pages, %s", shapes.host_pages, _gib(shapes.host_pages * host_page_bytes))
-    ridge_tokens = RIDGE_TOKENS[model_context.device.platform]
-    return replace(shapes, ridge_tokens=ridge_tokens, draft_cost=sum(weights[1:]) / weights[0])
+    return with_draft_prices(replace(shapes, ridge_tokens=RIDGE_TOKENS[model_context.device.platform]), models)
 
 
 def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, needed: int, free: int) -> list[str]:

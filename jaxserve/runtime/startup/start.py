@@ -18,11 +18,12 @@ from jaxserve.core.messages import Ready, Start, Weights
 from jaxserve.core.shapes import Shapes
 from jaxserve.families.adapters import lora_limits
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import Decoder
-from jaxserve.models.loader.load import check_weights, list_targets, load_weights, open_source
+from jaxserve.models.draft_head import build_model
+from jaxserve.models.loader.load import check_all_read, check_weights, list_targets, load_weights, open_source
+from jaxserve.models.loader.sources import Published
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.runtime.compile import program_cache
-from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.compile.head_programs import make_programs
 from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices import check_alike, processor_flags, together
 from jaxserve.runtime.kv_codec import digest
@@ -83,7 +84,7 @@ def _on_mesh(options: Options, spec: ModelSpec, mesh: Mesh) -> ModelContext:
 
 
 def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext) -> ModelContext:
-    """Returns how a draft model runs. It reads through the target's widest page table, and sees no further back."""
+    """Returns how a draft model or head runs. It reads through the target's widest page table, and no further."""
     if (size := target.mesh.shape[TENSOR]) not in (sizes := tensor_sizes(spec, options.expert_parallel)):
         remedy = f"its heads allow a --tensor-parallel-size of {', '.join(map(str, sizes))}"
         raise InvalidArgument(f"the draft model cannot be split over the target's {size} devices; {remedy}")
@@ -92,7 +93,12 @@ def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext)
         windowed: tuple[LayerType, ...] = ("sliding_attention",)
         spec = replace(spec, layer_types=windowed * spec.layers, window=min(widest, spec.window or widest))
     model_context = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
-    return replace(model_context, borrowed_table=windows.index(widest))
+    return replace(model_context, borrowed_table=windows.index(widest), target_spec=spec.draft_head and target.spec)
+
+
+def tapped_for(draft: ModelSpec | None, target: ModelContext) -> ModelContext:
+    """Has the target's layers return what its draft head reads, if it has one."""
+    return replace(target, taps=draft.draft_head.taps) if draft and draft.draft_head else target
 
 
 class _OpenedModel:
@@ -105,29 +111,32 @@ class _OpenedModel:
         spec = model_context.spec if restart else spec  # these weights may be an update, and stored in another way
         tiles = saved_sizes(model_context, options)
         self.model_context = replace(model_context, spec=spec).with_kernels(attention_tiles=tiles)
-        self.model = Decoder(self.model_context)
+        self.model = build_model(self.model_context)
         self._targets = list_targets(self.model, self.model_context)
         check_weights(self._targets, self._source)
+        if spec.draft_head and spec.draft_head.form == "eagle3" and isinstance(self._source, Published):
+            check_all_read(self._targets, self._source)
 
     def load(self, shapes: Shapes, vocab_size: int, options: Options) -> DeviceModel:
         """Loads the weights and compiles. An op's kernels all read the same weights, so those are loaded only once."""
         digests = load_weights(self._targets, self._source)
         processed = options.logprobs_mode != "raw_logprobs"
         check_alike({"the weights": digest(digests)}, self.model_context.mesh)
-        programs_for = partial(Programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
+        programs_for = partial(make_programs, shapes=shapes, vocab_size=vocab_size, processed_logprobs=processed)
         build = partial(DeviceModel, self.model, digests=digests)
         return kernel_choice.compile_with_fallback(self.model_context, options, programs_for, build)
 
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
     model_context, options = choose_model_context(start.options, start.spec, devices)
+    model_context = tapped_for(start.draft and start.draft.spec, model_context)
     for warning in idle_options(options):
         logger.warning(warning)
     with together(model_context.mesh):
         program_cache.use_cache(options.compilation_cache_dir)
         opened = [_OpenedModel(model_context, start.weights, options, restart=start.restart)]
         if start.draft:
-            draft = draft_model_context(options, start.draft.spec, model_context)
+            draft = draft_model_context(options, start.draft.spec, opened[0].model_context)
             opened.append(_OpenedModel(draft, start.draft.weights, options))
     model_contexts = [one.model_context for one in opened]
     memory = measure_memory(model_context)

@@ -35,16 +35,32 @@ def propose_ngrams(slots: Slots, batch: DeviceBatch, *, rows: int, count: int) -
 def propose_token(
     stem: EmbeddingAndHead, slots: Slots, hidden: Array, batch: DeviceBatch, *, rows: int, branches: bool
 ) -> tuple[Slots, Array]:
-    """Samples a draft model's next token for each row, with the target's own noise, so that the two often agree."""
-    slot = batch.slot[:rows]
-    position = batch.start[:rows] + 1
-    logits = stem.logits(hidden[:rows], slots.bias.shape[1]) + slots.bias[slot]
+    """Drafts a draft model's next token for each row."""
+    logits = stem.logits(hidden[:rows], slots.bias.shape[1])
+    return append_drafts(slots, batch.slot[:rows], batch.start[:rows] + 1, logits, None, branches=branches)
+
+
+def append_drafts(
+    slots: Slots, slot: Array, position: Array, logits: Array, ids: Array | None, *, branches: bool
+) -> tuple[Slots, Array]:
+    """Samples a token for each slot's `position`, with the target's own noise, so that the two often agree.
+
+    `ids` has the token of each logit, if they are not in order. A slot past the last is padding.
+    """
+    vocab_size = slots.bias.shape[1]
+
+    def of_logits(by_token: Array) -> Array:
+        return by_token if ids is None else by_token[:, ids]
+
+    logits = logits[:, :vocab_size] if ids is None else jnp.where(ids < vocab_size, logits, -jnp.inf)
+    logits += of_logits(slots.bias[slot])
     settings = slots.settings_of(slot)
     scores = when(
-        ((settings.temperature > 0) & (batch.size[:rows] > 0)).any(),
-        lambda: logits + settings.temperature[:, None] * noise(settings, position, logits.shape[1]),
+        ((settings.temperature > 0) & (slot < len(slots.cursor))).any(),
+        lambda: logits + settings.temperature[:, None] * of_logits(noise(settings, position, vocab_size)),
         lambda: logits,
         branches=branches,
     )
-    token = jnp.argmax(scores, axis=-1)
+    best = jnp.argmax(scores, axis=-1)
+    token = best if ids is None else jnp.minimum(ids[best], vocab_size - 1)
     return slots._replace(tokens=slots.tokens.at[slot, position].set(token, mode="drop")), token

@@ -102,22 +102,39 @@ def run_layers(
     *,
     indices: Sequence[CacheIndex],
     tokens: int,
-) -> tuple[list[Cache], Array]:
-    """Runs a block of layers over the first `tokens` of `hidden`. `indices` has each layer's cache and page table."""
+    taps: Sequence[int],
+) -> tuple[list[Cache], Array, list[Array]]:
+    """Runs a block of layers over the first `tokens` of `hidden`. `indices` has each layer's cache and page table.
+
+    For each of `taps` it also returns the residual stream `[tokens, hidden]` after so many of these layers.
+    """
     model_context = layers[0].model_context
     most = min(tokens, len(tables[0]))  # rows
     caches = list(caches)
-    spare = -tokens % model_context.cp_size if model_context.token_axis(tokens) == "chunk" else 0  # for equal shares
-    x = jnp.pad(hidden[:tokens], ((0, spare), (0, 0)))
-    positions = jnp.pad(batch.token_position[:tokens], (0, spare))
-    prompt_sizes = jnp.pad(batch.token_prompt_size[:tokens], (0, spare))
+    fit = for_equal_shares(model_context, tokens)
+    x = fit(hidden)
+    positions = fit(batch.token_position)
+    prompt_sizes = fit(batch.token_prompt_size)
     update = Update(jnp.zeros_like(x)[None])
+    streams = [(x, update)]
     for number, (layer, (cache, table, section)) in enumerate(zip(layers, indices, strict=True)):
         rows = Rows(batch.size[:most], batch.start[:most], batch.slot[:most], tables[table])
         metadata = AttentionMetadata(rows, batch.advance[:most], batch.drafts[:most], positions, prompt_sizes, section)
-        embedding = None if embeddings is None else jnp.pad(embeddings[:, number], ((0, spare), (0, 0)))
+        embedding = None if embeddings is None else fit(embeddings[:, number])
         x, update, caches[cache] = _run_layer(layer, x, update, caches[cache], metadata, embedding)
-    return caches, hidden.at[:tokens].set(model_context.spread(add(x, update))[:tokens])
+        streams.append((x, update))
+    *tapped, output = (model_context.spread(add(*streams[count]))[:tokens] for count in (*taps, -1))
+    return caches, hidden.at[:tokens].set(output), tapped
+
+
+def for_equal_shares(model_context: ModelContext, tokens: int) -> Callable[[Array], Array]:
+    """Returns what cuts or pads an array to so many tokens, and to any more that context-parallel ranks need."""
+    size = tokens + (-tokens % model_context.cp_size if model_context.token_axis(tokens) == "chunk" else 0)
+
+    def fit(array: Array) -> Array:
+        return jnp.pad(array[:tokens], [(0, size - min(len(array), tokens))] + [(0, 0)] * (array.ndim - 1))
+
+    return fit
 
 
 _run_layer = jax.jit(Layer.__call__)  # so that a layer is traced and lowered once, not once for each use

@@ -1,5 +1,6 @@
 """Counts the bytes and arithmetic of the real decoder, for the roofline. It knows no family and no quantization."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from flax import nnx
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder, Layer, describe_cache, pair_flops
+from jaxserve.models.draft_head import Head, stem_matrices
 from jaxserve.models.layers.basic import Matrix
 from jaxserve.models.layers.moe import GroupedLinear
 from jaxserve.models.sharding import TENSOR, total_bytes
@@ -17,12 +19,11 @@ from jaxserve.runtime.step.caches import one_page, one_state
 from jaxserve.tools.sim.model_size import ModelSize
 
 
-def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> ModelSize:
+def count_model(model: Decoder | Head, model_context: ModelContext, page_size: int) -> ModelSize:
     """Returns the size of one whole copy of the model."""
     spec = model_context.spec
-    stem = model.stem
-    head = stem.tokens if stem.head is None else stem.head  # an embedding is only looked up
-    projections = [] if stem.layer_embeddings is None else [stem.layer_embeddings.projection]
+    head, *projections = stem_matrices(model)
+    following = _kv_matrices(model) if isinstance(model, Head) else []
     expert_bytes = total_bytes([one for _, one in nnx.iter_modules(model.layers) if isinstance(one, GroupedLinear)])
     share = spec.experts.active / spec.experts.count if spec.experts else 0
     multiplied = sum(count * _weights_used(model_context, kind, share) for kind, count in Counter(spec.kinds).items())
@@ -42,7 +43,7 @@ def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> 
         read_bytes=total_bytes([model.layers, head, projections]) - expert_bytes,
         token_flops=2 * multiplied,
         pair_flops=sum(flops.values()),
-        row_flops=2 * spec.vocab_size * spec.hidden_size,
+        row_flops=2 * min(spec.vocab_size, head.shape[0]) * spec.hidden_size,
         expert_bytes=expert_bytes,
         expert_share=share,
         kv_reads=sum(kv_read.values()) / kv_bytes,
@@ -54,7 +55,15 @@ def count_model(model: Decoder, model_context: ModelContext, page_size: int) -> 
         sent_share=1 / model_context.mesh.shape[TENSOR] if spec.latent else 1,
         layers=spec.layers,
         hidden_bytes=spec.hidden_size * np.dtype(model_context.dtype).itemsize,
+        follow_bytes=total_bytes(following),
+        follow_flops=sum(2 * math.prod(matrix.shape) for matrix in following),
     )
+
+
+def _kv_matrices(head: Head) -> list[Matrix]:
+    """Returns the matrices that make a draft head's KV from its target's states."""
+    attention = "kv_down" if head.model_context.spec.latent else "qkv"
+    return [head.stem.projection, getattr(head.layers[0].attention, attention)]
 
 
 def _weights_used(model_context: ModelContext, kind: LayerKind, expert_share: float) -> float:

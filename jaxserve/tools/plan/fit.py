@@ -16,10 +16,11 @@ from jaxserve.config.parallel import Split, choose_split, with_split
 from jaxserve.core.defaults import RIDGE_TOKENS, with_defaults
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
-from jaxserve.models.decoder import Decoder
+from jaxserve.models.draft_head import build_model
+from jaxserve.runtime.compile.head_programs import make_programs
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.sizing import FreeMemory, bytes_per_device, choose_shapes
-from jaxserve.runtime.startup.start import choose_model_context, draft_model_context
+from jaxserve.runtime.startup.start import choose_model_context, draft_model_context, tapped_for
 from jaxserve.tools.plan.counting import count_model
 from jaxserve.tools.plan.slices import Slice
 from jaxserve.tools.sim.chips import Chip
@@ -75,7 +76,7 @@ def _size(specs: Sequence[ModelSpec], options: Options, split: Split, platform: 
         stand_ins = jax.devices("cpu")[:1] * split.devices
         model_contexts = _model_contexts(replace(options, attention="xla"), specs, stand_ins)
         model_contexts = [one.with_kernels(platform=platform) for one in model_contexts]  # which may pad a pool
-        models = list(map(Decoder, model_contexts))
+        models = list(map(build_model, model_contexts))
         weights = list(map(bytes_per_device, models))
         shapes = choose_shapes(options, model_contexts, weights, FreeMemory(device_bytes, device_bytes))
     shapes = replace(shapes, ridge_tokens=RIDGE_TOKENS[platform])  # and not that of the CPU which stands in
@@ -100,9 +101,10 @@ def _quiet() -> Iterator[None]:
 
 def _model_contexts(options: Options, specs: Sequence[ModelSpec], devices: Sequence[jax.Device]) -> list[ModelContext]:
     model_context, options = choose_model_context(options, specs[0], devices[: options.devices])
+    model_context = tapped_for(specs[-1], model_context)
     return [model_context, *(draft_model_context(options, spec, model_context) for spec in specs[1:])]
 
 
 def _programs(model_contexts: Sequence[ModelContext], shapes: Shapes) -> list[Programs]:
     vocab_size = model_contexts[0].spec.vocab_size
-    return [Programs(one, shapes, vocab_size, processed_logprobs=False) for one in model_contexts]
+    return [make_programs(one, shapes, vocab_size, processed_logprobs=False) for one in model_contexts]

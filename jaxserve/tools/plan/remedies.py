@@ -59,7 +59,7 @@ def _changes(spec: ModelSpec, options: Options, target: Slice) -> Iterator[Chang
         yield {"kv_cache_dtype": "int8"}
     if (options.max_model_len or 0) > USEFUL_CONTEXT:
         yield {"max_model_len": None}
-    if options.draft_model:
+    if options.draft_model or options.mtp:
         yield {"speculative": None}
 
 
@@ -69,7 +69,7 @@ def _merged(changes: Sequence[Change]) -> Change:
 
 def _try(specs: Sequence[ModelSpec], options: Options, target: Slice) -> Fit | None:
     try:
-        return fit(specs if options.draft_model else specs[:1], options, target)
+        return fit(specs if options.speculative else specs[:1], options, target)
     except InvalidArgument:
         return None
 

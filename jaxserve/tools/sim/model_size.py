@@ -34,6 +34,8 @@ class ModelSize(NamedTuple):
     state_bytes: float = 0  # of a request's recurrent layers
     page_share: float = 1  # of a token's KV, that is in one page
     sent_share: float = 1  # of a page, that a handoff sends
+    follow_bytes: float = 0  # of the weights with which a draft head stores its KV, in every step
+    follow_flops: float = 0  # for each token
     layers: int = 0
     hidden_bytes: float = 0  # of a token between two layers
 

@@ -46,11 +46,17 @@ class Roofline:
         traffic = size.bytes_read(work.tokens) + cached + 2 * work.rows * size.state_bytes  # a state is written back
         page = self.page_size * size.kv_bytes * size.page_share / (self.cp_size * self.chip.host_link_gb * 1e9)
         own = work.pages_in * page + max(self._compute(flops), self._read(traffic)) + self._all_reduces(computed)
-        if not (self.draft and work.drafting):
+        if not self.draft:
             return own
         rows, context = work.rows, work.context
         one_pass = Work(tokens=rows, token_bucket=rows, row_bucket=rows, context=context, pairs=context)
-        return own + self.draft.seconds(replace(work, row_bucket=0)) + work.lookahead * self.draft.seconds(one_pass)
+        return own + self.draft.following(work) + work.lookahead * self.draft.seconds(one_pass)
+
+    def following(self, work: Work) -> float:
+        """Returns the time in which a draft head stores a step's KV, or in which a draft model runs the step too."""
+        if self.size.follow_bytes:
+            return max(self._compute(work.token_bucket * self.size.follow_flops), self._read(self.size.follow_bytes))
+        return self.seconds(replace(work, row_bucket=0)) if work.drafting else 0
 
     def doubts(self, steps: list[Step]) -> list[str]:
         return []
