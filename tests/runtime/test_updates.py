@@ -2,19 +2,24 @@
 
 import asyncio
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxserve import LLM, AsyncClient, Error, InvalidArgument, SamplingParams
-from jaxserve.core.outputs import join
+from jaxserve.core.outputs import collect, join
 from jaxserve.engine_client.weight_update import resolve
+from jaxserve.generator import make_requests
 from jaxserve.models.loader.load import digest_of
 from jaxserve.models.stored import Stored
-from tests import tiny
+from tests import families, tiny
 from tests.forked import ForkedServer
+from tests.marks import in_ci
 
 OLD = tiny.make_weights()
 NEW = {name: np.roll(values, 1, axis=0) for name, values in OLD.items()}
@@ -38,13 +43,12 @@ def tokens(tiny_llama, tmp_path_factory):
 
 @pytest.mark.slow
 def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama, tokens):
-    arrays = {name: jnp.asarray(values) for name, values in NEW.items()}
     llm = LLM(tiny_llama, **tiny.OPTIONS, devices=jax.devices()[2:])
     runner = llm._stepper.engine.weight_manager
     assert runner.target.caches[0].devices() == set(jax.devices()[2:])
     stream = llm.stream(tiny.PROMPT, PARAMS)
     first = next(stream)
-    llm.update_weights(arrays)
+    llm.update_weights(NEW)
     output = answer(llm)
     assert (join([first, *stream]).token_ids, output.token_ids, output.usage.cached_tokens) == (*tokens, 0)
 
@@ -60,6 +64,83 @@ def test_open_requests_finish_on_the_old_weights_and_nothing_compiles(tiny_llama
     llm.sleep()
     llm.wake_up()
     assert (answer(llm).usage.cached_tokens, runner.compilations_after_warmup) == (0, 0)
+
+
+def logprobs_of(entries):
+    return [entry.logprob for entry in entries]
+
+
+PAUSED = [
+    (None, {}),
+    (None, {"num_pages": 8, "preemption": "swap", "speculative": "ngram"}),
+    (None, {"batching": "static", "async_scheduling": False}),
+    ("qwen3_5", {}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "options"), in_ci(PAUSED, 0, rotating=(1, 3)))
+def test_paused_requests_go_on_as_if_the_new_weights_had_read_their_tokens(tiny_llama, family, options):
+    folder = families.FOLDER / family if family else tiny_llama
+    old = load_file(folder / "model.safetensors")
+    new = {name: jnp.asarray(np.roll(values, 1, axis=0)) for name, values in old.items()}
+    llm = LLM(folder, **tiny.OPTIONS | options)
+    params = replace(PARAMS, max_tokens=24, logprobs=0)
+    prompts = [tiny.PROMPT, tiny.PROMPT[:35], tiny.PROMPT[5:]]
+    unpaused = llm.generate(prompts, params)
+    with llm._open_all(make_requests(prompts, params, 0, "", "")) as streams:
+        begun = [next(streams[0]) for _ in range(5)]
+        jax.config.update("jax_transfer_guard_host_to_device", "disallow_explicit")  # in every thread
+        try:
+            assert llm.update_weights(new, pause=True, version=7) == llm.weights_version == 7
+        finally:
+            jax.config.update("jax_transfer_guard_host_to_device", None)
+        outputs = [collect([*begun, *streams[0]]), *map(collect, streams[1:])]
+    assert 5 <= outputs[0].token_versions.count(0) < 24
+    for number, (prompt, output, before) in enumerate(zip(prompts, outputs, unpaused, strict=True)):
+        cut = output.token_versions.count(0)
+        assert (output.token_versions, output.prompt_token_ids) == ([0] * cut + [7] * (24 - cut), prompt)
+        assert output.token_ids[:cut] == before.token_ids[:cut]
+        whole = prompt + output.token_ids
+        (scored,) = llm.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=0), cache_salt=str(number))
+        expected = logprobs_of(before.logprobs[:cut] + scored.prompt_logprobs[len(prompt) + cut :])
+        np.testing.assert_allclose(logprobs_of(output.logprobs), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_prompt_that_is_half_read_at_a_pause_is_scored_by_the_new_weights_alone(tiny_llama):
+    llm = LLM(tiny_llama, **tiny.OPTIONS)
+    params = replace(PARAMS, max_tokens=1, prompt_logprobs=0)
+    with llm._open_all(make_requests([tiny.PROMPT], params, 0, "", "")) as (stream,):
+        for _ in range(4):
+            llm._stepper.between_steps(llm._stepper._step)
+        llm.update_weights(NEW, pause=True)
+        output = collect(stream)
+    assert (output.weights_version, output.prompt_logprobs) == (1, llm.generate(tiny.PROMPT, params)[0].prompt_logprobs)
+
+
+@pytest.mark.slow
+def test_requests_that_pause_for_sleep_wait_through_several_updates(tiny_llama, tokens):
+    llm = LLM(tiny_llama, **tiny.OPTIONS)
+    streams = [llm.stream(tiny.PROMPT, PARAMS) for _ in range(3)]
+    begun = [next(stream) for stream in streams]
+    llm.sleep(pause=True)
+    with ThreadPoolExecutor(1) as thread:
+        rest = thread.submit(list, streams[0])
+        with pytest.raises(Error, match="wake_up"):  # this thread would wait for itself
+            list(streams[1])
+        assert [llm.update_weights(NEW), llm.update_weights(OLD)] == [1, 2] and not rest.done()
+        llm.wake_up()
+        output = join([begun[0], *rest.result()])
+        assert (output.token_ids, set(output.token_versions)) == (tokens[0], {0, 2})
+
+        last = llm.stream(tiny.PROMPT, PARAMS)
+        next(last)
+        llm.sleep(pause=True)
+        rest = thread.submit(list, last)
+        llm.close()
+        with pytest.raises(Error, match="closed while it was asleep"):
+            rest.result()
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def accept_update(
     # An update that is not quantized is rounded as the server's weights are. Any other must be kept as it is stored.
     is_quantized = isinstance(new, Weights) and bool(new.adapter) and model_context.quantization == spec.quantization
     rounded = []
-    for target in progress(targets, "Checking weights"):
+    for target in progress(targets, "Checking weights") if isinstance(new, Weights) else targets:
         on_devices = find_on_devices(target, source)
         stored = on_devices.check() if on_devices else target.read(source)
         if target.quantized:
@@ -98,7 +98,8 @@ def load_update(targets: Sequence[Target], source: Source) -> dict[Name, str]:
         if on_devices := find_on_devices(target, source):
             on_devices.fill()
             digests[target.name] = uuid.uuid4().hex
-    return digests | load_weights([target for target in targets if target.name not in digests], source)
+    on_host = [target for target in targets if target.name not in digests]
+    return digests | load_weights(on_host, source) if on_host else digests
 
 
 def _has_own_head(source: Published, model_context: ModelContext) -> bool:
