@@ -12,13 +12,15 @@ in two plain matmuls, and a mask between them keeps its own slot. An output is z
 """
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.matmul import Method, choose_parts, matmul, split_k
 
 NO_SLOT = -1  # of a token that has no adapter
 RANK_BLOCK = 16  # ranks that the gathered form takes at a time
@@ -93,9 +95,14 @@ def as_stacked(bank: Bank, form: Form) -> tuple[Array, Array]:
     return bank.down, bank.up.T
 
 
-def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, multiply: Callable[[Array, Array], Array]) -> Array:
-    """Takes `[tokens, inputs]` to `[tokens, outputs]`. `multiply` does the same, given an `[outputs, inputs]`."""
-    return multiply(own_columns(multiply(x, bank.down), slots, form).astype(x.dtype), bank.up)
+def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, dtype: DTypeLike, method: Method) -> Array:
+    """Takes `[tokens, inputs]` to `[tokens, outputs]`.
+
+    The first matmul is too narrow to fill a GPU, so it is split. Masking its parts, and not their sum, saves a launch.
+    """
+    parts = split_k(x, bank.down, None, method, choose_parts(len(x), *bank.down.shape, method))
+    low = own_columns(parts.swapaxes(0, 1), slots, form).sum(axis=1)
+    return matmul(low.astype(x.dtype), bank.up, None, dtype, method)
 
 
 def through_gathered(x: Array, bank: Bank, slots: Array, form: Form, experts: Array | int = 0) -> Array:

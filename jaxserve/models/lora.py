@@ -17,7 +17,7 @@ from jaxserve.models.sharding import RULES, TENSOR, partition, placement
 from pallas_kernels import lora
 from pallas_kernels.grouped_matmul.layout import group_of_rows, round_up
 from pallas_kernels.lora import Bank, Factors, Form
-from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul import Method
 
 EXPERTS_WIDTH = 128  # a stacked bank of experts is padded to a multiple of this, which the grouped kernels take
 HOPPER_SIZES = 64  # its grouped kernel takes inputs and outputs in multiples of this
@@ -97,14 +97,14 @@ class Lora:
         (outputs, _), (inputs, _) = layout.axes
         rows = "tokens" if len(x) % model_context.cp_size else model_context.token_axis(len(x))
 
-        def multiply(x: Array, weight: Array) -> Array:
-            return matmul(x, weight, None, dtype, model_context.unquantized.form)
+        is_split = model_context.kernels.platform == "gpu" and not model_context.invariant
+        method = Method(model_context.kernels.on_cpu, invariant=not is_split)  # an invariant matmul is never split
 
         def on_one_device(x: Array, bank: Bank, slots: Array) -> Array:
             if layout.form.gathered:
                 y = lora.through_gathered(x, bank, slots, layout.form).astype(dtype)
             else:
-                y = lora.through_stacked(x, bank, slots, layout.form, multiply)
+                y = lora.through_stacked(x, bank, slots, layout.form, dtype, method)
             # The sum comes last, where XLA can join it to that of the matrix's own product.
             return lax.psum(y, TENSOR) if RULES[inputs] == TENSOR else y
 
@@ -134,7 +134,7 @@ class Lora:
             return grouped(jnp.pad(x, ((0, 0), inputs)), Arrays(padded))[:, : weight.shape[1]]
 
         if not form.gathered:
-            return lora.through_stacked(x, self.bank, slots, form, multiply)
+            return multiply(lora.own_columns(multiply(x, self.bank.down), slots, form), self.bank.up)
         experts = group_of_rows(offsets, len(x))
         return lora.through_gathered(x, self.bank, slots, form, experts).astype(x.dtype)
 

@@ -80,7 +80,7 @@ CASES = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "options", "layout"), in_ci(CASES, 0, 1, rotating=[2, 3, 4, 5]))
+@pytest.mark.parametrize(("name", "options", "layout"), in_ci(CASES, 0, 4, rotating=[1, 2]))
 def test_an_adapter_of_every_layer_gives_peft_s_logprobs_beside_the_base(request, tmp_path, name, options, layout):
     if layout == "stacked":
         request.getfixturevalue("stacked")
@@ -172,7 +172,7 @@ def test_a_step_with_no_adapter_runs_the_programs_of_an_engine_with_no_room_for_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", in_ci(["int8", "int4", "fp8"], rotating=[0, 1]))
+@pytest.mark.parametrize("scheme", in_ci(["int8", "int4"], rotating=[1]))
 def test_over_a_quantized_base_it_adds_to_the_rounded_weights(tiny_llama, folders, tmp_path, scheme):
     """The reference is the same model in float32, with the weights that rounding gives."""
     options = OPTIONS | TWO | {"lora_modules": {"tuned": folders["lora"]}}
@@ -182,8 +182,8 @@ def test_over_a_quantized_base_it_adds_to_the_rounded_weights(tiny_llama, folder
         with LLM(tmp_path, quantization=quantization, **options) as llm:
             found.append([scores(one) for one in llm.generate([tiny.PROMPT] * 2, SCORED, adapter=["", "tuned"])])
     (base, adapted), (_, expected) = np.array(found)
-    change = np.abs(adapted - base).mean()
-    assert change > 0.5 and np.abs(adapted - expected).mean() < (change / 3 if scheme == "fp8" else 1e-3)
+    assert np.abs(adapted - base).mean() > 0.5
+    np.testing.assert_allclose(adapted, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -1,9 +1,9 @@
 """The real loop and scheduler over a fake device, with every invariant checked at every step.
 
 The device stores (tenant, salt, adapter, table, tokens so far) in each KV cell, and checks every cell that a row reads
-through its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is the
-list of all the cells that it has folded in. With a draft head, each page of the first table also has the token
-that follows each of its positions.
+through its own page tables. A wrong page, slot or cursor therefore shows as a wrong cell. A slot's recurrent state is
+the list of all the cells that it has folded in. With a draft head, each page of the first table also has the token that
+follows each of its positions.
 """
 
 import pickle
