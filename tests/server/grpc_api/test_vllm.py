@@ -114,7 +114,8 @@ def test_every_sampling_field_reaches_the_engine(parrot):
     given = {"temperature": 0, "top_p": 0.5, "top_k": 3, "min_p": 0.25, "seed": 0, "min_tokens": 2, "logprobs": 1}
     given |= {"repetition_penalty": 2, "presence_penalty": -1, "frequency_penalty": 0.75, "prompt_logprobs": 0}
     complete(parrot, **given, logit_bias={9: -4})
-    assert parrot.last_request()["sampling"] == given | {"logit_bias": {"9": -4}, "grammar": "", "slow_grammar": False}
+    unmasked = {"grammar": "", "slow_grammar": False, "allowed": "", "bad_words": [], "thought_limit": None}
+    assert parrot.last_request()["sampling"] == given | {"logit_bias": {"9": -4}} | unmasked
 
 
 @pytest.mark.parametrize(
