@@ -69,6 +69,7 @@ class Calibration:
     fitted: StepModel
     delays: Delays
     sizes: set[tuple[int, int]]  # of which it had a few steps at least
+    most_pairs: int  # that a step had
     swapped: bool  # whether the cost of copying pages was seen
 
     def seconds(self, work: Work) -> float:
@@ -91,13 +92,16 @@ class Calibration:
         return None
 
     def doubts(self, steps: list[Step]) -> list[str]:
-        outside = sum(step.seconds for step in steps if _size(step.work) not in self.sizes)
+        outside = sum(step.seconds for step in steps if not self._knows(step.work))
         doubts = []
         if (share := outside / sum(step.seconds for step in steps)) > 0.25:
             doubts.append(f"{share:.0%} of the time went on steps of sizes that the measured run hardly had")
         if not self.swapped and any(step.work.pages_in for step in steps):
             doubts.append("the measured run swapped no pages in, so swapping is modelled as free")
         return doubts
+
+    def _knows(self, work: Work) -> bool:
+        return _size(work) in self.sizes and work.pairs <= 2 * self.most_pairs
 
 
 def _size(work: Work) -> tuple[int, int]:
@@ -155,5 +159,6 @@ def read_calibration(name: str) -> Calibration:
     if len(steps) < LEAST_STEPS:
         raise InvalidArgument(f"{name} has {len(steps)} steps, and calibration needs {LEAST_STEPS}; run a longer load")
     sizes = {size for size, count in Counter(_size(work) for work, _ in steps).items() if count >= FEW_STEPS}
+    most_pairs = max(work.pairs for work, _ in steps)
     swapped = any(work.pages_in for work, _ in steps)
-    return Calibration(runs[0], _fit(steps, runs[0].platform), _measure_delays(runs), sizes, swapped)
+    return Calibration(runs[0], _fit(steps, runs[0].platform), _measure_delays(runs), sizes, most_pairs, swapped)

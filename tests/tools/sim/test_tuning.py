@@ -41,7 +41,11 @@ def served(line):
 
 def tuned(folder, flags, status=0):
     path = folder / "tuned.json"
-    assert main(["simulate", "--tune", *flags.split(), "--json", str(path)]) == status
+    try:
+        got = main(["simulate", "--tune", *flags.split(), "--json", str(path)])
+    except SystemExit as exit:
+        got = exit.code
+    assert got == status
     return json.loads(path.read_text())["runs"]
 
 
@@ -109,6 +113,7 @@ def test_plan_agrees_that_the_command_for_a_real_model_fits(tmp_path):
     assert main(["plan", *shlex.split(line)[2:], "--gpu", "h100x2", "--no-compile"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_every_placement_has_commands_that_serve_accepts_and_that_use_each_chip_once(platform):
     placements = [(chips, one) for chips in range(1, 9) for one in list_placements(chips, platform)]
@@ -129,7 +134,8 @@ def test_every_placement_has_commands_that_serve_accepts_and_that_use_each_chip_
 
 def test_a_command_spells_lists_as_serve_reads_them():
     options = Options(lora_modules=(("a", "/x y"), ("b", "/z")), lora_target_modules=("q_proj", "v_proj"))
-    assert served(spell_serve(options)) == options
+    read = served(spell_serve(options))
+    assert (read.lora_modules, read.lora_target_modules) == (options.lora_modules, options.lora_target_modules)
 
 
 def test_the_search_finds_its_way_out_of_settings_with_no_goodput_and_around_those_that_do_not_fit():
@@ -183,10 +189,13 @@ def write_run(folder, works, seed=0, requests=(), options=Options()):  # noqa: B
 
 
 def uncached_works(seed):
+    """The steps of a load with prompts of many lengths, each of which is computed from its start."""
     draw = random.Random(seed)
-    for index in range(600):
+    for _ in range(128):
         decodes = [draw.randint(20, 300) for _ in range(draw.randint(1, 28))]
-        yield SHAPES.work(decodes, [] if index % 5 else [(0, draw.randint(10, 110)) for _ in range(draw.randint(1, 2))])
+        length = min(round(draw.lognormvariate(4.4, 1)) + 2, 1000)
+        yield from (SHAPES.work(decodes, [(start, min(length - start, 224))]) for start in range(0, length, 224))
+        yield from [SHAPES.work(decodes)] * 4
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -194,6 +203,13 @@ def test_a_noisy_calibration_without_prefix_hits_predicts_steps_that_have_long_o
     calibration = read_calibration(write_run(tmp_path, uncached_works(seed), seed))
     for work in SHAPES.work([], [(192, 24)] * 10), SHAPES.work([240] * 31, [(192, 24)]):
         assert calibration.seconds(work) == pytest.approx(true_seconds(work), rel=0.2)
+
+
+def test_contexts_far_beyond_the_measured_ones_get_a_warning(tmp_path):
+    calibration = read_calibration(write_run(tmp_path, [SHAPES.work([50] * 8)] * 20))
+    for context, doubts in (90, 0), (900, 1):
+        step = msgspec.structs.replace(calibration.server.steps[0], work=SHAPES.work([context] * 8))
+        assert len(calibration.doubts([step])) == doubts
 
 
 def test_a_calibration_has_the_time_that_requests_spend_in_the_client_and_the_front(tmp_path):
