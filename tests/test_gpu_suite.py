@@ -76,6 +76,11 @@ def test_sampling_may_take_half_a_millisecond_more_than_greedy(sampled, expected
     assert verdict(cases.SAMPLING, greedy, Figure(cases.SAMPLING, OURS, sampled, "ms", H100))[1] == expected
 
 
+@pytest.mark.parametrize(("tokens", "drafts", "chance"), [(1.5, 1, 0.5), (1.875, 3, 0.5), (8, 7, 1), (0.9, 5, 0)])
+def test_the_needed_acceptance_gives_the_tokens_of_a_step(tokens, drafts, chance):
+    assert gpu_steps.needed_acceptance(tokens, drafts) == pytest.approx(chance)
+
+
 def test_profile_adds_up_a_gpu_s_streams_by_kernel():
     def line(name, *events):
         return SimpleNamespace(name=name, events=[SimpleNamespace(name=n, duration_ns=ns) for n, ns in events])
@@ -183,7 +188,16 @@ def test_steps_fit_an_h100_and_move_the_bytes_that_the_published_sizes_give(tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "names"),
-    in_ci([("experts", cases.EXPERT_STEPS), ("hybrid", [cases.HYBRID_STEP]), ("dense", [cases.SAMPLING])], 0),
+    in_ci(
+        [
+            ("experts", cases.EXPERT_STEPS),
+            ("hybrid", [cases.HYBRID_STEP]),
+            ("dense", [cases.SAMPLING]),
+            ("drafts", [*cases.DRAFT_STEPS.values(), cases.NEEDED_ACCEPTANCE]),
+        ],
+        0,
+        rotating=[3],
+    ),
 )
 def test_rehearsed_steps_give_the_report_its_figures_and_list_their_kernels(
     tmp_path, monkeypatch, capsys, shape, names

@@ -25,6 +25,9 @@ LLAMA_8B = {  # the published shape of Llama 3.1 8B
 }
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B["num_attention_heads"] = 64
+LLAMA_1B = LLAMA_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_1B["tie_word_embeddings"] = True
+EAGLE3_8B = LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32000}  # the shape of SafeAILab's head for it
 
 
 def _shape(kind: str, layers: int, hidden: int, heads: tuple[int, int, int], vocab: int, **rest: Any) -> dict[str, Any]:
@@ -94,6 +97,7 @@ TOY = {
     "vocab_size": 512,
     "max_position_embeddings": 256,
 }
+TOY_EAGLE3 = TOY | {"num_hidden_layers": 1, "draft_vocab_size": 128, "eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
 TOY_EXPERTS = TOY | {"model_type": "qwen3_moe", "num_hidden_layers": 1, "head_dim": 64, "moe_intermediate_size": 128}
 TOY_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
 TOY_HYBRID = TOY | {"model_type": "qwen3_5_text", "head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}

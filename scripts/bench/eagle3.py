@@ -58,10 +58,58 @@ QUESTIONS = (
     *("What is the history of {}?", "Describe {} to a child.", "What are the benefits of {}?"),
     *("Write a short essay about {}.", "What are the main challenges in {}?", "How does {} affect daily life?"),
 )
-TOPICS = """gardening astronomy chess cooking democracy electricity friendship geology hiking inflation jazz knitting
-language medicine nutrition painting photography poetry recycling sailing sleep statistics swimming teaching travel
-weather writing yoga architecture banking biology chemistry cycling dancing engineering farming football genetics
-gravity insurance journalism law marketing meditation music philosophy programming psychology robotics running""".split()
+TOPICS = [
+    "gardening",
+    "astronomy",
+    "chess",
+    "cooking",
+    "democracy",
+    "electricity",
+    "friendship",
+    "geology",
+    "hiking",
+    "inflation",
+    "jazz",
+    "knitting",
+    "language",
+    "medicine",
+    "nutrition",
+    "painting",
+    "photography",
+    "poetry",
+    "recycling",
+    "sailing",
+    "sleep",
+    "statistics",
+    "swimming",
+    "teaching",
+    "travel",
+    "weather",
+    "writing",
+    "yoga",
+    "architecture",
+    "banking",
+    "biology",
+    "chemistry",
+    "cycling",
+    "dancing",
+    "engineering",
+    "farming",
+    "football",
+    "genetics",
+    "gravity",
+    "insurance",
+    "journalism",
+    "law",
+    "marketing",
+    "meditation",
+    "music",
+    "philosophy",
+    "programming",
+    "psychology",
+    "robotics",
+    "running",
+]
 
 type Weights = dict[str, Any]
 
@@ -243,7 +291,9 @@ def main() -> int:
         print("| Head | First drafts that were right | Drafts accepted | Tokens a step |\n|---|---|---|---|")
         _, plain = served.report("Untrained", held_out)
         examples = served.examples(chats([topic for topic in TOPICS if topic not in TOPICS[::7]], arguments.answers))
-        print(f"{examples.answered.sum()} tokens to train on, after {time.process_time():.0f} s of CPU", file=sys.stderr)
+        print(
+            f"{examples.answered.sum()} tokens to train on, after {time.process_time():.0f} s of CPU", file=sys.stderr
+        )
         stem = served.runner.target.model.stem
         embedding, final_norm = np.array(stem.tokens.weight[...]), np.array(stem.norm.weight[...])
         seen = np.bincount(examples.tokens[:, 1:][examples.answered[:, :-1]], minlength=VOCAB)

@@ -38,6 +38,8 @@ TARGETS = [
     Target(cases.EXPERT_STEPS[2], {"H100": 250, "H200": 250}),
     Target(cases.EXPERT_STEPS[2], MULTIPLYING, None),
     Target(cases.HYBRID_STEP, READING, 0.7),
+    *(Target(name, (cases.STEPS[0], OURS), None) for name in cases.DRAFT_STEPS.values()),
+    Target(cases.NEEDED_ACCEPTANCE, {"H100": 100, "H200": 100}),  # above that, no head could pass SGLang
     Target(cases.SAMPLING, (cases.SAMPLING, GREEDY), allowance=0.5),
     Target(cases.SATURATED_FP8, {"H100": 15300, "H200": 17800}),  # TensorRT-LLM publishes 15,220 and 17,744
     Target(cases.TRAFFIC_FP8, READING, None),

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from jaxserve.config.sources import load_options
 from jaxserve.core.messages import RequestSpec, Sampling
@@ -21,7 +22,7 @@ from jaxserve.processing.served_model import open_model
 from jaxserve.runtime.startup.start import start_runner
 from scripts.bench import gpu_cases as cases
 from scripts.bench import gpu_profile
-from scripts.bench.configs import write_config
+from scripts.bench.configs import EAGLE3_8B, TOY_EAGLE3, write_config
 from scripts.bench.gpu_cases import OURS, QUANTIZED, Sizes, Spans
 from scripts.bench.gpu_work import decode_bytes, expert_operations
 from scripts.bench.load import random_prompt
@@ -45,6 +46,7 @@ class Bench:
             self.runner, ready = start_runner(start)
         self.shapes, self.model_context = ready.shapes, self.runner.target.programs.model_context
         self.rounds, self.steps = (1, 2) if toy else (3, 30)
+        self.drafts = 0  # that each decode tries, and proposes for the next
         self.unprofiled: list[str] = []
         self._filled = 0  # pages
 
@@ -78,7 +80,8 @@ class Bench:
         decoding = all(count == 1 for _, count in spans)
         if decoding:
             spans = [(position - self.steps // 2, 1) for position, _ in spans]
-        pages = self.shapes.pages_for(max(position + count for position, count in spans) + decoding * self.steps)
+        growth = decoding * (self.steps * (1 + self.drafts) + self.drafts)  # since a draft may be right by chance
+        pages = self.shapes.pages_for(max(position + count for position, count in spans) + growth)
         self._fill_pool(pages * len(spans))
         binds = self._bind(spans, sampling, pages, first_page=0)
         if not decoding:
@@ -101,8 +104,12 @@ class Bench:
             Row(bind.slot, bind.spec, bind.cursor + number, len(bind.tokens) - bind.cursor, 0, True, (), range(0))
             for bind in binds
         ]
-        decodes = [row.start for row in rows if row.count == 1]
-        work = self.shapes.work(decodes, [(row.start, row.count) for row in rows if row.count > 1])
+        tried = self.drafts if number else 0
+        rows = [msgspec.structs.replace(row, drafts=tried, lookahead=self.drafts * (row.count == 1)) for row in rows]
+        decodes = [row.start for row in rows if row.size == 1]
+        chunks = [(row.start, row.size) for row in rows if row.size > 1]
+        work = self.shapes.work(decodes, chunks, drafts=tried * len(rows))
+        work = msgspec.structs.replace(work, lookahead=max(row.lookahead for row in rows))
         return Plan(binds=() if number else binds, rows=rows, work=work)
 
     def _fill_pool(self, pages: int) -> None:
@@ -125,7 +132,8 @@ class Bench:
             results = wait()
             if not all(result.finite for result in results):
                 raise RuntimeError("a step's logits are not finite")
-            if [result.cursor for result in results] != [row.start + row.count for row in plan.rows]:
+            ahead = [result.cursor - row.start - row.count for result, row in zip(results, plan.rows, strict=True)]
+            if not 0 <= min(ahead) <= max(ahead) <= self.steps * self.drafts:
                 raise RuntimeError("the device's cursors are not the plan's")
 
 
@@ -163,6 +171,25 @@ def time_hybrid(bench: Bench, work: Sizes, arguments: Namespace) -> None:
     time_decodes(bench, {cases.HYBRID_STEP: work.steps[cases.STEPS[1]]}, arguments)
 
 
+def time_drafts(bench: Bench, work: Sizes, arguments: Namespace) -> None:
+    """A step takes as long whether its drafts are accepted or not, so a head with dummy weights gives its time."""
+    spans = work.steps[cases.STEPS[0]]
+    needed = []
+    for bench.drafts, name in cases.DRAFT_STEPS.items():
+        seconds = bench.seconds(spans)
+        cases.record(arguments.figures, name, OURS, seconds * 1e3, "ms")
+        needed.append((needed_acceptance(cases.SGLANG_EAGLE3 * seconds, bench.drafts), bench.drafts))
+    acceptance, bench.drafts = min(needed)
+    cases.record(arguments.figures, cases.NEEDED_ACCEPTANCE, OURS, 100 * acceptance, "%")
+    bench.list_kernels(cases.DRAFT_STEPS[bench.drafts], spans)
+
+
+def needed_acceptance(tokens_a_step: float, drafts: int) -> float:
+    """Returns the chance `p` at which `1 + p + ... + p ** drafts` is so many tokens. Above 1, no head would do."""
+    roots = np.roots([1] * drafts + [1 - max(tokens_a_step, 1)])
+    return float(roots[np.isreal(roots)].real.max())
+
+
 def time_decodes(bench: Bench, steps: dict[str, Spans], arguments: Namespace) -> None:
     """Kernels are listed last, since a profiler that has once been attached may slow what follows."""
     for name, spans in steps.items():
@@ -176,7 +203,7 @@ def time_decodes(bench: Bench, steps: dict[str, Spans], arguments: Namespace) ->
 def main() -> int:
     parser = cases.make_parser(__doc__)
     parser.add_argument("--attention", default="auto")
-    parser.add_argument("--shape", choices=("dense", "experts", "hybrid"), default="dense")
+    parser.add_argument("--shape", choices=("dense", "experts", "hybrid", "drafts"), default="dense")
     parser.add_argument("--quantization", choices=QUANTIZED, help="time only the step that it is meant to speed up")
     arguments = parser.parse_args()
     if arguments.quantization and arguments.shape != "dense":
@@ -187,10 +214,14 @@ def main() -> int:
         "dense": (work.config, {"quantization": arguments.quantization}, time_dense),
         "experts": (work.experts, cases.EXPERTS_OPTIONS, time_experts),
         "hybrid": (work.hybrid, {}, time_hybrid),
+        "drafts": (work.config, {}, time_drafts),
     }[arguments.shape]
     # The server's share. The pool then has the server's size, and the programs are in the cache if it has run.
     claim_gpu_memory()
-    bench = Bench(config, {"attention": arguments.attention} | own_options | work.options, arguments.toy)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.shape == "drafts":
+            own_options = {"speculative": str(write_config(folder, TOY_EAGLE3 if arguments.toy else EAGLE3_8B))}
+        bench = Bench(config, {"attention": arguments.attention} | own_options | work.options, arguments.toy)
     measure(bench, work, arguments)
     return int(bool(bench.unprofiled))
 

@@ -147,7 +147,9 @@ def test_a_converted_checkpoint_keeps_the_prediction_layer_as_loading_would_roun
 
 @pytest.mark.rotating
 def test_a_quantized_head_s_logits_stay_near_the_reference_s(tmp_path):
-    served = Recorded("safeailab", heads.write_target("safeailab", tmp_path), quantization="int8", kv_cache_dtype="int8")
+    served = Recorded(
+        "safeailab", heads.write_target("safeailab", tmp_path), quantization="int8", kv_cache_dtype="int8"
+    )
     served.ask(heads.PROMPTS[:1], replace(GREEDY, max_tokens=4))
     served.proposals[:] = [proposal for proposal in served.proposals if proposal[1] == 0]
     assert 1e-3 < served.differences()[1][0] < 0.5
@@ -194,7 +196,7 @@ def test_a_checkpoint_with_no_prediction_layer_is_refused_by_name(tiny_llama, tm
 @pytest.mark.rotating
 def test_a_converted_checkpoint_with_no_prediction_layer_is_refused_by_name(tmp_path):
     convert(Options(model=str(families.FOLDER / "glm4_moe")), str(tmp_path / "own"), overwrite=False)
-    with pytest.raises(InvalidArgument, match="needs prediction layers, and .*own has none"):
+    with pytest.raises(InvalidArgument, match=r"needs prediction layers, and .*own has none"):
         open_model(Options(model=str(tmp_path / "own"), speculative="mtp"))
 
 

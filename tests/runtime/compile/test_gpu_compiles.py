@@ -6,15 +6,17 @@ from itertools import product
 
 import jax
 import pytest
+from transformers import AutoConfig
 
 from jaxserve.config.options import Options
+from jaxserve.families.heads import describe_eagle3, describe_mtp
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.startup.ops import kernels_of
 from jaxserve.runtime.startup.sizing import bytes_per_device
 from jaxserve.tools.plan import compiler, hlo
 from jaxserve.tools.plan.fit import fit
 from jaxserve.tools.plan.slices import find_gpus
-from scripts.bench.configs import LLAMA_8B, MXFP4, PUBLISHED
+from scripts.bench.configs import EAGLE3_8B, LLAMA_8B, MXFP4, PUBLISHED
 from tests import tiny
 from tests.gpu import as_for_users, compile_without_spills, count_loops, gpu_devices
 from tests.marks import in_ci
@@ -125,6 +127,33 @@ def test_layers_compile_with_an_activation_order(gpus):
 def test_context_parallelism_whole_experts_and_drafts_compile_together(tokens):
     options = {"context_parallel_size": 2, "expert_parallel": True, "speculative": "ngram", "kv_cache_dtype": "int8"}
     assert_compiles_with_no_waste(programs_for(MODELS["qwen3_5_moe"], 4, **options), tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "gpus", "scheme"),
+    in_ci([("llama", 1, "none"), ("glm4_moe_lite", 4, "fp8"), ("qwen3_5_moe", 1, "int4")], rotating=[0, 1]),
+)
+def test_a_draft_head_compiles_with_no_loop_and_stores_its_kv_without_attending(family, gpus, scheme):
+    target = tiny.spec_of(MODELS[family])
+    if family == "llama":
+        head = describe_eagle3(EAGLE3_8B, tiny.spec_of(EAGLE3_8B), target)
+    else:
+        head = describe_mtp(AutoConfig.for_model(**MODELS[family]), target)
+    options = Options(max_num_seqs=64, tensor_parallel_size=gpus, speculative="mtp", **SCHEMES[scheme])
+    tapped, programs = fit([target, head], options, find_gpus(f"h100x{gpus}")).programs(gpu_devices(gpus))
+    assert set(kernels_of(programs.model_context).values()) == {"gpu"} and programs.shapes.draft_cost < 0.5
+    launches = {}
+    for program in programs.follow, programs.propose:
+        compiled = compile_without_spills(programs.lower(program, DECODES))
+        memory = compiled.memory_analysis()
+        assert count_loops(compiled) == 0
+        assert memory.temp_size_in_bytes < bytes_per_device(programs.caches) <= memory.alias_size_in_bytes
+        launches[program] = [launch.name for launch in hlo.launches(compiled)]
+    assert len(launches[programs.follow]) < len(launches[programs.propose]) / 1.5
+    if family == "llama":
+        tapped = tapped.with_blocks([(1, 2)])
+        assert tapped.blocks[0].taps == (1,)
+        assert count_loops(compile_without_spills(tapped.lower(tapped.layers[0], DECODES))) == 0
 
 
 @pytest.mark.rotating

@@ -197,6 +197,16 @@ def test_speculation_gains_by_its_acceptance_and_costs_little_when_drafts_fail(t
         assert least < drafted["tokens_a_step"] < most and drafted["draft_acceptance"] <= acceptance
 
 
+@pytest.mark.slow
+def test_a_draft_head_costs_under_5_percent_when_it_fails_and_gains_when_it_is_right(tmp_path):
+    (tmp_path / "head").mkdir()
+    head = write_config(tmp_path / "head", LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
+    words = f"simulate {write_config(tmp_path, LLAMA_8B)} --num-prompts 1 --output-len 200 --compare continuous"
+    for acceptance, least, most in (0, 0.95, 0.99), (0.8, 2, 4):
+        plain, drafted = command(tmp_path, f"{words} speculative={head} --draft-acceptance {acceptance}")["runs"]
+        assert least < drafted["output_throughput"] / plain["output_throughput"] < most
+
+
 def test_a_draft_model_costs_its_own_steps(tmp_path):
     for name in "large", "small":
         (tmp_path / name).mkdir()
