@@ -52,9 +52,8 @@ class Affinity[T]:
     def _keys(self, spec: RequestSpec) -> list[int]:
         if self._last is None or spec.prompt is not self._last.prompt or _scope(spec) != _scope(self._last):
             pages = batched(spec.prompt, self._shapes.page_size)
-            self._last_keys = list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(_scope(spec))))[
-                1:
-            ]
+            keys = accumulate(pages, lambda key, page: hash((key, page)), initial=hash(_scope(spec)))
+            self._last_keys = list(keys)[1:]
             self._last = spec
         return self._last_keys
 

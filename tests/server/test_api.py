@@ -5,15 +5,18 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from pathlib import Path
 
 import grpc
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
+from grpc._cython import cygrpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import jaxserve
 from jaxserve import AsyncClient, Client, Error, InvalidArgument, SamplingParams
 from jaxserve.processing import sizes
+from jaxserve.server.grpc_api.server import OPTIONS
 from jaxserve.utils import limits
 from jaxserve.v1 import inference_pb2 as pb
 from jaxserve.v1.inference_pb2_grpc import InferenceServiceStub
@@ -292,6 +295,11 @@ def test_batch_waits_for_room_in_a_small_queue_and_any_n_can_enter(tiny_llama):
 def test_another_grpc_server_cannot_share_the_port(server):
     with pytest.raises(RuntimeError, match="bind"):
         grpc.server(ThreadPoolExecutor(1)).add_insecure_port(server.address)
+
+
+def test_grpc_knows_each_of_the_servers_options():
+    library = Path(cygrpc.__file__).read_bytes()
+    assert [name for name in OPTIONS if name.encode() + b"\0" not in library] == []
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ PROTOS = inference_pb2, vllm_pb2, jetstream_pb2, health_pb2, reflection_pb2
 # The methods that need no key, by the start of their path. Reflection gives only the published protos.
 OPEN = f"/{health.SERVICE_NAME}/", "/grpc.reflection.", *(f"/{name}/HealthCheck" for name in SERVICES)
 
-# gRPC ignores a misspelt name, so each of these has a test of its effect.
+# gRPC ignores a misspelt name, so the tests check each of these.
 OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server binds the same port without an error
     "grpc.max_receive_message_length": limits.MESSAGE_BYTES,
@@ -43,6 +43,7 @@ OPTIONS = {
     # Past these, gRPC cancels part of a burst. The waiting queue is our limit, and it refuses with a reason.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
+    "grpc.server_max_unrequested_time_in_server": 86_400,  # seconds that a call may wait to be picked up; else 30
 }
 
 

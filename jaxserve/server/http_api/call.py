@@ -41,6 +41,7 @@ class Call[T: CommonFields]:
     record: CallRecord
     fields: T
     given: dict[str, Any]  # the rest of the body, from which the route takes its own fields
+    used_alias: bool  # whether the body asked for the model by the route's other name for it
 
     def generate(
         self,
@@ -70,9 +71,12 @@ class Call[T: CommonFields]:
 
 @asynccontextmanager
 async def open_call[T: CommonFields](
-    server_state: ServerState, connection: HttpConnection, kind: type[T]
+    server_state: ServerState, connection: HttpConnection, kind: type[T], alias: str = ""
 ) -> AsyncIterator[Call[T]]:
-    """Reads the body and checks the model. The metrics, the log and a drain see the call until the block ends."""
+    """Reads the body and checks the model. The metrics, the log and a drain see the call until the block ends.
+
+    `alias` is another name for the served model, unless the model or an adapter really has that name.
+    """
     tenant = connection.tenant(server_state.keys)
     with server_state.tracker.track(connection.protocol, tenant, connection.request_id) as record:
         connection.request_id = record.request_id
@@ -80,12 +84,19 @@ async def open_call[T: CommonFields](
         fields = take(given, kind)
         connection.request_id = record.request_id = fields.request_id or record.request_id
         engine = server_state.engine
+        used_alias = fields.model == alias and not _is_served(alias, engine.model)
+        if used_alias:
+            fields.model = ""
         check_model(fields.model, engine.model)
-        yield Call(engine, record, fields, given)
+        yield Call(engine, record, fields, given, used_alias)
+
+
+def _is_served(name: str, model: ServedModel) -> bool:
+    return name in ("", model.name) or name in model.adapters.names
 
 
 def check_model(asked: str, model: ServedModel) -> None:
-    if asked in ("", model.name) or asked in model.adapters.names:
+    if _is_served(asked, model):
         return
     message = f"this server has the model {model.name!r}, not {brief(asked, 80)!r}"
     others = " or for an adapter that /v1/models lists" if model.adapters.names else ""

@@ -4,7 +4,7 @@ import time
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -25,8 +25,10 @@ from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument
 
 EMBEDDINGS_URL, RERANK_URL = "/v1/embeddings", "/v1/rerank"
-OPENAI_MODELS = "text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large"  # the first is LangChain's
-OPENAI_SDKS = "OpenAI/Python", "AsyncOpenAI/Python"
+AMBIGUOUS_IDS = (
+    "these token ids may be this model's, or tiktoken's, which LangChain sends whatever the model is. If they are this "
+    "model's, set add_special_tokens to false. Give LangChain check_embedding_ctx_length=False, so that it sends text"
+)
 WRITTEN_BYTES = {"float": 24, "base64": 6}  # of one of a vector's numbers
 UNREAD = UnreadFields(
     protocol.IGNORED,
@@ -37,14 +39,6 @@ UNREAD = UnreadFields(
         "endianness": ("native", "little"),
     },
 )
-
-
-class EmbeddingCall(CommonFields, dict=True):
-    def __post_init__(self) -> None:
-        """LangChain names a model of OpenAI's if it is given none. That name stands for the served model."""
-        vars(self)["names_openai"] = self.model in OPENAI_MODELS
-        if self.model == OPENAI_MODELS[0]:
-            self.model = ""
 
 
 class Embeddings(Struct):
@@ -64,12 +58,12 @@ class Rerank(Struct):
 
 
 async def embed(server_state: ServerState, connection: OpenAIConnection) -> None:
-    async with open_call(server_state, connection, EmbeddingCall) as call:
+    async with open_call(server_state, connection, CommonFields, alias=tiktoken_ids.OPENAI_MODEL) as call:
         body = take(call.given, Embeddings)
         params = take(call.given, EmbeddingParams)
         UNREAD.refuse(call.given)
         pooler = call.engine.model.pooler
-        inputs = pooler.embedding_inputs(await _read_inputs(call, connection, body, params), params)
+        inputs = pooler.embedding_inputs(await _read_inputs(call, body, params), params)
 
         def render(chunk: PooledChunk) -> msgspec.Raw:
             vector = pooler.embedding(chunk.pooled, params).astype("<f4")
@@ -82,18 +76,18 @@ async def embed(server_state: ServerState, connection: OpenAIConnection) -> None
         await connection.reply(head | provenance | {"data": data, "usage": _usage(call)})
 
 
-async def _read_inputs(
-    call: Call[EmbeddingCall], connection: OpenAIConnection, body: Embeddings, params: EmbeddingParams
-) -> Sequence[EmbeddingInput]:
-    is_nested = isinstance(body.input, list) and isinstance(body.input[0], list)
-    if isinstance(body.input, list) and not isinstance(body.input[0], int) and len(body.input) > limits.POOLED_INPUTS:
+async def _read_inputs(call: Call[CommonFields], body: Embeddings, params: EmbeddingParams) -> Sequence[EmbeddingInput]:
+    """Token ids do not show which tokenizer made them, so only the request's other fields decide that."""
+    is_batch = isinstance(body.input, list) and not isinstance(body.input[0], int)
+    if is_batch and len(body.input) > limits.POOLED_INPUTS:
         raise InvalidArgument(f"input has {len(body.input)} entries; the limit is {limits.POOLED_INPUTS}")
     inputs = list_inputs(body.input)
-    certain = vars(call.fields)["names_openai"]
-    may_be_langchain = is_nested and connection.request.headers.get("user-agent", "").startswith(OPENAI_SDKS)
-    all_are_ids = all(isinstance(one, list) for one in inputs)
-    if all_are_ids and params.add_special_tokens is not False and (certain or may_be_langchain):
-        return await tiktoken_ids.texts_of(call.engine, cast(list[list[int]], inputs), certain=certain) or inputs
+    if params.add_special_tokens is False or all(isinstance(one, str) for one in inputs):
+        return inputs
+    if call.used_alias:
+        return await tiktoken_ids.to_texts(call.engine, inputs)
+    if is_batch and call.fields.model:  # as in every request of LangChain's
+        raise InvalidArgument(AMBIGUOUS_IDS)
     return inputs
 
 
