@@ -4,11 +4,12 @@
     python -m scripts.bench.tuning build/tuning chips --release build/release    # modelled; a checkout of 0b95fbc
 
 The parts may be run one at a time, in their usual order, since the folder keeps their files. `compile` measures
-nothing. Each `grid` adds a round. Prints Markdown, and exits 1 if a target is missed.
+nothing. A later `grid` repeats the disturbed runs. Prints Markdown, and exits 1 if a target is missed.
 """
 
 import argparse
 import json
+import math
 import shlex
 import sys
 from collections.abc import Callable
@@ -16,18 +17,23 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
+
+import msgspec
 
 from jaxserve.cli.experiment import load_settings
 from jaxserve.cli.parser import build_parser
+from jaxserve.core.step_stats import Step
 from jaxserve.tools.bench.summary import summarise
 from jaxserve.tools.bench.workload import make_workload
+from jaxserve.tools.sim.calibration import Calibration, read_calibration
 from scripts.bench.policies import Figures, Lab, Targets, header, row
 from scripts.bench.scheduling import modelled
 
 SIZES = "--max-model-len 1024 --num-pages 1024"
 DEFAULTS = 64, 256  # slots and budget
 GRID = [DEFAULTS, *product((32, 16, 8), (256, 64))]
+DISTURBED = 1.1  # times the calibration's step times
 ROUNDS = 3  # of the calibration and of the loads that it predicts
 
 CALIBRATION = "--num-prompts 128 --request-rate 20 --burstiness 0.05 --input-len lognormal:128:1 --seed 1 "
@@ -128,33 +134,43 @@ def tune(lab: Lab, name: str, words: str) -> Figures:
     return read(lab, name)
 
 
+def calmest_run(lab: Lab, calibration: Calibration, name: str) -> tuple[float, float]:
+    """Returns the lowest slowness of a point's runs, as their steps' time over the calibration's, and that goodput."""
+    found = [(math.inf, 0.0)]
+    for file in lab.folder.glob(f"{name}-*.json"):
+        run = read(lab, file.stem)
+        steps = msgspec.convert(run["steps"], list[Step])
+        slowness = sum(step.seconds for step in steps) / sum(calibration.seconds(step.work) for step in steps)
+        found.append((slowness, run["request_goodput"]))
+    return min(found)
+
+
 def grid(lab: Lab) -> Targets:
-    """All the servers are up at once, so that one load's runs are close in time."""
+    """Measures each point that has no run at the machine's usual speed, since a slow spell can halve a goodput."""
     loads = tuned_loads(lab)
     servers = contenders(lab)
-    turn = len(list(lab.folder.glob("grid-0-64-256-*.json")))
-    with ExitStack() as stack:
-        started = [(sizes, stack.enter_context(lab.serve(own))) for sizes, own in servers.items()]
-        for (place, load), (sizes, server) in product(enumerate(loads.values()), started[:: (-1) ** turn]):
-            lab.bench(server, f"grid-{place}-{sizes[0]}-{sizes[1]}-{turn}", load)
-
-    def goodput(place: int, sizes: Sizes) -> float:
-        runs = (read(lab, f"grid-{place}-{sizes[0]}-{sizes[1]}-{one}") for one in range(turn + 1))
-        return fmean(run["request_goodput"] for run in runs)
-
+    calmest = partial(calmest_run, lab, read_calibration(str(lab.folder / "calibration.json")))
+    points = {(place, sizes): f"grid-{place}-{sizes[0]}-{sizes[1]}" for place in range(len(loads)) for sizes in servers}
+    due = [point for point, name in points.items() if calmest(name)[0] > DISTURBED]
+    with ExitStack() as stack:  # all are up at once, so that one load's runs are close in time
+        started = {sizes: stack.enter_context(lab.serve(servers[sizes])) for sizes in {sizes for _, sizes in due}}
+        for place, sizes in due:
+            turn = len(list(lab.folder.glob(f"{points[place, sizes]}-*.json")))
+            lab.bench(started[sizes], f"{points[place, sizes]}-{turn}", list(loads.values())[place])
+    got = {point: calmest(name) for point, name in points.items()}
     chosen = list(map(sizes_of, choices(lab)))
+
+    def cell(place: int, sizes: Sizes) -> str:
+        slowness, goodput = got[place, sizes]
+        return f"{goodput:.1f} ({slowness:.2f})" + ", chosen" * (sizes == chosen[place])
+
     header("Slots", "Budget", *loads)
     for sizes in sorted(servers, reverse=True):
-        row(
-            *sizes, *(f"{goodput(place, sizes):.1f}" + " (chosen)" * (sizes == one) for place, one in enumerate(chosen))
-        )
-    print(f"\nGoodput in requests a second, as the mean of {turn + 1} rounds.", *loads.values(), sep="\n")
+        row(*sizes, *(cell(place, sizes) for place in range(len(loads))))
+    print("\nGoodput in requests a second, and the machine's slowness in that run.", *loads.values(), sep="\n")
     for place, name in enumerate(loads):
-        share = goodput(place, chosen[place]) / max(goodput(place, sizes) for sizes in servers)
-        yield (
-            f"{name}: the choice has {share:.0%} of the best goodput after {turn + 1} rounds; at least 90%",
-            share >= 0.9,
-        )
+        share = got[place, chosen[place]][1] / max(got[place, sizes][1] for sizes in servers)
+        yield f"{name}: the choice has {share:.0%} of the best goodput; at least 90%", share >= 0.9
 
 
 def chips(lab: Lab, release: Path) -> Targets:
@@ -174,7 +190,7 @@ def chips(lab: Lab, release: Path) -> Targets:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    usual = ["compile", "burst", "choose", "compile", "grid", "grid"]
+    usual = ["compile", "burst", "choose", "compile", "grid", "grid", "grid"]
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", choices=[*dict.fromkeys(usual), "chips"], help=f"(default: {usual})")
     parser.add_argument("--release", type=Path, default="build/release", help="a checkout of 0b95fbc, for chips")
