@@ -151,7 +151,7 @@ def test_weights_that_do_not_fit_change_nothing_and_pairs_that_fit_are_taken(tin
         (NEW | {"model.norm.weight": np.ones(5)}, r"norm.weight: the weights have \(5,\)"),
         (NEW | {QUERY: np.ones(())}, "q_proj"),
         (NEW | {"model.layers.2.mlp.up_proj.weight": np.ones(1)}, "has no tensor layers.2.mlp"),
-        (NEW | {QUERY: NEW[QUERY].astype(int)}, "is int64"),
+        (NEW | {QUERY: NEW[QUERY].astype(int)}, "is I64, which is not supported"),
         (NEW | {QUERY: [1.0]}, "JAX or NumPy array, not a list"),
         ({QUERY: NEW[QUERY]}, "no tensor layers.0.self_attn.k_proj"),
         (ONE_NAN, "norm.weight holds NaN"),
