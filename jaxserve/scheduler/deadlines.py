@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxserve.config.options import Options
 from jaxserve.core.messages import EngineOutput
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Step
 from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.queue import WaitingQueue
-from jaxserve.scheduler.rates import OutputLengths, StepCosts, StepRates
+from jaxserve.scheduler.rates import StepCosts, StepRates
 from jaxserve.scheduler.request import Lease, Request
 from jaxserve.scheduler.tenant_queue import Backlog
 
@@ -95,20 +96,18 @@ class Deadlines:
     def __init__(
         self,
         shapes: Shapes,
+        options: Options,
         waiting: WaitingQueue,
         running: list[Lease],
         kv_cache: KVCacheManager,
-        lengths: OutputLengths,
         rates: StepRates,
-        *,
-        enabled: bool,
     ) -> None:
-        self._enabled = enabled
+        self._enabled = options.batching == "continuous"
         self._shapes = shapes
         self._waiting = waiting
         self._running = running
         self._kv_cache = kv_cache
-        self._lengths = lengths
+        self._lengths = waiting.lengths
         self._rates = rates
         self._first_token = Margin()
         self._last_token = Margin()
@@ -138,8 +137,12 @@ class Deadlines:
         if spec.first_token_by is not None and forecast.queues:  # or no retry could do better
             limits.append((self._first_token, Limit(forecast, 1, spec.first_token_by - request.arrival)))
         if spec.last_token_by is not None:
-            tokens = self._lengths.at_least(request)
-            limits.append((self._last_token, Limit(forecast, tokens, spec.last_token_by - request.arrival)))
+            limit = Limit(forecast, self._lengths.at_least(request), spec.last_token_by - request.arrival)
+            # The length is a guess from others' outputs. It is not held against a request that waits for nobody, nor
+            # against one whose caller must expect less, since even an idle engine could not make so much in time.
+            if not forecast.queues or limit.spare < 0:
+                limit = limit._replace(tokens=request.least_output)
+            limits.append((self._last_token, limit))
         return limits
 
     def observe(self, step: Step, outputs: Sequence[EngineOutput]) -> None:

@@ -6,13 +6,14 @@ and the error is added to the tenant's next charge. So a time never goes back, a
 """
 
 from dataclasses import dataclass, field
+from heapq import nlargest
 from operator import attrgetter
 from typing import NamedTuple
 
 from jaxserve.scheduler.request import Lease, Request
 from jaxserve.scheduler.tenant_queue import Backlog, TenantQueue
 
-IDLE_ACCOUNTS = 1024  # beyond which those that owe nothing are forgotten
+IDLE_ACCOUNTS = 1024  # beyond which the half that has had least is forgotten
 
 _precedence = attrgetter("time", "last_admission")
 
@@ -47,8 +48,8 @@ class FairShares:
         if tenant not in self.busy:
             start = self._start_time(tenant)
             if len(self._accounts) > len(self.busy) + IDLE_ACCOUNTS:
-                now = self._now()
-                self._accounts = {name: one for name, one in self._accounts.items() if one.time > now} | self.busy
+                kept = nlargest(IDLE_ACCOUNTS // 2, self._accounts.items(), key=lambda item: item[1].time)
+                self._accounts = dict(kept) | self.busy
             self.busy[tenant] = self._accounts.setdefault(tenant, Account(request.spec.weight))
             self.busy[tenant].time = start
         self.busy[tenant].queue.add(request)

@@ -12,8 +12,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from jaxserve.config.options import Options
 from jaxserve.core.messages import Rank
+from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.fair_shares import Charge, FairShares
+from jaxserve.scheduler.kv.manager import KVCacheManager
 from jaxserve.scheduler.kv.retention import Retention
 from jaxserve.scheduler.rates import OutputLengths
 from jaxserve.scheduler.request import Lease, Request
@@ -28,12 +31,12 @@ class Head(NamedTuple):
 
 
 class WaitingQueue:
-    def __init__(self, retention: Retention, lengths: OutputLengths, *, by_rank_alone: bool) -> None:
-        """`by_rank_alone` leaves out tenants and the cache, for a policy that picks whole batches from the front."""
+    def __init__(self, shapes: Shapes, options: Options, kv_cache: KVCacheManager) -> None:
         self.aside: list[Request] = []  # out of the order until `restore`, so that those behind them can start
-        self._retention = retention
-        self._lengths = lengths
-        self._by_rank_alone = by_rank_alone
+        self.retention = Retention(kv_cache, shapes)
+        self.lengths = OutputLengths()
+        # The baselines pick whole batches from the front, with no regard for tenants or the cache.
+        self._by_rank_alone = options.batching != "continuous"
         self._levels: dict[int, FairShares] = {}  # by shared priority. One that empties forgets its accounts
         self._priorities: list[int] = []  # their keys, in order
         self._charges: dict[Lease, Charge] = {}
@@ -90,33 +93,41 @@ class WaitingQueue:
 
     def appraise(self, request: Request) -> None:
         """Estimates the tokens that a request will compute. It must not be in the queue."""
-        request.expected_output = self._lengths.expected(request)
-        request.expect_hit(0 if self._by_rank_alone else self._retention.look_up(request))
+        request.expected_output = self.lengths.expected(request)
+        request.expect_hit(0 if self._by_rank_alone else self.retention.look_up(request))
 
     def add(self, request: Request) -> None:
         """Queues a request that has been through `appraise`."""
         self._present[self._tenant(request)] += 1
-        self._retention.keep_for(request)
+        self.retention.keep_for(request)
         self._insert(request)
 
+    def put_back(self, request: Request) -> None:
+        self.appraise(request)
+        self.add(request)
+
     def remove(self, request: Request) -> None:
-        self._retention.let_go(request)
+        self.retention.let_go(request)
         self._delete(request)
         self._leave(request)
 
     def start(self, lease: Lease) -> None:
         """Takes out the head, which has been admitted, and charges its tenant."""
         request = lease.request
-        self._charges[lease] = self._level(request).charge(
-            lease, self._tenant(request), self._lengths.expected(request)
-        )
-        self._retention.let_go(request)
+        self._charges[lease] = self._level(request).charge(lease, self._tenant(request), self.lengths.expected(request))
+        self.retention.let_go(request)
         self._delete(request)
 
     def stop(self, lease: Lease, cursor: int) -> None:
         """Corrects the charge for a lease that has closed at `cursor`."""
         self._charges.pop(lease).settle(cursor)
         self._leave(lease.request)
+
+    def note_end(self, request: Request, now: float) -> None:
+        """Learns from a request that is ending, while it still has its lease."""
+        self.lengths.observe(request)
+        if request.lease:
+            self.retention.note_end(request.lease, now)
 
     def set_aside(self, request: Request) -> None:
         self.aside.append(request)
@@ -130,9 +141,10 @@ class WaitingQueue:
         self.aside.clear()
         self._levels = {priority: self._levels[priority] for priority in self._priorities}
 
-    def refresh(self) -> None:
+    def refresh(self, now: float) -> None:
         """Looks a few requests up in the cache again, since it has changed while they waited."""
-        for request, hit in () if self._by_rank_alone else self._retention.changed_hits():
+        self.retention.conversations.expire(now)
+        for request, hit in () if self._by_rank_alone else self.retention.changed_hits():
             self._level(request).busy[self._tenant(request)].queue.revise(request, hit)
 
     def _tenant(self, request: Request) -> str:

@@ -30,10 +30,8 @@ class OutputLengths:
 
     def at_least(self, request: Request) -> int:
         """Returns a length that three outputs in four reach, so that a generous `max_tokens` is held against nobody."""
-        if not request.spec.stop_ids:
-            return request.most_output
         short = sorted(self._recent)[len(self._recent) // 4] if self._recent else 1
-        return min(request.most_output, max(short, request.spec.sampling.min_tokens))
+        return min(request.most_output, max(short, request.least_output))
 
 
 class StepCosts(NamedTuple):

@@ -41,7 +41,7 @@ class Request:
         self.spec = spec
         self.arrival = arrival
         self.rank = spec.rank
-        # The prompt and the output, append-only. Samples share their prompt's list until `unshare`.
+        # The prompt and the output, append-only. Samples share their prompt's list until `start`.
         self.tokens = [*spec.prompt, *spec.output] if spec.output else spec.prompt
         self.keys = PageKeys(self.tokens, shapes, spec.cache_scope, spec.adapter)
         self.lease: Lease | None = None
@@ -61,9 +61,13 @@ class Request:
         self.passed_by = 0  # the expected tokens of the warmer requests that started while it was first
         self.held_until = math.inf  # the end of its one wait for paused conversations, once that has begun
 
-    def unshare(self) -> None:
+    def start(self, lease: "Lease", now: float) -> None:
+        self.lease = lease
         if self.tokens is self.spec.prompt:
             self.tokens = self.keys.tokens = list(self.tokens)
+        if self.cached_tokens is None:
+            self.cached_tokens = min(lease.computed, self.most_cached)
+            self.admitted_at = now
 
     def forget_kv(self) -> None:
         """Drops all that was computed for it and not yet reported, so that no one figure comes from two models."""
@@ -85,6 +89,12 @@ class Request:
     def most_output(self) -> int:
         """How many more tokens it may make."""
         return self.spec.max_total_tokens - len(self.tokens)
+
+    @property
+    def least_output(self) -> int:
+        """How many tokens a new request is sure to make."""
+        least = max(self.spec.sampling.min_tokens, 1) if self.spec.stop_ids else self.most_output
+        return min(least, self.most_output)
 
     @property
     def started(self) -> bool:

@@ -3,65 +3,54 @@
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from jaxserve.config.options import Options
-from jaxserve.core.messages import EngineOutput, Rank, RequestSpec, Reserve, Stats
+from jaxserve.core.messages import EngineOutput, RequestSpec, Reserve, Stats
 from jaxserve.core.plan import Bind, Plan, Result, Row
 from jaxserve.core.shapes import Shapes
-from jaxserve.core.step_stats import DECODE, IDLE, PADDING, PREEMPTED, PROMPT, Copied, Step, Work
-from jaxserve.scheduler.adapter_slots import AdapterSlots
+from jaxserve.core.step_stats import Step
+from jaxserve.scheduler.admission import Admission
 from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.drafts import DraftPlanner
-from jaxserve.scheduler.holdback import Holdback
-from jaxserve.scheduler.kv.manager import KVCacheManager
-from jaxserve.scheduler.kv.retention import Retention
-from jaxserve.scheduler.kv.state_cache import StateSnapshot
+from jaxserve.scheduler.in_flight import PlanInFlight, activities, measure
+from jaxserve.scheduler.kv.manager import KVCacheManager, PrefixHit
 from jaxserve.scheduler.kv.transfers import KVTransfers
 from jaxserve.scheduler.policy import make_policy
 from jaxserve.scheduler.queue import Head, WaitingQueue
-from jaxserve.scheduler.rates import OutputLengths, StepRates
+from jaxserve.scheduler.rates import StepRates
 from jaxserve.scheduler.request import Demand, Lease, Request
-from jaxserve.scheduler.shared_prefixes import SharedPrefixes
 
 _rank = attrgetter("rank")
 _NONE = range(0)
 
 
-class PlanInFlight(NamedTuple):
-    """A plan that is not yet committed."""
+@dataclass(slots=True)
+class Walk:
+    """What a plan has decided so far, on its way through the requests in order of rank."""
 
-    rows: dict[Lease, Row]
-    work: Work
-    victims: list[int]  # their slots
-    planned_at: float
-    snapshots: list[StateSnapshot]
+    binds: list[Bind] = field(default_factory=list)
+    demands: list[Demand] = field(default_factory=list)  # one for each running lease that it has passed
+    victims: set[Request] = field(default_factory=set)
+    backlog: int = 0  # the prompt tokens that those leases want
 
 
 class Scheduler:
     def __init__(self, shapes: Shapes, options: Options) -> None:
-        continuous = options.batching == "continuous"  # the others are baselines: first come, first served
         self.shapes = shapes
         self.kv_cache = KVCacheManager(shapes, prefix_caching=options.prefix_caching)
         self.transfers = KVTransfers(self.kv_cache, shapes)
-        self.retention = Retention(self.kv_cache, shapes)
-        self._lengths = OutputLengths()
-        self._rates = StepRates()
         self.free_slots = list(reversed(range(shapes.slots)))
         self.requests: dict[int, Request] = {}  # the unfinished ones
-        self.waiting = WaitingQueue(self.retention, self._lengths, by_rank_alone=not continuous)
+        self.waiting = WaitingQueue(shapes, options, self.kv_cache)
         self.running: list[Lease] = []  # best rank first; a policy may keep a finished request's here
-        self._deadlines = Deadlines(
-            shapes, self.waiting, self.running, self.kv_cache, self._lengths, self._rates, enabled=continuous
-        )
-        self._holdback = Holdback(shapes, self.waiting, self.kv_cache, self.retention, self._rates)
-        self._shared = SharedPrefixes(self.kv_cache, shapes, enabled=continuous and options.prefix_caching)
-        self.adapters = AdapterSlots(shapes)
+        self._rates = StepRates()
+        self._deadlines = Deadlines(shapes, options, self.waiting, self.running, self.kv_cache, self._rates)
+        self._admission = Admission(shapes, options, self.waiting, self.running, self.kv_cache, self._rates)
         self._policy = make_policy(shapes, options)
         self._drafts = DraftPlanner(shapes, paced=options.target_tpot_ms is not None)
         self._in_flight: deque[PlanInFlight] = deque()  # oldest first
@@ -97,7 +86,7 @@ class Scheduler:
             steps=self._steps,
             preemptions=self._preemptions,
             pages_swapped_in=self._pages_swapped_in,
-            adapters_paged_in=self.adapters.loads,
+            adapters_paged_in=self._admission.adapters.loads,
         )
 
     def submit(self, spec: RequestSpec, now: float) -> float:
@@ -127,14 +116,13 @@ class Scheduler:
         if (request := self.requests.pop(id, None)) is None:
             return
         request.finished = True
+        self.waiting.note_end(request, self._last_end)
         if request.lease:
-            self.retention.note_end(request.lease, self._last_end)
             for lease in self._policy.leaving(request.lease, self.running):
                 self._close(lease)
         else:
             self.kv_cache.drop_swapped(request)
             self.waiting.remove(request)
-        self._lengths.observe(request)
         self._deadlines.note_end(request, self._last_end)
 
     def forget_kv(self) -> None:
@@ -145,20 +133,16 @@ class Scheduler:
         for lease in list(self.running):
             self._close(lease)
         self.kv_cache.clear()
-        self.retention.clear()
+        self.waiting.retention.clear()
         for request in self.requests.values():
             request.forget_kv()
-            self.waiting.appraise(request)
-            self.waiting.add(request)
+            self.waiting.put_back(request)
 
     # Planning
 
     def plan(self, now: float) -> Plan:
         """Decides who is on the device, then shares the step's tokens among them. No decision is undone."""
-        self.retention.conversations.expire(now)
-        self.waiting.refresh()
-        self._shared.refresh()
-        self.adapters.begin_plan()
+        self._admission.begin_plan(now)
         if self.waiting and not self.running and self._policy.due(self.waiting) <= now:
             self._policy.gather(self.waiting)
         binds, demands = self._admit_and_preempt(now)
@@ -174,7 +158,7 @@ class Scheduler:
             return Plan()  # copies can wait, since no page is written before the next step
         plan = self.take_copies()
         victims, self._victim_slots = self._victim_slots, []
-        work = _measure(rows.values(), copied, self.shapes, sum(tried))
+        work = measure(rows.values(), copied, self.shapes, sum(tried))
         work = replace(work, drafting=drafting, lookahead=max(lookaheads))
         snapshots = self.kv_cache.states.follow(rows)  # after `take_copies`, since these copies follow the rows
         self._in_flight.append(PlanInFlight(rows, work, victims, now, snapshots))
@@ -188,42 +172,39 @@ class Scheduler:
 
     def _admit_and_preempt(self, now: float) -> tuple[list[Bind], list[Demand]]:
         """Walks the running requests and the queue's head together, by rank. Victims come from the far end only."""
-        binds: list[Bind] = []
-        demands: list[Demand] = []
-        victims: set[Request] = set()
-        backlog = 0
-        head = self._next_head(demands)
+        walk = Walk()
+        running, demands = self.running, walk.demands
+        head = self._admission.next_head(demands)
         while True:
-            lease = self.running[len(demands)] if len(demands) < len(self.running) else None
+            lease = running[len(demands)] if len(demands) < len(running) else None
             if head and (lease is None or head.rank < lease.rank):
-                # Nobody overtakes the head. A victim stays out of this step, since its last row may be in flight.
-                displaced = victims and (head.request in victims or self._next_head(demands) != head)
-                deferred = not displaced and self.adapters.defers(head.request, self._outranked(*head))
-                reach = 0 if displaced or deferred else self._policy.reach(head.request, backlog)
-                if deferred or (reach and self._shared.awaited_by(*head)):
-                    self.waiting.set_aside(head.request)
-                    head = self._next_head(demands)
-                elif reach and (bind := self._admit(*head, reach, victims, now)):
-                    binds.append(bind)
-                    head = self._next_head(demands)
-                else:
-                    head = None
+                head = self._admission.next_head(demands) if self._take_head(head, walk, now) else None
             elif lease is None:
                 self.waiting.restore()
-                return binds, demands
+                return walk.binds, demands
             else:
                 _, cursor, want = demand = self._demand(lease)
-                if self._cover(lease, cursor + want, victims):
+                if self._cover(lease, cursor + want, walk.victims):
                     demands.append(demand)
-                    backlog += want if want > 1 else 0
+                    walk.backlog += want if want > 1 else 0
 
-    def _next_head(self, walked: Sequence[Demand]) -> Head | None:
-        """Returns the queue's head if it might get a slot, ranked behind the walked leases. Those aside keep theirs."""
-        waiting = self.waiting
-        if len(self.free_slots) <= len(waiting.aside) and (waiting.aside or not waiting.may_preempt(self.running[-1])):
-            return None
-        head = waiting.head()
-        return head._replace(rank=max(head.rank, walked[-1][0].rank)) if head and walked else head
+    def _take_head(self, head: Head, walk: Walk, now: float) -> bool:
+        """Admits the head or sets it aside. Returns False if it has to wait, and then nobody overtakes it."""
+        if head.request in walk.victims:
+            return False  # its last row may be in flight
+        if walk.victims and head != self._admission.next_head(walk.demands):
+            return False  # a victim has taken its place
+        if self._admission.lacks_adapter(head):
+            self.waiting.set_aside(head.request)
+            return True
+        if not (reach := self._policy.reach(head.request, walk.backlog)):
+            return False
+        if self._admission.prefixes.awaited_by(*head):
+            self.waiting.set_aside(head.request)
+            return True
+        if hit := self._make_room(head, reach, walk.victims, now):
+            walk.binds.append(self._open(head, hit, reach, now))
+        return hit is not None
 
     def _demand(self, lease: Lease) -> Demand:
         """A lease wants the tokens that lack KV, counting one that the plan in flight is making, but never its last."""
@@ -246,44 +227,35 @@ class Scheduler:
             self.kv_cache.grow(lease)
         return lease.open
 
-    def _outranked(self, request: Request, rank: Rank) -> Iterator[Lease]:
-        """Yields the leases that the queue's head may preempt, from the far end."""
-
-        def gives_way(lease: Lease) -> bool:
-            return lease.rank[0] > rank[0] and lease.request.spec.priority > request.spec.priority
-
-        return takewhile(gives_way, reversed(self.running))
-
-    def _admit(self, request: Request, rank: Rank, reach: int, victims: set[Request], now: float) -> Bind | None:
-        outranked = list(self._outranked(request, rank))
-        if not self.free_slots and not outranked:
+    def _make_room(self, head: Head, reach: int, victims: set[Request], now: float) -> PrefixHit | None:
+        """Preempts until the head fits, and returns its prefix hit. If the head has to wait, nobody is preempted."""
+        if not (self.free_slots or any(self._admission.outranked(head))):
             return None
         # The hit is held before pages are counted, or its own pages would count as available.
-        pool = self.kv_cache.pool
-        hit = self.kv_cache.hold_hit(request)
+        hit = self.kv_cache.hold_hit(head.request)
         lacking = sum(map(len, self.shapes.spans(hit.cursor, reach))) - len(hit.pages)
-        fits = lacking <= pool.available
-        after_evictions = pool.available_after(lease.pages for lease in outranked)
-        possible = fits or any(lacking <= available for available in after_evictions)
-        held = fits and self.running and not outranked and self._holdback.holds(request, lacking, now)
-        if held or not possible or (fits and self.free_slots and self.kv_cache.prefetch(request, hit, self._page_room)):
+
+        def fits() -> bool:
+            return bool(self.free_slots) and lacking <= self.kv_cache.pool.available
+
+        waits = self._admission.must_wait(head, lacking, now)
+        if waits or (fits() and self.kv_cache.prefetch(head.request, hit, self._page_room)):
             self.kv_cache.release_hit(hit)
             return None
-        while not self.free_slots or lacking > pool.available or not self.adapters.has_room(request):
+        while not (fits() and self._admission.adapters.has_room(head.request)):
             victims.add(self._preempt_last())
+        return hit
 
-        request.unshare()
-        lease = request.lease = self.kv_cache.open(request, rank, self.free_slots.pop(), hit, reach)
-        if request.cached_tokens is None:
-            request.cached_tokens = min(lease.computed, request.most_cached)
-            request.admitted_at = now
+    def _open(self, head: Head, hit: PrefixHit, reach: int, now: float) -> Bind:
+        request = head.request
+        lease = self.kv_cache.open(request, head.rank, self.free_slots.pop(), hit, reach)
+        request.start(lease, now)
         self.waiting.start(lease)
-        self._shared.add(lease)
         insort(self.running, lease, key=_rank)
+        self._admission.prefixes.add(lease)
+        adapter_slot = self._admission.adapters.take(request)
         filled = [table[: lease.listed] for table in lease.tables]
-        return Bind(
-            lease.slot, request.spec, tuple(request.tokens), lease.computed, filled, self.adapters.take(request)
-        )
+        return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled, adapter_slot)
 
     def _page_room(self) -> float:
         return self._policy.page_room([self._demand(lease) for lease in self.running], self.kv_cache.host.copied)
@@ -293,8 +265,7 @@ class Scheduler:
         lease, cursor, _ = self._demand(self.running[-1])
         self.kv_cache.swap_out(lease, cursor)
         self._close(lease)
-        self.waiting.appraise(lease.request)
-        self.waiting.add(lease.request)
+        self.waiting.put_back(lease.request)
         self._victim_slots.append(lease.slot)
         self._preemptions += 1
         return lease.request
@@ -305,7 +276,7 @@ class Scheduler:
         self.waiting.stop(lease, self._demand(lease)[1])
         self.kv_cache.pool.release(lease.pages)
         self.free_slots.append(lease.slot)
-        self.adapters.give_back(lease.request)
+        self._admission.adapters.give_back(lease.request)
         lease.request.lease = None
 
     def _row(self, demand: Demand, count: int, padding: int, drafts: int, lookahead: int) -> Row:
@@ -359,7 +330,7 @@ class Scheduler:
             seconds=now - max(self._last_end, flight.planned_at),
             work=flight.work,
             padding=sum([row.padding for row in flight.rows.values()]),
-            slots=_activities(flight.rows, self.shapes.slots),
+            slots=activities(flight.rows, self.shapes.slots),
             victims=flight.victims,
             waiting=len(self.waiting),
             pages_used=self.shapes.pages - self.kv_cache.pool.available,
@@ -372,23 +343,3 @@ class Scheduler:
         self._drafts.settle(step)
         self._rates.observe(step)
         return step
-
-
-def _measure(rows: Collection[Row], copied: Copied, shapes: Shapes, drafts: int) -> Work:
-    """Returns the sizes that a step's time depends on."""
-    decodes = [row.start for row in rows if row.count + row.padding + row.drafts == 1]
-    chunks = [(row.start, row.size) for row in rows if row.size > 1] if len(decodes) < len(rows) else []
-    return shapes.work(decodes, chunks, copied, drafts)
-
-
-def _activities(rows: Mapping[Lease, Row], slots: int) -> str:
-    """Returns a letter for what each slot does in a step."""
-    letters = [IDLE] * slots
-    for lease, row in rows.items():
-        if not row.count:
-            letters[row.slot] = PADDING
-        elif row.count == 1 and row.samples and row.start >= len(row.spec.prompt):
-            letters[row.slot] = DECODE
-        else:
-            letters[row.slot] = PREEMPTED if lease.resumed else PROMPT
-    return "".join(letters).rstrip(IDLE)

@@ -27,7 +27,8 @@ class QueueRules:
         self.passed_for_adapter = {}  # for each request that lacks an adapter slot, who has passed it, by adapter
         self.timed_steps = 0
         if not world.atomic:
-            self._holds, self.scheduler._holdback.holds = self.scheduler._holdback.holds, self.checked_holds
+            admission = self.scheduler._admission
+            self._holds, admission.holds_back = admission.holds_back, self.checked_holds
             watch(self.scheduler.waiting, "start", self.check_admission)
             watch(self.scheduler.waiting, "set_aside", self.note_aside)
             self._give_way, world.pool.give_way = world.pool.give_way, self.checked_give_way
@@ -129,18 +130,18 @@ class QueueRules:
                 assert key in self.world.pool.claims, "the cached prefix of a waiting request is not kept"
 
     def conversation_claims(self):
-        conversations = self.scheduler.retention.conversations
+        conversations = self.scheduler.waiting.retention.conversations
         return conversations._first.claims | conversations._later.claims
 
     def checked_give_way(self):
         assert not self.world.pool.cached, "a claim gave way before a page that nobody wants"
-        waiting, paused = len(self.scheduler.retention._claims), len(self.conversation_claims())
+        waiting, paused = len(self.scheduler.waiting.retention._claims), len(self.conversation_claims())
         self._give_way()
-        kept = len(self.scheduler.retention._claims) == waiting
+        kept = len(self.scheduler.waiting.retention._claims) == waiting
         assert kept or not paused, "a waiting request lost its pages before a conversation that may not return"
 
     def check_claims(self):
-        pool, retention = self.world.pool, self.scheduler.retention
+        pool, retention = self.world.pool, self.scheduler.waiting.retention
         assert retention._claims.keys() <= set(self.scheduler.waiting), "a claim outlived its request"
         lists = [*retention._claims.values(), *self.conversation_claims().values()]
         assert pool.claims == Counter(key for keys in lists for key in keys)
@@ -148,7 +149,7 @@ class QueueRules:
         assert not any(pool.key_of[page] in pool.claims for page in pool.cached), "a claimed page may be evicted first"
 
     def check_no_conversation_is_overdue(self, now):
-        conversations = self.scheduler.retention.conversations
+        conversations = self.scheduler.waiting.retention.conversations
         for key in self.conversation_claims():
             age = now - conversations._turns[key].ended_at
             assert age <= 2 * max(conversations._pauses), "a conversation that is over keeps its pages"

@@ -10,8 +10,8 @@ from msgspec import structs
 
 from jaxserve.scheduler import fair_shares, tenant_queue
 from jaxserve.scheduler.adapter_slots import AdapterSlots
+from jaxserve.scheduler.admission import Admission
 from jaxserve.scheduler.deadlines import Deadlines
-from jaxserve.scheduler.holdback import Holdback
 from jaxserve.scheduler.kv.conversations import Conversations
 from jaxserve.scheduler.kv.page_pool import PagePool
 from jaxserve.scheduler.kv.retention import Retention
@@ -303,7 +303,7 @@ QUEUE_BUGS = [
     (WaitingQueue, "priority_in_force", lambda self, request: request.spec.priority, "no right to"),
     (tenant_queue.TenantQueue, "note_admission", lambda self, request: None, "beyond its bound"),
     (tenant_queue, "may_pass", pass_with_any_hit, "no warmer"),
-    (Holdback, "holds", lambda self, request, lacking, now: True, "held"),
+    (Admission, "holds_back", lambda self, request, lacking, now: True, "held"),
     (SharedPrefixes, "awaited_by", lambda self, request, rank: False, "computed twice"),
     (Retention, "_claim", lambda self, request, hit: None, "is not kept"),
     (Retention, "let_go", lambda self, request: self._waiting.pop(request), "outlived its request"),

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from jaxserve.core.messages import RequestSpec, Reserve
+from jaxserve.scheduler import fair_shares
 from tests.scheduler.world import PRIVILEGED, World, run_alone
 
 
@@ -59,6 +60,16 @@ def test_a_priority_below_0_orders_a_tenants_own_requests_and_wins_it_no_larger_
         world.submit([1], 2, tenant=tenant, priority=priority)
     world.drain()
     assert admitted(world) == [2, 3, 1, 4, 0, 5]
+
+
+def test_a_stream_of_tenants_that_each_come_once_leaves_a_bounded_number_of_accounts(monkeypatch):
+    monkeypatch.setattr(fair_shares, "IDLE_ACCOUNTS", 8)
+    world = World(slots=1)
+    for number in range(40):
+        world.submit([1], 1, tenant=str(number))
+        while len(world.scheduler.waiting) > 2:
+            world.step()
+    assert len(world.scheduler.waiting._levels[0]._accounts) <= 8 + 4
 
 
 def test_tenants_take_turns_for_the_room_of_handoffs():
@@ -117,6 +128,19 @@ def test_a_generous_max_tokens_is_not_held_against_a_request_that_may_stop():
     world.step(3)
     may_stop, cannot = (world.submit([1], 200, timeout=0.1, stop_ids=ids) for ids in ([3], []))
     assert may_stop not in world.endings and world.endings[cannot] == "refused"
+
+
+@pytest.mark.parametrize(("queued", "timeout", "refused"), [(0, 0.03, False), (2, 0.03, False), (2, 0.105, True)])
+def test_the_long_outputs_of_others_do_not_refuse_a_short_one_that_has_ample_time(queued, timeout, refused):
+    world = measured_world(caching=False)
+    world.submit([1], 100, stop_ids=[99], tenant="thinker")
+    world.drain()
+    for _ in range(1 + queued):
+        world.submit([1], 10)
+    world.step(3)
+    short = world.submit([1], 200, timeout=timeout, stop_ids=run_alone(RequestSpec(0, [1], 2)))
+    world.drain()
+    assert world.endings[short] == ("refused" if refused else "stop")
 
 
 def test_a_handoff_gets_no_room_for_a_request_that_would_be_late():
