@@ -108,6 +108,8 @@ def test_the_examples_run(tmp_path):
         script = re.sub(r"--num-prompts \d+", "--num-prompts 6", script).replace(DEFAULT_MODEL, str(model))
         script = script.replace("localhost:50051", server.address).replace("localhost:8000", server.http_address)
         script = re.sub("jaxserve bench(?! --server)", f"jaxserve bench --server {server.address}", script)
+        if "--tune" in script:  # which would fail if this machine were too slow for the limits
+            script = re.sub(r"(ttft|tpot):\d+", r"\1:600000", script)
         (folder := tmp_path / str(number)).mkdir()
         command = [sys.executable, "-c", script] if code else ["bash", "-ec", script.replace("\ncurl", "\ncurl --fail")]
         env = usual if "simulate" in script else small
