@@ -100,7 +100,7 @@ def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, dtype: DType
 
     The first matmul is too narrow to fill a GPU, so it is split. Masking its parts, and not their sum, saves a launch.
     """
-    parts = split_k(x, bank.down, None, method, choose_parts(len(x), *bank.down.shape, method))
+    parts = split_k(x, bank.down, None, method, choose_parts(len(x), len(bank.down), x.shape[1], method))
     low = own_columns(parts.swapaxes(0, 1), slots, form).sum(axis=1)
     return matmul(low.astype(x.dtype), bank.up, None, dtype, method)
 

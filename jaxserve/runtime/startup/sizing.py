@@ -27,6 +27,8 @@ from jaxserve.utils.errors import InvalidArgument
 
 logger = logging.getLogger(__name__)
 
+LESS_LORA = "a lower --max-loras or --max-lora-rank, or fewer --lora-target-modules"
+
 
 class FreeMemory(NamedTuple):
     """Counts the bytes on each device, before the weights load."""
@@ -105,8 +107,9 @@ def choose_shapes(
         pages = _round_down(int(_share(options, memory, spare) // page_bytes), bits=1 if memory.total is None else 6)
         pages = min(pages, wanted.slots * wanted.most_pages(context) * 2)  # full slots, and as much again to cache
         if pages < wanted.most_pages(2):
+            smaller = f", or make the adapters' {_gib(adapter_bytes)} less with {LESS_LORA}" if adapter_bytes else ""
             raise InvalidArgument(
-                f"--memory-fraction {options.memory_fraction} leaves no room for the KV pool; raise it"
+                f"--memory-fraction {options.memory_fraction} leaves no room for the KV pool; raise it{smaller}"
             )
     elif pages < (fewest := wanted.most_pages(2)):
         raise InvalidArgument(f"--num-pages {pages} is too few, since the shortest request takes {fewest}")
@@ -140,7 +143,7 @@ def _remedies(options: Options, model_context: ModelContext, weight_bytes: int, 
         "--dtype bfloat16": unquantized * (1 - 2 / width),
         "--quantization int8": unquantized * (1 - 1 / width),
         f"a lower {step} or --max-num-seqs": needed - weight_bytes - adapter_bytes,
-        "a lower --max-loras or --max-lora-rank, or fewer --lora-target-modules": adapter_bytes,
+        LESS_LORA: adapter_bytes,
     }
     return ["more devices", *(remedy for remedy, saved in savings.items() if saved > max(lacking, 0))]
 

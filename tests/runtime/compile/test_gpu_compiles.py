@@ -170,7 +170,8 @@ WITH_ADAPTERS += [("kimi_linear", "none", 4, DECODES)]
 
 @pytest.mark.parametrize(("family", "scheme", "gpus", "tokens"), in_ci(WITH_ADAPTERS, rotating=[0, 2]))
 def test_layers_with_adapters_compile_with_no_loop_and_no_copy_of_a_bank(family, scheme, gpus, tokens):
-    programs = programs_for(MODELS[family], gpus, quantization=scheme, lora=True, max_loras=4 if "moe" in family else 8)
+    config = MODELS[family] | {"num_hidden_layers": 12}  # so that the experts' banks fit too
+    programs = programs_for(config, gpus, quantization=scheme, lora=True)
     program = assert_compiles_with_no_waste(programs, tokens)
     banks = jax.tree.leaves([site.layout.bank for site in programs.bank_groups[1].sites])
     large = {size for size in map(size_on_a_device, banks) if size > 2**21}
