@@ -65,6 +65,7 @@ def test_health_info_and_reflection(server, client):
     info |= {"devices": 1, "version": jaxserve.__version__, "weight_bytes": 10**6, "kv_bytes_per_token": 512}
     info |= {"kernels": {"attention": "xla"}}
     got = client.info()
+    info["weights_version"] = 0
     assert got.fingerprint and got == pb.GetInfoResponse(**info, options=got.options, fingerprint=got.fingerprint)
     assert (got.options["max_model_len"], got.options["batching"]) == (str(CONTEXT), "continuous")
     assert "target_tpot_ms" not in got.options
