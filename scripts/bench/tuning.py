@@ -176,11 +176,11 @@ def grid(lab: Lab) -> Targets:
 def chips(lab: Lab, release: Path) -> Targets:
     """The release's own scheduler runs at its defaults, on this checkout's step times."""
     load = load_settings(build_parser().parse_args(["simulate", *CHIP_LOAD.split()]))
-    workload = make_workload(load, 8192, list)
+    workload = make_workload(load, 8192, lambda _: None)  # it has no text to encode
     header("Chip", "Settings", "Slots", "Budget", "Goodput", "Within the limits", "p90 TTFT, ms", "p90 TPOT, ms")
     for chip in "h100", "v6e":
-        with modelled(release, chip)(True, {"max_model_len": 8192}) as run:
-            before = summarise(run(workload, load.request_rate[0]), load.goodput)
+        run = modelled(release, chip)(True, {"max_model_len": 8192})
+        before = summarise(run(workload, load.request_rate[0]), load.goodput)
         after = tune(lab, chip, f"8b --chip {chip} --max-model-len 8192 {CHIP_LOAD}")
         for side, got in ("Release", before), (f"Tuned, with {after['options']['preemption']}", after):
             latencies = (f"{got[f'p90_{name}_ms']:.1f}" for name in ("ttft", "tpot"))

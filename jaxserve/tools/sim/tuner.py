@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -111,7 +111,8 @@ class Tuner:
         best = start
         worse = 0
         for value in self._beyond(start, name, direction):
-            trial = self._try(start.setting._replace(**{name: value}))
+            change: dict[str, Any] = {name: value}
+            trial = self._try(start.setting._replace(**change))
             if trial and trial.beats(best):
                 best = trial
                 worse = 0
