@@ -4,14 +4,14 @@ import random
 from itertools import combinations
 
 FEATURES = {
-    "model": ["dense", "windowed", "experts", "hybrid"],
+    "model": ["dense", "windowed", "experts", "hybrid", "gpt_oss", "gemma4", "latent", "glm4_moe", "kimi_linear"],
     "batching": ["continuous", "dynamic", "static"],
     "overlap": [True, False],
     "prefix_cache": [True, False],
     "preemption": ["recompute", "swap"],
     "speculation": ["off", "ngram", "draft"],
     "grammar": [False, True],
-    "quantization": ["none", "int8", "w8a8", "fp8"],
+    "quantization": ["none", "int8", "w8a8", "fp8", "int4"],
     "invariance": [False, True],
     "parallelism": ["none", "tensor", "context", "expert", "data", "hosts"],
     "role": ["both", "split"],
@@ -20,6 +20,7 @@ FEATURES = {
 REFUSED = {
     (("model", "dense"), ("parallelism", "expert")): "needs experts",
     (("model", "windowed"), ("parallelism", "expert")): "needs experts",
+    (("model", "gemma4"), ("parallelism", "expert")): "needs experts",
 }
 
 

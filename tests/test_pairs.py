@@ -11,9 +11,17 @@ from tests import families, pairs, tiny
 from tests.distributed import groups
 from tests.server.helpers import metric
 
-MODELS = {"dense": "qwen3", "windowed": "gemma3", "experts": "mixtral", "hybrid": "qwen3_5_moe"}
+# The other models have their folders' names.
+FOLDERS = {
+    "dense": "qwen3",
+    "windowed": "gemma3",
+    "experts": "mixtral",
+    "hybrid": "qwen3_5_moe",
+    "latent": "deepseek_v3",
+}
 SIZES = {"dtype": "float32", "max_num_seqs": 3, "max_num_batched_tokens": 8, "page_size": 4, "max_model_len": 56}
-PAGES = {"dense": 20, "windowed": 40, "experts": 20, "hybrid": 20}  # too few for three requests
+# These are too few for three requests.
+PAGES = dict.fromkeys(pairs.FEATURES["model"], 20) | {"windowed": 40, "gpt_oss": 30, "gemma4": 40}
 PARALLEL = {
     "tensor": {"tensor_parallel_size": 2},
     "context": {"context_parallel_size": 2},
@@ -25,6 +33,7 @@ QUANTIZED = {
     "int8": {"quantization": "int8"},
     "w8a8": {"quantization": "w8a8", "kv_cache_dtype": "int8"},
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "int4": {"quantization": "int4"},
 }
 PROMPTS = [*families.PROMPTS, tiny.PROMPT[:21], tiny.PROMPT[3:9] * 4]
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
@@ -36,7 +45,7 @@ CASES = pairs.make_cases()
 
 
 def folder_of(case):
-    return families.FOLDER / MODELS[case["model"]]
+    return families.FOLDER / FOLDERS.get(case["model"], case["model"])
 
 
 def options_of(case):
