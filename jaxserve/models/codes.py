@@ -1,6 +1,6 @@
 """Holds a matrix of 4-bit weights on the host, in one form for every published format and every kind of device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -154,7 +154,10 @@ def _joined(parts: Sequence[Codes], *, stacked: bool) -> Codes:
         parts = [part.with_zeros() for part in parts]
     if len({part.scale.dtype for part in parts}) > 1:
         parts = [part._replace(scale=part.scale.astype(np.float32)) for part in parts]
-    join: Callable[..., np.ndarray] = np.stack if stacked else np.concatenate
+
+    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(arrays) if stacked else np.concatenate(arrays)
+
     fields = zip(*(part[2:] for part in parts), strict=True)
     codes, scale, *rest = (None if field[0] is None else join(field) for field in fields)
     assert codes is not None and scale is not None

@@ -4,7 +4,7 @@ The arrays are NumPy's as a model loads, and traced ones for an update that stay
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -96,6 +96,22 @@ def stack_experts(experts: Sequence[Held]) -> Held:
     if codes := _alike_codes(experts):
         return stack(codes)
     return _concatenate([jax.tree.map(lambda array: array[None], without_codes(expert)) for expert in experts])
+
+
+def map_experts(change: Callable[[Held], Held], held: Held, count: int) -> Held:
+    """Changes one expert at a time. In float32, the largest models' experts would take 45 GB for one matrix."""
+
+    def arrays_of(weight: Held) -> dict[str, Any]:
+        return {name: field for name, field in weight._asdict().items() if isinstance(field, np.ndarray)}
+
+    stacked: dict[str, Any] = {}
+    for expert in range(count):
+        changed = change(held._replace(**{name: array[expert] for name, array in arrays_of(held).items()}))
+        for name, array in arrays_of(changed).items():
+            if expert == 0:
+                stacked[name] = np.empty((count, *array.shape), array.dtype)
+            stacked[name][expert] = array
+    return changed._replace(**stacked)
 
 
 def _alike_codes(parts: Sequence[Held]) -> list[Codes]:

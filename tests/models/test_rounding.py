@@ -1,17 +1,22 @@
 """What `--quantization` makes of a model: 4-bit weights of any width, and the layers that 8-bit schemes spare."""
 
+import tracemalloc
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxserve.config.options import Options
+from jaxserve.models.layers.basic import values_of
 from jaxserve.models.loader.load import list_targets
 from jaxserve.models.rounding import round_to_codes
 from jaxserve.models.sharding import total_bytes
+from jaxserve.models.stored import Stored
 from jaxserve.processing.served_model import open_model
 from jaxserve.tools.convert import convert
 from jaxserve.tools.sim.model_size import size_from_config
-from scripts.bench.configs import LLAMA_8B
+from scripts.bench.configs import LLAMA_8B, PUBLISHED
 from tests import families, tiny
 from tests.four_bit import FOLDER, QWEN
 from tests.marks import in_turn
@@ -65,6 +70,29 @@ def test_any_width_is_rounded_alike_as_it_loads_and_by_convert(tmp_path, config,
 def test_every_family_can_be_rounded_to_4_bits(family):
     model, model_context = load(families.FOLDER / family, quantization="int4")
     assert {target.method.scheme for target in list_targets(model, model_context) if target.quantized} == {"int4"}
+
+
+@pytest.mark.parametrize(("stored_as", "scheme"), [("int4", "int8"), ("int4", "none"), ("int8", "int4")])
+def test_experts_change_their_scheme_without_all_being_widened_at_once(stored_as, scheme):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 64}
+    spec = tiny.spec_of(PUBLISHED["qwen3_moe"] | sizes)
+
+    def experts_in(quantization):
+        targets = list_targets(*describe(spec, quantization=quantization, dtype=jnp.bfloat16))
+        return next(target for target in targets if target.name.module == "mlp.experts_up")
+
+    target = experts_in(scheme)
+    wide = np.random.default_rng(0).standard_normal(target.shape, np.float32)
+    stored = experts_in(stored_as).convert(Stored(wide))
+    expected = target.method.convert(stored, values_of(target.params))
+    tracemalloc.start()
+    try:
+        found = target.convert(stored)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < wide.nbytes
+    assert jax.tree.all(jax.tree.map(np.array_equal, found, expected))
 
 
 def test_int4_layers_take_28_hundredths_of_their_bytes_as_the_simulator_has_it():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import jax
@@ -22,7 +23,7 @@ from jaxserve.models.loader.adapters import with_adapter
 from jaxserve.models.loader.heads import open_head
 from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
 from jaxserve.models.quantization import Arrays, QuantizationMethod
-from jaxserve.models.stored import Held
+from jaxserve.models.stored import Held, map_experts
 from jaxserve.utils.checksums import checksum
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.logs import progress
@@ -54,7 +55,11 @@ class Target(NamedTuple):
         return stored
 
     def convert(self, stored: Held) -> Held:
-        return self.method.convert(stored, values_of(self.params))
+        convert = partial(self.method.convert, described=values_of(self.params))
+        has_experts = self.row_axis == 1 and self.name.kind == "weight"
+        if has_experts and self.would_round(stored):
+            return map_experts(convert, stored, self.shape[0])
+        return convert(stored)
 
     def has_same_type(self, stored: Held) -> bool:
         return self.method.has_same_type(stored, values_of(self.params))
