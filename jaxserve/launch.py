@@ -27,9 +27,12 @@ def claim_gpu_memory() -> None:
 
 def build_engine(start: Start, devices: Sequence[Any] | None = None) -> Engine:
     claim_gpu_memory()
+    import jax
+
     from jaxserve.runtime.startup.start import start_runner
 
-    return _engine(start, GrammarMasks(start), *start_runner(start, devices))
+    with jax.set_mesh(None):  # a trainer in this process may have set its own
+        return _engine(start, GrammarMasks(start), *start_runner(start, devices))
 
 
 def _engine(start: Start, grammars: GrammarMasks, runner: mirror.Runner, ready: Ready) -> Engine:

@@ -49,7 +49,8 @@ def token_logprobs(config: dict[str, Any], weights: Weights, batch: Batch) -> ja
     """Runs GPT-2, and returns the logprob of each sampled token."""
 
     def norm(x: jax.Array, name: str) -> jax.Array:
-        x = jax.nn.standardize(x, epsilon=config.get("layer_norm_epsilon", 1e-5), algorithm="stable")
+        variance = x.var(-1, keepdims=True) + config.get("layer_norm_epsilon", 1e-5)
+        x = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(variance)
         return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def linear(x: jax.Array, name: str) -> jax.Array:

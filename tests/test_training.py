@@ -53,18 +53,19 @@ def test_tunix_learns_from_the_rollouts(tmp_path, family):
     steps = 12
     rollout_config = RolloutConfig(max_tokens_to_generate=6, max_prompt_length=8, temperature=1, seed=jax.random.key(0))
     options = tiny.OPTIONS | {"load_format": "dummy"}
-    cluster = rl_cluster.RLCluster(
-        actor=actor,
-        tokenizer=tokenizer,
-        cluster_config=rl_cluster.ClusterConfig(
-            role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
-            rollout_engine=partial(Rollout, checkpoint=folder, **options),
-            training_config=rl_cluster.RLTrainingConfig(
-                actor_optimizer=optax.adam(0.02), eval_every_n_steps=99, max_steps=2 * steps
+    with jax.set_mesh(mesh):
+        cluster = rl_cluster.RLCluster(
+            actor=actor,
+            tokenizer=tokenizer,
+            cluster_config=rl_cluster.ClusterConfig(
+                role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
+                rollout_engine=partial(Rollout, checkpoint=folder, **options),
+                training_config=rl_cluster.RLTrainingConfig(
+                    actor_optimizer=optax.adam(0.02), eval_every_n_steps=99, max_steps=2 * steps
+                ),
+                rollout_config=rollout_config,
             ),
-            rollout_config=rollout_config,
-        ),
-    )
+        )
     rewards = []
 
     def reward(prompts, completions, **_):
@@ -74,7 +75,6 @@ def test_tunix_learns_from_the_rollouts(tmp_path, family):
     learner = GRPOLearner(cluster, GRPOConfig(num_generations=8, num_iterations=2, beta=0), reward)
     with mesh:
         learner.train([{"prompts": np.array(["Hi", "Shout:"])}] * steps)
-    print(np.mean(rewards, axis=1).round(2))
     rollout = cluster.rollout
     assert rollout.llm.weights_version == 1 + steps
     assert np.mean(rewards[-3:]) > 2 * np.mean(rewards[:3])

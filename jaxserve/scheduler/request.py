@@ -75,7 +75,7 @@ class Request:
         self.cached_tokens = self.cached_tokens and 0
         if len(self.tokens) == len(self.spec.prompt):
             self.prompt_logprobs = []
-            self.pooled = self.spec.pooling and PooledStates(self.spec.pooling, len(self.tokens))
+            self.pooled = PooledStates(self.spec.pooling, len(self.tokens)) if self.spec.pooling else None
 
     def expect_hit(self, tokens: int) -> None:
         self.expected_hit = tokens
