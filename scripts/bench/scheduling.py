@@ -89,8 +89,8 @@ CHIP = Sizes(
 )
 CPU = Sizes(
     engine={"max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 128, "num_pages": 192},
-    flood=(2000, 4, 16),
-    newcomer_at=5,
+    flood=(2000, 4, 22),
+    newcomer_at=7,
     reader=(300, 48, 4),
     writer=(700, 8, 12),
     traffic=LoadSettings(input_len="lognormal:48:0.5", output_len="lognormal:12:0.5"),

@@ -131,7 +131,7 @@ class QueueRules:
 
     def conversation_claims(self):
         conversations = self.scheduler.waiting.retention.conversations
-        return conversations._first.claims | conversations._later.claims
+        return conversations._first.claims | conversations._later.claims | conversations._shared.claims
 
     def checked_give_way(self):
         assert not self.world.pool.cached, "a claim gave way before a page that nobody wants"

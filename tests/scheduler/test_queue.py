@@ -198,6 +198,17 @@ def test_conversations_that_take_turns_in_twice_the_pool_keep_a_part_of_it_where
     assert converse(World(pages=32, max_num_batched_tokens=64), [[token] * 32 for token in range(6)], rounds=6) > 0.3
 
 
+def test_conversations_do_not_push_out_a_system_prompt_that_is_used_more_often():
+    world, asked = World(pages=32, max_num_batched_tokens=64), []
+
+    def ask():
+        asked.append(world.submit([6] * 16 + [len(asked)], 1, tenant="other"))
+        world.drain()
+
+    converse(world, [[token] * 32 for token in range(6)], rounds=6, between=ask)
+    assert [world.cached_tokens[id] for id in asked[-18:]] == [16] * 18
+
+
 def test_single_requests_do_not_push_out_a_conversation():
     world, salts = World(pages=24, max_num_batched_tokens=64), iter(range(999))
 

@@ -2,8 +2,12 @@
 
 Nothing names a conversation. A request continues an earlier one if its prompt is longer, and has the last whole page
 of that one's prompt. The earlier one is remembered even if its pages are gone, so misses teach as much as hits.
+
+A prefix that separate requests share, such as a system prompt, is claimed too. Otherwise the conversations' claims
+would have it evicted first, however often it is used.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +19,7 @@ from jaxserve.scheduler.request import Request
 
 TURNS_KEPT = 8192
 PAUSES_KEPT = 128
+PROMPTS_KEPT = 64  # against which a new one is compared for a shared prefix
 MEMORY = 0.995  # the share of the evidence that outlasts a turn
 LEAST_CHANCE = 0.25  # that a first turn is continued, below which first turns get no claim
 MOST_CHANCE = 0.95
@@ -25,6 +30,12 @@ class Turn(NamedTuple):
     ended_at: float
     prompt_tokens: int
     kind: "TurnKind"
+    gap: float = 0  # for a shared prefix, the seconds between its last two uses
+
+
+class Prompt(NamedTuple):
+    ended_at: float
+    keys: list[bytes]  # of its whole pages
 
 
 @dataclass(eq=False, slots=True)
@@ -47,33 +58,61 @@ class Conversations:
         self._turns: OrderedDict[bytes, Turn] = OrderedDict()  # by the key of the prompt's last page, oldest first
         self._first = TurnKind(OrderedDict())
         self._later = TurnKind(OrderedDict())
+        self._shared = TurnKind(OrderedDict())  # the last use of each shared prefix
+        self._kinds = self._first, self._later, self._shared
+        self._prompts: OrderedDict[bytes, Prompt] = OrderedDict()  # by the key of the first page, oldest first
         self._pauses: deque[float] = deque(maxlen=PAUSES_KEPT)
         self._patience = 0.0  # seconds
         self._now = 0.0
 
-    def note_end(self, request: Request, now: float, page_keys: Callable[[], list[bytes]]) -> None:
+    def note_end(self, request: Request, now: float, page_keys: Callable[[int], list[bytes]], computed: int) -> None:
+        """`page_keys` gives the keys of the pages that a hit of so many of the request's tokens needs."""
         length = len(request.spec.prompt)
         if not (pages := length // self._page_size):
             return
         continues = self._note_return(request, pages)
+        if self._pauses and not continues:
+            self._note_shared_prefix(request, pages, now, page_keys)
         if not continues and (request.cached_tokens or 0) + self._page_size >= length:
             return  # it is a repeat, or adds no page to a prefix that many share
         kind = self._later if continues else self._first
         kind.ended = kind.ended * MEMORY + 1
         kind.continued *= MEMORY
-        key = request.keys[pages - 1]
+        likely = continues or kind.chance >= LEAST_CHANCE
+        self._remember(request.keys[pages - 1], Turn(now, length, kind), page_keys(computed) if likely else [])
+
+    def _note_shared_prefix(
+        self, request: Request, pages: int, now: float, page_keys: Callable[[int], list[bytes]]
+    ) -> None:
+        """Claims what a prompt has in common with the last one that began alike, unless the two came together."""
+        keys = [request.keys[index] for index in range(pages)]
+        earlier = self._prompts.get(keys[0])
+        if earlier and earlier.ended_at > request.arrival:
+            return
+        self._prompts[keys[0]] = Prompt(now, keys)
+        self._prompts.move_to_end(keys[0])
+        if len(self._prompts) > PROMPTS_KEPT:
+            self._prompts.popitem(last=False)
+        if earlier:
+            both = range(min(pages, len(earlier.keys)))
+            common = bisect_left(both, True, key=lambda index: keys[index] != earlier.keys[index])
+            tokens = common * self._page_size
+            use = Turn(now, tokens, self._shared, now - earlier.ended_at)
+            self._remember(b"shared" + keys[common - 1], use, page_keys(tokens))
+
+    def _remember(self, key: bytes, turn: Turn, claimed: list[bytes]) -> None:
         self._forget(key)
-        self._turns[key] = Turn(now, length, kind)
-        if continues or kind.chance >= LEAST_CHANCE:
-            kind.claims[key] = page_keys()
-            self._pool.claim(kind.claims[key])
+        self._turns[key] = turn
+        if claimed:
+            turn.kind.claims[key] = claimed
+            self._pool.claim(claimed)
         if len(self._turns) > TURNS_KEPT:
             self._forget(next(iter(self._turns)))
 
     def expire(self, now: float) -> None:
         """Drops the claims of conversations that have been away for too long."""
         self._now = now
-        for kind in self._first, self._later:
+        for kind in self._kinds:
             while kind.claims and now - self._turns[key := next(iter(kind.claims))].ended_at > self._patience:
                 self._pool.unclaim(kind.claims.pop(key))
 
@@ -82,7 +121,7 @@ class Conversations:
 
         That is the oldest if pauses vary widely, and the newest if they are alike, where LRU would never hit.
         """
-        kinds = [kind for kind in (self._first, self._later) if kind.claims]
+        kinds = [kind for kind in self._kinds if kind.claims]
         candidates = [next(end(kind.claims)) for end in (iter, reversed) for kind in kinds]
         if candidates:
             key = min(candidates, key=lambda key: self._hit_rate(self._turns[key]))
@@ -96,6 +135,8 @@ class Conversations:
 
     def _hit_rate(self, turn: Turn) -> float:
         age = self._now - turn.ended_at
+        if turn.kind is self._shared:
+            return 1 / max(turn.gap, age, 1e-9)
         waits = [pause - age for pause in self._pauses if pause > age]
         chance = max(turn.kind.chance, LEAST_CHANCE)
         seconds = chance * sum(waits) + (1 - chance) * len(self._pauses) * (self._patience - age)

@@ -6,6 +6,7 @@ Those that a waiting request will use go last, and of them the latest arrival's 
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 
 from jaxserve.core.shapes import Shapes
 from jaxserve.scheduler.kv.conversations import Conversations
@@ -70,7 +71,7 @@ class Retention:
         """Takes in a request that is ending, whose conversation may go on."""
         request = lease.request
         if self._kv_cache.caching and lease.computed >= len(request.spec.prompt) and not request.pooled:
-            self.conversations.note_end(request, now, lambda: self._kv_cache.keys_at(request, lease.computed))
+            self.conversations.note_end(request, now, partial(self._kv_cache.keys_at, request), lease.computed)
 
     def _sibling(self, request: Request) -> Request | None:
         """Returns a waiting sample of the same prompt. Samples come together, and one look serves them all."""
