@@ -6,7 +6,7 @@ import pytest
 
 from jaxserve import InvalidArgument
 from jaxserve.cli.parser import build_parser, given_options
-from jaxserve.config.options import Options, flag
+from jaxserve.config.options import NamedPaths, Options, flag
 from jaxserve.config.sources import choices, is_switch, load_options
 
 
@@ -23,8 +23,8 @@ def from_file(path, text):
 def test_each_option_is_a_flag_a_keyword_a_variable_and_a_key(option, tmp_path, monkeypatch):
     monkeypatch.delenv("JAXSERVE_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAXSERVE_TILE_FILE")
-    number = "2" if option.default == 1 else "1"
-    value = str(not option.default) if is_switch(option) else choices(option)[-1] if choices(option) else number
+    text = "name=path" if option.type is NamedPaths else "2" if option.default == 1 else "1"
+    value = str(not option.default) if is_switch(option) else choices(option)[-1] if choices(option) else text
     expected = load_options({option.name: value}, serving=True)
     assert getattr(expected, option.name) != option.default
     switch = flag(f"no_{option.name}" if option.default else option.name)

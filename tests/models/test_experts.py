@@ -108,7 +108,7 @@ def test_equal_groups_are_ranked_in_order_and_the_bias_changes_the_choice_but_no
 
 def test_a_backend_is_judged_by_the_part_of_an_expert_that_one_device_has():
     sliced = model_context_of(SMALL, jax.devices()[:4])
-    assert why_unsupported(sliced, "gpu").endswith("not 128 and 64")
+    assert why_unsupported(sliced, "gpu").endswith("not 32 and 128")
     assert why_unsupported(replace(sliced, expert_parallel=True), "gpu") is None
 
 
