@@ -14,7 +14,7 @@ from jaxserve.server.http_api.openai import protocol
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
 
-INLINE_TURNS = 128  # a few milliseconds of work; a longer history is converted in a thread
+INLINE_VALUES = 1024  # a few milliseconds of work; a longer history is converted in a thread
 PACKED_THOUGHT = "jaxserve:"
 # These replies have one answer, and no place for what these sampling fields ask for.
 UNANSWERABLE = {"n": (1,), "logprobs": (), "prompt_logprobs": ()}
@@ -70,10 +70,22 @@ def take_sampling(given: dict[str, Any], **own: Any) -> SamplingParams:
 
 
 async def convert[T](engine: EngineClient, history: object, work: Callable[[], T]) -> T:
-    """Runs work whose time grows with a history, off the event loop if that is a long list."""
-    if isinstance(history, list) and len(history) > INLINE_TURNS:
-        return await engine.run_in_thread(sizes.JSON_CONTAINER * len(history), work)
-    return work()
+    """Runs work whose time grows with a history, off the event loop if that has many turns, or a turn of many blocks."""
+    count = _count_values(history, INLINE_VALUES)
+    return await engine.run_in_thread(sizes.JSON_CONTAINER * count, work) if count > INLINE_VALUES else work()
+
+
+def _count_values(root: object, most: int) -> int:
+    """Counts the entries of lists and dictionaries at every depth, but stops once it is past `most`."""
+    count = 0
+    unvisited = [root]
+    while unvisited:
+        if isinstance(value := unvisited.pop(), list | dict):
+            count += len(value)
+            if count > most:
+                break
+            unvisited += value.values() if isinstance(value, dict) else value
+    return count
 
 
 async def count_tokens(engine: EngineClient, request: ChatRequest) -> int:
