@@ -51,7 +51,8 @@ def test_llama_70b_fits_a_v6e_8_and_not_a_v6e_1(tmp_path):
     assert status == 0 and text.endswith(f"jaxserve serve {tmp_path} --tensor-parallel-size 8\n")
     assert facts["weight_bytes"] == pytest.approx(70.55e9 * 2 / 8, rel=0.001) and "Not compiled" in text
     assert facts["cache_bytes"] == pytest.approx(facts["pages"] * 128 * 80 * 2 * 128 * 2, rel=0.06)
-    assert facts["modelled_one_stream_tokens_per_s"] == pytest.approx(8 * 1.64e12 / 141e9, rel=0.02)
+    all_reduces = 2 * 80 * (5e-6 + 1.75 * 8192 * 2 / 180e9)
+    assert 1 / facts["modelled_one_stream_tokens_per_s"] == pytest.approx(141e9 / 8 / 1.64e12 + all_reduces, rel=0.02)
     status, text, facts = plan(tmp_path, "--tpu", "V6E-1")
     assert (status, facts["smallest_slice"]) == (1, "v6e-8") and "smallest slice that would is v6e-8" in text
 
