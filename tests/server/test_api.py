@@ -75,12 +75,15 @@ def test_health_info_and_reflection(server, client):
         service = DescriptorPool(database).FindServiceByName("jaxserve.v1.InferenceService")
     assert list(service.methods_by_name) == [
         "Generate",
+        "Embed",
         "Complete",
         "Abort",
         "Tokenize",
         "GetInfo",
         "GetStats",
         "UpdateWeights",
+        "LoadAdapter",
+        "UnloadAdapter",
         "WatchSteps",
     ]
 

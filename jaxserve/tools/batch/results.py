@@ -22,16 +22,22 @@ def make_result(row: Row, outcome: Json | Error) -> Json:
     if isinstance(outcome, Error):
         return row.labels | {"error": {"code": outcome.code, "message": str(outcome)}}
     samples = [_sample(choice, outcome, row.body) for choice in outcome["choices"]]
-    return row.labels | samples[0] | ({"samples": samples} if len(samples) > 1 else {})
+    prompt = {"prompt_token_ids": _about_prompt(outcome["choices"][0], outcome)["prompt_token_ids"]}
+    return row.labels | prompt | samples[0] | ({"samples": samples} if len(samples) > 1 else {})
 
 
 def is_failure(result: Json) -> bool:
     return result["response"]["status_code"] != 200 if "response" in result else "error" in result
 
 
+def _about_prompt(choice: Json, reply: Json) -> Json:
+    """A chat has one prompt, and tells of it beside the choices."""
+    return reply if "message" in choice else choice
+
+
 def _sample(choice: Json, reply: Json, body: Json) -> Json:
     message = choice.get("message", {})
-    about_prompt = reply if message else choice  # a chat has one prompt, and tells of it beside the choices
+    about_prompt = _about_prompt(choice, reply)
     prompt_ids = about_prompt["prompt_token_ids"]
     is_first = choice["index"] == 0
     sample = {

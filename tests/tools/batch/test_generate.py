@@ -112,8 +112,11 @@ def test_a_plain_result_has_the_values_of_the_python_api(server, tmp_path, promp
         (output,) = client.generate([prompt], SamplingParams(**settings), progress=False)
     (result,) = results(tmp_path)
     expected = [
-        {name: value for name, value in asdict(one).items() if value and name != "index"} for one in output.samples
+        {name: value for name, value in asdict(one).items() if value and name not in ("index", "prompt_token_ids")}
+        | {"weights_version": 0}
+        for one in output.samples
     ]
+    assert result["prompt_token_ids"] == output.prompt_token_ids
     assert result["samples"] == expected and expected[0].items() <= result.items()
 
 
