@@ -70,7 +70,7 @@ def take_sampling(given: dict[str, Any], **own: Any) -> SamplingParams:
 
 
 async def convert[T](engine: EngineClient, history: object, work: Callable[[], T]) -> T:
-    """Runs work whose time grows with a history, off the event loop if that has many turns, or a turn of many blocks."""
+    """Runs work whose time grows with a history, off the event loop if that has many turns or many blocks."""
     count = _count_values(history, INLINE_VALUES)
     return await engine.run_in_thread(sizes.JSON_CONTAINER * count, work) if count > INLINE_VALUES else work()
 
