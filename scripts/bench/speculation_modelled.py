@@ -3,56 +3,89 @@
 Each cell is the output tokens a second with drafts, over those without. Exits 1 if any is below 0.95.
 """
 
-import contextlib
-import io
-import json
+import math
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxserve.cli import main as jaxserve
-from scripts.bench.configs import EAGLE3_8B, LLAMA_1B, LLAMA_8B, PUBLISHED, write_config
+import msgspec
 
+from jaxserve.config.options import Options
+from jaxserve.processing.served_model import read_drafters, read_spec
+from jaxserve.tools.bench.settings import LoadSettings
+from jaxserve.tools.bench.workload import Workload, make_workload
+from jaxserve.tools.plan.fit import fit_on_chips, stay_off_accelerators
+from jaxserve.tools.sim.chips import CHIPS
+from jaxserve.tools.sim.fleet import Modelled
+from jaxserve.tools.sim.machine import as_served
+from jaxserve.tools.sim.simulation import simulate
+from scripts.bench.configs import EAGLE3_8B, LLAMA_1B, LLAMA_8B, PUBLISHED, write_config
+from scripts.bench.gpu_cases import DRAFT_STEPS, SGLANG_EAGLE3
+from scripts.bench.gpu_steps import needed_acceptance
+
+CONTEXT = 2048
 ACCEPTANCES = 0, 0.3, 0.8
-LOADS = {  # each with the chip's default options
-    "1 stream": "--num-prompts 2 --max-concurrency 1 --input-len 512 --output-len 192",
-    "32 streams": "--num-prompts 32 --input-len 256 --output-len 96",
-    "256 streams": "--num-prompts 256 --input-len 64 --output-len 48",
+LOADS = {
+    "1 stream": LoadSettings(num_prompts=1, input_len="512", output_len="256"),
+    "32": LoadSettings(num_prompts=32, input_len="256", output_len="64"),
+    "256": LoadSettings(num_prompts=256, input_len="64", output_len="48"),
 }
 LEAST = 0.95
+PLAIN_TARGET = 165  # tokens a second, which the GPU suite asks of one stream with no drafts on an H100
 
 
-def throughputs(folder: Path, words: str) -> list[float]:
-    with contextlib.redirect_stdout(io.StringIO()):
-        assert jaxserve(["simulate", *words.split(), "--json", str(folder / "runs.json")]) == 0
-    return [run["output_throughput"] for run in json.loads((folder / "runs.json").read_text())["runs"]]
+def engine(chip: str, options: Options) -> Modelled:
+    spec = read_spec(options.model, options)
+    fitted = fit_on_chips([spec, *read_drafters(options, spec)], options, CHIPS[chip])
+    return as_served(chip, fitted.options, CHIPS[chip], fitted.shapes, fitted.sizes, reserved=False)
+
+
+def seconds(subject: Modelled, workload: Workload, acceptance: float = 0) -> float:
+    return simulate(replace(subject, acceptance=acceptance), workload, math.inf).duration
+
+
+def print_needed_acceptance(plain: Modelled, drafted: Modelled) -> None:
+    """Models the steps that the GPU suite times, at the chip's peaks and then as slow as its target allows."""
+    shapes = drafted.shapes
+    slowing = 1 / PLAIN_TARGET / plain.cost.seconds(shapes.work([1024]))
+    for drafts in DRAFT_STEPS:
+        work = msgspec.structs.replace(shapes.work([], [(1024, 1 + drafts)], drafts=drafts), lookahead=drafts)
+        times = [drafted.cost.seconds(work) * factor for factor in (1, slowing)]
+        both = [f"{time * 1e3:.2f} ms, {needed_acceptance(SGLANG_EAGLE3 * time, drafts):.0%}" for time in times]
+        print(f"The step and the acceptance for {SGLANG_EAGLE3} tokens a second, with {drafts}: {', or '.join(both)}")
 
 
 def main() -> int:
+    stay_off_accelerators()
+    workloads = [make_workload(load, CONTEXT, list) for load in LOADS.values()]
     worst = 1.0
+    engines = {}
     with tempfile.TemporaryDirectory() as scratch:
 
-        def written(name: str, config: dict[str, Any]) -> Path:
+        def written(name: str, config: dict[str, Any]) -> str:
             Path(scratch, name).mkdir()
-            return write_config(Path(scratch, name), config)
+            return str(write_config(Path(scratch, name), config))
 
-        llama, qwen = written("llama", LLAMA_8B), written("qwen", PUBLISHED["qwen3_5"])
-        for_llama = {"`ngram`": "ngram", "EAGLE-3": written("head", EAGLE3_8B), "1B model": written("small", LLAMA_1B)}
-        print("| Chip | Load | Drafts from | " + " | ".join(f"{one:.0%} right" for one in ACCEPTANCES) + " |")
-        print("|---" * (3 + len(ACCEPTANCES)) + "|")
+        llama = Options(model=written("llama", LLAMA_8B), max_model_len=CONTEXT)
+        glm = replace(llama, model=written("glm", PUBLISHED["glm4_moe_lite"]), quantization="int4")
+        for_llama = {"ngram": "ngram", "EAGLE-3": written("head", EAGLE3_8B), "1B model": written("small", LLAMA_1B)}
+        print(f"At an acceptance of {', '.join(map(str, ACCEPTANCES))}:\n")
+        print(f"| Chip | Drafts from | {' | '.join(LOADS)} |\n{'|---' * (2 + len(LOADS))}|")
         for chip in "h100", "v6e":
-            for title, load in LOADS.items():
-                for model, proposers in (llama, for_llama), (qwen, {"`mtp`": "mtp"}):
-                    variants = " ".join(f"speculative={proposer}" for proposer in proposers.values())
-                    words = f"{model} --chip {chip} --max-model-len 1024 {load} --compare continuous {variants}"
-                    runs = [throughputs(Path(scratch), f"{words} --draft-acceptance {one}") for one in ACCEPTANCES]
-                    for number, name in enumerate(proposers, start=1):
-                        ratios = [run[number] / run[0] for run in runs]
-                        worst = min(worst, *ratios)
-                        print(
-                            f"| {chip} | {title} | {name} | {' | '.join(f'{one:.2f}' for one in ratios)} |", flush=True
-                        )
+            for options, proposers in (llama, for_llama), (glm, {"mtp": "mtp"}):
+                plain = engine(chip, options)
+                bases = [seconds(plain, workload) for workload in workloads]
+                for name, proposer in proposers.items():
+                    drafted = engine(chip, replace(options, speculative=proposer))
+                    engines[chip, name] = plain, drafted
+                    pairs = zip(bases, workloads, strict=True)
+                    ratios = [[base / seconds(drafted, load, one) for one in ACCEPTANCES] for base, load in pairs]
+                    worst = min(worst, *map(min, ratios))
+                    cells = (", ".join(f"{ratio:.2f}" for ratio in cell) for cell in ratios)
+                    print(f"| {chip} | {name} | {' | '.join(cells)} |", flush=True)
+    print_needed_acceptance(*engines["h100", "EAGLE-3"])
     return int(worst < LEAST)
 
 
