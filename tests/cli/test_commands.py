@@ -59,9 +59,9 @@ def test_chat_answers_each_line(source, monkeypatch, capsys):
 def test_chat_remembers_until_cleared(tiny_llama, scripted_engine, monkeypatch):
     seen, stream = [], LLM.stream
 
-    def spy(self, messages, params):
+    def spy(self, messages, params, **keywords):
         seen.append([message["content"] for message in messages])
-        return stream(self, messages, params)
+        return stream(self, messages, params, **keywords)
 
     monkeypatch.setattr(LLM, "stream", spy)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n/clear\nc\n/exit\nd\n"))
