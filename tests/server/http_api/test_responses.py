@@ -226,6 +226,20 @@ def test_truncation_drops_the_fewest_old_turns(web):
         assert respond(web, **body, truncation="auto", max_output_tokens=most)["usage"]["input_tokens"] == expected
 
 
+def test_truncation_keeps_the_question_and_the_instructions_of_a_long_tool_loop(web):
+    needed = [{"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}]
+    rounds = [
+        [
+            {"type": "function_call", "call_id": name, "name": "look", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": name, "output": name * 900},
+        ]
+        for name in "abc"
+    ]
+    expected = web.post(f"{URL}/input_tokens", json={"input": needed + rounds[-1]}).json()["input_tokens"]
+    whole = needed + [item for items in rounds for item in items]
+    assert respond(web, input=whole, truncation="auto")["usage"]["input_tokens"] == expected
+
+
 def test_a_long_history_is_read_as_a_short_one_is(web):
     turns = [{"role": role, "content": "a"} for role in ["user", "assistant"] * 200]
     length = web.post("/tokenize", json={"messages": turns}).json()["count"]

@@ -23,24 +23,36 @@ HANDLERS: dict[str, Handler] = {
 
 class Reply(NamedTuple):
     body: bytes
-    fingerprint: str  # of the model with its adapter, once the answer was whole
+    fingerprint: str  # of the model with its adapter, or empty if that changed while the answer was made
 
 
 class _InMemory(OpenAIConnection):
     """A connection whose caller is known already, and takes only whole answers."""
 
-    def __init__(self, tenant: str, receive: Receive, send: Send) -> None:
+    def __init__(self, server_state: ServerState, tenant: str, receive: Receive, send: Send) -> None:
         super().__init__({"type": "http", "headers": []}, receive, send)
+        self._server_state = server_state
         self._tenant = tenant
-        self.model = ""  # that the body asks for
+        self._model = ""  # that the body asks for
+        self._first_fingerprint = ""
+
+    @property
+    def fingerprint(self) -> str:
+        """The fingerprint of the model that the body asks for, or nothing if it has changed since the body was read."""
+        return self._first_fingerprint if self._first_fingerprint == self._take_fingerprint() else ""
 
     def tenant(self, keys: Keys) -> str:
         return self._tenant
 
     async def read(self) -> dict[str, Any]:
         given = await super().read()
-        self.model = str(given.get("model") or "")
+        self._model = str(given.get("model") or "")
+        self._first_fingerprint = self._take_fingerprint()
         return given | {"stream": False, "stream_options": None}
+
+    def _take_fingerprint(self) -> str:
+        engine = self._server_state.started_engine
+        return engine.model.fingerprint(engine.ready.identity, self._model)
 
 
 def check_url(url: object) -> str:
@@ -58,6 +70,6 @@ async def post(server_state: ServerState, tenant: str, url: str, body: bytes) ->
     async def send(message: Message) -> None:
         parts.append(message.get("body", b""))
 
-    await HANDLERS[check_url(url)](server_state, connection := _InMemory(tenant, incoming.get, send))
-    engine = server_state.started_engine
-    return Reply(b"".join(parts), engine.model.fingerprint(engine.ready.identity, connection.model))
+    connection = _InMemory(server_state, tenant, incoming.get, send)
+    await HANDLERS[check_url(url)](server_state, connection)
+    return Reply(b"".join(parts), connection.fingerprint)

@@ -133,15 +133,18 @@ async def _make_request(
 async def _truncate(
     engine: EngineClient, body: protocol.Create, params: SamplingParams, messages: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """Drops the fewest of the oldest turns that leave room for an answer. The system prompt and the last turn stay."""
+    """Drops the fewest old turns that leave room to answer. Instructions, the last question and the last turn stay."""
     context = engine.ready.shapes.context
     room = context - max(min(params.max_tokens or context, context // ANSWER_SHARES), 1)
     starts = [index for index, message in enumerate(messages) if message["role"] in ("user", "assistant")]
     if not starts:
         return messages
+    questions = [index for index in starts if messages[index]["role"] == "user"]
+    instructions = [index for index, message in enumerate(messages) if message["role"] in ("system", "developer")]
+    always = {*range(starts[0]), *instructions, *questions[-1:]}
 
     def kept(dropped: int) -> list[dict[str, Any]]:
-        return messages[: starts[0]] + messages[starts[dropped] :]
+        return [message for index, message in enumerate(messages) if index >= starts[dropped] or index in always]
 
     async def fits(dropped: int) -> bool:
         try:
