@@ -40,7 +40,7 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _View(*storage, offset, shape, strides)
+                return lambda storage, offset, shape, strides, *_: _View._make((*storage, offset, shape, strides))
             case "torch._utils", "_rebuild_parameter":
                 return lambda view, *_: view
             case "torch", _ if name.removesuffix("Storage") in STORAGES:

@@ -79,7 +79,7 @@ def _write_model(weights: Weights, spec: ModelSpec, target: ModelSpec, options: 
     source, spec = open_source(weights, spec, options.seed or 0, dtype)
     spec, scheme = spec.held_as(options.quantization)
     model_context = ModelContext(spec, make_mesh(jax.devices("cpu")), dtype, Kernels("cpu"), quantization=scheme)
-    model_context = replace(model_context, target_spec=spec.draft_head and target)
+    model_context = replace(model_context, target_spec=target if spec.draft_head else None)
     check_weights(targets := list_targets(build_model(model_context), model_context), source)
 
     def tensors() -> Generator[tuple[Name, Held]]:

@@ -46,7 +46,7 @@ CONFIG = {
     "fc_norm": True,
     "eagle_config": {"eagle_aux_hidden_state_layer_ids": [9, 20, 29]},
 }
-OPTIONS = {"dtype": "float32", "max_num_seqs": 64, "max_num_batched_tokens": 64, "num_pages": 512}
+OPTIONS: dict[str, Any] = {"dtype": "float32", "max_num_seqs": 64, "max_num_batched_tokens": 64, "num_pages": 512}
 OPTIONS |= {"max_model_len": 128, "prefix_caching": False, "num_speculative_tokens": 3}
 GREEDY = SamplingParams(temperature=0, max_tokens=80)
 LENGTH = 104  # of a training sequence, in tokens
@@ -130,9 +130,11 @@ class Served:
 
     def __init__(self, head: Path) -> None:
         self.llm = LLM(MODEL, speculative=str(head), **OPTIONS)
+        assert self.llm._stepper
         self.engine = self.llm._stepper.engine
         self.runner: Any = self.engine._executor
-        self._sample, self.runner.sample = self.runner.sample, self.sample
+        self._sample = self.runner.sample
+        setattr(self.runner, "sample", self.sample)  # noqa: B010 - mypy allows no assignment to a method
         self.counts: Counter[str] = Counter()
         self.features: defaultdict[tuple[int, ...], Any] = defaultdict(lambda: np.zeros((128, 3, HIDDEN), "f"))
         self._drafts: dict[int, Sequence[int]] = {}
@@ -186,7 +188,7 @@ def initial_weights() -> Weights:
     def noise(outputs: int, inputs: int, scale: float) -> Any:
         return generator.normal(0, scale / inputs**0.5, (outputs, inputs))
 
-    weights = {f"midlayer.self_attn.{one}_proj": np.eye(HIDDEN, 2 * HIDDEN) for one in "qkv"}
+    weights: Weights = {f"midlayer.self_attn.{one}_proj": np.eye(HIDDEN, 2 * HIDDEN) for one in "qkv"}
     weights |= {"midlayer.self_attn.o_proj": np.eye(HIDDEN), "fc": noise(HIDDEN, 3 * HIDDEN, 0.3)}
     weights |= {f"midlayer.mlp.{one}_proj": noise(MLP, HIDDEN, 1) for one in ("gate", "up")}
     weights["midlayer.mlp.down_proj"] = noise(HIDDEN, MLP, 0.3)

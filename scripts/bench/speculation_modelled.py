@@ -59,7 +59,7 @@ def print_needed_acceptance(plain: Modelled, drafted: Modelled) -> None:
 
 def main() -> int:
     stay_off_accelerators()
-    workloads = [make_workload(load, CONTEXT, list) for load in LOADS.values()]
+    workloads = [make_workload(load, CONTEXT, lambda _: None) for load in LOADS.values()]
     worst = 1.0
     engines = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -93,7 +93,8 @@ def draft_model_context(options: Options, spec: ModelSpec, target: ModelContext)
         windowed: tuple[LayerType, ...] = ("sliding_attention",)
         spec = replace(spec, layer_types=windowed * spec.layers, window=min(widest, spec.window or widest))
     model_context = _on_mesh(replace(options, batch_invariant=False), spec, target.mesh)
-    return replace(model_context, borrowed_table=windows.index(widest), target_spec=spec.draft_head and target.spec)
+    target_spec = target.spec if spec.draft_head else None
+    return replace(model_context, borrowed_table=windows.index(widest), target_spec=target_spec)
 
 
 def tapped_for(draft: ModelSpec | None, target: ModelContext) -> ModelContext:
@@ -129,7 +130,7 @@ class _OpenedModel:
 
 def start_runner(start: Start, devices: Sequence[jax.Device] | None = None) -> tuple[Runner, Ready]:
     model_context, options = choose_model_context(start.options, start.spec, devices)
-    model_context = tapped_for(start.draft and start.draft.spec, model_context)
+    model_context = tapped_for(start.draft.spec if start.draft else None, model_context)
     for warning in idle_options(options):
         logger.warning(warning)
     with together(model_context.mesh):
