@@ -113,6 +113,7 @@ class ScriptedDevice:
 def build_engine(start, devices=None):
     options, pages = with_defaults(start.options, "cpu"), start.options.num_pages or 4096
     shapes = make_shapes(options, options.max_model_len or start.spec.context, pages, PIECE_BYTES)
+    shapes = replace(shapes, draft_head=bool(start.draft and start.draft.spec.draft_head))
     ready, device = (
         Ready(replace(shapes, ridge_tokens=12), "cpu", "xla", 1, "float32", 10**6, 512, kernels={"attention": "xla"}),
         ScriptedDevice(options.seed),

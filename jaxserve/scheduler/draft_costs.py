@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.core.shapes import Shapes
+from jaxserve.core.shapes import Shapes, bucket_for
 from jaxserve.core.step_stats import Step
 
 PICK_COST = 0.3  # of a row of logits
@@ -43,6 +43,8 @@ def proposing_cost(shapes: Shapes, rows: int, passes: int) -> float:
 
 
 def _padded(sizes: Any, buckets: list[int]) -> Any:
+    if isinstance(sizes, int):  # which is many times quicker without NumPy
+        return bucket_for(min(sizes, buckets[-1]), buckets)
     return np.take(buckets, np.searchsorted(buckets, sizes), mode="clip")
 
 

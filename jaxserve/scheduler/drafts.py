@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Step
-from jaxserve.scheduler.draft_costs import DraftBudget, cost_with_drafts, following_cost, proposing_cost
+from jaxserve.scheduler.draft_costs import DraftBudget, cost_with_drafts, following_cost, proposing_cost, step_cost
 from jaxserve.scheduler.request import Acceptance, Demand, Lease
 
 PRIOR_ACCEPTANCE = 0.9  # assumed until something is known; any lower, and a costly draft model is never tried
@@ -24,20 +24,6 @@ class DraftShares(NamedTuple):
     tried: list[int]  # the drafts that each lease verifies in this step
     lookahead: list[int]  # the drafts that it proposes for the next
     drafting: bool
-
-
-class _Choices(NamedTuple):
-    """Describes a step with none of the drafts that are worth trying, with the best one, the best two and so on."""
-
-    order: np.ndarray  # the request of each draft
-    tokens: np.ndarray  # that the step is expected to make
-    costs: np.ndarray
-
-    def best(self, credit: float, more: np.ndarray | float = 0) -> tuple[float, int]:
-        """Returns the best rate that the credit affords, if each choice costs so much `more`, and its drafts."""
-        costs = self.costs + more
-        rates = np.where(costs - self.costs[0] <= max(credit, 0), self.tokens / costs, 0)
-        return rates.max(), int(rates.argmax())
 
 
 class DraftPlanner:
@@ -66,12 +52,12 @@ class DraftPlanner:
         sizes = np.add(counts, paddings)
         drafted = [lease.drafted for lease, _, _ in demands]
         ready = np.minimum(drafted, 0 if self._paced and max(counts) > 1 else rooms)
-        choices = self._choices(chances, ready, int(sizes.sum()), int(np.count_nonzero(sizes)))
-        _, taken = choices.best(self.budget.credit)
-        tried = np.bincount(choices.order[:taken], minlength=len(demands))
-        self.budget.spend(choices.costs[taken] - choices.costs[0])
+        tokens = int(sizes.sum())
+        rows = int(np.count_nonzero(sizes))
+        tried, verifying = self._try(chances, ready, tokens, rows)
+        self.budget.spend(verifying)
 
-        following = following_cost(shapes, choices.costs[taken])
+        following = following_cost(shapes, step_cost(shapes, tokens, rows) + verifying)
         backlog = sum(want for _, _, want in demands) - sum(counts)
         reserve = self.budget.reserve_for(backlog) if max(counts) > 1 else 0
         depth = self._depth(chances, self.budget.credit - following - reserve)
@@ -112,20 +98,39 @@ class DraftPlanner:
             return shapes.drafts
         rows = min(len(chances), shapes.rows)
         one_pass = proposing_cost(shapes, rows, 1)
+        deepest = int(min(max(credit, 0) / one_pass, shapes.drafts))
+        order, gains = self._ranked(chances, deepest)
+        if not len(order):
+            return 0
+        # Each depth has a row here, and takes those of the ranked drafts that it reaches.
+        depths = self._positions[:deepest, None]
+        reached = order % shapes.drafts < depths
+        drafts = reached.cumsum(axis=1)
+        costs = cost_with_drafts(shapes, rows, rows, drafts, np.cumsum(order % shapes.drafts == 0))
+        costs += following_cost(shapes, costs) + depths * one_pass
+        plain = step_cost(shapes, rows, rows)
+        possible = (drafts <= shapes.max_sampled_tokens - rows) & (costs - plain <= credit)
+        rates = np.where(possible, (rows + (gains * reached).cumsum(axis=1)) / costs, 0).max(axis=1)
+        return 1 + int(rates.argmax()) if rates.max() > rows / plain else 0
 
-        def rate(depth: int) -> float:
-            choices = self._choices(chances, np.full(len(chances), depth), rows, rows)
-            return choices.best(credit, depth and following_cost(shapes, choices.costs) + depth * one_pass)[0]
-
-        return max(range(1 + int(min(max(credit, 0) / one_pass, shapes.drafts))), key=rate)
-
-    def _choices(self, chances: np.ndarray, most: np.ndarray, tokens: int, rows: int) -> _Choices:
-        """Lists the choices of a step with so many tokens and rows, and at `most` so many drafts of each request."""
+    def _try(self, chances: np.ndarray, ready: np.ndarray, tokens: int, rows: int) -> tuple[np.ndarray, float]:
+        """Returns how many of its `ready` drafts each request adds to a step of this size, and what they cost."""
         shapes = self._shapes
-        gains = np.where(self._positions <= most[:, None], chances[:, None] ** self._positions, 0).ravel()
-        worthwhile = int((gains >= LEAST_GAIN).sum())
-        room = min(worthwhile, shapes.max_num_batched_tokens - tokens, shapes.max_sampled_tokens - rows)
-        order = np.argsort(-gains, kind="stable")[:room]
+        if not ready.any():
+            return ready, 0
+        room = min(shapes.max_num_batched_tokens - tokens, shapes.max_sampled_tokens - rows)
+        order, gains = (ranked[:room] for ranked in self._ranked(chances, ready[:, None]))
         drafted_rows = np.append(0, np.cumsum(order % shapes.drafts == 0))
-        costs = cost_with_drafts(shapes, tokens, rows, np.arange(room + 1), drafted_rows)
-        return _Choices(order // shapes.drafts, tokens + np.append(0, gains[order].cumsum()), costs)
+        costs = cost_with_drafts(shapes, tokens, rows, np.arange(len(order) + 1), drafted_rows)
+        taken = self._best((tokens + np.append(0, gains.cumsum())) / costs, costs - costs[0])
+        return np.bincount(order[:taken] // shapes.drafts, minlength=len(chances)), costs[taken] - costs[0]
+
+    def _best(self, rates: np.ndarray, extra_costs: np.ndarray) -> int:
+        """Returns the number of drafts with the best rate, of those that the budget affords."""
+        return int(np.where(extra_costs <= max(self.budget.credit, 0), rates, 0).argmax())
+
+    def _ranked(self, chances: np.ndarray, most: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the drafts worth trying, best first, as indices into `[requests, drafts]`, and their gains."""
+        gains = np.where(self._positions <= most, chances[:, None] ** self._positions, 0).ravel()
+        order = np.argsort(-gains, kind="stable")[: np.count_nonzero(gains >= LEAST_GAIN)]
+        return order, gains[order]

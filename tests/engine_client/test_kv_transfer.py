@@ -54,6 +54,19 @@ def test_kv_and_recurrent_state_from_a_context_parallel_server_give_transformers
         eventually(lambda: not sum(metric(one, "jaxserve_pages", state="host") for one in (decode, prefill)))
 
 
+def test_with_a_draft_head_a_prefill_s_last_page_is_made_with_the_prompt_s_own_last_token():
+    """Its key ends with the token that was sampled, so a longer prompt finds it only if that was the right one."""
+    mtp = "--speculative", "mtp"
+    with (
+        scripted_pair(families.FOLDER / "glm4_moe", mtp, mtp) as (decode, prefill),
+        Client(decode.address) as client,
+    ):
+        for length in 33, 80:
+            client.generate([[9] * length], TWO)
+        assert outcomes(decode) == {"done": 2}
+        eventually(lambda: metric(prefill, "jaxserve_cached_prompt_tokens_total") == 32)
+
+
 def test_prompts_are_shared_among_prefill_servers_and_losing_them_fails_no_request(tiny_llama):
     with (
         scripted_pair(tiny_llama, ("--handoff-seconds", 3), (), ()) as (decode, one, other),

@@ -64,7 +64,7 @@ def eager(monkeypatch):
     """Every draft is tried, however bad its chances."""
     monkeypatch.setattr(drafts.Acceptance, "chance", lambda *_, **__: 1.0)
     monkeypatch.setattr(drafts.DraftPlanner, "_depth", lambda self, *_: self._shapes.drafts)
-    monkeypatch.setattr(drafts._Choices, "best", lambda self, *_: (0, len(self.order)))
+    monkeypatch.setattr(drafts.DraftPlanner, "_best", lambda self, rates, _: len(rates) - 1)
 
 
 @pytest.fixture(scope="module")
