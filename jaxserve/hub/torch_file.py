@@ -70,7 +70,10 @@ def _read(path: str, folder: str, view: _View) -> np.ndarray:
         dtype = np.dtype(READABLE[view.dtype])
         strides = [stride * dtype.itemsize for stride in view.strides]
         content = archive.read(f"{folder}/{view.storage}")
-        # NumPy refuses a view that reaches outside its buffer.
+        # NumPy's own check passes any view of an empty buffer, and may overflow.
+        last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+        if min((view.offset, *view.strides)) < 0 or (last + 1) * dtype.itemsize > len(content):
+            raise ValueError("a tensor reaches outside its storage")
         return np.ascontiguousarray(np.ndarray(view.shape, dtype, content, view.offset * dtype.itemsize, strides))
 
 

@@ -44,3 +44,9 @@ def test_a_file_or_a_storage_that_is_cut_short_is_refused(tmp_path):
     tensors = from_torch_file(rewritten(tmp_path / "file", lambda name, old: old[:-2] if "/data/" in name else old))
     with pytest.raises(InvalidArgument, match="fetch it again"):
         tensors["fc.weight"].read()
+
+
+def test_an_empty_storage_is_refused(tmp_path):
+    tensors = from_torch_file(rewritten(tmp_path / "file", lambda name, old: b"" if "/data/" in name else old))
+    with pytest.raises(InvalidArgument, match="outside its storage"):
+        tensors["fc.weight"].read()
