@@ -259,6 +259,7 @@ class _Stepper:
 
     def close(self) -> None:
         """Ends the requests that wait for a `wake_up`, which can no longer come."""
+        self._adapters.on_drop = lambda: None  # or the `LLM` would keep the engine alive through its adapters
         if self._sleeper:
             self._fail("this LLM was closed while it was asleep")
 
