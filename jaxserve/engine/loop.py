@@ -80,7 +80,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._grammars.compiling
+        return self.scheduler.idle and not (self._grammars.compiling or self._unreported)
 
     @property
     def pause(self) -> float:

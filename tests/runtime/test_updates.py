@@ -144,6 +144,16 @@ def test_requests_that_pause_for_sleep_wait_through_several_updates(tiny_llama, 
 
 
 @pytest.mark.slow
+def test_a_request_that_ends_in_the_step_before_a_pause_can_be_read_during_sleep(tiny_llama, tokens):
+    llm = LLM(tiny_llama, **tiny.OPTIONS)
+    stream = llm.stream(tiny.PROMPT, replace(PARAMS, max_tokens=2))
+    first = next(stream)
+    llm.update_weights(NEW, pause=True)
+    llm.sleep()
+    assert join([first, *stream]).token_ids == tokens[0][:2]
+
+
+@pytest.mark.slow
 def test_weights_that_do_not_fit_change_nothing_and_pairs_that_fit_are_taken(tiny_llama, tokens, tmp_path):
     llm = LLM(tiny_llama, **tiny.OPTIONS)
     answer(llm)
