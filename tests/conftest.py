@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxserve.scheduler import drafts
 from tests import scripted, tiny
 from tests.schedule import pytest_addoption, pytest_configure  # noqa: F401 - pytest finds the hooks here
 
@@ -84,3 +85,11 @@ def scripted_engine(monkeypatch):
     """Makes `LLM`, and a front in this process, run on the scripted device."""
     monkeypatch.setattr("jaxserve.server.supervisor.ENGINE", (scripted.__file__,))
     monkeypatch.setattr("jaxserve.llm.build_engine", scripted.build_engine)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Every draft is tried, however bad its chances."""
+    monkeypatch.setattr(drafts.Acceptance, "chance", lambda *_, **__: 1.0)
+    monkeypatch.setattr(drafts.DraftPlanner, "_depth", lambda self, *_: self._shapes.drafts)
+    monkeypatch.setattr(drafts.DraftPlanner, "_best", lambda self, rates, _: len(rates) - 1)

@@ -97,8 +97,8 @@ def test_plan_is_asked_about_a_model_in_a_bucket_too(world, run):
     assert "gs://weights/large does not fit v6e-4" in run(f"{CREATE} --model gs://weights/large", status=2)
     assert "cannot split" in run(f"{CREATE} --model gs://weights/converted --tensor-parallel-size 3", status=2)
     assert "take 8 chips" in run(f"{CREATE} --model gs://weights/unreadable --tensor-parallel-size 8", status=2)
-    (buckets / "weights/large/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert "NVFP4" in run(f"{CREATE} --model gs://weights/large", status=2)
+    (buckets / "weights/large/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    assert "W4A8_AWQ" in run(f"{CREATE} --model gs://weights/large", status=2)
     assert set(world.changes()) == {"storage cat"}
     assert "`plan` was not asked" in run(f"{CREATE} --model gs://weights/large --dry-run")
 

@@ -159,7 +159,7 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(size, changes, reas
         ]
     ),
 )
-def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(family, options):
+def test_a_split_with_prefix_hits_swap_and_drafts_gives_transformers_logprobs(family, options, eager):
     crowded = {"max_num_seqs": 3, "num_pages": 40, "preemption": "swap", "swap_space": 0.01}
     drafts = {"speculative": "ngram", "num_speculative_tokens": 2}
     with LLM(families.FOLDER / family, **OPTIONS | crowded | drafts | options) as llm:

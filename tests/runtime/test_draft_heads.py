@@ -15,7 +15,7 @@ from jaxserve.processing.served_model import open_model
 from jaxserve.tools.convert import convert
 from tests import families, heads, tiny
 from tests.marks import in_ci
-from tests.runtime.test_speculation import Watched, assert_same, eager  # noqa: F401
+from tests.runtime.test_speculation import Watched, assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("eager")]
 

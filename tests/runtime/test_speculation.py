@@ -9,7 +9,6 @@ import pytest
 from jaxserve import LLM, InvalidArgument, SamplingParams
 from jaxserve.core.outputs import collect
 from jaxserve.runtime.compile.program_cache import compilations
-from jaxserve.scheduler import drafts
 from tests import families, tiny
 from tests.marks import in_ci
 
@@ -57,14 +56,6 @@ class Watched:
     @property
     def counts(self):
         return sum(step.accepted for step in self.steps), sum(step.work.drafts for step in self.steps)
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """Every draft is tried, however bad its chances."""
-    monkeypatch.setattr(drafts.Acceptance, "chance", lambda *_, **__: 1.0)
-    monkeypatch.setattr(drafts.DraftPlanner, "_depth", lambda self, *_: self._shapes.drafts)
-    monkeypatch.setattr(drafts.DraftPlanner, "_best", lambda self, rates, _: len(rates) - 1)
 
 
 @pytest.fixture(scope="module")

@@ -84,7 +84,7 @@ def test_auto_says_why_it_takes_xla(device, change, dtype, reason, caplog):
 
 
 def test_a_named_attention_kernel_serves_a_model_whose_norms_have_no_kernel(caplog):
-    odd = LLAMA_8B | {"hidden_size": 576, "head_dim": 64}
+    odd = LLAMA_8B | {"hidden_size": 16384, "head_dim": 64}
     assert kernels_for("gpu", "h100", odd) == {"attention": "gpu", "add_norm": "xla"}
     assert "xla form of add_norm, because the gpu kernel needs a hidden size" in caplog.text
 
