@@ -12,6 +12,7 @@ from jaxserve.core.shapes import bucket_for
 from jaxserve.runtime.compile.head_programs import HeadPrograms
 from jaxserve.runtime.compile.programs import Program
 from jaxserve.runtime.device_model import DeviceModel
+from jaxserve.runtime.host_copies import copy_to_host_early
 from jaxserve.runtime.step.batch import PackedBatch, pack_draft_pass
 from jaxserve.runtime.step.forward import Activations, DeviceBatch
 from jaxserve.runtime.step.slots import Slots
@@ -44,7 +45,7 @@ class NgramProposer(Proposer):
 
     def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
         slots, drafts = self._program.compiled[plan.work.row_bucket](slots, target.batch)
-        drafts.copy_to_host_async()
+        copy_to_host_early(drafts)
         return slots, lambda: [own[: row.lookahead] for row, own in zip(plan.rows, drafts.tolist(), strict=False)]
 
     def warm_up(self, slots: Slots, target: Activations) -> Slots:
@@ -150,7 +151,7 @@ def _propose_in_passes(slots: Slots, plan: Plan, run_pass: RunPass) -> tuple[Slo
     for offset in range(plan.work.lookahead):
         rows = [number for number, row in enumerate(plan.rows) if row.lookahead > offset]
         slots, tokens = run_pass(slots, rows, offset)
-        passes.append((rows, jax.copy_to_host_async(tokens)))
+        passes.append((rows, copy_to_host_early(tokens)))
 
     def wait() -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in plan.rows]

@@ -20,6 +20,7 @@ from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
 from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices import together
+from jaxserve.runtime.host_copies import copy_to_host_early
 from jaxserve.runtime.proposers import make_proposer
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
@@ -110,7 +111,7 @@ class Runner:
         allowed = self._no_masks if masks is None else masks
         self.slots, sampled = sampler([*self.target.stem, *self._selection.head], self.slots, *activations, allowed)
         scores, pooled = self._read_prompts(plan.rows, activations)
-        jax.copy_to_host_async((sampled, scores, pooled))
+        copy_to_host_early((sampled, scores, pooled))
         if plan.work.drafts:
             self.target.commit_states(self.slots, activations.batch)
         self._proposer.take_states(self.slots, activations)

@@ -32,7 +32,7 @@ def start(model, *flags):
     )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(tiny_llama):
     with start(tiny_llama, "--tenant-weight", f"{OTHER}=3") as server:
         yield server
@@ -76,8 +76,8 @@ def test_a_flood_is_refused_while_another_tenant_is_served_and_no_key_is_shown(s
     assert "secret" not in shown and key_name(OTHER) in server.log
 
 
-def test_every_grpc_protocol_refuses_a_deadline_that_the_queue_would_outlast(server):
-    with ExitStack() as stack:
+def test_every_grpc_protocol_refuses_a_deadline_that_the_queue_would_outlast(tiny_llama):
+    with start(tiny_llama) as server, ExitStack() as stack:  # its own, which has measured only slow steps
         channel = flood(server, stack, [128], tokens=100)  # which take ten minutes
         own, settings = InferenceServiceStub(channel), {"timeout": 30, "metadata": bearer(FLOODER)}
         whole = pb.CompleteRequest(url="/v1/completions", body=json.dumps({"prompt": ["a", "b"]}).encode())
