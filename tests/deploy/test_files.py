@@ -58,6 +58,7 @@ def test_commands_that_ask_no_plan_wait_for_no_large_import():
     imported = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
     others = {name for name in imported - sys.stdlib_module_names if not name.startswith(("_", "cython"))}
     small = {"fsspec", "google_crc32c", "msgspec", "yaml", "typing_extensions", "sitecustomize"}
+    small.add("zstandard")  # which fsspec imports if it is there
     assert others <= {"jaxserve", "scripts", *small}
 
 

@@ -181,7 +181,7 @@ def test_truncated_newer_and_foreign_checkpoints_are_named(bucket, sharded):
     bucket.put_folder("out", VERSION_1)
     for name, content, url, reason in (
         ("out/weights/stem/_METADATA", b"{", OUT, "truncated: weights/stem/_METADATA has 1 bytes of"),
-        ("out/jaxserve.json", b'{"format_version": 3}', OUT, "format version 3"),
+        ("out/jaxserve.json", b'{"format_version": 99}', OUT, "format version 99"),
         ("out/jaxserve.json", b"{", OUT, "jaxserve.json of gs://models/out is damaged"),
         ("maxtext/0/items/_METADATA", b"{}", "gs://models/maxtext", "to_huggingface"),
         ("sharded/model.safetensors.index.json", b'{"weight_map": {"a": "b"}}', sharded, "has no b; fetch it again"),

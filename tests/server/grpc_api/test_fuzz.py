@@ -60,7 +60,8 @@ def outcomes(parrot, method, requests, examples):
             assert list(call(request, timeout=30))
             seen["OK"] += 1
         except grpc.RpcError as error:
-            assert error.code().name in ("INVALID_ARGUMENT", "UNIMPLEMENTED") and error.details()
+            no_adapter = ["NOT_FOUND"] * bool(getattr(request, "lora_adapter_id", ""))
+            assert error.code().name in ("INVALID_ARGUMENT", "UNIMPLEMENTED", *no_adapter) and error.details()
             seen[error.code().name] += 1
 
     check()
