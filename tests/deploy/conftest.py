@@ -4,7 +4,7 @@ from unittest import mock
 
 import jax
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from jaxserve.processing.served_model import any_config
 from scripts.deploy import bundle, machines
@@ -50,4 +50,7 @@ def run_here(world, hub, monkeypatch, capfd):
         assert ended == status, output
         return output
 
-    return run
+    # The hub's client keeps the certificates and proxies that the variables named when it was made.
+    close_session()
+    yield run
+    close_session()
