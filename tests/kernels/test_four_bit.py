@@ -14,7 +14,8 @@ from pallas_kernels.four_bit.samples import sample_matrix, sample_weights
 from pallas_kernels.grouped_matmul import Clamp, GroupedWeights, grouped_matmul
 from pallas_kernels.matmul import Method
 from tests.kernels.four_bit import KINDS, layout_of, values_of
-from tests.kernels.test_grouped_matmul import BACKENDS, PLATFORM, WIDEST, assert_close, no_races  # noqa: F401
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
+from tests.kernels.test_grouped_matmul import BACKENDS, PLATFORM, WIDEST, assert_close
 from tests.marks import AS_FOR_USERS, in_ci
 
 ON_CPU = PLATFORM == "cpu"

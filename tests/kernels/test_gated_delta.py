@@ -12,6 +12,7 @@ import pytest
 
 from pallas_kernels.gated_delta import fold_drafts, gated_delta, unsupported
 from pallas_kernels.gated_delta.samples import sample_batch
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
 from tests.marks import in_ci, in_turn
 
 PLATFORM = jax.default_backend()
@@ -45,14 +46,6 @@ CASES = {
     "harsh_decays": (LONG, with_harsh_decays),
     "one_key": (LONG, with_one_key),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_races(capfd):
-    """The interpreters only print a race. The attention kernels' tests show that they do."""
-    yield
-    jax.effects_barrier()
-    assert "RACE DETECTED" not in capfd.readouterr().out
 
 
 def make(backend, spans, dtype=None, **changes):

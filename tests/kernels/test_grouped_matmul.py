@@ -12,6 +12,7 @@ from pallas_kernels.grouped_matmul import alignment, gpu, grouped_matmul, routin
 from pallas_kernels.grouped_matmul.layout import round_up
 from pallas_kernels.grouped_matmul.samples import sample_groups
 from pallas_kernels.matmul import LARGEST, STORED, Method
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
 from tests.marks import in_ci
 
 PLATFORM = jax.default_backend()
@@ -57,14 +58,6 @@ def assert_close(found, wanted, dtype):
 def make(backend, sizes, scheme="none", *, inputs=64, outputs=128, dtype=WIDEST, **more):
     aligned = [round_up(size, alignment(backend)) for size in sizes]
     return sample_groups(aligned, inputs=inputs, outputs=outputs, dtype=dtype, scheme=scheme, **more)
-
-
-@pytest.fixture(autouse=True)
-def no_races(capfd):
-    """The interpreters only print a race. The attention kernels' tests show that they do."""
-    yield
-    jax.effects_barrier()
-    assert "RACE DETECTED" not in capfd.readouterr().out
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from pallas_kernels.paged_attention.samples import sample_batch
 from pallas_kernels.ragged import Rows
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
-from tests.kernels.test_paged_attention import KERNELS, PLATFORM, no_races, run, with_nan  # noqa: F401 - a fixture
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
+from tests.kernels.test_paged_attention import KERNELS, PLATFORM, run, with_nan
 from tests.marks import in_ci
 from tests.tpu import TOPOLOGIES, abstract_mesh
 

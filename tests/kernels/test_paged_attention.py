@@ -18,6 +18,7 @@ from pallas_kernels.paged_attention.reference import MOST_IN_PLACE
 from pallas_kernels.paged_attention.samples import Sample, sample_batch
 from pallas_kernels.ragged import Rows
 from tests.kernels.dense import assert_same, dense
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
 from tests.marks import AS_FOR_USERS, in_ci
 
 PLATFORM = jax.default_backend()
@@ -76,14 +77,6 @@ PROGRAMS = {
 CASES = [(program, batch) for program in PROGRAMS for batch in PROGRAMS[program].batches]
 
 attend = jax.jit(paged_attention, static_argnames=("backend", "scale", "invariant"))
-
-
-@pytest.fixture(autouse=True)
-def no_races(capfd):
-    """The interpreters only print a race. Each kernel's own tests show that they do."""
-    yield
-    jax.effects_barrier()
-    assert "RACE DETECTED" not in capfd.readouterr().out
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from pallas_kernels.paged_attention.samples import sample_batch
 from pallas_kernels.ragged import Rows
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
 from tests.marks import in_ci, in_turn
 
 pytestmark = pytest.mark.slow
@@ -33,13 +34,6 @@ def in_parts(pool):
     pages, kv_heads, page_size, _ = pool.shape
     halves = pool.reshape(pages, kv_heads, page_size, 2, 2, 256)
     return halves.transpose(0, 1, 4, 2, 3, 5).reshape(pages, 2 * kv_heads, page_size, 512)
-
-
-@pytest.fixture(autouse=True)
-def no_races(capfd):
-    yield
-    jax.effects_barrier()
-    assert "RACE DETECTED" not in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("backend", in_turn(BACKENDS, 0))
