@@ -15,14 +15,14 @@ UNAWAITED_COPY = "non-zero count"  # which every version only prints
 
 @pytest.fixture(autouse=True)
 def no_races(capfd):
-    """Fails every test of a file that imports it, if a kernel raced. Each interpreter has a test that it can."""
+    """Fails every test of a file that imports it, if a kernel raced. The attention kernels' tests plant races."""
     yield
     jax.effects_barrier()
     assert RACE not in capfd.readouterr().out
 
 
 def find_faults(run, capture, caplog):
-    """Returns the faults of a kernel that is meant to have some, and leaves the interpreters fit for the next one."""
+    """Returns the faults of the kernels that `run` interprets, and leaves the interpreters fit for the next test."""
     try:
         jax.block_until_ready(run())
         jax.effects_barrier()

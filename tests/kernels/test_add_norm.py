@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from pallas_kernels.add_norm import add_norm
 from pallas_kernels.add_norm.gpu import MOST_HIDDEN
 from pallas_kernels.add_norm.samples import sample_tokens
 from tests.gpu import compile_without_spills, gpu_devices
+from tests.kernels.races import no_races  # noqa: F401 - a fixture
 
 BACKENDS = ["xla", "gpu" if jax.default_backend() == "gpu" else "gpu-interpret"]
 FORMS = {
@@ -67,7 +68,7 @@ def test_the_kernel_refuses_a_size_that_it_cannot_hold(hidden):
     ("form", "hidden"), [("llama", MOST_HIDDEN), ("gpt2", MOST_HIDDEN), ("gemma", 5376), ("llama", 2880)]
 )
 def test_the_kernel_compiles_for_a_gpu_and_spills_nothing(form, hidden):
-    device = SingleDeviceSharding(gpu_devices()[0])
+    device = make_single_device_sharding(gpu_devices()[0])
     sample = sample_tokens(2, hidden, jnp.bfloat16, **FORMS[form])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device), sample)
     assert "add_norm" in compile_without_spills(jax.jit(partial(add_norm, backend="gpu")).lower(*shapes)).as_text()

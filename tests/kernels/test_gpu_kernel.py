@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from pallas_kernels import hopper
 from pallas_kernels.paged_attention import (
@@ -28,6 +27,7 @@ from pallas_kernels.paged_attention.samples import sample_batch
 from pallas_kernels.ragged import Rows
 from tests.gpu import compile_without_spills, gpu_devices
 from tests.kernels.dense import assert_same, dense
+from tests.kernels.races import RACE, find_faults, no_races  # noqa: F401 - a fixture
 from tests.marks import in_ci, in_turn
 
 FP8 = jnp.float8_e4m3fn
@@ -37,36 +37,25 @@ ON_CPU = jax.default_backend() == "cpu"
 interpreted = pytest.mark.skipif(not ON_CPU, reason="the interpreter runs on a CPU")
 
 
-def races(run):
-    """Whether the last kernel that `run` interprets has a race. The interpreter only prints one and sets a flag."""
-    interpret_pallas_call.reset_gpu_interpret_mode_state()
-    jax.block_until_ready(run())
-    jax.effects_barrier()
-    return interpret_pallas_call.get_races().races_found
-
-
 def assert_is_dense_attention(sample):
     assert_same(jax.jit(paged_attention, static_argnames="backend")(*sample, backend="gpu-interpret"), dense(sample))
 
 
 @interpreted
-def test_kernel_has_no_race(capfd):
+def test_kernel_has_no_race(capfd, caplog):
     # Four blocks and both ends ragged, so that a stage is refilled after its values were zeroed.
     sample = sample_batch([(290, 2)], **SHAPE, view=View(window=200), padding=0)
     whole = functools.partial(paged_attention, backend="gpu-interpret", invariant=True)  # or it would be split
-    assert not races(lambda: jax.jit(whole)(*sample))
-    assert "RACE DETECTED" not in capfd.readouterr().out  # of the kernels before the last
+    assert find_faults(lambda: jax.jit(whole)(*sample), capfd, caplog) == set()
 
 
 @interpreted
 @pytest.mark.slow
-def test_warpgroups_that_share_blocks_have_no_race_and_give_dense_attention(capfd):
+def test_warpgroups_that_share_blocks_have_no_race_and_give_dense_attention():
     # A full tile, and one that leaves the second warpgroup a single token. Each has four blocks with ragged ends. The
     # decode is split, and goes through the other launch.
     sample = sample_batch([(700, 1), (450, 97)], **SHAPE | {"page_size": 64}, view=View(window=340))
     assert_is_dense_attention(sample)
-    jax.effects_barrier()
-    assert "RACE DETECTED" not in capfd.readouterr().out
 
 
 @pytest.mark.slow
@@ -173,7 +162,7 @@ def test_merge_weighs_more_work_items_than_one_load_holds_and_reads_nothing_unwr
 
 @interpreted
 @pytest.mark.parametrize("fenced", [False, True])
-def test_race_check_catches_a_missing_fence(fenced):
+def test_race_check_catches_a_missing_fence(fenced, capfd, caplog):
     def body(output, shared):
         shared[...] = jnp.ones(128)
         if fenced:
@@ -187,7 +176,7 @@ def test_race_check_catches_a_missing_fence(fenced):
         scratch_types=[plgpu.SMEM((128,), jnp.float32)],
         interpret=hopper.INTERPRETER,
     )
-    assert races(jax.jit(kernel)) == (not fenced)
+    assert find_faults(jax.jit(kernel), capfd, caplog) == (set() if fenced else {RACE})
 
 
 @interpreted
@@ -269,7 +258,7 @@ def test_kernels_compile_for_a_gpu_and_spill_nothing(tokens, heads, kv_heads, he
     rows = Rows(per_row, per_row, per_row, jax.ShapeDtypeStruct((16, 512), jnp.int32))
     queries = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.bfloat16)
     arguments = queries, pool_shapes(4096, kv_heads, 64, head_dim, kv_dtype), rows
-    device = SingleDeviceSharding(gpu_devices()[0])
+    device = make_single_device_sharding(gpu_devices()[0])
     arguments = jax.tree.map(lambda leaf: leaf.update(sharding=device), arguments)
     attend = jax.jit(lambda *arguments: gpu.attend(*arguments, View(), 0.1, interpret=False)[0])
     assert compile_without_spills(attend.lower(*arguments)).as_text().count('"mosaic_gpu') == 2 + (tokens > 16)

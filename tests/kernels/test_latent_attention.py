@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from pallas_kernels.paged_attention import View, gpu_latent, paged_attention, pool_shapes, unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
@@ -104,7 +104,7 @@ def described(tokens, heads, head_dim, page_size, kv_dtype):
     in_ci([(128, 128, 64, "bfloat16"), (512, 20, 32, "int8"), (8, 5, 16, "float8_e4m3fn")], rotating=(0, 1, 2)),
 )
 def test_kernels_compile_for_a_gpu_and_spill_nothing(tokens, heads, page_size, kv_dtype):
-    device = SingleDeviceSharding(gpu_devices()[0])
+    device = make_single_device_sharding(gpu_devices()[0])
     arguments = jax.tree.map(
         lambda leaf: leaf.update(sharding=device), described(tokens, heads, 64, page_size, kv_dtype)
     )

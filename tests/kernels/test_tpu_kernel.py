@@ -18,6 +18,7 @@ from pallas_kernels.paged_attention.layout import Tiles
 from pallas_kernels.paged_attention.samples import sample_batch
 from tests.kernels.dense import assert_same, dense
 from tests.kernels.mosaic import ACCEPTED, TPU7X, V5E, V5P, V6E, lower_for, read_kernel
+from tests.kernels.races import RACE, UNAWAITED_COPY, find_faults
 from tests.marks import in_ci, in_turn
 from tests.tpu import abstract_mesh, tpu_devices
 
@@ -40,8 +41,8 @@ def run(sample, **options):
 
 
 def faults(capsys):
-    """The interpreter raises for neither fault. It prints them, and resets its `races_found` flag at each launch."""
-    return set(re.findall("RACE DETECTED|non-zero count", capsys.readouterr().out))
+    """Returns the faults that the interpreter has printed. One that it raises for has already failed the test."""
+    return set(re.findall(f"{RACE}|{UNAWAITED_COPY}", capsys.readouterr().out))
 
 
 @pytest.mark.slow
@@ -61,10 +62,10 @@ def test_two_cores_neither_race_nor_leave_a_copy_unawaited(changes, capsys):
 
 @pytest.mark.parametrize(
     ("order", "expected"),
-    [("wait read", set()), ("read wait", {"RACE DETECTED"}), ("", {"non-zero count"})],
+    [("wait read", set()), ("read wait", {RACE}), ("", {UNAWAITED_COPY})],
     ids=["sound", "read_too_soon", "never_awaited"],
 )
-def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
+def test_the_check_catches_a_faulty_kernel(order, expected, capsys, caplog):
     def kernel(source, output, buffer, semaphore):
         copy = pltpu.async_copy(source.at[0], buffer.at[0], semaphore)
         for action in order.split():
@@ -74,15 +75,14 @@ def test_the_check_catches_a_faulty_kernel(order, expected, capsys):
                 output[...] = buffer[0]
 
     source = jnp.ones((1, 8, 128))
-    pl.pallas_call(
+    call = pl.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(source.shape[1:], source.dtype),
         in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
         scratch_shapes=[pltpu.VMEM(source.shape, source.dtype), pltpu.SemaphoreType.DMA(())],
         interpret=STRICT,
-    )(source).block_until_ready()
-    jax.effects_barrier()
-    assert faults(capsys) == expected
+    )
+    assert find_faults(lambda: call(source), capsys, caplog) == expected
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from pallas_kernels.paged_attention import View, join_heads, paged_attention, pool_shapes, split_heads
 from pallas_kernels.paged_attention.samples import sample_batch
@@ -62,7 +62,7 @@ def test_the_hopper_kernels_fit_a_head_of_512_and_spill_nothing(tokens, kv_dtype
     per_row = jax.ShapeDtypeStruct((min(tokens, 16),), jnp.int32)
     rows = Rows(per_row, per_row, per_row, jax.ShapeDtypeStruct((16, 512), jnp.int32))
     arguments = jax.ShapeDtypeStruct((tokens, 32, 256), jnp.bfloat16), pool_shapes(4096, 2, 64, 256, kv_dtype), rows
-    device = SingleDeviceSharding(gpu_devices()[0])
+    device = make_single_device_sharding(gpu_devices()[0])
     arguments = jax.tree.map(lambda leaf: leaf.update(sharding=device), arguments)
 
     def read(queries, pool, rows):
