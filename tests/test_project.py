@@ -1,9 +1,11 @@
 """The scripts, the stubs, the wheel and the docs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from dataclasses import fields
 from pathlib import Path
 
@@ -29,6 +31,19 @@ def test_stubs_are_fresh(tmp_path):
 def test_python_and_the_proto_have_the_same_sampling_fields_and_every_scalar_has_presence():
     assert list(pb.SamplingParams.DESCRIPTOR.fields_by_name) == [entry.name for entry in fields(SamplingParams)]
     assert all(field.has_presence or field.is_repeated for field in pb.SamplingParams.DESCRIPTOR.fields)
+
+
+def test_every_extra_and_group_allows_the_versions_of_jax_that_the_project_does():
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = pyproject["project"]
+    lists = (
+        project["dependencies"],
+        *project["optional-dependencies"].values(),
+        *pyproject["dependency-groups"].values(),
+    )
+    matches = [re.match(r"jax\b(?:\[.*?\])?([^;]*)", requirement) for listed in lists for requirement in listed]
+    ranges = [match[1] for match in matches if match]
+    assert len(ranges) > 1 and set(ranges) == {ranges[0]}
 
 
 def test_importing_the_clients_imports_neither_jax_nor_transformers():
