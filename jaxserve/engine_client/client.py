@@ -127,10 +127,8 @@ class EngineClient:
     def abort(self, tenant: str, request_id: str) -> None:
         self._wake(self._output_processor.abort(tenant, request_id))
 
-    async def tokenize(
-        self, prompt: Prompt, encoding: Encoding = DEFAULT_ENCODING, tenant: str | None = None
-    ) -> list[int]:
-        """Returns the prompt's ids. A long prompt leaves the event loop, and counts as waiting meanwhile."""
+    async def tokenize(self, prompt: Prompt, tenant: str, encoding: Encoding = DEFAULT_ENCODING) -> list[int]:
+        """Returns the prompt's ids. A long prompt leaves the event loop, and counts in its tenant's queue meanwhile."""
         if is_short(prompt):
             return self._input_processor.encode(prompt, encoding)
         with self._count_as_waiting(tenant):
@@ -219,7 +217,7 @@ class EngineClient:
             if requests:
                 await asyncio.sleep(0)  # a short prompt is tokenized on the event loop, and there may be thousands
             self._check_room(tenant)
-            ids = await self.tokenize(prompt, encoding, tenant)
+            ids = await self.tokenize(prompt, tenant, encoding)
             fitted = self._input_processor.clip_max_tokens(params, len(ids)) if clip_max_tokens else params
             request = self._input_processor.process(prompt, fitted, priority, cache_salt, tenant, ids)
             request = request._replace(spec=replace(request.spec, adapter=adapter, **standing))
@@ -265,7 +263,7 @@ class EngineClient:
             self._streams[state].wake(state)
 
     @contextmanager
-    def _count_as_waiting(self, tenant: str | None) -> Iterator[None]:
+    def _count_as_waiting(self, tenant: str) -> Iterator[None]:
         self._check_room(tenant)
         with self._queue_limit.count(tenant):
             yield
@@ -274,7 +272,7 @@ class EngineClient:
         if self._closed:
             raise Error(self._closed, "UNAVAILABLE")
 
-    def _check_room(self, tenant: str | None) -> None:
+    def _check_room(self, tenant: str) -> None:
         self._check_open()
         self._queue_limit.check(tenant)
 

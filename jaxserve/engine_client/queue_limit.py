@@ -12,23 +12,20 @@ RETRY_SECONDS = 1.0
 
 
 class QueueLimit:
-    """A tenant of None stands for work that generates nothing, which has no part of its own."""
-
     def __init__(self, limit: int, tenants: Tenants, live: OutputProcessor) -> None:
-        self.preparing = Counter[str | None]()  # requests that count as waiting, but are not open yet
+        self.preparing = Counter[str]()  # requests that count as waiting, but are not open yet
         self._limit = limit
         self._tenants = tenants
         self._live = live
 
-    def check(self, tenant: str | None) -> None:
+    def check(self, tenant: str) -> None:
         """Raises unless one more request fits. Its `n` may overshoot the limit, or a large one could never enter."""
         live = self._live
         fits = live.unfinished + self.preparing.total() < live.can_run + self._limit
         what = "the waiting queue"
-        others = {*live.unfinished_by_tenant, *self.preparing} - {tenant, None}
-        if tenant is not None and others:
+        if others := {*live.unfinished_by_tenant, *self.preparing} - {tenant}:
             weight = self._tenants.weight(tenant)
-            part = self._limit * weight / (weight + sum(self._tenants.weight(other or "") for other in others))
+            part = self._limit * weight / (weight + sum(map(self._tenants.weight, others)))
             waiting = live.unstarted_by_tenant[tenant] + self.preparing[tenant]
             free_slots = max(live.can_run - live.unfinished + live.unstarted_by_tenant.total(), 0)
             # A tenant gets its part even if another has filled the queue, since what was accepted cannot be refused.
@@ -39,7 +36,7 @@ class QueueLimit:
             raise QueueFull(message, retry_seconds=RETRY_SECONDS)
 
     @contextmanager
-    def count(self, tenant: str | None) -> Iterator[None]:
+    def count(self, tenant: str) -> Iterator[None]:
         self.preparing[tenant] += 1
         try:
             yield

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
 
 from jaxserve.core.chat import Chat
 from jaxserve.core.params import Prompt, prompt_size
@@ -13,6 +12,7 @@ from jaxserve.core.shapes import Shapes
 from jaxserve.engine_client.lanes import Lanes
 from jaxserve.engine_client.workers import Workers
 from jaxserve.processing import sizes
+from jaxserve.processing.adapters import AdapterRegistry
 from jaxserve.processing.input_processor import InputProcessor
 from jaxserve.processing.served_model import ServedModel
 from jaxserve.text.tokenizer import Encoding
@@ -33,7 +33,8 @@ class LongPromptEncoder:
         self._lanes = lanes
         self._worker_lanes = Lanes()
         # A worker gets a pickled copy of the model, and has no use for its adapters' weights.
-        self._workers = Workers(partial(_load_encoder, replace(model, adapters=cast(Any, None)), shapes))
+        without_adapters = replace(model, adapters=AdapterRegistry(model.name, model.start))
+        self._workers = Workers(partial(_load_encoder, without_adapters, shapes))
 
     async def encode(self, prompt: Prompt, encoding: Encoding) -> list[int]:
         cost = _cost(prompt)

@@ -36,7 +36,7 @@ class AdapterRegistry:
     def __init__(self, model_name: str, start: Start) -> None:
         self.names: dict[str, Registered] = {}
         self.contents: dict[str, LoadedAdapter] = {}  # by digest, for as long as a name or a request holds one
-        self.on_drop: Callable[[], None] = lambda: None
+        self.on_drop: Callable[[], None] | None = None  # called when an entry leaves `contents`
         self._model_name = model_name
         self._start = start
         self._limits = lora_limits(start.options, start.spec)
@@ -93,7 +93,7 @@ class AdapterRegistry:
         self._holders[digest] -= 1
         if not self._holders[digest]:
             del self._holders[digest]
-            if self.contents.pop(digest, None):
+            if self.contents.pop(digest, None) and self.on_drop:
                 self.on_drop()
 
     @contextmanager

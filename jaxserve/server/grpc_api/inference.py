@@ -12,7 +12,7 @@ from jaxserve.core.params import SamplingParams
 from jaxserve.processing import sizes
 from jaxserve.rpc import convert
 from jaxserve.server.grpc_api.service import Context, Service, rpc, write
-from jaxserve.server.http_api.openai import in_memory
+from jaxserve.server.http_api import in_memory
 from jaxserve.utils import limits
 from jaxserve.utils.errors import Error
 from jaxserve.utils.version import VERSION
@@ -84,7 +84,7 @@ class InferenceService(Service):
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         engine = self.server_state.engine
         prompt = convert.prompt_from_proto(request, engine.ready.shapes.context)
-        return pb.TokenizeResponse(ids=await engine.tokenize(prompt))
+        return pb.TokenizeResponse(ids=await engine.tokenize(prompt, self.tenant(context)))
 
     @rpc
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:

@@ -69,7 +69,7 @@ def take_sampling(given: dict[str, Any], **own: Any) -> SamplingParams:
     return protocol.take_sampling(given)
 
 
-async def convert[T](engine: EngineClient, history: object, work: Callable[[], T]) -> T:
+async def work_on_history[T](engine: EngineClient, history: object, work: Callable[[], T]) -> T:
     """Runs work whose time grows with a history, off the event loop if that has many turns or many blocks."""
     count = _count_values(history, INLINE_VALUES)
     return await engine.run_in_thread(sizes.JSON_CONTAINER * count, work) if count > INLINE_VALUES else work()
@@ -88,8 +88,8 @@ def _count_values(root: object, most: int) -> int:
     return count
 
 
-async def count_tokens(engine: EngineClient, request: ChatRequest) -> int:
-    return len(await engine.tokenize(request.chat, request.encoding._replace(room=limits.TOKENIZED)))
+async def count_tokens(engine: EngineClient, tenant: str, request: ChatRequest) -> int:
+    return len(await engine.tokenize(request.chat, tenant, request.encoding._replace(room=limits.TOKENIZED)))
 
 
 def pack_thought(thought: str) -> str:

@@ -61,14 +61,14 @@ ROUTES: dict[type[HttpConnection], Sequence[Route]] = {
         ),
         Route(
             "POST",
-            retrieval.EMBEDDINGS_URL,
+            "/v1/embeddings",
             retrieval.embed,
             "Embed texts or token ids",
             (CommonFields, retrieval.Embeddings, EmbeddingParams),
         ),
         Route(
             "POST",
-            retrieval.RERANK_URL,
+            "/v1/rerank",
             retrieval.rerank,
             "Rank documents for a query",
             (CommonFields, retrieval.Rerank, RerankParams),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxserve.client import AsyncClient
 from jaxserve.config.options import Options
-from jaxserve.server.http_api.openai.in_memory import Reply, post
+from jaxserve.server.http_api.in_memory import Reply, post
 from jaxserve.server.state import ServerState
 from jaxserve.server.supervisor import supervise
 from jaxserve.utils.tasks import first

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxserve.core.params import check_prompt
+from jaxserve.server.http_api.in_memory import check_url
 from jaxserve.server.http_api.openai.generate import CHAT_URL, TEXT_URL
-from jaxserve.server.http_api.openai.in_memory import check_url
 from jaxserve.tools.batch.columns import CONSTRAINT_KEYS, SETTINGS, read_json_cell, read_setting
 from jaxserve.tools.records import located, readers, text_lines
 from jaxserve.utils.errors import InvalidArgument, brief

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
 
-from jaxserve.server.http_api.openai.in_memory import Reply
+from jaxserve.server.http_api.in_memory import Reply
 from jaxserve.tools.batch.backends import Backend
 from jaxserve.tools.batch.outputs import ResultWriter, make_line
 from jaxserve.tools.batch.results import Json, make_result

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxserve.server.http_api.conversation import convert
+from jaxserve.server.http_api.conversation import work_on_history
 
 BLOCK = {"type": "tool_result", "tool_use_id": "a", "content": "a"}
 
@@ -15,5 +15,5 @@ BLOCK = {"type": "tool_result", "tool_use_id": "a", "content": "a"}
 def test_only_a_small_history_is_converted_on_the_event_loop(turns, blocks, on_the_loop):
     engine = SimpleNamespace(run_in_thread=lambda size, work: asyncio.to_thread(work))
     history = [{"role": "user", "content": [BLOCK] * blocks}] * turns
-    thread = asyncio.run(convert(engine, history, threading.current_thread))
+    thread = asyncio.run(work_on_history(engine, history, threading.current_thread))
     assert (thread is threading.current_thread()) == on_the_loop

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxserve.processing.memory_budget import MemoryBudget
-from jaxserve.server.http_api.openai import in_memory
+from jaxserve.server.http_api import in_memory
 
 URL = "/v1/completions"
 

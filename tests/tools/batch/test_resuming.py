@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from jaxserve.server.http_api.openai.in_memory import Reply
+from jaxserve.server.http_api.in_memory import Reply
 from jaxserve.tools.batch import runner
 from jaxserve.tools.batch.backends import Backend
 from jaxserve.tools.batch.outputs import OutputFile, StandardOutput

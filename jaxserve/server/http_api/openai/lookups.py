@@ -59,7 +59,8 @@ async def tokenize(server_state: ServerState, connection: OpenAIConnection) -> N
     if (body.prompt is None) != bool(body.messages):
         raise InvalidArgument("give either prompt or messages")
     encoding = body.encoding()._replace(room=limits.TOKENIZED)
-    ids = await engine.tokenize(body.chat() if body.prompt is None else body.prompt, encoding)
+    prompt = body.chat() if body.prompt is None else body.prompt
+    ids = await engine.tokenize(prompt, connection.tenant(server_state.keys), encoding)
     current_account().reserve(size := sizes.NAMED_TOKEN * len(ids))
     names = await engine.run_in_thread(size, partial(tokenizer.names, ids)) if body.return_token_strs else None
     context = engine.ready.shapes.context

@@ -24,7 +24,6 @@ from jaxserve.text.tokenizer import DEFAULT_ENCODING
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument
 
-EMBEDDINGS_URL, RERANK_URL = "/v1/embeddings", "/v1/rerank"
 AMBIGUOUS_IDS = (
     "these token ids may be this model's, or tiktoken's, which LangChain sends whatever the model is. If they are this "
     "model's, set add_special_tokens to false. Give LangChain check_embedding_ctx_length=False, so that it sends text"

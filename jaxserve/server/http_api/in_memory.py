@@ -1,23 +1,22 @@
 """Answers a request of OpenAI's API with no socket under it, for the rows of a file and for gRPC's `Complete`."""
 
 import asyncio
-from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.types import Message, Receive, Send
 
-from jaxserve.server.http_api.connection import Handler
+from jaxserve.server.http_api.call import CommonFields
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
-from jaxserve.server.http_api.openai.generate import READERS, complete
-from jaxserve.server.http_api.openai.retrieval import EMBEDDINGS_URL, RERANK_URL, embed, rerank
+from jaxserve.server.http_api.routes import ROUTES
 from jaxserve.server.security import Keys
 from jaxserve.server.state import ServerState
 from jaxserve.utils.errors import InvalidArgument, brief
 
-HANDLERS: dict[str, Handler] = {
-    **{url: partial(complete, url) for url in READERS},
-    EMBEDDINGS_URL: embed,
-    RERANK_URL: rerank,
+# OpenAI's routes that use the engine.
+HANDLERS = {
+    route.path: route.handler
+    for route in ROUTES[OpenAIConnection]
+    if any(issubclass(fields, CommonFields) for fields in route.body)
 }
 
 
