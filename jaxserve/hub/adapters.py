@@ -1,9 +1,9 @@
 """Reads a PEFT adapter's tensors, and fits them to a model's matrices, to be served beside other adapters."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from jaxserve.config.adapter import MERGE_IT
-from jaxserve.config.matrices import TABLES, LoraLimits, MatrixName, MatrixShape
+from jaxserve.config.matrices import TABLES, LoraLimits, MatrixName
 from jaxserve.config.model import ModelSpec
 from jaxserve.core.messages import Adapter, AdapterMatrix, Weights
 from jaxserve.families.adapters import Place, list_places
@@ -21,6 +21,7 @@ from jaxserve.families.base import NOT_TEXT, WRAPPING
 from jaxserve.families.registry import FAMILIES
 from jaxserve.hub.tensors import FLOATS, Tensor, from_safetensors
 from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.limits import ADAPTER_MATRIX_BYTES
 
 type Parts = dict[str, Tensor]  # the tensors of one module's LoRA, by PEFT's name for each
 
@@ -36,14 +37,31 @@ class LoadedAdapter(NamedTuple):
     matrices: list[AdapterMatrix]
 
 
-class _Pair(NamedTuple):
-    """The factors that one stored module gives to one place."""
+class _Lora(NamedTuple):
+    """The factors that one stored module gives to one place, still unread."""
 
+    module: str  # as the adapter's config would name it
     place: Place
-    experts: slice
-    down: np.ndarray  # [experts, rank, inputs]
-    up: np.ndarray  # [experts, rank, outputs]
+    experts: range  # those that it has factors for; a matrix with no experts counts as one
+    rank: int
     scale: float
+    first: Tensor  # PEFT's A, [experts * rank, inputs]
+    second: Tensor  # PEFT's B, [outputs, rank * experts]
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `[experts, rank, inputs]` and `[experts, rank, outputs]`. For a table, A has the outputs."""
+        first = self._read_finite(self.first).reshape(len(self.experts), self.rank, -1)
+        second = self._read_finite(self.second).reshape(-1, self.rank, len(self.experts)).T
+        return (second, first) if self.place.name.module in TABLES else (first, second)
+
+    def _read_finite(self, tensor: Tensor) -> np.ndarray:
+        try:
+            values = tensor.read()
+        except (OSError, ValueError) as error:
+            raise InvalidArgument(f"its file changed while it was read; try again ({brief(error)})") from None
+        if not float(np.abs(values.astype(np.float32)).max()) * max(abs(self.scale), 1) < LARGEST:
+            raise InvalidArgument(f"its weights for {self.module} are not finite")
+        return values
 
 
 def list_tensors(adapter: Adapter) -> tuple[dict[str, Parts], dict[str, Tensor]]:
@@ -64,18 +82,18 @@ def list_tensors(adapter: Adapter) -> tuple[dict[str, Parts], dict[str, Tensor]]
 
 
 def read_adapter(adapter: Adapter, spec: ModelSpec, base: Weights, limits: LoraLimits) -> LoadedAdapter:
-    """Raises `InvalidArgument` unless the whole adapter can be served in a batch on this model."""
+    """Raises `InvalidArgument` unless the whole adapter can be served in a batch, on a model with these weights."""
     loras, whole = list_tensors(adapter)
     places = list_places(spec)
-    readers = defaultdict[MatrixName, list[Callable[[], _Pair]]](list)
+    by_matrix = defaultdict[MatrixName, list[_Lora]](list)
     for module, parts in loras.items():
-        for name, reader in _fit(module, parts, adapter, places, limits):
-            readers[name].append(reader)
+        for lora in _fit(module, parts, adapter, places, limits):
+            by_matrix[lora.place.name].append(lora)
     _check_unchanged(whole, spec, base)
-    if not readers:
+    if not by_matrix:
         raise InvalidArgument("it changes none of the text model's linear layers")
-    names = sorted(readers, key=lambda name: (name.module, name.layer or 0))
-    matrices = [_join(name, [read() for read in readers[name]]) for name in names]
+    names = sorted(by_matrix, key=lambda name: (name.module, name.layer or 0))
+    matrices = [_join(name, by_matrix[name]) for name in names]
     content = sha256()
     for matrix in matrices:
         content.update(msgpack.encode(matrix))
@@ -85,8 +103,8 @@ def read_adapter(adapter: Adapter, spec: ModelSpec, base: Weights, limits: LoraL
 
 def _fit(
     module: str, parts: Parts, adapter: Adapter, places: Mapping[str, list[Place]], limits: LoraLimits
-) -> Iterator[tuple[MatrixName, Callable[[], _Pair]]]:
-    """Checks one module's LoRA with nothing read, and yields a reader for each matrix that it belongs to."""
+) -> list[_Lora]:
+    """Checks one module's LoRA with nothing read, and returns it once for each matrix that it belongs to."""
     if "magnitude_vector" in parts:
         raise InvalidArgument(f"it is a DoRA, which cannot share a step with other adapters; {MERGE_IT}")
     is_table = parts.keys() == {"embedding_A", "embedding_B"}
@@ -123,50 +141,41 @@ def _fit(
     if own[0].name.module not in limits.modules:
         raise InvalidArgument(f"it changes {name}, which --lora-target-modules leaves out; add it there")
     scale = adapter.config.factor(name, rank)
-
-    def read(place: Place) -> _Pair:
-        down = _read_finite(first, name, scale).reshape(experts, rank, inputs)
-        up = _read_finite(second, name, scale).reshape(outputs, rank, experts).T
-        rows = slice(None) if expert is None else slice(expert, expert + 1)
-        return _Pair(place, rows, up, down, scale) if is_table else _Pair(place, rows, down, up, scale)
-
-    for place in own:
-        yield place.name, partial(read, place)
+    numbers = range(experts) if expert is None else range(expert, expert + 1)
+    return [_Lora(name, place, numbers, rank, scale, first, second) for place in own]
 
 
 def _is_parameter(module: str, adapter: Adapter) -> bool:
     return any(f".{module}.weight".endswith(f".{target}") for target in adapter.config.target_parameters or ())
 
 
-def _read_finite(tensor: Tensor, name: str, scale: float) -> np.ndarray:
-    try:
-        values = tensor.read()
-    except (OSError, ValueError) as error:
-        raise InvalidArgument(f"its file changed while it was read; try again ({brief(error)})") from None
-    if not float(np.abs(values.astype(np.float32)).max()) * max(abs(scale), 1) < LARGEST:
-        raise InvalidArgument(f"its weights for {name} are not finite")
-    return values if values.itemsize < 4 else values.astype(np.float32, copy=False)
-
-
-def _join(name: MatrixName, pairs: list[_Pair]) -> AdapterMatrix:
+def _join(name: MatrixName, loras: list[_Lora]) -> AdapterMatrix:
     """Joins a matrix's parts and experts. Those that the adapter leaves alone, or gives a lower rank, get zeros."""
-    shape: MatrixShape = pairs[0].place.shape
+    shape = loras[0].place.shape
     experts = shape.experts or 1
-    rank = max(pair.down.shape[1] for pair in pairs)
-    dtypes = {values.dtype.name for pair in pairs for values in (pair.down, pair.up)}
-    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+    rank = max(lora.rank for lora in loras)
+    stored = {tensor.dtype for lora in loras for tensor in (lora.first, lora.second)}
+    dtype = np.dtype(FLOATS[stored.pop()] if stored in ({"BF16"}, {"F16"}) else np.float32)
+    size = experts * rank * (len(shape.parts) * shape.inputs + sum(shape.parts)) * dtype.itemsize
+    if size > ADAPTER_MATRIX_BYTES:
+        raise InvalidArgument(
+            f"its factors for {name.module} take {math.ceil(size / 2**20)} MiB in {dtype.name}, and the limit for one "
+            f"matrix is {ADAPTER_MATRIX_BYTES // 2**20} MiB; save it in 16 bits, or train it with a lower rank"
+        )
     down = np.zeros((experts, len(shape.parts), rank, shape.inputs), dtype)
     up = np.zeros((experts, rank, sum(shape.parts)), dtype)
     scales = np.full((experts, len(shape.parts)), np.nan)
-    for pair in pairs:
-        own_rank = pair.down.shape[1]
-        parts, outputs = (slice(some.start, some.stop) for some in (pair.place.parts, pair.place.outputs))
-        if not np.isnan(scales[pair.experts, parts]).all():
+    for lora in loras:
+        ranges = lora.experts, lora.place.parts, lora.place.outputs
+        own, parts, outputs = (slice(one.start, one.stop) for one in ranges)
+        if not np.isnan(scales[own, parts]).all():
             raise InvalidArgument(f"it has two LoRAs for {name.module} of layer {name.layer}, under different names")
-        down[pair.experts, parts, :own_rank] = pair.down[:, None]
-        up[pair.experts, :own_rank, outputs] = pair.up
-        scales[pair.experts, parts] = pair.scale
-    return AdapterMatrix("", name, rank, dtype, down.tobytes(), up.tobytes(), np.nan_to_num(scales).ravel().tolist())
+        own_down, own_up = lora.read()
+        down[own, parts, : lora.rank] = own_down[:, None]
+        up[own, : lora.rank, outputs] = own_up
+        scales[own, parts] = lora.scale
+    by_part = np.nan_to_num(scales).ravel().tolist()
+    return AdapterMatrix("", name, rank, dtype.name, down.tobytes(), up.tobytes(), by_part)
 
 
 def _check_unchanged(whole: Mapping[str, Tensor], spec: ModelSpec, base: Weights) -> None:

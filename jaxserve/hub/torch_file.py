@@ -3,15 +3,15 @@
 The file is a zip archive, with a pickled dictionary of views and an entry for each storage that they look into.
 """
 
-import io
-import pickle
+import math
+import pickletools
 import zipfile
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from jaxserve.hub.tensors import READABLE, Tensor
@@ -22,34 +22,31 @@ TORCH_WEIGHTS = "pytorch_model.bin"
 LONGEST_PICKLE = 2**20  # bytes, which describe thousands of tensors
 STORAGES = {"BFloat16": "BF16", "Half": "F16", "Float": "F32", "Double": "F64"}
 STORAGES |= {"Int": "I32", "Long": "I64", "Bool": "BOOL"}
+# What a pickle gets for each name that it may have. A function takes its arguments as one list.
+STAND_INS: dict[str, Any] = {
+    "collections.OrderedDict": lambda arguments: {},
+    "torch._utils._rebuild_tensor_v2": lambda arguments: arguments,  # which begin with the fields of a `_View`
+    "torch._utils._rebuild_parameter": lambda arguments: arguments[0],
+    **{f"torch.{name}Storage": dtype for name, dtype in STORAGES.items()},
+}
+LITERALS = "BINUNICODE", "SHORT_BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "NONE", "NEWTRUE", "NEWFALSE"
+OPERANDS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "SETITEM": 2}  # the others have a mark
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+ByAxis = Annotated[tuple[Count, ...], msgspec.Meta(max_length=8)]
 
 
-class _View(NamedTuple):
+class _Storage(msgspec.Struct, array_like=True):
+    kind: str
     dtype: str
-    storage: str
-    offset: int  # in elements, as the strides are
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    entry: str
 
 
-class _Unpickler(pickle.Unpickler):
-    """Knows only the names that a dictionary of tensors needs, and gives its own stand-in for each."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        match module, name:
-            case "collections", "OrderedDict":
-                return OrderedDict
-            case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _View._make((*storage, offset, shape, strides))
-            case "torch._utils", "_rebuild_parameter":
-                return lambda view, *_: view
-            case "torch", _ if name.removesuffix("Storage") in STORAGES:
-                return STORAGES[name.removesuffix("Storage")]
-        raise ValueError(f"it holds {module}.{name}, which is no tensor")
-
-    def persistent_load(self, pid: Any) -> Any:
-        _, dtype, storage, *_ = pid
-        return dtype, storage
+class _View(msgspec.Struct, array_like=True):
+    storage: _Storage
+    offset: Count  # in elements, as the strides are
+    shape: ByAxis
+    strides: ByAxis
 
 
 def from_torch_file(path: str) -> dict[str, Tensor]:
@@ -58,22 +55,76 @@ def from_torch_file(path: str) -> dict[str, Tensor]:
         if entry.file_size > LONGEST_PICKLE or any(one.compress_type for one in archive.infolist()):
             raise ValueError("it is not as torch.save writes a model")
         folder = entry.filename.removesuffix(".pkl")
-        views = _Unpickler(io.BytesIO(archive.read(entry))).load()
-        return {
-            str(name): Tensor(tuple(map(int, view.shape)), str(view.dtype), partial(_read, path, folder, view))
-            for name, view in views.items()
-        }
+        views = msgspec.convert(_unpickle(archive.read(entry)), dict[str, _View])
+    return {
+        name: Tensor(view.shape, view.storage.dtype, partial(_read, path, folder, view)) for name, view in views.items()
+    }
+
+
+def _unpickle(content: bytes) -> Any:
+    """Follows only the operations that a dictionary of tensors needs, in memory that is linear in the pickle's size.
+
+    Python's unpickler allocates gigabytes if a few bytes ask it to. Tuples become lists, which cannot be keys, since
+    hashing nested ones can take any time.
+    """
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+    argument: Any
+
+    def pop_operands(operation: str) -> list[Any]:
+        count = OPERANDS[operation] if operation in OPERANDS else len(stack) - marks.pop()
+        return [stack.pop() for _ in range(count)][::-1]
+
+    for opcode, argument, _ in pickletools.genops(content):
+        match opcode.name:
+            case name if name in LITERALS:
+                stack.append(argument)
+            case "MARK":
+                marks.append(len(stack))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3" | "TUPLE":
+                stack.append(pop_operands(opcode.name))
+            case "EMPTY_DICT":
+                stack.append({})
+            case "SETITEM" | "SETITEMS":
+                items = pop_operands(opcode.name)
+                stack[-1].update(zip(items[::2], items[1::2], strict=True))
+            case "GLOBAL":
+                stack.append(_stand_in(*argument.split(" ")))
+            case "STACK_GLOBAL":
+                stack[-2:] = [_stand_in(*stack[-2:])]
+            case "REDUCE":
+                stack[-2:] = [stack[-2](stack[-1])]
+            case "BUILD":  # which would give a state dict its modules' versions
+                stack.pop()
+            case "PROTO" | "FRAME" | "BINPERSID" | "STOP":  # a persistent id already has the fields of a `_Storage`
+                pass
+            case name:
+                raise ValueError(f"its pickle has the operation {name}, which no dictionary of tensors needs")
+    return stack.pop()
+
+
+def _stand_in(*path: str) -> Any:
+    if (name := ".".join(path)) not in STAND_INS:
+        raise ValueError(f"it holds {name}, which is no tensor")
+    return STAND_INS[name]
 
 
 def _read(path: str, folder: str, view: _View) -> np.ndarray:
     with _archive(path) as archive:
-        dtype = np.dtype(READABLE[view.dtype])
-        strides = [stride * dtype.itemsize for stride in view.strides]
-        content = archive.read(f"{folder}/{view.storage}")
+        dtype = np.dtype(READABLE[view.storage.dtype])
+        content = archive.read(f"{folder}/{view.storage.entry}")
         # NumPy's own check passes any view of an empty buffer, and may overflow.
         last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-        if min((view.offset, *view.strides)) < 0 or (last + 1) * dtype.itemsize > len(content):
+        if (last + 1) * dtype.itemsize > len(content):
             raise ValueError("a tensor reaches outside its storage")
+        if math.prod(view.shape) * dtype.itemsize > len(content):  # as it can be with a stride of 0
+            raise ValueError("a tensor is larger than its storage")
+        strides = [stride * dtype.itemsize for stride in view.strides]
         return np.ascontiguousarray(np.ndarray(view.shape, dtype, content, view.offset * dtype.itemsize, strides))
 
 

@@ -12,6 +12,7 @@ SAMPLES = 128
 LOGIT_BIAS_ENTRIES = 1024
 LABEL_CHARACTERS = 256  # of a request id, a cache salt or an adapter's name
 ADAPTERS = 4096  # names that are loaded at once
+ADAPTER_MATRIX_BYTES = 1000 * 2**20  # of an adapter's factors for one matrix, which go to an engine in one frame
 JSON_VALUES = 2_000_000  # of an HTTP body, counted as commas
 JSON_BRACKETS = 200_000
 HTTP_CHOICES = 2048  # prompts times n

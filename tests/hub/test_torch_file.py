@@ -1,6 +1,7 @@
 """That the tensors' values are right is in `tests/runtime/test_draft_heads.py`."""
 
 import pickle
+import tracemalloc
 import zipfile
 
 import pytest
@@ -50,3 +51,46 @@ def test_an_empty_storage_is_refused(tmp_path):
     tensors = from_torch_file(rewritten(tmp_path / "file", lambda name, old: b"" if "/data/" in name else old))
     with pytest.raises(InvalidArgument, match="outside its storage"):
         tensors["fc.weight"].read()
+
+
+def one_tensor(shape, strides):
+    """Returns a pickle as `torch.save` writes it, of a tensor that looks into the first storage."""
+
+    def pushed(*values):
+        return b"".join(pickle.dumps(value, protocol=2)[2:-1] for value in values)
+
+    storage = b"(" + pushed("storage") + b"ctorch\nHalfStorage\n" + pushed("0", "cpu", 1) + b"tQ"
+    return b"}" + pushed("a") + b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + pushed(0, shape, strides) + b"tRs."
+
+
+def read_with_pickle(content, folder):
+    file = rewritten(folder / "file", lambda name, old: content if name.endswith(".pkl") else old)
+    return [tensor.read() for tensor in from_torch_file(file).values()]
+
+
+def test_a_view_is_read_by_its_strides(tmp_path):
+    (rows,) = read_with_pickle(one_tensor((2, 3), (3, 1)), tmp_path)
+    (columns,) = read_with_pickle(one_tensor((3, 2), (1, 3)), tmp_path)
+    assert rows.shape == (2, 3) and rows.T.tolist() == columns.tolist()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        one_tensor((2**13, 2**13), (0, 0)),
+        one_tensor((2**24,), ((0,),)),
+        b"Nr" + (2**23).to_bytes(4, "little") + b".",
+        b"\x96" + (2**27).to_bytes(8, "little") + b".",
+        b"}Nq\0" + b"h\0\x86q\0" * 22 + b"Ns.",
+    ],
+    ids=["a repeated value", "a stride that is a tuple", "a far memo", "a long bytearray", "a name of nested tuples"],
+)
+def test_a_short_pickle_that_asks_for_much_memory_is_refused_without_it(tmp_path, content):
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidArgument, match="cannot read"):
+            read_with_pickle(content, tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**24

@@ -1,5 +1,7 @@
 """An adapter is named, read and checked with no engine, and one that cannot share a step is refused by name."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,12 @@ from jaxserve import Error, InvalidArgument
 from jaxserve.cli.parser import build_parser, given_model_options
 from jaxserve.config.options import Options
 from jaxserve.config.sources import load_options
+from jaxserve.core import wire
 from jaxserve.core.messages import AdapterMatrix, DropAdapter, RequestSpec
 from jaxserve.processing.adapters import AdapterFeed
 from jaxserve.processing.served_model import open_model
+from jaxserve.utils import limits
+from scripts.bench.configs import PUBLISHED
 from tests import adapters, families, tiny
 from tests.adapters import write_adapter
 
@@ -85,6 +90,17 @@ def test_bad_names_folders_and_targets_are_refused(registry, tiny_llama, tmp_pat
         registry_of(families.FOLDER / "qwen3_moe").read("a", str(write_adapter(tmp_path, tensors=beyond)))
     with pytest.raises(InvalidArgument, match="cannot be merged; give it to --lora-modules"):
         open_model(Options(model=str(write_adapter(tmp_path, base=tiny_llama, target_parameters=["gate.weight"]))))
+
+
+def test_a_matrix_whose_factors_would_not_fit_a_frame_is_refused(tmp_path):
+    """Every expert gets room for the rank of the one that the adapter has."""
+    sizes = {"num_hidden_layers": 1, "hidden_size": 2048, "moe_intermediate_size": 512, "num_experts": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["qwen3_moe"] | sizes))
+    registry = registry_of(tmp_path, load_format="dummy", max_lora_rank=64)
+    tensors = pair("base_model.model.model.layers.0.mlp.experts.7.up_proj", 64, 2048, 512)
+    with pytest.raises(InvalidArgument, match=r"experts_up take 1280 MiB in float32, and the limit .* is 1000 MiB"):
+        registry.read("a", str(write_adapter(tmp_path / "adapter", tensors=tensors)))
+    assert limits.ADAPTER_MATRIX_BYTES + 2**20 < wire.LONGEST
 
 
 def test_the_digest_follows_all_that_changes_an_answer_and_nothing_else(registry, tmp_path):
