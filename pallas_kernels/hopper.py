@@ -31,6 +31,14 @@ def load_along(axis: int, vector: Ref) -> Array:
     return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
+def store(target: Ref, value: Array) -> None:
+    """Stores registers straight to global memory, in any layout. From JAX 0.12, an assignment must be coalesced."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
 def matmul(left: Ref, right: Ref) -> Array:
     def product(sums: Ref) -> Array:
         plgpu.wgmma(sums, left, right)

@@ -19,7 +19,7 @@ from pallas_kernels.gated_delta import channels
 from pallas_kernels.gated_delta import gpu_parts as parts
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, Blocks, Decayed, publish, span
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.hopper import iota, matmul, swizzled, unknown_zero
+from pallas_kernels.hopper import iota, matmul, store, swizzled, unknown_zero
 
 SQUARE = CHUNK, CHUNK
 HALVES = DIM // CHUNK
@@ -52,7 +52,8 @@ def decay(number: Array, run: Runs, head: Array, blocks: Blocks, decayed: Decaye
     def _(half: Array) -> None:
         send = partial(_send, scratch, run, span(HALVES * head + half, CHUNK))
         matrix_row, column = _indices(run.count + half)
-        decayed.totals[run.token, head, span(half, CHUNK)] = scratch.log_decay[half].astype(jnp.float32).sum(axis=0)
+        totals = scratch.log_decay[half].astype(jnp.float32).sum(axis=0)
+        store(decayed.totals.at[run.token, head, span(half, CHUNK)], totals)
         so_far = _decay_over(scratch, half, jnp.where(column <= matrix_row, 1.0, 0.0))
         send(decayed.queries, so_far * scratch.queries[half].astype(jnp.float32))
         send(decayed.keys, so_far * scratch.keys[half].astype(jnp.float32))

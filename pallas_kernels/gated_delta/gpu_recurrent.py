@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import Ref
 from pallas_kernels.gated_delta.gpu_parts import DIM, HALF, publish, span, spread, starting_state
 from pallas_kernels.gated_delta.layout import DeltaInputs, Runs
-from pallas_kernels.hopper import load_along, swizzled
+from pallas_kernels.hopper import load_along, store, swizzled
 
 SHAPE = DIM, HALF
 # Room for all of a thread's partial sums, so that the warps exchange them in one round and not in four.
@@ -72,7 +72,7 @@ def kernel(
             plgpu.copy_smem_to_gmem(publish(scratch.state, state), own_state)
 
         query = spread(0, own.queries.astype(jnp.float32), SHAPE)
-        output[token, head, lanes] = (query * state).sum(axis=0).astype(output.dtype)
+        store(output.at[token, head, lanes], (query * state).sum(axis=0).astype(output.dtype))
         return state, following
 
     plgpu.copy_gmem_to_smem(own_state, scratch.state, scratch.arrived)

@@ -23,7 +23,7 @@ from pallas_kernels import Ref
 from pallas_kernels.gated_delta import gpu_parts as parts
 from pallas_kernels.gated_delta.gpu_parts import CHUNK, DIM, HALF, Blocks, Decayed, only, publish, span
 from pallas_kernels.gated_delta.layout import Runs
-from pallas_kernels.hopper import load_along, matmul, swizzled, unknown_zero
+from pallas_kernels.hopper import load_along, matmul, store, swizzled, unknown_zero
 
 STAGES = 2
 
@@ -111,7 +111,7 @@ def kernel(
 
     _fetch(sources, first_block, scratch)
     stored = plgpu.load(own_state, layout=plgpu.Layout.WGMMA, optimized=False)
-    own_state[...] = lax.fori_loop(first_block, end_block, step, parts.starting_state(stored, row.position))
+    store(own_state, lax.fori_loop(first_block, end_block, step, parts.starting_state(stored, row.position)))
     plgpu.wait_smem_to_gmem(0)
 
 

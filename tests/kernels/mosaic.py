@@ -1,10 +1,10 @@
 """Lowers paged attention for a TPU, and reads the Mosaic code that the TPU compiler would be given.
 
-Run as a script, it prints `tests/data/accepted_mosaic.json` from the kernel that the real compiler accepted. That is
-needed again only if a new JAX lowers the same kernel differently:
+Run as a script, it records what the installed JAX makes of the kernel that the real compiler accepted. Each minor
+version of JAX has its own record, since they lower the same kernel differently:
 
     mkdir /tmp/accepted && git archive 3c69fb9 pallas_kernels | tar -xC /tmp/accepted
-    PYTHONPATH=/tmp/accepted:. JAX_PLATFORMS=cpu python -P -m tests.kernels.mosaic >tests/data/accepted_mosaic.json
+    PYTHONPATH=/tmp/accepted:. JAX_PLATFORMS=cpu python -P -m tests.kernels.mosaic
 """
 
 import base64
@@ -13,6 +13,7 @@ import json
 import re
 from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from jax.sharding import PartitionSpec as P
 from pallas_kernels.paged_attention import Rows, View, paged_attention
 from tests.tpu import TOPOLOGIES, abstract_mesh
 
+RECORD = Path(__file__).parents[1] / "data/accepted_mosaic/jax-{}.{}.json".format(*jax.__version_info__)
 V5E, V5P, V6E, TPU7X = TOPOLOGIES
 # The tests of 3c69fb9 gave the real compiler these shapes. The last stands for their whole layer at one token, of
 # which a device had a quarter of Llama's 8B.
@@ -79,6 +81,7 @@ def read_kernel(lowered):
     """Returns the compiler's parameters, the call's types and aliases, and how often the kernel has each operation."""
     [call] = [op for op in _operations(lowered.compiler_ir()) if op.name == "stablehlo.custom_call"]
     parameters = json.loads(call.attributes["backend_config"].value)
+    parameters["custom_call_config"].pop("debug_locations", None)  # places in the source, which JAX 0.12 keeps here
     with ir.Context() as context:
         tpu.register_dialect(context)
         context.allow_unregistered_dialects = True  # JAX renames each operation when it serializes the kernel
@@ -111,4 +114,4 @@ if __name__ == "__main__":
     if find_spec("pallas_kernels.paged_attention.tpu_plain"):
         raise SystemExit("this is today's kernel; put the accepted one first on PYTHONPATH, as this file's top shows")
     lowered = {case: lower_for(abstract_mesh(topology), **shape)[0] for case, (topology, shape) in ACCEPTED.items()}
-    print(json.dumps({case: read_kernel(one) for case, one in lowered.items()}, indent=0))
+    RECORD.write_text(json.dumps({case: read_kernel(one) for case, one in lowered.items()}, indent=0) + "\n")

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ import pytest
 from pallas_kernels.paged_attention import View, paged_attention, size_choices, unsupported
 from pallas_kernels.paged_attention.samples import sample_batch
 from tests.kernels.dense import assert_same, dense
-from tests.kernels.mosaic import ACCEPTED, lower_for, read_kernel
+from tests.kernels.mosaic import ACCEPTED, RECORD, lower_for, read_kernel
 from tests.marks import in_ci
 from tests.tpu import abstract_mesh
 
 # `mosaic.py` says how this is made from commit 3c69fb9. It must never be made from today's kernel.
-RECORDED = json.loads((Path(__file__).parent.parent / "data/accepted_mosaic.json").read_text())
+RECORDED = json.loads(RECORD.read_text())
 
 
 def lower_case(case, backend, **options):
