@@ -80,14 +80,13 @@ class Rollout(BaseRollout):
             text=[output.text for output in outputs],
             logits=None,
             tokens=self._padded([output.token_ids for output in outputs], config.max_tokens_to_generate),
-            left_padded_prompt_tokens=self._padded([ids[::-1] for ids in prompt_ids], config.max_prompt_length)[
-                :, ::-1
-            ],
+            left_padded_prompt_tokens=self._padded(prompt_ids, config.max_prompt_length, on_left=True),
             logprobs=[[entry.logprob for entry in output.logprobs] for output in outputs],
         )
 
-    def _padded(self, rows: Sequence[list[int]], width: int) -> jax.Array:
-        return jnp.array([row + [self.pad_id()] * (width - len(row)) for row in rows], jnp.int32)
+    def _padded(self, rows: Sequence[list[int]], width: int, *, on_left: bool = False) -> jax.Array:
+        pairs = ((row, [self.pad_id()] * (width - len(row))) for row in rows)
+        return jnp.array([padding + row if on_left else row + padding for row, padding in pairs], jnp.int32)
 
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: jax.Array | None = None

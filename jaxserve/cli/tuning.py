@@ -49,17 +49,17 @@ class Hardware(NamedTuple):
 
 
 def check_tuning(arguments: Namespace, load: LoadSettings) -> None:
-    searching = arguments.compare is not None or arguments.split or load.find_rate
-    mistakes = {
-        "--num-chips needs --tune": arguments.num_chips and not arguments.tune,
-        "--tune needs limits, such as --goodput ttft:500 tpot:50": arguments.tune and not load.goodput,
-        "--tune makes its own comparison at the load's rate, so leave out --compare, --split and "
-        "--find-rate": arguments.tune and searching,
-        "--tune chooses for one load, so give one --request-rate": arguments.tune and len(load.request_rate) > 1,
-    }
-    for message, made in mistakes.items():
-        if made:
-            raise InvalidArgument(message)
+    if not arguments.tune:
+        if arguments.num_chips:
+            raise InvalidArgument("--num-chips needs --tune")
+        return
+    if not load.goodput:
+        raise InvalidArgument("--tune needs limits, such as --goodput ttft:500 tpot:50")
+    if arguments.compare is not None or arguments.split or load.find_rate:
+        remedy = "leave out --compare, --split and --find-rate"
+        raise InvalidArgument(f"--tune makes its own comparison at the load's rate, so {remedy}")
+    if len(load.request_rate) > 1:
+        raise InvalidArgument("--tune chooses for one load, so give one --request-rate")
 
 
 def tune(arguments: Namespace, hardware: Hardware, asked: Options, make_load: Callable[[int], Workload]) -> None:
@@ -93,7 +93,8 @@ def tune(arguments: Namespace, hardware: Hardware, asked: Options, make_load: Ca
     if (best := tuner.search(starts)) is None:
         raise InvalidArgument(f"no setting has a KV pool for {context} tokens; lower --max-model-len, or add chips")
     trials = list(filter(None, tuner.trials.values()))
-    usual = next((setting for setting in firsts[:: len(starts)] if tuner.trials[setting]), None)
+    untuned = (starts[0]._replace(placement=placement) for placement in space.placements)
+    usual = next((setting for setting in untuned if tuner.trials[setting]), None)
     chosen = run(best.setting)
     assert chosen
     commands = _commands(hardware, best, int(chosen.options["max_num_seqs"]))
@@ -139,7 +140,7 @@ def _placements(arguments: Namespace, hardware: Hardware) -> list[Placement]:
         one
         for one in list_placements(arguments.num_chips, hardware.platform)
         if (one.chips == own_chips if fixed else one.chips * hardware.chip_devices % ranks == 0)
-        and (replicas == 1 or one[1:] == (replicas, 0))
+        and (replicas == 1 or (one.decodes == replicas and not one.prefills))
         and (options.swap_space or not one.prefills)
     ]
     if not placements:

@@ -82,6 +82,7 @@ class Options:
     )
     profile_dir: str | None = _option(SERVER, None, "where POST /start_profile and /stop_profile put a trace")
     allow_weight_updates: str | None = _option(SERVER, None, "a folder, from under which weights and adapters may load")
+    admin_tenant: Words = _option(SERVER, (), "a tenant, or *, that may change the weights and adapters; repeatable")
 
     revision: str | None = _option(MODEL, None, "branch, tag or commit of a Hugging Face model")
     download_dir: str | None = _option(MODEL, None, "where downloads go (default: Hugging Face's cache)")

@@ -94,7 +94,7 @@ class InputProcessor:
         pooler = self._model.pooler
         parts, ending = pooler.lay_out(given)
         most = min(self.context - 1, pooler.config.longest or self.context)  # the engine also samples one token
-        keep = None if given.keep is None else most if given.keep == -1 else min(given.keep, most)
+        keep = most if given.keep == -1 else given.keep and min(given.keep, most)
         if keep is not None and keep <= len(ending):
             raise InvalidArgument(f"truncate_prompt_tokens must be -1 or at least {len(ending) + 1}, not {keep}")
         encoding = Encoding(add_special_tokens=False, keep=keep and keep + 1, keep_start=True)

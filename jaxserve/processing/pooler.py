@@ -45,7 +45,7 @@ class Pooler:
     def __init__(self, config: PoolingConfig, spec: ModelSpec, tokenizer: Tokenizer | None, pad_id: object) -> None:
         self.config = config
         self._spec = spec
-        self._tokenizer = tokenizer
+        self._optional_tokenizer = tokenizer
         self._pad_id = pad_id
         self._modes = config.modes or ("lasttoken",)
         self.width = len(self._modes) * spec.hidden_size  # of the engine's vector
@@ -56,10 +56,10 @@ class Pooler:
         return bool(self.config.modes or self.config.logit_ids or self._spec.score_head)
 
     @property
-    def _text(self) -> Tokenizer:
-        if self._tokenizer is None:
+    def _tokenizer(self) -> Tokenizer:
+        if self._optional_tokenizer is None:
             raise InvalidArgument("this model has no tokenizer, so it embeds only token ids; or use --tokenizer")
-        return self._tokenizer
+        return self._optional_tokenizer
 
     # Embeddings
 
@@ -95,17 +95,18 @@ class Pooler:
         config = self.config
         if config.modes:
             return None
-        names_roles = all(re.search(f"""["']{role}["']""", self._text.chat_template) for role in PAIR_ROLES)
+        template = self._tokenizer.chat_template
+        names_roles = all(re.search(f"""["']{role}["']""", template) for role in PAIR_ROLES)
         in_template = names_roles or bool(config.message_format)
         if stated := (0,) if self._spec.score_head else config.logit_ids:
             return Scoring(stated, "template" if in_template else "pair")
-        words = [self._text.encode_plain(word) for word in ("yes", "no")]
+        words = [self._tokenizer.encode_plain(word) for word in ("yes", "no")]
         if any(len(ids) != 1 or ids[0] >= self._spec.vocab_size for ids in words):
             return None
         logits = words[0][0], words[1][0]
         if in_template:
             return Scoring(logits, "template")
-        is_qwen = self._spec.family.startswith("qwen3") and len(self._text.encode_plain(QWEN_TURN)) == 1
+        is_qwen = self._spec.family.startswith("qwen3") and len(self._tokenizer.encode_plain(QWEN_TURN)) == 1
         return Scoring(logits, "qwen") if is_qwen else None
 
     def rerank_inputs(self, query: str, documents: Sequence[str], params: RerankParams) -> list[PoolingInput]:
@@ -119,8 +120,13 @@ class Pooler:
             instruction = config.default_prompt if own is None else own
             return [PoolingInput((query, document), instruction, keep) for document in documents]
         for_query, for_documents = (config.prompts.get(role) or config.default_prompt for role in PAIR_ROLES)
-        first = PoolingInput((query,), for_query if own is None else own, keep)
-        return [first, *(PoolingInput((document,), for_documents, keep) for document in documents)]
+        first = self._ranked_text(query, for_query if own is None else own, keep)
+        return [first, *(self._ranked_text(document, for_documents, keep) for document in documents)]
+
+    def _ranked_text(self, text: str, instruction: str, keep: int | None) -> PoolingInput:
+        """A text that would have no token is read as a space, so that one empty document does not fail the rest."""
+        has_tokens = text or instruction or self.config.message_format or any(self.added_tokens)
+        return PoolingInput((text if has_tokens else " ",), instruction, keep)
 
     def scores(self, pooled: Sequence[bytes], params: RerankParams) -> list[float]:
         """Takes the vectors of `rerank_inputs`, and returns each document's score."""
@@ -144,8 +150,8 @@ class Pooler:
     @cached_property
     def added_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens that a text gets before and after it."""
-        before, after = self._text.added_around(1)
-        return before, after or (self._text.end_ids[:1] if self.config.adds_end_token else [])
+        before, after = self._tokenizer.added_around(1)
+        return before, after or (self._tokenizer.end_ids[:1] if self.config.adds_end_token else [])
 
     def lay_out(self, given: PoolingInput) -> Layout:
         if isinstance(given.content, list):
@@ -162,13 +168,13 @@ class Pooler:
         if self._scoring.prompt == "template":
             return self._through_template(instruction, PAIR_ROLES, (query, document))
         if self._scoring.prompt == "pair":
-            before, between, after = self._text.added_around(2)
+            before, between, after = self._tokenizer.added_around(2)
             return Layout([before, instruction + query, between, document, after], after)
         text = query + document  # for a caller who has written the prompt out, as vLLM once required
         if not query.startswith(QWEN_START):
             lines = f"<Instruct>: {instruction or QWEN_INSTRUCTION}\n<Query>: {query}\n<Document>: {document}"
             text = QWEN_START + lines + QWEN_END
-        return Layout([text], self._text.encode_plain(QWEN_END))
+        return Layout([text], self._tokenizer.encode_plain(QWEN_END))
 
     def _through_template(self, instruction: str, roles: Sequence[str], texts: Sequence[str]) -> Layout:
         def render(contents: Sequence[str]) -> str:
@@ -178,13 +184,13 @@ class Pooler:
                 {"role": role, "content": [{"type": "text", "text": text}] if is_structured else text}
                 for role, text in turns
             ]
-            return self._text.render_as_given(messages, self.config.template_variables)
+            return self._tokenizer.render_as_given(messages, self.config.template_variables)
 
         outline = render(PLACEHOLDERS)
         places = [outline.rfind(placeholder) for placeholder in PLACEHOLDERS[: len(texts)]]
         if min(places) < 0:
             raise InvalidArgument(f"the chat template drops the roles {', '.join(roles)}; use --chat-template")
-        return Layout([render(texts)], self._text.encode_plain(outline[max(places) + 1 :]))
+        return Layout([render(texts)], self._tokenizer.encode_plain(outline[max(places) + 1 :]))
 
     def pooling_for(self, given: PoolingInput, ids: list[int]) -> tuple[list[int], Pooling]:
         """Returns the tokens to compute, and how to pool them."""
@@ -196,7 +202,7 @@ class Pooler:
         first = 0
         if given.instruction and not (self.config.include_prompt or self.config.message_format):
             before = self.added_tokens[0] if given.add_special_tokens else []
-            first = len(before) + len(self._text.encode_plain(given.instruction))
+            first = len(before) + len(self._tokenizer.encode_plain(given.instruction))
         return ids, Pooling(self._modes, min(first, len(ids) - 1))
 
 

@@ -1,6 +1,7 @@
 """Names the tenants, and holds what the operator has set for each."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from hashlib import pbkdf2_hmac, sha256
@@ -10,7 +11,9 @@ from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.files import parse_in_range
 
 ANONYMOUS = "anonymous"  # how the tenant "" is shown: all callers with neither a key nor a certificate
-LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000
+EVERYONE = "*"
+LEAST_WEIGHT = 0.001
+MOST_WEIGHT = 1000
 _NAME = re.compile(r"key-[0-9a-f]{12}(\+cert-[0-9a-f]{16})?|cert-[0-9a-f]{16}")
 
 
@@ -27,13 +30,18 @@ def certificate_name(certificate: bytes) -> str:
 
 def without_keys(options: Options) -> Options:
     """Returns options that hold no API key, and have its name wherever a key stood for a tenant."""
-    weights = [
-        f"{_name(options, '--tenant-weight', word)}={weight}" for word, weight in map(_split, options.tenant_weight)
-    ]
-    privileged = [
-        word if word == "*" else _name(options, "--priority-tenant", word) for word in options.priority_tenant
-    ]
-    return replace(options, api_key=(), tenant_weight=tuple(weights), priority_tenant=tuple(privileged))
+
+    def named(flag: str, words: Sequence[str]) -> tuple[str, ...]:
+        return tuple(word if word == EVERYONE else _name(options, flag, word) for word in words)
+
+    weights = map(_split, options.tenant_weight)
+    return replace(
+        options,
+        api_key=(),
+        tenant_weight=tuple(f"{_name(options, '--tenant-weight', word)}={weight}" for word, weight in weights),
+        priority_tenant=named("--priority-tenant", options.priority_tenant),
+        admin_tenant=named("--admin-tenant", options.admin_tenant),
+    )
 
 
 class Tenants:
@@ -44,17 +52,21 @@ class Tenants:
             if self._weights.setdefault(name, weight) != weight:
                 raise InvalidArgument("--tenant-weight gives one tenant two weights; keep one")
         self._privileged = set(options.priority_tenant)
+        self._admins = set(options.admin_tenant)
 
     @property
     def named(self) -> set[str]:
-        """The tenants that have a setting."""
-        return self._weights.keys() | self._privileged - {"*"}
+        """The tenants that have a weight or a privilege in the queue."""
+        return self._weights.keys() | self._privileged - {EVERYONE}
 
     def weight(self, tenant: str) -> float:
         return next((self._weights[name] for name in _names(tenant) if name in self._weights), 1)
 
     def privileged(self, tenant: str) -> bool:
-        return not self._privileged.isdisjoint(["*", *_names(tenant)])
+        return not self._privileged.isdisjoint([EVERYONE, *_names(tenant)])
+
+    def is_admin(self, tenant: str) -> bool:
+        return not self._admins.isdisjoint([EVERYONE, *_names(tenant)])
 
 
 def _names(tenant: str) -> list[str]:

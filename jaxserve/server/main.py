@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from jaxserve.config.cluster import check_cluster, listen
 from jaxserve.config.options import Options
-from jaxserve.processing.tenants import Tenants, key_name, without_keys
+from jaxserve.processing.tenants import key_name
 from jaxserve.server.grpc_api.server import add_port, make_server
 from jaxserve.server.http_api.browsers import BrowserPolicy
 from jaxserve.server.http_api.server import serve_http
@@ -35,7 +35,6 @@ async def serve(options: Options) -> None:
     if 0 < options.drain_delay_seconds >= options.drain_seconds:
         raise InvalidArgument("--drain-delay-seconds is part of --drain-seconds, so it must be the smaller")
     check_cluster(options)
-    Tenants(without_keys(options))  # which refuses a mistake now, and not once the engine has started
     tls = read_tls(options)
     browsers = BrowserPolicy(options)
     _allow_many_connections()

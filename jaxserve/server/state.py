@@ -7,6 +7,7 @@ from grpc_health.v1 import health, health_pb2
 from jaxserve.config.options import Options
 from jaxserve.engine_client.client import EngineClient
 from jaxserve.processing.memory_budget import MemoryBudget, budget_bytes
+from jaxserve.processing.tenants import Tenants, without_keys
 from jaxserve.server.metrics import Metrics
 from jaxserve.server.request_tracker import RequestTracker
 from jaxserve.server.response_store import ResponseStore
@@ -19,6 +20,7 @@ class ServerState:
         self.health = health.aio.HealthServicer()
         self.services = [""]  # the names that `health` answers for
         self.keys = Keys(options.api_key)
+        self._tenants = Tenants(without_keys(options))  # which refuses a mistaken setting before the engine starts
         self.budget = MemoryBudget(budget_bytes(options))
         self.metrics = Metrics()
         self.metrics.held.set_function(lambda: self.budget.total)
@@ -56,6 +58,16 @@ class ServerState:
         if self._engine is None:
             raise Error(str(self._reason), "UNAVAILABLE")
         return self._engine
+
+    def engine_to_change(self, tenant: str) -> EngineClient:
+        """Returns the engine for a change of the weights or adapters, or raises if this tenant may not make one."""
+        options = self._options
+        is_only_tenant = len(set(options.api_key)) <= 1 and not options.tls_client_ca
+        may_change = self._tenants.is_admin(tenant) if options.admin_tenant else is_only_tenant
+        if options.allow_weight_updates and not may_change:
+            message = "all tenants share the weights and adapters, so only one named in --admin-tenant may change them"
+            raise Error(message, "PERMISSION_DENIED")
+        return self.engine
 
     def check_key(self, key: str, how_to_send: str, keys: Keys | None = None) -> None:
         if not (keys or self.keys).accept(key):

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 type JsonObject = dict[str, Any]
 # It takes `messages`, `tools` and the template's other variables.
 type Render = Callable[[list[JsonObject], list[JsonObject] | None, JsonObject], str]
 
 ROLES = frozenset({"system", "user", "assistant", "tool"})
-EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # the values of `reasoning_effort`
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # a value of `reasoning_effort`
+EFFORTS: tuple[str, ...] = get_args(Effort)
 _ID = "abcdefghi"  # Mistral's templates want nine characters
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any"}}, "required": ["text"]}
 _TOOL = {"name": "sample", "description": "SampleDescription", "parameters": _PARAMETERS}

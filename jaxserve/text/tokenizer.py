@@ -108,23 +108,20 @@ class Tokenizer:
 
     def encode(self, prompt: str | Chat, most: int, encoding: Encoding = DEFAULT_ENCODING) -> list[int] | None:
         """Returns the ids. For a long text of more than about `most` tokens it stops early, and returns None."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt, encoding)
-        if self._escaped and isinstance(prompt, str):
-            text = escape_markers(text, ())  # a plain prompt keeps its markers, and all of its other characters
-        sanitizes = isinstance(prompt, Chat) and self._sanitizes
-        if encoding.keep and not sanitizes:
-            text = self._truncated(text, min(encoding.keep, most), encoding)
-        elif len(text) > SLICE_CHARACTERS:
-            counts = (
-                len(self._ids(text[start : start + SLICE_CHARACTERS], False))
-                for start in range(0, len(text), SLICE_CHARACTERS)
-            )
-            if any(total > most for total in accumulate(counts)):
-                return None
         asked = encoding.add_special_tokens
-        if sanitizes and isinstance(prompt, Chat):
-            start = self._ids("", add_start=bool(asked))
-            return [*start, *self._render(prompt, encoding, tokenize=True)]
+        if isinstance(prompt, str):
+            # A plain prompt keeps its markers, and all of its other characters.
+            text = escape_markers(prompt, ()) if self._escaped else prompt
+        elif self._sanitizes:  # which transformers does only if it both renders and tokenizes, with no way to stop it
+            if prompt.size > SLICE_CHARACTERS and self._is_far_too_long(self._render(prompt, encoding), most):
+                return None
+            return [*self._ids("", add_start=bool(asked)), *self._render(prompt, encoding, tokenize=True)]
+        else:
+            text = self._render(prompt, encoding)
+        if encoding.keep:
+            text = self._truncated(text, min(encoding.keep, most), encoding)
+        elif self._is_far_too_long(text, most):
+            return None
         return self._ids(text, add_start=isinstance(prompt, str) if asked is None else asked)
 
     def encode_plain(self, text: str) -> list[int]:
@@ -153,6 +150,12 @@ class Tokenizer:
             return str(self._templates.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and its message may quote the texts
             raise InvalidArgument(f"the model's chat template refused the input with {type(error).__name__}") from None
+
+    def _is_far_too_long(self, text: str, most: int) -> bool:
+        """Counts the tokens of a text of several slices, a slice at a time, until they pass `most`."""
+        slices = (text[start : start + SLICE_CHARACTERS] for start in range(0, len(text), SLICE_CHARACTERS))
+        totals = accumulate(len(self._ids(one, add_start=False)) for one in slices)
+        return len(text) > SLICE_CHARACTERS and any(total > most for total in totals)
 
     def _truncated(self, text: str, tokens: int, encoding: Encoding) -> str:
         """Returns enough of the text for so many tokens, and for the cut to be far from them."""

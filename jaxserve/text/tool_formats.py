@@ -8,16 +8,10 @@ from typing import Literal, NamedTuple
 
 from jaxserve.text.markers import markers_in
 from jaxserve.text.tool_parsers import harmony_reader as harmony
-from jaxserve.text.tool_parsers.call_reader import (
-    CallReader,
-    DeepSeekReader,
-    KimiReader,
-    Markers,
-    MistralReader,
-    PythonicReader,
-)
+from jaxserve.text.tool_parsers.call_reader import CallReader, Markers
 from jaxserve.text.tool_parsers.gemma_reader import GemmaReader
 from jaxserve.text.tool_parsers.glm_reader import GlmReader
+from jaxserve.text.tool_parsers.named_readers import DeepSeekReader, KimiReader, MistralReader, PythonicReader
 from jaxserve.utils.errors import InvalidArgument
 
 type Words = tuple[str, ...]

@@ -103,6 +103,13 @@ def test_an_end_token_that_only_the_tokenizers_config_asks_for_is_added(tmp_path
         assert open_model(Options(model=str(folder))).pooler.added_tokens == ([], [END])
 
 
+def test_an_empty_text_is_ranked_as_a_space_by_a_model_that_adds_no_token(tiny_llama, scripted_engine):
+    llm = LLM(tiny_llama, load_format="dummy")
+    assert llm._model.pooler.added_tokens == ([], [])
+    assert llm.rerank("a", ["b", "", "a"]) == llm.rerank("a", ["b", " ", "a"])
+    assert llm.rerank("", [" "]) == pytest.approx([1])
+
+
 @pytest.mark.slow
 def test_dimensions_cut_the_vector_before_it_is_normalized(llm):
     whole = np.array(expected("qwen3")["documents"])

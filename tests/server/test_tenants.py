@@ -1,5 +1,6 @@
 """Callers with different keys or client certificates are kept apart, and so are web pages."""
 
+import asyncio
 import json
 import ssl
 from contextlib import ExitStack
@@ -13,8 +14,12 @@ from jaxserve import Client, Error, InvalidArgument, SamplingParams
 from jaxserve.compat import vllm_pb2, vllm_pb2_grpc
 from jaxserve.config.options import Options
 from jaxserve.core.messages import RequestSpec
+from jaxserve.processing.tenants import certificate_name, key_name
 from jaxserve.server.http_api.browsers import BrowserPolicy
+from jaxserve.server.state import ServerState
 from jaxserve.v1 import inference_pb2, inference_pb2_grpc
+from tests import tiny
+from tests.adapters import write_adapter
 from tests.scripted import script
 from tests.server.helpers import eventually, http, metric, scripted_server
 
@@ -30,6 +35,10 @@ def cached_over_grpc(client):
 def cached_over_http(web, url="/v1/completions"):
     usage = web.post(url, json={"prompt": PROMPT, "max_tokens": 1}).json()["usage"]
     return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def bearer(key):
+    return [("authorization", f"Bearer {key}")]
 
 
 def assert_ids_are_apart(one, other):
@@ -54,9 +63,6 @@ def test_each_key_has_its_own_cache_and_request_ids_on_every_protocol(tiny_llama
         body = json.dumps({"prompt": PROMPT, "max_tokens": 1}).encode()
         reply = own.Complete(inference_pb2.CompleteRequest(url="/v1/completions", body=body), metadata=bearer(key))
         return json.loads(reply.body)["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    def bearer(key):
-        return [("authorization", f"Bearer {key}")]
 
     with ExitStack() as stack:
         server = stack.enter_context(scripted_server(tiny_llama, "--api-key", "a,b,c,d", "--page-size", "16"))
@@ -101,6 +107,96 @@ def test_each_client_certificate_is_one_tenant_on_both_ports(tiny_llama, tmp_pat
         assert [cached_over_http(web_of_a, url), cached_over_grpc(b)] == [32, 32]
         assert_ids_are_apart(a, b)
         assert web_of_a.post(url, json={"prompt": "a"}, headers={"origin": "https://page.test"}).status_code == 403
+
+
+@pytest.fixture(scope="module")
+def shared(tiny_llama, tmp_path_factory):
+    """A server for two tenants, of which the first is an admin. One request fills it, and one more its queue."""
+    folder = tmp_path_factory.mktemp("allowed")
+    tiny.write_model(folder / "new")
+    flags = "--api-key", "a,b", "--admin-tenant", "a", "--page-size", 16, "--max-num-seqs", 1, "--max-waiting", 1
+    updates = "--lora-modules", f"sql={write_adapter(folder / 'sql')}", "--allow-weight-updates", folder
+    with scripted_server(tiny_llama, *flags, *updates) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_an_embedding_finds_only_its_own_tenants_pages_on_every_protocol(shared):
+    def over_http(key, ids):
+        reply = web.post("/v1/embeddings", json={"input": ids}, headers=bearer(key))
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def over_grpc(key, ids):
+        request = inference_pb2.EmbedRequest(inputs=[{"tokens": {"ids": ids}}])
+        return own.Embed(request, metadata=bearer(key)).embeddings[0].usage.cached_tokens
+
+    with grpc.insecure_channel(shared.address) as channel, http(shared) as web:
+        vllm, own = vllm_pb2_grpc.VllmEngineStub(channel), inference_pb2_grpc.InferenceServiceStub(channel)
+        first, second, third = ([start, *PROMPT] for start in (5, 6, 7))
+        assert [over_http("a", first), over_grpc("a", first), over_grpc("b", first)] == [0, 32, 0]
+        assert [over_grpc("a", second), over_http("b", second), over_http("a", second)] == [0, 0, 32]
+        vllm.Embed(vllm_pb2.EmbedRequest(tokenized={"input_ids": third}), metadata=bearer("a"))
+        assert [over_http("b", third), over_http("a", third)] == [0, 32]
+
+
+@pytest.mark.slow
+def test_only_an_admin_changes_the_weights_or_the_adapters(shared):
+    changes = (
+        lambda client: client.load_adapter("more", "sql"),
+        lambda client: client.unload_adapter("sql"),
+        lambda client: client.update_weights("new"),
+    )
+    with Client(shared.address, api_key="a") as admin, Client(shared.address, api_key="b") as other:
+        for change in changes:
+            with pytest.raises(Error, match="--admin-tenant") as caught:
+                change(other)
+            assert caught.value.code == "PERMISSION_DENIED"
+        with http(shared) as web:
+            for path, body in ("load", {"lora_path": "sql"}), ("unload", {}):
+                url, body = f"/v1/{path}_lora_adapter", body | {"lora_name": "web"}
+                assert [web.post(url, json=body, headers=bearer(key)).status_code for key in "ba"] == [403, 200]
+        assert (list(other.info().adapters), other.info().weights_version) == (["sql"], 0)
+        for change in changes:
+            change(admin)
+        assert (list(other.info().adapters), other.info().weights_version) == (["more"], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "caller", "code"),
+    [
+        ({}, "", "UNAVAILABLE"),  # which only says that this server has no engine
+        ({"api_key": ("a",)}, key_name("a"), "UNAVAILABLE"),
+        ({"api_key": ("a", "b")}, key_name("a"), "PERMISSION_DENIED"),
+        ({"tls_client_ca": "file"}, certificate_name(b""), "PERMISSION_DENIED"),
+        ({"api_key": ("a", "b"), "admin_tenant": ("*",)}, key_name("b"), "UNAVAILABLE"),
+    ],
+)
+def test_by_default_only_a_servers_one_tenant_is_an_admin(options, caller, code):
+    async def change():
+        ServerState(Options(allow_weight_updates="folder", **options)).engine_to_change(caller)
+
+    with pytest.raises(Error) as caught:
+        asyncio.run(change())
+    assert caught.value.code == code
+
+
+@pytest.mark.slow
+def test_a_tenant_that_fills_the_queue_does_not_stop_another_from_tokenizing(shared):
+    chat = [{"role": role, "content": "a"} for role in ["user", "assistant"] * 10 + ["user"]]
+    bodies = {
+        "/tokenize": {"messages": chat},
+        "/v1/messages/count_tokens": {"messages": chat},
+        "/v1/responses/input_tokens": {"input": chat, "truncation": "auto"},
+    }
+    with Client(shared.address, api_key="a") as a, Client(shared.address, api_key="b") as b, http(shared) as web:
+        flood = a.stream(PROMPT, SamplingParams(max_tokens=80, ignore_eos=True, n=16), cache_salt=SLOW)
+        next(flood)
+        for url, body in bodies.items():
+            assert [web.post(url, json=body, headers=bearer(key)).status_code for key in "ab"] == [429, 200], url
+        assert b.tokenize(chat)
+        flood.close()
+        eventually(lambda: (stats := a.stats()).running == stats.waiting == 0)
 
 
 def test_no_salt_reaches_the_pages_of_another_tenant():

@@ -111,4 +111,6 @@ def test_a_control_token_in_a_message_stays_text_if_the_config_asks(tmp_path):
     if not hasattr(reference := AutoTokenizer.from_pretrained(tmp_path), "sanitize_control_tokens"):
         pytest.skip("this version of transformers ignores the key")
     expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert Tokenizer(tmp_path, None).encode(Chat(messages), 100) == expected != usual
+    tokenizer = Tokenizer(tmp_path, None)
+    assert tokenizer.encode(Chat(messages), 100) == expected != usual
+    assert tokenizer.encode(Chat([{"role": "user", "content": "a" * 2**18}]), 100) is None

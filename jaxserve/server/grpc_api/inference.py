@@ -114,17 +114,19 @@ class InferenceService(Service):
     @rpc
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
         given = request.version if request.HasField("version") else None
-        version = await self.server_state.engine.update_weights(request.path, pause=request.pause, version=given)
+        engine = self.server_state.engine_to_change(self.tenant(context))
+        version = await engine.update_weights(request.path, pause=request.pause, version=given)
         return pb.UpdateWeightsResponse(weights_version=version)
 
     @rpc
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        await self.server_state.engine.load_adapter(request.name, request.path, replacing=request.replace)
+        engine = self.server_state.engine_to_change(self.tenant(context))
+        await engine.load_adapter(request.name, request.path, replacing=request.replace)
         return pb.LoadAdapterResponse()
 
     @rpc
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        self.server_state.engine.unload_adapter(request.name)
+        self.server_state.engine_to_change(self.tenant(context)).unload_adapter(request.name)
         return pb.UnloadAdapterResponse()
 
     @rpc

@@ -1,7 +1,7 @@
 """Counts a generated reply in its call's memory account, so that one that could not fit is refused early."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import msgspec
@@ -14,6 +14,7 @@ from jaxserve.processing.memory_budget import current_account
 
 PACKED_TOGETHER = 16  # small chunks of a whole answer
 INLINE_BYTES = 2**16  # more are unpacked in a thread
+INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
 UNPACKED_GROWTH = 6
 
 
@@ -53,6 +54,12 @@ class ReplyMemory:
         if (size := sum(map(len, parts))) <= INLINE_BYTES:
             return _unpack(parts)
         return await self._engine.run_in_thread(UNPACKED_GROWTH * size, partial(_unpack, parts))
+
+    async def render[T](self, entries: int, work: Callable[[], T]) -> T:
+        """Runs work that writes out so many tokens and alternatives, in a thread if they are many."""
+        if entries <= INLINE_ENTRIES:
+            return work()
+        return await self._engine.run_in_thread(sizes.RENDERED_LOGPROB * entries, work)
 
     def _pack(self, chunk: Chunk) -> bytes:
         """Reserves room for the written form, which replaces the packed one and is held twice while joined."""

@@ -13,13 +13,11 @@ from jaxserve.server.http_api.anthropic import routes as anthropic
 from jaxserve.server.http_api.anthropic.connection import AnthropicConnection
 from jaxserve.server.http_api.call import CallFields, CommonFields
 from jaxserve.server.http_api.connection import Handler, HttpConnection
-from jaxserve.server.http_api.openai import generate, lookups, protocol, retrieval
+from jaxserve.server.http_api.openai import controls, generate, lookups, protocol, retrieval
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.http_api.responses import protocol as responses_protocol
 from jaxserve.server.http_api.responses import routes as responses
 from jaxserve.server.http_api.responses.connection import ResponsesConnection
-from jaxserve.server.state import ServerState
-from jaxserve.utils.errors import InvalidArgument
 
 
 class Route(NamedTuple):
@@ -29,14 +27,6 @@ class Route(NamedTuple):
     summary: str
     body: Sequence[type[Struct]] = ()  # whose fields together make the JSON body; of two with one name, the last holds
     query: type[Struct] | None = None
-
-
-async def _switch_tracing(on: bool, server_state: ServerState, connection: HttpConnection) -> None:
-    engine = server_state.engine
-    if not (folder := engine.model.start.options.profile_dir):
-        raise InvalidArgument("profiling is off; start the server with --profile-dir")
-    await engine.set_profiling(on)
-    await connection.reply({"tracing": on, "folder": folder})
 
 
 _COMPLETING = protocol.Generate, protocol.sampling_fields("Sampling"), protocol.Constraints
@@ -75,13 +65,15 @@ ROUTES: dict[type[HttpConnection], Sequence[Route]] = {
         ),
         Route("GET", "/v1/models", lookups.list_models, "List the models"),
         Route("GET", "/v1/models/{name:path}", lookups.get_model, "Describe a model"),
-        Route("POST", "/v1/load_lora_adapter", lookups.load_adapter, "Load an adapter", [protocol.LoadAdapter]),
-        Route("POST", "/v1/unload_lora_adapter", lookups.unload_adapter, "Unload an adapter", [protocol.UnloadAdapter]),
+        Route("POST", "/v1/load_lora_adapter", controls.load_adapter, "Load an adapter", [protocol.LoadAdapter]),
+        Route(
+            "POST", "/v1/unload_lora_adapter", controls.unload_adapter, "Unload an adapter", [protocol.UnloadAdapter]
+        ),
         Route("POST", "/tokenize", lookups.tokenize, "Turn a prompt or a chat into tokens", [protocol.Tokenize]),
         Route("POST", "/detokenize", lookups.detokenize, "Turn tokens into text", [protocol.Detokenize]),
         Route("GET", "/tokenizer_info", lookups.tokenizer_info, "Get the special tokens and the chat template"),
-        Route("POST", "/start_profile", partial(_switch_tracing, True), "Start a trace"),
-        Route("POST", "/stop_profile", partial(_switch_tracing, False), "End the trace"),
+        Route("POST", "/start_profile", partial(controls.set_profiling, True), "Start a trace"),
+        Route("POST", "/stop_profile", partial(controls.set_profiling, False), "End the trace"),
     ),
     ResponsesConnection: (
         Route("POST", "/v1/responses", responses.create, "Make a response", (*_ANSWERING, responses_protocol.Create)),

@@ -38,9 +38,8 @@ async def on_server(address: str, connection: dict[str, Any], work: Work) -> Non
 
 async def in_process(options: Options, work: Work) -> None:
     """Runs the work with no server. The engine still has a process of its own, and is restarted if it is lost."""
-    options = replace(
-        options, api_key=(), tenant_weight=(), priority_tenant=(), target_ttft_ms=None, log_requests="off"
-    )
+    options = replace(options, api_key=(), tenant_weight=(), priority_tenant=(), admin_tenant=())
+    options = replace(options, target_ttft_ms=None, log_requests="off")
     server_state = ServerState(options)
 
     async def complete(url: str, body: bytes) -> Reply:

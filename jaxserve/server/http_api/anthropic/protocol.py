@@ -11,6 +11,7 @@ from jaxserve.server.http_api.anthropic.connection import ThreadUnsupported
 from jaxserve.server.http_api.conversation import ChatRequest, History
 from jaxserve.server.http_api.fields import UnreadFields, take
 from jaxserve.server.http_api.openai import protocol
+from jaxserve.text.template_restrictions import Effort
 from jaxserve.utils import limits
 from jaxserve.utils.checks import check_json
 from jaxserve.utils.errors import InvalidArgument
@@ -128,7 +129,7 @@ class OutputFormat(Struct):
 
 
 class OutputConfig(Struct):
-    effort: protocol.Effort | None = None
+    effort: Effort | None = None
     format: OutputFormat = field(default_factory=OutputFormat)
 
 

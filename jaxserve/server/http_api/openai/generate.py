@@ -20,7 +20,7 @@ from jaxserve.server.http_api.fields import take
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.openai.connection import OpenAIConnection
 from jaxserve.server.http_api.openai.render import ChatChoices, Choices, TextChoices
-from jaxserve.server.http_api.reply_memory import ReplyMemory
+from jaxserve.server.http_api.reply_memory import INLINE_ENTRIES, ReplyMemory
 from jaxserve.server.state import ServerState
 from jaxserve.text.tokenizer import Encoding, Tokenizer
 from jaxserve.utils import limits
@@ -28,7 +28,6 @@ from jaxserve.utils.checks import Range
 from jaxserve.utils.errors import InvalidArgument
 
 DEFAULT_MAX_TOKENS = 16  # of a completion, as at OpenAI and in vLLM; null fills the context
-INLINE_ENTRIES = 256  # tokens and alternatives; more are rendered in a thread
 TEXT_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
 
 
@@ -164,9 +163,7 @@ class _ReplyWriter:
             versions = token_versions(chunk.token_versions, self._head["weights_version"])
             return msgspec.Raw(msgspec.json.encode(self._choices.render(chunk) | versions))
 
-        if (entries := self._choices.size(chunk)) <= INLINE_ENTRIES:
-            return render()
-        return await self._engine.run_in_thread(sizes.RENDERED_LOGPROB * entries, render)
+        return await self._memory.render(self._choices.size(chunk), render)
 
     def _envelope(self, choices: list[msgspec.Raw]) -> dict[str, Any]:
         outer = self._choices.outer

@@ -1,4 +1,4 @@
-"""Serves the routes that generate nothing: the names of the model and its adapters, and its tokenizer."""
+"""Serves the routes that only look something up: the names of the model and its adapters, and its tokenizer."""
 
 import sys
 import time
@@ -22,28 +22,16 @@ STARTED = int(time.time())
 
 async def list_models(server_state: ServerState, connection: OpenAIConnection) -> None:
     model = server_state.engine.model
-    cards = [_card(server_state, name) for name in (model.name, *model.adapters.names)]
+    cards = [model_card(server_state, name) for name in (model.name, *model.adapters.names)]
     await connection.reply({"object": "list", "data": cards})
 
 
 async def get_model(server_state: ServerState, connection: OpenAIConnection) -> None:
     check_model(name := connection.request.path_params["name"], server_state.engine.model)
-    await connection.reply(_card(server_state, name))
+    await connection.reply(model_card(server_state, name))
 
 
-async def load_adapter(server_state: ServerState, connection: OpenAIConnection) -> None:
-    body = protocol.parse(await connection.read(), protocol.LoadAdapter)
-    await server_state.engine.load_adapter(body.lora_name, body.lora_path, replacing=body.load_inplace)
-    await connection.reply(_card(server_state, body.lora_name))
-
-
-async def unload_adapter(server_state: ServerState, connection: OpenAIConnection) -> None:
-    body = protocol.parse(await connection.read(), protocol.UnloadAdapter)
-    server_state.engine.unload_adapter(body.lora_name)
-    await connection.reply({"id": body.lora_name, "object": "model", "deleted": True})
-
-
-def _card(server_state: ServerState, name: str) -> dict[str, Any]:
+def model_card(server_state: ServerState, name: str) -> dict[str, Any]:
     model = server_state.engine.model
     card = {"id": model.name, "object": "model", "created": STARTED, "owned_by": "jaxserve"}
     card |= {"root": model.start.options.model, "max_model_len": server_state.engine.ready.shapes.context}

@@ -10,6 +10,7 @@ from jaxserve.core.chat import Chat
 from jaxserve.core.params import ANY_OBJECT, Prompt, SamplingParams, one_of
 from jaxserve.server.http_api.call import CallFields
 from jaxserve.server.http_api.fields import UnreadFields, take
+from jaxserve.text.template_restrictions import Effort
 from jaxserve.text.tokenizer import Encoding
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument
@@ -43,8 +44,6 @@ IGNORED = {
     *("guided_decoding_backend", "disable_fallback", "disable_any_whitespace"),
 }
 SAMPLING = {field.name for field in fields(SamplingParams)}
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Body(Struct, kw_only=True):

@@ -9,6 +9,7 @@ from jaxserve.server.http_api import conversation
 from jaxserve.server.http_api.fields import UnreadFields, take
 from jaxserve.server.http_api.openai import protocol
 from jaxserve.server.http_api.responses.items import Item, ItemReference
+from jaxserve.text.template_restrictions import Effort
 from jaxserve.utils import limits
 from jaxserve.utils.errors import InvalidArgument
 
@@ -40,7 +41,7 @@ class AllowedTools(Struct, tag_field="type", tag="allowed_tools"):
 
 
 class Reasoning(Struct, omit_defaults=True):
-    effort: protocol.Effort | None = None
+    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None  # the older name
     context: Literal["auto"] | None = None

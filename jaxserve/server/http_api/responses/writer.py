@@ -13,14 +13,29 @@ from jaxserve.processing.memory_budget import current_account
 from jaxserve.server.http_api.answer_writer import COPIES, AnswerWriter, Part
 from jaxserve.server.http_api.call import Call
 from jaxserve.server.http_api.conversation import ChatRequest, pack_thought
-from jaxserve.server.http_api.openai.generate import INLINE_ENTRIES
 from jaxserve.server.http_api.openai.render import LEAST_LOGPROB
 from jaxserve.server.http_api.responses.connection import ResponsesConnection
 from jaxserve.server.http_api.responses.items import Item, to_stored
 from jaxserve.server.http_api.responses.protocol import Create
 from jaxserve.server.response_store import StoredItem, new_id
 
-ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+
+class _ItemForm(NamedTuple):
+    """The API's names for one kind of output item. The item's text stands in a content part, unless it is a call."""
+
+    id_prefix: str
+    text_events: str  # the subject of the events about the text
+    content_events: str = ""  # the subject of those about the content part
+    content_type: str = ""
+    index_key: str = ""  # under which an event numbers the content part
+
+
+FORMS = {
+    "thought": _ItemForm("rs", "reasoning_text", "content_part", "reasoning_text", "content_index"),
+    "text": _ItemForm("msg", "output_text", "content_part", "output_text", "content_index"),
+    "call": _ItemForm("fc", "function_call_arguments"),
+}
+SUMMARY = _ItemForm("rs", "reasoning_summary_text", "reasoning_summary_part", "summary_text", "summary_index")
 
 # It takes a response's id, its JSON and its output, and returns whether it has kept them.
 type Save = Callable[[str, bytes, list[StoredItem]], bool]
@@ -41,6 +56,7 @@ class ResponseWriter(AnswerWriter):
         self._save = save
         # Some clients show only summaries. One that asks for a summary gets the thought itself as that.
         self._summarized = bool(body.reasoning.summary or body.reasoning.generate_summary)
+        self._forms = FORMS | ({"thought": SUMMARY} if self._summarized else {})
         self._response: dict[str, Any] = {}
         self._output: list[dict[str, Any]] = []  # the items that have closed
         self._item_id = ""  # of the open item
@@ -82,34 +98,34 @@ class ResponseWriter(AnswerWriter):
         if chunk.logprobs:
             entries = sizes.count_logprobs(chunk.logprobs)
             current_account().reserve(COPIES * sizes.WRITTEN_LOGPROB * entries)
-            render = partial(self._render_logprobs, chunk.logprobs)
-            in_thread = partial(self._call.engine.run_in_thread, sizes.RENDERED_LOGPROB * entries)
-            self._logprobs += render() if entries <= INLINE_ENTRIES else await in_thread(render)
+            self._logprobs += await self._memory.render(entries, partial(self._render_logprobs, chunk.logprobs))
         await super()._add(chunk)
 
     async def _open(self, part: Part) -> None:
-        self._item_id = new_id(ID_PREFIXES[part.kind])
+        form = self._forms[part.kind]
+        self._item_id = new_id(form.id_prefix)
         await self._event("output_item.added", output_index=part.index, item=self._item(part, "in_progress", []))
         if part.kind != "call":
-            await self._content_event(part, "added", part=self._content(part, logprobs=[]))
+            await self._item_event(part, f"{form.content_events}.added", part=self._content(part, logprobs=[]))
 
     async def _extend(self, part: Part, new: str) -> None:
         more = {}
         if part.kind == "text":
             more["logprobs"] = [entry.in_event for entry in self._logprobs[self._logprobs_sent :]]
             self._logprobs_sent = len(self._logprobs)
-        await self._content_event(part, "delta", delta=new, **more)
+        await self._item_event(part, f"{self._forms[part.kind].text_events}.delta", delta=new, **more)
 
     async def _close(self, part: Part, out_of_tokens: bool) -> None:
+        form = self._forms[part.kind]
         if part.kind == "call":
             item = self._item(part, "completed" if part.is_whole_json else "incomplete", [])
-            await self._content_event(part, "done", arguments=item["arguments"])
+            await self._item_event(part, f"{form.text_events}.done", arguments=item["arguments"])
         else:
             content = self._content(part, [entry.in_item for entry in self._logprobs])
             item = self._item(part, "incomplete" if out_of_tokens else "completed", [content])
             more = {"logprobs": [entry.in_event for entry in self._logprobs]} if part.kind == "text" else {}
-            await self._content_event(part, "done", text=content["text"], **more)
-            await self._content_event(part, "done", part=content)
+            await self._item_event(part, f"{form.text_events}.done", text=content["text"], **more)
+            await self._item_event(part, f"{form.content_events}.done", part=content)
         if part.kind == "text":
             self._logprobs = []
             self._logprobs_sent = 0
@@ -156,21 +172,14 @@ class ResponseWriter(AnswerWriter):
         return item
 
     def _content(self, part: Part, logprobs: list[msgspec.Raw]) -> dict[str, Any]:
-        if part.kind == "text":
-            return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
-        return {"type": "summary_text" if self._summarized else "reasoning_text", "text": part.text}
+        content: dict[str, Any] = {"type": self._forms[part.kind].content_type, "text": part.text}
+        return content | {"annotations": [], "logprobs": logprobs} if part.kind == "text" else content
 
-    async def _content_event(self, of: Part, step: str, **fields: Any) -> None:
-        """Sends an event about the open item's text, or with a `part` among the fields, about what holds that text."""
-        if of.kind == "call":
-            subject = "function_call_arguments"
-        elif of.kind == "thought" and self._summarized:
-            subject = "reasoning_summary_part" if "part" in fields else "reasoning_summary_text"
-            fields["summary_index"] = 0
-        else:
-            subject = "content_part" if "part" in fields else "output_text" if of.kind == "text" else "reasoning_text"
-            fields["content_index"] = 0
-        await self._event(f"{subject}.{step}", item_id=self._item_id, output_index=of.index, **fields)
+    async def _item_event(self, part: Part, type: str, /, **fields: Any) -> None:
+        """Sends an event about what is inside the open item, which has at most one content part."""
+        if key := self._forms[part.kind].index_key:
+            fields[key] = 0
+        await self._event(type, item_id=self._item_id, output_index=part.index, **fields)
 
     async def _event(self, type: str, **fields: Any) -> None:
         if self._streamed:
