@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pallas_kernels import round_up
 from pallas_kernels.paged_attention import Sizes
 
 
@@ -46,7 +47,7 @@ class Kernels:
 
     def rope_key_lanes(self, size: int) -> int:
         """Returns the width of latent attention's rope key in a pool. A TPU's arrays have whole tiles of 128 lanes."""
-        return size + -size % 128 if self.platform == "tpu" else size
+        return round_up(size, 128) if self.platform == "tpu" else size
 
     @property
     def fused_add_norm(self) -> bool:

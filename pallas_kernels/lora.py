@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels import round_up
 from pallas_kernels.matmul import Method, choose_parts, matmul, split_k
 
 NO_SLOT = -1  # of a token that has no adapter
@@ -43,7 +44,9 @@ class Factors(NamedTuple):
     rank: Any  # int32, before the padding
 
 
-class Form(NamedTuple):
+class BankForm(NamedTuple):
+    """The sizes and the layout of one device's share of a bank."""
+
     slots: int
     rank: int  # as `padded_rank` gives it
     tiles: tuple[int, ...]  # the outputs are cut into so many equal runs, and this is the part of each
@@ -61,10 +64,10 @@ class Form(NamedTuple):
 
 def padded_rank(rank: int) -> int:
     """Returns the rank of a bank for adapters up to `rank`: half a block, or whole blocks."""
-    return rank + -rank % (RANK_BLOCK if 2 * rank > RANK_BLOCK else RANK_BLOCK // 2)
+    return round_up(rank, RANK_BLOCK if 2 * rank > RANK_BLOCK else RANK_BLOCK // 2)
 
 
-def store(bank: Bank, slot: Array, factors: Factors, form: Form) -> Bank:
+def store(bank: Bank, slot: Array, factors: Factors, form: BankForm) -> Bank:
     """Returns the bank with these factors in place of what the slot had."""
     down, up, rank = factors
     *experts, _, _, inputs = down.shape
@@ -82,20 +85,20 @@ def store(bank: Bank, slot: Array, factors: Factors, form: Form) -> Bank:
     return Bank(down, lax.dynamic_update_slice_in_dim(bank.up, up, start, axis + 1), ranks)
 
 
-def own_columns(low: Array, slots: Array, form: Form) -> Array:
+def own_columns(low: Array, slots: Array, form: BankForm) -> Array:
     """Zeroes `[tokens, ..., width]` outside each token's slot. It selects, since another's values may be infinite."""
     is_own = jnp.arange(low.shape[-1]) // form.columns == slots.reshape(-1, *[1] * (low.ndim - 1))
     return jnp.where(is_own, low, 0)
 
 
-def as_stacked(bank: Bank, form: Form) -> tuple[Array, Array]:
+def as_stacked(bank: Bank, form: BankForm) -> tuple[Array, Array]:
     """Returns `[width, inputs]` and `[width, outputs]` from either layout, for a matrix of one part and no experts."""
     if form.gathered:
         return bank.down.reshape(-1, bank.down.shape[-1]), bank.up.reshape(-1, bank.up.shape[-1])
     return bank.down, bank.up.T
 
 
-def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, dtype: DTypeLike, method: Method) -> Array:
+def through_stacked(x: Array, bank: Bank, slots: Array, form: BankForm, dtype: DTypeLike, method: Method) -> Array:
     """Takes `[tokens, inputs]` to `[tokens, outputs]`.
 
     The first matmul is too narrow to fill a GPU, so it is split. Masking its parts, and not their sum, saves a launch.
@@ -105,7 +108,7 @@ def through_stacked(x: Array, bank: Bank, slots: Array, form: Form, dtype: DType
     return matmul(low.astype(x.dtype), bank.up, None, dtype, method)
 
 
-def through_gathered(x: Array, bank: Bank, slots: Array, form: Form, experts: Array | int = 0) -> Array:
+def through_gathered(x: Array, bank: Bank, slots: Array, form: BankForm, experts: Array | int = 0) -> Array:
     """Takes `[tokens, inputs]` to float32 `[tokens, outputs]`. In a bank with experts, `experts` has each token's.
 
     Under `cpu.FUSED_SUMS` neither gather is stored. The barriers keep other work out of the two loops.

@@ -54,6 +54,12 @@ def matmul(
     return (y * scale).astype(dtype or x.dtype)
 
 
+def batched_matmul(subscripts: str, x: Array, weight: Array, method: Method) -> Array:
+    """Returns an `einsum` in the type of `x`. A CPU has no batched matmul from 16 bits to float32."""
+    wide = jnp.float32 if method.on_cpu else x.dtype
+    return jnp.einsum(subscripts, x.astype(wide), weight.astype(wide)).astype(x.dtype)
+
+
 def multiplied_out(weight: Array, scale: Array) -> Array:
     """Returns float32 `[outputs, inputs]`, given the scales `[blocks, outputs]`."""
     by_block = weight.reshape(len(weight), len(scale), -1).astype(jnp.float32)

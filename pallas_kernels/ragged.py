@@ -20,9 +20,14 @@ class Rows(NamedTuple):
         return running_sums(self.count) - self.count
 
 
-def running_sums(counts: Array) -> Array:
-    """Returns a `cumsum`. A GPU's compiler would merge a step's real ones into a kernel that spills registers."""
-    return jnp.tril(jnp.broadcast_to(counts, counts.shape * 2)).sum(axis=1, dtype=counts.dtype)
+def running_sums(counts: Array, *, from_zero: bool = False) -> Array:
+    """Returns the `cumsum` of the last axis, which with `from_zero` has a 0 before it.
+
+    On a GPU a real one is several launches, and the compiler would merge a step's into a kernel that spills registers.
+    """
+    *leading, size = counts.shape
+    copies = jnp.broadcast_to(counts[..., None, :] if leading else counts, (*leading, size + from_zero, size))
+    return jnp.tril(copies, -from_zero).sum(axis=-1, dtype=counts.dtype)
 
 
 def expand(counts: Array, items: Array) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxserve.config.matrices import LoraLimits, MatrixName, MatrixShape, list_matrices
 from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import DEFAULT_LORA_RANK, Options
+from jaxserve.families.base import list_spellings
 from jaxserve.families.registry import FAMILIES
 from jaxserve.utils.errors import InvalidArgument, brief
 
@@ -35,9 +36,9 @@ def list_places(spec: ModelSpec) -> dict[str, list[Place]]:
 
 
 def _spellings(spec: ModelSpec, name: MatrixName, shape: MatrixShape) -> Iterator[tuple[str, range]]:
+    """Yields each name that a matrix or one of its parts may be stored under, and the parts that it then has."""
     names = FAMILIES[spec.family].names
-    for form in (names.stem if name.layer is None else names.layer)[name.module].split(" | "):
-        stored = form.split(" + ")
+    for stored in list_spellings((names.stem if name.layer is None else names.layer)[name.module]):
         for part, one in enumerate(stored):
             yield one, range(part, part + 1) if len(stored) > 1 else range(len(shape.parts))
 

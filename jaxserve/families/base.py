@@ -39,6 +39,20 @@ class WeightNames(NamedTuple):
         return self._replace(layer={**self.layer, **layer})
 
 
+def list_spellings(stored: str) -> list[list[str]]:
+    """Takes one of the values of `WeightNames` to each way in which a module may be stored, as a list of its parts."""
+    return [spelling.split(" + ") for spelling in stored.split(" | ")]
+
+
+class MtpNames(NamedTuple):
+    """Says where a family's checkpoints have their first layer for multi-token prediction (MTP)."""
+
+    count_key: str  # the key of the config that counts such layers
+    prefix: str  # of all the layer's tensors, with `{layers}` for the number of the model's own layers
+    layer: str  # what follows the prefix before the names of a usual layer
+    stem: Mapping[str, str]  # what follows it for each other module of `models/draft_head.py`
+
+
 class Family(NamedTuple):
     """Says how to read the checkpoints of one `model_type`."""
 
@@ -48,6 +62,7 @@ class Family(NamedTuple):
     prescaled_ropes: tuple[str, ...] = ("llama3",)  # with these scalings, a config's context length is already scaled
     read_wrapper: Callable[[Any], Fields] | None = None  # takes the wrapper's config, if that changes the text model
     per_layer_keys: tuple[str, ...] = ()  # the keys of a `per_layer_config` that `read_config` follows
+    mtp: MtpNames | None = None
 
 
 def check_tensor_names(names: Iterable[str]) -> None:

@@ -10,7 +10,8 @@ from jaxserve.families import gemma
 from jaxserve.families.base import Family, Fields, read_rope
 from jaxserve.utils.errors import InvalidArgument
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 HEAD_KEYS = "head_dim", "num_key_value_heads"
 
 NAMES = gemma.NAMES.with_layer(

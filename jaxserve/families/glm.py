@@ -12,4 +12,4 @@ def _glm4_moe(config: Any) -> Fields:
     return read_dense(config, partial_rope=True) | own
 
 
-FAMILIES = {"glm4_moe": Family(_glm4_moe, routed.NAMES)}
+FAMILIES = {"glm4_moe": Family(_glm4_moe, routed.NAMES, mtp=routed.MTP)}

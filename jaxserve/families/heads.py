@@ -15,20 +15,17 @@ from jaxserve.families.base import WeightNames
 from jaxserve.families.registry import FAMILIES
 from jaxserve.utils.errors import InvalidArgument, brief
 
-APART = "qwen3_5_text", "qwen3_5_moe_text"  # whose prediction layer is stored under `mtp.`
-APPENDED = "deepseek_v3", "glm4_moe", "glm4_moe_lite"  # whose prediction layer is numbered after the last
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def describe_mtp(config: Any, target: ModelSpec) -> ModelSpec:
     """Returns the spec of a model's first prediction layer, which then makes all the drafts."""
     needs = "--speculative mtp needs prediction layers"
-    if target.family not in APART + APPENDED:
+    if (mtp := FAMILIES[target.family].mtp) is None:
         raise InvalidArgument(f"{needs}, which {target.family} models lack; use an EAGLE-3 checkpoint, or ngram")
-    key = "mtp_num_hidden_layers" if target.family in APART else "num_nextn_predict_layers"
-    if not getattr(config.get_text_config(), key, 1):
-        raise InvalidArgument(f"{needs}, and the {key} of config.json says that there are none")
-    layer = "mtp.layers.0." if target.family in APART else f"layers.{target.layers}."
+    if not getattr(config.get_text_config(), mtp.count_key, 1):
+        raise InvalidArgument(f"{needs}, and the {mtp.count_key} of config.json says that there are none")
+    layer = mtp.prefix.format(layers=target.layers) + mtp.layer
     return replace(
         target,
         layers=1,
@@ -60,8 +57,8 @@ def eagle3_layer_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe_eagle3(stored: Mapping[str, Any], layer: ModelSpec, target: ModelSpec) -> ModelSpec:
     """Returns the head's spec, given that of `eagle3_layer_config`. Its tensors decide which tables it shares."""
-    nested = stored.get("eagle_config")
-    values = {**stored, **(nested if isinstance(nested, dict) else {})}
+    nested = found if isinstance(found := stored.get("eagle_config"), dict) else {}
+    values = {**stored, **nested}
     width = values.get("target_hidden_size") or layer.hidden_size
     if (width, layer.vocab_size) != (target.hidden_size, target.vocab_size):
         raise InvalidArgument(
@@ -79,7 +76,7 @@ def describe_eagle3(stored: Mapping[str, Any], layer: ModelSpec, target: ModelSp
     fields = {
         "form": "eagle3",
         "stored_layer": "midlayer.",
-        "taps": _taps(stored, nested if isinstance(nested, dict) else {}, target.layers),
+        "taps": _taps(stored, nested, target.layers),
         "feature_norm": "each" if each else "whole" if values.get("norm_before_fc") else "none",
         "norm_before_residual": bool(values.get("norm_before_residual")),
         "feeds_normed": bool(values.get("norm_output")),
@@ -103,10 +100,18 @@ def _taps(stored: Mapping[str, Any], nested: Mapping[str, Any], layers: int) -> 
     raise InvalidArgument(f"its {LAYER_IDS} are {brief(str(ids), 60)}, which are not distinct layers of {layers}")
 
 
+def mtp_prefix(spec: ModelSpec) -> str:
+    """Returns what the stored names of all of a prediction layer's tensors start with."""
+    mtp = FAMILIES[spec.family].mtp
+    assert mtp and spec.draft_head
+    return spec.draft_head.stored_layer.removesuffix(mtp.layer)
+
+
 def head_names(spec: ModelSpec) -> WeightNames:
     """Returns the stored names of the modules of `models/draft_head.py`."""
     head = spec.draft_head
     assert head
+    family = FAMILIES[spec.family]
     layer = head.stored_layer
     if head.form == "eagle3":
         stem = {"tokens": "embed_tokens", "head": "lm_head", "offsets": "d2t", "norm": "norm", "projection": "fc"}
@@ -114,8 +119,6 @@ def head_names(spec: ModelSpec) -> WeightNames:
         each = " + ".join(f"fc_norm.{number}" for number in range(len(head.taps)))
         stem["feature_norm"] = f"input_norm | {each} | aux_norm_low + aux_norm_mid + aux_norm_high"
     else:
-        apart = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
-        appended = (layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
-        modules = "token_norm", "state_norm", "projection", "norm"
-        stem = dict(zip(modules, apart if spec.family in APART else appended, strict=True))
-    return FAMILIES[spec.family].names._replace(stem=stem, only_layer=layer)
+        assert family.mtp
+        stem = {module: mtp_prefix(spec) + stored for module, stored in family.mtp.stem.items()}
+    return family.names._replace(stem=stem, only_layer=layer)

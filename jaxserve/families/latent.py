@@ -4,19 +4,20 @@ import math
 from typing import Any
 
 from jaxserve.families import routed
-from jaxserve.families.base import Family, Fields, read_rope, require
+from jaxserve.families.base import Family, Fields, read_common, read_rope, require
 from jaxserve.utils.errors import InvalidArgument
 
-ATTENTION_NAMES = {
-    "attention.query_down": "self_attn.q_a_proj",
-    "attention.low_rank_norm": "self_attn.q_a_layernorm",
-    "attention.query_up": "self_attn.q_b_proj | self_attn.q_proj",
-    "attention.kv_down": "self_attn.kv_a_proj_with_mqa",
-    "attention.latent_norm": "self_attn.kv_a_layernorm",
-    "attention.key_up": "self_attn.kv_b_proj",
-    "attention.value_up": "self_attn.kv_b_proj",
-}
-NAMES = routed.NAMES.with_layer(ATTENTION_NAMES)
+NAMES = routed.NAMES.with_layer(
+    {
+        "attention.query_down": "self_attn.q_a_proj",
+        "attention.low_rank_norm": "self_attn.q_a_layernorm",
+        "attention.query_up": "self_attn.q_b_proj | self_attn.q_proj",
+        "attention.kv_down": "self_attn.kv_a_proj_with_mqa",
+        "attention.latent_norm": "self_attn.kv_a_layernorm",
+        "attention.key_up": "self_attn.kv_b_proj",
+        "attention.value_up": "self_attn.kv_b_proj",
+    }
+)
 
 
 def read_latent(config: Any, interleaved: bool = False) -> Fields:
@@ -30,13 +31,10 @@ def read_latent(config: Any, interleaved: bool = False) -> Fields:
         "value_dim": config.v_head_dim,
         "interleaved": interleaved,
     }
-    return {
+    return read_common(config) | {
         "latent": latent,
         "kv_heads": 1,
         "head_dim": config.qk_rope_head_dim,
-        "norm_epsilon": config.rms_norm_eps,
-        "qkv_bias": config.attention_bias,
-        "out_bias": config.attention_bias,
         "mlp_size": config.intermediate_size,
         "activation": config.hidden_act,
     }
@@ -63,9 +61,8 @@ def _read_rope(config: Any) -> Fields:
 
 def _deepseek_v2(config: Any) -> Fields:
     # Transformers ignores these keys, and DeepSeek's own code does not.
-    require(
-        vars(config) | {"norm_topk_prob": bool(config.norm_topk_prob)}, scoring_func="softmax", norm_topk_prob=False
-    )
+    require(vars(config), scoring_func="softmax")
+    require({"norm_topk_prob": bool(config.norm_topk_prob)}, norm_topk_prob=False)
     routing = {"normalized": False, "scale": config.routed_scaling_factor}
     if config.topk_method == "group_limited_greedy":
         routing |= {"groups": config.n_group, "active_groups": config.topk_group}
@@ -82,7 +79,7 @@ def _deepseek_v3(config: Any) -> Fields:
 
 FAMILIES = {
     "deepseek_v2": Family(_deepseek_v2, NAMES),
-    "deepseek_v3": Family(_deepseek_v3, NAMES),
-    "glm4_moe_lite": Family(_deepseek_v3, NAMES),
+    "deepseek_v3": Family(_deepseek_v3, NAMES, mtp=routed.MTP),
+    "glm4_moe_lite": Family(_deepseek_v3, NAMES, mtp=routed.MTP),
 }
 READ_AS = {"kimi_k2": "deepseek_v3"}  # transformers has no config class for the first, whose model is the second

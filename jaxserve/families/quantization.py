@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from jaxserve.config.model import FOUR_BITS, LARGEST_BLOCK, Packing, ScaleType, Scaling, Scheme
-from jaxserve.families.base import WeightNames
+from jaxserve.families.base import WeightNames, list_spellings
 from jaxserve.families.skipped import skipped_by
 from jaxserve.utils.errors import InvalidArgument, brief
 
@@ -96,8 +96,8 @@ def _with_modules(found: Quantization, config: dict[str, Any], names: WeightName
     """Adds what the config says of each module, so that a model has its true size before any tensor is seen."""
     is_skipped = skipped_by(config)
     parts = {
-        module: forms.split(" | ")[0].replace("*", "0").split(" + ")
-        for module, forms in names.layer.items()
+        module: list_spellings(stored.replace("*", "0"))[0]
+        for module, stored in names.layer.items()
         if not module.endswith("norm")
     }
     unquantized = tuple(
@@ -170,7 +170,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Quantization:
 
 def _read_packed(weights: dict[str, Any], form: str) -> Quantization:
     """Activations are never rounded beside 4-bit weights, whatever the group says of them."""
-    kind, bits, strategy = weights.get("type", "int"), weights.get("num_bits"), weights.get("strategy")
+    kind = weights.get("type", "int")
+    bits = weights.get("num_bits")
+    strategy = weights.get("strategy")
     group = -1 if strategy == "channel" else weights.get("group_size")
     symmetric = weights.get("symmetric", True)
     if bits == 4 and strategy in ("group", "tensor_group", "channel"):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxserve.families import llama
-from jaxserve.families.base import Family, Fields, read_dense, read_experts, read_windowed, require
+from jaxserve.families.base import Family, Fields, MtpNames, read_dense, read_experts, read_windowed, require
 
 NAMES = llama.NAMES.with_layer(
     {
@@ -21,6 +21,17 @@ NAMES = llama.NAMES.with_layer(
         "attention.gain": "linear_attn.norm",
         "attention.output": "linear_attn.out_proj",
     }
+)
+MTP = MtpNames(
+    "mtp_num_hidden_layers",
+    prefix="mtp.",
+    layer="layers.0.",
+    stem={
+        "token_norm": "pre_fc_norm_embedding",
+        "state_norm": "pre_fc_norm_hidden",
+        "projection": "fc",
+        "norm": "norm",
+    },
 )
 
 
@@ -63,6 +74,6 @@ FAMILIES = {
     "qwen2": Family(_qwen2, NAMES),
     "qwen3": Family(_qwen3, NAMES),
     "qwen3_moe": Family(_qwen3_moe, NAMES),
-    "qwen3_5_text": Family(_qwen3_5, NAMES, wrapper="qwen3_5"),
-    "qwen3_5_moe_text": Family(_qwen3_5_moe, NAMES, wrapper="qwen3_5_moe"),
+    "qwen3_5_text": Family(_qwen3_5, NAMES, wrapper="qwen3_5", mtp=MTP),
+    "qwen3_5_moe_text": Family(_qwen3_5_moe, NAMES, wrapper="qwen3_5_moe", mtp=MTP),
 }

@@ -1,9 +1,9 @@
-"""The mixture of experts that DeepSeek introduced, which GLM and Kimi spell alike."""
+"""The mixture of experts and the prediction layer that DeepSeek introduced, which GLM and Kimi spell alike."""
 
 from typing import Any
 
 from jaxserve.families import llama
-from jaxserve.families.base import Fields, require
+from jaxserve.families.base import Fields, MtpNames, require
 from jaxserve.utils.errors import InvalidArgument
 
 NAMES = llama.NAMES.with_layer(
@@ -15,6 +15,12 @@ NAMES = llama.NAMES.with_layer(
         "mlp.shared.up": "mlp.shared_experts.gate_proj + mlp.shared_experts.up_proj",
         "mlp.shared.down": "mlp.shared_experts.down_proj",
     }
+)
+MTP = MtpNames(
+    "num_nextn_predict_layers",
+    prefix="layers.{layers}.",
+    layer="",
+    stem={"token_norm": "enorm", "state_norm": "hnorm", "projection": "eh_proj", "norm": "shared_head.norm"},
 )
 
 

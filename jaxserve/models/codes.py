@@ -1,6 +1,6 @@
 """Holds a matrix of 4-bit weights on the host, in one form for every published format and every kind of device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -67,6 +67,7 @@ class Codes(NamedTuple):
         return self._replace(**{name: array.take(rows, self.codes.ndim - 2) for name, array in arrays.items()})
 
     def with_zeros(self) -> "Codes":
+        """Returns the same weights with zero points, which are written out if they were implied."""
         return self._replace(zero=np.full(self.scale.shape, MIDDLE, np.uint8)) if self.zero is None else self
 
     def with_orders(self, count: int) -> "Codes":
@@ -85,8 +86,8 @@ class Codes(NamedTuple):
     def regrouped(self, inputs: int, group: int) -> "Codes":
         """Returns the matrix padded to so many inputs, in whole groups that each lie within one of its own."""
         source = np.minimum(np.arange(0, inputs, group) // self.group, self.scale.shape[-1] - 1)
-        scale, zero = (None if array is None else array.take(source, axis=-1) for array in (self.scale, self.zero))
-        assert scale is not None
+        scale = self.scale.take(source, axis=-1)
+        zero = None if self.zero is None else self.zero.take(source, axis=-1)
         order = self.input_order
         if order is not None:
             padding = np.tile(np.arange(self.inputs, inputs, dtype=np.int32), (*order.shape[:-1], 1))
@@ -132,10 +133,10 @@ def fuse(parts: Sequence[Codes]) -> Codes:
         return parts[0]
     orders = distinct_orders([part.input_order for part in parts])
     if not orders:
-        return _joined(parts, stacked=False)
+        return _joined(parts, np.concatenate)
     numbers = [orders.index(_order_key(part.input_order)) for part in parts]
     parts = [part.with_orders(1) for part in parts]
-    fused = _joined(parts, stacked=False)
+    fused = _joined(parts, np.concatenate)
     assert fused.input_order is not None
     chosen = np.repeat(np.array(numbers, np.uint8), [len(part.codes) for part in parts])
     return fused._replace(
@@ -145,18 +146,17 @@ def fuse(parts: Sequence[Codes]) -> Codes:
 
 
 def stack(experts: Sequence[Codes]) -> Codes:
+    """Gives the matrices an axis of experts. Each gets as many orders as any has."""
     most = max(expert.orders for expert in experts)
-    return _joined([expert.with_orders(most) for expert in experts], stacked=True)
+    return _joined([expert.with_orders(most) for expert in experts], np.stack)
 
 
-def _joined(parts: Sequence[Codes], *, stacked: bool) -> Codes:
+def _joined(parts: Sequence[Codes], join: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Codes:
+    """Joins each of the parts' arrays, once they agree on having zero points and on their scales' type."""
     if any(part.zero is not None for part in parts):
         parts = [part.with_zeros() for part in parts]
     if len({part.scale.dtype for part in parts}) > 1:
         parts = [part._replace(scale=part.scale.astype(np.float32)) for part in parts]
-
-    def join(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack(arrays) if stacked else np.concatenate(arrays)
 
     fields = zip(*(part[2:] for part in parts), strict=True)
     codes, scale, *rest = (None if field[0] is None else join(field) for field in fields)

@@ -55,7 +55,7 @@ class ModelContext:
 
     @property
     def of_target(self) -> "ModelContext":
-        """In a draft head, the context that its target's stem is built with."""
+        """The context that a draft head's target builds its stem with."""
         assert self.target_spec
         return replace(self, spec=self.target_spec)
 

@@ -1,6 +1,5 @@
 """The one decoder, for every family: `stem.embed`, then each layer, then `stem.logits`."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from jaxserve.models.layers.gated_delta import DeltaNet
 from jaxserve.models.layers.latent_attention import LatentAttention
 from jaxserve.models.layers.layer_embedding import EmbeddingGate, LayerEmbeddings
 from jaxserve.models.layers.moe import MoE, NormedMoE
-from jaxserve.models.sharding import TENSOR, placement
+from jaxserve.models.sharding import padded_rows, placement
 from pallas_kernels.add_norm import Update, add
 
 type Cache = Any  # what a layer keeps between steps: a pool of pages, or each slot's recurrent state
@@ -29,15 +28,13 @@ class EmbeddingAndHead(nnx.Module):
     def __init__(self, model_context: ModelContext) -> None:
         spec = model_context.spec
         self.model_context = model_context
-        devices = model_context.mesh.shape[TENSOR]
-        self.padded_vocab_size = math.ceil(spec.vocab_size / devices) * devices
+        vocab = {"vocab": len(padded_rows(spec.vocab_size, model_context.mesh))}
         table = partial(Linear, model_context, {"hidden": spec.hidden_size})
-        self.tokens = table({"vocab": self.padded_vocab_size})
+        self.tokens = table(vocab)
         self.positions = None if spec.rope or spec.latent else table({"positions": spec.context})
-        per_layer = spec.layer_embedding_size
-        self.layer_embeddings = LayerEmbeddings(model_context, self.padded_vocab_size) if per_layer else None
+        self.layer_embeddings = LayerEmbeddings(model_context, vocab) if spec.layer_embedding_size else None
         self.norm = Norm(model_context)
-        self.head = None if spec.tied_head else table({"vocab": self.padded_vocab_size})
+        self.head = None if spec.tied_head else table(vocab)
         self.score = Weight(model_context, one=1, hidden=spec.hidden_size) if spec.score_head else None
 
     @property
@@ -46,8 +43,8 @@ class EmbeddingAndHead(nnx.Module):
         return self.tokens if self.head is None else self.head
 
     def row_orders(self) -> dict[str, np.ndarray]:
-        """Pads the vocabulary by repeating its first rows. The padding is never read."""
-        order = np.arange(self.padded_vocab_size) % self.model_context.spec.vocab_size
+        """Pads the vocabulary. The padding is never read."""
+        order = padded_rows(self.model_context.spec.vocab_size, self.model_context.mesh)
         return {"tokens": order, "head": order}
 
     def embed(self, ids: Array, positions: Array) -> tuple[Array, Array | None]:
@@ -80,7 +77,7 @@ class EmbeddingAndHead(nnx.Module):
 
 
 def gather_logits(logits: Array, model_context: ModelContext) -> Array:
-    """Pins them split first and whole after, or XLA gathers the head's weights in place of its logits."""
+    """Gives every device all the logits. Unless they are first pinned as split, XLA gathers the head's weights."""
     split = lax.with_sharding_constraint(logits, placement(model_context.mesh, "tokens", "vocab"))
     whole: Array = lax.with_sharding_constraint(split, placement(model_context.mesh))
     return whole

@@ -11,7 +11,6 @@ MTP projects the token and the state to the layer's input. EAGLE-3 first project
 state, and gives its attention the token and the state side by side.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ from jax import Array, lax
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Cache, Decoder, EmbeddingAndHead, Layer, gather_logits
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Matrix, Norm, Weight
-from jaxserve.models.sharding import TENSOR, placement
+from jaxserve.models.sharding import padded_rows, placement
 from pallas_kernels.add_norm import NormWeights, add, normalize
 
 
@@ -42,35 +41,32 @@ class HeadStem(nnx.Module):
         self.token_norm = Norm(model_context) if is_mtp else None
         self.state_norm = Norm(model_context)
         self.norm = Norm(model_context)
-        embedded = {"vocab": self._padded(spec.vocab_size)}
-        self.tokens = Linear(model_context, hidden, embedded) if head.own_embedding else None
-        self.head = Linear(model_context, hidden, {"vocab": self._padded(head.outputs)}) if head.outputs else None
+        tables = {name: {"vocab": len(order)} for name, order in self.row_orders().items()}
+        self.tokens = Linear(model_context, hidden, tables["tokens"]) if head.own_embedding else None
+        self.head = Linear(model_context, hidden, tables["head"]) if head.outputs else None
         self.offsets = Weight(model_context, jnp.float32, positions=head.outputs) if head.mapped else None
-
-    def _padded(self, rows: int) -> int:
-        devices: int = self.model_context.mesh.shape[TENSOR]
-        return math.ceil(rows / devices) * devices
 
     def row_orders(self) -> dict[str, np.ndarray]:
         """Pads each table by repeating its first rows."""
         spec = self.model_context.spec
         assert spec.draft_head
         sizes = {"tokens": spec.vocab_size, "head": spec.draft_head.outputs or 1}
-        return {name: np.arange(self._padded(rows)) % rows for name, rows in sizes.items()}
+        return {name: padded_rows(rows, self.model_context.mesh) for name, rows in sizes.items()}
 
     def project(self, parts: Sequence[Array]) -> Array:
+        """Takes several `[tokens, width]`, side by side, to `[tokens, hidden]`, of which each device has all."""
         projected = self.projection(jnp.concatenate(parts, axis=-1))
         whole: Array = lax.with_sharding_constraint(projected, placement(self.model_context.mesh))
         return whole
 
 
 class Head(nnx.Module):
-    """The names of its modules are also those in a converted checkpoint."""
+    """Holds a whole draft head. The names of its modules are also those in a converted checkpoint."""
 
     def __init__(self, model_context: ModelContext) -> None:
         assert model_context.spec.draft_head
         self.model_context = model_context
-        self.form = model_context.spec.draft_head
+        self.head_spec = model_context.spec.draft_head
         self.stem = HeadStem(model_context)
         self.layers = nnx.List([Layer(model_context, kind) for kind in model_context.spec.kinds])
 
@@ -79,7 +75,7 @@ class Head(nnx.Module):
         if not features:
             return target.norm(hidden)
         if self.stem.feature_norm is not None:
-            parts = features if self.form.feature_norm == "each" else [jnp.concatenate(features, axis=-1)]
+            parts = features if self.head_spec.feature_norm == "each" else [jnp.concatenate(features, axis=-1)]
             weights = jnp.split(self.stem.feature_norm.weight[...], len(parts))
             epsilon = self.model_context.spec.norm_epsilon
             features = [normalize(x, NormWeights(own, None, epsilon)) for x, own in zip(parts, weights, strict=True)]
@@ -99,12 +95,12 @@ class Head(nnx.Module):
         residual, update, pool = self.layers[0].from_normed(*self._inputs(target, ids, states), pool, metadata, None)
         output = self.model_context.spread(add(residual, update))
         normed = self.stem.norm(output)
-        return normed if self.form.feeds_normed else output, normed, pool
+        return normed if self.head_spec.feeds_normed else output, normed, pool
 
     def logits(self, target: EmbeddingAndHead, normed: Array) -> tuple[Array, Array | None]:
         """Returns float32 `[rows, outputs]`, and each output's token id unless that is its own number."""
         output = target.output if self.stem.head is None else self.stem.head
-        count = self.form.outputs or self.model_context.spec.vocab_size
+        count = self.head_spec.outputs or self.model_context.spec.vocab_size
         logits = gather_logits(output(normed, jnp.float32), self.model_context)[:, :count]
         offsets = self.stem.offsets
         return logits, None if offsets is None else jnp.arange(count) + offsets.weight[...].astype(jnp.int32)
@@ -119,7 +115,7 @@ class Head(nnx.Module):
             residual = stem.project([stem.token_norm(embedded), normed])
             x = attention_norm(residual)
         else:
-            residual = normed if self.form.norm_before_residual else states
+            residual = normed if self.head_spec.norm_before_residual else states
             x = jnp.concatenate([attention_norm(embedded), normed], axis=-1)
         return self.model_context.spread(residual), self.model_context.spread(x)
 
@@ -135,4 +131,4 @@ def stem_matrices(model: Decoder | Head) -> list[Matrix]:
         return [model.stem.output, *([] if embeddings is None else [embeddings.projection])]
     own = model.stem.head
     output = EmbeddingAndHead(model.model_context.of_target).output if own is None else own
-    return [output, model.stem.projection] if model.form.form == "mtp" else [output]
+    return [output, model.stem.projection] if model.head_spec.form == "mtp" else [output]

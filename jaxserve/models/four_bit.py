@@ -17,10 +17,11 @@ from jaxserve.models.quantization import Arrays, Axis, Describe, QuantizationMet
 from jaxserve.models.rounding import round_to_codes
 from jaxserve.models.sharding import RULES, TENSOR
 from jaxserve.models.stored import Held
+from pallas_kernels import round_up
 from pallas_kernels.four_bit import Packed, pack
 from pallas_kernels.four_bit.layout import WORD
 from pallas_kernels.grouped_matmul import GroupedWeights, grouped_matmul
-from pallas_kernels.grouped_matmul.layout import gate, group_of_rows, round_up
+from pallas_kernels.grouped_matmul.layout import gate, group_of_rows
 
 if TYPE_CHECKING:
     from jaxserve.models.context import ModelContext
@@ -123,6 +124,7 @@ class FourBit(QuantizationMethod):
         return self.packed.parts(ordered, _packed_arrays(arrays))
 
     def grouped_matmul(self, x: Array, arrays: Arrays, offsets: Array, *, sliced: bool, **settings: Any) -> Array:
+        """Runs on one device. With several orders the gate is applied here, once each output has its product."""
         layout = self.packed.layout
         matrices = GroupedWeights(Packed(layout, *_packed_arrays(arrays)))
 
@@ -153,6 +155,7 @@ class FourBit(QuantizationMethod):
         return jnp.pad(x, ((0, 0), (0, missing))) if missing else x
 
     def _in_each_order(self, x: Array, arrays: Arrays) -> list[Array]:
+        """Returns the padded activations once for each activation order, or as they are if there is none."""
         x = self._padded(x)
         return [x.take(order, axis=1, mode="clip") for order in arrays.input_order] if self.orders else [x]
 
@@ -162,6 +165,7 @@ def _packed_arrays(arrays: Arrays) -> tuple[Any, ...]:
 
 
 def _own_products(products: Sequence[Array], order_of_output: Array | None) -> Array:
+    """Takes each output from the product in its own activation order."""
     y = products[0]
     for order, product in enumerate(products[1:], start=1):
         y = jnp.where(order_of_output == order, product, y)

@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 from jaxserve.models.context import ModelContext
 from jaxserve.models.quantization import Arrays
 from jaxserve.models.sharding import RULES, TENSOR, partition, placement
-from pallas_kernels import lora
-from pallas_kernels.grouped_matmul.layout import group_of_rows, round_up
-from pallas_kernels.lora import Bank, Factors, Form
-from pallas_kernels.matmul import Method
+from pallas_kernels import lora, round_up
+from pallas_kernels.grouped_matmul.layout import group_of_rows
+from pallas_kernels.lora import Bank, BankForm, Factors
+from pallas_kernels.matmul import Method, batched_matmul
 
 EXPERTS_WIDTH = 128  # a stacked bank of experts is padded to a multiple of this, which the grouped kernels take
-HOPPER_SIZES = 64  # its grouped kernel takes inputs and outputs in multiples of this
+HOPPER_SIZES = 64  # Hopper's grouped kernel takes inputs and outputs in multiples of this
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class BankLayout:
 
     model_context: ModelContext
     axes: tuple[tuple[str, int], ...]  # the matrix's: any experts, the outputs and the inputs
-    form: Form  # on one device
+    form: BankForm  # on one device
 
     @property
     def bank(self) -> Bank:
+        """The descriptions of the bank's arrays."""
         *experts, outputs, inputs = self.axes
         form = self.form
         slots = "slots", form.slots
@@ -46,6 +47,7 @@ class BankLayout:
 
     @property
     def factors(self) -> Factors:
+        """The descriptions of one adapter's arrays, as `store` takes them."""
         *experts, outputs, inputs = self.axes
         rank = "rank", self.form.rank
         down = self._describe(*experts, ("parts", self.form.parts), rank, inputs)
@@ -53,6 +55,7 @@ class BankLayout:
 
     @property
     def split(self) -> Bank:
+        """How a `shard_map` takes the bank."""
         return Bank(*(array.sharding.spec for array in self.bank))
 
     def store(self, bank: Bank, slot: Array, factors: Factors) -> Bank:
@@ -70,14 +73,13 @@ class BankLayout:
 
 
 def lay_out_bank(model_context: ModelContext, axes: tuple[tuple[str, int], ...], parts: np.ndarray) -> BankLayout:
-    """`parts` has the part of each of the matrix's outputs. Every device's share of those is alike."""
+    """Returns a matrix's layout. `parts` has the part of each output, and every device's share of those is alike."""
     assert model_context.lora
     (local,) = placement(model_context.mesh, axes[-2][0]).shard_shape(parts.shape)
     tile = np.gcd.reduce([*np.flatnonzero(np.diff(parts[:local])) + 1, local])
     rank = lora.padded_rank(model_context.lora.rank)
-    form = Form(
-        model_context.lora.slots, rank, tuple(parts[:local:tile].tolist()), model_context.kernels.gathers_adapters
-    )
+    tiles = tuple(parts[:local:tile].tolist())
+    form = BankForm(model_context.lora.slots, rank, tiles, model_context.kernels.gathers_adapters)
     return BankLayout(model_context, axes, form)
 
 
@@ -96,7 +98,6 @@ class Lora:
         model_context = layout.model_context
         (outputs, _), (inputs, _) = layout.axes
         rows = "tokens" if len(x) % model_context.cp_size else model_context.token_axis(len(x))
-
         is_split = model_context.kernels.platform == "gpu" and not model_context.invariant
         method = Method(model_context.kernels.on_cpu, invariant=not is_split)  # an invariant matmul is never split
 
@@ -152,8 +153,8 @@ class Lora:
         return self._einsum("thw,who->tho", self._own(self._einsum("thi,wi->thw", x, down)), up)
 
     def _own(self, low: Array) -> Array:
+        """Zeroes `[tokens, ..., width]` outside each token's own adapter."""
         return lora.own_columns(low, self.slots[: len(low)], self.layout.form)
 
     def _einsum(self, subscripts: str, x: Array, factor: Array) -> Array:
-        wide = jnp.float32 if self.layout.model_context.kernels.on_cpu else x.dtype  # it has no batched one in 16 bits
-        return jnp.einsum(subscripts, x.astype(wide), factor.astype(wide)).astype(x.dtype)
+        return batched_matmul(subscripts, x, factor, self.layout.model_context.unquantized.form)

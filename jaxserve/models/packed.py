@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.models.sharding import RULES, TENSOR, partition
 from pallas_kernels.four_bit import Layout, Packed, four_bit_matmul
+from pallas_kernels.four_bit.layout import Shape
 
 if TYPE_CHECKING:
     from jaxserve.models.context import ModelContext
@@ -30,7 +31,8 @@ class PackedMatrix:
         cls, model_context: "ModelContext", outputs: dict[str, int], inputs: dict[str, int], **form: Any
     ) -> "PackedMatrix":
         """Each axis is a name and a size. `form` has the `group` and the other arguments of `Layout.of`."""
-        (output_axis, height), (input_axis, width) = *outputs.items(), *inputs.items()
+        ((output_axis, height),) = outputs.items()
+        ((input_axis, width),) = inputs.items()
         devices = model_context.mesh.shape[TENSOR]
         layout = Layout.of(
             height,
@@ -44,11 +46,12 @@ class PackedMatrix:
 
     def describe(self, experts: dict[str, int]) -> list[jax.ShapeDtypeStruct | None]:
         names = {"outputs": self.output_axis, "inputs": self.input_axis, "tile": "tile"}
-        return [
-            shape
-            and self.model_context.describe(shape.dtype, **experts, **{names[a]: n for a, n in shape.axes.items()})
-            for shape in self.layout.shapes()
-        ]
+
+        def described(shape: Shape) -> jax.ShapeDtypeStruct:
+            axes = {names[axis]: size for axis, size in shape.axes.items()}
+            return self.model_context.describe(shape.dtype, **experts, **axes)
+
+        return [None if shape is None else described(shape) for shape in self.layout.shapes()]
 
     def matmul(self, x: Array, arrays: tuple[Any, ...], dtype: DTypeLike | None) -> Array:
         """Takes `[tokens, inputs]` to `[tokens, outputs]`."""

@@ -1,6 +1,7 @@
-"""Rounds a matrix to 4 bits, with no data to calibrate on. Each function takes float32 `[rows, groups, group]`.
+"""Rounds a matrix to 4 bits, with no data to calibrate on.
 
-The arrays are NumPy's as a model loads, and traced ones for an update that stays on the devices.
+The function of each format takes float32 `[rows, groups, group]`. The arrays are NumPy's as a model loads, and
+traced ones for an update that stays on the devices.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.models.codes import E2M1, Codes, join_nibbles, pad_columns
+from pallas_kernels import round_up
 from pallas_kernels.four_bit.layout import MIDDLE
 from pallas_kernels.matmul import LARGEST
 
@@ -35,7 +37,7 @@ def round_to_codes(wide: np.ndarray, group: int, scale_dtype: np.dtype, *, zero_
     step = CHUNK_VALUES // inputs + 1 if on_host else len(rows)
 
     def round_chunk(start: int) -> _Rounded:
-        chunk = pad_columns(rows[start : start + step].astype(np.float32), inputs + -inputs % group)
+        chunk = pad_columns(rows[start : start + step].astype(np.float32), round_up(inputs, group))
         chunk = (np.ascontiguousarray(chunk) if on_host else chunk).reshape(len(chunk), -1, group)
         if scale_dtype.itemsize > 1:
             rounded = _integers(chunk, scale_dtype, zero_points)
@@ -47,9 +49,8 @@ def round_to_codes(wide: np.ndarray, group: int, scale_dtype: np.dtype, *, zero_
         return wide.__array_namespace__().concatenate(chunks).reshape(*wide.shape[:-1], *chunks[0].shape[1:])
 
     with ThreadPoolExecutor() as threads:
-        codes, scale, *rest = zip(
-            *(threads.map if on_host else map)(round_chunk, range(0, len(rows), step)), strict=True
-        )
+        rounded = list((threads.map if on_host else map)(round_chunk, range(0, len(rows), step)))
+    codes, scale, *rest = zip(*rounded, strict=True)
     optional = (None if chunks[0] is None else joined(chunks) for chunks in rest)
     return Codes(inputs, group, joined(codes), joined(scale), *optional)
 
@@ -96,12 +97,12 @@ def _mxfp4(values: np.ndarray) -> _Rounded:
     xp = values.__array_namespace__()
     least = np.finfo(np.float32).smallest_normal
     exponent = xp.ceil(xp.log2(xp.maximum(abs(values).max(axis=-1) / E2M1.max(), least)))
-    return _Rounded(
-        _floats(values, xp.ldexp(np.float32(1), exponent.astype(np.int32))), (exponent + E8M0_BIAS).astype(np.uint8)
-    )
+    scale = xp.ldexp(np.float32(1), exponent.astype(np.int32))
+    return _Rounded(_floats(values, scale), (exponent + E8M0_BIAS).astype(np.uint8))
 
 
 def _nvfp4(values: np.ndarray) -> _Rounded:
+    """Takes a float32 scale for each row, under which the row's largest group has the largest 8-bit scale."""
     xp = values.__array_namespace__()
     wanted = abs(values).max(axis=-1) / E2M1.max()
     output_scale = xp.maximum(wanted.max(axis=-1, keepdims=True) / LARGEST[jnp.dtype(jnp.float8_e4m3fn)], 1e-30)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.config.parallel import Split
+from pallas_kernels import round_up
 
 CONTEXT, TENSOR = "context", "tensor"
 RULES: dict[str, str | tuple[str, ...] | None] = {
@@ -50,6 +51,11 @@ def placement(mesh: Mesh, *axes: str) -> NamedSharding:
 def stored_kv_heads(kv_heads: int, mesh: Mesh) -> int:
     """Counts KV heads with their repeats. With more devices than heads, each device has a copy: 0, 0, 1, 1."""
     return max(kv_heads, mesh.shape[TENSOR])
+
+
+def padded_rows(rows: int, mesh: Mesh) -> np.ndarray:
+    """Returns an order for a table's rows that the devices can share equally. The padding repeats the first rows."""
+    return np.arange(round_up(rows, mesh.shape[TENSOR])) % rows
 
 
 def interleave(sizes: Sequence[int], mesh: Mesh) -> np.ndarray:

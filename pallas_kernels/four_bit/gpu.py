@@ -25,7 +25,8 @@ from pallas_kernels.matmul import Method
 MULTIPROCESSORS = 132
 SHARED_BYTES = 220 << 10  # what a multiprocessor's thread blocks can have for their rings
 INVARIANT_ROWS = 64
-MOST_PARTS, LEAST_INPUTS = 8, 512  # in a part
+MOST_PARTS = 8
+LEAST_INPUTS = 512  # in a part
 INPUTS_A_ROW = 8  # a part has this many for each row of its tile, so that its sums are no larger than its weights
 
 

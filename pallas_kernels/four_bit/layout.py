@@ -30,9 +30,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels import round_up
+
 WORD = 8  # codes in a uint32
-TILE_OUTPUTS, TILE_INPUTS, TILE_COLUMNS = 64, 32, 8
-PADDED_TO = 64
+TILE_OUTPUTS = 64
+TILE_INPUTS = 32
+TILE_COLUMNS = 8  # a tile's halfwords for each output
+PADDED_TO = 64  # a device's inputs are a multiple of this, in the tiled order
 MIDDLE = 8  # the zero point of a group that has none of its own
 
 
@@ -76,11 +80,11 @@ class Layout:
 
     @property
     def padded_outputs(self) -> int:
-        return self.outputs + -self.outputs % TILE_OUTPUTS * self.tiled
+        return round_up(self.outputs, TILE_OUTPUTS) if self.tiled else self.outputs
 
     @property
     def padded_inputs(self) -> int:
-        return self.inputs + -self.inputs % PADDED_TO * self.tiled
+        return round_up(self.inputs, PADDED_TO) if self.tiled else self.inputs
 
     @property
     def groups(self) -> int:

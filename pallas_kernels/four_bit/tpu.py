@@ -21,19 +21,21 @@ from jax.typing import DTypeLike
 from pallas_kernels import Ref
 from pallas_kernels.four_bit.layout import WORD, Layout, Packed, code_values, scale_values
 from pallas_kernels.matmul import Method
+from pallas_kernels.tpu import INTERPRETER, LANES, unsupported_type
 
-LANES = 128
-FEWEST_ROWS, INVARIANT_ROWS, MOST_ROWS = 16, 128, 256  # in a tile; 16-bit values are stored 16 rows together
+FEWEST_ROWS = 16  # in a tile, as are the next two; 16-bit values are stored 16 rows together
+INVARIANT_ROWS = 128
+MOST_ROWS = 256
 MOST_OUTPUTS = 512  # in a block
-CODE_BYTES, ROW_BYTES = 1 << 20, 8 << 20  # of a block, each of which VMEM holds twice
+CODE_BYTES = 1 << 20  # of a block, as is the next; VMEM holds each twice
+ROW_BYTES = 8 << 20
 VMEM_BYTES = 40 << 20
 MOST_INPUTS = ROW_BYTES // (2 * INVARIANT_ROWS)
-INTERPRETER = pltpu.InterpretParams(detect_races=True)
 
 
 def unsupported(layout: Layout, dtype: DTypeLike, interpret: bool) -> str | None:
-    if (name := jnp.dtype(dtype).name) not in ("bfloat16", "float32"):
-        return f"needs bfloat16 or float32, not {name}"
+    if reason := unsupported_type(dtype):
+        return reason
     if layout.inputs > MOST_INPUTS:
         return f"needs at most {MOST_INPUTS} inputs, not {layout.inputs}"
     return "needs 4-bit weights in a TPU's order" if layout.tiled else None

@@ -26,12 +26,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import Ref
+from pallas_kernels import Ref, round_up
 from pallas_kernels.four_bit import Packed, gpu_sums
 from pallas_kernels.grouped_matmul.layout import GPU_ALIGNMENT as ALIGNMENT
-from pallas_kernels.grouped_matmul.layout import Clamp, Form, GroupedWeights, gate, pad_rows, quantize_rows, round_up
-from pallas_kernels.grouped_matmul.routing import sums_before
+from pallas_kernels.grouped_matmul.layout import Clamp, Form, GroupedWeights, gate, pad_rows, quantize_rows
 from pallas_kernels.hopper import INTERPRETER, SWIZZLE_BYTES, load_along, stage_transposed, swizzled, unsupported_type
+from pallas_kernels.ragged import running_sums
 
 MMA_M = 64  # the rows of weights in one wgmma; a thread block has twice as many
 BAND = 4  # tiles that take each block of weights together, so that those of one group find it in the L2 cache
@@ -154,7 +154,7 @@ def _cut_tiles(offsets: Array, size: int, length: int) -> Tiles:
     most = min(length // ALIGNMENT, (length + len(starts) * (size - ALIGNMENT)) // size)
     first = jnp.arange(round_up(most, BAND))[:, None] * size  # of each tile, were it each group's
     if size > ALIGNMENT:  # the last tile of a group may be short, and the later groups' tiles then start sooner
-        first -= sums_before(lax.rem(size - lax.rem(ends - starts, size), size))[:-1]
+        first -= running_sums(lax.rem(size - lax.rem(ends - starts, size), size), from_zero=True)[:-1]
     owns = (starts <= first) & (first < ends)
     fields = [jnp.where(owns, field, 0) for field in (jnp.arange(len(starts)), first, jnp.minimum(ends - first, size))]
     return Tiles(*lax.reduce(fields, [0, 0, 0], lambda a, b: list(map(lax.add, a, b)), [1]))  # one launch for all three

@@ -56,10 +56,6 @@ def pad_rows(x: Array, length: int) -> Array:
     return jnp.pad(x, ((0, length - len(x)), (0, 0)))
 
 
-def round_up(number: int, multiple: int) -> int:
-    return (number + multiple - 1) // multiple * multiple
-
-
 def gate(first: Array, second: Array, clamp: Clamp | None) -> Array:
     """Returns SwiGLU, computed in float32."""
     gates = first.astype(jnp.float32)

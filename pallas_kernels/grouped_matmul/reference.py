@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels import round_up
 from pallas_kernels.four_bit import Packed, four_bit_matmul
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, quantizes_activations, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, quantizes_activations
 from pallas_kernels.matmul import Method, matmul, multiplied_out
 from pallas_kernels.ragged import expand
 

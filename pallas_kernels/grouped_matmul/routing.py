@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.grouped_matmul.layout import round_up
+from pallas_kernels import round_up
+from pallas_kernels.ragged import running_sums
 
 BLOCK = 1024  # choices that are all compared with one another
 
@@ -32,10 +33,10 @@ def sort_choices(chosen: Array, groups: int, alignment: int) -> Sorted:
     size = min(chosen.size, BLOCK)
     blocks = jnp.pad(chosen.ravel(), (0, -chosen.size % size), constant_values=groups).reshape(-1, size)
     counts = (blocks[:, None, :] == jnp.arange(groups + 1)[:, None]).sum(axis=2)  # [blocks, groups + 1]
-    offsets = sums_before((counts[:, :groups].sum(axis=0) + alignment - 1) & -alignment)
+    offsets = running_sums((counts[:, :groups].sum(axis=0) + alignment - 1) & -alignment, from_zero=True)
 
     # A choice follows the lower groups, then its group's choices in earlier blocks, then those earlier in its own.
-    block_starts = offsets + sums_before(counts.T)[:, :-1].T
+    block_starts = offsets + running_sums(counts.T, from_zero=True)[:, :-1].T
     index = jnp.arange(size)
     in_block = ((blocks[:, :, None] == blocks[:, None, :]) & (index < index[:, None])).sum(axis=2)
     row = (jnp.take_along_axis(block_starts, blocks, axis=1, mode="clip") + in_block).ravel()[: chosen.size]
@@ -54,9 +55,3 @@ def _sort_one_token(chosen: Array, groups: int, alignment: int) -> Sorted:
 
     token = jnp.zeros(len(chosen) * alignment, jnp.int32)
     return Sorted(token, rows_before(chosen)[None], rows_before(jnp.arange(groups + 1)))
-
-
-def sums_before(counts: Array) -> Array:
-    """Returns the last axis's running sums, from 0 to the total. On a GPU this is one kernel, and `cumsum` several."""
-    indices = jnp.arange(counts.shape[-1] + 1)
-    return jnp.where(indices[:-1] < indices[:, None], counts[..., None, :], 0).sum(axis=-1)

@@ -21,19 +21,18 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 from jax.typing import DTypeLike
 
-from pallas_kernels import Ref
+from pallas_kernels import Ref, round_up
 from pallas_kernels.four_bit import Packed
 from pallas_kernels.four_bit import tpu as four_bit
-from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, pad_rows, quantize_rows, round_up
+from pallas_kernels.grouped_matmul.layout import Form, GroupedWeights, finish_rows, pad_rows, quantize_rows
+from pallas_kernels.tpu import INTERPRETER, LANES, unsupported_type
 
-LANES = 128
 FEWEST_ROWS, USUAL_ROWS, MOST_ROWS = 32, 128, 256  # in a tile; 8-bit values are stored 32 rows together
 MOST_INPUTS, MOST_OUTPUTS = 2048, 1024  # in a block
 MOST_UNDIVIDED_INPUTS = 3072  # in one that takes them all, since no number of whole lanes divides them
 # Of a block of weights. With these sizes, megablox's buffers fit the 16 MiB of VMEM that a kernel gets by default.
 BLOCK_BYTES = 2 << 20
 WIDENING_VMEM_BYTES = 32 << 20
-INTERPRETER = pltpu.InterpretParams(detect_races=True)
 
 
 class Tiling(NamedTuple):
@@ -45,8 +44,8 @@ class Tiling(NamedTuple):
 
 
 def unsupported(inputs: int, outputs: int, dtype: DTypeLike, interpret: bool) -> str | None:
-    if (name := jnp.dtype(dtype).name) not in ("bfloat16", "float32"):
-        return f"needs bfloat16 or float32, not {name}"
+    if reason := unsupported_type(dtype):
+        return reason
     if inputs % LANES and inputs > MOST_UNDIVIDED_INPUTS:
         return f"needs at most {MOST_UNDIVIDED_INPUTS} inputs or a multiple of {LANES}, not {inputs}"
     return None

@@ -19,8 +19,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.hopper import unsupported_type
-from pallas_kernels.paged_attention.gpu_kernel import Q_ROWS, Settings, launch
+from pallas_kernels.paged_attention.gpu_kernel import Settings, launch
 from pallas_kernels.paged_attention.gpu_merge import Launched, merge_log_sum_exp, merge_outputs, room_for
+from pallas_kernels.paged_attention.gpu_parts import Q_ROWS
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Split, alignment, as_q_rows, cut_work_items
 from pallas_kernels.paged_attention.layout import Tiles, View, cut_tiles, most_tiles
 from pallas_kernels.paged_attention.pool import Pool, compute_dtype, kv_vectors

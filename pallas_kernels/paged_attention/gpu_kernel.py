@@ -37,13 +37,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, scores_of, swizzled, unknown_zero
+from pallas_kernels.hopper import INTERPRETER, iota, matmul, scores_of, swizzled, unknown_zero
+from pallas_kernels.paged_attention.gpu_parts import (
+    Q_ROWS,
+    Arrays,
+    Softmax,
+    across,
+    copy_size,
+    decode,
+    empty_softmax,
+    find_pages,
+    for_each_patch,
+    weigh,
+)
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Results, WorkItems
 from pallas_kernels.paged_attention.layout import MASKED
-from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_dtype_of, kv_vectors, value_scale
+from pallas_kernels.paged_attention.pool import Pool, Scaled, key_scale, kv_vectors, value_scale
 
-Q_ROWS = 64  # query rows for each warpgroup, which is the height of a wgmma
-PATCH_COLUMNS = 128  # the fewest that 8-bit KV vectors can be cut into, in swizzled memory
 FOLD_REGISTERS, FETCH_REGISTERS = 232, 40  # a thread; a wide block's three warpgroups have 512 between them
 
 
@@ -69,19 +79,6 @@ class Settings(NamedTuple):
     def size(self) -> int:
         """The number of tokens in a tile."""
         return self.consumers * Q_ROWS // self.height
-
-
-class Arrays(NamedTuple):
-    """The kernel's arguments, in global memory."""
-
-    items: Ref  # [items, the fields of WorkItems]
-    page_table: Ref  # [slots, pages]
-    queries: Ref  # [kv_heads, q_rows, head_dim]
-    pool: Ref  # [pages, kv_heads, page_size, 2 * head_dim]
-    scales: Ref | None  # [pages, kv_heads, 1, page_size], for int8
-    sinks: Ref | None  # [kv_heads, group]
-    output: Ref  # [items, kv_heads, consumers, Q_ROWS, head_dim]
-    log_sum_exp: Ref  # [items, kv_heads, consumers, Q_ROWS]
 
 
 class Scratch(NamedTuple):
@@ -120,14 +117,6 @@ class CTA(NamedTuple):
     def parts_at(self, buffer: Ref, index: Array | int) -> list[Ref]:
         """Returns each part's share of a buffer, for one stage or one consumer."""
         return [buffer.at[index * self.settings.parts + part] for part in range(self.settings.parts)]
-
-
-class Softmax(NamedTuple):
-    """A running softmax for each query row, in float32 registers. The peak is scaled, and in base 2."""
-
-    peak: Array  # [Q_ROWS]
-    total: Array  # [Q_ROWS]
-    weighted: Array  # [Q_ROWS, head_dim]
 
 
 def launch(
@@ -275,23 +264,8 @@ def _scratch(settings: Settings, arrays: Arrays) -> Scratch:
     )
 
 
-def copy_size(pool: Ref, block_size: int) -> int:
-    """Returns the length of the longest run of KV positions that crosses the edge of neither a page nor a block."""
-    return math.gcd(pool.shape[2], block_size)
-
-
 def _find_pages(cta: CTA, block: Array) -> list[tuple[Array, Array]]:
     return find_pages(cta.arrays, cta.item, cta.settings.block_size, block)
-
-
-def find_pages(arrays: Arrays, item: WorkItems, block_size: int, block: Array) -> list[tuple[Array, Array]]:
-    """Returns, for each copy of a block, its page and which run of that page it is."""
-    size = copy_size(arrays.pool, block_size)
-    per_block, per_page = block_size // size, arrays.pool.shape[2] // size
-    # The barrier counts on a whole block, so runs past the end repeat the last one, which is in the page table.
-    last = lax.div(item.kv_end - 1, size)
-    runs = [jnp.minimum(block * per_block + i, last) for i in range(per_block)]
-    return [(arrays.page_table[item.slot, lax.div(run, per_page)], lax.rem(run, per_page)) for run in runs]
 
 
 def _fetch(cta: CTA, block: Array, pages: list[tuple[Array, Array]]) -> None:
@@ -333,16 +307,6 @@ def _load_queries(cta: CTA, consumer: Array | int) -> None:
             )
 
     _move_q_rows(cta, consumer, load)
-
-
-def for_each_patch(block: Ref, rewrite: Callable[[pl.Slice, pl.Slice], None]) -> None:
-    """Calls `rewrite(positions, columns)` over a block. The whole would not fit beside the softmax's state."""
-    columns = min(block.shape[1], PATCH_COLUMNS)
-    across = block.shape[1] // columns
-
-    @pl.loop(0, block.shape[0] // Q_ROWS * across)
-    def _(patch: Array) -> None:
-        rewrite(pl.ds(lax.div(patch, across) * Q_ROWS, Q_ROWS), pl.ds(lax.rem(patch, across) * columns, columns))
 
 
 def _seen_only(cta: CTA, block: Array, positions: pl.Slice, values: Array) -> Array:
@@ -391,16 +355,6 @@ def _decode_block(cta: CTA, consumer: Array | int, block: Array, keys: list[Ref]
     _meet(cta)
 
 
-def decode(patch: Ref, words: Ref | None, scale_of: Callable[[Array], Array], dtype: jnp.dtype) -> Array:
-    """Returns a patch of 8-bit vectors in `dtype`. For int8, `words` has their scales."""
-    vectors = plgpu.load(patch, layout=plgpu.Layout.WGMMA)
-    if words is None:  # Hopper has no instruction from fp8 to bfloat16
-        return vectors.view(kv_dtype_of(patch)).astype(jnp.float32).astype(dtype)
-    # Both factors are exact in bfloat16, which has a fast conversion from int8. A scale may not fit float16.
-    exact = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    return (vectors.astype(exact) * across(scale_of(load_along(0, words)).astype(exact), vectors)).astype(dtype)
-
-
 def _meet(cta: CTA) -> None:
     """Waits for the other consumer, if there is one."""
     if cta.scratch.met is not None:
@@ -428,16 +382,6 @@ def _mask(cta: CTA, consumer: Array | int, block: Array, scores: Array) -> Array
     return lax.cond(needed, hide, lambda: scores)
 
 
-def empty_softmax(head_dim: int) -> Softmax:
-    """The peak starts finite, so a hidden key always weighs exactly 0, and a block of them changes no bit."""
-
-    def per_q_row(value: float) -> Array:
-        return plgpu.layout_cast(jnp.full(Q_ROWS, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-
-    weighted = plgpu.layout_cast(jnp.zeros((Q_ROWS, head_dim), jnp.float32), plgpu.Layout.WGMMA)
-    return Softmax(per_q_row(2 * MASKED), per_q_row(0), weighted)
-
-
 def _sinks(cta: CTA, sinks: Ref) -> Array:
     """Returns each query row's sink as a peak. Only a tile's first work item has them, so that they count once."""
     shape = Q_ROWS, FEW_Q_ROWS  # the narrowest matrix, since only a matrix can number its rows
@@ -448,18 +392,6 @@ def _sinks(cta: CTA, sinks: Ref) -> Array:
         peak = jnp.where(leads, sinks[cta.kv_head, number] / math.log(2), 2 * MASKED)
         peaks = jnp.where(head == number, peak, peaks)
     return peaks.max(axis=1)
-
-
-def weigh(state: Softmax, scores: Array, scale: float) -> tuple[Array, Array, Array, Array]:
-    """Returns the peak and the total with a block in them, the decay of the sums so far, and the block's weights.
-
-    Scaling a score where the peak is taken from it makes the two one instruction.
-    """
-    factor = scale / math.log(2)
-    peak = jnp.maximum(state.peak, scores.max(axis=1) * factor)
-    decay = jnp.exp2(state.peak - peak)
-    weights = jnp.exp2(scores * factor - across(peak, scores))
-    return peak, state.total * decay + weights.sum(axis=1), decay, weights
 
 
 def _update(state: Softmax, scores: Array, scale: float, values: Ref, staging: Ref | None) -> Softmax:
@@ -495,7 +427,3 @@ def _store(cta: CTA, consumer: Array | int, state: Softmax) -> None:
     _move_q_rows(cta, consumer, store)
     plgpu.copy_smem_to_gmem(log_sum_exp, cta.arrays.log_sum_exp.at[location])
     plgpu.wait_smem_to_gmem(0)
-
-
-def across(per_q_row: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(per_q_row, like.shape, [0])

@@ -24,9 +24,9 @@ from jax.typing import DTypeLike
 from pallas_kernels import Ref
 from pallas_kernels.hopper import INTERPRETER
 from pallas_kernels.paged_attention import gpu
-from pallas_kernels.paged_attention.gpu_kernel import Q_ROWS
 from pallas_kernels.paged_attention.gpu_latent_kernel import BLOCK_SIZE, Settings, launch
 from pallas_kernels.paged_attention.gpu_merge import Launched, merge_log_sum_exp
+from pallas_kernels.paged_attention.gpu_parts import Q_ROWS
 from pallas_kernels.paged_attention.gpu_work import FEW_Q_ROWS, Locations, Results, Split, cut_work_items
 from pallas_kernels.paged_attention.layout import MASKED, View, cut_tiles
 from pallas_kernels.paged_attention.pool import Pool, compute_dtype, kv_vectors

@@ -24,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
 from pallas_kernels.hopper import INTERPRETER, iota, load_along, matmul, scores_of, swizzled, unknown_zero
-from pallas_kernels.paged_attention.gpu_kernel import (
+from pallas_kernels.paged_attention.gpu_parts import (
     Q_ROWS,
     Arrays,
     Softmax,

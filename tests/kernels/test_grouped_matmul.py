@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import round_up
 from pallas_kernels.grouped_matmul import alignment, gpu, grouped_matmul, routing, tpu
-from pallas_kernels.grouped_matmul.layout import round_up
 from pallas_kernels.grouped_matmul.samples import sample_groups
 from pallas_kernels.matmul import LARGEST, STORED, Method
 from tests.kernels.races import no_races  # noqa: F401 - a fixture

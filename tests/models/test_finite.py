@@ -6,7 +6,7 @@ import pytest
 
 from jaxserve import LLM, InvalidArgument
 from jaxserve.config.options import Options
-from jaxserve.models.loader.load import check_finite
+from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.sources import Name
 from jaxserve.models.stored import Stored
 from jaxserve.tools.convert import convert

@@ -17,7 +17,7 @@ from jaxserve.families.gemma4 import NAMES
 from jaxserve.hub.tensors import Tensor
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets
-from jaxserve.models.loader.sources import Published
+from jaxserve.models.loader.published import Published
 from jaxserve.processing.served_model import open_model
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.start import choose_model_context

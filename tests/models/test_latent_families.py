@@ -19,7 +19,8 @@ from jaxserve.hub.tensors import Tensor
 from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader.load import check_weights, list_targets
-from jaxserve.models.loader.sources import Published
+from jaxserve.models.loader.published import Published
+from jaxserve.models.loader.scaling import complete_scaling
 from jaxserve.models.sharding import make_mesh, total_bytes
 from jaxserve.runtime import kv_codec
 from jaxserve.runtime.compile.programs import Programs
@@ -145,7 +146,7 @@ def test_a_published_config_and_its_tensors_are_accepted_and_only_later_tokens_l
     assert spec.context == config["max_position_embeddings"]
     assert spec.quantization == {"v3": "fp8", "k2": "fp8", "k2_thinking": "int4"}.get(model, "none")
     if spec.quantization != "none":
-        left_out = {module for _, module in source.scaling(spec).unquantized}
+        left_out = {module for _, module in complete_scaling(source, spec).unquantized}
         assert ("attention.kv_down" in left_out) == (model == "k2_thinking") and "mlp.experts_up" not in left_out
 
 

@@ -61,7 +61,7 @@ class Recorded(Watched):
                 wanted += self.expected[prompt]["logits"][index][: len(own_drafts)]
         self.proposals.clear()
         head, states = self.proposer._model.model, np.array(states)
-        normed = states if head.form.feeds_normed else head.stem.norm(states)
+        normed = states if head.head_spec.feeds_normed else head.stem.norm(states)
         logits, _ = head.logits(self.proposer._target.model.stem, normed)
         return np.equal(drafts, wanted_drafts), np.abs(np.array(logits)[:, heads.LOGITS] - wanted).max(axis=1)
 

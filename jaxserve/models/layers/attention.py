@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, Norm, OutputLinear, Weight
-from jaxserve.models.layers.rope import Rotation, rotate, rotation
+from jaxserve.models.layers.rope import Rotation, layer_rotation, rotate
 from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
 from pallas_kernels.add_norm import NormWeights, normalize
 from pallas_kernels.paged_attention import Pool, join_heads, split_heads
@@ -67,7 +67,7 @@ class Attention(nnx.Module):
         fused = fused.reshape(len(x), self.kv_heads, -1, self.kind.head_dim)
         group = self.query_heads // self.kv_heads
         with_gates = fused[:, :, :group].reshape(len(x), spec.heads, -1, self.kind.head_dim)
-        cos_sin = self._rotation(metadata)
+        cos_sin = layer_rotation(self.kind, metadata, self.model_context.kernels)
         queries = _norm_and_rotate(with_gates[:, :, 0], self.query_norm, cos_sin).astype(x.dtype)
         keys = values = None
         if self.kind.keeps_pages:
@@ -90,12 +90,6 @@ class Attention(nnx.Module):
         if spec.output_gate:
             output *= jax.nn.sigmoid(with_gates[:, :, 1].astype(x.dtype))
         return self.out.parts(output.reshape(len(x), -1)), pool
-
-    def _rotation(self, metadata: AttentionMetadata) -> Rotation | None:
-        if not self.kind.rope:
-            return None
-        cos_sin = rotation(metadata.positions, metadata.prompt_sizes, self.kind.rope, self.kind.head_dim)
-        return lax.optimization_barrier(cos_sin) if self.model_context.kernels.stores_rope_angles else cos_sin
 
     def _on_one_device(
         self, qkv: tuple[Array | None, ...], pool: Pool, rows: Rows, section: Array | int, sinks: Array | None

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import AttentionMetadata, Linear, OutputLinear, SomeRows, Weight
-from jaxserve.models.layers.rope import rotate, rotation
+from jaxserve.models.layers.rope import layer_rotation, rotate
 from jaxserve.models.sharding import POOL_AXES, partition, stored_kv_heads
 from pallas_kernels.add_norm import NormWeights, normalize
+from pallas_kernels.matmul import batched_matmul
 from pallas_kernels.paged_attention import Pool
 from pallas_kernels.ragged import Rows
 
@@ -36,7 +37,8 @@ class LatentAttention(nnx.Module):
         assert kind.latent
         self.model_context = model_context
         self.kind = kind
-        self.sizes = sizes = kind.latent
+        sizes = kind.latent
+        self.sizes = sizes
         query_down, query_up, kv_down, out = (model_context.method(kind, path) for path in self.QUANTIZABLE)
         hidden = {"hidden": spec.hidden_size}
         low_rank = {"rank": sizes.query_rank} if sizes.query_rank else None
@@ -59,7 +61,7 @@ class LatentAttention(nnx.Module):
         return model_context.describe_pool(pages, page_size, copies, key_dim, kind.rank)
 
     def row_orders(self) -> dict[str, np.ndarray]:
-        """Parts each head's key from its value. Where rope pairs neighbours, it moves them to the two halves."""
+        """Separates each head's key from its value. Where rope pairs neighbours, it moves them to the two halves."""
         sizes = self.sizes
         heads = self.model_context.spec.heads
         rope = np.arange(self.kind.head_dim)
@@ -100,11 +102,9 @@ class LatentAttention(nnx.Module):
         """Returns the rope's part of the queries and keys, `[tokens, heads, lanes]`, as wide as the pool has it."""
         kernels = self.model_context.kernels
         head_dim = self.kind.head_dim
-        if self.kind.rope:
-            cos_sin = rotation(metadata.positions, metadata.prompt_sizes, self.kind.rope, head_dim)
-            if kernels.stores_rope_angles:
-                cos_sin = lax.optimization_barrier(cos_sin)
-            queries, keys = rotate(queries, cos_sin), rotate(keys, cos_sin)
+        if (cos_sin := layer_rotation(self.kind, metadata, kernels)) is not None:
+            queries = rotate(queries, cos_sin)
+            keys = rotate(keys, cos_sin)
         padding = (0, 0), (0, 0), (0, kernels.rope_key_lanes(head_dim) - head_dim)
         return jnp.pad(queries, padding), jnp.pad(keys, padding)
 
@@ -112,10 +112,7 @@ class LatentAttention(nnx.Module):
         """Multiplies each head of `[tokens, heads, width]` by its own `[head size, rank]` part of a matrix."""
         weight = up.weight[...].reshape(x.shape[1], -1, self.sizes.rank)
         subscripts = "thd,hdr->thr" if transposed else "thr,hdr->thd"
-        if self.model_context.kernels.on_cpu:  # which has no batched matmul from 16 bits to float32
-            y = jnp.einsum(subscripts, x.astype(jnp.float32), weight.astype(jnp.float32)).astype(x.dtype)
-        else:
-            y = jnp.einsum(subscripts, x, weight)
+        y = batched_matmul(subscripts, x, weight, self.model_context.unquantized.form)
         return y if up.lora is None else y + up.lora.by_head(x, transposed=transposed)
 
     def _on_one_device(self, queries: Array, keys: Array, latents: Array, pool: Pool, rows: Rows) -> tuple[Array, Pool]:

@@ -8,23 +8,24 @@ from jax import Array
 from jaxserve.config.model import LayerKind
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import Linear, Norm, OutputLinear, activate
+from jaxserve.models.quantization import Axis
+from jaxserve.models.sharding import padded_rows
 from pallas_kernels.add_norm import Update
 
 
 class LayerEmbeddings(nnx.Module):
     """Makes every layer's embedding at once, from a table and from the token's usual embedding."""
 
-    def __init__(self, model_context: ModelContext, padded_vocab_size: int) -> None:
+    def __init__(self, model_context: ModelContext, vocab: Axis) -> None:
         spec = model_context.spec
         self.model_context = model_context
-        self.padded_vocab_size = padded_vocab_size
         every_layer = {"layer_embedding": spec.layers * spec.layer_embedding_size}
-        self.tokens = Linear(model_context, every_layer, {"vocab": padded_vocab_size})
+        self.tokens = Linear(model_context, every_layer, vocab)
         self.projection = Linear(model_context, {"hidden": spec.hidden_size}, every_layer)
         self.norm = Norm(model_context, spec.layer_embedding_size)
 
     def row_orders(self) -> dict[str, np.ndarray]:
-        return {"tokens": np.arange(self.padded_vocab_size) % self.model_context.spec.vocab_size}
+        return {"tokens": padded_rows(self.model_context.spec.vocab_size, self.model_context.mesh)}
 
     def __call__(self, ids: Array, x: Array) -> Array:
         """Takes `[tokens]` and their embeddings `[tokens, hidden]` to `[tokens, layers, size]`."""

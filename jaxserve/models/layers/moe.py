@@ -1,12 +1,14 @@
 """A mixture of experts. Tokens are sorted by expert and go through a grouped matmul, so none is ever dropped."""
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxserve.config.model import LayerKind
@@ -24,18 +26,32 @@ EXPERTS = "mlp.experts_up", "mlp.experts_down"
 SHARED_EXPERT = "mlp.shared.up", "mlp.shared.down"
 
 
+class ExpertWeights(NamedTuple):
+    """All that one of the experts' two matmuls reads, or how a `shard_map` takes each of those."""
+
+    arrays: Arrays
+    bias: Any
+    lora: Lora | None
+
+
 class GroupedLinear(Matrix):
-    """Holds a matrix for each expert, and `split`, which says how its arrays are sharded."""
+    """Holds a matrix for each expert."""
 
     def __init__(
         self, model_context: ModelContext, experts: Axis, inputs: Axis, outputs: Axis, method: QuantizationMethod
     ) -> None:
         super().__init__(model_context, method, experts, outputs, inputs)
-        self.split = tuple(None if array is None else array.sharding.spec for array in self.arrays)
+        self.array_splits = tuple(None if array is None else array.sharding.spec for array in self.arrays)
         assert model_context.spec.experts
         # It is float32 like the scales, so that a kernel loads both alike.
         self.bias = model_context.weight(jnp.float32, **experts, **outputs) if model_context.spec.experts.bias else None
-        self.bias_split = partition(*experts, *outputs)
+
+    def for_tokens(self, count: int, by_token: PartitionSpec) -> tuple[ExpertWeights, ExpertWeights]:
+        """Returns the weights for a step of so many tokens, and how a `shard_map` takes them."""
+        lora = None if self.lora is None else self.lora.for_tokens(count)
+        weights = ExpertWeights(self.arrays, None if self.bias is None else self.bias[...], lora)
+        lora_split = None if lora is None else lora.split(by_token)
+        return weights, ExpertWeights(Arrays(*self.array_splits), partition(*self.axes[:2]), lora_split)
 
 
 class MoE(nnx.Module):
@@ -79,61 +95,40 @@ class MoE(nnx.Module):
         return y + (self.shared(x) * share).astype(x.dtype)
 
     def _through_experts(self, x: Array, weights: Array, chosen: Array, real: Array) -> Array:
-        up, down = self.experts_up, self.experts_down
         by_token = partition(self.model_context.token_axis(len(x)))
-        up_bias, down_bias = (None if matrix.bias is None else matrix.bias[...] for matrix in (up, down))
         chosen = jnp.where(real[:, None], chosen, self.sizes.count)
-        loras = [None if matrix.lora is None else matrix.lora.for_tokens(len(x)) for matrix in (up, down)]
+        up, up_split = self.experts_up.for_tokens(len(x), by_token)
+        down, down_split = self.experts_down.for_tokens(len(x), by_token)
         y: Array = jax.shard_map(
             self._on_one_device,
             mesh=self.model_context.mesh,
-            in_specs=(
-                by_token,
-                by_token,
-                by_token,
-                Arrays(*up.split),
-                Arrays(*down.split),
-                up.bias_split,
-                down.bias_split,
-                [None if lora is None else lora.split(by_token) for lora in loras],
-            ),
+            in_specs=(by_token, by_token, by_token, up_split, down_split),
             out_specs=by_token,
             check_vma=False,
-        )(x, chosen, weights, up.arrays, down.arrays, up_bias, down_bias, loras)
+        )(x, chosen, weights, up, down)
         return y
 
-    def _on_one_device(
-        self,
-        x: Array,
-        chosen: Array,
-        weights: Array,
-        up: Arrays,
-        down: Arrays,
-        up_bias: Array | None,
-        down_bias: Array | None,
-        loras: list[Lora | None],
-    ) -> Array:
+    def _on_one_device(self, x: Array, chosen: Array, weights: Array, up: ExpertWeights, down: ExpertWeights) -> Array:
         model_context = self.model_context
         backend = model_context.kernels.grouped_matmul
-        local_experts = len(up.weight)
+        local_experts = len(up.arrays.weight)
         if model_context.expert_parallel:  # another device's experts sort last, with the padding
             chosen -= lax.axis_index(TENSOR) * local_experts
             chosen = jnp.where((chosen >= 0) & (chosen < local_experts), chosen, local_experts)
         token, row, offsets = sort_choices(chosen, local_experts, alignment(backend))
         multiply = partial(multiply_experts, model_context, backend, chosen.size // self.sizes.count)
-        up_lora, down_lora = loras
         unquantized = partial(multiply, model_context.unquantized, offsets=offsets)
         rows = x.take(token, axis=0, mode="clip")
-        inner = multiply(self.experts_up.method, rows, up, offsets, gated=up_lora is None, bias=up_bias)
-        if up_lora is not None:
-            inner = _activate(model_context, inner + up_lora.by_expert(rows, token, offsets, unquantized))
-        y = multiply(self.experts_down.method, inner, down, offsets, sliced=not model_context.expert_parallel)
-        if down_lora is not None:
-            y += down_lora.by_expert(inner, token, offsets, unquantized)
+        inner = multiply(self.experts_up.method, rows, up.arrays, offsets, gated=up.lora is None, bias=up.bias)
+        if up.lora is not None:
+            inner = _activate(model_context, inner + up.lora.by_expert(rows, token, offsets, unquantized))
+        y = multiply(self.experts_down.method, inner, down.arrays, offsets, sliced=not model_context.expert_parallel)
+        if down.lora is not None:
+            y += down.lora.by_expert(inner, token, offsets, unquantized)
         by_token = y.take(row, axis=0, mode="clip")
-        if down_bias is not None:  # of the devices that have slices of an expert, only the first adds it
+        if down.bias is not None:  # of the devices that have slices of an expert, only the first adds it
             adds = model_context.expert_parallel or lax.axis_index(TENSOR) == 0
-            by_token += jnp.where(adds, down_bias.take(chosen, axis=0, mode="clip"), 0)
+            by_token += jnp.where(adds, down.bias.take(chosen, axis=0, mode="clip"), 0)
         by_token *= weights[..., None]
         return lax.psum(jnp.where((chosen < local_experts)[..., None], by_token, 0).sum(axis=1).astype(x.dtype), TENSOR)
 

@@ -4,9 +4,11 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxserve.config.model import Rope
+from jaxserve.config.model import LayerKind, Rope
+from jaxserve.models.layers.basic import AttentionMetadata
+from pallas_kernels.backends import Kernels
 
 type Rotation = tuple[Array, Array]  # cosines and sines, `[tokens, 1, pairs]`
 
@@ -42,6 +44,14 @@ def rotation(positions: Array, prompt_sizes: Array, rope: Rope, head_dim: int) -
         angles *= _slowing(jnp.maximum(prompt_sizes, positions + 1), rope, angles.shape[-1])
     gain = (rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))) if rope.kind == "yarn" else 1
     return gain * jnp.cos(angles), gain * jnp.sin(angles)
+
+
+def layer_rotation(kind: LayerKind, metadata: AttentionMetadata, kernels: Kernels) -> Rotation | None:
+    """Returns the rotation of a step's tokens in a layer of this kind, or None if it has no rope."""
+    if not kind.rope:
+        return None
+    cos_sin = rotation(metadata.positions, metadata.prompt_sizes, kind.rope, kind.head_dim)
+    return lax.optimization_barrier(cos_sin) if kernels.stores_rope_angles else cos_sin
 
 
 def _slowing(lengths: Array, rope: Rope, pairs: int) -> Array:

@@ -10,7 +10,7 @@ from jaxserve.models.layers.basic import Linear, Weight
 
 
 class Router(Linear):
-    """Its scores are float32 in any model, since rounding them would change which experts are chosen."""
+    """Scores the experts in float32 in any model, since rounding the scores would change which are chosen."""
 
     def __init__(self, model_context: ModelContext, experts: Experts) -> None:
         outputs = {"experts": experts.count}

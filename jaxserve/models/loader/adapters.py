@@ -10,7 +10,7 @@ from jaxserve.core.messages import Adapter
 from jaxserve.families.base import WRAPPING
 from jaxserve.hub.adapters import Parts, list_tensors
 from jaxserve.hub.tensors import Tensor
-from jaxserve.models.loader.sources import Published
+from jaxserve.models.loader.published import Published
 from jaxserve.utils.errors import InvalidArgument, brief
 
 

@@ -241,7 +241,7 @@ class Mxfp4Blocks(PackedTensor):
         return self._codes.read().reshape(*self.shape[:2], -1)
 
 
-READERS: dict[Packing, type[PackedTensor]] = {
+FORMATS: dict[Packing, type[PackedTensor]] = {
     "awq": Awq,
     "gptq": Gptq,
     "gptq_v2": Gptq,
@@ -255,6 +255,6 @@ def find_packed(tensors: Mapping[str, Tensor], scaling: Scaling) -> dict[str, Pa
     """Returns the 4-bit matrices among the tensors, each under the name that it would have unquantized."""
     if scaling.packing is None:
         return {}
-    reader = READERS[scaling.packing]
+    reader = FORMATS[scaling.packing]
     modules = (key.removesuffix(reader.MAIN) for key in tensors if key.endswith(reader.MAIN))
     return {module + reader.WEIGHT: reader(tensors, module, scaling) for module in modules}

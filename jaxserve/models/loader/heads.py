@@ -8,10 +8,11 @@ import numpy as np
 from jaxserve.config.model import DraftHead, ModelSpec
 from jaxserve.core.messages import Weights
 from jaxserve.families.base import WRAPPING
-from jaxserve.families.heads import head_names
+from jaxserve.families.heads import head_names, mtp_prefix
 from jaxserve.hub.tensors import Tensor, from_safetensors
 from jaxserve.hub.torch_file import TORCH_WEIGHTS, from_torch_file
-from jaxserve.models.loader.sources import Published
+from jaxserve.models.loader.published import Published
+from jaxserve.models.loader.scaling import complete_scaling
 from jaxserve.utils.errors import InvalidArgument
 
 FOR_TRAINING = "t2d", "verifier_"  # what these EAGLE-3 tensors' names start with
@@ -29,7 +30,7 @@ def open_head(weights: Weights, spec: ModelSpec) -> tuple[Published, ModelSpec]:
     stored = from_torch_file(first) if first.endswith(TORCH_WEIGHTS) else from_safetensors(weights.shards)
     tensors = {WRAPPING.sub("", key): tensor for key, tensor in stored.items()}
     if head.form == "mtp":
-        prefix = "mtp." if head.stored_layer.startswith("mtp.") else head.stored_layer
+        prefix = mtp_prefix(spec)
         if not (tensors := {key: tensor for key, tensor in tensors.items() if key.startswith(prefix)}):
             raise NoPredictionLayers(
                 f"--speculative mtp needs prediction layers, and the weights have no tensor under {prefix[:-1]}"
@@ -38,7 +39,7 @@ def open_head(weights: Weights, spec: ModelSpec) -> tuple[Published, ModelSpec]:
         tensors, head = _eagle3_tensors(tensors, head, spec)
     spec = replace(spec, draft_head=head)
     source = Published(tensors, head_names(spec), weights.scaling)
-    return source, spec if spec.quantization == "none" else replace(spec, scaling=source.scaling(spec))
+    return source, spec if spec.quantization == "none" else replace(spec, scaling=complete_scaling(source, spec))
 
 
 def _eagle3_tensors(

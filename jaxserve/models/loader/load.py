@@ -1,13 +1,11 @@
 """Fills a decoder with weights, a tensor at a time, each sent straight to the devices that hold it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -20,8 +18,11 @@ from jaxserve.models.codes import Codes
 from jaxserve.models.context import ModelContext
 from jaxserve.models.layers.basic import Matrix, ReordersRows, SomeRows, values_of
 from jaxserve.models.loader.adapters import with_adapter
+from jaxserve.models.loader.finite import check_finite
 from jaxserve.models.loader.heads import open_head
-from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, RandomWeights, Shape, Source
+from jaxserve.models.loader.published import Published
+from jaxserve.models.loader.scaling import complete_scaling
+from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, RandomWeights, Shape, Source
 from jaxserve.models.quantization import Arrays, QuantizationMethod
 from jaxserve.models.stored import Held, map_experts
 from jaxserve.utils.checksums import checksum
@@ -101,7 +102,7 @@ def open_source(weights: Weights, spec: ModelSpec, seed: int, dtype: DTypeLike) 
     if weights.adapter:
         source = with_adapter(source, weights.adapter)
     if spec.quantization != "none":
-        spec = replace(spec, scaling=source.scaling(spec))
+        spec = replace(spec, scaling=complete_scaling(source, spec))
     return source, replace(spec, tied_head=spec.tied_head and not has_own_head(source, spec))
 
 
@@ -175,35 +176,3 @@ def digest_of(stored: Held) -> str:
     """Returns a checksum of every value and scale, since a fine-tune may differ from its base in a few rows."""
     parts = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in stored if part is not None]
     return "".join(checksum(cast(bytes, part)) for part in parts)
-
-
-def check_finite(name: Name, stored: Held, dtype: DTypeLike) -> None:
-    """Raises unless the tensor is finite both as it is stored and once it has been converted to `dtype`.
-
-    One NaN among the weights would spoil every request, and pass every health check.
-    """
-    factors = (stored.float_scale, stored.output_scale) if isinstance(stored, Codes) else stored  # any code is finite
-    check_largest(name, math.prod(_largest_magnitude(factor) for factor in factors if factor is not None), dtype)
-
-
-def check_largest(name: Name, largest: float, dtype: DTypeLike) -> None:
-    """Raises unless a tensor's largest magnitude, which is NaN if it has one, is finite in `dtype`."""
-    wide = np.dtype(dtype if np.dtype(dtype).itemsize > 1 else np.float32)  # which 8-bit scales are widened to
-    if largest <= float(jnp.finfo(wide).max):
-        return
-    fault = "NaN" if math.isnan(largest) else "an infinity" if math.isinf(largest) else f"a value too large for {wide}"
-    layer = "" if name.layer is None else f" of layer {name.layer}"
-    raise InvalidArgument(f"the weights are not finite: {name.module}.{name.kind}{layer} holds {fault}")
-
-
-def _largest_magnitude(values: np.ndarray) -> float:
-    """Returns NaN if there is one. Compares bit patterns, which is far quicker than `isfinite` for narrow floats.
-
-    As signed integers the largest pattern is the positive value furthest from zero, and as unsigned ones the negative
-    value. In both orders infinity comes after every number, and NaN after that.
-    """
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return float(np.iinfo(values.dtype).max)
-    ends = [values.view(f"{kind}{values.itemsize}").max().view(values.dtype) for kind in "iu"]
-    with np.errstate(invalid="ignore"):  # a signalling NaN
-        return float(np.abs(np.array(ends).astype(np.float64)).max())

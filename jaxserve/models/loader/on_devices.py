@@ -14,8 +14,10 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxserve.models.layers.basic import values_of
-from jaxserve.models.loader.load import Target, check_largest, take_rows
-from jaxserve.models.loader.sources import Assembly, Published, Source, as_stored
+from jaxserve.models.loader.finite import check_largest
+from jaxserve.models.loader.load import Target, take_rows
+from jaxserve.models.loader.published import Assembly, Published, as_stored
+from jaxserve.models.loader.sources import Source
 from jaxserve.models.quantization import Arrays, QuantizationMethod
 from jaxserve.models.stored import Held
 

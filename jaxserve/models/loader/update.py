@@ -14,7 +14,8 @@ from jaxserve.hub.tensors import FLOATS, Tensor, from_arrays
 from jaxserve.models.context import ModelContext
 from jaxserve.models.loader.load import Target, check_weights, has_own_head, load_weights, open_source
 from jaxserve.models.loader.on_devices import are_equal, find_on_devices
-from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Published, Source
+from jaxserve.models.loader.published import Published
+from jaxserve.models.loader.sources import EMBEDDING, HEAD, Name, Source
 from jaxserve.utils.errors import InvalidArgument, brief
 from jaxserve.utils.logs import progress
 

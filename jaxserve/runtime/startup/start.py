@@ -20,7 +20,7 @@ from jaxserve.families.adapters import lora_limits
 from jaxserve.models.context import ModelContext
 from jaxserve.models.draft_head import build_model
 from jaxserve.models.loader.load import check_all_read, check_weights, list_targets, load_weights, open_source
-from jaxserve.models.loader.sources import Published
+from jaxserve.models.loader.published import Published
 from jaxserve.models.sharding import TENSOR, make_mesh, total_bytes
 from jaxserve.runtime.compile import program_cache
 from jaxserve.runtime.compile.head_programs import make_programs
