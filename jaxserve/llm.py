@@ -100,7 +100,9 @@ class LLM(TextGenerator):
             new = find_update(os.fspath(weights), self._model)
         else:
             new = weights if isinstance(weights, Mapping) else collect_pairs(weights)
-        return stepper.update(stepper.engine.weight_manager.prepare_update(new), version, pause)
+        version = stepper.update(stepper.engine.weight_manager.prepare_update(new), version, pause)
+        self._model.adapters.base_weights = new if isinstance(new, Weights) else Weights()
+        return version
 
     def load_adapter(self, name: str, path: str | PathLike[str], *, replace: bool = False) -> None:
         """Reads a PEFT adapter from a folder or the Hub, for requests to ask for by `name`. Nothing is compiled.

@@ -79,3 +79,9 @@ def write_adapter(folder, name="lora", base="not/needed", tensors=None, **change
 
 def write_beside_its_base(folder, name="lora"):
     return write_adapter(tiny.write_variant(folder, ADAPTERS[name][0]), name)
+
+
+def with_whole_head(folder, weights):
+    """Writes a LoRA with the head of these weights beside it, as PEFT saves one."""
+    head = {"base_model.model.lm_head.base_layer.weight": weights["lm_head.weight"]}
+    return write_adapter(folder, tensors=make_tensors("lora") | head)

@@ -73,6 +73,7 @@ class WeightUpdater:
         try:
             if not (refusal := await self._router.control(Update(weights))):
                 self._weights = weights
+                self._model.adapters.base_weights = weights
                 logger.info("Serving new weights", extra={"fields": {"path": location, "version": weights.version}})
             return refusal
         finally:

@@ -36,6 +36,7 @@ class AdapterRegistry:
     def __init__(self, model_name: str, start: Start) -> None:
         self.names: dict[str, Registered] = {}
         self.contents: dict[str, LoadedAdapter] = {}  # by digest, for as long as a name or a request holds one
+        self.base_weights = start.weights  # each update replaces them, and one of arrays leaves no files to read
         self.on_drop: Callable[[], None] | None = None  # called when an entry leaves `contents`
         self._model_name = model_name
         self._start = start
@@ -53,7 +54,7 @@ class AdapterRegistry:
         start = self._start
         try:
             adapter = Repository(location, None, start.options.download_dir).adapter()
-            return read_adapter(adapter, start.spec, start.weights, room)
+            return read_adapter(adapter, start.spec, self.base_weights, room)
         except InvalidArgument as error:
             raise InvalidArgument(f"cannot serve the adapter {name!r}: {error}") from None
 

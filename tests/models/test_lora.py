@@ -172,6 +172,24 @@ def test_a_step_with_no_adapter_runs_the_programs_of_an_engine_with_no_room_for_
 
 
 @pytest.mark.slow
+def test_an_adapter_s_whole_head_must_be_the_one_that_is_served_now(llm, tiny_llama, tmp_path):
+    old = tiny.make_weights()
+    new = old | {"lm_head.weight": old["lm_head.weight"] * 2}
+    with_old, with_new = (adapters.with_whole_head(tmp_path / name, one) for name, one in (("old", old), ("new", new)))
+    try:
+        llm.update_weights(tiny.write_model(tmp_path / "updated", weights=new))
+        llm.load_adapter("tuned", with_new)
+        llm.unload_adapter("tuned")
+        with pytest.raises(Error, match="differs from the base's"):
+            llm.load_adapter("tuned", with_old)
+        llm.update_weights(old)
+        with pytest.raises(Error, match="cannot be compared"):
+            llm.load_adapter("tuned", with_new)
+    finally:
+        llm.update_weights(tiny_llama)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", in_ci(["int8", "int4"], rotating=[1]))
 def test_over_a_quantized_base_it_adds_to_the_rounded_weights(tiny_llama, folders, tmp_path, scheme):
     """The reference is the same model in float32, with the weights that rounding gives."""

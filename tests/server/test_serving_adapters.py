@@ -13,7 +13,7 @@ from jaxserve.cli import main
 from jaxserve.compat import jetstream_pb2, jetstream_pb2_grpc
 from jaxserve.core.outputs import collect
 from tests import tiny
-from tests.adapters import write_adapter
+from tests.adapters import with_whole_head, write_adapter
 from tests.distributed.groups import hosts, split_servers
 from tests.forked import ForkedServer
 from tests.server.helpers import eventually, http, metric, scripted_server
@@ -50,6 +50,19 @@ def assert_scores(client, adapter, expected):
     (output,) = client.generate([tiny.PROMPT], SamplingParams(max_tokens=1, prompt_logprobs=0), adapter=adapter)
     found = [entry.logprob for entry in output.prompt_logprobs[1:]]
     np.testing.assert_allclose(found, tiny.expected_logprobs(expected), atol=2e-3, rtol=0)
+
+
+def test_an_adapter_s_whole_head_is_compared_with_the_updated_weights(client, root):
+    old = tiny.make_weights()
+    for name, weights in ("old", old), ("new", old | {"lm_head.weight": old["lm_head.weight"] * 2}):
+        tiny.write_model(root / name, weights=weights)
+    with_whole_head(root / "with_old_head", old)
+    client.update_weights("new")
+    try:
+        with pytest.raises(Error, match="differs from the base's"):
+            client.load_adapter("stale", "with_old_head")
+    finally:
+        client.update_weights("old")
 
 
 def test_every_protocol_chooses_an_adapter_by_its_name(server, client):
