@@ -5,9 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+THREADED_LOOPS = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+"""Keeps attention's loop over pages on every core. JAX 0.12 would take it for a small loop, and run it on one."""
+
 FUSED_SUMS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter," + THREADED_LOOPS["xla_disable_hlo_passes"],
 }
 """Keeps a sum in one vectorized loop with whatever makes its terms, such as a gather, a conversion and a product.
 

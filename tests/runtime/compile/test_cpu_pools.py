@@ -1,4 +1,4 @@
-"""No program copies a pool on a CPU, whatever the heads' shape. They are compiled as for users, and nothing runs."""
+"""On a CPU no program copies a pool, or keeps attention on one core. They are compiled as for users, and not run."""
 
 from dataclasses import replace
 from itertools import product
@@ -77,6 +77,13 @@ def test_a_step_writes_its_pool_in_place(heads, pool, tokens):
 def test_a_batch_invariant_step_writes_its_pool_in_place(pool, tokens):
     programs = programs_for("one KV head", pool, invariant=True)
     assert_copies_no_pool(programs, programs.layers[0], tokens)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_attention_is_not_compiled_into_a_kernel_for_one_core(invariant):
+    programs = programs_for("three KV heads", "bfloat16", invariant=invariant)
+    options = AS_FOR_USERS | programs.compiler_options(programs.layers[0], 8)
+    assert "xla_cpu_small_call" not in programs.lower(programs.layers[0], 8).compile(options).as_text()
 
 
 @pytest.mark.parametrize(("heads", "pool"), in_ci(list(product(HEADS, POOLS)), 2))
