@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Ref
-from pallas_kernels.hopper import INTERPRETER, iota, load_along
+from pallas_kernels.hopper import INTERPRETER, iota, load_along, store
 from pallas_kernels.paged_attention.gpu_work import Locations, Results, Split
 from pallas_kernels.paged_attention.layout import MASKED
 from pallas_kernels.ragged import expand
@@ -146,7 +146,7 @@ def _merge(arrays: Arrays, merged: Ref, merger: Array) -> None:
     def _() -> None:
         location = _locate(arrays, token)[1]
         values = _weigh_items(arrays, location, kv_head, location.q_row + head, columns)
-        merged[token, kv_head, head, columns] = values.astype(merged.dtype)
+        store(merged.at[token, kv_head, head, columns], values.astype(merged.dtype))
 
 
 def _weigh_items(arrays: Arrays, location: Locations, kv_head: Array, q_row: Array, columns: Any) -> Array:
