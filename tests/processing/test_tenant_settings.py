@@ -79,6 +79,13 @@ def test_series_of_their_own_are_kept_for_a_bounded_number_of_tenants():
     assert registry.get_sample_value("jaxserve_tenant_tokens_total", {"tenant": "others"}) == 10
 
 
+def test_a_tenants_computed_tokens_leave_out_the_cached_ones():
+    processor = OutputProcessor(lambda command: None, None, slots=2)
+    processor.open(ProcessedRequest(RequestSpec(0, [1] * 20, 29), SamplingParams()), CallRecord("a", FIRST))
+    step = EngineOutputs([EngineOutput(0, [5], [], [], 16, None)], Stats())
+    assert [processor.deliver(step)[1].tenant_tokens for _ in range(2)] == [{FIRST: 4 + 1}, {FIRST: 1}]
+
+
 def outputs(id, ending=None):
     return EngineOutputs([EngineOutput(id, [] if ending else [5], [], [], 0, ending, retry_seconds=3)], Stats())
 

@@ -1,5 +1,6 @@
 """The Responses API, checked against the types of OpenAI's SDK, on a real front and a scripted engine."""
 
+import asyncio
 import json
 from itertools import groupby
 
@@ -9,9 +10,13 @@ from openai.types.responses import Response, ResponseItemList, ResponseStreamEve
 from openai.types.shared import ErrorObject
 from pydantic import BaseModel
 
+from jaxserve import InvalidArgument
 from jaxserve.core.chat import Chat
+from jaxserve.processing.memory_budget import MemoryBudget
 from jaxserve.server.http_api.conversation import pack_thought
 from jaxserve.server.http_api.responses import items, protocol
+from jaxserve.server.http_api.responses.inputs import read_input
+from jaxserve.server.response_store import ResponseStore
 from tests.scripted import script
 from tests.server.helpers import eventually, http, metric, sdk
 from tests.server.http_api.agent_helpers import (
@@ -184,6 +189,14 @@ def test_logprobs_spell_the_text(web, stream):
     assert {(entry["logprob"], len(entry["top_logprobs"])) for entry in content["logprobs"]} == {(-0.5, 2)}
 
 
+def test_each_logprob_is_in_one_delta_of_a_stream(web):
+    body = {"input": "Hi", "top_logprobs": 1, "stream": True, "cache_salt": script(delay=0.01)}
+    events = read_events(ResponseStreamEvent, web.post(URL, json=body))
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert "".join(entry["token"] for event in deltas for entry in event["logprobs"]).startswith("Hello there.")
+    assert {event["content_index"] for event in deltas} == {0}
+
+
 def test_the_sdk_parses_streams_lists_and_deletes(api, web):
     class Place(BaseModel):
         city: str
@@ -297,6 +310,18 @@ def test_a_short_body_cannot_name_a_huge_input(web):
     large = {"role": "user", "content": "a" * 10**5, "id": "large"}
     respond(web, input=[large, {"role": "user", "content": "Hi"}], truncation="auto")
     assert "stored items" in refusal(web.post(URL, json={"input": [{"id": "large"}] * 10_000}))
+
+
+def test_the_stored_items_that_a_body_names_count_in_its_memory():
+    async def read(references):
+        store = ResponseStore(2**20, seconds=60)
+        store.save("", "first", b"", [items.to_stored(items.MessageItem("user", "a" * 10**5, "large"))], [])
+        async with MemoryBudget(2**20).account():
+            return await read_input(None, store, "", {"input": [{"id": "large"}] * references})
+
+    assert len(asyncio.run(read(1)).stored) == 1
+    with pytest.raises(InvalidArgument, match="--request-memory"):
+        asyncio.run(read(2))
 
 
 def test_a_failure_has_a_status_before_the_first_token_and_is_an_event_after_it(server, api, web):

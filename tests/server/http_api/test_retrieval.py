@@ -17,6 +17,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from jaxserve import AsyncClient, Error, InvalidArgument
 from jaxserve.cli import main
+from jaxserve.client import _embed_requests
+from jaxserve.generator import make_embedding_request
 from jaxserve.server.http_api.openai import tiktoken_ids
 from tests import retrievers
 from tests.retrievers import DOCUMENTS, END, PROMPTS, QUERY
@@ -136,6 +138,13 @@ def test_the_grpc_clients_split_a_large_batch_and_keep_its_order(server, client)
             return await other.embed(QUERY, prompt_name="query")
 
     assert_close(asyncio.run(embed()), [vector(PROMPTS["query"] + QUERY)])
+
+
+def test_the_grpc_clients_split_a_batch_that_is_too_large_for_one_message():
+    texts = [letter * 2**19 for letter in "abc"]
+    request = make_embedding_request(texts, {}, 0, "", "")
+    parts = [[one.prompt for one in part.inputs] for part in _embed_requests(request)]
+    assert parts == [texts[:2], texts[2:]]
 
 
 def test_vllms_embed(server):
