@@ -5,16 +5,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-THREADED_LOOPS = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
-"""Keeps attention's loop over pages on every core. JAX 0.12 would take it for a small loop, and run it on one."""
-
 FUSED_SUMS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter," + THREADED_LOOPS["xla_disable_hlo_passes"],
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
 }
 """Keeps a sum in one vectorized loop with whatever makes its terms, such as a gather, a conversion and a product.
 
 By default XLA's CPU backend gives a long sum to YNNPACK, or cuts it into windows, and stores its terms first.
+Under JAX 0.12 it also takes attention's loop over such sums for a small one, and runs it on one core.
 The options change a result only by rounding.
 """
 

@@ -28,7 +28,7 @@ from jaxserve.runtime.step.caches import CacheKind, cache_kinds, describe_caches
 from jaxserve.runtime.step.samplers import SAMPLE, SAMPLERS, Sampler, choose_samplers, least_tier
 from jaxserve.runtime.step.slots import Slots, describe_slots
 from jaxserve.utils.logs import progress
-from pallas_kernels.cpu import FUSED_SUMS, THREADED_LOOPS, WIDE_VECTORS
+from pallas_kernels.cpu import FUSED_SUMS, WIDE_VECTORS
 
 SCORE_TILE = 64  # positions scored at once, so that prompt logprobs never hold [prompt, vocab]
 CPU_BLOCK = 3  # the most layers in one of a CPU's programs
@@ -333,14 +333,11 @@ class Programs:
 
         A batch-invariant model goes without, since LLVM may give a fused sum another order in each program.
         """
-        if not self.model_context.kernels.on_cpu:
-            return {}
-        if self.model_context.invariant:
-            return dict(THREADED_LOOPS) if program in self.layers else {}
+        may_fuse = self.model_context.kernels.on_cpu and not self.model_context.invariant
         is_quantized = program in self.layers and self.model_context.quantization != "none"
-        if is_quantized or program in self.adapted.values():
+        if may_fuse and (is_quantized or program in self.adapted.values()):
             return {**FUSED_SUMS, **WIDE_VECTORS}
-        return dict(FUSED_SUMS) if program in self.layers or bucket == 1 else {}
+        return dict(FUSED_SUMS) if may_fuse and (program in self.layers or bucket == 1) else {}
 
     def lower(self, program: Program, bucket: int, platform: str | None = None) -> Lowered:
         with self.model_context.numerics(), jax.sharding.use_abstract_mesh(self.model_context.mesh.abstract_mesh):

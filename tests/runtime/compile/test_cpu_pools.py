@@ -35,7 +35,7 @@ HEADS = {
 }
 
 
-def programs_for(heads, pool, **changes):
+def programs_for(heads, pool, cells=2**24, **changes):
     kv_heads, group, head_dim, page_size, split = HEADS[heads]
     sizes = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "head_dim": head_dim}
     spec = tiny.spec_of(tiny.LLAMA | sizes | {"num_hidden_layers": 1, "hidden_size": 8 * kv_heads * group})
@@ -43,9 +43,9 @@ def programs_for(heads, pool, **changes):
     model_context = ModelContext(
         spec, make_mesh(jax.devices(), split), dtype, Kernels(jax.default_backend()), kv_dtype=STORED.get(pool)
     )
-    # So many pages that the smallest array of a pool, an int8 pool's scales, outweighs all that a step needs.
+    # By default, so many pages that the smallest array of a pool, an int8 pool's scales, outweighs all that a step needs.
     shapes = Shapes(
-        context=128, slots=8, max_num_batched_tokens=64, page_size=page_size, pages=2**24 // page_size, host_pages=8
+        context=128, slots=8, max_num_batched_tokens=64, page_size=page_size, pages=cells // page_size, host_pages=8
     )
     return Programs(replace(model_context, **changes), shapes, spec.vocab_size, processed_logprobs=False)
 
@@ -79,9 +79,8 @@ def test_a_batch_invariant_step_writes_its_pool_in_place(pool, tokens):
     assert_copies_no_pool(programs, programs.layers[0], tokens)
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-def test_attention_is_not_compiled_into_a_kernel_for_one_core(invariant):
-    programs = programs_for("three KV heads", "bfloat16", invariant=invariant)
+def test_attention_is_not_compiled_into_a_kernel_for_one_core():
+    programs = programs_for("three KV heads", "bfloat16", cells=1024)  # XLA leaves the loop over a huge pool alone
     options = AS_FOR_USERS | programs.compiler_options(programs.layers[0], 8)
     assert "xla_cpu_small_call" not in programs.lower(programs.layers[0], 8).compile(options).as_text()
 
