@@ -29,13 +29,17 @@ class StepModel:
 
         Errors count relative to a step's own time, so that a pause of the machine weighs little. That leans to the
         quicker of steps that vary. Relative to the times that an earlier fit `expected`, they give the mean.
+
+        The step after a pause seems to take no time, and would outweigh all others. So none counts as quicker than
+        half of its bucket's median.
         """
         from scipy.optimize import nnls  # slow to import
 
         buckets, bucket_index = np.unique([work.token_bucket for work, _ in steps], return_inverse=True)
         loads = np.array([loads_of(work) for work, _ in steps], float)
         seconds = np.maximum([seconds for _, seconds in steps], _SHORTEST)
-        units = seconds if expected is None else np.array(expected)
+        medians = np.array([np.median(seconds[bucket_index == index]) for index in range(len(buckets))])
+        units = np.maximum(seconds, medians[bucket_index] / 2) if expected is None else np.array(expected)
         terms = np.hstack([np.eye(len(buckets))[bucket_index], loads]) / units[:, None]
         scale = np.maximum(terms.max(axis=0), 1e-9)
         penalty = _SLOPE_PENALTY * np.eye(len(scale))[len(buckets) :]

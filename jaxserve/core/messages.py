@@ -253,11 +253,11 @@ class EngineOutput(Struct, frozen=True, array_like=True, gc=False):
     """What one step did for one request. A cancelled request gets no last output, since the front ended it."""
 
     id: int
-    tokens: list[int]
-    logprobs: list[Logprob]
-    prompt_logprobs: list[Logprob]  # with the first token, from the prompt's second position on
-    cached_tokens: int
-    ending: Ending | None
+    tokens: list[int] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []  # with the first token, from the prompt's second position on
+    cached_tokens: int = 0
+    ending: Ending | None = None
     admitted_at: float = 0  # when it first got a slot, on the engine's clock
     reason: str = ""  # for a bad grammar
     retry_seconds: float = 0  # for a request that was refused, since it would be late

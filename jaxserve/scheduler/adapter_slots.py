@@ -18,7 +18,7 @@ from jaxserve.scheduler.request import Lease, Request
 class _Resident:
     slot: int
     leases: int = 0
-    passed: int = 0  # requests that came in from behind one that stood aside
+    passed: int = 0  # requests that came in from behind one that stood aside, since the last that passed nobody
 
 
 class AdapterSlots:
@@ -61,6 +61,7 @@ class AdapterSlots:
             self._residents[adapter].passed += 1
         else:
             self._residents[adapter] = self._residents.pop(adapter)
+            self._residents[adapter].passed = 0
         resident = self._residents[adapter]
         resident.leases += 1
         return resident.slot

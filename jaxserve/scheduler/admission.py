@@ -4,7 +4,6 @@ A head that lacks an adapter slot, or whose prefix another request is computing,
 on. A head that lacks a slot or pages, or that is held back for paused conversations, waits, and so does everyone else.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -31,7 +30,7 @@ class Admission:
         rates: StepRates,
     ) -> None:
         self.adapters = AdapterSlots(shapes)
-        self.prefixes = SharedPrefixes(kv_cache, shapes, enabled=options.batching == "continuous" and kv_cache.caching)
+        self._prefixes = SharedPrefixes(kv_cache, shapes, enabled=options.batching == "continuous" and kv_cache.caching)
         self._shapes = shapes
         self._waiting = waiting
         self._running = running
@@ -40,8 +39,19 @@ class Admission:
 
     def begin_plan(self, now: float) -> None:
         self._waiting.refresh(now)
-        self.prefixes.refresh()
+        self._prefixes.refresh()
         self.adapters.begin_plan()
+
+    def start(self, lease: Lease) -> int | None:
+        """Takes an admitted request out of the queue, and returns the slot of its adapter."""
+        self._waiting.start(lease)
+        self._prefixes.add(lease)
+        return self.adapters.take(lease.request)
+
+    def stop(self, lease: Lease, cursor: int) -> None:
+        """Takes in that a lease has closed, with so many tokens computed."""
+        self._waiting.stop(lease, cursor)
+        self.adapters.give_back(lease.request)
 
     def next_head(self, walked: Sequence[Demand]) -> Head | None:
         """Returns the queue's head if it might get a slot. It ranks behind the leases that this plan has walked."""
@@ -51,7 +61,7 @@ class Admission:
 
     def _may_get_a_slot(self) -> bool:
         free_slots = self._shapes.slots - len(self._running)
-        if self._waiting.aside:  # each of which keeps a free slot
+        if self._waiting.aside:  # each request that stands aside keeps a free slot
             return free_slots > len(self._waiting.aside)
         return free_slots > 0 or self._waiting.may_preempt(self._running[-1])
 
@@ -65,6 +75,9 @@ class Admission:
 
     def lacks_adapter(self, head: Head) -> bool:
         return self.adapters.defers(head.request, self.outranked(head))
+
+    def awaits_prefix(self, head: Head) -> bool:
+        return self._prefixes.awaited_by(head.request, head.rank)
 
     def must_wait(self, head: Head, lacking_pages: int, now: float) -> bool:
         """Says whether the head is held back, or would lack pages even if it preempted all that it may."""
@@ -87,9 +100,7 @@ class Admission:
         evicts_claims = lacking_pages > pool.available - len(pool.spared)
         if not (cold and evicts_claims and self._waiting.is_one_tenants_backlog and (costs := self._rates.costs())):
             return False
-        tokens = request.expected_prompt
-        steps = math.ceil(tokens / self._shapes.max_num_batched_tokens)
-        seconds = MOST_HELD * (steps * costs.fixed + tokens * costs.prompt_token)
+        seconds = MOST_HELD * costs.of_prompt(request.expected_prompt, self._shapes.max_num_batched_tokens)
         if self._waiting.retention.conversations.returns_within(seconds) < 1:
             return False
         request.held_until = min(request.held_until, now + seconds)

@@ -23,7 +23,7 @@ LEAST_GAIN = 0.2  # the expected tokens from a draft that is worth trying
 class DraftShares(NamedTuple):
     tried: list[int]  # the drafts that each lease verifies in this step
     lookahead: list[int]  # the drafts that it proposes for the next
-    drafting: bool
+    drafting: bool  # whether the proposer runs
 
 
 class DraftPlanner:
@@ -82,7 +82,7 @@ class DraftPlanner:
             self.budget.settle(step)
 
     def _sit_out(self, demands: Sequence[Demand], counts: Sequence[int]) -> None:
-        """Nothing is learned meanwhile, so a bad record must wear off. A draft model misses this step's prompts."""
+        """Notes a step with no proposer. A bad record must wear off meanwhile, and a draft model misses its prompts."""
         for (lease, _, _), count in zip(demands, counts, strict=True):
             lease.request.acceptance.decay(SHARED_DECAY)
             if count > 1 and not self._shapes.draft_head:
@@ -94,7 +94,7 @@ class DraftPlanner:
         The credit must cover the next step's check of the drafts too, or they would be made and never tried.
         """
         shapes = self._shapes
-        if not shapes.draft_cost:
+        if not shapes.draft_cost:  # n-grams cost next to nothing, so they are always proposed
             return shapes.drafts
         rows = min(len(chances), shapes.rows)
         one_pass = proposing_cost(shapes, rows, 1)
@@ -120,6 +120,8 @@ class DraftPlanner:
             return ready, 0
         room = min(shapes.max_num_batched_tokens - tokens, shapes.max_sampled_tokens - rows)
         order, gains = (ranked[:room] for ranked in self._ranked(chances, ready[:, None]))
+        if not len(order):
+            return np.zeros_like(ready), 0
         drafted_rows = np.append(0, np.cumsum(order % shapes.drafts == 0))
         costs = cost_with_drafts(shapes, tokens, rows, np.arange(len(order) + 1), drafted_rows)
         taken = self._best((tokens + np.append(0, gains.cumsum())) / costs, costs - costs[0])

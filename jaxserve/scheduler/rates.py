@@ -1,5 +1,6 @@
 """What the engine has measured of itself: how long its steps take, and how long its outputs are."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -44,6 +45,10 @@ class StepCosts(NamedTuple):
     def of_decodes(self, count: float) -> float:
         return self.fixed + self.decode * count
 
+    def of_prompt(self, tokens: int, budget: int) -> float:
+        """Returns the seconds in which an empty engine computes a prompt, in steps of `budget` tokens."""
+        return math.ceil(tokens / budget) * self.fixed + tokens * self.prompt_token
+
 
 class StepRates:
     """Fits `StepCosts` to recent steps. Unlike `StepModel` it is linear, so it can price a whole queue at once."""
@@ -75,9 +80,15 @@ class StepRates:
 
 
 def _fit(steps: np.ndarray) -> StepCosts:
-    """Fits rows of the three sizes and the seconds, with no negative part. A pause of the machine weighs little."""
-    terms = steps[:, :3] / steps[:, 3:]
+    """Fits rows of the three sizes and the seconds, with no negative part.
+
+    An error counts relative to its step's time, so that a pause of the machine weighs little. The step after a pause
+    seems to take no time, since it ran meanwhile, and would outweigh all others. So none weighs more than the median.
+    """
+    seconds = steps[:, 3]
+    units = np.maximum(seconds, np.median(seconds))
+    terms = steps[:, :3] / units[:, None]
     scale = np.maximum(terms.max(axis=0), 1e-9)
-    while (parts := np.linalg.lstsq(terms / scale, np.ones(len(steps)))[0]).min() < -1e-9:
+    while (parts := np.linalg.lstsq(terms / scale, seconds / units)[0]).min() < -1e-9:
         terms[:, parts.argmin()] = 0
     return StepCosts(*np.maximum(parts / scale, 0).tolist())

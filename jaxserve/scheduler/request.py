@@ -51,7 +51,7 @@ class Request:
         self.cached_tokens: int | None = None  # the prefix hit of its first admission
         self.admitted_at = arrival  # the time of its first admission
         self.prompt_logprobs: list[Logprob] = []  # entry i is for prompt token i + 1
-        self.pooled = PooledStates(spec.pooling, len(spec.prompt)) if spec.pooling else None
+        self.pooled = _no_states(spec)
         self.acceptance = Acceptance()
         self.draftable = not spec.pooling  # until a draft model misses some of its prompt
         # The queue's estimates, in tokens, which hold while it waits.
@@ -72,10 +72,11 @@ class Request:
     def forget_kv(self) -> None:
         """Drops all that was computed for it and not yet reported, so that no one figure comes from two models."""
         self.swapped = None
-        self.cached_tokens = self.cached_tokens and 0
+        if self.cached_tokens is not None:
+            self.cached_tokens = 0
         if len(self.tokens) == len(self.spec.prompt):
             self.prompt_logprobs = []
-            self.pooled = PooledStates(self.spec.pooling, len(self.tokens)) if self.spec.pooling else None
+            self.pooled = _no_states(self.spec)
 
     def expect_hit(self, tokens: int) -> None:
         self.expected_hit = tokens
@@ -119,7 +120,7 @@ class Request:
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def take(self, result: Result) -> EngineOutput | None:
-        """Takes in what a row computed. Returns what the front is to hear of it, if the row sampled."""
+        """Takes in what a row computed. Returns the output for the front process, if the row sampled."""
         self.prompt_logprobs += result.prompt_logprobs
         prompt_logprobs = self.prompt_logprobs if len(self.tokens) == len(self.spec.prompt) else []
         self.tokens += result.tokens
@@ -138,6 +139,10 @@ class Request:
         if len(self.tokens) > len(self.spec.prompt) and self.tokens[-1] in self.spec.stop_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.spec.max_total_tokens else None
+
+
+def _no_states(spec: RequestSpec) -> PooledStates | None:
+    return PooledStates(spec.pooling, len(spec.prompt)) if spec.pooling else None
 
 
 @dataclass(eq=False, slots=True)

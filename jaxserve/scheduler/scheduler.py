@@ -17,6 +17,7 @@ from jaxserve.core.step_stats import Step
 from jaxserve.scheduler.admission import Admission
 from jaxserve.scheduler.deadlines import Deadlines
 from jaxserve.scheduler.drafts import DraftPlanner
+from jaxserve.scheduler.forecast import Forecaster
 from jaxserve.scheduler.in_flight import PlanInFlight, activities, measure
 from jaxserve.scheduler.kv.manager import KVCacheManager, PrefixHit
 from jaxserve.scheduler.kv.transfers import KVTransfers
@@ -26,7 +27,7 @@ from jaxserve.scheduler.rates import StepRates
 from jaxserve.scheduler.request import Demand, Lease, Request
 
 _rank = attrgetter("rank")
-_NONE = range(0)
+_NO_TOKENS = range(0)
 
 
 @dataclass(slots=True)
@@ -49,7 +50,8 @@ class Scheduler:
         self.waiting = WaitingQueue(shapes, options, self.kv_cache)
         self.running: list[Lease] = []  # best rank first; a policy may keep a finished request's here
         self._rates = StepRates()
-        self._deadlines = Deadlines(shapes, options, self.waiting, self.running, self.kv_cache, self._rates)
+        forecaster = Forecaster(shapes, self.waiting, self.running, self.kv_cache, self._rates)
+        self._deadlines = Deadlines(forecaster, self.waiting.lengths, enabled=options.batching == "continuous")
         self._admission = Admission(shapes, options, self.waiting, self.running, self.kv_cache, self._rates)
         self._policy = make_policy(shapes, options)
         self._drafts = DraftPlanner(shapes, paced=options.target_tpot_ms is not None)
@@ -75,14 +77,14 @@ class Scheduler:
         return max(self.waiting.least_urgent, self.running[-1].rank[0] if self.running else -math.inf)
 
     def stats(self) -> Stats:
-        pool, host = self.kv_cache.pool, self.kv_cache.host.pool
+        pool = self.kv_cache.pool
         return Stats(
             running=len(self.requests) - len(self.waiting),
             waiting=len(self.waiting),
             pages_total=self.shapes.pages,
             pages_used=self.shapes.pages - pool.available,
             pages_cached=len(pool.cached) + len(pool.spared),
-            pages_on_host=self.shapes.host_pages - len(host.free),
+            pages_on_host=self.shapes.host_pages - len(self.kv_cache.host.pool.free),
             steps=self._steps,
             preemptions=self._preemptions,
             pages_swapped_in=self._pages_swapped_in,
@@ -173,7 +175,8 @@ class Scheduler:
     def _admit_and_preempt(self, now: float) -> tuple[list[Bind], list[Demand]]:
         """Walks the running requests and the queue's head together, by rank. Victims come from the far end only."""
         walk = Walk()
-        running, demands = self.running, walk.demands
+        running = self.running
+        demands = walk.demands
         head = self._admission.next_head(demands)
         while True:
             lease = running[len(demands)] if len(demands) < len(running) else None
@@ -199,7 +202,7 @@ class Scheduler:
             return True
         if not (reach := self._policy.reach(head.request, walk.backlog)):
             return False
-        if self._admission.prefixes.awaited_by(*head):
+        if self._admission.awaits_prefix(head):
             self.waiting.set_aside(head.request)
             return True
         if hit := self._make_room(head, reach, walk.victims, now):
@@ -208,7 +211,8 @@ class Scheduler:
 
     def _demand(self, lease: Lease) -> Demand:
         """A lease wants the tokens that lack KV, counting one that the plan in flight is making, but never its last."""
-        request, cursor = lease.request, lease.computed
+        request = lease.request
+        cursor = lease.computed
         if self._in_flight and (row := self._in_flight[-1].rows.get(lease)):
             cursor += row.count + row.drafts
         if request.finished or cursor == request.spec.max_total_tokens - 1:
@@ -250,10 +254,8 @@ class Scheduler:
         request = head.request
         lease = self.kv_cache.open(request, head.rank, self.free_slots.pop(), hit, reach)
         request.start(lease, now)
-        self.waiting.start(lease)
+        adapter_slot = self._admission.start(lease)
         insort(self.running, lease, key=_rank)
-        self._admission.prefixes.add(lease)
-        adapter_slot = self._admission.adapters.take(request)
         filled = [table[: lease.listed] for table in lease.tables]
         return Bind(lease.slot, request.spec, tuple(request.tokens), lease.computed, filled, adapter_slot)
 
@@ -273,10 +275,9 @@ class Scheduler:
     def _close(self, lease: Lease) -> None:
         # Device work has one order, so the slot and pages can be handed out at once, even with a row in flight.
         self.running.remove(lease)
-        self.waiting.stop(lease, self._demand(lease)[1])
+        self._admission.stop(lease, self._demand(lease)[1])
         self.kv_cache.pool.release(lease.pages)
         self.free_slots.append(lease.slot)
-        self._admission.adapters.give_back(lease.request)
         lease.request.lease = None
 
     def _row(self, demand: Demand, count: int, padding: int, drafts: int, lookahead: int) -> Row:
@@ -285,7 +286,7 @@ class Scheduler:
         lease.drafted = lookahead  # for the next plan, which may try them
         end = (start + count + max(padding, drafts + lookahead) - 1) // self.shapes.page_size + 1
         pages = lease.list_pages(end) if end > lease.listed else ()
-        scored = lease.request.unscored_within(start, count) if start < len(spec.prompt) else _NONE
+        scored = lease.request.unscored_within(start, count) if start < len(spec.prompt) else _NO_TOKENS
         return Row(lease.slot, spec, start, count, padding, count == want > 0, pages, scored, drafts, lookahead)
 
     # Accounting
@@ -302,7 +303,7 @@ class Scheduler:
                 if output.ending:
                     self.transfers.fill(lease, finite=result.finite)
                     self.finish(output.id)
-        self._deadlines.observe(step, outputs)
+        self._deadlines.note_outputs(outputs, now)
         return outputs, step
 
     def _commit_row(self, lease: Lease, result: Result) -> EngineOutput | None:
@@ -314,7 +315,7 @@ class Scheduler:
         if not result.finite:
             lease.computed = min(result.cursor, len(request.tokens))  # later pages have no keys
             self.kv_cache.invalidate(lease)
-            return EngineOutput(request.spec.id, [], [], [], 0, "non_finite")
+            return EngineOutput(request.spec.id, ending="non_finite")
         output = request.take(result)
         # A closed lease's pages may be someone else's by now, but what it computed for the request still counts.
         if before // self.shapes.page_size < result.cursor // self.shapes.page_size and lease.open:

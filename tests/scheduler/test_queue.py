@@ -253,3 +253,19 @@ def test_a_cold_backlog_waits_a_bounded_time_before_it_evicts_conversations_but_
     assert (cold[0] not in admitted(world)) == held
     world.step(20)
     assert cold[0] in admitted(world)
+
+
+def test_a_busy_adapter_gets_its_share_again_each_time_that_another_waits():
+    world = World(slots=4, adapter_slots=1, pages=64)
+    world.submit([1], 60, adapter="a")
+    for _ in range(3):
+        waits = world.submit([1], 1, adapter="b")
+        passing = []
+        for _ in range(3):
+            passing.append(world.submit([1], 1, adapter="a"))
+            world.step(3)
+        assert set(passing) <= world.endings.keys() and waits not in world.endings
+        world.cancel(waits)
+        world.submit([1], 1, adapter="a")
+        world.step(3)
+    world.drain()

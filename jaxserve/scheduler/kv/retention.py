@@ -76,9 +76,10 @@ class Retention:
     def _sibling(self, request: Request) -> Request | None:
         """Returns a waiting sample of the same prompt. Samples come together, and one look serves them all."""
         last = self._last_kept
-        same = last and last.tokens is request.tokens and last.spec.cache_scope == request.spec.cache_scope
-        same = same and last and last.spec.adapter == request.spec.adapter
-        return last if same and last and last.reusable == request.reusable else None
+        if last is None or last.tokens is not request.tokens or last.reusable != request.reusable:
+            return None
+        shares_pages = last.spec.cache_scope == request.spec.cache_scope and last.spec.adapter == request.spec.adapter
+        return last if shares_pages else None
 
     def _claim(self, request: Request, hit: int) -> None:
         if keys := self._kv_cache.keys_at(request, hit):

@@ -40,6 +40,11 @@ class KVTransfers:
         self._queues: dict[str, list[tuple[Reserve, Request]]] = {}  # by tenant, the longest unserved first
         self._answers: list[Reserved] = []
 
+    @property
+    def pending(self) -> bool:
+        """Whether any reservation or chunk has yet to be reported."""
+        return bool(self._queues or self._answers or self.filled)
+
     def reserve(self, command: Reserve) -> None:
         asked = command, Request(command.spec, self._shapes, 0)
         if not self._answer(*asked, may_take=False, must_answer=False):
