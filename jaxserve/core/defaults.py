@@ -11,9 +11,9 @@ MOST_HOST_PAGES = 2**20  # the scheduler keeps a few numbers for each, which mat
 # At worst every step is padded to the budget. Up to this one, an accelerator's step mostly waits for the weights.
 INVARIANT_BUDGET = 256
 FEWEST_STATE_SNAPSHOTS = 4
-RIDGE_TOKENS = {"cpu": 12, "gpu": 256, "tpu": 256}  # see `Shapes`
+RIDGE_TOKENS = {"cpu": 6, "gpu": 256, "tpu": 256}  # see `Shapes`; on a CPU, 8 decodes take over twice the time of one
 # Options that change the time of a step and the size of the pool, and that a command for a measured server needs.
-_FORM = "load_format", "quantization", "kv_cache_dtype", "expert_parallel", "batch_invariant"
+_MODEL_OPTIONS = "load_format", "quantization", "kv_cache_dtype", "expert_parallel", "batch_invariant"
 
 
 class Defaults(NamedTuple):
@@ -99,7 +99,7 @@ def make_shapes(
 def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, str]:
     """Returns all that decides what the scheduler does, spelt so that `load_options` reads it back."""
     values = {entry.name: getattr(options, entry.name) for entry in fields(options) if entry.metadata["group"] == STEPS}
-    values |= {name: value for name in _FORM if (value := getattr(options, name)) != getattr(Options, name)}
+    values |= {name: value for name in _MODEL_OPTIONS if (value := getattr(options, name)) != getattr(Options, name)}
     values |= {
         "context_parallel_size": None if options.context_parallel_size == 1 else options.context_parallel_size,
         "dtype": dtype,
