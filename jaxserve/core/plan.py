@@ -1,6 +1,6 @@
 """What the scheduler asks of the device, and what comes back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -41,6 +41,16 @@ class Row(Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         return self.count + self.padding + self.drafts
+
+
+def mask_spans(rows: Sequence[Row]) -> Iterator[tuple[Row, slice]]:
+    """Yields each row that samples, with the place of its masks among those that `Executor.sample` takes."""
+    first = 0
+    for row in rows:
+        end = first + 1 + row.drafts
+        if row.samples:
+            yield row, slice(first, end)
+        first = end
 
 
 class Copy(Struct, frozen=True):

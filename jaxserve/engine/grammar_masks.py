@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from itertools import accumulate, batched, chain, takewhile
+from itertools import batched, chain, takewhile
 from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from jaxserve.core.messages import EngineOutput, RequestSpec, Start
-from jaxserve.core.plan import Result, Row
+from jaxserve.core.plan import Result, Row, mask_spans
 from jaxserve.utils import limits
 from jaxserve.utils.errors import brief
 
@@ -141,12 +141,7 @@ class GrammarMasks:
         if not self._states:
             return None
         masks = np.zeros((count, self.words), np.int32)
-        firsts = accumulate((1 + row.drafts for row in rows), initial=0)
-        wanted = [
-            (row.spec.id, masks[first : first + 1 + row.drafts])
-            for row, first in zip(rows, firsts, strict=False)
-            if row.samples and row.spec.id in self._states
-        ]
+        wanted = [(row.spec.id, masks[own]) for row, own in mask_spans(rows) if row.spec.id in self._states]
 
         def fill(some: Sequence[tuple[int, np.ndarray]]) -> list[tuple[int, str]]:
             return [(id, reason) for id, own in some if (reason := self._states[id].fill(own))]
@@ -158,7 +153,7 @@ class GrammarMasks:
 
     def _fail(self, id: int, reason: str) -> None:
         self.forget(id)
-        self.failures.append(EngineOutput(id, [], [], [], 0, "bad_grammar", reason=brief(reason, 300)))
+        self.failures.append(EngineOutput(id, ending="bad_grammar", reason=brief(reason, 300)))
 
 
 def _tokenizer(start: Start | None) -> LLTokenizer:

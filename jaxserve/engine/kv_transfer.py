@@ -26,6 +26,8 @@ class KVTransferWorker:
                 transfer.arrived.add(command.number)
 
     def collect(self) -> list[TransferMessage]:
+        if not self._transfers.pending:
+            return []
         answers = self._transfers.answers(self._scheduler.least_urgent)
         messages: list[TransferMessage] = [replace(one, identity=self._executor.identity()) for one in answers]
         filled = self._transfers.filled

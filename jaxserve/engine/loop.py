@@ -65,7 +65,7 @@ class Engine:
         self.stage = profiler.stage if profiler else nullcontext
         self._profiler = profiler
         self._control_replies: list[str] = []
-        self._unreported: list[EngineOutput] = []  # from between two steps
+        self._unreported: list[EngineOutput] = []  # refusals, and the outputs of a step that `forget_kv` ended
         self.weights_version = 0
 
     @property
@@ -110,7 +110,7 @@ class Engine:
     def _submit(self, spec: RequestSpec) -> None:
         if retry_seconds := self.scheduler.submit(spec, self._clock()):
             self._grammars.forget(spec.id)
-            self._unreported.append(EngineOutput(spec.id, [], [], [], 0, "refused", retry_seconds=retry_seconds))
+            self._unreported.append(EngineOutput(spec.id, ending="refused", retry_seconds=retry_seconds))
         else:
             self._rules.add(spec)
 

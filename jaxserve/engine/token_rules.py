@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.core.messages import EngineOutput, RequestSpec, ThoughtLimit
-from jaxserve.core.plan import Result, Row
+from jaxserve.core.plan import Result, Row, mask_spans
 
 ALL = -1  # a word of a mask that allows its 32 tokens
 
@@ -145,11 +145,10 @@ class TokenRules:
         """Takes the grammars' masks, and returns the step's. There are none while nothing is ruled out."""
         if not self._states:
             return masks
-        firsts = accumulate((1 + row.drafts for row in rows), initial=0)
         wanted = [
-            (state, slice(first, first + 1 + row.drafts), state.positions(row.drafts))
-            for row, first in zip(rows, firsts, strict=False)
-            if row.samples and (state := self._states.get(row.spec.id))
+            (state, own, state.positions(row.drafts))
+            for row, own in mask_spans(rows)
+            if (state := self._states.get(row.spec.id))
         ]
         if masks is None:
             if not any(state.restricts(position) for state, _, positions in wanted for position in positions):
@@ -172,4 +171,4 @@ class TokenRules:
                 state.drafts = result.drafts
                 if state.dead_end is not None and state.dead_end < len(result.tokens):
                     stuck.add(row.spec.id)
-        return [EngineOutput(one.id, [], [], [], 0, "dead_end") if one.id in stuck else one for one in outputs]
+        return [EngineOutput(one.id, ending="dead_end") if one.id in stuck else one for one in outputs]

@@ -14,6 +14,7 @@ from jaxserve.models.loader.sources import Name, Source
 from jaxserve.models.loader.update import load_update
 from jaxserve.runtime.adapter_store import BASE, Selection
 from jaxserve.runtime.compile.programs import Programs
+from jaxserve.runtime.host_copies import host_copier
 from jaxserve.runtime.step.caches import zeros
 from jaxserve.runtime.step.forward import Activations, DeviceBatch
 from jaxserve.runtime.step.slots import Slots
@@ -38,6 +39,9 @@ class DeviceModel:
         programs.compile()
         self.caches: list[Cache] = []
         self.tapped = Tapped(0, [])  # of the last forward pass
+        offered = [block.layers[0] + tap for block in programs.blocks for tap in block.taps]
+        self._taps = [offered.index(tap) for tap in programs.model_context.taps]  # among all that the blocks return
+        self.start_host_copies = host_copier(programs.model_context.device.platform)
         self._empty_caches = zeros(programs.caches)
         self.swap_stores = list(map(SwapStore, programs.kinds, programs.exports, programs.imports))
 
@@ -78,7 +82,7 @@ class DeviceModel:
         programs = self.programs
         begin = programs.taking(programs.begin, adapters.embedding).compiled[tokens]
         slots, batch, hidden, embeddings = begin([*self.stem, *adapters.embedding], slots, packed)
-        streams: dict[int, jax.Array] = {}
+        streams: list[jax.Array] = []
         by_block = adapters.blocks or [()] * len(self._blocks)
         for (block, weights), banks, own_embeddings in zip(self._blocks, by_block, embeddings, strict=True):
             caches = [self.caches[index] for index in block.caches]
@@ -87,8 +91,8 @@ class DeviceModel:
             caches, hidden, tapped = run_layers([*weights, *banks], caches, hidden, batch, tables, own_embeddings)
             for index, cache in zip(block.caches, caches, strict=True):
                 self.caches[index] = cache
-            streams.update(zip((block.layers[0] + tap for tap in block.taps), tapped, strict=True))
-        features = [streams[tap] for tap in programs.model_context.taps]
+            streams += tapped
+        features = [streams[index] for index in self._taps]
         # Batch invariance may have given the bucket a larger one's programs.
         self.tapped = Tapped(len(features[0]) if features else tokens, features)
         return slots, Activations(hidden, batch)

@@ -10,9 +10,8 @@ import numpy as np
 from jaxserve.core.plan import Plan
 from jaxserve.core.shapes import bucket_for
 from jaxserve.runtime.compile.head_programs import HeadPrograms
-from jaxserve.runtime.compile.programs import Program
 from jaxserve.runtime.device_model import DeviceModel
-from jaxserve.runtime.host_copies import copy_to_host_early
+from jaxserve.runtime.host_copies import StartCopies
 from jaxserve.runtime.step.batch import PackedBatch, pack_draft_pass
 from jaxserve.runtime.step.forward import Activations, DeviceBatch
 from jaxserve.runtime.step.slots import Slots
@@ -40,12 +39,13 @@ class Proposer(Protocol):
 class NgramProposer(Proposer):
     """Drafts from each request's own tokens."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, target: DeviceModel) -> None:
+        self._target = target
+        self._program = target.programs.propose_ngrams
 
     def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
         slots, drafts = self._program.compiled[plan.work.row_bucket](slots, target.batch)
-        copy_to_host_early(drafts)
+        self._target.start_host_copies(drafts)
         return slots, lambda: [own[: row.lookahead] for row, own in zip(plan.rows, drafts.tolist(), strict=False)]
 
     def warm_up(self, slots: Slots, target: Activations) -> Slots:
@@ -75,7 +75,7 @@ class DraftModelProposer(Proposer):
         def run_pass(slots: Slots, rows: list[int], offset: int) -> tuple[Slots, jax.Array]:
             return self._run_pass(slots, [plan.rows[number].slot for number in rows], offset, len(rows))
 
-        return _propose_in_passes(slots, plan, run_pass)
+        return _propose_in_passes(slots, plan, run_pass, self._model.start_host_copies)
 
     def warm_up(self, slots: Slots, target: Activations) -> Slots:
         for rows in self._program.buckets:
@@ -108,7 +108,7 @@ class HeadProposer(Proposer):
         self._follow(slots, target, *self._target.tapped)
 
     def propose(self, slots: Slots, plan: Plan, target: Activations) -> tuple[Slots, WaitForDrafts]:
-        return _propose_in_passes(slots, plan, partial(self._run_pass, target.batch))
+        return _propose_in_passes(slots, plan, partial(self._run_pass, target.batch), self._model.start_host_copies)
 
     def warm_up(self, slots: Slots, target: Activations) -> Slots:
         for tokens in self._programs.follow.buckets:
@@ -141,17 +141,20 @@ class HeadProposer(Proposer):
 
 def make_proposer(target: DeviceModel, draft: DeviceModel | None) -> Proposer:
     if draft is None:
-        return NgramProposer(target.programs.propose_ngrams)
+        return NgramProposer(target)
     programs = draft.programs
     return HeadProposer(draft, programs, target) if isinstance(programs, HeadPrograms) else DraftModelProposer(draft)
 
 
-def _propose_in_passes(slots: Slots, plan: Plan, run_pass: RunPass) -> tuple[Slots, WaitForDrafts]:
+def _propose_in_passes(
+    slots: Slots, plan: Plan, run_pass: RunPass, start_copies: StartCopies
+) -> tuple[Slots, WaitForDrafts]:
     passes = []
     for offset in range(plan.work.lookahead):
         rows = [number for number, row in enumerate(plan.rows) if row.lookahead > offset]
         slots, tokens = run_pass(slots, rows, offset)
-        passes.append((rows, copy_to_host_early(tokens)))
+        start_copies(tokens)
+        passes.append((rows, tokens))
 
     def wait() -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in plan.rows]

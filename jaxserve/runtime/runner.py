@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, batched, islice, repeat
+from itertools import accumulate, batched, repeat
 from typing import Any
 
 import jax
@@ -10,24 +10,23 @@ import numpy as np
 from jax.stages import Compiled
 
 from jaxserve.core.messages import AdapterChange, Weights
-from jaxserve.core.outputs import Logprob
 from jaxserve.core.plan import Bind, Plan, Result, Row, SwapBuffer
 from jaxserve.models.loader.load import list_targets
 from jaxserve.models.loader.update import accept_update
 from jaxserve.runtime import kv_codec
-from jaxserve.runtime.adapter_store import BASE, AdapterStore
+from jaxserve.runtime.adapter_store import BASE, AdapterStore, Selection
 from jaxserve.runtime.compile import program_cache
-from jaxserve.runtime.compile.programs import SCORE_TILE, in_every_bucket
+from jaxserve.runtime.compile.programs import SCORE_TILE, Program, in_every_bucket
 from jaxserve.runtime.device_model import DeviceModel
 from jaxserve.runtime.devices import together
-from jaxserve.runtime.host_copies import copy_to_host_early
 from jaxserve.runtime.proposers import make_proposer
+from jaxserve.runtime.results import read_results
 from jaxserve.runtime.step.batch import pack
 from jaxserve.runtime.step.binding import empty_upload, pack_binds
 from jaxserve.runtime.step.caches import zeros
-from jaxserve.runtime.step.forward import Activations, Pooled, Sampled
+from jaxserve.runtime.step.forward import Activations, Pooled
 from jaxserve.runtime.step.samplers import SAMPLE
-from jaxserve.runtime.step.sampling import IMPOSSIBLE, Choice
+from jaxserve.runtime.step.sampling import Choice
 from pallas_kernels.huge_pages import put
 
 
@@ -43,7 +42,7 @@ class Runner:
         self._no_masks = put(np.full(programs.masks.shape, -1, np.int32), programs.masks.sharding)  # every bit is set
         self._tiers = [0] * programs.shapes.slots  # for each slot, the first sampler that serves its request
         self.adapters = AdapterStore(programs)
-        self._selection = BASE  # of the plan that was last forwarded
+        self._selection = BASE  # the adapters of the plan that was last forwarded
         self._identity = kv_codec.identify(self._models)
         self.wake_up()
         self._warm_up()
@@ -110,15 +109,15 @@ class Runner:
             sampler = self._programs.cheapest_sampler(plan.work.row_bucket, tier, self._selection.head)
         allowed = self._no_masks if masks is None else masks
         self.slots, sampled = sampler([*self.target.stem, *self._selection.head], self.slots, *activations, allowed)
-        scores, pooled = self._read_prompts(plan.rows, activations)
-        copy_to_host_early((sampled, scores, pooled))
+        scores, pooled = self._score_prompts(plan.rows, activations)
+        self.target.start_host_copies((sampled, scores, pooled))
         if plan.work.drafts:
             self.target.commit_states(self.slots, activations.batch)
         self._proposer.take_states(self.slots, activations)
         wait_for_drafts: Callable[[], Iterable[list[int]]] = partial(repeat, [])
         if plan.work.lookahead:
             self.slots, wait_for_drafts = self._proposer.propose(self.slots, plan, activations)
-        return partial(_read_results, plan.rows, sampled, scores, pooled, wait_for_drafts)
+        return partial(read_results, plan.rows, sampled, scores, pooled, wait_for_drafts)
 
     def _bind(self, binds: Sequence[Bind]) -> None:
         programs = self._programs
@@ -128,8 +127,10 @@ class Runner:
         for form, upload in pack_binds(binds, programs.upload_forms, programs.vocab_size):
             self.slots = programs.bind.compiled[form.segments](self.slots, upload)
 
-    def _read_prompts(self, rows: Sequence[Row], activations: Activations) -> tuple[list[Choice], list[Pooled]]:
+    def _score_prompts(self, rows: Sequence[Row], activations: Activations) -> tuple[list[Choice], list[Pooled]]:
         """Dispatches the prompt logprobs and the states that the rows ask for, a tile at a time."""
+        if not any(row.scored for row in rows):
+            return [], []
         starts = accumulate((row.size for row in rows), initial=0)
         scored = [(start + index, row) for start, row in zip(starts, rows, strict=False) for index in row.scored]
         scores = []
@@ -140,90 +141,45 @@ class Runner:
         return scores, [self._pool(activations, tile) for tile in batched(pooled, SCORE_TILE)]
 
     def _pool(self, activations: Activations, entries: Sequence[tuple[int, ...]]) -> Pooled:
+        """Each entry is a token's index in the batch, and the ids of two logits."""
         tile = np.resize(np.array(entries, np.int32), (SCORE_TILE, 3))
-        banks = self._selection.head
-        pool = self._programs.taking(self._programs.pool, banks).compiled[SCORE_TILE]
-        return pool([*self.target.stem, *banks], activations.hidden, tile)
+        pooled: Pooled = self._run_on_tile(self._programs.pool, activations.hidden, tile)
+        return pooled
 
     def _score(self, activations: Activations, tokens: list[int], alternatives: int) -> Choice:
         tile = np.resize(np.array(tokens, np.int32), SCORE_TILE)
+        scores: Choice = self._run_on_tile(self._programs.score, self.slots, *activations, tile, np.int32(alternatives))
+        return scores
+
+    def _run_on_tile(self, program: Program, *arguments: Any) -> Any:
         banks = self._selection.head
-        score = self._programs.taking(self._programs.score, banks).compiled[SCORE_TILE]
-        return score([*self.target.stem, *banks], self.slots, *activations, tile, np.int32(alternatives))
+        return self._programs.taking(program, banks).compiled[SCORE_TILE]([*self.target.stem, *banks], *arguments)
 
     def _warm_up(self) -> None:
         """Runs an empty plan through every program, so that the first request pays for no loading or allocation."""
         programs = self._programs
-        plan = Plan()
         for form in programs.upload_forms:
             self.slots = programs.bind.compiled[form.segments](self.slots, empty_upload(form))
         for model in self._models:
             for store in model.swap_stores:
                 store.warm_up(model.caches)
         for tokens in programs.begin.buckets:
-            self.slots = self._proposer.follow(self.slots, pack(plan, programs.shapes), tokens)
-            activations = self.forward(plan, tokens)
-        for sampler, rows in in_every_bucket(programs.samplers.values()):
-            self.sample(plan, activations, sampler=sampler.compiled[rows])()
+            self.slots = self._proposer.follow(self.slots, pack(Plan(), programs.shapes), tokens)
+        activations = self._warm_up_target(self.adapters.select(()))
         self.target.commit_states(self.slots, activations.batch)
         self.slots = self._proposer.warm_up(self.slots, activations)
-        self._warm_up_tiles(activations)
         if programs.adapted:
-            self._warm_up_with_adapters()
+            self._warm_up_target(self.adapters.select((), always=True))
 
-    def _warm_up_with_adapters(self) -> None:
+    def _warm_up_target(self, selection: Selection) -> Activations:
+        """Runs the programs of a step that has this selection of adapters, in every bucket."""
         programs = self._programs
         plan = Plan()
-        self._selection = selection = self.adapters.select(plan.rows, always=True)
+        self._selection = selection
         for tokens in programs.begin.buckets:
             self.slots, activations = self.target.forward(self.slots, pack(plan, programs.shapes), tokens, selection)
-        for sampler in programs.taking(programs.samplers[SAMPLE], selection.head).compiled.values():
-            self.sample(plan, activations, sampler=sampler)()
-        self._warm_up_tiles(activations)
-
-    def _warm_up_tiles(self, activations: Activations) -> None:
+        samplers = [programs.adapted[programs.samplers[SAMPLE]]] if selection.head else programs.samplers.values()
+        for sampler, rows in in_every_bucket(samplers):
+            self.sample(plan, activations, sampler=sampler.compiled[rows])()
         jax.block_until_ready((self._score(activations, [0], 1), self._pool(activations, [(0, 0, 0)])))
-
-
-def _read_results(
-    rows: Sequence[Row],
-    sampled: Sampled,
-    scores: list[Choice],
-    pooled: list[Pooled],
-    wait_for_drafts: Callable[[], Iterable[list[int]]],
-) -> list[Result]:
-    """Waits for a step, and returns each row's result."""
-    sampled, scores, pooled = jax.tree.map(np.asarray, (sampled, scores, pooled))
-    pooled_tokens = (entry for tile in pooled for entry in zip(*tile, strict=True))
-    scored = ((tile, index) for tile in scores for index in range(SCORE_TILE))
-    by_row = sampled.cursor.tolist(), sampled.accepted.tolist(), sampled.finite.tolist(), wait_for_drafts()
-    tokens = sampled.choice.token.tolist()
-    results = []
-    first = 0
-    for row, cursor, accepted, finite, drafts in zip(rows, *by_row, strict=False):
-        sampling = row.spec.sampling
-        end = first + row.samples + accepted
-        logprobs, prompt_logprobs = [], []
-        if sampling.logprobs is not None:
-            logprobs = [_logprob(sampled.choice, index, sampling.logprobs) for index in range(first, end)]
-        states = None
-        if (pooling := row.spec.pooling) and row.scored:
-            own = islice(pooled_tokens, len(row.scored))
-            states = np.array(
-                [logits[: len(pooling.logits)] if pooling.logits else state for state, logits in own], np.float32
-            )
-            finite = finite and bool(np.isfinite(states).all())
-        for _ in () if pooling else row.scored:
-            tile, index = next(scored)
-            finite = finite and bool(tile.finite[index])
-            prompt_logprobs.append(_logprob(tile, index, sampling.prompt_logprobs or 0))
-        results.append(Result(cursor, tokens[first:end], logprobs, prompt_logprobs, finite, drafts, states))
-        first += 1 + row.drafts
-    return results
-
-
-def _logprob(choice: Choice, index: int, alternatives: int) -> Logprob:
-    """Returns one token's logprob. Tokens that could not have been drawn are left out of its alternatives."""
-    pairs = zip(choice.top_tokens[index, :alternatives].tolist(), choice.top_logprobs[index].tolist(), strict=False)
-    top = [Logprob(token, value) for token, value in pairs if value > IMPOSSIBLE]
-    return Logprob(int(choice.token[index]), float(choice.logprob[index]), top)
+        return activations

@@ -2,36 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from flax import nnx
 
+from jaxserve.config.model import ModelSpec
 from jaxserve.core.shapes import Shapes
 from jaxserve.models.context import ModelContext
-from jaxserve.models.draft_head import build_model, stem_matrices
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.draft_head import Head, build_model, stem_matrices
 from jaxserve.models.layers.moe import GroupedLinear
 from jaxserve.models.sharding import total_bytes
+
+
+class WeightReads(NamedTuple):
+    """Counts the bytes of weights that a step reads."""
+
+    always: int
+    experts: int  # all of them
+    expert_share: float  # of those, that one token meets
+
+    @property
+    def for_one_token(self) -> float:
+        return self.always + self.experts * self.expert_share
+
+
+def count_reads(model: Decoder | Head, spec: ModelSpec) -> WeightReads:
+    experts = total_bytes([one for _, one in nnx.iter_modules(model.layers) if isinstance(one, GroupedLinear)])
+    always = total_bytes([model.layers, stem_matrices(model)]) - experts
+    return WeightReads(always, experts, spec.experts.active / spec.experts.count if spec.experts else 0)
 
 
 def with_draft_prices(shapes: Shapes, model_contexts: Sequence[ModelContext]) -> Shapes:
     """Takes the target's context, and then that of any draft model or head."""
     if not shapes.drafts:
         return shapes
-    sizes = list(map(_read_bytes, model_contexts))
-    target, *drafters = (always + experts * share for always, experts, share in sizes)
-    always, experts, share = sizes[0]
+    target, *drafters = (count_reads(build_model(one), one.spec) for one in model_contexts)
     return replace(
         shapes,
-        draft_cost=sum(drafters) / target,
+        draft_cost=sum(drafter.for_one_token for drafter in drafters) / target.for_one_token,
         draft_head=model_contexts[-1].spec.draft_head is not None,
-        expert_weights=experts / always,
-        expert_share=share,
+        expert_weights=target.experts / target.always,
+        expert_share=target.expert_share,
     )
-
-
-def _read_bytes(model_context: ModelContext) -> tuple[int, int, float]:
-    """Returns the bytes that every step reads, those of all the experts, and the share of them that a token meets."""
-    model = build_model(model_context)
-    experts = model_context.spec.experts
-    of_experts = total_bytes([one for _, one in nnx.iter_modules(model.layers) if isinstance(one, GroupedLinear)])
-    always = total_bytes([model.layers, stem_matrices(model)]) - of_experts
-    return always, of_experts, experts.active / experts.count if experts else 0

@@ -15,6 +15,7 @@ from jaxserve.models.draft_head import Head, stem_matrices
 from jaxserve.models.layers.basic import Matrix
 from jaxserve.models.layers.moe import GroupedLinear
 from jaxserve.models.sharding import TENSOR, total_bytes
+from jaxserve.runtime.startup.draft_prices import count_reads
 from jaxserve.runtime.step.caches import one_page, one_state
 from jaxserve.tools.sim.model_size import ModelSize
 
@@ -24,8 +25,8 @@ def count_model(model: Decoder | Head, model_context: ModelContext, page_size: i
     spec = model_context.spec
     head, *projections = stem_matrices(model)
     following = _kv_matrices(model) if isinstance(model, Head) else []
-    expert_bytes = total_bytes([one for _, one in nnx.iter_modules(model.layers) if isinstance(one, GroupedLinear)])
-    share = spec.experts.active / spec.experts.count if spec.experts else 0
+    reads = count_reads(model, spec)
+    share = reads.expert_share
     multiplied = sum(count * _weights_used(model_context, kind, share) for kind, count in Counter(spec.kinds).items())
     multiplied += sum(matrix.weight.get_value().size for matrix in projections)
 
@@ -40,11 +41,11 @@ def count_model(model: Decoder | Head, model_context: ModelContext, page_size: i
         context=spec.context,
         weight_bytes=total_bytes(model),
         kv_bytes=kv_bytes,
-        read_bytes=total_bytes([model.layers, head, projections]) - expert_bytes,
+        read_bytes=reads.always,
         token_flops=2 * multiplied,
         pair_flops=sum(flops.values()),
         row_flops=2 * min(spec.vocab_size, head.shape[0]) * spec.hidden_size,
-        expert_bytes=expert_bytes,
+        expert_bytes=reads.experts,
         expert_share=share,
         kv_reads=sum(kv_read.values()) / kv_bytes,
         window=spec.window or 0,
