@@ -2,7 +2,8 @@
 
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from jaxserve import Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.cluster import Hosts, check_cluster
 from jaxserve.config.options import Options
-from jaxserve.core.outputs import collect
+from jaxserve.core.outputs import collect, join
 from jaxserve.runtime import devices
 from tests import tiny
 from tests.distributed.groups import begin_hosts, hosts
@@ -24,6 +25,18 @@ PROMISED_SECONDS = 30
 def scores(client):
     (output,) = client.generate([tiny.PROMPT], SamplingParams(max_tokens=2, prompt_logprobs=0, regex="a+"))
     return [entry.logprob for entry in output.prompt_logprobs[1:]]
+
+
+def check_a_paused_sample_goes_on_with_the_new_weights(client, path):
+    with closing(client.stream([5], replace(LONG, logprobs=0))) as stream:
+        chunks = [next(stream)]
+        version = client.update_weights(path, pause=True)
+        while not (chunks[-1].finish_reason and chunks[-1].weights_version == version):
+            chunks.append(next(stream))
+    sample = join([chunk for chunk in chunks if chunk.index == chunks[-1].index])
+    (scored,) = client.generate([[5, *sample.token_ids]], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    found, wanted = ([one.logprob for one in entries] for entries in (sample.logprobs, scored.prompt_logprobs[1:]))
+    assert np.isclose(found, wanted, atol=2e-3, rtol=0)[sample.token_versions.index(version) :].all()
 
 
 @pytest.mark.slow
@@ -44,7 +57,7 @@ def test_two_hosts_serve_as_one_take_new_weights_and_drain_together(tiny_llama, 
 
         with pytest.raises(InvalidArgument, match="have no tensor"):
             client.update_weights("other")
-        client.update_weights("new")
+        check_a_paused_sample_goes_on_with_the_new_weights(client, "new")
         np.testing.assert_allclose(scores(client), tiny.expected_logprobs("tied_with_a_copy"), atol=2e-3, rtol=0)
 
         stream = client.stream("a", SamplingParams(max_tokens=120, ignore_eos=True, n=2))

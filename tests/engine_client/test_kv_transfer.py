@@ -121,6 +121,38 @@ def test_a_prompt_that_kills_a_prefill_engine_is_sent_to_no_other_and_a_cancel_f
         assert outcomes(decode) == {"failed": 1} and "the engine lost this handoff" in decode.log
 
 
+def test_an_update_that_pauses_waits_for_a_handoff_and_not_for_its_request(tiny_llama, tmp_path):
+    tiny.write_model(tmp_path / "new")
+    (delay := tmp_path / "delay").write_text("0.3")  # the request outlasts the update, and is then let go
+
+    def holds_requests_back():
+        with Client(decode.address, timeout=0.5) as impatient:
+            try:
+                impatient.generate([[1]], TWO)
+            except Error as error:
+                return error.code == "DEADLINE_EXCEEDED"
+
+    with (
+        ThreadPoolExecutor(2) as threads,
+        scripted_pair(tiny_llama, ("--allow-weight-updates", tmp_path, "--handoff-seconds", 300)) as (decode, prefill),
+        Client(decode.address, timeout=300) as client,
+    ):
+        prefill.engine.suspend()
+        params = SamplingParams(max_tokens=80)
+        answer = threads.submit(client.generate, [[1] * 40], params, cache_salt=script(delay=str(delay)))
+        eventually(lambda: metric(prefill, "jaxserve_requests_waiting"))
+        update = threads.submit(client.update_weights, "new", pause=True)
+        eventually(lambda: update.done() or holds_requests_back())
+        assert not update.done()
+        prefill.engine.resume()
+        assert update.result() == 1
+        delay.write_text("0")
+        (output,) = answer.result()
+        assert output.token_ids == list(map(usual_token, range(80)))
+        assert (output.token_versions[0], output.token_versions[-1]) == (0, 1)
+        assert outcomes(decode)["done"] == 1 and not metric(decode, "jaxserve_engine_restarts_total")
+
+
 def test_the_watchdog_sees_a_decode_engine_that_froze_before_a_handoff(tiny_llama):
     with scripted_pair(tiny_llama, ("--watchdog-seconds", 2)) as (decode, _), Client(decode.address) as client:
         decode.engine.suspend()
