@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxserve.scheduler import drafts
+from scripts.bench.eager import try_every_draft
 from tests import scripted, tiny
 from tests.schedule import pytest_addoption, pytest_configure  # noqa: F401 - pytest finds the hooks here
 
@@ -90,6 +90,4 @@ def scripted_engine(monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Every draft is tried, however bad its chances."""
-    monkeypatch.setattr(drafts.Acceptance, "chance", lambda *_, **__: 1.0)
-    monkeypatch.setattr(drafts.DraftPlanner, "_depth", lambda self, *_: self._shapes.drafts)
-    monkeypatch.setattr(drafts.DraftPlanner, "_best", lambda self, rates, _: len(rates) - 1)
+    try_every_draft(monkeypatch.setattr)

@@ -4,7 +4,6 @@ The adapters are random, and change every linear layer of every block. The two l
 adapters get under 85% of the base's tokens a second. `--gpu` takes Llama-3.1-8B's shape, for `scripts/gpu-suite`.
 """
 
-import json
 import random
 import statistics
 import sys
@@ -13,35 +12,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import save_file
-
 from jaxserve import LLM, SamplingParams
-from jaxserve.config.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from jaxserve.config.model import ModelSpec
 from jaxserve.config.options import DEFAULT_MODEL, Options
-from jaxserve.families.adapters import list_places
+from jaxserve.families.adapters import Place
 from jaxserve.processing.served_model import read_spec
 from scripts.bench import gpu_cases as cases
 from scripts.bench.configs import write_config
 from scripts.bench.load import random_prompt
+from scripts.bench.random_adapter import write_adapter
 
 ADAPTERS = 8
 TARGET = 0.85
 
 
-def write_adapter(folder: Path, spec: ModelSpec, rank: int, seed: int) -> Path:
-    generator = np.random.default_rng(seed)
-    tensors = {}
-    for module, (place, *_) in list_places(spec).items():
-        if place.name.layer is not None and not place.shape.experts:
-            for part, shape in ("A", (rank, place.shape.inputs)), ("B", (len(place.outputs), rank)):
-                values = generator.standard_normal(shape, np.float32) / 100
-                tensors[f"base_model.model.model.{module}.lora_{part}.weight"] = values
-    folder.mkdir()
-    save_file(tensors, folder / ADAPTER_WEIGHTS)
-    (folder / ADAPTER_CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
-    return folder
+def _in_a_block(place: Place) -> bool:
+    return place.name.layer is not None and not place.shape.experts
 
 
 def measure(llm: LLM, load: cases.Load, names: list[str], seed: int) -> tuple[float, float]:
@@ -61,7 +46,8 @@ def compare(model: str, options: dict[str, Any], load: cases.Load, rank: int, ro
     spec = read_spec(model, Options())
     with tempfile.TemporaryDirectory() as scratch:
         folders = {
-            f"adapter-{seed}": write_adapter(Path(scratch, str(seed)), spec, rank, seed) for seed in range(ADAPTERS)
+            f"adapter-{seed}": write_adapter(Path(scratch, str(seed)), spec, rank, seed, 0.01, _in_a_block)
+            for seed in range(ADAPTERS)
         }
         llm = LLM(model, lora_modules=folders, max_loras=ADAPTERS, max_lora_rank=rank, **options)
     with llm:

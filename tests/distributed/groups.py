@@ -15,9 +15,11 @@ def begin(stack, *arguments, **settings):
     return server
 
 
-def begin_hosts(stack, *arguments, count=2, of_follower=()):
+def begin_hosts(stack, *arguments, count=2, of_follower=(), **settings):
     common = *arguments, "--coordinator", f"127.0.0.1:{free_ports(1)[0]}", "--num-hosts", count
-    return [begin(stack, *common, "--host-index", index, *of_follower * bool(index)) for index in range(count)]
+    return [
+        begin(stack, *common, "--host-index", index, *of_follower * bool(index), **settings) for index in range(count)
+    ]
 
 
 def wait_for(leader, *followers):

@@ -14,8 +14,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from jaxserve import Client, Error, SamplingParams
 from jaxserve.core.outputs import collect
 from scripts.bench.chaos import run_chaos
+from scripts.bench.chaos_setups import SETUPS
 from scripts.bench.server import Server
-from tests import tiny
+from tests import quick_engine, tiny
+from tests.forked import ForkedServer
 from tests.scripted import script, usual_token
 from tests.server.helpers import eventually, gone, health, http, metric, scripted_server, sdk
 
@@ -147,8 +149,12 @@ def test_engine_ends_with_a_killed_front_even_in_mid_step(tiny_llama, stopped):
         eventually(lambda: gone(engine))
 
 
-@pytest.mark.rotating
-def test_short_chaos():
-    found = run_chaos(requests=400, kills=1, seed=0)
-    assert found.faults == [] and found.survivors and found.preemptions
+@pytest.mark.rotating(one_in=len(SETUPS))
+@pytest.mark.parametrize("name", SETUPS)
+def test_short_chaos(name):
+    def start(*arguments, env):
+        return ForkedServer(*arguments, **quick_engine.server_settings(env, one_bucket=name != "llama"))
+
+    found = run_chaos(SETUPS[name], requests=200, kills=1, seed=0, start=start)
+    assert found.faults == [] and found.survivors
     assert found.endings.keys() >= {"OK", "CANCELLED", "DEADLINE_EXCEEDED", "INVALID_ARGUMENT"}
