@@ -206,6 +206,13 @@ def test_orders_and_zero_points_count_though_the_config_denies_them(tmp_path):
     assert contents(load(denied)[0]) == contents(load(FOLDER / "gptq_ordered")[0])
 
 
+def test_zero_points_that_an_early_saver_left_unpacked_are_signed(tmp_path):
+    words = load_file(FOLDER / "w4a16_ordered/model.safetensors")[f"{DOWN}.weight_zero_point"]
+    signed = (words[:, None] >> 4 * np.arange(8)[:, None] & 15).reshape(-1, words.shape[1]) - 8
+    early = changed("w4a16_ordered", tmp_path / "early", {f"{DOWN}.weight_zero_point": signed.astype(np.int8)})
+    assert contents(load(early)[0]) == contents(load(FOLDER / "w4a16_ordered")[0])
+
+
 def test_only_a_matrix_whose_parts_differ_has_several_orders():
     several = {module for module, count in opened(FOLDER / "gptq_ordered")[1].scaling.input_orders if count > 1}
     assert several == {"attention.qkv", "mlp.experts_up"}
@@ -264,6 +271,13 @@ def test_an_update_is_read_in_its_own_format(tmp_path):
 def test_an_update_that_would_be_rounded_again_is_refused(served, new):
     with pytest.raises(InvalidArgument, match="would have to be rounded again"):
         update(FOLDER / served, FOLDER / new)
+
+
+def test_an_update_with_zero_points_is_refused_by_a_model_with_no_room_for_them():
+    tensors = {key: one for key, one in load_file(FOLDER / "w4a16/model.safetensors").items() if DOWN in key}
+    zeros = np.ones(tensors[f"{DOWN}.weight_scale"].shape, np.int8)
+    with pytest.raises(InvalidArgument, match="would have to be rounded again"):
+        update(FOLDER / "w4a16", tensors | {f"{DOWN}.weight_zero_point": zeros})
 
 
 @pytest.mark.slow

@@ -157,6 +157,11 @@ def test_yarn_s_gain_goes_to_the_scores_and_not_to_the_rope(config, scale):
     assert spec.rope.attention_factor == (1 if spec.rope.kind == "yarn" else None)
 
 
+def test_mlp_layer_types_say_which_layers_are_dense():
+    types = ["sparse", "dense", "sparse", "dense"]
+    assert tiny.spec_of(FLASH | {"num_hidden_layers": 4, "mlp_layer_types": types}).experts.dense_layers == (1, 3)
+
+
 @pytest.mark.parametrize(("platform", "numbers"), [("cpu", 576), ("gpu", 576), ("tpu", 640)])
 def test_a_token_caches_its_latent_and_its_rope_key_which_only_a_tpu_pads(platform, numbers):
     assert total_bytes(one_page(context_of(tiny.spec_of(V3), platform), 64)) == 64 * 61 * numbers * 2

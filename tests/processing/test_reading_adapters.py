@@ -92,6 +92,17 @@ def test_bad_names_folders_and_targets_are_refused(registry, tiny_llama, tmp_pat
         open_model(Options(model=str(write_adapter(tmp_path, base=tiny_llama, target_parameters=["gate.weight"]))))
 
 
+def test_a_lora_on_one_expert_s_module_goes_to_that_expert_and_part_alone(tmp_path):
+    config = families.CONFIGS["qwen3_moe"]
+    experts = config["num_experts"]
+    size = config["moe_intermediate_size"]
+    tensors = pair("base_model.model.model.layers.1.mlp.experts.2.up_proj", 1, 32, size)
+    registry = registry_of(families.FOLDER / "qwen3_moe")
+    (matrix,) = registry.read("a", str(write_adapter(tmp_path, tensors=tensors))).matrices
+    for factors in np.frombuffer(matrix.down, "f"), np.frombuffer(matrix.up, "f"), matrix.scales:
+        assert np.argwhere(np.reshape(factors, (experts, 2, -1)).any(axis=2)).tolist() == [[2, 1]]
+
+
 def test_a_matrix_whose_factors_would_not_fit_a_frame_is_refused(tmp_path):
     """Every expert gets room for the rank of the one that the adapter has."""
     sizes = {"num_hidden_layers": 1, "hidden_size": 2048, "moe_intermediate_size": 512, "num_experts": 1024}
