@@ -15,7 +15,7 @@ import pytest
 
 from jaxserve import LLM, Client, InvalidArgument, SamplingParams
 from jaxserve.config.options import Options
-from jaxserve.processing.served_model import read_spec
+from jaxserve.processing.model_config import read_spec
 from jaxserve.processing.tenants import key_name
 from scripts.bench.random_adapter import write_adapter
 from tests import families, heads, pairs, quick_engine, tiny

@@ -8,7 +8,7 @@ from jaxserve.config.sources import load_options
 from jaxserve.families.registry import describe_model
 from jaxserve.hub.repository import Repository
 from jaxserve.models.context import ModelContext
-from jaxserve.processing.served_model import read_config
+from jaxserve.processing.model_config import read_config
 from jaxserve.runtime.startup import tile_file
 from jaxserve.runtime.startup.start import choose_model_context
 from jaxserve.tools.bench.table import align

@@ -8,7 +8,7 @@ from jaxserve.cli.experiment import check_output, write_output
 from jaxserve.cli.parser import given_model_options
 from jaxserve.cli.terminal import show
 from jaxserve.config.sources import load_options
-from jaxserve.processing.served_model import read_drafters, read_spec
+from jaxserve.processing.model_config import read_drafters, read_spec
 from jaxserve.tools.plan.answer import answer
 from jaxserve.tools.plan.fit import stay_off_accelerators
 from jaxserve.tools.plan.slices import find_gpus, find_slice

@@ -17,7 +17,8 @@ from jaxserve.config.sources import load_options, with_values
 from jaxserve.core.defaults import idle_options
 from jaxserve.core.params import Prompt, check_prompt
 from jaxserve.hub.repository import Repository
-from jaxserve.processing.served_model import any_config, open_tokenizer, read_drafters, read_spec
+from jaxserve.processing.model_config import any_config, read_drafters, read_spec
+from jaxserve.processing.served_model import open_tokenizer
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.tools.bench.run import Subject, unique_labels
 from jaxserve.tools.bench.workload import Workload, make_workload

@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -17,22 +16,25 @@ from jaxserve.config.options import MODEL, Options
 from jaxserve.config.parallel import check_split
 from jaxserve.core.messages import DraftModel, Start, Weights
 from jaxserve.core.params import SamplingParams
-from jaxserve.families.heads import describe_eagle3, describe_mtp, eagle3_layer_config, is_eagle3
-from jaxserve.families.quantization import MODELOPT_CONFIG, with_modelopt
-from jaxserve.families.registry import check_model_type, describe_model, for_transformers
 from jaxserve.hub.manifest import MODULES, MTP, TOKENIZER_FILES
 from jaxserve.hub.repository import Repository
 from jaxserve.processing.adapters import AdapterRegistry, open_adapters
 from jaxserve.processing.generation_config import GENERATION_CONFIG, sampling_defaults
+from jaxserve.processing.model_config import (
+    describe_checkpoint,
+    describe_draft,
+    describe_prediction_layer,
+    read_config,
+    stored_config,
+)
 from jaxserve.processing.pooler import Pooler
 from jaxserve.processing.pooling_config import read_pooling_config
 from jaxserve.text.tokenizer import Tokenizer
-from jaxserve.utils.errors import InvalidArgument, brief
+from jaxserve.utils.errors import InvalidArgument
 from jaxserve.utils.files import read_json_object, read_text, user_path
 
 logger = logging.getLogger(__name__)
 
-os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
 
 # The parts of an engine's identity that enter a fingerprint. The rest, such as its page size, change only rounding.
 FINGERPRINTED = "config", "weights", "--dtype", "--quantization", "--kv-cache-dtype"
@@ -82,7 +84,7 @@ def open_model(options: Options, *, fixed_adapters: bool = False) -> ServedModel
     """With `fixed_adapters`, no adapter will be loaded but those that the options name."""
     repository = Repository(options.model, options.revision, options.download_dir)
     config = read_config(repository)
-    spec = _describe(config, repository)
+    spec = describe_checkpoint(config, repository)
     check_split(spec, options)
     tokenizer = open_tokenizer(repository, options)
     vocab_size = min(spec.vocab_size, tokenizer.vocab_size if tokenizer else spec.vocab_size)
@@ -100,7 +102,7 @@ def open_model(options: Options, *, fixed_adapters: bool = False) -> ServedModel
     pooling = read_pooling_config(pooling_folder, vocab_size)
     pooler = Pooler(pooling, spec, tokenizer, getattr(config.get_text_config(), "pad_token_id", None))
     draft = _open_draft(options.draft_model, options, spec, tokenizer, vocab_size) if options.draft_model else None
-    mtp = _describe_mtp(config, repository, spec) if options.mtp else None
+    mtp = describe_prediction_layer(config, repository, spec) if options.mtp else None
     name = options.served_model_name or options.model
     is_bare = any(str(one).endswith("Model") and "LMHead" not in str(one) for one in config.architectures or ())
     weights = structs.replace(_weights(repository, options, spec), may_lack_head=is_bare or bool(pooling.modes))
@@ -119,7 +121,7 @@ def _open_draft(
 ) -> DraftModel:
     try:
         repository = Repository(name, None, options.download_dir)
-        spec = _describe_draft(_stored_config(repository), repository, target)
+        spec = describe_draft(stored_config(repository), repository, target)
         own_options = replace(options, tokenizer=None, chat_template=None)
         own = None if spec.draft_head else open_tokenizer(repository, own_options)
     except InvalidArgument as error:
@@ -140,27 +142,6 @@ def _open_draft(
     return DraftModel(spec, _weights(repository, options, spec))
 
 
-def _describe_draft(stored: dict[str, Any], repository: Repository | None, target: ModelSpec) -> ModelSpec:
-    """Describes an EAGLE-3 head or a draft model."""
-    name = repository.name if repository else "the draft model"
-    try:
-        if is_eagle3(stored):
-            return describe_eagle3(stored, describe_model(_complete(eagle3_layer_config(stored), name)), target)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"cannot use {name} as an EAGLE-3 head: {error}") from None
-    return _describe(_config_of(stored, name), repository)
-
-
-def _describe_mtp(config: Any, repository: Repository | None, target: ModelSpec) -> ModelSpec:
-    spec = describe_mtp(config, target)
-    if not (repository and (manifest := repository.base.manifest)):
-        return spec
-    if manifest.mtp_scaling is None:
-        remedy = "convert a checkpoint that has them"
-        raise InvalidArgument(f"--speculative mtp needs prediction layers, and {repository.name} has none; {remedy}")
-    return replace(spec, scaling=manifest.mtp_scaling)
-
-
 def _mtp_weights(weights: Weights) -> Weights:
     """Returns where a model's prediction layer is, given where the model is."""
     if not weights.orbax:
@@ -172,41 +153,10 @@ def _mtp_weights(weights: Weights) -> Weights:
 def find_mtp(model: ServedModel) -> DraftModel | None:
     """Returns the prediction layer that a model's config says it has."""
     try:
-        return DraftModel(
-            _describe_mtp(read_config(model.base), model.base, model.start.spec), _mtp_weights(model.start.weights)
-        )
+        spec = describe_prediction_layer(read_config(model.base), model.base, model.start.spec)
     except InvalidArgument:
         return None
-
-
-def read_spec(name: str, options: Options) -> ModelSpec:
-    """Describes a model as the server would, from its id, its folder or its config.json alone."""
-    stored, repository = _find_config(name, options)
-    return _describe(_config_of(stored, name), repository)
-
-
-def read_drafters(options: Options, target: ModelSpec) -> list[ModelSpec]:
-    """Describes the draft model or head that the options ask for, if any, as `read_spec` does the model."""
-    if options.mtp:
-        stored, repository = _find_config(options.model, options)
-        return [_describe_mtp(_config_of(stored, options.model), repository, target)]
-    return [_describe_draft(*_find_config(options.draft_model, options), target)] if options.draft_model else []
-
-
-def _find_config(name: str, options: Options) -> tuple[dict[str, Any], Repository | None]:
-    if (file := user_path(name)).is_file():
-        return read_json_object(file), None
-    repository = Repository(name, options.revision if name == options.model else None, options.download_dir)
-    return _stored_config(repository), repository
-
-
-def _describe(config: Any, repository: Repository | None) -> ModelSpec:
-    spec = describe_model(config)
-    manifest = repository.base.manifest if repository else None
-    if manifest is None:
-        return spec
-    spec = replace(spec, headless=spec.headless or (manifest.tied_head and not spec.tied_head))
-    return replace(spec, quantization=manifest.quantization, scaling=manifest.scaling, tied_head=manifest.tied_head)
+    return DraftModel(spec, _mtp_weights(model.start.weights))
 
 
 def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = str) -> Weights:
@@ -225,49 +175,11 @@ def find_update(name: str, serving: ServedModel, locate: Callable[[str], str] = 
     repository = Repository(name, None, download_dir, open_base)
     theirs = ours
     if (repository.base.folder / "config.json").exists():
-        theirs = _describe(read_config(repository), repository)
+        theirs = describe_checkpoint(read_config(repository), repository)
         for field, value in vars(theirs).items():
             if field not in ("quantization", "scaling", "context") and value != getattr(ours, field):
                 raise InvalidArgument(f"{name} is another model: its {field} is {value}, not {getattr(ours, field)}")
     return repository.weights(theirs.scaling)
-
-
-def read_config(repository: Repository) -> Any:
-    return _config_of(_stored_config(repository), repository.base.name)
-
-
-def _stored_config(repository: Repository) -> dict[str, Any]:
-    base = repository.base
-    if not (base.folder / "config.json").exists():
-        raise InvalidArgument(f"{base.name} has no config.json; give a Hugging Face model's folder or id")
-    stored = read_json_object(base.folder / "config.json")
-    if (base.folder / MODELOPT_CONFIG).exists():
-        stored = with_modelopt(stored, read_json_object(base.folder / MODELOPT_CONFIG))
-    return stored
-
-
-def _config_of(stored: dict[str, Any], name: str) -> Any:
-    check_model_type(stored.get("model_type"))
-    return _complete(stored, name)
-
-
-def _complete(stored: dict[str, Any], name: str) -> Any:
-    from transformers import AutoConfig
-
-    try:  # transformers knows each family's defaults, and every spelling of rope's values
-        return AutoConfig.for_model(**for_transformers(stored))
-    except Exception as error:
-        raise InvalidArgument(f"cannot use the config.json of {name}: {brief(error)}") from None
-
-
-def any_config(stored: dict[str, Any], name: str) -> dict[str, Any]:
-    """Returns the text model's values, under transformers' common names too, even for a family that jaxserve lacks."""
-    from transformers import CONFIG_MAPPING
-
-    if str(stored.get("model_type")) not in CONFIG_MAPPING:
-        return any_config(nested, name) if isinstance(nested := stored.get("text_config"), dict) else stored
-    config = _complete(stored, name).get_text_config()
-    return config.to_dict() | {common: getattr(config, common, None) for common in config.attribute_map}
 
 
 def open_tokenizer(repository: Repository, options: Options) -> Tokenizer | None:

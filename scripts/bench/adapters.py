@@ -15,7 +15,7 @@ from typing import Any
 from jaxserve import LLM, SamplingParams
 from jaxserve.config.options import DEFAULT_MODEL, Options
 from jaxserve.families.adapters import Place
-from jaxserve.processing.served_model import read_spec
+from jaxserve.processing.model_config import read_spec
 from scripts.bench import gpu_cases as cases
 from scripts.bench.configs import write_config
 from scripts.bench.load import random_prompt

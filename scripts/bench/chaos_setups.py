@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jaxserve.config.options import Options
-from jaxserve.processing.served_model import read_spec
+from jaxserve.processing.model_config import read_spec
 from scripts.bench.configs import MXFP4, TOY, TOY_EAGLE3, TOY_GPT_OSS, write_config
 from scripts.bench.random_adapter import write_adapter
 

@@ -27,7 +27,7 @@ import uvloop
 from jaxserve import Client
 from jaxserve.config.options import Options, flag
 from jaxserve.core.messages import EngineOutputs, RequestSpec
-from jaxserve.processing.served_model import any_config
+from jaxserve.processing.model_config import any_config
 from jaxserve.rpc.connection import Connection
 from jaxserve.tools.bench.driver import Target, drive
 from jaxserve.tools.bench.run import Run

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.config.options import Options
-from jaxserve.processing.served_model import read_drafters, read_spec
+from jaxserve.processing.model_config import read_drafters, read_spec
 from jaxserve.tools.bench.settings import LoadSettings
 from jaxserve.tools.bench.workload import Workload, make_workload
 from jaxserve.tools.plan.fit import fit_on_chips, stay_off_accelerators

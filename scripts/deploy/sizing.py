@@ -21,7 +21,7 @@ from scripts.deploy.machines import Tpu
 def check_fit(gcloud: Gcloud, options: Options, tpu: Tpu, token: str | None) -> None:
     """Raises with `plan`'s own answer. `token` is one that Hugging Face has accepted for the model."""
     # These import JAX and transformers, for which the other commands should not wait.
-    from jaxserve.processing.served_model import read_drafters, read_spec
+    from jaxserve.processing.model_config import read_drafters, read_spec
     from jaxserve.tools.plan.answer import answer
     from jaxserve.tools.plan.fit import stay_off_accelerators
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 from huggingface_hub import close_session, constants
 
-from jaxserve.processing.served_model import any_config
+from jaxserve.processing.model_config import any_config
 from scripts.deploy import bundle, machines
 from scripts.deploy.__main__ import main
 from tests.deploy.hub import serve_hub

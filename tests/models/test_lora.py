@@ -12,7 +12,8 @@ from jaxserve.core.outputs import collect
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.basic import Matrix
 from jaxserve.models.loader.load import list_targets
-from jaxserve.processing.served_model import open_model, read_spec
+from jaxserve.processing.model_config import read_spec
+from jaxserve.processing.served_model import open_model
 from jaxserve.runtime.compile.programs import Programs
 from jaxserve.runtime.startup.start import choose_model_context
 from jaxserve.tools.convert import convert

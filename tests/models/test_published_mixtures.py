@@ -18,7 +18,7 @@ from jaxserve.models.context import ModelContext
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.loader import load
 from jaxserve.models.sharding import make_mesh, total_bytes
-from jaxserve.processing.served_model import read_spec
+from jaxserve.processing.model_config import read_spec
 from jaxserve.tools.convert import convert
 from pallas_kernels.backends import Kernels
 from scripts.bench.configs import write_config

@@ -11,7 +11,7 @@ from jaxserve.cli import main
 from jaxserve.core.cost_model import StepModel
 from jaxserve.core.shapes import Shapes
 from jaxserve.core.step_stats import Step
-from jaxserve.processing.served_model import any_config
+from jaxserve.processing.model_config import any_config
 from jaxserve.tools.sim.calibration import MeasuredRun, read_calibration
 from jaxserve.tools.sim.chips import CHIPS
 from jaxserve.tools.sim.model_size import size_from_config
