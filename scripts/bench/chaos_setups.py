@@ -72,5 +72,5 @@ def write_setup(setup: Setup, folder: Path) -> list[object]:
         arguments += "--max-loras", ADAPTER_SLOTS, "--max-lora-rank", 4, "--allow-weight-updates", folder
         arguments += "--lora-modules", *(f"{name}={folder / name}" for name in LASTING)
     if setup.tenants:
-        arguments += "--api-key", ",".join(KEYS), "--tenant-weight", f"{KEYS[0]}=3"
+        arguments += "--api-key", ",".join(KEYS), "--tenant-weight", f"{KEYS[0]}=3", "--admin-tenant", KEYS[0]
     return arguments
