@@ -217,7 +217,7 @@ class Chaos:
             async with asyncio.timeout(generator.uniform(0, 0.2) if fate == "deadline" else 300):
                 reply = (await generator.choice(self._tenants).web.post("/v1/embeddings", json=body)).json()
             self._answered.add(id)
-            ending = reply["error"]["code"].upper() if "error" in reply else "OK"
+            ending = _ending_of(reply["error"]) if "error" in reply else "OK"
         except TimeoutError:
             ending = "DEADLINE_EXCEEDED"
         self._check_ending(id, fate, ending, began=False)
@@ -293,6 +293,11 @@ class Chaos:
         found.faults += [f"there were no {name}" for name, count in found.acted.items() if not count]
 
 
+def _ending_of(error: dict[str, str]) -> str:
+    """Returns the gRPC code of an HTTP error. OpenAI has a code of its own for a request that is too long."""
+    return "INVALID_ARGUMENT" if error["code"] == "context_length_exceeded" else error["code"].upper()
+
+
 async def _over_http(
     web: httpx2.AsyncClient, prompt: list[int], params: SamplingParams, adapter: str, **labels: Any
 ) -> AsyncGenerator[Chunk]:
@@ -301,7 +306,7 @@ async def _over_http(
         async for line in reply.aiter_lines():
             if (data := line.removeprefix("data: ")) not in ("", "[DONE]"):
                 if error := (event := json.loads(data)).get("error"):
-                    raise Error(error["message"], error["code"].upper())
+                    raise Error(error["message"], _ending_of(error))
                 (choice,) = event["choices"]
                 yield Chunk(choice["index"], token_ids=choice["token_ids"], finish_reason=choice["finish_reason"])
 
