@@ -38,6 +38,12 @@ def test_a_prompt_goes_where_its_start_went_unless_that_engine_is_much_busier_or
     assert affinity.choose(spec([0] * 40), {"a": 16, "b": 15, "c": 16}) == "b"
 
 
+def test_a_prompt_is_not_drawn_to_pages_that_another_adapter_made():
+    affinity, prompt = Affinity(SHAPES), [1] * 40
+    choices = [affinity.choose(RequestSpec(0, prompt, 256, adapter=name), dict.fromkeys("ab", 0)) for name in "xyxy"]
+    assert choices == ["a", "b", "a", "b"]
+
+
 def test_a_shared_header_draws_no_load_and_what_a_pool_has_lost_is_forgotten():
     affinity, generator, idle = Affinity(SHAPES), random.Random(0), dict.fromkeys("ab", 0)
     prompts = [[9] * 4 + generator.choices(range(9), k=60) for _ in range(20)]

@@ -48,3 +48,13 @@ def test_a_vector_does_not_depend_on_the_schedule(preemption, overlap):
         assert not output.tokens
     stats = engine.scheduler.stats()
     assert stats.preemptions > 10 and stats.pages_used == 0 and any(output.cached_tokens for _, output in pooled)
+
+
+def test_a_prompt_that_is_half_pooled_at_an_update_gets_the_new_weights_vector(monkeypatch):
+    engine = scripted.build_engine(Start(Options(max_num_batched_tokens=8), tiny.spec_of(tiny.LLAMA), 9, Weights()))
+    engine.handle(RequestSpec(0, [7] * 30, 31, pooling=Pooling(("mean",))))
+    assert not (engine.step().outputs or engine.step().outputs)
+    engine.replace_weights(lambda: monkeypatch.setattr(scripted, "state_after", lambda ids: np.ones(32)), 1)
+    (output,) = [output for _ in range(9) for output in engine.step().outputs]
+    np.testing.assert_allclose(np.frombuffer(output.pooled, np.float32), 1, atol=1e-6)
+    assert output.weights_version == 1

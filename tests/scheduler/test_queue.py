@@ -269,3 +269,29 @@ def test_a_busy_adapter_gets_its_share_again_each_time_that_another_waits():
         world.submit([1], 1, adapter="a")
         world.step(3)
     world.drain()
+
+
+@pytest.mark.parametrize("limit", ["ttft", "timeout"])
+def test_after_delays_that_outlasted_their_forecasts_fewer_requests_are_accepted(limit):
+    def accepted_of_a_burst():
+        return sum(world.submit([1], 10, **{limit: 0.1}) not in world.endings for _ in range(30))
+
+    world = measured_world(caching=False)
+    at_first = accepted_of_a_burst()
+    for _ in range(16):  # which no forecast could know of
+        world.submit([1], 10, priority=-1)
+    world.drain()
+    assert accepted_of_a_burst() < 0.7 * at_first
+
+
+def test_a_deadline_that_only_accepted_drafts_can_keep_is_not_refused():
+    world = measured_world(drafts=3, pages=128, caching=False)
+    world.device.errs = lambda *_: False
+    for _ in range(4):
+        world.submit([1], 100)
+        world.drain()
+    world.submit([1], 30)
+    world.step(3)
+    id = world.submit([1], 100, timeout=0.06)
+    world.step(60)
+    assert world.endings[id] == "length"
