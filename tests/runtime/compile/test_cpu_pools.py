@@ -43,7 +43,7 @@ def programs_for(heads, pool, cells=2**24, **changes):
     model_context = ModelContext(
         spec, make_mesh(jax.devices(), split), dtype, Kernels(jax.default_backend()), kv_dtype=STORED.get(pool)
     )
-    # By default, so many pages that the smallest array of a pool, an int8 pool's scales, outweighs all that a step needs.
+    # By default, so many pages that a pool's smallest array, an int8 pool's scales, outweighs all that a step needs.
     shapes = Shapes(
         context=128, slots=8, max_num_batched_tokens=64, page_size=page_size, pages=cells // page_size, host_pages=8
     )
