@@ -270,7 +270,9 @@ def test_a_page_gets_403_and_each_stray_request_is_logged_and_counted(tiny_llama
         assert [web.post("/v1/embed%0Adings").status_code, web.post("/health").status_code] == [404, 404]
         assert web.get("/v1/completions").status_code == 405
         with grpc.insecure_channel(server.address) as channel:
-            assert channel.unary_stream("/other.Service/Call")(b"").code() == grpc.StatusCode.UNIMPLEMENTED
+            probe = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"  # grpcurl's, which is not counted
+            for method in probe, "/other.Service/Call":
+                assert channel.unary_stream(method)(b"").code() == grpc.StatusCode.UNIMPLEMENTED
         assert metric(server, "jaxserve_requests_total", protocol="openai", code="NOT_FOUND") == 2
         assert metric(server, "jaxserve_requests_total", code="UNIMPLEMENTED") == 2
         eventually(lambda: "/other.Service/Call" in server.log)

@@ -30,8 +30,9 @@ SERVICES: dict[str, tuple[Callable[[ServerState], Any], Callable[[Any, Any], Non
 HANDOFF = "jaxserve.v1.HandoffService"  # between servers, with keys of its own
 # What reflection describes, each after the files that it imports.
 PROTOS = inference_pb2, vllm_pb2, jetstream_pb2, health_pb2, reflection_pb2
+REFLECTION = "/grpc.reflection."
 # The methods that need no key, by the start of their path. Reflection gives only the published protos.
-OPEN = f"/{health.SERVICE_NAME}/", "/grpc.reflection.", *(f"/{name}/HealthCheck" for name in SERVICES)
+OPEN = f"/{health.SERVICE_NAME}/", REFLECTION, *(f"/{name}/HealthCheck" for name in SERVICES)
 
 # gRPC ignores a misspelt name, so the tests check each of these.
 OPTIONS = {
@@ -67,8 +68,9 @@ class _Guard(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(details)
         if handler is None:
-            unknown = Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED")
-            self._server_state.tracker.record_refusal("grpc", unknown)
+            if not details.method.startswith(REFLECTION):  # grpcurl tries v1 before v1alpha, in every run
+                unknown = Error(f"there is no method {brief(details.method, 80)}", "UNIMPLEMENTED")
+                self._server_state.tracker.record_refusal("grpc", unknown)
         elif details.method.split("/")[1] in (*SERVICES, HANDOFF):
             return handler._replace(request_deserializer=partial(_parse, handler.request_deserializer))
         return handler
