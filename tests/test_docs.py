@@ -25,8 +25,8 @@ from tests.programs import program
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-# These wait for ever, time a chip, or name a server that the reader has set up. Other tests start servers like theirs.
-ONLY_PARSED = "jaxserve serve", "jaxserve bench kernels", "HOST:"
+# These wait for ever, time a chip, or name the reader's own server or adapter. Other tests start such servers.
+ONLY_PARSED = "jaxserve serve", "jaxserve bench kernels", "HOST:", "sql"
 # Examples with these words are only compiled here. Agents, adapters and Tunix have tests of their own.
 FRAMEWORKS = "langchain_openai", "litellm", "def weather(", "load_adapter(", "tunix"
 SMALL = {"LOAD_FORMAT": "dummy", "MAX_NUM_SEQS": "8", "MAX_NUM_BATCHED_TOKENS": "8", "MAX_MODEL_LEN": "512"}

@@ -137,7 +137,7 @@ def _calibrated(arguments: Namespace, given: dict[str, Any]) -> Hardware:
             raise InvalidArgument(f"{flag(name)} has no effect with --calibrate, which has the measured times")
     calibration = read_calibration(arguments.calibrate)
     server = calibration.server
-    own = {name: value for name, value in server.options.items() if name != "num_pages"} | {"model": server.model}
+    own = {"model": server.model} | {name: value for name, value in server.options.items() if name != "num_pages"}
     measured = with_values(Options(), own, arguments.calibrate)
     tensor = max(server.devices // (measured.context_parallel_size or 1), 1)
     measured = replace(measured, tensor_parallel_size=tensor)

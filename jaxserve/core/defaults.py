@@ -100,6 +100,8 @@ def options_in_force(options: Options, shapes: Shapes, dtype: str) -> dict[str, 
     """Returns all that decides what the scheduler does, spelt so that `load_options` reads it back."""
     values = {entry.name: getattr(options, entry.name) for entry in fields(options) if entry.metadata["group"] == STEPS}
     values |= {name: value for name in _MODEL_OPTIONS if (value := getattr(options, name)) != getattr(Options, name)}
+    if options.served_model_name:  # which hides the model's id or folder
+        values |= {"model": options.model, "served_model_name": options.served_model_name}
     values |= {
         "context_parallel_size": None if options.context_parallel_size == 1 else options.context_parallel_size,
         "dtype": dtype,

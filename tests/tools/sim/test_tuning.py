@@ -226,6 +226,13 @@ def test_a_calibration_has_the_time_that_requests_spend_in_the_client_and_the_fr
     assert many["duration"] > 0.23
 
 
+def test_a_calibrated_choice_serves_the_measured_model_under_its_name(tmp_path):
+    path = write_run(tmp_path, uncached_works(0), options=Options(model="maker/model", served_model_name="m"))
+    _, chosen = tuned(tmp_path, f"--calibrate {path} --num-prompts 2 --output-len 2 --goodput ttft:2000")
+    assert chosen["commands"][0].startswith("jaxserve serve maker/model ")
+    assert served(chosen["commands"][0]).served_model_name == "m"
+
+
 def test_a_calibrated_choice_stays_within_the_measured_server_and_keeps_its_form(tmp_path, capsys):
     path = write_run(tmp_path, uncached_works(0), options=Options(quantization="int8", batch_invariant=True))
     flags = f"--calibrate {path} --num-prompts 6 --input-len 200 --output-len 2 --goodput ttft:2000"
