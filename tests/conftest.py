@@ -28,7 +28,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     os.environ["XLA_FLAGS"] = " ".join(
         [
-            "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+            "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",  # JAX 0.12 ignores this
             "--xla_cpu_parallel_codegen_split_count=1",  # the other cores are busy, so splitting only adds work
         ]
     )
