@@ -4,11 +4,13 @@ import os
 import signal
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
-from jaxserve import Client, Error, InvalidArgument, SamplingParams
+from jaxserve import Client, Error, InvalidArgument, SamplingParams, launch
 from jaxserve.config.cluster import Hosts, check_cluster
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import collect, join
@@ -97,6 +99,14 @@ def test_hosts_with_other_options_all_stop_and_name_the_option(tiny_llama):
         for server in begin_hosts(stack, tiny_llama, *FLAGS, of_follower=("--kv-cache-dtype", "int8")):
             assert server.process.wait(120) == 2
             assert "the hosts differ in --kv-cache-dtype: one has auto and another int8" in server.log
+
+
+def test_hosts_with_another_version_of_jax_stop_and_name_it(monkeypatch):
+    monkeypatch.setattr(devices, "join", lambda hosts: None)
+    monkeypatch.setattr(devices, "gather", lambda facts, mesh: [facts, facts | {"JAX's version": "0.1"}])
+    start = SimpleNamespace(options=Options(), vocab_size=8)
+    with pytest.raises(InvalidArgument, match=f"JAX's version: one has {jax.__version__} and another 0.1"):
+        launch._build_in_a_group(start, None)
 
 
 @pytest.mark.parametrize(
