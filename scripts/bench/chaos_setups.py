@@ -47,7 +47,7 @@ class Setup(NamedTuple):
 
 
 SETUPS = {
-    "llama": Setup(TOY, "--max-num-batched-tokens 32 --num-pages 28"),
+    "llama": Setup(TOY, "--max-num-batched-tokens 32"),
     "gpt_oss": Setup(GPT_OSS, "--num-pages 20", "eagle3", tenants=True),
     "gemma4": Setup(GEMMA4, f"--num-pages 20 {SWAP}", "ngram", embeddings=True, tenants=True),
     "deepseek_v3": Setup(DEEPSEEK_V3, SWAP, "mtp", adapters=True, embeddings=True),
