@@ -123,7 +123,7 @@ def calls_of(case, callers, **labels):
         caller = callers[index % len(callers)]
         own = labels | {"adapter": ADAPTERS[index] * case["adapters"]}
         if case["grammar"] and index in CONSTRAINED:
-            params = replace(params, regex="([a-h]{2,3}-)+")
+            params = replace(params, regex="([a-h]{2,3}-){9}")  # which is too long to end early
         generating.append(partial(caller.generate, prompt, params, progress=False, **own))
         if case["embeddings"] and index in EMBEDDED:
             embedding.append(partial(caller.embed, prompt, normalize=True, **own))
