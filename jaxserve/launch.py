@@ -45,14 +45,11 @@ def _engine(start: Start, grammars: GrammarMasks, runner: mirror.Runner, ready: 
 
 def _build_in_a_group(start: Start, hosts: Hosts) -> Engine | Follower:
     """Links the hosts before any weights load, so that a host which fails to start ends the others at once."""
-    import jax
-
     from jaxserve.runtime.devices import check_alike, gather, join, shared_options
     from jaxserve.runtime.startup.start import start_runner
 
     join(hosts)
-    versions = {"jaxserve's version": VERSION, "JAX's version": jax.__version__}
-    check_alike(versions | {"the vocabulary": start.vocab_size} | shared_options(start.options))
+    check_alike({"jaxserve's version": VERSION, "the vocabulary": start.vocab_size} | shared_options(start.options))
     if hosts.index:
         orders = link.join_leader(hosts, gather)
         runner, ready = start_runner(start)

@@ -82,6 +82,18 @@ def join(hosts: Hosts) -> None:
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         coordinator_bind_address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
     )
+    _check_jax_versions(hosts)
+
+
+def _check_jax_versions(hosts: Hosts) -> None:
+    """Raises if the hosts differ. `check_alike` cannot tell, since a collective between two versions may never end."""
+    try:
+        versions = jax_internals.exchange("jaxserve/jax", jax.__version__, hosts.index, hosts.count, MEETING_SECONDS)
+    except jax_internals.CHANGED as error:
+        logger.warning("The hosts' versions of JAX could not be compared: %s", brief(error))
+        return
+    if other := next((version for version in versions if version != versions[0]), None):
+        raise InvalidArgument(f"the hosts differ in JAX's version: one has {versions[0]} and another {other}")
 
 
 def gather(value: Any, mesh: Mesh | None = None) -> list[Any]:

@@ -21,6 +21,15 @@ def tpu_slice(timeout: int) -> tuple[str, int, int] | None:
     return None
 
 
+def exchange(name: str, text: str, index: int, count: int, timeout: int) -> list[str]:
+    """Returns each host's text. It goes through the coordinator, and so needs no collective."""
+    client = import_module("jax._src.distributed").global_state.client
+    client.key_value_set(f"{name}/{index}", text, allow_overwrite=True)
+    texts = [client.blocking_key_value_get(f"{name}/{host}", 1000 * timeout) for host in range(count)]
+    client.wait_at_barrier(name, 1000 * timeout)  # host 0 holds the texts, and may stop once it has read them
+    return texts
+
+
 def is_tpu(pci_vendor: str, pci_device: str) -> bool:
     """Whether these PCI ids are a TPU's. Any public way to count the chips would take them."""
     hardware = import_module("jax._src.hardware_utils")

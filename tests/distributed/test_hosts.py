@@ -4,17 +4,16 @@ import os
 import signal
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from jaxserve import Client, Error, InvalidArgument, SamplingParams, launch
+from jaxserve import Client, Error, InvalidArgument, SamplingParams
 from jaxserve.config.cluster import Hosts, check_cluster
 from jaxserve.config.options import Options
 from jaxserve.core.outputs import collect, join
-from jaxserve.runtime import devices
+from jaxserve.runtime import devices, jax_internals
 from tests import tiny
 from tests.distributed.groups import begin_hosts, hosts
 from tests.server.helpers import health, http
@@ -99,14 +98,13 @@ def test_hosts_with_other_options_all_stop_and_name_the_option(tiny_llama):
         for server in begin_hosts(stack, tiny_llama, *FLAGS, of_follower=("--kv-cache-dtype", "int8")):
             assert server.process.wait(120) == 2
             assert "the hosts differ in --kv-cache-dtype: one has auto and another int8" in server.log
+            assert "could not be compared" not in server.log
 
 
 def test_hosts_with_another_version_of_jax_stop_and_name_it(monkeypatch):
-    monkeypatch.setattr(devices, "join", lambda hosts: None)
-    monkeypatch.setattr(devices, "gather", lambda facts, mesh: [facts, facts | {"JAX's version": "0.1"}])
-    start = SimpleNamespace(options=Options(), vocab_size=8)
+    monkeypatch.setattr(jax_internals, "exchange", lambda name, own, *_: [own, own, "0.1"])
     with pytest.raises(InvalidArgument, match=f"JAX's version: one has {jax.__version__} and another 0.1"):
-        launch._build_in_a_group(start, None)
+        devices._check_jax_versions(Hosts("127.0.0.1:1", 3, 0, "127.0.0.1"))
 
 
 @pytest.mark.parametrize(
