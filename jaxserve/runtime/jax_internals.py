@@ -4,6 +4,7 @@ A name is imported by the function that needs it, so a JAX release that moves it
 then raises one of `CHANGED`.
 """
 
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -26,7 +27,9 @@ def exchange(name: str, text: str, index: int, count: int, timeout: int) -> list
     client = import_module("jax._src.distributed").global_state.client
     client.key_value_set(f"{name}/{index}", text, allow_overwrite=True)
     texts = [client.blocking_key_value_get(f"{name}/{host}", 1000 * timeout) for host in range(count)]
-    client.wait_at_barrier(name, 1000 * timeout)  # host 0 holds the texts, and may stop once it has read them
+    # Host 0 holds the texts, so it must stay until all have read them. It may then stop before the others hear back.
+    with suppress(RuntimeError):
+        client.wait_at_barrier(name, 1000 * timeout)
     return texts
 
 

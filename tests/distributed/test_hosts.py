@@ -104,7 +104,7 @@ def test_hosts_with_other_options_all_stop_and_name_the_option(tiny_llama):
 def test_hosts_with_another_version_of_jax_stop_and_name_it(monkeypatch):
     monkeypatch.setattr(jax_internals, "exchange", lambda name, own, *_: [own, own, "0.1"])
     with pytest.raises(InvalidArgument, match=f"JAX's version: one has {jax.__version__} and another 0.1"):
-        devices._check_jax_versions(Hosts("127.0.0.1:1", 3, 0, "127.0.0.1"))
+        devices._check_jax_versions(Hosts("127.0.0.1:1", 3, 0))
 
 
 @pytest.mark.parametrize(
