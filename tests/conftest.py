@@ -42,6 +42,10 @@ os.environ["JAXSERVE_TILE_FILE"] = "off"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(10_000)  # tracing makes so many objects that collecting every 700 slows it
 
+SHARED_PROGRAMS = {}
+# Each loaded kernel takes memory maps. Linux gives a process 65,530, and past those XLA aborts it.
+MOST_MEMORY_MAPS = 25_000
+
 
 @pytest.fixture(autouse=True, scope="session")
 def shared_programs():
@@ -50,18 +54,43 @@ def shared_programs():
 
     from jaxserve.runtime.compile import program_cache
 
-    real, made = program_cache.kept, {}
+    real = program_cache.kept
 
     def kept(settings, mesh, build):
         if not jax.config.jax_compilation_cache_dir:
             return build()
-        if (key := repr((settings, mesh.devices, jax.config.values))) not in made:
-            made[key] = build()
-        return made[key]
+        if (key := repr((settings, mesh.devices, jax.config.values))) not in SHARED_PROGRAMS:
+            SHARED_PROGRAMS[key] = build()
+        return SHARED_PROGRAMS[key]
 
     program_cache.kept = kept
     yield real
     program_cache.kept = real
+
+
+def has_too_many_memory_maps():
+    maps = Path("/proc/self/maps")
+    return maps.exists() and maps.read_bytes().count(b"\n") > MOST_MEMORY_MAPS
+
+
+@pytest.fixture(autouse=True)
+def unload_shared_programs(request):
+    yield
+    if request.node.get_closest_marker("slow") and has_too_many_memory_maps():
+        SHARED_PROGRAMS.clear()
+        gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def unload_all_programs():
+    """JAX's own caches last until a file ends, since its fixtures' engines must not compile again."""
+    yield
+    if has_too_many_memory_maps():
+        import jax
+
+        SHARED_PROGRAMS.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")
