@@ -1,5 +1,7 @@
 """H100s that exist only as descriptions: the real compiler targets them, and nothing can run on them."""
 
+import hashlib
+import itertools
 import os
 import re
 import tempfile
@@ -8,6 +10,7 @@ from unittest import mock
 
 import jax
 import pytest
+from jax.extend.mlir import ir
 
 from jaxserve.runtime.compile import program_cache
 from jaxserve.tools.plan import devices, hlo
@@ -16,6 +19,7 @@ from jaxserve.tools.plan.slices import find_gpus
 SPILLS = re.compile(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores")
 # Mosaic's kernels are judged by that report. With this, XLA refuses any of its own that spills.
 OPTIONS = devices.NO_GPU | {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
+COMPILATIONS = itertools.count()
 
 
 def gpu_devices(count=1):
@@ -32,6 +36,7 @@ def count_loops(program):
 
 def compile_without_spills(lowered):
     """Fails if ptxas says that a kernel spills registers."""
+    rename_kernels(lowered.compiler_ir(), next(COMPILATIONS))
     with as_for_users(), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"), tempfile.TemporaryFile() as file:
         with output_to(file):
             compiled = lowered.compile(OPTIONS)
@@ -41,6 +46,21 @@ def compile_without_spills(lowered):
     spills = [(kernel, spilt) for kernel, spilt in found if int(spilt)]
     assert not spills, f"these kernels spill so many bytes: {spills}"
     return compiled
+
+
+def rename_kernels(module, number):
+    """Gives Mosaic's kernels new hashes. Under JAX 0.12, ptxas is skipped for a hash that the process has seen."""
+
+    def rename(operation):
+        config = operation.attributes.get("mhlo.backend_config")
+        if config is not None and "kernel_hash" in config:
+            digest = hashlib.sha256(config["kernel_hash"].value_bytes + str(number).encode()).digest()
+            entries = {entry.name: entry.attr for entry in config} | {"kernel_hash": ir.StringAttr.get(digest)}
+            operation.attributes["mhlo.backend_config"] = ir.DictAttr.get(entries)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(rename)
 
 
 @contextmanager

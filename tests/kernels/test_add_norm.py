@@ -71,4 +71,5 @@ def test_the_kernel_compiles_for_a_gpu_and_spills_nothing(form, hidden):
     device = make_single_device_sharding(gpu_devices()[0])
     sample = sample_tokens(2, hidden, jnp.bfloat16, **FORMS[form])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device), sample)
-    assert "add_norm" in compile_without_spills(jax.jit(partial(add_norm, backend="gpu")).lower(*shapes)).as_text()
+    for _ in range(2):  # a kernel that another test has compiled must get its report too
+        assert "add_norm" in compile_without_spills(jax.jit(partial(add_norm, backend="gpu")).lower(*shapes)).as_text()
