@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import jax
 from jax import stages
@@ -56,7 +57,8 @@ def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]
     """Returns for each bucket the launches of three layers less those of two, for the kind of layer that adds most.
 
     What all layers share, such as the rope's angles and the plan of attention, is in both programs. With one layer
-    alone, XLA would fuse that differently.
+    alone, XLA would fuse that differently. A launch that neither program repeats belongs to no layer: with a third
+    user, XLA may move shared work into a launch of its own.
     """
     kinds = programs.model_context.spec.kinds
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
@@ -64,10 +66,18 @@ def added_launches(programs: Programs, buckets: Sequence[int]) -> dict[int, int]
     compiled = _compile(programs, [(program, bucket) for bucket in buckets for program in programs.layers])
 
     def added(bucket: int) -> int:
-        counts = [len(hlo.launches(compiled[programs.layers[block.variant], bucket])) for block in programs.blocks]
-        return max(three - two for two, three in zip(counts[::2], counts[1::2], strict=True))
+        counts = [_count_alike(compiled[programs.layers[block.variant], bucket]) for block in programs.blocks]
+        return max(
+            sum(three[launch] - two[launch] for launch, count in (two | three).items() if count > 1)
+            for two, three in batched(counts, 2)
+        )
 
     return {bucket: added(bucket) for bucket in buckets}
+
+
+def _count_alike(program: stages.Compiled) -> Counter[tuple[str, str]]:
+    """Counts launches by their result and their name, without the number that XLA gives each."""
+    return Counter((launch.name.partition(".")[0], launch.result) for launch in hlo.launches(program))
 
 
 def _compile(programs: Programs, keys: list[tuple[Program, int]]) -> dict[tuple[Program, int], stages.Compiled]:

@@ -130,10 +130,17 @@ def test_context_parallelism_whole_experts_and_drafts_compile_together(tokens):
 
 
 @pytest.mark.parametrize(
-    ("family", "gpus", "scheme"),
-    in_ci([("llama", 1, "none"), ("glm4_moe_lite", 4, "fp8"), ("qwen3_5_moe", 1, "int4")], rotating=[0, 1]),
+    ("family", "gpus", "scheme", "costs"),
+    in_ci(
+        [
+            ("llama", 1, "none", (0, 0.5)),
+            ("glm4_moe_lite", 4, "fp8", (0, 0.5)),
+            ("qwen3_5_moe", 1, "int4", (0.73, 0.76)),  # its output head is 1.02 of the 1.38 GB that a token reads
+        ],
+        rotating=[0, 1],
+    ),
 )
-def test_a_draft_head_compiles_with_no_loop_and_stores_its_kv_without_attending(family, gpus, scheme):
+def test_a_draft_head_compiles_with_no_loop_and_stores_its_kv_without_attending(family, gpus, scheme, costs):
     target = tiny.spec_of(MODELS[family])
     if family == "llama":
         head = describe_eagle3(EAGLE3_8B, tiny.spec_of(EAGLE3_8B), target)
@@ -141,7 +148,8 @@ def test_a_draft_head_compiles_with_no_loop_and_stores_its_kv_without_attending(
         head = describe_mtp(AutoConfig.for_model(**MODELS[family]), target)
     options = Options(max_num_seqs=64, tensor_parallel_size=gpus, speculative="mtp", **SCHEMES[scheme])
     tapped, programs = fit([target, head], options, find_gpus(f"h100x{gpus}")).programs(gpu_devices(gpus))
-    assert set(kernels_of(programs.model_context).values()) == {"gpu"} and programs.shapes.draft_cost < 0.5
+    assert set(kernels_of(programs.model_context).values()) == {"gpu"}
+    assert costs[0] < programs.shapes.draft_cost < costs[1]
     launches = {}
     for program in programs.follow, programs.propose:
         compiled = compile_without_spills(programs.lower(program, DECODES))
