@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import logging
 import os
 import signal
 from importlib.metadata import distributions
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxserve.utils import logs
 from scripts.bench.eager import try_every_draft
 from tests import scripted, tiny
 from tests.schedule import pytest_addoption, pytest_configure  # noqa: F401 - pytest finds the hooks here
@@ -91,6 +93,16 @@ def unload_all_programs():
         SHARED_PROGRAMS.clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def forget_shown_logs():
+    """A command that runs in this process leaves a handler on the test's standard error, which pytest then closes."""
+    yield
+    logs._json_lines = False
+    for handler in logging.root.handlers[:]:
+        if isinstance(handler.formatter, logs._Json | logs._Text):
+            logging.root.removeHandler(handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
